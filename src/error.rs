@@ -1,0 +1,68 @@
+//! The library's one error type.
+
+use std::fmt::Display;
+use std::path::Path;
+
+/// A result whose error is gradmesh's [`Error`].
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a call failed. Each message names its cause.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A flag, configuration, model or data file is wrong. The message says what to change.
+    #[error("{0}")]
+    Input(String),
+    /// An operation got arguments that it cannot take, or was called at the wrong time.
+    #[error("{operation}: {problem}")]
+    Invalid {
+        /// The operation's name.
+        operation: &'static str,
+        /// What was wrong, with the shapes or names involved.
+        problem: String,
+    },
+    /// A device has no room for a buffer.
+    #[error(
+        "{device} is out of memory: {requested} more bytes are needed, with {in_use} in use"
+    )]
+    OutOfMemory {
+        /// The device's name.
+        device: String,
+        /// The size of the buffer that did not fit.
+        requested: usize,
+        /// The bytes that were allocated at that moment.
+        in_use: usize,
+    },
+    /// A device or its driver failed.
+    #[error("{0}")]
+    Device(String),
+    /// Writing a file or a download failed.
+    #[error("{0}")]
+    Io(String),
+    /// Forming a group, or a collective, failed.
+    #[error(transparent)]
+    Comms(#[from] gradmesh_comms::Error),
+}
+
+impl Error {
+    /// An [`Error::Invalid`].
+    pub fn invalid(operation: &'static str, problem: impl Into<String>) -> Self {
+        Self::Invalid { operation, problem: problem.into() }
+    }
+
+    /// A failure to `action` (a verb) one of our own output files.
+    pub(crate) fn io(action: &str, path: &Path, cause: impl Display) -> Self {
+        Self::Io(format!("cannot {action} {}: {cause}", path.display()))
+    }
+}
+
+/// Returns [`Error::Invalid`] for `operation` unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $operation:expr, $($problem:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::Error::invalid($operation, format!($($problem)+)));
+        }
+    };
+}
+pub(crate) use ensure;
