@@ -1,0 +1,202 @@
+//! The trait that every back end implements.
+
+use super::{
+    AdamStep, AdamTensors, Attention, AttentionGradients, Binary, MemoryStats, Norm, Reduction,
+    SgdStep, SgdTensors, Target, Unary, View,
+};
+use crate::Result;
+
+/// A device that owns buffers and runs kernels on them.
+///
+/// Calls may queue their work and return; they take effect in order. Only [`read`](Self::read) and
+/// [`synchronize`](Self::synchronize) wait. Every kernel takes views with no elements, computes in
+/// f32 whatever float type each view stores, and gives the same bits each time it runs.
+///
+/// The caller passes the shapes that each method names. Views are contiguous unless a method says
+/// *strided*, and an output overlaps no other operand unless a method says so.
+pub trait Accelerator: 'static {
+    /// A handle to device memory. Clones share it, and the last one to drop frees it.
+    type Buffer: Clone + 'static;
+
+    /// A description for people, such as `cpu (AVX2, 8 threads)`.
+    fn name(&self) -> String;
+
+    /// A buffer of `bytes` bytes, which may be zero, with unspecified contents.
+    fn allocate(&self, bytes: usize) -> Result<Self::Buffer>;
+
+    /// Copies `bytes` from the host to `buffer`, from byte `offset` on.
+    fn write(&self, buffer: &Self::Buffer, offset: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Waits for queued work, and fills `bytes` from `buffer`, from byte `offset` on.
+    fn read(&self, buffer: &Self::Buffer, offset: usize, bytes: &mut [u8]) -> Result<()>;
+
+    /// Waits for queued work.
+    fn synchronize(&self) -> Result<()>;
+
+    /// The bytes in use.
+    fn memory(&self) -> MemoryStats;
+
+    /// Lowers the peak to the bytes now in use.
+    fn reset_peak_memory(&self);
+
+    /// Sets every element of the strided `out`.
+    fn fill(&self, value: f32, out: View<Self::Buffer>) -> Result<()>;
+
+    /// Copies between strided views of one shape, converting between any two dtypes.
+    fn copy(&self, x: View<Self::Buffer>, out: View<Self::Buffer>) -> Result<()>;
+
+    /// `out = op(x)`, on strided views of one shape. `out` may be `x`.
+    fn unary(&self, op: Unary, x: View<Self::Buffer>, out: View<Self::Buffer>) -> Result<()>;
+
+    /// `dx = dy·op′(x)`, on strided views of one shape.
+    fn unary_backward(
+        &self,
+        op: Unary,
+        x: View<Self::Buffer>,
+        dy: View<Self::Buffer>,
+        dx: View<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// `out = op(a, b)`, on strided views of one shape. `out` may be `a`.
+    fn binary(
+        &self,
+        op: Binary,
+        a: View<Self::Buffer>,
+        b: View<Self::Buffer>,
+        out: View<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// Reduces `x`, `[outer, length, inner]`, to `out`, `[outer, inner]`.
+    fn reduce(&self, op: Reduction, x: View<Self::Buffer>, out: View<Self::Buffer>) -> Result<()>;
+
+    /// Writes the sum of the squares of all elements of `views` to the one element of `out`.
+    fn sum_squares(&self, views: &[View<Self::Buffer>], out: View<Self::Buffer>) -> Result<()>;
+
+    /// Multiplies the strided `a`, `[batch, m, k]`, by the strided `b`, `[batch, k, n]`.
+    fn matmul(
+        &self,
+        a: View<Self::Buffer>,
+        b: View<Self::Buffer>,
+        out: Target<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// The softmax of each row of `x`, `[rows, width]`, or its logarithm.
+    fn softmax(&self, log: bool, x: View<Self::Buffer>, out: View<Self::Buffer>) -> Result<()>;
+
+    /// The gradient of [`softmax`](Self::softmax), from its result `y`.
+    fn softmax_backward(
+        &self,
+        log: bool,
+        y: View<Self::Buffer>,
+        dy: View<Self::Buffer>,
+        dx: View<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// Normalises each row of `x`, `[rows, width]`, times `weight` plus `bias`, both `[width]`.
+    fn norm(
+        &self,
+        norm: Norm,
+        x: View<Self::Buffer>,
+        weight: View<Self::Buffer>,
+        bias: Option<View<Self::Buffer>>,
+        out: View<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// The gradients of [`norm`](Self::norm) for its input and its weight.
+    fn norm_backward(
+        &self,
+        norm: Norm,
+        x: View<Self::Buffer>,
+        weight: View<Self::Buffer>,
+        dy: View<Self::Buffer>,
+        dx: Target<Self::Buffer>,
+        dweight: View<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// `out = activation(gate)·up`.
+    fn gated(
+        &self,
+        activation: Unary,
+        gate: View<Self::Buffer>,
+        up: View<Self::Buffer>,
+        out: View<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// The gradients of [`gated`](Self::gated).
+    fn gated_backward(
+        &self,
+        activation: Unary,
+        gate: View<Self::Buffer>,
+        up: View<Self::Buffer>,
+        dy: View<Self::Buffer>,
+        dgate: View<Self::Buffer>,
+        dup: View<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// Rotates each head of `x`, `[batch, positions, heads, width]`, pairing element `i` with
+    /// `i + width/2`. `turns` is `[positions, 2, width/2]`: cosines, then sines. `inverse` negates
+    /// the sines, which gives the gradient.
+    fn rotary(
+        &self,
+        inverse: bool,
+        x: View<Self::Buffer>,
+        turns: View<Self::Buffer>,
+        out: View<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// Attention, in memory linear in the count of keys.
+    fn attention(&self, operands: Attention<Self::Buffer>) -> Result<()>;
+
+    /// The gradients of [`attention`](Self::attention).
+    fn attention_backward(
+        &self,
+        operands: Attention<Self::Buffer>,
+        gradients: AttentionGradients<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// Row `i` of `out` becomes row `ids[i] − first_id` of `table`, or zeros if there is none.
+    fn gather_rows(
+        &self,
+        table: View<Self::Buffer>,
+        ids: View<Self::Buffer>,
+        first_id: u32,
+        out: View<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// Adds row `i` of `rows` to row `ids[i] − first_id` of `table`, if there is one, in order.
+    fn scatter_add_rows(
+        &self,
+        rows: View<Self::Buffer>,
+        ids: View<Self::Buffer>,
+        first_id: u32,
+        table: View<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// The first half of cross-entropy. For each row of `logits`, `[rows, classes]`, it writes to
+    /// `statistics`, `[3, rows]`: the largest logit, the sum of `exp(logit − largest)`, and the
+    /// logit of class `targets[row] − first_class`, or 0 if there is none.
+    fn cross_entropy_statistics(
+        &self,
+        logits: View<Self::Buffer>,
+        targets: View<Self::Buffer>,
+        first_class: u32,
+        statistics: View<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// The second half: replaces each logit with its gradient, `(exp(logit − log_sum_exp[row]) −
+    /// [it is the target])·weights[row]`.
+    fn cross_entropy_gradient(
+        &self,
+        logits: View<Self::Buffer>,
+        targets: View<Self::Buffer>,
+        first_class: u32,
+        log_sum_exp: View<Self::Buffer>,
+        weights: View<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// Applies one Adam update to each of `parameters`.
+    fn adam(&self, step: AdamStep, parameters: &[AdamTensors<Self::Buffer>]) -> Result<()>;
+
+    /// Applies one SGD update to each of `parameters`.
+    fn sgd(&self, step: SgdStep, parameters: &[SgdTensors<Self::Buffer>]) -> Result<()>;
+}

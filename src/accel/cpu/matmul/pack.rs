@@ -1,0 +1,184 @@
+//! Copies blocks of the operands into the order in which tiles read them.
+
+use super::matrix::{Matrix, MatrixMut, pieces};
+use super::tile::{TILE_ROWS, Tiles};
+use crate::accel::cpu::math::simd;
+
+/// A right operand as panels one tile wide, each with its rows one after another.
+#[derive(Clone, Copy)]
+pub(in crate::accel::cpu) struct Panels<'a> {
+    tiles: Tiles,
+    values: &'a [f32],
+    depth: usize,
+}
+
+impl Panels<'_> {
+    /// `c = a·self` or `c += a·self`, using as many rows and columns of `self` as `a` and `c` need.
+    pub fn multiply(&self, a: Matrix, mut c: MatrixMut, accumulate: bool) {
+        let (width, [rows, columns]) = (self.tiles.width, c.shape());
+        for own in pieces(columns, width) {
+            let panel = &self.values[own.start * self.depth..][..width * self.depth];
+            self.tiles.multiply(a, panel, width, c.block(0..rows, own), accumulate);
+        }
+    }
+}
+
+impl Tiles {
+    /// The values that the panels of a matrix of this shape take.
+    pub fn panels_len(&self, [depth, columns]: [usize; 2]) -> usize {
+        depth * columns.next_multiple_of(self.width)
+    }
+
+    /// Copies `b` into the start of `room`, padding its last panel with zeros.
+    pub fn pack<'a>(&self, b: Matrix, room: &'a mut [f32]) -> Panels<'a> {
+        let (width, [depth, columns]) = (self.width, b.shape());
+        let values = &mut room[..self.panels_len(b.shape())];
+        if columns % width != 0 {
+            values[columns / width * width * depth..].fill(0.0);
+        }
+        if b.has_contiguous_rows() {
+            simd!(self.arch, copy_rows(b, width, values));
+        } else {
+            for own in pieces(columns, width) {
+                let panel = &mut values[own.start * depth..][..width * depth];
+                self.transpose(b.columns(own), panel);
+            }
+        }
+        Panels { tiles: *self, values, depth }
+    }
+
+    /// Fills one panel from a matrix whose rows are not contiguous.
+    fn transpose(&self, b: Matrix, panel: &mut [f32]) {
+        let [depth, columns] = b.shape();
+        let [done_depth, done_columns] = self.transpose_blocks(b, panel);
+        for column in 0..columns {
+            let first = if column < done_columns { done_depth } else { 0 };
+            for row in first..depth {
+                panel[row * self.width + column] = b.at(row, column);
+            }
+        }
+    }
+
+    /// Does what it can of [`transpose`](Self::transpose) with vectors, and returns how much.
+    #[cfg(target_arch = "x86_64")]
+    fn transpose_blocks(&self, b: Matrix, panel: &mut [f32]) -> [usize; 2] {
+        if b.strides()[0] != 1 || !is_x86_feature_detected!("avx") {
+            return [0, 0];
+        }
+        let done = b.shape().map(|size| size / 8 * 8);
+        assert!(done[1] <= self.width && done[0] * self.width <= panel.len());
+        let (from, to) = (b.values().as_ptr(), panel.as_mut_ptr());
+        // SAFETY: AVX is present, and `done` is within both `b` and the panel.
+        unsafe { avx::transpose(from, b.strides()[1], to, self.width, done) };
+        done
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    fn transpose_blocks(&self, _: Matrix, _: &mut [f32]) -> [usize; 2] {
+        [0, 0]
+    }
+
+    /// Copies a left operand into groups of [`TILE_ROWS`] rows, each stored column by column.
+    ///
+    /// `room` holds [`left_len`] values. [`left_group`] reads it.
+    pub fn pack_left(&self, a: Matrix, room: &mut [f32]) {
+        let [rows, depth] = a.shape();
+        let (columns, pitch) = (a.transposed(), left_pitch(depth));
+        // Each copy moves a whole vector; the next column's overwrites what is too much.
+        let wide = if columns.has_contiguous_rows() { rows.saturating_sub(2) / TILE_ROWS } else { 0 };
+        simd!(self.arch, {
+            for column in (0..depth).filter(|_| wide > 0) {
+                let from = columns.row(column);
+                for group in 0..wide {
+                    let to = &mut room[group * pitch + column * TILE_ROWS..][..8];
+                    to.copy_from_slice(&from[group * TILE_ROWS..][..8]);
+                }
+            }
+        });
+        for row in wide * TILE_ROWS..rows {
+            let to = &mut room[row / TILE_ROWS * pitch + row % TILE_ROWS..];
+            for column in 0..depth {
+                to[column * TILE_ROWS] = a.at(row, column);
+            }
+        }
+    }
+}
+
+/// Leaves room for the last wide copy, and keeps groups from sharing cache sets.
+fn left_pitch(depth: usize) -> usize {
+    depth * TILE_ROWS + 16
+}
+
+pub(super) fn left_len([rows, depth]: [usize; 2]) -> usize {
+    rows.div_ceil(TILE_ROWS) * left_pitch(depth)
+}
+
+/// The group of `shape[0]` rows that starts at `first_row` of a packed left operand.
+pub(super) fn left_group(room: &[f32], first_row: usize, shape: [usize; 2]) -> Matrix<'_> {
+    Matrix::new(&room[first_row / TILE_ROWS * left_pitch(shape[1])..], shape, [1, TILE_ROWS])
+}
+
+#[inline(always)]
+fn copy_rows(b: Matrix, width: usize, panels: &mut [f32]) {
+    let depth = b.shape()[0];
+    for row in 0..depth {
+        for (panel, from) in b.row(row).chunks(width).enumerate() {
+            let to = &mut panels[(panel * depth + row) * width..][..from.len()];
+            // A length known to the compiler gives vector moves instead of a call.
+            match from.len() {
+                64 => to[..64].copy_from_slice(&from[..64]),
+                16 => to[..16].copy_from_slice(&from[..16]),
+                _ => to.copy_from_slice(from),
+            }
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx {
+    use std::arch::x86_64::{
+        __m256, _mm256_loadu2_m128, _mm256_shuffle_ps, _mm256_storeu_ps, _mm256_unpackhi_ps,
+        _mm256_unpacklo_ps,
+    };
+
+    /// Transposes the 4 × 4 block in each half of four vectors.
+    #[inline]
+    #[target_feature(enable = "avx")]
+    fn transpose_halves([a, b, c, d]: [__m256; 4]) -> [__m256; 4] {
+        let (ab_low, cd_low) = (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d));
+        let (ab_high, cd_high) = (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d));
+        [
+            _mm256_shuffle_ps::<0x44>(ab_low, cd_low),
+            _mm256_shuffle_ps::<0xee>(ab_low, cd_low),
+            _mm256_shuffle_ps::<0x44>(ab_high, cd_high),
+            _mm256_shuffle_ps::<0xee>(ab_high, cd_high),
+        ]
+    }
+
+    /// `to[row·to_pitch + column] = from[column·from_pitch + row]`.
+    ///
+    /// # Safety
+    /// All those elements must be valid, and `rows` and `columns` be multiples of 8.
+    #[target_feature(enable = "avx")]
+    pub unsafe fn transpose(
+        from: *const f32,
+        from_pitch: usize,
+        to: *mut f32,
+        to_pitch: usize,
+        [rows, columns]: [usize; 2],
+    ) {
+        for column in (0..columns).step_by(8) {
+            for row in (0..rows).step_by(4) {
+                // SAFETY: the block of 4 rows and 8 columns is among the caller's elements.
+                unsafe {
+                    let at = |index: usize| from.add((column + index) * from_pitch + row);
+                    let pair = |index: usize| _mm256_loadu2_m128(at(index + 4), at(index));
+                    let turned = transpose_halves([pair(0), pair(1), pair(2), pair(3)]);
+                    for (index, vector) in turned.into_iter().enumerate() {
+                        _mm256_storeu_ps(to.add((row + index) * to_pitch + column), vector);
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Products with very few rows. Their time goes into reading `b` once, so nothing is packed.
+
+use pulp::{Arch, Simd, WithSimd};
+
+use super::matrix::{Matrix, MatrixMut, pieces};
+use crate::accel::cpu::math::simd;
+
+const MOST_ROWS: usize = 4;
+/// Several rows of `b` are read side by side, to keep more cache misses in flight.
+const STREAMS: usize = 8;
+
+fn suits_dots(a: Matrix, b: Matrix) -> bool {
+    a.strides()[1] == 1 && b.strides()[0] == 1
+}
+
+pub(super) fn suits(a: Matrix, b: Matrix) -> bool {
+    a.shape()[0] <= MOST_ROWS && (suits_dots(a, b) || b.has_contiguous_rows())
+}
+
+/// `c = a·b` or `c += a·b`, for operands that [`suits`] accepts.
+pub(super) fn multiply(arch: Arch, a: Matrix, b: Matrix, mut c: MatrixMut, accumulate: bool) {
+    if !accumulate {
+        (0..c.shape()[0]).for_each(|row| c.row(row).fill(0.0));
+    }
+    if suits_dots(a, b) {
+        arch.dispatch(AddDots { a, columns: b.transposed(), c });
+    } else {
+        simd!(arch, add_scaled_rows(a, b, c));
+    }
+}
+
+#[inline(always)]
+fn add_scaled_rows(a: Matrix, b: Matrix, mut c: MatrixMut) {
+    let [rows, depth] = a.shape();
+    for own in pieces(depth, STREAMS) {
+        for row in 0..rows {
+            let sums = c.row(row);
+            if own.len() < STREAMS {
+                for step in own.clone() {
+                    let factor = a.at(row, step);
+                    for (sum, &b) in sums.iter_mut().zip(b.row(step)) {
+                        *sum = factor.mul_add(b, *sum);
+                    }
+                }
+                continue;
+            }
+            let mut terms = [(0.0f32, &[][..]); STREAMS];
+            for (term, step) in terms.iter_mut().zip(own.clone()) {
+                *term = (a.at(row, step), &b.row(step)[..sums.len()]);
+            }
+            for (column, sum) in sums.iter_mut().enumerate() {
+                let mut total = *sum;
+                for (factor, b) in terms {
+                    total = factor.mul_add(b[column], total);
+                }
+                *sum = total;
+            }
+        }
+    }
+}
+
+struct AddDots<'a> {
+    a: Matrix<'a>,
+    columns: Matrix<'a>,
+    c: MatrixMut<'a>,
+}
+
+impl WithSimd for AddDots<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { a, columns, mut c } = self;
+        for own in pieces(columns.shape()[0], STREAMS) {
+            for row in 0..a.shape()[0] {
+                let (left, left_rest) = S::as_simd_f32s(a.row(row));
+                // A short last group repeats its final column, and drops the extra sums.
+                let mut rights = [(left, left_rest); STREAMS];
+                for (right, column) in rights.iter_mut().zip(own.start..) {
+                    let (vectors, rest) = S::as_simd_f32s(columns.row(column.min(own.end - 1)));
+                    *right = (&vectors[..left.len()], rest);
+                }
+                let mut sums = [simd.splat_f32s(0.0); STREAMS];
+                for (index, &left) in left.iter().enumerate() {
+                    for (sum, (right, _)) in sums.iter_mut().zip(&rights) {
+                        *sum = simd.mul_add_e_f32s(left, right[index], *sum);
+                    }
+                }
+                for ((out, sum), (_, rest)) in c.row(row)[own.clone()].iter_mut().zip(sums).zip(rights) {
+                    let rest: f32 = left_rest.iter().zip(rest).map(|(a, b)| a * b).sum();
+                    *out += simd.reduce_sum_f32s(sum) + rest;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! The innermost product: a tile of the result, held in registers.
+
+use pulp::{Arch, Simd, WithSimd};
+
+use super::matrix::{Matrix, MatrixMut, pieces};
+
+/// With 4 vectors a row this fills 24 of 32 registers, and with 2 it fills 12 of 16.
+pub(in crate::accel::cpu) const TILE_ROWS: usize = 6;
+
+/// The tile shape of one instruction set.
+#[derive(Clone, Copy)]
+pub(in crate::accel::cpu) struct Tiles {
+    pub arch: Arch,
+    /// The values in one vector.
+    pub lanes: usize,
+    /// The columns of a full tile.
+    pub width: usize,
+}
+
+impl Tiles {
+    pub fn new(arch: Arch) -> Self {
+        struct Shape;
+        impl WithSimd for Shape {
+            type Output = (usize, usize);
+            fn with_simd<S: Simd>(self, _: S) -> (usize, usize) {
+                (S::F32_LANES, if S::REGISTER_COUNT >= 32 { 4 } else { 2 })
+            }
+        }
+        let (lanes, vectors) = arch.dispatch(Shape);
+        Self { arch, lanes, width: lanes * vectors }
+    }
+
+    /// `c = a·b` or `c += a·b`, where `c` is at most [`width`](Self::width) columns wide.
+    ///
+    /// Row `i` of `b` starts at `b[i·pitch]`, and is readable up to a whole number of vectors.
+    pub fn multiply(&self, a: Matrix, b: &[f32], pitch: usize, mut c: MatrixMut, accumulate: bool) {
+        let ([rows, depth], [_, columns]) = (a.shape(), c.shape());
+        let vectors = columns.div_ceil(self.lanes);
+        assert!(c.shape()[0] == rows && (1..=self.width).contains(&columns));
+        assert!(depth == 0 || (depth - 1) * pitch + vectors * self.lanes <= b.len());
+        for own in pieces(rows, TILE_ROWS) {
+            let operands = Operands {
+                a: a.rows(own.clone()).values().as_ptr(),
+                a_strides: a.strides(),
+                b: b.as_ptr(),
+                b_pitch: pitch,
+                c: c.rows(own.clone()).as_mut_ptr(),
+                c_pitch: c.pitch(),
+                depth,
+                columns,
+                accumulate,
+            };
+            macro_rules! by_shape {
+                ($($rows:literal)+) => {
+                    match (own.len(), vectors) {
+                        $(
+                            ($rows, 1) => self.arch.dispatch(Tile::<$rows, 1>(&operands)),
+                            ($rows, 2) => self.arch.dispatch(Tile::<$rows, 2>(&operands)),
+                            ($rows, 3) => self.arch.dispatch(Tile::<$rows, 3>(&operands)),
+                            ($rows, 4) => self.arch.dispatch(Tile::<$rows, 4>(&operands)),
+                        )+
+                        _ => unreachable!("a tile has at most 6 rows of 4 vectors"),
+                    }
+                };
+            }
+            by_shape!(1 2 3 4 5 6);
+        }
+    }
+}
+
+/// Addresses that [`Tiles::multiply`] has checked against their matrices.
+#[derive(Clone, Copy)]
+struct Operands {
+    a: *const f32,
+    a_strides: [usize; 2],
+    b: *const f32,
+    b_pitch: usize,
+    c: *mut f32,
+    c_pitch: usize,
+    depth: usize,
+    columns: usize,
+    accumulate: bool,
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(super) fn prefetch(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch reads nothing and cannot fault, and every x86-64 processor has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+struct Tile<'a, const ROWS: usize, const VECTORS: usize>(&'a Operands);
+
+impl<const ROWS: usize, const VECTORS: usize> WithSimd for Tile<'_, ROWS, VECTORS> {
+    type Output = ();
+
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Operands { mut a, a_strides, mut b, b_pitch, c, c_pitch, depth, columns, accumulate } =
+            *self.0;
+        let lanes = S::F32_LANES;
+        for row in 0..ROWS {
+            for column in (0..VECTORS * lanes).step_by(16) {
+                prefetch(c.wrapping_add(row * c_pitch + column));
+            }
+        }
+
+        let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
+        for _ in 0..depth {
+            // SAFETY: `a` is in a matrix of `ROWS` × `depth`, and `b` has `depth` rows of `VECTORS`.
+            unsafe {
+                let right = b.cast::<[S::f32s; VECTORS]>().read_unaligned();
+                for row in 0..ROWS {
+                    let left = simd.splat_f32s(*a.add(row * a_strides[0]));
+                    for vector in 0..VECTORS {
+                        let sum = &mut sums[row][vector];
+                        *sum = simd.mul_add_e_f32s(left, right[vector], *sum);
+                    }
+                }
+            }
+            a = a.wrapping_add(a_strides[1]);
+            b = b.wrapping_add(b_pitch);
+        }
+
+        if columns < VECTORS * lanes {
+            let spilled = sums;
+            for (row, sums) in spilled.iter().enumerate() {
+                // SAFETY: `c` is a matrix of `ROWS` × `columns` that is borrowed mutably.
+                let out = unsafe { std::slice::from_raw_parts_mut(c.add(row * c_pitch), columns) };
+                for (out, &sum) in out.iter_mut().zip(bytemuck::cast_slice::<_, f32>(sums)) {
+                    *out = if accumulate { *out + sum } else { sum };
+                }
+            }
+            return;
+        }
+        for row in 0..ROWS {
+            for vector in 0..VECTORS {
+                // SAFETY: as above, and each row is `VECTORS` whole vectors.
+                unsafe {
+                    let out = c.add(row * c_pitch + vector * lanes).cast::<S::f32s>();
+                    let sum = sums[row][vector];
+                    let sum = if accumulate { simd.add_f32s(out.read_unaligned(), sum) } else { sum };
+                    out.write_unaligned(sum);
+                }
+            }
+        }
+    }
+}

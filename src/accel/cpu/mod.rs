@@ -1,0 +1,289 @@
+//! The CPU back end.
+
+mod attention;
+mod buffer;
+mod elementwise;
+mod embedding;
+mod math;
+mod matmul;
+mod norm;
+mod operands;
+mod optimizer;
+mod pool;
+mod reduce;
+mod rotary;
+mod softmax;
+mod strided;
+mod threads;
+
+use std::cell::RefCell;
+use std::fmt;
+use std::sync::Arc;
+
+pub use buffer::CpuBuffer;
+use matmul::Tiles;
+use pool::Pool;
+use pulp::Arch;
+use threads::Threads;
+
+use super::{
+    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, DType, MemoryStats,
+    Norm, Reduction, SgdStep, SgdTensors, Target, Unary, View,
+};
+use crate::Result;
+use crate::error::ensure;
+
+type CpuView<'a> = View<'a, CpuBuffer>;
+
+/// The elements in one task of a kernel that is bound by memory.
+const TASK_ELEMENTS: usize = 32 * 1024;
+const MOST_THREADS: usize = 1024;
+
+fn rows_per_task(width: usize) -> usize {
+    (TASK_ELEMENTS / width.max(1)).max(1)
+}
+
+/// The host's processor. It needs no driver, and picks AVX-512, AVX2 or NEON when it starts.
+///
+/// Its results do not depend on the count of threads.
+pub struct Cpu {
+    arch: Arch,
+    tiles: Tiles,
+    threads: Threads,
+    pool: Arc<Pool>,
+    scratch: RefCell<CpuBuffer>,
+}
+
+impl Cpu {
+    /// A CPU that computes on every core.
+    pub fn new() -> Result<Self> {
+        Self::shared_by(1)
+    }
+
+    /// A CPU that computes on its share of the cores, where `ranks` ranks run on this machine.
+    pub fn shared_by(ranks: usize) -> Result<Self> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self::with_threads((cores / ranks.max(1)).clamp(1, MOST_THREADS))
+    }
+
+    /// A CPU that computes on `threads` threads, from 1 to 1024, the calling one included.
+    pub fn with_threads(threads: usize) -> Result<Self> {
+        Self::with_instructions(Arch::new(), threads)
+    }
+
+    fn with_instructions(arch: Arch, threads: usize) -> Result<Self> {
+        let allowed = (1..=MOST_THREADS).contains(&threads);
+        ensure!(allowed, "Cpu", "{threads} threads is not between 1 and {MOST_THREADS}");
+        let pool = Arc::new(Pool::new(pool::system_memory()));
+        let scratch = RefCell::new(CpuBuffer::new(&pool, 0)?);
+        Ok(Self { arch, tiles: Tiles::new(arch), threads: Threads::new(threads)?, pool, scratch })
+    }
+
+    /// Runs `run` on each row of `out` and its number, in parallel.
+    fn each_row(&self, out: &mut [f32], width: usize, run: impl Fn(usize, &mut [f32]) + Sync) {
+        if out.is_empty() {
+            return;
+        }
+        let group = rows_per_task(width);
+        self.threads.each(out.chunks_mut(group * width).enumerate(), |(task, rows)| {
+            for (row, out) in (task * group..).zip(rows.chunks_exact_mut(width)) {
+                run(row, out);
+            }
+        });
+    }
+}
+
+impl fmt::Debug for Cpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name())
+    }
+}
+
+impl Accelerator for Cpu {
+    type Buffer = CpuBuffer;
+
+    fn name(&self) -> String {
+        let instructions = match self.tiles.lanes {
+            16 => "AVX-512",
+            8 => "AVX2",
+            4 => "128-bit vectors",
+            _ => "no vectors",
+        };
+        let threads = self.threads.count();
+        format!("cpu ({instructions}, {threads} thread{})", if threads == 1 { "" } else { "s" })
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<CpuBuffer> {
+        CpuBuffer::new(&self.pool, bytes)
+    }
+
+    fn write(&self, buffer: &CpuBuffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        let mut claim = buffer.claim(offset..offset.saturating_add(bytes.len()), true)?;
+        claim.elements_mut().copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn read(&self, buffer: &CpuBuffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let claim = buffer.claim(offset..offset.saturating_add(bytes.len()), false)?;
+        bytes.copy_from_slice(claim.elements());
+        Ok(())
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn memory(&self) -> MemoryStats {
+        self.pool.stats()
+    }
+
+    fn reset_peak_memory(&self) {
+        self.pool.reset_peak();
+    }
+
+    fn fill(&self, value: f32, out: CpuView) -> Result<()> {
+        self.map(&[], out, &|_, out| out.fill(value))
+    }
+
+    fn copy(&self, mut x: CpuView, mut out: CpuView) -> Result<()> {
+        if (x.dtype, out.dtype) == (DType::U32, DType::U32) {
+            // Moved as the floats that have their bits, since large ones would round in conversion.
+            (x.dtype, out.dtype) = (DType::F32, DType::F32);
+        }
+        self.map(&[x], out, &|inputs, out| out.copy_from_slice(inputs[0]))
+    }
+
+    fn unary(&self, op: Unary, x: CpuView, out: CpuView) -> Result<()> {
+        let arch = self.arch;
+        self.map(&[x], out, &|inputs, out| elementwise::unary(arch, op, inputs[0], out))
+    }
+
+    fn unary_backward(&self, op: Unary, x: CpuView, dy: CpuView, dx: CpuView) -> Result<()> {
+        let arch = self.arch;
+        self.map(&[x, dy], dx, &|x, dx| elementwise::unary_backward(arch, op, x[0], x[1], dx))
+    }
+
+    fn binary(&self, op: Binary, a: CpuView, b: CpuView, out: CpuView) -> Result<()> {
+        let arch = self.arch;
+        self.map(&[a, b], out, &|x, out| elementwise::binary(arch, op, x[0], x[1], out))
+    }
+
+    fn reduce(&self, op: Reduction, x: CpuView, out: CpuView) -> Result<()> {
+        reduce::reduce(self, op, x, out)
+    }
+
+    fn sum_squares(&self, views: &[CpuView], out: CpuView) -> Result<()> {
+        reduce::sum_squares(self, views, out)
+    }
+
+    fn matmul(&self, a: CpuView, b: CpuView, out: Target<CpuBuffer>) -> Result<()> {
+        matmul::matmul(self, a, b, out)
+    }
+
+    fn softmax(&self, log: bool, x: CpuView, out: CpuView) -> Result<()> {
+        softmax::softmax(self, log, x, out)
+    }
+
+    fn softmax_backward(&self, log: bool, y: CpuView, dy: CpuView, dx: CpuView) -> Result<()> {
+        softmax::softmax_backward(self, log, [y, dy, dx])
+    }
+
+    fn norm(
+        &self,
+        norm: Norm,
+        x: CpuView,
+        weight: CpuView,
+        bias: Option<CpuView>,
+        out: CpuView,
+    ) -> Result<()> {
+        norm::norm(self, norm, [x, weight, out], bias)
+    }
+
+    fn norm_backward(
+        &self,
+        norm: Norm,
+        x: CpuView,
+        weight: CpuView,
+        dy: CpuView,
+        dx: Target<CpuBuffer>,
+        dweight: CpuView,
+    ) -> Result<()> {
+        norm::norm_backward(self, norm, [x, weight, dy, dweight], dx)
+    }
+
+    fn gated(&self, activation: Unary, gate: CpuView, up: CpuView, out: CpuView) -> Result<()> {
+        let arch = self.arch;
+        self.map(&[gate, up], out, &|x, out| elementwise::gated(arch, activation, x[0], x[1], out))
+    }
+
+    fn gated_backward(
+        &self,
+        activation: Unary,
+        gate: CpuView,
+        up: CpuView,
+        dy: CpuView,
+        dgate: CpuView,
+        dup: CpuView,
+    ) -> Result<()> {
+        elementwise::gated_backward(self, activation, [gate, up, dy], [dgate, dup])
+    }
+
+    fn rotary(&self, inverse: bool, x: CpuView, turns: CpuView, out: CpuView) -> Result<()> {
+        rotary::rotary(self, inverse, [x, turns, out])
+    }
+
+    fn attention(&self, operands: Attention<CpuBuffer>) -> Result<()> {
+        attention::attention(self, operands)
+    }
+
+    fn attention_backward(
+        &self,
+        operands: Attention<CpuBuffer>,
+        gradients: AttentionGradients<CpuBuffer>,
+    ) -> Result<()> {
+        attention::attention_backward(self, operands, gradients)
+    }
+
+    fn gather_rows(&self, table: CpuView, ids: CpuView, first_id: u32, out: CpuView) -> Result<()> {
+        embedding::gather_rows(self, [table, ids, out], first_id)
+    }
+
+    fn scatter_add_rows(
+        &self,
+        rows: CpuView,
+        ids: CpuView,
+        first_id: u32,
+        table: CpuView,
+    ) -> Result<()> {
+        embedding::scatter_add_rows(self, [rows, ids, table], first_id)
+    }
+
+    fn cross_entropy_statistics(
+        &self,
+        logits: CpuView,
+        targets: CpuView,
+        first_class: u32,
+        statistics: CpuView,
+    ) -> Result<()> {
+        softmax::cross_entropy_statistics(self, [logits, targets, statistics], first_class)
+    }
+
+    fn cross_entropy_gradient(
+        &self,
+        logits: CpuView,
+        targets: CpuView,
+        first_class: u32,
+        log_sum_exp: CpuView,
+        weights: CpuView,
+    ) -> Result<()> {
+        softmax::cross_entropy_gradient(self, [logits, targets, log_sum_exp, weights], first_class)
+    }
+
+    fn adam(&self, step: AdamStep, parameters: &[AdamTensors<CpuBuffer>]) -> Result<()> {
+        parameters.iter().try_for_each(|tensors| optimizer::adam(self, step, tensors))
+    }
+
+    fn sgd(&self, step: SgdStep, parameters: &[SgdTensors<CpuBuffer>]) -> Result<()> {
+        parameters.iter().try_for_each(|tensors| optimizer::sgd(self, step, tensors))
+    }
+}

@@ -1,0 +1,110 @@
+//! Reductions. Work is cut by size alone, so the result does not depend on the count of threads.
+
+use pulp::Arch;
+
+use super::math::{self, simd};
+use super::operands::dims;
+use super::{Cpu, CpuView, TASK_ELEMENTS, rows_per_task};
+use crate::Result;
+use crate::accel::Reduction;
+
+/// Longer runs are reduced in pieces and then again, which keeps a sum's rounding error small.
+const LONGEST_ROW: usize = 4096;
+const LONGEST_COLUMN: usize = 128;
+
+fn identity(op: Reduction) -> f32 {
+    match op {
+        Reduction::Sum => 0.0,
+        Reduction::Max => f32::NEG_INFINITY,
+        Reduction::Min => f32::INFINITY,
+    }
+}
+
+/// Reduces `x`, `[length, out.len()]`, over its first dimension.
+fn reduce_piece(arch: Arch, op: Reduction, x: &[f32], out: &mut [f32]) {
+    #[inline(always)]
+    fn with(x: &[f32], out: &mut [f32], identity: f32, combine: impl Fn(f32, f32) -> f32) {
+        if let [total] = out {
+            *total = math::fold([x], identity, |[x]| x, combine);
+            return;
+        }
+        out.fill(identity);
+        for row in x.chunks_exact(out.len()) {
+            for (total, &x) in out.iter_mut().zip(row) {
+                *total = combine(*total, x);
+            }
+        }
+    }
+    simd!(
+        arch,
+        match op {
+            Reduction::Sum => with(x, out, identity(op), |a, b| a + b),
+            Reduction::Max => with(x, out, identity(op), math::max),
+            Reduction::Min => with(x, out, identity(op), math::min),
+        }
+    );
+}
+
+fn reduce_dense(
+    cpu: &Cpu,
+    op: Reduction,
+    x: &[f32],
+    [outer, length, inner]: [usize; 3],
+    out: &mut [f32],
+) -> Result<()> {
+    let arch = cpu.arch;
+    let longest = if inner == 1 { LONGEST_ROW } else { LONGEST_COLUMN };
+    let pieces = length.div_ceil(longest);
+    let reduce_pieces = |results: &mut [f32]| {
+        let group = rows_per_task(length.min(longest) * inner);
+        cpu.threads.each(results.chunks_mut(group * inner).enumerate(), |(task, results)| {
+            for (index, result) in (task * group..).zip(results.chunks_exact_mut(inner)) {
+                let (block, first) = (index / pieces * length, index % pieces * longest);
+                let end = length.min(first + longest);
+                reduce_piece(arch, op, &x[(block + first) * inner..(block + end) * inner], result);
+            }
+        });
+    };
+    if pieces == 1 {
+        reduce_pieces(out);
+        return Ok(());
+    }
+    let mut partial = cpu.temporary(outer * pieces * inner)?;
+    reduce_pieces(&mut partial);
+    reduce_dense(cpu, op, &partial, [outer, pieces, inner], out)
+}
+
+/// Sums `x`, `[rows, out.len()]`, over its rows.
+pub(super) fn sum_rows(cpu: &Cpu, x: &[f32], out: &mut [f32]) -> Result<()> {
+    if x.is_empty() {
+        out.fill(0.0);
+        return Ok(());
+    }
+    reduce_dense(cpu, Reduction::Sum, x, [1, x.len() / out.len(), out.len()], out)
+}
+
+pub(super) fn reduce(cpu: &Cpu, op: Reduction, x: CpuView, out: CpuView) -> Result<()> {
+    let [outer, length, inner] = dims(x)?;
+    let x = cpu.input(x, outer * length * inner)?;
+    let mut out = cpu.output(out, outer * inner, false)?;
+    if x.is_empty() {
+        out.fill(identity(op));
+    } else {
+        reduce_dense(cpu, op, &x, [outer, length, inner], &mut out)?;
+    }
+    out.finish()
+}
+
+pub(super) fn sum_squares(cpu: &Cpu, views: &[CpuView], out: CpuView) -> Result<()> {
+    let arch = cpu.arch;
+    let inputs = views.iter().map(|&view| cpu.input(view, view.numel()));
+    let inputs = inputs.collect::<Result<Vec<_>>>()?;
+    let pieces = inputs.iter().flat_map(|input| input.chunks(TASK_ELEMENTS));
+    let mut sums: Vec<(&[f32], f32)> = pieces.map(|piece| (piece, 0.0)).collect();
+    cpu.threads.each(sums.iter_mut(), |(piece, sum)| {
+        *sum = simd!(arch, math::sum_of([piece], |[x]| x * x));
+    });
+    let mut out = cpu.output(out, 1, false)?;
+    out[0] = sums.iter().map(|&(_, sum)| f64::from(sum)).sum::<f64>() as f32;
+    out.finish()
+}

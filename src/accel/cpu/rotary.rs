@@ -1,0 +1,55 @@
+//! Rotary position embedding.
+
+use super::math::{LANES, simd};
+use super::operands::dims;
+use super::{Cpu, CpuView};
+use crate::Result;
+use crate::error::ensure;
+
+/// Turns each pair `(x[0][i], x[1][i])` by the angle whose cosine and sine are in `turns`.
+#[inline(always)]
+fn turn(sign: f32, x: [&[f32]; 2], turns: [&[f32]; 2], [out_low, out_high]: [&mut [f32]; 2]) {
+    let inputs = x[0].iter().zip(x[1]).zip(turns[0].iter().zip(turns[1]));
+    for ((low, high), ((&a, &b), (&cos, &sin))) in out_low.iter_mut().zip(out_high).zip(inputs) {
+        *low = a * cos - b * (sign * sin);
+        *high = b * cos + a * (sign * sin);
+    }
+}
+
+#[inline(always)]
+fn turn_head(sign: f32, x: &[f32], turns: &[f32], out: &mut [f32]) {
+    let half = x.len() / 2;
+    let (out_low, out_high) = out.split_at_mut(half);
+    // Heads are short, and a loop of unknown length would spend them in its scalar remainder.
+    let whole = half / LANES * LANES;
+    for first in (0..whole).step_by(LANES) {
+        let halves = |from: &[f32]| -> [[f32; LANES]; 2] {
+            [first, half + first].map(|at| std::array::from_fn(|lane| from[at..at + LANES][lane]))
+        };
+        let ([a, b], [cos, sin]) = (halves(x), halves(turns));
+        let (mut low, mut high) = ([0.0; LANES], [0.0; LANES]);
+        turn(sign, [&a, &b], [&cos, &sin], [&mut low, &mut high]);
+        out_low[first..first + LANES].copy_from_slice(&low);
+        out_high[first..first + LANES].copy_from_slice(&high);
+    }
+    let (x, turns) = ([&x[whole..half], &x[half + whole..]], [&turns[whole..], &turns[half + whole..]]);
+    turn(sign, x, turns, [&mut out_low[whole..], &mut out_high[whole..]]);
+}
+
+pub(super) fn rotary(cpu: &Cpu, inverse: bool, [x, turns, out]: [CpuView; 3]) -> Result<()> {
+    let (arch, len, [_, positions, heads, width]) = (cpu.arch, x.numel(), dims(x)?);
+    ensure!(width % 2 == 0, "rotary", "the head width {width} is odd");
+    let (x, turns) = (cpu.input(x, len)?, cpu.input(turns, positions * width)?);
+    let mut out = cpu.output(out, len, false)?;
+    let sign = if inverse { -1.0 } else { 1.0 };
+    cpu.each_row(&mut out, heads * width, |token, out| {
+        let turns = &turns[token % positions * width..][..width];
+        let x = x[token * heads * width..].chunks_exact(width);
+        simd!(arch, {
+            for (x, out) in x.zip(out.chunks_exact_mut(width)) {
+                turn_head(sign, x, turns, out);
+            }
+        });
+    });
+    out.finish()
+}

@@ -1,0 +1,22 @@
+//! Back ends: the [`Accelerator`] trait and its implementations.
+//!
+//! Model code uses [`Tensor`](crate::Tensor) and never calls a kernel. This module is for choosing
+//! a back end, and for writing one.
+
+mod accelerator;
+mod arguments;
+mod cpu;
+mod device;
+mod erased;
+mod view;
+
+pub use accelerator::Accelerator;
+pub use arguments::{
+    AdamStep, AdamTensors, Attention, AttentionGradients, Binary, MemoryStats, Norm, Reduction,
+    SgdStep, SgdTensors, Target, Unary,
+};
+pub use cpu::{Cpu, CpuBuffer};
+pub use device::Device;
+pub(crate) use erased::{AnyBuffer, downcast};
+pub use view::{DType, View};
+pub(crate) use view::{is_contiguous, row_major_strides};

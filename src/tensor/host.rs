@@ -1,0 +1,114 @@
+//! Making tensors from host values, and reading them back.
+
+use super::layout::checked_numel;
+use super::{IGNORED_TARGET, Origin, Tensor};
+use crate::Result;
+use crate::accel::{DType, Device};
+use crate::error::ensure;
+use crate::random::Stream;
+
+#[derive(Clone, Copy)]
+pub(super) struct IdSummary {
+    /// One more than the largest id that is not [`IGNORED_TARGET`].
+    end: usize,
+    any_ignored: bool,
+}
+
+impl IdSummary {
+    fn of(ids: &[u32]) -> Self {
+        let counted = ids.iter().filter(|&&id| id != IGNORED_TARGET);
+        let end = counted.max().map_or(0, |&largest| largest as usize + 1);
+        Self { end, any_ignored: ids.contains(&IGNORED_TARGET) }
+    }
+}
+
+impl Tensor {
+    /// An f32 tensor of `values`, in row-major order.
+    pub fn from_slice(device: &Device, values: &[f32], shape: &[usize]) -> Result<Self> {
+        Self::from_words(device, DType::F32, bytemuck::cast_slice(values), shape)
+    }
+
+    /// A u32 tensor of token ids or class labels, in row-major order.
+    pub fn from_ids(device: &Device, ids: &[u32], shape: &[usize]) -> Result<Self> {
+        let tensor = Self::from_words(device, DType::U32, ids, shape)?;
+        Ok(Self { origin: Origin::Ids(IdSummary::of(ids)), ..tensor })
+    }
+
+    fn from_words(device: &Device, dtype: DType, words: &[u32], shape: &[usize]) -> Result<Self> {
+        let (given, needed) = (words.len(), checked_numel("tensor", shape)?);
+        ensure!(given == needed, "tensor", "shape {shape:?} takes {needed} values, not {given}");
+        let tensor = Self::uninitialized(device, dtype, shape)?;
+        tensor.kernels().write(&tensor.buffer, 0, bytemuck::cast_slice(words))?;
+        Ok(tensor)
+    }
+
+    /// An f32 tensor with every element `value`.
+    pub fn full(device: &Device, value: f32, shape: &[usize]) -> Result<Self> {
+        let tensor = Self::uninitialized(device, DType::F32, shape)?;
+        tensor.write_constant(value)?;
+        Ok(tensor)
+    }
+
+    /// An f32 tensor of zeros.
+    pub fn zeros(device: &Device, shape: &[usize]) -> Result<Self> {
+        Self::full(device, 0.0, shape)
+    }
+
+    /// Standard normal values, which depend on `seed` and the shape alone.
+    pub fn randn(device: &Device, seed: u64, shape: &[usize]) -> Result<Self> {
+        let (stream, tensor) = (Stream::new(seed, 0), Self::uninitialized(device, DType::F32, shape)?);
+        let values: Vec<f32> = (0..tensor.numel() as u64).map(|index| stream.normal(index)).collect();
+        tensor.write_values(0, &values)?;
+        Ok(tensor)
+    }
+
+    /// Its values as f32, in row-major order. This waits for the device.
+    pub fn to_vec(&self) -> Result<Vec<f32>> {
+        let dense = self.detach().to_dtype(DType::F32)?.contiguous()?;
+        let mut values = vec![0.0; self.numel()];
+        dense.read_values(0, &mut values)?;
+        Ok(values)
+    }
+
+    /// The values of a u32 tensor, in row-major order. This waits for the device.
+    pub fn to_ids(&self) -> Result<Vec<u32>> {
+        ensure!(self.dtype == DType::U32, "to_ids", "{self:?} does not hold ids");
+        let mut ids = vec![0; self.numel()];
+        self.contiguous()?.read_values(0, bytemuck::cast_slice_mut(&mut ids))?;
+        Ok(ids)
+    }
+
+    /// The value of a tensor with one element. This waits for the device.
+    pub fn item(&self) -> Result<f32> {
+        ensure!(self.numel() == 1, "item", "{self:?} does not have exactly one element");
+        Ok(self.to_vec()?[0])
+    }
+
+    /// Overwrites elements of a contiguous f32 tensor, from element `first` on.
+    pub(crate) fn write_values(&self, first: usize, values: &[f32]) -> Result<()> {
+        let offset = (self.layout.offset + first) * size_of::<f32>();
+        self.kernels().write(&self.buffer, offset, bytemuck::cast_slice(values))
+    }
+
+    /// Reads elements of a contiguous f32 tensor, from element `first` on.
+    pub(crate) fn read_values(&self, first: usize, values: &mut [f32]) -> Result<()> {
+        if values.is_empty() {
+            return Ok(());
+        }
+        let offset = (self.layout.offset + first) * size_of::<f32>();
+        self.kernels().read(&self.buffer, offset, bytemuck::cast_slice_mut(values))
+    }
+
+    /// Checks that it holds ids below `count`, or [`IGNORED_TARGET`] where that is allowed.
+    pub(crate) fn check_ids(&self, operation: &'static str, count: usize, may_ignore: bool) -> Result<()> {
+        ensure!(self.dtype == DType::U32, operation, "{self:?} does not hold ids; use from_ids");
+        let fits = |ids: IdSummary| ids.end <= count && (may_ignore || !ids.any_ignored);
+        if matches!(self.origin, Origin::Ids(summary) if fits(summary)) {
+            return Ok(());
+        }
+        let summary = IdSummary::of(&self.to_ids()?);
+        let id = if summary.end > count { summary.end - 1 } else { IGNORED_TARGET as usize };
+        ensure!(fits(summary), operation, "id {id} is not below {count}");
+        Ok(())
+    }
+}

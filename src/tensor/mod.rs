@@ -1,0 +1,101 @@
+//! Tensors, their operations, and reverse-mode differentiation.
+
+mod autograd;
+mod host;
+mod layout;
+mod ops;
+mod storage;
+
+use std::fmt;
+use std::rc::Rc;
+
+pub(crate) use autograd::{BackwardObserver, Leaf, Source, is_grad_enabled, sum_gradients};
+pub use autograd::{Gradients, Saved, no_grad};
+use layout::Layout;
+pub(crate) use layout::{Dims, chunk_sizes};
+pub use ops::IGNORED_TARGET;
+
+use crate::accel::{AnyBuffer, DType, Device, View};
+
+/// An array of numbers on a device.
+///
+/// A tensor never changes. Cloning one, and reshaping, narrowing or transposing it, shares its
+/// memory. One that is computed from a [`Param`](crate::nn::Param) records how, so that
+/// [`backward`](Self::backward) can find the gradients. A negative dimension counts from the last.
+#[derive(Clone)]
+pub struct Tensor {
+    buffer: AnyBuffer,
+    device: Device,
+    dtype: DType,
+    layout: Layout,
+    origin: Origin,
+    edge: Option<autograd::Edge>,
+}
+
+/// What is known of the whole buffer, and so of every view of it.
+#[derive(Clone)]
+enum Origin {
+    Computed,
+    /// Ids from the host, summarised so that checking their range needs no read from the device.
+    Ids(host::IdSummary),
+    /// A parameter's value, which backward can get again instead of keeping it.
+    Source(Rc<dyn Source>),
+}
+
+impl Tensor {
+    /// The size of each dimension. A scalar has none.
+    pub fn shape(&self) -> &[usize] {
+        &self.layout.shape
+    }
+
+    /// The count of dimensions.
+    pub fn ndim(&self) -> usize {
+        self.shape().len()
+    }
+
+    /// The count of elements.
+    pub fn numel(&self) -> usize {
+        self.shape().iter().product()
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The device that holds it.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Whether gradients flow through it to a parameter.
+    pub fn requires_grad(&self) -> bool {
+        self.edge.is_some()
+    }
+
+    /// The same values, cut off from how they were computed.
+    pub fn detach(&self) -> Self {
+        let mut detached = self.with_layout(self.layout.clone());
+        if let Origin::Source(_) = detached.origin {
+            detached.origin = Origin::Computed;
+        }
+        detached
+    }
+
+    /// Another view of the buffer, with no gradient.
+    fn with_layout(&self, layout: Layout) -> Self {
+        let (buffer, device) = (Rc::clone(&self.buffer), self.device.clone());
+        Self { buffer, device, dtype: self.dtype, layout, origin: self.origin.clone(), edge: None }
+    }
+
+    pub(crate) fn view(&self) -> View<'_, AnyBuffer> {
+        let Layout { offset, shape, strides } = &self.layout;
+        View { buffer: &self.buffer, dtype: self.dtype, offset: *offset, shape, strides }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({}, {:?})", self.dtype, self.shape())
+    }
+}

@@ -1,0 +1,155 @@
+//! Losses.
+
+use super::{check_devices, check_floats};
+use crate::accel::{Binary, DType};
+use crate::error::ensure;
+use crate::tensor::{Tensor, is_grad_enabled};
+use crate::{Result, no_grad};
+
+/// A target that adds nothing to a cross-entropy loss, like PyTorch's `ignore_index`.
+pub const IGNORED_TARGET: u32 = u32::MAX;
+
+/// The most logits that exist at once in the fused loss, unless that is under [`FEWEST_ROWS`] rows.
+const MOST_LOGITS: usize = 1 << 24;
+/// Each chunk reads the whole weight, which fewer rows would not repay.
+const FEWEST_ROWS: usize = 256;
+
+/// The targets of some rows of logits.
+struct Targets {
+    ids: Tensor,
+    /// 1 for each row that counts, and 0 for one that is ignored.
+    counted: Tensor,
+}
+
+impl Targets {
+    fn new(name: &'static str, ids: &Tensor, input: &Tensor, classes: usize) -> Result<Self> {
+        check_devices(name, &[ids, input])?;
+        let fits = input.shape().split_last().is_some_and(|(_, leading)| leading == ids.shape());
+        ensure!(fits, name, "the targets {ids:?} are not one for each row of {input:?}");
+        ids.check_ids(name, classes, true)?;
+        let ids = ids.contiguous()?.reshape(&[ids.numel()])?;
+        let counted = ids.less(&Tensor::full(ids.device(), IGNORED_TARGET as f32, &[])?)?;
+        Ok(Self { ids, counted })
+    }
+
+    fn rows(&self, first: usize, len: usize) -> Result<Self> {
+        Ok(Self { ids: self.ids.narrow(0, first, len)?, counted: self.counted.narrow(0, first, len)? })
+    }
+
+    /// Each row's loss, and its log-sum-exp.
+    fn losses(&self, logits: &Tensor) -> Result<(Tensor, Tensor)> {
+        let rows = self.ids.numel();
+        let statistics = Tensor::uninitialized(logits.device(), DType::F32, &[3, rows])?;
+        let kernels = logits.kernels();
+        kernels.cross_entropy_statistics(logits.view(), self.ids.view(), 0, statistics.view())?;
+        let statistic = |index: usize| statistics.narrow(0, index, 1)?.squeeze(0);
+        let (largest, log_total) = (statistic(0)?, statistic(1)?.log()?);
+        let losses = largest.sub(&statistic(2)?)?.add(&log_total)?;
+        Ok((losses.combined("loss", Binary::Mask, &self.counted)?, largest.add(&log_total)?))
+    }
+
+    /// Overwrites `logits` with the gradient of the sum of each row's loss times its weight.
+    fn differentiate(&self, logits: &Tensor, log_sum_exp: &Tensor, weights: &Tensor) -> Result<()> {
+        let (ids, kernels) = (self.ids.view(), logits.kernels());
+        kernels.cross_entropy_gradient(logits.view(), ids, 0, log_sum_exp.view(), weights.view())
+    }
+}
+
+impl Tensor {
+    /// The mean cross-entropy of these logits, whose last dimension is the classes.
+    ///
+    /// `targets` has one id for each row. Those that are [`IGNORED_TARGET`] count neither in the
+    /// sum nor in the divisor, and if all are, the loss is 0.
+    pub fn cross_entropy(&self, targets: &Self) -> Result<Self> {
+        self.cross_entropy_each(targets)?.mean_over_targets(targets)
+    }
+
+    /// Its sum divided by the count of `targets` that are not ignored, or by 1 if none.
+    pub(crate) fn mean_over_targets(&self, targets: &Self) -> Result<Self> {
+        let ignored = Self::full(&self.device, IGNORED_TARGET as f32, &[])?;
+        self.sum()?.div(&targets.less(&ignored)?.sum()?.clamp(1.0, f32::INFINITY)?)
+    }
+
+    /// The cross-entropy of each row, shaped like `targets`. It is 0 for an [`IGNORED_TARGET`].
+    pub fn cross_entropy_each(&self, targets: &Self) -> Result<Self> {
+        const NAME: &str = "cross_entropy";
+        check_floats(NAME, &[self])?;
+        let logits = self.as_dense_rows()?;
+        let rows = Targets::new(NAME, targets, self, logits.shape()[1])?;
+        let (losses, log_sum_exp) = no_grad(|| rows.losses(&logits))?;
+        let (shape, logits, log_sum_exp) = (self.shape().to_vec(), logits.save(), log_sum_exp.save());
+        Ok(losses.reshape(targets.shape())?.with_gradient(NAME, &[self], move |dy, inputs| {
+            inputs.add(0, move || {
+                let weights = dy.reshape(&[dy.numel()])?.combined(NAME, Binary::Mask, &rows.counted)?;
+                let gradient = logits.get()?;
+                drop(logits);
+                let gradient = gradient.into_exclusive()?;
+                rows.differentiate(&gradient, &log_sum_exp.get()?, &weights)?;
+                gradient.reshape(&shape)
+            })
+        }))
+    }
+
+    /// The sum of the cross-entropies of `self.linear(weight, None)`, computed in chunks of rows so
+    /// that the logits never exist whole.
+    pub fn linear_cross_entropy_sum(&self, weight: &Self, targets: &Self) -> Result<Self> {
+        let classes = weight.shape().first().map_or(1, |&classes| classes.max(1));
+        self.chunked_cross_entropy(weight, targets, FEWEST_ROWS.max(MOST_LOGITS / classes))
+    }
+
+    fn chunked_cross_entropy(&self, weight: &Self, targets: &Self, most_rows: usize) -> Result<Self> {
+        const NAME: &str = "linear_cross_entropy_sum";
+        check_floats(NAME, &[self, weight])?;
+        let fits = weight.ndim() == 2 && self.shape().last() == weight.shape().last();
+        ensure!(fits, NAME, "the input {self:?} does not end in the width of {weight:?}");
+        let targets = Targets::new(NAME, targets, self, weight.shape()[0])?;
+
+        // Each chunk's gradients are taken now, while its logits exist, rather than paying for a
+        // second product in backward. Backward only scales them.
+        let gradient_of = |x: &Self, dtype: DType| {
+            let wanted = is_grad_enabled() && x.requires_grad();
+            wanted.then(|| Self::uninitialized(&x.device, dtype, x.shape())).transpose()
+        };
+        let (dx, dweight) = (gradient_of(self, self.dtype)?, gradient_of(weight, DType::F32)?);
+        let x = self.as_rows()?;
+        let rows = x.shape()[0];
+        let chunks = rows.div_ceil(most_rows).max(1);
+        let total = no_grad(|| {
+            let losses = Self::uninitialized(&self.device, DType::F32, &[rows])?;
+            for chunk in 0..chunks {
+                let first = chunk * rows / chunks;
+                let len = (chunk + 1) * rows / chunks - first;
+                let (x, targets) = (x.narrow(0, first, len)?, targets.rows(first, len)?);
+                let logits = x.linear(weight, None)?;
+                let (own_losses, log_sum_exp) = targets.losses(&logits)?;
+                losses.narrow(0, first, len)?.write_from(&own_losses)?;
+                if dx.is_some() || dweight.is_some() {
+                    targets.differentiate(&logits, &log_sum_exp, &targets.counted)?;
+                }
+                if let Some(dx) = &dx {
+                    dx.as_rows()?.narrow(0, first, len)?.write_product(&logits, weight, false)?;
+                }
+                if let Some(dweight) = &dweight {
+                    dweight.write_product(&logits.transpose(0, 1)?, &x, chunk > 0)?;
+                }
+            }
+            losses.sum()
+        })?;
+        Ok(total.with_gradient(NAME, &[self, weight], move |dy, inputs| {
+            for (input, gradient) in [dx, dweight].into_iter().enumerate() {
+                if let Some(gradient) = gradient {
+                    gradient.update(Binary::Mul, &dy)?;
+                    inputs.add(input, || Ok(gradient))?;
+                }
+            }
+            Ok(())
+        }))
+    }
+
+    /// The mean of the squared differences from `target`, which has this shape.
+    pub fn mean_squared_error(&self, target: &Self) -> Result<Self> {
+        let fits = self.shape() == target.shape();
+        ensure!(fits, "mean_squared_error", "{self:?} and {target:?} differ in shape");
+        self.sub(target)?.square()?.mean()
+    }
+}

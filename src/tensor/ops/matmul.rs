@@ -1,0 +1,87 @@
+//! Matrix products.
+
+use super::check_floats;
+use crate::error::ensure;
+use crate::tensor::layout::broadcast_shapes;
+use crate::tensor::{Dims, Tensor};
+use crate::{Error, Result, no_grad};
+
+impl Tensor {
+    /// Writes or adds `a·b` to this contiguous tensor. All are matrices, or batches of them.
+    pub(super) fn write_product(&self, a: &Self, b: &Self, accumulate: bool) -> Result<()> {
+        let batched = |x: &Self| if x.ndim() == 2 { x.detach().unsqueeze(0) } else { Ok(x.detach()) };
+        self.kernels().matmul(batched(a)?.view(), batched(b)?.view(), batched(self)?.target(accumulate))
+    }
+
+    fn transposed(&self) -> Result<Self> {
+        self.detach().transpose(-2, -1)
+    }
+
+    /// The matrix product over the last two dimensions; the others broadcast. A vector on the left
+    /// is a row, and on the right a column, and its dimension is not in the result.
+    pub fn matmul(&self, other: &Self) -> Result<Self> {
+        check_floats("matmul", &[self, other])?;
+        let mismatch = || Error::invalid("matmul", format!("cannot multiply {self:?} by {other:?}"));
+        match (self.shape(), other.shape()) {
+            ([.., k], [depth]) if k == depth => self.matmul(&other.unsqueeze(1)?)?.squeeze(-1),
+            ([.., k], [depth, _]) if k == depth => self.linear(&other.transpose(0, 1)?, None),
+            ([k], [.., depth, _]) if k == depth => self.unsqueeze(0)?.matmul(other)?.squeeze(-2),
+            ([left @ .., m, k], [right @ .., depth, n]) if k == depth => {
+                let batch = broadcast_shapes(left, right).ok_or_else(mismatch)?;
+                let flat = |x: &Self, rows: usize, columns: usize| {
+                    let spread = x.broadcast_to(&[&batch[..], &[rows, columns]].concat())?;
+                    spread.reshape(&[batch.iter().product(), rows, columns])
+                };
+                let product = flat(self, *m, *k)?.batched_product(&flat(other, *k, *n)?)?;
+                product.reshape(&[&batch[..], &[*m, *n]].concat())
+            }
+            _ => Err(mismatch()),
+        }
+    }
+
+    fn batched_product(&self, other: &Self) -> Result<Self> {
+        let out = self.sibling(&[self.shape()[0], self.shape()[1], other.shape()[2]])?;
+        out.write_product(self, other, false)?;
+        let (a, b) = (self.save(), other.save());
+        Ok(out.with_gradient("matmul", &[self, other], move |dy, inputs| {
+            inputs.accumulate(0, |da, add| da.write_product(&dy, &b.get()?.transposed()?, add))?;
+            inputs.accumulate(1, |db, add| db.write_product(&a.get()?.transposed()?, &dy, add))
+        }))
+    }
+
+    /// `self·weightᵀ + bias` over the last dimension, for a `weight` of `[outputs, inputs]`.
+    pub fn linear(&self, weight: &Self, bias: Option<&Self>) -> Result<Self> {
+        let operands: Vec<&Self> = [self, weight].into_iter().chain(bias).collect();
+        check_floats("linear", &operands)?;
+        let outputs = match (self.shape(), weight.shape()) {
+            ([.., width], &[outputs, inputs]) if *width == inputs => outputs,
+            _ => {
+                let problem = format!("the input {self:?} does not end in the width of {weight:?}");
+                return Err(Error::invalid("linear", problem));
+            }
+        };
+        let mut shape = Dims::from(self.shape());
+        shape[self.ndim() - 1] = outputs;
+        let (out, rows) = (self.sibling(&shape)?, self.as_rows()?);
+        if let Some(bias) = bias {
+            ensure!(bias.shape() == [outputs], "linear", "the bias {bias:?} does not fit {weight:?}");
+            out.write_from(&no_grad(|| bias.broadcast_to(&shape))?)?;
+        }
+        out.as_rows()?.write_product(&rows, &weight.transposed()?, bias.is_some())?;
+
+        // Each is needed only for the other's gradient.
+        let x = weight.requires_grad().then(|| rows.save());
+        let (weight, has_bias) = (weight.save(), bias.is_some());
+        Ok(out.with_gradient("linear", &operands, move |dy, inputs| {
+            let dy = dy.as_rows()?;
+            inputs.accumulate(0, |dx, add| dx.as_rows()?.write_product(&dy, &weight.get()?, add))?;
+            if let Some(x) = x {
+                inputs.accumulate(1, |dw, add| dw.write_product(&dy.transposed()?, &x.get()?, add))?;
+            }
+            if has_bias {
+                inputs.add(2, || dy.sum_to(&[outputs]))?;
+            }
+            Ok(())
+        }))
+    }
+}

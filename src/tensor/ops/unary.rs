@@ -1,0 +1,112 @@
+//! Functions of one element, and gated activations.
+
+use super::check_floats;
+use crate::Result;
+use crate::accel::Unary;
+use crate::error::ensure;
+use crate::tensor::Tensor;
+
+macro_rules! functions {
+    ($($(#[$doc:meta])+ $name:ident => $op:ident;)+) => {$(
+        $(#[$doc])+
+        pub fn $name(&self) -> Result<Self> {
+            self.unary(stringify!($name), Unary::$op)
+        }
+    )+};
+}
+
+impl Tensor {
+    fn mapped(&self, name: &'static str, op: Unary) -> Result<Self> {
+        check_floats(name, &[self])?;
+        let out = self.sibling(self.shape())?;
+        self.kernels().unary(op, self.view(), out.view())?;
+        Ok(out)
+    }
+
+    fn unary(&self, name: &'static str, op: Unary) -> Result<Self> {
+        let x = self.save();
+        Ok(self.mapped(name, op)?.with_gradient(name, &[self], move |dy, inputs| {
+            inputs.add(0, || {
+                let dx = dy.sibling(dy.shape())?;
+                dy.kernels().unary_backward(op, x.get()?.view(), dy.view(), dx.view())?;
+                Ok(dx)
+            })
+        }))
+    }
+
+    /// `x·scale + shift`.
+    pub fn affine(&self, scale: f32, shift: f32) -> Result<Self> {
+        let out = self.mapped("affine", Unary::Affine { scale, shift })?;
+        Ok(out.with_gradient("affine", &[self], move |dy, inputs| inputs.add(0, || dy.scale(scale))))
+    }
+
+    /// `x·factor`.
+    pub fn scale(&self, factor: f32) -> Result<Self> {
+        self.affine(factor, 0.0)
+    }
+
+    /// `−x`.
+    pub fn neg(&self) -> Result<Self> {
+        self.scale(-1.0)
+    }
+
+    /// Each element to the power `exponent`.
+    pub fn powf(&self, exponent: f32) -> Result<Self> {
+        self.unary("powf", Unary::Pow(exponent))
+    }
+
+    /// Each element limited to the range from `min` to `max`.
+    pub fn clamp(&self, min: f32, max: f32) -> Result<Self> {
+        ensure!(min <= max, "clamp", "{min} to {max} is not a range");
+        self.unary("clamp", Unary::Clamp { min, max })
+    }
+
+    functions! {
+        /// `|x|`.
+        abs => Abs;
+        /// `x²`.
+        square => Square;
+        /// `√x`.
+        sqrt => Sqrt;
+        /// `1 / x`.
+        recip => Recip;
+        /// `eˣ`.
+        exp => Exp;
+        /// The natural logarithm.
+        log => Log;
+        /// The sine.
+        sin => Sin;
+        /// The cosine.
+        cos => Cos;
+        /// `max(x, 0)`.
+        relu => Relu;
+        /// `1 / (1 + e⁻ˣ)`.
+        sigmoid => Sigmoid;
+        /// The hyperbolic tangent.
+        tanh => Tanh;
+        /// `x·sigmoid(x)`.
+        silu => Silu;
+        /// The Gaussian error linear unit.
+        gelu => Gelu;
+        /// GELU in the `tanh` approximation that GPT-2 uses.
+        gelu_tanh => GeluTanh;
+    }
+
+    /// `silu(self)·up` in one pass, for tensors of one shape.
+    pub fn swiglu(&self, up: &Self) -> Result<Self> {
+        check_floats("swiglu", &[self, up])?;
+        ensure!(self.shape() == up.shape(), "swiglu", "{self:?} and {up:?} differ in shape");
+        let (gate, up) = (self.contiguous()?, up.contiguous()?);
+        let out = gate.sibling(gate.shape())?;
+        out.kernels().gated(Unary::Silu, gate.view(), up.view(), out.view())?;
+        let saved = [gate.save(), up.save()];
+        Ok(out.with_gradient("swiglu", &[&gate, &up], move |dy, inputs| {
+            let (gate, up, dy) = (saved[0].get()?, saved[1].get()?, dy.contiguous()?);
+            let (dgate, dup) = (gate.sibling(dy.shape())?, up.sibling(dy.shape())?);
+            let (gate, up, kernels) = (gate.view(), up.view(), dy.kernels());
+            kernels.gated_backward(Unary::Silu, gate, up, dy.view(), dgate.view(), dup.view())?;
+            inputs.add(0, || Ok(dgate))?;
+            inputs.add(1, || Ok(dup))
+        }))
+    }
+}
