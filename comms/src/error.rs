@@ -14,4 +14,27 @@ pub enum Error {
     /// A device could not hand its buffer to the transport, or take it back.
     #[error("{0}")]
     Staging(String),
+    /// The ranks did not all meet, or disagree about the job.
+    #[error("{0}")]
+    Rendezvous(String),
+    /// Two ranks made different calls. The message names both.
+    #[error("{0}")]
+    Mismatch(String),
+    /// A rank died, failed or left while another still needed it.
+    #[error("lost rank {rank}: {reason}")]
+    RankLost {
+        /// Its number in the whole job, whichever group reports it.
+        rank: usize,
+        /// What was seen of it last.
+        reason: String,
+    },
+    /// The operating system refused this process a socket, a thread or memory.
+    #[error("{0}")]
+    System(String),
+}
+
+impl Error {
+    pub(crate) fn system(action: &str, cause: impl std::fmt::Display) -> Self {
+        Self::System(format!("cannot {action}: {cause}"))
+    }
 }

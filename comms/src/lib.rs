@@ -1,9 +1,30 @@
 //! Collectives, rendezvous and launching for gradmesh. This crate knows nothing of tensors.
+//!
+//! ```
+//! use gradmesh_comms::run_local;
+//!
+//! let places = run_local(2, |ring| (ring.rank(), ring.size()))?;
+//! assert_eq!(places, [(0, 2), (1, 2)]);
+//! # Ok::<(), gradmesh_comms::Error>(())
+//! ```
 
 mod collective;
 mod error;
+mod job;
+mod launch;
+mod link;
+mod local;
+mod message;
+mod node;
+mod rendezvous;
+mod ring;
 mod staging;
+mod worker;
 
 pub use collective::{Collective, ElementType, Pending, ReduceOp, Sharded, Span, Transfer};
 pub use error::{Error, Result};
+pub use job::Job;
+pub use launch::{launch, relaunch};
+pub use local::run_local;
+pub use ring::Ring;
 pub use staging::{Access, HostBuffer, Staged};

@@ -1,0 +1,119 @@
+//! Links over TCP.
+
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+
+use super::{Inlet, Outlet};
+
+/// Every rank of a large job may dial at once. The system lowers this to its own limit.
+const BACKLOG: i32 = 4096;
+/// An idle link to a machine that has lost power breaks after a few probes this far apart.
+const KEEPALIVE: Duration = Duration::from_secs(15);
+
+/// A listener that is ready to join a runtime.
+pub(crate) fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    // On Windows this option would let two jobs share a port.
+    socket.set_reuse_address(cfg!(unix))?;
+    if address.is_ipv6() && address.ip().is_unspecified() {
+        socket.set_only_v6(false)?;
+    }
+    if address.ip().is_loopback() {
+        stop_pacing(SockRef::from(&socket));
+    }
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    socket.set_nonblocking(true)?;
+    Ok(socket.into())
+}
+
+/// The next connection. A failed one is its dialler's to report.
+pub(crate) async fn accept(listener: &TcpListener) -> io::Result<TcpStream> {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) if configure(SockRef::from(&stream)).is_ok() => return Ok(stream),
+            Ok(_) => {}
+            Err(error) if is_remote(&error) => {}
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+pub(crate) async fn dial(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    configure(SockRef::from(&socket))?;
+    if address.ip().is_loopback() {
+        stop_pacing(SockRef::from(&socket));
+    }
+    let stream = socket.connect(address).await?;
+    // Dialling a free local port can pick that very port as the source, and connect to itself.
+    if stream.local_addr()? == address {
+        SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+        return Err(ErrorKind::ConnectionRefused.into());
+    }
+    Ok(stream)
+}
+
+/// Whether `error` tells of the peer or the way to it, and not of this process.
+pub(crate) fn is_remote(error: &io::Error) -> bool {
+    use ErrorKind::*;
+    is_departure(error)
+        || matches!(
+            error.kind(),
+            TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown | InvalidData
+        )
+}
+
+/// Whether `error` is what a peer's exit looks like.
+pub(crate) fn is_departure(error: &io::Error) -> bool {
+    use ErrorKind::*;
+    matches!(
+        error.kind(),
+        UnexpectedEof | ConnectionRefused | ConnectionReset | ConnectionAborted | BrokenPipe
+    )
+}
+
+/// Buffer sizes are left to the system: setting one turns off its tuning, and caps it far lower.
+fn configure(socket: SockRef) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE))
+}
+
+/// Where BBR is the default it paces packets by timer, which on loopback only costs time.
+fn stop_pacing(_socket: SockRef) {
+    // Only speed depends on it, and sandboxes may refuse.
+    #[cfg(target_os = "linux")]
+    let _ = _socket.set_tcp_congestion(b"reno");
+}
+
+impl Outlet for TcpStream {
+    fn poll_write(&mut self, cx: &mut Context, parts: &[IoSlice]) -> Poll<io::Result<usize>> {
+        Pin::new(self).poll_write_vectored(cx, parts)
+    }
+
+    fn poll_closed(&mut self, cx: &mut Context) -> Poll<io::Error> {
+        // Nothing travels this way, so the socket becomes readable only at its end.
+        let outcome = ready!(AsyncRead::poll_read(Pin::new(self), cx, &mut ReadBuf::new(&mut [0])));
+        Poll::Ready(outcome.err().unwrap_or(ErrorKind::UnexpectedEof.into()))
+    }
+}
+
+impl Inlet for TcpStream {
+    fn poll_read(&mut self, cx: &mut Context, parts: &mut [IoSliceMut]) -> Poll<io::Result<usize>> {
+        loop {
+            ready!(self.poll_read_ready(cx))?;
+            match self.try_read_vectored(parts) {
+                Ok(0) => return Poll::Ready(Err(ErrorKind::UnexpectedEof.into())),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                outcome => return Poll::Ready(outcome),
+            }
+        }
+    }
+}

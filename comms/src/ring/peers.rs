@@ -1,0 +1,143 @@
+//! One group's links, each opened when a call first needs it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::future::poll_fn;
+use std::io::{self, IoSliceMut, Read};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use crate::link::{Arrival, Inlet, Outlet, tcp};
+use crate::node::{Mailbox, Node};
+use crate::{Error, Result};
+
+/// The bytes read at a time into a backlog.
+const ABSORB_CHUNK: usize = 64 << 10;
+
+/// Peers are named by world rank.
+pub(super) struct Peers {
+    node: Arc<Node>,
+    group: u64,
+    mailbox: Mailbox,
+    outlets: BTreeMap<usize, Box<dyn Outlet>>,
+    inlets: BTreeMap<usize, Backlogged>,
+}
+
+impl Peers {
+    pub fn new(node: Arc<Node>, group: u64, mailbox: Mailbox) -> Self {
+        Self { node, group, mailbox, outlets: BTreeMap::new(), inlets: BTreeMap::new() }
+    }
+
+    pub async fn open_outlet(&mut self, to: usize) -> Result<()> {
+        if !self.outlets.contains_key(&to) {
+            let outlet = self.node.dial(self.group, to).await.map_err(|error| broken(to, error))?;
+            self.outlets.insert(to, outlet);
+        }
+        Ok(())
+    }
+
+    /// Waits for `from` to open its link. A link the other way shows whether it still can.
+    pub async fn await_inlet(&mut self, from: usize) -> Result<()> {
+        if self.inlets.contains_key(&from) {
+            return Ok(());
+        }
+        let dialled = self.open_outlet(from).await;
+        let departure = poll_fn(|cx| {
+            self.poll_mailbox(cx)?;
+            match self.outlets.get_mut(&from) {
+                _ if self.inlets.contains_key(&from) => Poll::Ready(Ok(())),
+                Some(outlet) => outlet.poll_closed(cx).map(|error| Err(broken(from, error))),
+                None => Poll::Ready(dialled.clone()),
+            }
+        });
+        let outcome = departure.await;
+        // It may have sent all that it had to, just before it left.
+        while let Ok((sender, arrival)) = self.mailbox.try_recv() {
+            self.admit(sender, arrival)?;
+        }
+        if self.inlets.contains_key(&from) { Ok(()) } else { outcome }
+    }
+
+    pub fn links(
+        &mut self,
+        to: Option<usize>,
+        from: Option<usize>,
+    ) -> (Option<&mut (dyn Outlet + 'static)>, Option<&mut (dyn Inlet + 'static)>) {
+        let outlet = to.and_then(|to| self.outlets.get_mut(&to)).map(|outlet| &mut **outlet);
+        let inlet = from.and_then(|from| self.inlets.get_mut(&from));
+        (outlet, inlet.map(|inlet| inlet as &mut dyn Inlet))
+    }
+
+    /// Keeps whatever any peer has sent for the calls to come, which frees peers that are
+    /// themselves stuck in a send.
+    pub fn absorb(&mut self, cx: &mut Context) -> Result<()> {
+        self.poll_mailbox(cx)?;
+        self.inlets.values_mut().try_for_each(|inlet| inlet.absorb(cx))
+    }
+
+    fn poll_mailbox(&mut self, cx: &mut Context) -> Result<()> {
+        while let Poll::Ready(Some((from, arrival))) = self.mailbox.poll_recv(cx) {
+            self.admit(from, arrival)?;
+        }
+        Ok(())
+    }
+
+    fn admit(&mut self, from: usize, arrival: Arrival) -> Result<()> {
+        let link = arrival().map_err(|cause| Error::system("take a link", cause))?;
+        self.inlets.entry(from).or_insert(Backlogged { link, backlog: VecDeque::new(), end: None });
+        Ok(())
+    }
+}
+
+/// The error for a link to `rank` that failed.
+pub(super) fn broken(rank: usize, error: io::Error) -> Error {
+    if tcp::is_departure(&error) {
+        Error::RankLost { rank, reason: "it died or left while other ranks still needed it".into() }
+    } else if tcp::is_remote(&error) {
+        Error::RankLost { rank, reason: format!("the link to it failed: {error}") }
+    } else {
+        Error::system(&format!("use a link to rank {rank}"), error)
+    }
+}
+
+/// An inlet, and what was read from it before a call asked.
+struct Backlogged {
+    link: Box<dyn Inlet>,
+    backlog: VecDeque<u8>,
+    /// What followed the backlog. It matters only if a call reads that far.
+    end: Option<io::ErrorKind>,
+}
+
+impl Backlogged {
+    fn absorb(&mut self, cx: &mut Context) -> Result<()> {
+        let mut chunk = [0; ABSORB_CHUNK];
+        while self.end.is_none()
+            && let Poll::Ready(read) = self.link.poll_read(cx, &mut [IoSliceMut::new(&mut chunk)])
+        {
+            match read {
+                Ok(count) => {
+                    let room = self.backlog.try_reserve(count);
+                    room.map_err(|cause| Error::system("hold a message sent early", cause))?;
+                    self.backlog.extend(&chunk[..count]);
+                }
+                Err(error) => self.end = Some(error.kind()),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Inlet for Backlogged {
+    fn poll_read(&mut self, cx: &mut Context, parts: &mut [IoSliceMut]) -> Poll<io::Result<usize>> {
+        if !self.backlog.is_empty() {
+            let outcome = self.backlog.read_vectored(parts);
+            if self.backlog.is_empty() {
+                self.backlog.shrink_to_fit();
+            }
+            return Poll::Ready(outcome);
+        }
+        match self.end {
+            Some(kind) => Poll::Ready(Err(kind.into())),
+            None => self.link.poll_read(cx, parts),
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! A group's transfer thread, which runs its calls one after another.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::{Arc, mpsc::SyncSender};
+use std::task::Poll;
+use std::time::Duration;
+
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use super::array::{Array, Loan};
+use super::engine::{CHUNK, Engine, Fault};
+use super::header::{Header, Kind};
+use super::peers::{Peers, broken};
+use super::schedule::Schedule;
+use crate::Result;
+use crate::node::Node;
+
+/// How long a send runs before it suspects that its peer is sending too.
+const SEND_PATIENCE: Duration = Duration::from_millis(2);
+
+pub(super) struct Call {
+    pub header: Header,
+    pub arrays: Vec<Array<Loan>>,
+    /// Takes the loans back to the thread that made them.
+    pub reply: SyncSender<Outcome>,
+}
+
+pub(super) type Outcome = (Vec<Array<Loan>>, Result<()>);
+
+pub(super) struct TransferThread {
+    pub node: Arc<Node>,
+    pub rank: usize,
+    /// The world rank of each rank in the group.
+    pub members: Arc<[usize]>,
+    pub peers: Peers,
+}
+
+impl TransferThread {
+    pub async fn run(mut self, mut calls: UnboundedReceiver<Call>) {
+        let node = self.node.clone();
+        let mut scratch = vec![0; CHUNK];
+        while let Some(Call { header, mut arrays, reply }) = calls.recv().await {
+            let attempt = async {
+                if !node.is_failing() {
+                    match self.perform(header, &mut arrays, &mut scratch).await {
+                        Ok(()) => return,
+                        Err(error) => node.fail(error),
+                    }
+                }
+                // The error to report is the job's first, once the other ranks know it.
+                std::future::pending().await
+            };
+            let outcome = tokio::select! {
+                biased;
+                () = attempt => Ok(()),
+                error = node.failed() => Err(error),
+            };
+            // The caller's side never goes away before it has had this.
+            let _ = reply.send((arrays, outcome));
+        }
+    }
+
+    async fn perform(
+        &mut self,
+        header: Header,
+        arrays: &mut [Array<Loan>],
+        scratch: &mut [u8],
+    ) -> Result<()> {
+        let (to, from) = self.partners(header.kind);
+        if let Some(to) = to {
+            self.peers.open_outlet(to).await?;
+        }
+        if let Some(from) = from {
+            self.peers.await_inlet(from).await?;
+        }
+        let views = arrays.iter_mut().map(Array::view).collect::<Result<_>>()?;
+        let schedule = schedule_for(header.kind, self.rank, self.members.len());
+        let mut engine = Engine::new(header, &schedule, self.members.len(), views, scratch);
+        let mut patience = pin!(from.is_none().then(|| tokio::time::sleep(SEND_PATIENCE)));
+        let own = self.node.rank();
+        poll_fn(|cx| {
+            let (outlet, inlet) = self.peers.links(to, from);
+            if let Poll::Ready(outcome) = engine.poll(cx, outlet, inlet) {
+                let (to, from) = (to.unwrap_or(own), from.unwrap_or(own));
+                return Poll::Ready(outcome.map_err(|fault| match fault {
+                    Fault::Outlet(error) => broken(to, error),
+                    Fault::Inlet(error) => broken(from, error),
+                    Fault::Mismatch(theirs) => Header::mismatch([(own, header), (from, theirs)]),
+                }));
+            }
+            if patience.as_mut().as_pin_mut().is_some_and(|timer| timer.poll(cx).is_ready()) {
+                self.peers.absorb(cx)?;
+            }
+            Poll::Pending
+        })
+        .await
+    }
+
+    /// The world ranks that a call sends to and receives from.
+    fn partners(&self, kind: Kind) -> (Option<usize>, Option<usize>) {
+        let size = self.members.len();
+        let member = |rank: usize| Some(self.members[rank % size]);
+        match kind {
+            Kind::Send { to } => (member(to), None),
+            Kind::Receive { from } => (None, member(from)),
+            _ => (member(self.rank + 1), member(self.rank + size - 1)),
+        }
+    }
+}
+
+pub(super) fn schedule_for(kind: Kind, rank: usize, size: usize) -> Schedule {
+    match kind {
+        Kind::AllReduce(_) => Schedule::all_reduce(rank, size),
+        Kind::ReduceScatter(_) => Schedule::reduce_scatter(rank, size),
+        Kind::Broadcast { root } => Schedule::broadcast(rank, size, root),
+        Kind::Send { .. } => Schedule::send(),
+        Kind::Receive { .. } => Schedule::receive(),
+        Kind::AllGather | Kind::Exchange | Kind::Barrier | Kind::Split => {
+            Schedule::all_gather(rank, size)
+        }
+    }
+}
