@@ -22,6 +22,8 @@ pub(crate) enum Message {
     Refusal(String),
     /// The rest of this connection is the bytes that `from` sends within `group`.
     Link { job: u64, group: u64, from: usize },
+    /// Numbers that `from` passes to this rank's side of `group`, beside the group's links.
+    Note { job: u64, group: u64, from: usize, words: Vec<u64> },
     /// The job has failed for want of `rank`.
     RankLost { job: u64, rank: usize, reason: String },
     /// The job has failed because two calls differ.
@@ -69,9 +71,9 @@ impl Message {
                 format!("join {ticket} {rank} {size} {address} {patience_ms}")
             }
             Self::Accepted => "accepted".into(),
-            Self::Roster { job, addresses } => {
-                let addresses: Vec<_> = addresses.iter().map(SocketAddr::to_string).collect();
-                format!("roster {job} {}", addresses.join(" "))
+            Self::Roster { job, addresses } => format!("roster {job} {}", spaced(addresses)),
+            Self::Note { job, group, from, words } => {
+                format!("note {job} {group} {from} {}", spaced(words))
             }
             Self::Refusal(reason) => format!("refusal {reason}"),
             Self::Link { job, group, from } => format!("link {job} {group} {from}"),
@@ -91,13 +93,12 @@ impl Message {
                 patience_ms: words.next()?,
             },
             "accepted" => Self::Accepted,
-            "roster" => Self::Roster {
+            "roster" => Self::Roster { job: words.next()?, addresses: words.rest()? },
+            "note" => Self::Note {
                 job: words.next()?,
-                addresses: words
-                    .0
-                    .split(' ')
-                    .map(|word| word.parse().ok())
-                    .collect::<Option<_>>()?,
+                group: words.next()?,
+                from: words.next()?,
+                words: words.rest()?,
             },
             "refusal" => Self::Refusal(words.0.into()),
             "link" => Self::Link { job: words.next()?, group: words.next()?, from: words.next()? },
@@ -114,6 +115,10 @@ pub(crate) fn nonsense() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the peer does not speak this version's protocol")
 }
 
+fn spaced(words: &[impl ToString]) -> String {
+    words.iter().map(ToString::to_string).collect::<Vec<_>>().join(" ")
+}
+
 /// The words of a line that have not been read yet.
 struct Words<'a>(&'a str);
 
@@ -122,6 +127,10 @@ impl Words<'_> {
         let (word, rest) = self.0.split_once(' ').unwrap_or((self.0, ""));
         self.0 = rest;
         word.parse().ok()
+    }
+
+    fn rest<T: std::str::FromStr>(self) -> Option<Vec<T>> {
+        self.0.split(' ').map(|word| word.parse().ok()).collect()
     }
 }
 
@@ -138,6 +147,7 @@ mod tests {
             Message::Roster { job: u64::MAX, addresses: vec![address; 2] },
             Message::Refusal("two words".into()),
             Message::Link { job: 1, group: 2, from: 3 },
+            Message::Note { job: 1, group: 2, from: 3, words: vec![4, 5] },
             Message::RankLost { job: 1, rank: 2, reason: "it left".into() },
             Message::Mismatch { job: 1, calls: "one, another".into() },
         ] {

@@ -31,8 +31,23 @@ const ANNOUNCE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The characters of a failure's description that always fit in a greeting.
 const DESCRIPTION_LIMIT: usize = GREETING_LIMIT / 8;
 
-/// The links that other ranks open within one group, each with its sender's world rank.
-pub(crate) type Mailbox = mpsc::UnboundedReceiver<(usize, Arrival)>;
+/// What other ranks address to one group, each item with its sender's world rank.
+pub(crate) struct Mailbox {
+    pub links: mpsc::UnboundedReceiver<(usize, Arrival)>,
+    pub notes: mpsc::UnboundedReceiver<(usize, Vec<u64>)>,
+}
+
+/// The other side of a [`Mailbox`].
+#[derive(Clone)]
+struct Slot {
+    links: mpsc::UnboundedSender<(usize, Arrival)>,
+    notes: mpsc::UnboundedSender<(usize, Vec<u64>)>,
+}
+
+fn mailbox() -> (Slot, Mailbox) {
+    let (links, notes) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+    (Slot { links: links.0, notes: notes.0 }, Mailbox { links: links.1, notes: notes.1 })
+}
 
 pub(crate) struct Node {
     state: Arc<State>,
@@ -44,7 +59,7 @@ pub(crate) struct Node {
 struct State {
     rank: usize,
     roster: Roster,
-    mailboxes: Mutex<HashMap<u64, mpsc::UnboundedSender<(usize, Arrival)>>>,
+    mailboxes: Mutex<HashMap<u64, Slot>>,
     /// The first failure that this rank met or was told of.
     cause: OnceLock<Error>,
     /// The cause, once every rank knows of one.
@@ -59,7 +74,7 @@ impl Node {
         listener: std::net::TcpListener,
         launcher: Option<SocketAddr>,
     ) -> Result<(Arc<Self>, Mailbox)> {
-        let (world, mailbox) = mpsc::unbounded_channel();
+        let (world, mailbox) = mailbox();
         let mailboxes = Mutex::new(HashMap::from([(WORLD, world)]));
         let (cause, failure) = (OnceLock::new(), SetOnce::new());
         let state = Arc::new(State { rank, roster, mailboxes, cause, failure });
@@ -90,10 +105,10 @@ impl Node {
     /// Starts taking links for `group`. Until then, and once the mailbox is dropped, they are
     /// turned away.
     pub fn open_mailbox(&self, group: u64) -> Mailbox {
-        let (sender, mailbox) = mpsc::unbounded_channel();
+        let (slot, mailbox) = mailbox();
         let mut mailboxes = self.state.mailboxes();
-        mailboxes.retain(|_, sender| !sender.is_closed());
-        mailboxes.insert(group, sender);
+        mailboxes.retain(|_, slot| !slot.links.is_closed());
+        mailboxes.insert(group, slot);
         mailbox
     }
 
@@ -102,6 +117,14 @@ impl Node {
         let Roster { job, addresses } = &self.state.roster;
         let greeting = Message::Link { job: *job, group, from: self.rank() };
         Ok(Box::new(greet(addresses[to], greeting).await?))
+    }
+
+    /// Puts `words` in the mailbox of world rank `to`.
+    pub async fn send_note(&self, group: u64, to: usize, words: Vec<u64>) -> io::Result<()> {
+        let Roster { job, addresses } = &self.state.roster;
+        greet(addresses[to], Message::Note { job: *job, group, from: self.rank(), words })
+            .await
+            .map(drop)
     }
 
     /// Fails every group of every rank, unless the job has failed already.
@@ -128,7 +151,7 @@ impl Node {
 }
 
 impl State {
-    fn mailboxes(&self) -> MutexGuard<'_, HashMap<u64, mpsc::UnboundedSender<(usize, Arrival)>>> {
+    fn mailboxes(&self) -> MutexGuard<'_, HashMap<u64, Slot>> {
         self.mailboxes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -146,6 +169,12 @@ impl State {
         let cause = match Message::read(&mut stream, GREETING_LIMIT).await? {
             Message::Link { job, group, from } if job == ours => {
                 return self.post(stream, group, from).await;
+            }
+            Message::Note { job, group, from, words } if job == ours => {
+                if let Some(slot) = self.mailboxes().get(&group) {
+                    let _ = slot.notes.send((from, words));
+                }
+                return Message::Accepted.write(&mut stream).await;
             }
             Message::RankLost { job, rank, reason } if job == ours => {
                 Error::RankLost { rank, reason }
@@ -166,8 +195,8 @@ impl State {
         let stream = stream.into_std()?;
         let mut reply = TcpStream::from_std(stream.try_clone()?)?;
         let arrival = || Ok(Box::new(TcpStream::from_std(stream)?) as Box<dyn Inlet>);
-        let mailbox = self.mailboxes().get(&group).cloned();
-        if mailbox.is_some_and(|mailbox| mailbox.send((from, Box::new(arrival))).is_ok()) {
+        let slot = self.mailboxes().get(&group).cloned();
+        if slot.is_some_and(|slot| slot.links.send((from, Box::new(arrival))).is_ok()) {
             Message::Accepted.write(&mut reply).await?;
         }
         Ok(())

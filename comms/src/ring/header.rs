@@ -66,6 +66,14 @@ impl Header {
     pub const LEN: usize = 56;
 
     pub fn encode(&self) -> [u8; Self::LEN] {
+        bytemuck::cast(self.to_words().map(u64::to_le))
+    }
+
+    pub fn decode(bytes: [u8; Self::LEN]) -> Option<Self> {
+        Self::from_words(bytemuck::cast::<_, [u64; 7]>(bytes).map(u64::from_le))
+    }
+
+    pub fn to_words(self) -> [u64; 7] {
         let (kind, argument) = match self.kind {
             Kind::AllReduce(op) => (0, op as usize),
             Kind::AllGather => (1, 0),
@@ -78,13 +86,11 @@ impl Header {
             Kind::Split => (8, 0),
         };
         let Shape { buffers, elements, types, digest } = self.shape;
-        let words = [self.sequence, kind, argument as u64, buffers, elements, types, digest];
-        bytemuck::cast(words.map(u64::to_le_bytes))
+        [self.sequence, kind, argument as u64, buffers, elements, types, digest]
     }
 
-    pub fn decode(bytes: [u8; Self::LEN]) -> Option<Self> {
-        let [sequence, kind, argument, buffers, elements, types, digest] =
-            bytemuck::cast::<_, [[u8; 8]; 7]>(bytes).map(u64::from_le_bytes);
+    pub fn from_words(words: [u64; 7]) -> Option<Self> {
+        let [sequence, kind, argument, buffers, elements, types, digest] = words;
         let argument = usize::try_from(argument).ok()?;
         let op = OPS.into_iter().find(|&op| op as usize == argument);
         let kind = match kind {
@@ -111,6 +117,7 @@ impl Header {
         match (self.kind, other.kind) {
             (Kind::Receive { .. }, Kind::Send { .. })
             | (Kind::Send { .. }, Kind::Receive { .. }) => true,
+            (Kind::Receive { .. }, _) => false,
             (ours, theirs) => ours == theirs,
         }
     }

@@ -8,6 +8,7 @@ mod peers;
 mod queue;
 mod reduce;
 mod schedule;
+mod stalls;
 #[cfg(test)]
 mod tests;
 mod transfer;

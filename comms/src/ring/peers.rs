@@ -6,8 +6,10 @@ use std::io::{self, IoSliceMut, Read};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use tokio::sync::mpsc::UnboundedReceiver;
+
 use crate::link::{Arrival, Inlet, Outlet, tcp};
-use crate::node::{Mailbox, Node};
+use crate::node::Node;
 use crate::{Error, Result};
 
 /// The bytes read at a time into a backlog.
@@ -17,13 +19,13 @@ const ABSORB_CHUNK: usize = 64 << 10;
 pub(super) struct Peers {
     node: Arc<Node>,
     group: u64,
-    mailbox: Mailbox,
+    mailbox: UnboundedReceiver<(usize, Arrival)>,
     outlets: BTreeMap<usize, Box<dyn Outlet>>,
     inlets: BTreeMap<usize, Backlogged>,
 }
 
 impl Peers {
-    pub fn new(node: Arc<Node>, group: u64, mailbox: Mailbox) -> Self {
+    pub fn new(node: Arc<Node>, group: u64, mailbox: UnboundedReceiver<(usize, Arrival)>) -> Self {
         Self { node, group, mailbox, outlets: BTreeMap::new(), inlets: BTreeMap::new() }
     }
 

@@ -9,6 +9,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use super::array::{Array, Loan};
 use super::header::Header;
 use super::peers::Peers;
+use super::stalls::Stalls;
 use super::transfer::{Call, Outcome, TransferThread};
 use crate::node::{Mailbox, Node};
 use crate::worker::Worker;
@@ -41,8 +42,9 @@ impl Queue {
         let (calls, queued) = unbounded_channel();
         let (shared, ranks) = (node.clone(), members.clone());
         let _worker = Worker::spawn("gradmesh-ring", move || {
-            let peers = Peers::new(shared.clone(), group, mailbox);
-            TransferThread { node: shared, rank, members: ranks, peers }.run(queued)
+            let peers = Peers::new(shared.clone(), group, mailbox.links);
+            let stalls = Stalls::new(shared.clone(), group, mailbox.notes);
+            TransferThread { node: shared, rank, members: ranks, peers }.run(queued, stalls)
         })?;
         Ok(Arc::new(Self { calls, _worker, node, group, members }))
     }

@@ -13,6 +13,7 @@ use super::engine::{CHUNK, Engine, Fault};
 use super::header::{Header, Kind};
 use super::peers::{Peers, broken};
 use super::schedule::Schedule;
+use super::stalls::Stalls;
 use crate::Result;
 use crate::node::Node;
 
@@ -37,13 +38,20 @@ pub(super) struct TransferThread {
 }
 
 impl TransferThread {
-    pub async fn run(mut self, mut calls: UnboundedReceiver<Call>) {
+    pub async fn run(mut self, mut calls: UnboundedReceiver<Call>, mut stalls: Stalls) {
         let node = self.node.clone();
         let mut scratch = vec![0; CHUNK];
         while let Some(Call { header, mut arrays, reply }) = calls.recv().await {
+            let (to, from) = self.partners(header.kind);
+            stalls.count(to, from);
             let attempt = async {
                 if !node.is_failing() {
-                    match self.perform(header, &mut arrays, &mut scratch).await {
+                    let outcome = tokio::select! {
+                        biased;
+                        outcome = self.perform(header, &mut arrays, &mut scratch) => outcome,
+                        mismatch = stalls.watch(header, from) => Err(mismatch),
+                    };
+                    match outcome {
                         Ok(()) => return,
                         Err(error) => node.fail(error),
                     }
