@@ -1,7 +1,5 @@
 //! The arithmetic of reductions, on bytes of any alignment.
 
-use half::bf16;
-
 use crate::{ElementType, ReduceOp};
 
 /// Where one hop of a reduction reads this rank's values and leaves its results.
@@ -22,7 +20,7 @@ pub(super) fn reduce(
     let divisor = if op == ReduceOp::Mean { ranks } else { 1 };
     match element {
         ElementType::F32 => floats::<4, f32>(op, divisor, received, operands),
-        ElementType::BF16 => floats::<2, bf16>(op, divisor, received, operands),
+        ElementType::BF16 => floats::<2, Bf16>(op, divisor, received, operands),
         ElementType::U32 => integers(op, divisor as u32, received, operands),
     }
 }
@@ -102,15 +100,21 @@ impl Element<4> for f32 {
     }
 }
 
-impl Element<2> for bf16 {
+/// The upper half of an f32. The `half` crate's conversions branch, and so are not vectorised.
+struct Bf16;
+
+impl Element<2> for Bf16 {
     type Value = f32;
 
     fn load(bytes: [u8; 2]) -> f32 {
-        bf16::from_ne_bytes(bytes).to_f32()
+        f32::from_bits(u32::from(u16::from_ne_bytes(bytes)) << 16)
     }
 
     fn store(value: f32) -> [u8; 2] {
-        bf16::from_f32(value).to_ne_bytes()
+        // To nearest, ties to even. A NaN is replaced, since rounding could make it a number.
+        let bits = if value.is_nan() { f32::NAN } else { value }.to_bits();
+        let rounded = bits.wrapping_add(0x7FFF + ((bits >> 16) & 1));
+        (((rounded as i32) >> 16) as i16).to_ne_bytes()
     }
 }
 
@@ -123,5 +127,22 @@ impl Element<4> for u32 {
 
     fn store(value: u32) -> [u8; 4] {
         value.to_ne_bytes()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bf16_rounds_as_the_half_crate_does() {
+        for upper in 0..=u32::from(u16::MAX) {
+            for lower in [0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF] {
+                let value = f32::from_bits(upper << 16 | lower);
+                let ours = half::bf16::from_ne_bytes(Bf16::store(value));
+                let theirs = half::bf16::from_f32(value);
+                assert!(ours.to_bits() == theirs.to_bits() || ours.is_nan() && theirs.is_nan());
+            }
+        }
     }
 }
