@@ -25,9 +25,6 @@ pub(crate) fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
     if address.is_ipv6() && address.ip().is_unspecified() {
         socket.set_only_v6(false)?;
     }
-    if address.ip().is_loopback() {
-        stop_pacing(SockRef::from(&socket));
-    }
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     socket.set_nonblocking(true)?;
@@ -49,9 +46,6 @@ pub(crate) async fn accept(listener: &TcpListener) -> io::Result<TcpStream> {
 pub(crate) async fn dial(address: SocketAddr) -> io::Result<TcpStream> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     configure(SockRef::from(&socket))?;
-    if address.ip().is_loopback() {
-        stop_pacing(SockRef::from(&socket));
-    }
     let stream = socket.connect(address).await?;
     // Dialling a free local port can pick that very port as the source, and connect to itself.
     if stream.local_addr()? == address {
@@ -84,13 +78,6 @@ pub(crate) fn is_departure(error: &io::Error) -> bool {
 fn configure(socket: SockRef) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE))
-}
-
-/// Where BBR is the default it paces packets by timer, which on loopback only costs time.
-fn stop_pacing(_socket: SockRef) {
-    // Only speed depends on it, and sandboxes may refuse.
-    #[cfg(target_os = "linux")]
-    let _ = _socket.set_tcp_congestion(b"reno");
 }
 
 impl Outlet for TcpStream {
