@@ -2,6 +2,9 @@
 
 pub mod accel;
 mod error;
+pub mod nn;
+pub mod optim;
+pub mod parallel;
 mod random;
 mod tensor;
 

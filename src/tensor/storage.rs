@@ -24,6 +24,11 @@ impl Tensor {
         self.device.kernels()
     }
 
+    /// A contiguous copy, with no gradient.
+    pub(crate) fn copied(&self) -> Result<Self> {
+        self.copied_as(self.dtype)
+    }
+
     /// A contiguous copy in `dtype`, with no gradient.
     pub(crate) fn copied_as(&self, dtype: DType) -> Result<Self> {
         let copy = Self::uninitialized(&self.device, dtype, self.shape())?;
@@ -41,7 +46,7 @@ impl Tensor {
         if self.is_exclusive() {
             return Ok(Self { origin: Origin::Computed, edge: None, ..self });
         }
-        self.copied_as(self.dtype)
+        self.copied()
     }
 
     /// Overwrites its elements with those of `values`, which has its shape.

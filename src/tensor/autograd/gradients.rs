@@ -99,7 +99,7 @@ impl<'a> Gradients<'a> {
     fn put(&mut self, input: &Input, total: Tensor) -> Result<()> {
         match &input.edge {
             Some(Edge::Node(node)) => drop(self.waiting.insert(node.sequence, total.detach())),
-            Some(Edge::Leaf(leaf)) => leaf.put_gradient(total.detach().contiguous()?),
+            Some(Edge::Leaf(leaf)) => leaf.put_gradient(total.detach().contiguous()?)?,
             None => {}
         }
         Ok(())

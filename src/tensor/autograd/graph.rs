@@ -20,7 +20,7 @@ pub(crate) trait Leaf {
     /// Takes out the f32 gradient that new ones are to be added to.
     fn take_gradient(&self) -> Result<Option<Tensor>>;
 
-    fn put_gradient(&self, gradient: Tensor);
+    fn put_gradient(&self, gradient: Tensor) -> Result<()>;
 
     /// The backward pass that is starting will reach it. Returns who else must know of the pass.
     fn expect_gradient(&self) -> Option<Rc<dyn BackwardObserver>>;

@@ -1,0 +1,164 @@
+//! The handle through which a module is called, named and parallelised.
+
+use std::any::{TypeId, type_name};
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+use std::ops::Deref;
+use std::rc::Rc;
+
+use super::{CallHook, Entry, Module, Param, Parts};
+use crate::{Result, Tensor};
+
+/// A [`Module`] in a model. It dereferences to the module, and prints as the model's structure.
+///
+/// A clone is the same layer. `Layer` with no type holds any module.
+pub struct Layer<M: ?Sized = dyn Module> {
+    module: Rc<M>,
+    shared: Rc<Shared>,
+}
+
+struct Shared {
+    module: Rc<dyn Module>,
+    type_id: TypeId,
+    type_name: &'static str,
+    training: Cell<bool>,
+    /// The innermost first.
+    hooks: RefCell<Vec<Rc<dyn CallHook>>>,
+}
+
+impl<M: Module> Layer<M> {
+    /// Wraps `module`.
+    pub fn new(module: M) -> Self {
+        let module = Rc::new(module);
+        let shared = Shared {
+            module: module.clone(),
+            type_id: TypeId::of::<M>(),
+            type_name: type_name::<M>(),
+            training: Cell::new(true),
+            hooks: RefCell::default(),
+        };
+        Self { module, shared: Rc::new(shared) }
+    }
+}
+
+impl<M: Module + ?Sized> Layer<M> {
+    /// Runs the module's `forward`, with whatever a parallel layout has put around it.
+    pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        self.call(input, M::forward)
+    }
+
+    /// Like [`forward`](Self::forward), for another of the module's methods, such as one that takes
+    /// more arguments. A layout does not see a method that is called on the module directly.
+    pub fn call(
+        &self,
+        input: &Tensor,
+        method: impl FnOnce(&M, &Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let hooks = self.shared.hooks.borrow().clone();
+        let mut entered = hooks.len();
+        let input = hooks.iter().rev().try_fold(input.clone(), |input, hook| {
+            Rc::clone(hook).before(input).inspect(|_| entered -= 1)
+        });
+        let output = input.and_then(|input| method(&self.module, &input));
+        hooks.into_iter().skip(entered).fold(output, |output, hook| hook.after(output))
+    }
+
+    /// The same layer, with its module's type forgotten.
+    pub fn erased(&self) -> Layer {
+        Layer { module: Rc::clone(&self.shared.module), shared: Rc::clone(&self.shared) }
+    }
+
+    /// Every parameter in it, each with its dotted name. A tied one comes once, by its first name.
+    pub fn named_parameters(&self) -> Vec<(String, Param)> {
+        let (mut found, mut seen) = (Vec::new(), HashSet::new());
+        self.walk("", &mut |name, entry| match entry {
+            Entry::Param(param) if seen.insert(param.id()) => found.push((name.into(), param.clone())),
+            _ => {}
+        });
+        found
+    }
+
+    /// Every parameter in it, each once.
+    pub fn parameters(&self) -> Vec<Param> {
+        self.named_parameters().into_iter().map(|(_, param)| param).collect()
+    }
+
+    /// The count of elements in all its parameters.
+    pub fn parameter_count(&self) -> usize {
+        self.parameters().iter().map(Param::numel).sum()
+    }
+
+    /// Freezes or thaws every parameter in it.
+    pub fn set_trainable(&self, trainable: bool) {
+        self.parameters().iter().for_each(|param| param.set_trainable(trainable));
+    }
+
+    /// Puts it and every layer in it in training mode, which they start in.
+    pub fn train(&self) {
+        self.set_mode(true);
+    }
+
+    /// Puts it and every layer in it in evaluation mode.
+    pub fn eval(&self) {
+        self.set_mode(false);
+    }
+
+    /// Whether it is in training mode.
+    pub fn is_training(&self) -> bool {
+        self.shared.training.get()
+    }
+
+    fn set_mode(&self, training: bool) {
+        self.shared.training.set(training);
+        self.module.set_training(training);
+        for (_, entry) in self.entries() {
+            if let Entry::Layer(inner) = entry {
+                inner.set_mode(training);
+            }
+        }
+    }
+
+    pub(crate) fn entries(&self) -> Vec<(String, Entry)> {
+        Parts::of(&*self.shared.module)
+    }
+
+    /// Visits everything in it by its dotted name, each layer before its own parts.
+    pub(crate) fn walk(&self, prefix: &str, visit: &mut dyn FnMut(&str, &Entry)) {
+        for (name, entry) in self.entries() {
+            let name = format!("{prefix}{name}");
+            visit(&name, &entry);
+            if let Entry::Layer(inner) = entry {
+                inner.walk(&format!("{name}."), visit);
+            }
+        }
+    }
+
+    pub(crate) fn module_type(&self) -> TypeId {
+        self.shared.type_id
+    }
+
+    /// The name of the module's type, with no path or type arguments.
+    pub(crate) fn module_name(&self) -> &'static str {
+        let path = self.shared.type_name.split('<').next().unwrap_or_default();
+        path.rsplit("::").next().unwrap_or_default()
+    }
+
+    /// Puts `hook` around all that is already there.
+    pub(crate) fn add_hook(&self, hook: Rc<dyn CallHook>) {
+        self.shared.hooks.borrow_mut().push(hook);
+    }
+}
+
+impl<M: ?Sized> Clone for Layer<M> {
+    fn clone(&self) -> Self {
+        Self { module: Rc::clone(&self.module), shared: Rc::clone(&self.shared) }
+    }
+}
+
+impl<M: ?Sized> Deref for Layer<M> {
+    type Target = M;
+
+    fn deref(&self) -> &M {
+        &self.module
+    }
+}

@@ -1,0 +1,44 @@
+//! Parameters, modules and the usual layers.
+//!
+//! A model is a tree of [`Layer`]s, each holding a [`Module`]:
+//!
+//! ```
+//! use gradmesh::nn::{Layer, Linear, Module};
+//! use gradmesh::{Device, Result, Tensor, accel::Cpu};
+//!
+//! struct Mlp {
+//!     up: Layer<Linear>,
+//!     down: Layer<Linear>,
+//! }
+//!
+//! impl Module for Mlp {
+//!     gradmesh::parts!(up, down);
+//!
+//!     fn forward(&self, x: &Tensor) -> Result<Tensor> {
+//!         self.down.forward(&self.up.forward(x)?.relu()?)
+//!     }
+//! }
+//!
+//! let device = Device::new(Cpu::new()?);
+//! let model = Layer::new(Mlp { up: Linear::new(&device, 4, 8), down: Linear::new(&device, 8, 2) });
+//! assert_eq!(model.forward(&Tensor::randn(&device, 0, &[3, 4])?)?.shape(), [3, 2]);
+//! assert_eq!(model.named_parameters()[2].0, "down.weight");
+//! # Ok::<(), gradmesh::Error>(())
+//! ```
+
+mod init;
+mod layer;
+mod layers;
+mod module;
+mod param;
+mod printing;
+mod seams;
+
+pub use init::Init;
+pub(crate) use init::{Recipe, Region};
+pub use layer::Layer;
+pub use layers::{Activation, Embedding, LayerNorm, Linear, RmsNorm, Sequential};
+pub(crate) use module::Entry;
+pub use module::{Module, Part, Parts};
+pub use param::Param;
+pub(crate) use seams::{CallHook, Scattered, Steward};

@@ -1,0 +1,89 @@
+//! What a piece of a model defines: its parts, and its computation.
+
+use super::{Layer, Param};
+use crate::{Result, Tensor};
+
+/// A piece of a model. It is used through a [`Layer`].
+pub trait Module: 'static {
+    /// Lists its parameters and inner layers, in the order that `forward` uses them.
+    ///
+    /// [`parts!`](crate::parts) writes this method.
+    fn parts(&self, parts: &mut Parts);
+
+    /// Its computation.
+    fn forward(&self, input: &Tensor) -> Result<Tensor>;
+
+    /// Its settings, such as `in=4, out=8`, for the printed structure.
+    fn settings(&self) -> String {
+        String::new()
+    }
+
+    /// Told when its layer enters or leaves training mode, which it starts in.
+    fn set_training(&self, _training: bool) {}
+}
+
+/// Writes [`Module::parts`](crate::nn::Module::parts) from a list of fields, each a
+/// [`Part`](crate::nn::Part) that takes its field's name.
+#[macro_export]
+macro_rules! parts {
+    ($($field:ident),* $(,)?) => {
+        fn parts(&self, _parts: &mut $crate::nn::Parts) {
+            $(_parts.add(stringify!($field), &self.$field);)*
+        }
+    };
+}
+
+pub(crate) enum Entry {
+    Param(Param),
+    Layer(Layer),
+}
+
+/// The list that [`Module::parts`] fills.
+pub struct Parts(Vec<(String, Entry)>);
+
+impl Parts {
+    pub(super) fn of(module: &dyn Module) -> Vec<(String, Entry)> {
+        let mut parts = Self(Vec::new());
+        module.parts(&mut parts);
+        parts.0
+    }
+
+    /// Adds `part` under `name`.
+    pub fn add(&mut self, name: &str, part: &impl Part) {
+        part.add_to(self, name);
+    }
+}
+
+/// A [`Param`], a [`Layer`], or an `Option` or `Vec` of those. A `Vec`'s are named `name.0`, `name.1`, ….
+pub trait Part {
+    /// Adds what it holds to `parts`.
+    fn add_to(&self, parts: &mut Parts, name: &str);
+}
+
+impl Part for Param {
+    fn add_to(&self, parts: &mut Parts, name: &str) {
+        parts.0.push((name.to_owned(), Entry::Param(self.clone())));
+    }
+}
+
+impl<M: Module + ?Sized> Part for Layer<M> {
+    fn add_to(&self, parts: &mut Parts, name: &str) {
+        parts.0.push((name.to_owned(), Entry::Layer(self.erased())));
+    }
+}
+
+impl<P: Part> Part for Option<P> {
+    fn add_to(&self, parts: &mut Parts, name: &str) {
+        if let Some(part) = self {
+            part.add_to(parts, name);
+        }
+    }
+}
+
+impl<P: Part> Part for Vec<P> {
+    fn add_to(&self, parts: &mut Parts, name: &str) {
+        for (index, part) in self.iter().enumerate() {
+            part.add_to(parts, &format!("{name}.{index}"));
+        }
+    }
+}

@@ -1,0 +1,327 @@
+//! Trainable tensors.
+
+use std::cell::{Cell, RefCell};
+use std::fmt;
+use std::rc::{Rc, Weak};
+
+use super::{Init, Recipe, Region, Scattered, Steward};
+use crate::accel::{Binary, DType, Device};
+use crate::error::ensure;
+use crate::tensor::{BackwardObserver, Dims, Leaf, Source, is_grad_enabled, sum_gradients};
+use crate::{Error, Result, Tensor};
+
+/// An f32 tensor that training changes, with its gradient.
+///
+/// A clone is the same parameter, so giving one to two modules ties them. Its memory is taken at
+/// its first use; if a layout has sharded it by then, a rank makes only its own part.
+#[derive(Clone)]
+pub struct Param(Rc<Inner>);
+
+struct Inner {
+    device: Device,
+    shape: Dims,
+    /// The box that is stored here.
+    region: RefCell<Region>,
+    stored: RefCell<Stored>,
+    version: Cell<u64>,
+    trainable: Cell<bool>,
+    /// With a factor that is not yet applied, so that clipping costs no pass over memory.
+    gradient: RefCell<Option<(Tensor, f32)>>,
+    scattered: RefCell<Option<Rc<dyn Scattered>>>,
+    steward: RefCell<Option<(Weak<dyn Steward>, usize)>>,
+}
+
+#[derive(Clone)]
+enum Stored {
+    Unmade(Recipe),
+    Made(Tensor),
+}
+
+impl Param {
+    /// A parameter whose first values are drawn from `init`. See [`Device::set_seed`].
+    pub fn new(device: &Device, shape: &[usize], init: Init) -> Self {
+        let recipe = Recipe::drawn(init, device.next_stream(), shape);
+        Self::with_stored(device, shape, Stored::Unmade(recipe))
+    }
+
+    /// A parameter that starts as a copy of `value`.
+    pub fn from_tensor(value: &Tensor) -> Result<Self> {
+        let stored = Stored::Made(value.copied_as(DType::F32)?);
+        Ok(Self::with_stored(value.device(), value.shape(), stored))
+    }
+
+    fn with_stored(device: &Device, shape: &[usize], stored: Stored) -> Self {
+        Self(Rc::new(Inner {
+            device: device.clone(),
+            shape: shape.into(),
+            region: RefCell::new(Region::whole(shape)),
+            stored: RefCell::new(stored),
+            version: Cell::new(0),
+            trainable: Cell::new(true),
+            gradient: RefCell::default(),
+            scattered: RefCell::default(),
+            steward: RefCell::default(),
+        }))
+    }
+
+    /// The shape of the whole parameter, however it is sharded.
+    pub fn shape(&self) -> &[usize] {
+        &self.0.shape
+    }
+
+    /// The count of elements in the whole parameter.
+    pub fn numel(&self) -> usize {
+        self.shape().iter().product()
+    }
+
+    /// The device that holds it.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The tensor to compute with. Gradients flow from it to this parameter.
+    ///
+    /// Under FSDP it is gathered, and can be read only while the wrapped model is being called.
+    pub fn value(&self) -> Result<Tensor> {
+        let read = Read { param: Rc::clone(&self.0), version: self.0.version.get() };
+        let value = self.0.read()?.with_source(Rc::new(read));
+        let tracked = self.is_trainable() && is_grad_enabled();
+        Ok(if tracked { value.with_leaf(self.0.clone()) } else { value })
+    }
+
+    /// The part of the value that this rank stores. Later updates do not change the result.
+    pub fn local_value(&self) -> Result<Tensor> {
+        self.0.local_value()
+    }
+
+    /// The gradient of the part that this rank stores, if it has had one since it was cleared.
+    pub fn local_grad(&self) -> Result<Option<Tensor>> {
+        let gradient = self.0.take_stored_gradient()?;
+        self.0.gradient.replace(gradient.clone().map(|gradient| (gradient, 1.0)));
+        Ok(gradient)
+    }
+
+    /// The whole value. If it is sharded, every rank must call this.
+    pub fn full_value(&self) -> Result<Tensor> {
+        self.gathered(self.local_value()?)
+    }
+
+    /// The whole gradient, if there is one. If it is sharded, every rank must call this.
+    pub fn full_grad(&self) -> Result<Option<Tensor>> {
+        self.local_grad()?.map(|own| self.gathered(own)).transpose()
+    }
+
+    fn gathered(&self, own: Tensor) -> Result<Tensor> {
+        match self.scattered() {
+            Some(scattered) => scattered.gather(own),
+            None => Ok(own),
+        }
+    }
+
+    /// Replaces the value. Each rank passes the whole of it, and keeps its own part.
+    pub fn assign(&self, whole: &Tensor) -> Result<()> {
+        let fits = whole.shape() == self.shape() && whole.device() == self.device();
+        ensure!(fits, "assign", "{whole:?} does not have the shape and device of {self:?}");
+        let own = self.0.region.borrow().of(&whole.detach())?.copied_as(DType::F32)?;
+        self.0.store(Stored::Made(own));
+        Ok(())
+    }
+
+    /// Clears the gradient, and frees its memory.
+    pub fn zero_grad(&self) {
+        self.0.gradient.take();
+    }
+
+    /// Whether it gets gradients, as it does at first.
+    pub fn is_trainable(&self) -> bool {
+        self.0.trainable.get()
+    }
+
+    /// Freezes or thaws it. A frozen parameter has no gradient, and no optimizer changes it.
+    pub fn set_trainable(&self, trainable: bool) {
+        self.0.trainable.set(trainable);
+        if !trainable {
+            self.zero_grad();
+        }
+    }
+
+    /// The same for all clones, and for no other living parameter.
+    pub(crate) fn id(&self) -> *const () {
+        Rc::as_ptr(&self.0).cast()
+    }
+
+    pub(crate) fn set_recipe(&self, recipe: Recipe) {
+        self.0.store(Stored::Unmade(recipe));
+    }
+
+    /// `None` once the value has been made.
+    pub(crate) fn recipe_identity(&self) -> Option<String> {
+        match &*self.0.stored.borrow() {
+            Stored::Unmade(recipe) => Some(recipe.identity.clone()),
+            Stored::Made(_) => None,
+        }
+    }
+
+    /// The stored value, for the caller to change in place before anything else reads it.
+    pub(crate) fn local_value_to_update(&self) -> Result<Tensor> {
+        self.local_value()?;
+        let shared = matches!(&*self.0.stored.borrow(), Stored::Made(own) if !own.is_exclusive());
+        let own = self.local_value()?;
+        let own = if shared { own.copied_as(DType::F32)? } else { own };
+        self.0.store(Stored::Made(own.clone()));
+        Ok(own)
+    }
+
+    /// The stored gradient, which is to be multiplied by the factor beside it.
+    pub(crate) fn unscaled_grad(&self) -> Option<(Tensor, f32)> {
+        self.0.gradient.borrow().clone()
+    }
+
+    pub(crate) fn scale_grad(&self, factor: f32) {
+        if let Some((_, scale)) = &mut *self.0.gradient.borrow_mut() {
+            *scale *= factor;
+        }
+    }
+
+    pub(crate) fn add_local_grad(&self, new: Tensor) -> Result<()> {
+        let total = match self.0.take_stored_gradient()? {
+            Some(earlier) => sum_gradients(earlier, new)?,
+            None => new,
+        };
+        self.0.gradient.replace(Some((total, 1.0)));
+        Ok(())
+    }
+
+    pub(crate) fn local_shape(&self) -> Dims {
+        self.0.region.borrow().size.clone()
+    }
+
+    /// Keeps only `len` indices of the stored box's dimension `dim`, from `start` on.
+    pub(crate) fn keep_only(
+        &self,
+        (dim, start, len): (usize, usize, usize),
+        scattered: Rc<dyn Scattered>,
+    ) -> Result<()> {
+        let stored = self.0.stored.borrow().clone();
+        if let Stored::Made(own) = stored {
+            let kept = own.narrow(dim as isize, start, len)?.copied_as(DType::F32)?;
+            self.0.store(Stored::Made(kept));
+        }
+        let mut region = self.0.region.borrow_mut();
+        region.offset[dim] += start;
+        region.size[dim] = len;
+        self.0.scattered.replace(Some(scattered));
+        self.zero_grad();
+        Ok(())
+    }
+
+    pub(crate) fn scattered(&self) -> Option<Rc<dyn Scattered>> {
+        self.0.scattered.borrow().clone()
+    }
+
+    pub(crate) fn has_steward(&self) -> bool {
+        self.0.steward.borrow().is_some()
+    }
+
+    pub(crate) fn set_steward(&self, steward: Weak<dyn Steward>, slot: usize) {
+        self.0.steward.replace(Some((steward, slot)));
+        self.zero_grad();
+    }
+}
+
+impl PartialEq for Param {
+    /// Whether they are the same parameter.
+    fn eq(&self, other: &Self) -> bool {
+        self.id() == other.id()
+    }
+}
+
+impl fmt::Debug for Param {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Param({:?})", self.shape())
+    }
+}
+
+impl Inner {
+    fn store(&self, stored: Stored) {
+        self.stored.replace(stored);
+        self.version.set(self.version.get() + 1);
+    }
+
+    fn local_value(&self) -> Result<Tensor> {
+        let mut stored = self.stored.borrow_mut();
+        let value = match &*stored {
+            Stored::Made(value) => return Ok(value.clone()),
+            Stored::Unmade(recipe) => recipe.make(&self.device, &self.region.borrow())?,
+        };
+        *stored = Stored::Made(value.clone());
+        Ok(value)
+    }
+
+    fn steward(&self) -> Result<Option<(Rc<dyn Steward>, usize)>> {
+        let Some((steward, slot)) = &*self.steward.borrow() else { return Ok(None) };
+        let gone = || Error::invalid("parameter", "the data-parallel model that held it was dropped");
+        Ok(Some((steward.upgrade().ok_or_else(gone)?, *slot)))
+    }
+
+    fn read(&self) -> Result<Tensor> {
+        let served = self.steward()?.map(|(steward, slot)| steward.read(slot)).transpose()?;
+        served.flatten().map_or_else(|| self.local_value(), Ok)
+    }
+
+    fn take_stored_gradient(&self) -> Result<Option<Tensor>> {
+        let Some((gradient, scale)) = self.gradient.take() else { return Ok(None) };
+        if scale == 1.0 {
+            return Ok(Some(gradient));
+        }
+        let gradient = gradient.into_exclusive()?;
+        gradient.update(Binary::Mul, &Tensor::full(&self.device, scale, &[])?)?;
+        Ok(Some(gradient))
+    }
+}
+
+impl Leaf for Inner {
+    fn take_gradient(&self) -> Result<Option<Tensor>> {
+        match self.steward()? {
+            Some((steward, slot)) => Ok(steward.take_gradient(slot)),
+            None => self.take_stored_gradient(),
+        }
+    }
+
+    fn put_gradient(&self, gradient: Tensor) -> Result<()> {
+        match self.steward()? {
+            Some((steward, slot)) => steward.put_gradient(slot, gradient),
+            None => drop(self.gradient.replace(self.trainable.get().then_some((gradient, 1.0)))),
+        }
+        Ok(())
+    }
+
+    fn expect_gradient(&self) -> Option<Rc<dyn BackwardObserver>> {
+        // A dropped steward is reported when the gradient arrives.
+        let (steward, slot) = self.steward().ok()??;
+        Some(steward.expect_gradient(slot))
+    }
+
+    fn gradient_complete(&self) -> Result<()> {
+        self.steward()?.map_or(Ok(()), |(steward, slot)| steward.gradient_complete(slot))
+    }
+}
+
+/// One read of a parameter, which backward can repeat.
+struct Read {
+    param: Rc<Inner>,
+    version: u64,
+}
+
+impl Source for Read {
+    fn reload(&self) -> Result<Tensor> {
+        ensure!(
+            self.param.version.get() == self.version,
+            "backward",
+            "a parameter of shape {:?} changed after forward read it; call backward before the \
+             optimizer's step",
+            self.param.shape
+        );
+        self.param.read()
+    }
+}

@@ -1,0 +1,110 @@
+//! One named group of ranks.
+
+use std::fmt;
+use std::rc::Rc;
+
+use gradmesh_comms::{Collective, ElementType, ReduceOp, Span};
+
+use crate::accel::{AnyBuffer, DType, Device};
+use crate::error::ensure;
+use crate::{Result, Tensor};
+
+pub(super) type Group = Rc<dyn Collective<AnyBuffer>>;
+
+/// The ranks that differ from this one only along one dimension of a [`DeviceMesh`](super::DeviceMesh).
+///
+/// Its collectives are called by all of them, in the same order.
+#[derive(Clone)]
+pub struct Axis(Rc<Inner>);
+
+struct Inner {
+    name: String,
+    device: Device,
+    group: Group,
+}
+
+impl Axis {
+    pub(super) fn new(name: &str, device: &Device, group: Group) -> Self {
+        Self(Rc::new(Inner { name: name.to_owned(), device: device.clone(), group }))
+    }
+
+    /// Its name in the mesh.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// This rank's place along it, from 0.
+    pub fn rank(&self) -> usize {
+        self.group().rank()
+    }
+
+    /// The count of ranks along it.
+    pub fn size(&self) -> usize {
+        self.group().size()
+    }
+
+    /// Returns once every rank has called it.
+    pub fn barrier(&self) -> Result<()> {
+        Ok(self.group().barrier()?)
+    }
+
+    /// Gives every rank each rank's `message`, in rank order.
+    pub fn exchange(&self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
+        Ok(self.group().exchange(message)?)
+    }
+
+    /// The reduction of every rank's `tensor`, which is detached. For a sum with a gradient,
+    /// redistribute a [`Partial`](super::Placement::Partial) tensor.
+    pub fn all_reduce(&self, tensor: &Tensor, op: ReduceOp) -> Result<Tensor> {
+        let result = self.plain_copy("all_reduce", tensor)?;
+        self.group().all_reduce(vec![self.span(&result)?], op)?.wait()?;
+        Ok(result)
+    }
+
+    /// The `tensor` of rank `root`. Every rank passes a detached one of that shape.
+    pub fn broadcast(&self, tensor: &Tensor, root: usize) -> Result<Tensor> {
+        let result = self.plain_copy("broadcast", tensor)?;
+        self.group().broadcast(vec![self.span(&result)?], root)?.wait()?;
+        Ok(result)
+    }
+
+    fn plain_copy(&self, operation: &'static str, tensor: &Tensor) -> Result<Tensor> {
+        ensure!(!tensor.requires_grad(), operation, "it has no gradient; detach {tensor:?} first");
+        tensor.copied()
+    }
+
+    pub(super) fn group(&self) -> &dyn Collective<AnyBuffer> {
+        &*self.0.group
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The elements of a contiguous tensor.
+    pub(super) fn span(&self, tensor: &Tensor) -> Result<Span<AnyBuffer>> {
+        let at_home = tensor.device() == self.device();
+        ensure!(at_home, "collective", "{tensor:?} is not on the mesh's device");
+        let (view, len) = (tensor.view(), tensor.numel());
+        debug_assert!(view.is_contiguous());
+        let element = match view.dtype {
+            DType::F32 => ElementType::F32,
+            DType::BF16 => ElementType::BF16,
+            DType::U32 => ElementType::U32,
+        };
+        let offset = if len == 0 { 0 } else { view.offset };
+        Ok(Span { buffer: Rc::clone(view.buffer), element, offset, len })
+    }
+}
+
+impl PartialEq for Axis {
+    fn eq(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl fmt::Debug for Axis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Axis({}, rank {} of {})", self.name(), self.rank(), self.size())
+    }
+}

@@ -1,0 +1,54 @@
+//! Clipping gradients by their global norm.
+
+use std::collections::HashSet;
+
+use gradmesh_comms::ReduceOp;
+
+use super::Axis;
+use super::distribution::Distribution;
+use crate::error::ensure;
+use crate::nn::Param;
+use crate::{DType, Result, Tensor};
+
+/// Scales the gradients of `params` so that their L2 norm, as one vector over all ranks, is at most
+/// `limit`, and returns the norm that they had. An infinite `limit` only measures.
+///
+/// If the norm is NaN or infinite, it is so on every rank, and the gradients are cleared, so that
+/// the optimizer's next step changes nothing. Every rank calls this with the same parameters.
+pub fn clip_grad_norm(params: &[Param], limit: f32) -> Result<f32> {
+    ensure!(limit > 0.0, "clip_grad_norm", "the limit is {limit}, and must be above 0");
+    let mut seen = HashSet::new();
+    let params: Vec<&Param> = params.iter().filter(|param| seen.insert(param.id())).collect();
+    let norm = sum_of_squares(&params)?.sqrt();
+    let factor = limit / (norm + 1e-6);
+    for param in params {
+        if !norm.is_finite() {
+            param.zero_grad();
+        } else if factor < 1.0 {
+            param.scale_grad(factor);
+        }
+    }
+    Ok(norm)
+}
+
+fn sum_of_squares(params: &[&Param]) -> Result<f32> {
+    let Some(device) = params.first().map(|param| param.device()) else { return Ok(0.0) };
+    // A replicated gradient counts once, and a sharded one is summed over the axes that cut it.
+    let mut by_axes: Vec<(Vec<Axis>, Vec<Tensor>)> = Vec::new();
+    for param in params {
+        ensure!(param.device() == device, "clip_grad_norm", "the parameters are on several devices");
+        let axes: Vec<Axis> = Distribution::of(param).cuts().map(|(axis, _)| axis.clone()).collect();
+        match by_axes.iter_mut().find(|(known, _)| *known == axes) {
+            Some((_, gradients)) => gradients.extend(param.local_grad()?),
+            None => by_axes.push((axes, param.local_grad()?.into_iter().collect())),
+        }
+    }
+    let mut total = Tensor::zeros(device, &[])?;
+    for (axes, gradients) in &by_axes {
+        let own = Tensor::uninitialized(device, DType::F32, &[])?;
+        let views: Vec<_> = gradients.iter().map(Tensor::view).collect();
+        device.kernels().sum_squares(&views, own.view())?;
+        total = total.add(&axes.iter().try_fold(own, |x, axis| axis.all_reduce(&x, ReduceOp::Sum))?)?;
+    }
+    total.item()
+}

@@ -1,0 +1,127 @@
+//! How a global tensor is spread over the axes of a mesh.
+
+use std::any::Any;
+use std::rc::Rc;
+
+use super::{Axis, DTensor};
+use crate::error::ensure;
+use crate::nn::{Param, Scattered};
+use crate::tensor::{Dims, chunk_sizes};
+use crate::{Result, Tensor};
+
+/// What the ranks along one axis hold of a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Placement {
+    /// Each holds all of it.
+    Replicate,
+    /// Each holds a piece of this dimension, cut as by [`Tensor::chunk`].
+    Shard(usize),
+    /// Each holds a term, and the tensor is their sum.
+    Partial,
+}
+
+/// One dimension in pieces.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Cut {
+    pub dim: usize,
+    /// Each rank's length. They add up to what earlier cuts left of the dimension.
+    pub sizes: Vec<usize>,
+}
+
+impl Cut {
+    /// The dimension, first index and length of `rank`'s piece.
+    pub fn piece(&self, rank: usize) -> (usize, usize, usize) {
+        (self.dim, self.sizes[..rank].iter().sum(), self.sizes[rank])
+    }
+
+    pub fn total(&self) -> usize {
+        self.sizes.iter().sum()
+    }
+}
+
+/// A [`Placement`] with its cut points.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Spread {
+    Replicate,
+    Shard(Cut),
+    Partial,
+}
+
+impl Spread {
+    pub fn placement(&self) -> Placement {
+        match self {
+            Self::Replicate => Placement::Replicate,
+            Self::Shard(cut) => Placement::Shard(cut.dim),
+            Self::Partial => Placement::Partial,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Distribution {
+    pub shape: Dims,
+    /// In the order applied: a later cut of a dimension cuts the piece that an earlier one left.
+    /// An axis that is not here replicates.
+    pub spreads: Vec<(Axis, Spread)>,
+}
+
+impl Distribution {
+    pub fn replicated(shape: &[usize]) -> Self {
+        Self { shape: shape.into(), spreads: Vec::new() }
+    }
+
+    pub fn of(param: &Param) -> Self {
+        let known = param.scattered().and_then(|own| (own as Rc<dyn Any>).downcast::<Self>().ok());
+        known.map_or_else(|| Self::replicated(param.shape()), Rc::unwrap_or_clone)
+    }
+
+    pub fn along(&self, axis: &Axis) -> &Spread {
+        let found = self.spreads.iter().find(|(own, _)| own == axis);
+        found.map_or(&Spread::Replicate, |(_, spread)| spread)
+    }
+
+    pub fn cuts(&self) -> impl Iterator<Item = (&Axis, &Cut)> {
+        self.spreads.iter().filter_map(|(axis, spread)| match spread {
+            Spread::Shard(cut) => Some((axis, cut)),
+            _ => None,
+        })
+    }
+
+    pub fn local_shape(&self) -> Dims {
+        let mut shape = self.shape.clone();
+        self.cuts().for_each(|(axis, cut)| shape[cut.dim] = cut.sizes[axis.rank()]);
+        shape
+    }
+
+    /// An even cut of what this rank holds of dimension `dim`.
+    pub fn even_cut(&self, axis: &Axis, dim: usize) -> Result<Cut> {
+        let shape = self.local_shape();
+        ensure!(dim < shape.len(), "shard", "shape {:?} has no dimension {dim}", self.shape);
+        Ok(Cut { dim, sizes: chunk_sizes(shape[dim], axis.size()) })
+    }
+
+    /// Applies `placement` along an axis that replicates so far.
+    pub fn push(&mut self, axis: &Axis, placement: Placement) -> Result<()> {
+        let spread = match placement {
+            Placement::Replicate => return Ok(()),
+            Placement::Shard(dim) => Spread::Shard(self.even_cut(axis, dim)?),
+            Placement::Partial => Spread::Partial,
+        };
+        self.spreads.push((axis.clone(), spread));
+        Ok(())
+    }
+
+    /// Makes `param` store only this rank's piece of `cut`.
+    pub fn shard_param(param: &Param, axis: &Axis, cut: &Cut) -> Result<()> {
+        let mut distribution = Self::of(param);
+        distribution.spreads.push((axis.clone(), Spread::Shard(cut.clone())));
+        param.keep_only(cut.piece(axis.rank()), Rc::new(distribution))
+    }
+}
+
+impl Scattered for Distribution {
+    fn gather(&self, own: Tensor) -> Result<Tensor> {
+        DTensor::new(own, self.clone()).full()
+    }
+}

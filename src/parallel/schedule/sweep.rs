@@ -1,0 +1,142 @@
+//! Progress through one forward or backward pass over a wrapped model.
+
+use super::plan::{Entry, Plan};
+use super::reductions::Reductions;
+use crate::parallel::redistribute::Moving;
+use crate::{Error, Result, Tensor};
+
+enum Whole {
+    Arriving(Moving),
+    Here(Vec<Tensor>),
+}
+
+/// A pass's entries are issued strictly in order. What a rank reads decides only when.
+#[derive(Default)]
+pub(super) struct Sweep {
+    entries: Vec<Entry>,
+    issued: usize,
+    /// For each unit, the place of its gather among the entries.
+    places: Vec<Option<usize>>,
+    /// The furthest unit that has been read.
+    current: Option<usize>,
+    /// The units that are gathered now. They outlast the pass if the next one can use them.
+    wholes: Vec<(usize, Whole)>,
+}
+
+impl Sweep {
+    pub fn start(&mut self, plan: &Plan, entries: Vec<Entry>) {
+        self.places = vec![None; plan.units.len()];
+        for (place, entry) in entries.iter().enumerate() {
+            if let Entry::Gather(unit) | Entry::Kept(unit) = *entry {
+                self.places[unit] = Some(place);
+            }
+        }
+        (self.entries, self.issued, self.current) = (entries, 0, None);
+    }
+
+    pub fn gathered_units(&self) -> Vec<usize> {
+        self.wholes.iter().map(|&(unit, _)| unit).collect()
+    }
+
+    /// The whole value of parameter `member` of `unit`.
+    pub fn read(&mut self, plan: &Plan, unit: usize, member: usize) -> Result<Tensor> {
+        let Some(index) = self.wholes.iter().position(|&(own, _)| own == unit) else {
+            let members = &plan.units[unit].members;
+            let problem = format!(
+                "{} was read after its unit, {}, had been freed. List a module's parts in the order \
+                 that forward uses them, or turn reshard_after_forward off",
+                members.params[member].0, members.name
+            );
+            return Err(Error::invalid("Fsdp", problem));
+        };
+        let values = arrived(self.wholes.remove(index).1)?;
+        let value = values[member].clone();
+        self.wholes.insert(index, (unit, Whole::Here(values)));
+        Ok(value)
+    }
+
+    /// Moves on to `unit`: issues everything up to its gather, frees what is behind, and prefetches.
+    pub fn reach(&mut self, plan: &Plan, reductions: &mut Reductions, unit: usize) -> Result<()> {
+        if let Some(&Some(place)) = self.places.get(unit)
+            && self.current.is_none_or(|current| self.places[current] < Some(place))
+        {
+            self.current = Some(unit);
+            self.free_behind(plan)?;
+            while self.issued <= place {
+                self.issue_next(plan, reductions)?;
+                self.free_behind(plan)?;
+            }
+        }
+        self.issue_ready(plan, reductions)
+    }
+
+    /// Issues the reductions whose gradients are complete, and one gather ahead of the current.
+    fn issue_ready(&mut self, plan: &Plan, reductions: &mut Reductions) -> Result<()> {
+        let after_current = self.current.and_then(|unit| self.places[unit]).map_or(0, |place| place + 1);
+        while let Some(&entry) = self.entries.get(self.issued) {
+            let is_reduction = |entry: &Entry| matches!(entry, Entry::Reduce(_));
+            let ready = match entry {
+                Entry::Reduce(unit) => reductions.is_complete(unit),
+                _ => self.entries[after_current..self.issued].iter().all(is_reduction),
+            };
+            if !ready {
+                break;
+            }
+            self.issue_next(plan, reductions)?;
+        }
+        Ok(())
+    }
+
+    /// Issues all that is left, as the other ranks do, whether or not this one needed it.
+    pub fn flush(&mut self, plan: &Plan, reductions: &mut Reductions) -> Result<()> {
+        let last_gathered = (0..self.places.len()).max_by_key(|&unit| self.places[unit]);
+        if let Some(last) = last_gathered {
+            self.reach(plan, reductions, last)?;
+        }
+        while self.issued < self.entries.len() {
+            self.issue_next(plan, reductions)?;
+        }
+        for (unit, whole) in std::mem::take(&mut self.wholes) {
+            self.wholes.push((unit, Whole::Here(arrived(whole)?)));
+        }
+        self.start(plan, Vec::new());
+        Ok(())
+    }
+
+    /// After a [`flush`](Self::flush).
+    pub fn free_all(&mut self) {
+        self.wholes.clear();
+    }
+
+    fn issue_next(&mut self, plan: &Plan, reductions: &mut Reductions) -> Result<()> {
+        self.issued += 1;
+        match self.entries[self.issued - 1] {
+            Entry::Reduce(unit) => reductions.start(plan, unit),
+            Entry::Kept(_) => Ok(()),
+            Entry::Gather(unit) => {
+                let Some((axis, cuts)) = &plan.units[unit].sharding else { return Ok(()) };
+                let shards = plan.units[unit].members.params.iter().map(|(_, own)| own.local_value());
+                let shards = shards.collect::<Result<Vec<_>>>()?;
+                let moving = Moving::gather(axis, shards.into_iter().zip(cuts))?;
+                self.wholes.push((unit, Whole::Arriving(moving)));
+                Ok(())
+            }
+        }
+    }
+
+    fn free_behind(&mut self, plan: &Plan) -> Result<()> {
+        let Some(current) = self.current.filter(|_| plan.reshard_after_forward) else { return Ok(()) };
+        let places = &self.places;
+        let behind = |&mut (unit, _): &mut (usize, Whole)| {
+            places[unit] < places[current] && !plan.encloses(unit, current)
+        };
+        self.wholes.extract_if(.., behind).try_for_each(|(_, whole)| arrived(whole).map(drop))
+    }
+}
+
+fn arrived(whole: Whole) -> Result<Vec<Tensor>> {
+    match whole {
+        Whole::Arriving(moving) => moving.wait(),
+        Whole::Here(values) => Ok(values),
+    }
+}
