@@ -22,9 +22,7 @@ pub enum Error {
         problem: String,
     },
     /// A device has no room for a buffer.
-    #[error(
-        "{device} is out of memory: {requested} more bytes are needed, with {in_use} in use"
-    )]
+    #[error("{device} is out of memory: {requested} more bytes are needed, with {in_use} in use")]
     OutOfMemory {
         /// The device's name.
         device: String,
