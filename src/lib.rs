@@ -1,6 +1,11 @@
 //! gradmesh trains neural networks with DDP, FSDP and tensor parallelism on any hardware.
 
+#![allow(dead_code, unused_imports)]
+
 mod error;
+#[cfg(test)]
+mod test_files;
+mod text_file;
 
 pub use error::{Error, Result};
 pub use gradmesh_comms as comms;
