@@ -3,6 +3,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod error;
+pub mod models;
 #[cfg(test)]
 mod test_files;
 mod text_file;

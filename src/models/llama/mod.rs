@@ -1,0 +1,7 @@
+//! The Llama family.
+
+mod config;
+mod rope;
+mod unsupported;
+
+pub use config::LlamaConfig;

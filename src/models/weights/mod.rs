@@ -1,0 +1,13 @@
+//! A model's weights in safetensors files, read by boxes and written as a stream.
+
+mod folder;
+mod header;
+pub(crate) mod naming;
+mod stored;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+pub(crate) use folder::WeightFiles;
+pub(crate) use stored::StoredTensor;
+pub(crate) use writer::WeightWriter;

@@ -1,0 +1,207 @@
+//! Writes f32 safetensors as the values arrive, so that no whole model is ever in memory.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use safetensors::Dtype;
+use safetensors::tensor::TensorInfo;
+use serde_json::{Value, json};
+
+use super::naming::{INDEX_FILE, SINGLE_FILE};
+use crate::error::ensure;
+use crate::{Error, Result};
+
+const SHARD_LIMIT_BYTES: u64 = 5_000_000_000;
+
+/// Writes a model's weights. The files get their names only in [`finish`](Self::finish), and
+/// dropping the writer before that removes them.
+pub(crate) struct WeightWriter {
+    folder: PathBuf,
+    shards: Vec<Shard>,
+    /// The shard being written.
+    current: usize,
+    output: Option<BufWriter<File>>,
+    /// Bytes of values that the current shard still lacks.
+    missing: usize,
+}
+
+#[derive(Default)]
+struct Shard {
+    file: String,
+    tensors: Vec<(String, TensorInfo)>,
+    bytes: usize,
+}
+
+impl WeightWriter {
+    /// Starts the files for these names and shapes, creating `folder` if need be.
+    pub(crate) fn create(folder: &Path, tensors: Vec<(String, Vec<usize>)>) -> Result<Self> {
+        Self::with_shard_limit(folder, tensors, SHARD_LIMIT_BYTES)
+    }
+
+    pub(super) fn with_shard_limit(
+        folder: &Path,
+        tensors: Vec<(String, Vec<usize>)>,
+        limit_bytes: u64,
+    ) -> Result<Self> {
+        let shards = plan_shards(tensors, limit_bytes)?;
+        fs::create_dir_all(folder).map_err(|cause| Error::io("create", folder, cause))?;
+        let mut writer =
+            Self { folder: folder.into(), shards, current: 0, output: None, missing: 0 };
+        writer.open_shard().map_err(|cause| writer.failure(cause))?;
+        Ok(writer)
+    }
+
+    /// Takes the next values of the listed tensors, in their order. A piece may span tensors.
+    pub(crate) fn write(&mut self, values: &[f32]) -> Result<()> {
+        let bytes: &[u8] = bytemuck::cast_slice(values);
+        let room = self.values_to_come();
+        ensure!(
+            values.len() <= room,
+            "WeightWriter::write",
+            "got {} values where {room} were left",
+            values.len()
+        );
+        self.append(bytes).map_err(|cause| self.failure(cause))
+    }
+
+    /// Checks that every value arrived, syncs the files and gives them their names.
+    pub(crate) fn finish(mut self) -> Result<()> {
+        let missing = self.values_to_come();
+        ensure!(missing == 0, "WeightWriter::finish", "{missing} values never arrived");
+        self.close_shard().map_err(|cause| self.failure(cause))?;
+        self.publish().map_err(|cause| Error::io("write the weights in", &self.folder, cause))
+    }
+
+    fn values_to_come(&self) -> usize {
+        let later: usize = self.shards[self.current + 1..].iter().map(|shard| shard.bytes).sum();
+        (self.missing + later) / size_of::<f32>()
+    }
+
+    fn append(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            if self.missing == 0 {
+                self.close_shard()?;
+                self.current += 1;
+                self.open_shard()?;
+            }
+            let (now, later) = bytes.split_at(self.missing.min(bytes.len()));
+            // Taken out meanwhile, so that a file with a failed write can never be finished.
+            let mut output = self.take_output()?;
+            output.write_all(now)?;
+            self.output = Some(output);
+            self.missing -= now.len();
+            bytes = later;
+        }
+        Ok(())
+    }
+
+    fn open_shard(&mut self) -> io::Result<()> {
+        let shard = &self.shards[self.current];
+        self.missing = shard.bytes;
+        let mut output = BufWriter::new(File::create(self.partial(&shard.file))?);
+        output.write_all(&shard.header())?;
+        self.output = Some(output);
+        Ok(())
+    }
+
+    fn close_shard(&mut self) -> io::Result<()> {
+        self.take_output()?.into_inner()?.sync_all()
+    }
+
+    fn take_output(&mut self) -> io::Result<BufWriter<File>> {
+        self.output.take().ok_or_else(|| io::Error::other("an earlier write failed"))
+    }
+
+    fn publish(&self) -> io::Result<()> {
+        let rename = |file: &str| fs::rename(self.partial(file), self.folder.join(file));
+        let is_sharded = self.shards.len() > 1;
+        if is_sharded {
+            let mut index = File::create(self.partial(INDEX_FILE))?;
+            index.write_all(format!("{:#}\n", self.index()).as_bytes())?;
+            index.sync_all()?;
+        }
+        // An earlier export's entry file would hide this one's, or list a mixture of the two.
+        for stale in [SINGLE_FILE, INDEX_FILE] {
+            match fs::remove_file(self.folder.join(stale)) {
+                Err(cause) if cause.kind() != ErrorKind::NotFound => return Err(cause),
+                _ => {}
+            }
+        }
+        self.shards.iter().try_for_each(|shard| rename(&shard.file))?;
+        if is_sharded {
+            rename(INDEX_FILE)?;
+        }
+        // Windows, and some network file systems, cannot sync a folder.
+        let _ = File::open(&self.folder).and_then(|folder| folder.sync_all());
+        Ok(())
+    }
+
+    fn index(&self) -> Value {
+        let total: usize = self.shards.iter().map(|shard| shard.bytes).sum();
+        let mut index = json!({ "metadata": { "total_size": total }, "weight_map": {} });
+        for shard in &self.shards {
+            for (name, _) in &shard.tensors {
+                index["weight_map"][name] = json!(shard.file);
+            }
+        }
+        index
+    }
+
+    fn partial(&self, file: &str) -> PathBuf {
+        self.folder.join(format!("{file}.partial"))
+    }
+
+    fn failure(&self, cause: io::Error) -> Error {
+        Error::io("write", &self.folder.join(&self.shards[self.current].file), cause)
+    }
+}
+
+impl Drop for WeightWriter {
+    fn drop(&mut self) {
+        self.output = None;
+        for file in self.shards.iter().map(|shard| shard.file.as_str()).chain([INDEX_FILE]) {
+            let _ = fs::remove_file(self.partial(file));
+        }
+    }
+}
+
+impl Shard {
+    fn header(&self) -> Vec<u8> {
+        let mut entries = json!({ "__metadata__": { "format": "pt" } });
+        for (name, info) in &self.tensors {
+            entries[name] = json!(info);
+        }
+        let mut text = entries.to_string().into_bytes();
+        // Padded so that readers which map the file find the values aligned.
+        text.resize(text.len().next_multiple_of(8), b' ');
+        [&(text.len() as u64).to_le_bytes(), text.as_slice()].concat()
+    }
+}
+
+/// Fills shards in order. A tensor is never split, so one above the limit gets a shard to itself.
+fn plan_shards(tensors: Vec<(String, Vec<usize>)>, limit_bytes: u64) -> Result<Vec<Shard>> {
+    let mut seen = HashSet::from(["__metadata__".to_string()]);
+    let mut shards = Vec::new();
+    let mut shard = Shard::default();
+    for (name, shape) in tensors {
+        ensure!(seen.insert(name.clone()), "WeightWriter::create", "the name `{name}` is taken");
+        let bytes = shape.iter().product::<usize>() * size_of::<f32>();
+        if shard.bytes > 0 && bytes > 0 && (shard.bytes + bytes) as u64 > limit_bytes {
+            shards.push(std::mem::take(&mut shard));
+        }
+        let data_offsets = (shard.bytes, shard.bytes + bytes);
+        shard.tensors.push((name, TensorInfo { dtype: Dtype::F32, shape, data_offsets }));
+        shard.bytes += bytes;
+    }
+    shards.push(shard);
+    let count = shards.len();
+    for (number, shard) in (1..).zip(&mut shards) {
+        shard.file = match count {
+            1 => SINGLE_FILE.into(),
+            _ => format!("model-{number:05}-of-{count:05}.safetensors"),
+        };
+    }
+    Ok(shards)
+}
