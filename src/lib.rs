@@ -2,6 +2,8 @@
 
 #![allow(dead_code, unused_imports)]
 
+#[cfg(feature = "cli")]
+mod data;
 mod error;
 pub mod models;
 #[cfg(test)]

@@ -1,0 +1,14 @@
+//! Training data: text, its tokens, and the order of its samples.
+
+mod decoder;
+mod order;
+mod pieces;
+#[cfg(test)]
+mod test_tokenizers;
+mod text;
+pub(crate) mod tokenizer;
+
+pub(crate) use decoder::Decoder;
+pub(crate) use order::SampleOrder;
+pub(crate) use text::{BUILTIN_TEXT, TokenStream};
+pub(crate) use tokenizer::Tokenizer;

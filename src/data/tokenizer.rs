@@ -1,0 +1,238 @@
+//! A model's tokenizer: its `tokenizer.json`, or plain bytes.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+
+use serde::de::IgnoredAny;
+use tokenizers::ModelWrapper;
+
+use super::decoder::Decoder;
+use super::pieces::encode_in_pieces;
+use crate::text_file::{bad_file, is_listed, open_regular, parse_json, read_text};
+use crate::{Error, Result};
+
+/// The files that travel with a model's config and weights.
+pub(crate) const COMPANION_FILES: &[&str] = &[
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+];
+
+/// Files which show that a model has a tokenizer, so that bytes would be the wrong tokens.
+const SIGNS_OF_A_TOKENIZER: &[&str] =
+    &["tokenizer.model", "vocab.json", "merges.txt", "vocab.txt", "tokenizer_config.json"];
+
+const WHAT: &str = "tokenizer file";
+const LIMIT_BYTES: u64 = 256 << 20;
+
+/// Turns text into token ids and back.
+pub(crate) struct Tokenizer {
+    /// `None` for bytes.
+    learned: Option<Learned>,
+}
+
+pub(super) struct Learned {
+    rules: tokenizers::Tokenizer,
+    path: PathBuf,
+}
+
+impl Tokenizer {
+    /// Each byte of the UTF-8 text is a token, and its value is the id.
+    pub(crate) fn bytes() -> Self {
+        Self { learned: None }
+    }
+
+    /// The folder's `tokenizer.json`, or bytes if the model has no tokenizer at all.
+    pub(crate) fn for_model(folder: &Path) -> Result<Self> {
+        let path = folder.join("tokenizer.json");
+        if is_listed(&path) {
+            let text = read_text(&path, WHAT, LIMIT_BYTES)?;
+            let rules = parse(&text).map_err(|problem| bad_file(WHAT, &path, problem))?;
+            return Ok(Self { learned: Some(Learned { rules, path }) });
+        }
+        let Some(file) = SIGNS_OF_A_TOKENIZER.iter().find(|file| is_listed(&folder.join(file)))
+        else {
+            return Ok(Self::bytes());
+        };
+        let problem = format!(
+            "it has {file} but no tokenizer.json; write one with transformers, by \
+             `AutoTokenizer.from_pretrained(model).save_pretrained(folder)`"
+        );
+        Err(bad_file("model folder", folder, problem))
+    }
+
+    pub(crate) fn is_bytes(&self) -> bool {
+        self.learned.is_none()
+    }
+
+    /// The ids of a prompt, with the special tokens that the tokenizer puts around a text.
+    pub(crate) fn encode_prompt(&self, prompt: &str) -> Result<Vec<u32>> {
+        let Some(learned) = &self.learned else { return self.encode_text(prompt) };
+        let encoding = learned.rules.encode_fast(prompt, true);
+        Ok(encoding.map_err(|cause| learned.failure(cause))?.get_ids().to_vec())
+    }
+
+    /// The ids of a text of any length, with no special tokens added.
+    pub(super) fn encode_text(&self, text: &str) -> Result<Vec<u32>> {
+        let Some(learned) = &self.learned else { return Ok(text.bytes().map(u32::from).collect()) };
+        encode_in_pieces(&learned.rules, text).map_err(|cause| learned.failure(cause))
+    }
+
+    pub(crate) fn decoder(&self) -> Decoder<'_> {
+        Decoder::new(self.learned.as_ref())
+    }
+
+    /// Copies the tokenizer's files and `generation_config.json`, as new, writable files.
+    pub(crate) fn copy_files(from_folder: &Path, to_folder: &Path) -> Result<()> {
+        fs::create_dir_all(to_folder).map_err(|cause| Error::io("create", to_folder, cause))?;
+        for file in COMPANION_FILES {
+            let (from, to) = (from_folder.join(file), to_folder.join(file));
+            if !is_listed(&from) {
+                continue;
+            }
+            let written = if file.ends_with(".json") {
+                // transformers reads neither a BOM nor UTF-16.
+                write_new(&to, read_text(&from, WHAT, LIMIT_BYTES)?.as_bytes())
+            } else {
+                write_new(&to, open_regular(&from).map_err(|why| bad_file(WHAT, &from, why))?.0)
+            };
+            written.map_err(|cause| Error::io("write", &to, cause))?;
+        }
+        Ok(())
+    }
+}
+
+impl Learned {
+    /// The text of `ids`, without special tokens.
+    pub(super) fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.rules.decode(ids, true).map_err(|cause| self.failure(cause))
+    }
+
+    fn failure(&self, cause: tokenizers::Error) -> Error {
+        let problem = format!("it fails on this text ({cause}); use the model's original file");
+        bad_file(WHAT, &self.path, problem)
+    }
+}
+
+fn parse(text: &str) -> std::result::Result<tokenizers::Tokenizer, String> {
+    let unusable =
+        |cause: &str| format!("it is not a valid tokenizer ({cause}); download it again");
+    // The crate panics on some malformed JSON, and on some parts that contradict each other.
+    parse_json::<IgnoredAny>(text)?;
+    let mut rules = std::panic::catch_unwind(|| text.parse::<tokenizers::Tokenizer>())
+        .map_err(|_| unusable("its parts do not agree"))?
+        .map_err(|cause| unusable(&cause.to_string()))?;
+    rules.with_padding(None).with_truncation(None).map_err(|cause| unusable(&cause.to_string()))?;
+    if let ModelWrapper::BPE(model) = rules.get_model()
+        && model.dropout.is_some()
+    {
+        let mut model = model.clone();
+        model.dropout = None;
+        rules.with_model(model);
+    }
+    Ok(rules)
+}
+
+/// Removes any old file first: it could be a link into the Hub cache.
+fn write_new(path: &Path, mut content: impl Read) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(cause) if cause.kind() != ErrorKind::NotFound => return Err(cause),
+        _ => {}
+    }
+    let mut file = File::create(path)?;
+    io::copy(&mut content, &mut file)?;
+    file.sync_all()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::data::test_tokenizers::{byte_level, load, sentencepiece};
+    use crate::test_files::{assert_refused, folder, saved_forms, write};
+
+    #[test]
+    fn a_model_without_a_tokenizer_reads_bytes() {
+        let tokenizer = Tokenizer::for_model(folder().path()).unwrap();
+        assert!(tokenizer.is_bytes());
+        assert_eq!(tokenizer.encode_prompt("aé").unwrap(), [97, 0xc3, 0xa9]);
+    }
+
+    #[test]
+    fn another_form_of_tokenizer_is_not_taken_for_bytes() {
+        for file in SIGNS_OF_A_TOKENIZER {
+            let folder = folder();
+            write(&folder, file, "x");
+            assert_refused(Tokenizer::for_model(folder.path()), &[file, "save_pretrained"]);
+        }
+    }
+
+    #[test]
+    fn only_prompts_get_the_start_token() {
+        let tokenizer = load(&sentencepiece());
+        let text = tokenizer.encode_text("the otter").unwrap();
+        assert_ne!(text[0], 0);
+        assert_eq!(tokenizer.encode_prompt("the otter").unwrap(), [vec![0], text].concat());
+    }
+
+    #[test]
+    fn truncation_padding_and_dropout_are_off() {
+        let mut rules = byte_level();
+        let expected = load(&rules).encode_prompt("the otter and the heron").unwrap();
+        rules["model"]["dropout"] = json!(0.9);
+        rules["truncation"] = json!({"max_length": 2, "strategy": "LongestFirst", "stride": 0});
+        rules["padding"] = json!({"strategy": {"Fixed": 99}, "direction": "Right", "pad_id": 0,
+            "pad_type_id": 0, "pad_token": "<s>"});
+        assert_eq!(load(&rules).encode_prompt("the otter and the heron").unwrap(), expected);
+    }
+
+    #[test]
+    fn a_damaged_file_is_refused() {
+        let whole = byte_level().to_string();
+        let inside_decoder = whole.find("\"decoder\"").unwrap() + 20;
+        let mut contradictory = byte_level();
+        contradictory["model"]["merges"] = json!([["Ġthe", "Ġthe"]]);
+        for text in ["", "{}", "[1]", &whole[..inside_decoder], &contradictory.to_string()] {
+            let folder = folder();
+            write(&folder, "tokenizer.json", text);
+            assert_refused(Tokenizer::for_model(folder.path()), &["tokenizer.json", "download"]);
+        }
+    }
+
+    #[test]
+    fn every_saved_form_loads_and_is_copied_clean() {
+        let clean = format!("{:#}\n", byte_level());
+        for form in saved_forms(&clean) {
+            let (from, to) = (folder(), folder());
+            write(&from, "tokenizer.json", form);
+            assert!(!Tokenizer::for_model(from.path()).unwrap().is_bytes());
+            Tokenizer::copy_files(from.path(), to.path()).unwrap();
+            assert_eq!(fs::read_to_string(to.path().join("tokenizer.json")).unwrap(), clean);
+        }
+    }
+
+    #[cfg(unix)]
+    #[test]
+    fn copies_are_writable_files_and_not_links() {
+        use std::os::unix::fs::{PermissionsExt, symlink};
+        let (from, to) = (folder(), folder());
+        let blob = write(&from, "blob", b"\0\r\n");
+        fs::set_permissions(&blob, fs::Permissions::from_mode(0o444)).unwrap();
+        symlink(&blob, from.path().join("tokenizer.model")).unwrap();
+        symlink(&blob, to.path().join("tokenizer.model")).unwrap();
+        Tokenizer::copy_files(from.path(), to.path()).unwrap();
+        let copy = to.path().join("tokenizer.model");
+        let metadata = copy.symlink_metadata().unwrap();
+        assert!(metadata.is_file() && !metadata.permissions().readonly());
+        assert_eq!(fs::read(copy).unwrap(), b"\0\r\n");
+        assert_eq!(to.path().read_dir().unwrap().count(), 1);
+    }
+}
