@@ -5,6 +5,8 @@
 #[cfg(feature = "cli")]
 mod data;
 mod error;
+#[cfg(feature = "cli")]
+mod hub;
 pub mod models;
 #[cfg(test)]
 mod test_files;

@@ -1,0 +1,63 @@
+//! Hub ids, and how they differ from paths.
+
+use std::fmt;
+
+use crate::models::weights::naming::stays_inside;
+
+/// A model on the Hub, at a branch, tag or commit.
+pub(super) struct Repo {
+    /// `owner/name`, or a legacy bare name.
+    pub(super) id: String,
+    pub(super) revision: String,
+}
+
+impl Repo {
+    /// Parses `owner/name@revision`. `None` if the Hub would not allow the name.
+    pub(super) fn parse(name: &str) -> Option<Self> {
+        let (id, revision) = name.split_once('@').unwrap_or((name, "main"));
+        let is_valid = id.split('/').count() <= 2 && id.split('/').all(is_name_part);
+        (is_valid && stays_inside(revision))
+            .then(|| Self { id: id.into(), revision: revision.into() })
+    }
+
+    pub(super) fn listing_path(&self) -> String {
+        format!("/api/models/{}/revision/{}", self.id, percent_encode(&self.revision))
+    }
+
+    pub(super) fn file_path(&self, commit: &str, file: &str) -> String {
+        let parts: Vec<_> = file.split('/').map(percent_encode).collect();
+        format!("/{}/resolve/{commit}/{}", self.id, parts.join("/"))
+    }
+}
+
+impl fmt::Display for Repo {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self.revision.as_str() {
+            "main" => write!(formatter, "{}", self.id),
+            revision => write!(formatter, "{}@{revision}", self.id),
+        }
+    }
+}
+
+pub(super) fn is_commit(text: &str) -> bool {
+    text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// The cache joins the parts with `--`, so they may not hold it.
+fn is_name_part(part: &str) -> bool {
+    (1..=96).contains(&part.len())
+        && part.bytes().all(is_plain)
+        && part.trim_matches(['-', '.']) == part
+        && !part.contains("--")
+        && !part.contains("..")
+}
+
+pub(super) fn is_plain(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"-_.".contains(&byte)
+}
+
+fn percent_encode(text: &str) -> String {
+    let encode =
+        |byte| if is_plain(byte) { char::from(byte).to_string() } else { format!("%{byte:02X}") };
+    text.bytes().map(encode).collect()
+}
