@@ -1,12 +1,30 @@
 //! gradmesh trains neural networks with DDP, FSDP and tensor parallelism on any hardware.
+//!
+//! A model is written once, with [`Tensor`]s and the modules of [`nn`]. A layout from [`parallel`]
+//! spreads it over ranks, and an optimizer from [`optim`] trains it. [`launch`] starts the ranks,
+//! each with an [`Accelerator`](accel::Accelerator) and a [`Collective`](comms::Collective).
 
 pub mod accel;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+#[cfg(feature = "cli")]
+mod data;
 mod error;
+#[cfg(feature = "cli")]
+mod hub;
+pub mod launch;
+pub mod models;
 pub mod nn;
 pub mod optim;
 pub mod parallel;
 mod random;
 mod tensor;
+#[cfg(test)]
+mod test_files;
+mod text_file;
+#[cfg(feature = "cli")]
+mod train;
 
 pub use accel::{DType, Device};
 pub use error::{Error, Result};
