@@ -80,7 +80,12 @@ impl Recipe {
 }
 
 /// Gives `sink` the `value` at the global index of each element of `region`.
-fn generate(region: &Region, strides: &[usize], sink: Sink, value: impl Fn(u64) -> f32) -> Result<()> {
+fn generate(
+    region: &Region,
+    strides: &[usize],
+    sink: Sink,
+    value: impl Fn(u64) -> f32,
+) -> Result<()> {
     let (&width, outer) = region.size.split_last().unwrap_or((&1, &[]));
     let corner: usize = region.offset.iter().zip(strides).map(|(start, step)| start * step).sum();
     let mut piece = Vec::with_capacity(2 * PIECE);

@@ -72,7 +72,9 @@ impl<M: Module + ?Sized> Layer<M> {
     pub fn named_parameters(&self) -> Vec<(String, Param)> {
         let (mut found, mut seen) = (Vec::new(), HashSet::new());
         self.walk("", &mut |name, entry| match entry {
-            Entry::Param(param) if seen.insert(param.id()) => found.push((name.into(), param.clone())),
+            Entry::Param(param) if seen.insert(param.id()) => {
+                found.push((name.into(), param.clone()))
+            }
             _ => {}
         });
         found

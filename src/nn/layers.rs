@@ -47,7 +47,9 @@ impl Module for Linear {
 
     fn settings(&self) -> String {
         match self.weight.shape() {
-            [outputs, inputs] => format!("in={inputs}, out={outputs}, bias={}", self.bias.is_some()),
+            [outputs, inputs] => {
+                format!("in={inputs}, out={outputs}, bias={}", self.bias.is_some())
+            }
             shape => format!("weight={shape:?}"),
         }
     }

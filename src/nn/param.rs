@@ -260,7 +260,8 @@ impl Inner {
 
     fn steward(&self) -> Result<Option<(Rc<dyn Steward>, usize)>> {
         let Some((steward, slot)) = &*self.steward.borrow() else { return Ok(None) };
-        let gone = || Error::invalid("parameter", "the data-parallel model that held it was dropped");
+        let gone =
+            || Error::invalid("parameter", "the data-parallel model that held it was dropped");
         Ok(Some((steward.upgrade().ok_or_else(gone)?, *slot)))
     }
 

@@ -81,7 +81,12 @@ pub struct Optimizer<R> {
 }
 
 impl<R: Rule> Optimizer<R> {
-    pub(super) fn with_rule(rule: R, first: ParamGroup, learning_rate: f64, weight_decay: f64) -> Self {
+    pub(super) fn with_rule(
+        rule: R,
+        first: ParamGroup,
+        learning_rate: f64,
+        weight_decay: f64,
+    ) -> Self {
         let (groups, states) = (vec![first], HashMap::new());
         Self { rule, groups, learning_rate, weight_decay, rate_factor: 1.0, states }
     }
@@ -123,7 +128,8 @@ impl<R: Rule> Optimizer<R> {
                     state.moments.push(Tensor::zeros(param.device(), gradient.shape())?);
                 }
                 state.steps += 1;
-                let settings = Settings { learning_rate, weight_decay, gradient_scale, step: state.steps };
+                let settings =
+                    Settings { learning_rate, weight_decay, gradient_scale, step: state.steps };
                 let value = param.local_value_to_update()?;
                 let update = Update { value, gradient, moments: state.moments.clone() };
                 let alike = |(other, updates): &&mut (Settings, Vec<Update>)| {
@@ -153,7 +159,8 @@ impl<R: Rule> Optimizer<R> {
             for param in &group.params {
                 ensure!(seen.insert(param.id()), "optimizer", "{param:?} is in two groups");
                 let moment = self.states.get(&param.id()).and_then(|state| state.moments.first());
-                let same_box = moment.is_none_or(|moment| moment.shape() == &param.local_shape()[..]);
+                let same_box =
+                    moment.is_none_or(|moment| moment.shape() == &param.local_shape()[..]);
                 ensure!(same_box, "optimizer", "{param:?} was sharded after its first step");
             }
         }

@@ -12,7 +12,8 @@ fn differing(axis: &Axis, lines: &[String]) -> Result<Option<Vec<Vec<String>>>> 
     if axis.exchange(&digest)?.iter().all(|other| *other == digest) {
         return Ok(None);
     }
-    let parse = |text: &Vec<u8>| String::from_utf8_lossy(text).split('\0').map(Into::into).collect();
+    let parse =
+        |text: &Vec<u8>| String::from_utf8_lossy(text).split('\0').map(Into::into).collect();
     Ok(Some(axis.exchange(text.as_bytes())?.iter().map(parse).collect()))
 }
 
@@ -21,7 +22,8 @@ pub(crate) fn check_same(axis: &Axis, subject: &str, lines: &[String]) -> Result
     let Some(all) = differing(axis, lines)? else { return Ok(()) };
     let rank = all.iter().position(|own| *own != all[0]).unwrap_or_default();
     let line = all[0].iter().zip(&all[rank]).take_while(|(a, b)| a == b).count();
-    let [first, other] = [0, rank].map(|rank| all[rank].get(line).map_or("nothing more", |own| own));
+    let [first, other] =
+        [0, rank].map(|rank| all[rank].get(line).map_or("nothing more", |own| own));
     Err(Error::Input(format!(
         "the ranks differ in their {subject}: rank 0 has {first}, and rank {rank} has {other}; \
          start every rank with the same {subject}"

@@ -36,8 +36,13 @@ fn sum_of_squares(params: &[&Param]) -> Result<f32> {
     // A replicated gradient counts once, and a sharded one is summed over the axes that cut it.
     let mut by_axes: Vec<(Vec<Axis>, Vec<Tensor>)> = Vec::new();
     for param in params {
-        ensure!(param.device() == device, "clip_grad_norm", "the parameters are on several devices");
-        let axes: Vec<Axis> = Distribution::of(param).cuts().map(|(axis, _)| axis.clone()).collect();
+        ensure!(
+            param.device() == device,
+            "clip_grad_norm",
+            "the parameters are on several devices"
+        );
+        let axes: Vec<Axis> =
+            Distribution::of(param).cuts().map(|(axis, _)| axis.clone()).collect();
         match by_axes.iter_mut().find(|(known, _)| *known == axes) {
             Some((_, gradients)) => gradients.extend(param.local_grad()?),
             None => by_axes.push((axes, param.local_grad()?.into_iter().collect())),
@@ -48,7 +53,8 @@ fn sum_of_squares(params: &[&Param]) -> Result<f32> {
         let own = Tensor::uninitialized(device, DType::F32, &[])?;
         let views: Vec<_> = gradients.iter().map(Tensor::view).collect();
         device.kernels().sum_squares(&views, own.view())?;
-        total = total.add(&axes.iter().try_fold(own, |x, axis| axis.all_reduce(&x, ReduceOp::Sum))?)?;
+        total =
+            total.add(&axes.iter().try_fold(own, |x, axis| axis.all_reduce(&x, ReduceOp::Sum))?)?;
     }
     total.item()
 }

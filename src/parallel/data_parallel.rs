@@ -120,7 +120,8 @@ impl Fsdp {
         let params = admit("Fsdp", &model, &axes)?;
 
         // A scalar has no dimension to cut, and one rank has no one to share with.
-        let is_cut = |(_, param): &(String, Param)| self.shard.size() > 1 && !param.shape().is_empty();
+        let is_cut =
+            |(_, param): &(String, Param)| self.shard.size() > 1 && !param.shape().is_empty();
         let layers = units::by_layer(&model, &self.selectors);
         let unused_number = layers.iter().map(|unit| unit.nest.end).max().unwrap_or_default();
         let whole = params.into_iter().filter(|param| !is_cut(param)).collect();
@@ -143,7 +144,10 @@ impl Fsdp {
             Distribution::shard_param(param, &self.shard, &cut)?;
             cuts.push(cut);
         }
-        Ok(Unit { sharding: Some((self.shard.clone(), cuts)), ..Unit::replicated(members, replicate) })
+        Ok(Unit {
+            sharding: Some((self.shard.clone(), cuts)),
+            ..Unit::replicated(members, replicate)
+        })
     }
 }
 
@@ -169,10 +173,19 @@ fn admit(operation: &'static str, model: &Layer, axes: &[Axis]) -> Result<Vec<(S
     let params = model.named_parameters();
     for axis in axes {
         for (name, param) in &params {
-            let free = !param.has_steward() && *Distribution::of(param).along(axis) == Spread::Replicate;
-            ensure!(free, operation, "{name} is already wrapped; wrap once, naming the inner units");
+            let free =
+                !param.has_steward() && *Distribution::of(param).along(axis) == Spread::Replicate;
+            ensure!(
+                free,
+                operation,
+                "{name} is already wrapped; wrap once, naming the inner units"
+            );
             let at_home = param.device() == axis.device();
-            ensure!(at_home, operation, "{name} is not on the mesh's device; build it on mesh.device()");
+            ensure!(
+                at_home,
+                operation,
+                "{name} is not on the mesh's device; build it on mesh.device()"
+            );
         }
         if axis.size() > 1 {
             take_first_ranks_values(axis, &params)?;

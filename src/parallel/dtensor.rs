@@ -109,7 +109,8 @@ impl DTensor {
     /// The whole tensor, on every rank. Every rank of the mesh calls it.
     pub fn full(&self) -> Result<Tensor> {
         let mut axes = self.distribution.spreads.iter().rev().map(|(axis, _)| axis);
-        let whole = axes.try_fold(self.clone(), |x, axis| x.redistribute(axis, Placement::Replicate))?;
+        let whole =
+            axes.try_fold(self.clone(), |x, axis| x.redistribute(axis, Placement::Replicate))?;
         Ok(whole.local)
     }
 }

@@ -17,7 +17,8 @@ impl<B: Clone + 'static, C: Collective<B>> Erased<B, C> {
     }
 
     fn span(Span { buffer, element, offset, len }: Span<AnyBuffer>) -> Result<Span<B>> {
-        let typed = downcast::<B>(&buffer).map_err(|error| Error::InvalidCall(error.to_string()))?;
+        let typed =
+            downcast::<B>(&buffer).map_err(|error| Error::InvalidCall(error.to_string()))?;
         Ok(Span { buffer: typed.clone(), element, offset, len })
     }
 

@@ -57,12 +57,15 @@ impl DeviceMesh {
         let (mut axes, mut stride) = (Vec::<Axis>::new(), ranks);
         for &(name, size) in shape {
             if axes.iter().any(|axis| axis.name() == name) {
-                return Err(Error::Input(format!("the mesh {described} has two axes named {name}")));
+                return Err(Error::Input(format!(
+                    "the mesh {described} has two axes named {name}"
+                )));
             }
             stride /= size;
             let firsts = (0..ranks).filter(|rank| rank / stride % size == 0);
-            let lines: Vec<Vec<usize>> =
-                firsts.map(|first| (0..size).map(|place| first + place * stride).collect()).collect();
+            let lines: Vec<Vec<usize>> = firsts
+                .map(|first| (0..size).map(|place| first + place * stride).collect())
+                .collect();
             let group = if size == ranks { Rc::clone(&world) } else { split(&lines)? };
             axes.push(Axis::new(name, device, group));
         }

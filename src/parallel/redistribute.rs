@@ -35,7 +35,10 @@ fn sharded(axis: &Axis, whole: &Tensor, shard: &Tensor, cut: &Cut) -> Result<Sha
 
 impl Moving {
     /// Shard to replicate: an all-gather.
-    pub fn gather<'a>(axis: &Axis, shards: impl IntoIterator<Item = (Tensor, &'a Cut)>) -> Result<Self> {
+    pub fn gather<'a>(
+        axis: &Axis,
+        shards: impl IntoIterator<Item = (Tensor, &'a Cut)>,
+    ) -> Result<Self> {
         let (mut arrays, mut results, mut sources) = (Vec::new(), Vec::new(), Vec::new());
         for (shard, cut) in shards {
             let shard = swap_with_first(shard.detach(), cut.dim)?.contiguous()?;
@@ -60,7 +63,11 @@ impl Moving {
             arrays.push(sharded(axis, &whole, &shard, cut)?);
             results.push(swap_with_first(shard, cut.dim)?);
         }
-        Ok(Self { pending: axis.group().reduce_scatter(arrays, op)?, results, _sources: Vec::new() })
+        Ok(Self {
+            pending: axis.group().reduce_scatter(arrays, op)?,
+            results,
+            _sources: Vec::new(),
+        })
     }
 
     /// Partial to replicate: an all-reduce.
@@ -92,7 +99,9 @@ pub(super) fn moved(local: Tensor, axis: &Axis, from: &Spread, to: &Spread) -> R
     };
     match (from, to) {
         _ if from == to || axis.size() == 1 => Ok(local),
-        (Spread::Shard(cut), Spread::Replicate) => Moving::gather(axis, [(local, cut)])?.wait_for_one(),
+        (Spread::Shard(cut), Spread::Replicate) => {
+            Moving::gather(axis, [(local, cut)])?.wait_for_one()
+        }
         (Spread::Shard(cut), Spread::Partial) => {
             let mut shape = Dims::from(local.shape());
             shape[cut.dim] = cut.total();
@@ -116,9 +125,15 @@ pub(super) fn moved(local: Tensor, axis: &Axis, from: &Spread, to: &Spread) -> R
 
 /// [`moved`] as an operation. The gradient of a sum's term is that of the sum, so where a tensor is
 /// partial its gradient is replicated; elsewhere the gradient is placed as the tensor is.
-pub(super) fn redistributed(local: &Tensor, axis: &Axis, from: &Spread, to: &Spread) -> Result<Tensor> {
-    let of_gradient =
-        |spread: &Spread| if *spread == Spread::Partial { Spread::Replicate } else { spread.clone() };
+pub(super) fn redistributed(
+    local: &Tensor,
+    axis: &Axis,
+    from: &Spread,
+    to: &Spread,
+) -> Result<Tensor> {
+    let of_gradient = |spread: &Spread| {
+        if *spread == Spread::Partial { Spread::Replicate } else { spread.clone() }
+    };
     let result = moved(local.detach(), axis, from, to)?;
     let (axis, from, to) = (axis.clone(), of_gradient(from), of_gradient(to));
     Ok(result.with_gradient("redistribute", &[local], move |dy, inputs| {

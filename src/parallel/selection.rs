@@ -55,7 +55,10 @@ impl fmt::Display for Selector {
 
 fn name_matches(pattern: &str, name: &str) -> bool {
     pattern.split('.').count() == name.split('.').count()
-        && pattern.split('.').zip(name.split('.')).all(|(pattern, word)| word_matches(pattern, word))
+        && pattern
+            .split('.')
+            .zip(name.split('.'))
+            .all(|(pattern, word)| word_matches(pattern, word))
 }
 
 fn word_matches(pattern: &str, word: &str) -> bool {

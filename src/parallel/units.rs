@@ -62,7 +62,10 @@ pub(super) fn by_size(params: Vec<(String, Param)>, bytes: usize, first: usize) 
             held = 0;
         }
         held += param.local_shape().iter().product::<usize>() * size_of::<f32>();
-        buckets.last_mut().into_iter().for_each(|bucket| bucket.push((name.clone(), param.clone())));
+        buckets
+            .last_mut()
+            .into_iter()
+            .for_each(|bucket| bucket.push((name.clone(), param.clone())));
     }
     let unit = |(params, number): (Vec<(String, Param)>, usize)| Members {
         name: format!("the bucket of {}", params[0].0),

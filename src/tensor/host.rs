@@ -56,8 +56,10 @@ impl Tensor {
 
     /// Standard normal values, which depend on `seed` and the shape alone.
     pub fn randn(device: &Device, seed: u64, shape: &[usize]) -> Result<Self> {
-        let (stream, tensor) = (Stream::new(seed, 0), Self::uninitialized(device, DType::F32, shape)?);
-        let values: Vec<f32> = (0..tensor.numel() as u64).map(|index| stream.normal(index)).collect();
+        let (stream, tensor) =
+            (Stream::new(seed, 0), Self::uninitialized(device, DType::F32, shape)?);
+        let values: Vec<f32> =
+            (0..tensor.numel() as u64).map(|index| stream.normal(index)).collect();
         tensor.write_values(0, &values)?;
         Ok(tensor)
     }
@@ -100,7 +102,12 @@ impl Tensor {
     }
 
     /// Checks that it holds ids below `count`, or [`IGNORED_TARGET`] where that is allowed.
-    pub(crate) fn check_ids(&self, operation: &'static str, count: usize, may_ignore: bool) -> Result<()> {
+    pub(crate) fn check_ids(
+        &self,
+        operation: &'static str,
+        count: usize,
+        may_ignore: bool,
+    ) -> Result<()> {
         ensure!(self.dtype == DType::U32, operation, "{self:?} does not hold ids; use from_ids");
         let fits = |ids: IdSummary| ids.end <= count && (may_ignore || !ids.any_ignored);
         if matches!(self.origin, Origin::Ids(summary) if fits(summary)) {

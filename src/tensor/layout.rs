@@ -48,7 +48,8 @@ impl Layout {
     pub fn broadcast(&self, shape: &[usize]) -> Option<Self> {
         let added = shape.len().checked_sub(self.shape.len())?;
         let mut strides: Dims = smallvec::smallvec![0; added];
-        for ((&own, &stride), &wanted) in self.shape.iter().zip(&self.strides).zip(&shape[added..]) {
+        for ((&own, &stride), &wanted) in self.shape.iter().zip(&self.strides).zip(&shape[added..])
+        {
             strides.push(if own == wanted { stride } else { (own == 1).then_some(0)? });
         }
         Some(Self { offset: self.offset, shape: shape.into(), strides })
@@ -61,7 +62,8 @@ impl Layout {
         }
         // Each new dimension must lie within one evenly stepped run of old ones.
         let mut runs: SmallVec<[(usize, usize); 4]> = SmallVec::new();
-        for (&size, &stride) in self.shape.iter().zip(&self.strides).filter(|(size, _)| **size > 1) {
+        for (&size, &stride) in self.shape.iter().zip(&self.strides).filter(|(size, _)| **size > 1)
+        {
             match runs.last_mut() {
                 Some(run) if run.1 == stride * size => *run = (run.0 * size, stride),
                 _ => runs.push((size, stride)),

@@ -38,7 +38,9 @@ impl Tensor {
 
     /// Whether it can be written in place with no other tensor changing.
     pub(crate) fn is_exclusive(&self) -> bool {
-        Rc::strong_count(&self.buffer) == 1 && self.layout.offset == 0 && self.layout.is_contiguous()
+        Rc::strong_count(&self.buffer) == 1
+            && self.layout.offset == 0
+            && self.layout.is_contiguous()
     }
 
     /// Itself if it [is exclusive](Self::is_exclusive), or else a copy that is. It has no gradient.

@@ -203,7 +203,8 @@ fn backward_head(
                 let visible = problem.visible(query);
                 let row = mask(row, visible, block_visible, f32::NEG_INFINITY);
                 let drow = mask(drow, visible, block_visible, 0.0);
-                let (shift, mean) = (log_sum_exp[query], math::dot(out.row(query), dout.row(query)));
+                let (shift, mean) =
+                    (log_sum_exp[query], math::dot(out.row(query), dout.row(query)));
                 let vectors = row.as_chunks_mut::<LANES>().0.iter_mut();
                 for (vector, dvector) in vectors.zip(drow.as_chunks_mut::<LANES>().0) {
                     let (mut weights, mut dweights) = (*vector, *dvector);
@@ -219,7 +220,11 @@ fn backward_head(
         let (weights, dscores) = (problem.scores(scores, &block), problem.scores(dscores, &block));
         keys_down.multiply(dscores, dquery.rows(block), false);
         let seen = 0..block_visible;
-        tiles.pack(own_dout, block_room).multiply(weights.transposed(), dvalue.rows(seen.clone()), add);
+        tiles.pack(own_dout, block_room).multiply(
+            weights.transposed(),
+            dvalue.rows(seen.clone()),
+            add,
+        );
         tiles.pack(own_query, block_room).multiply(dscores.transposed(), dkey.rows(seen), add);
     }
 }

@@ -109,7 +109,8 @@ impl Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         let mut claimed = self.block.claimed();
-        let own = |(bytes, write): &(Range<usize>, bool)| *bytes == self.bytes && *write == self.write;
+        let own =
+            |(bytes, write): &(Range<usize>, bool)| *bytes == self.bytes && *write == self.write;
         if let Some(index) = claimed.iter().position(own) {
             claimed.swap_remove(index);
         }
@@ -117,7 +118,11 @@ impl Drop for Claim {
 }
 
 impl HostBuffer for CpuBuffer {
-    fn stage(&self, bytes: Range<usize>, access: Access) -> gradmesh_comms::Result<Box<dyn Staged>> {
+    fn stage(
+        &self,
+        bytes: Range<usize>,
+        access: Access,
+    ) -> gradmesh_comms::Result<Box<dyn Staged>> {
         match self.claim(bytes, access != Access::Read) {
             Ok(claim) => Ok(Box::new(claim)),
             Err(error) => Err(gradmesh_comms::Error::Staging(error.to_string())),

@@ -31,7 +31,8 @@ pub(super) fn scatter_add_rows(
         let share = entries.div_ceil(tasks);
         cpu.threads.each(table.chunks_mut(share * width).enumerate(), |(task, own)| {
             for (&id, row) in ids.iter().zip(rows.chunks_exact(width)) {
-                let entry = local_index(id, first_id, entries).filter(|entry| entry / share == task);
+                let entry =
+                    local_index(id, first_id, entries).filter(|entry| entry / share == task);
                 if let Some(entry) = entry {
                     simd!(arch, math::add_to(&mut own[entry % share * width..][..width], row));
                 }

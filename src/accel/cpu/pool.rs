@@ -57,7 +57,8 @@ impl Pool {
     pub fn take(&self, bytes: usize) -> Result<(Extent, *mut u8)> {
         let mut state = self.state();
         let in_use = state.stats.current_bytes;
-        let exhausted = || Error::OutOfMemory { device: "the CPU".into(), requested: bytes, in_use };
+        let exhausted =
+            || Error::OutOfMemory { device: "the CPU".into(), requested: bytes, in_use };
         let len = bytes.max(1).checked_next_multiple_of(ALIGNMENT).ok_or_else(exhausted)?;
         if len > self.limit - in_use {
             return Err(exhausted());

@@ -32,7 +32,8 @@ fn turn_head(sign: f32, x: &[f32], turns: &[f32], out: &mut [f32]) {
         out_low[first..first + LANES].copy_from_slice(&low);
         out_high[first..first + LANES].copy_from_slice(&high);
     }
-    let (x, turns) = ([&x[whole..half], &x[half + whole..]], [&turns[whole..], &turns[half + whole..]]);
+    let (x, turns) =
+        ([&x[whole..half], &x[half + whole..]], [&turns[whole..], &turns[half + whole..]]);
     turn(sign, x, turns, [&mut out_low[whole..], &mut out_high[whole..]]);
 }
 

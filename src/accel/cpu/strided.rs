@@ -48,7 +48,12 @@ impl Operand {
     /// # Safety
     /// `tile.len()` elements from `address` on must be claimed, and not be written meanwhile.
     unsafe fn load(&self, address: *const u8, tile: &mut [f32]) {
-        unsafe fn each<T: Copy>(from: *const T, step: usize, tile: &mut [f32], f: impl Fn(T) -> f32) {
+        unsafe fn each<T: Copy>(
+            from: *const T,
+            step: usize,
+            tile: &mut [f32],
+            f: impl Fn(T) -> f32,
+        ) {
             // SAFETY: the caller vouches for every element that is read.
             let read = |index: usize| f(unsafe { *from.add(index) });
             match step {
@@ -110,7 +115,8 @@ fn merge_dims(shape: &[usize], views: &[CpuView]) -> (Dims, Vec<Dims>) {
     let mut merged = Dims::new();
     let mut strides = vec![Dims::new(); views.len()];
     for (dim, &size) in shape.iter().enumerate().filter(|&(_, &size)| size > 1) {
-        let continues = |(own, view): (&Dims, &CpuView)| own.last() == Some(&(view.strides[dim] * size));
+        let continues =
+            |(own, view): (&Dims, &CpuView)| own.last() == Some(&(view.strides[dim] * size));
         let joins = strides.iter().zip(views).all(continues);
         let outer = if joins { merged.pop().unwrap_or(1) } else { 1 };
         merged.push(outer * size);

@@ -32,11 +32,7 @@ impl Threads {
         1 + self.helpers.as_ref().map_or(0, ThreadPool::current_num_threads)
     }
 
-    pub fn each<T>(
-        &self,
-        tasks: impl ExactSizeIterator<Item = T> + Send,
-        run: impl Fn(T) + Sync,
-    ) {
+    pub fn each<T>(&self, tasks: impl ExactSizeIterator<Item = T> + Send, run: impl Fn(T) + Sync) {
         self.each_with(std::iter::repeat(()), tasks, |(), task| run(task));
     }
 

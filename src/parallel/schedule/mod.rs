@@ -24,7 +24,10 @@ enum Phase {
     Idle,
     Forward,
     /// Backward goes through each call of the model, newest first, and reduces during the oldest.
-    Backward { calls: usize, entered: usize },
+    Backward {
+        calls: usize,
+        entered: usize,
+    },
 }
 
 struct State {

@@ -60,7 +60,9 @@ impl Plan {
         let mut after_last_gather = 0;
         let mut reductions_since_open = 0;
         for unit in (0..self.units.len()).rev() {
-            for outer in (0..=unit).filter(|&outer| self.is_sharded(outer) && self.encloses(outer, unit)) {
+            for outer in
+                (0..=unit).filter(|&outer| self.is_sharded(outer) && self.encloses(outer, unit))
+            {
                 if !std::mem::replace(&mut opened[outer], true) {
                     let entry = if kept.contains(&outer) { Entry::Kept } else { Entry::Gather };
                     let ahead = entries.len() - reductions_since_open;

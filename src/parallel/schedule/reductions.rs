@@ -86,10 +86,13 @@ impl Reductions {
 
     /// Waits for each travelling unit, and sends it along its next axis or stores it.
     fn advance(&mut self, plan: &Plan) -> Result<()> {
-        for Travelling { unit, members, moving, axes_started } in std::mem::take(&mut self.travelling) {
+        for Travelling { unit, members, moving, axes_started } in
+            std::mem::take(&mut self.travelling)
+        {
             let gradients = moving.wait()?;
             if let Some(axis) = plan.units[unit].copies.get(axes_started) {
-                let (moving, axes_started) = (Moving::reduce(axis, gradients, plan.op)?, axes_started + 1);
+                let (moving, axes_started) =
+                    (Moving::reduce(axis, gradients, plan.op)?, axes_started + 1);
                 self.travelling.push(Travelling { unit, members, moving, axes_started });
                 continue;
             }
@@ -113,7 +116,8 @@ impl Reductions {
         let mut used = vec![1; self.fresh.len() * widest];
         self.in_doubt.iter().for_each(|&(unit, member, _)| used[unit * widest + member] = 0);
         let used = Tensor::from_ids(plan.axes[0].device(), &used, &[used.len()])?;
-        let used = plan.axes.iter().try_fold(used, |used, axis| axis.all_reduce(&used, ReduceOp::Max))?;
+        let used =
+            plan.axes.iter().try_fold(used, |used, axis| axis.all_reduce(&used, ReduceOp::Max))?;
         // Most often nothing is in doubt, and the device need not be waited for.
         let used = if self.in_doubt.is_empty() { Vec::new() } else { used.to_ids()? };
         for (unit, member, gradient) in self.in_doubt.drain(..) {

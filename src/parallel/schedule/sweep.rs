@@ -72,7 +72,8 @@ impl Sweep {
 
     /// Issues the reductions whose gradients are complete, and one gather ahead of the current.
     fn issue_ready(&mut self, plan: &Plan, reductions: &mut Reductions) -> Result<()> {
-        let after_current = self.current.and_then(|unit| self.places[unit]).map_or(0, |place| place + 1);
+        let after_current =
+            self.current.and_then(|unit| self.places[unit]).map_or(0, |place| place + 1);
         while let Some(&entry) = self.entries.get(self.issued) {
             let is_reduction = |entry: &Entry| matches!(entry, Entry::Reduce(_));
             let ready = match entry {
@@ -115,7 +116,8 @@ impl Sweep {
             Entry::Kept(_) => Ok(()),
             Entry::Gather(unit) => {
                 let Some((axis, cuts)) = &plan.units[unit].sharding else { return Ok(()) };
-                let shards = plan.units[unit].members.params.iter().map(|(_, own)| own.local_value());
+                let shards =
+                    plan.units[unit].members.params.iter().map(|(_, own)| own.local_value());
                 let shards = shards.collect::<Result<Vec<_>>>()?;
                 let moving = Moving::gather(axis, shards.into_iter().zip(cuts))?;
                 self.wholes.push((unit, Whole::Arriving(moving)));
@@ -125,7 +127,9 @@ impl Sweep {
     }
 
     fn free_behind(&mut self, plan: &Plan) -> Result<()> {
-        let Some(current) = self.current.filter(|_| plan.reshard_after_forward) else { return Ok(()) };
+        let Some(current) = self.current.filter(|_| plan.reshard_after_forward) else {
+            return Ok(());
+        };
         let places = &self.places;
         let behind = |&mut (unit, _): &mut (usize, Whole)| {
             places[unit] < places[current] && !plan.encloses(unit, current)

@@ -54,7 +54,8 @@ struct Pass {
 }
 
 fn already_freed(node: &Node) -> Error {
-    let problem = format!("an earlier backward freed this graph at `{}`; run forward again", node.name);
+    let problem =
+        format!("an earlier backward freed this graph at `{}`; run forward again", node.name);
     Error::invalid("backward", problem)
 }
 
@@ -91,7 +92,8 @@ impl Pass {
 
     /// Tells the leaves of the pass, and returns its observers with their counts of marks.
     fn announce(&self) -> Vec<(Rc<dyn BackwardObserver>, usize)> {
-        let of_marks = self.nodes.values().rev().filter_map(|node| Some((node.mark_of.clone()?, 1)));
+        let of_marks =
+            self.nodes.values().rev().filter_map(|node| Some((node.mark_of.clone()?, 1)));
         let of_leaves = self.leaves.iter().filter_map(|leaf| Some((leaf.expect_gradient()?, 0)));
         let mut observers: Vec<(Rc<dyn BackwardObserver>, usize)> = Vec::new();
         for (observer, marks) in of_marks.chain(of_leaves) {
@@ -105,12 +107,14 @@ impl Pass {
 
     fn run(&mut self, root: &[Input], output: &Tensor, gradient: &Tensor) -> Result<()> {
         let mut waiting = Waiting::new();
-        Gradients::new("backward", output.device(), root, &mut waiting).add(0, || Ok(gradient.clone()))?;
+        Gradients::new("backward", output.device(), root, &mut waiting)
+            .add(0, || Ok(gradient.clone()))?;
         self.complete_leaves(root)?;
         while let Some((sequence, node)) = self.nodes.pop_last() {
             let taken = node.step.take().zip(waiting.remove(&sequence));
             let (step, gradient) = taken.ok_or_else(|| already_freed(&node))?;
-            let mut gradients = Gradients::new(node.name, output.device(), &step.inputs, &mut waiting);
+            let mut gradients =
+                Gradients::new(node.name, output.device(), &step.inputs, &mut waiting);
             (step.backward)(gradient, &mut gradients)?;
             gradients.check_all_given()?;
             self.complete_leaves(&step.inputs)?;

@@ -75,9 +75,10 @@ impl<'a> Gradients<'a> {
 
     pub(super) fn check_all_given(&self) -> Result<()> {
         match (0..self.inputs.len()).find(|&index| self.wants(index) && !self.given[index]) {
-            Some(index) => {
-                Err(Error::invalid(self.operation, format!("it gave no gradient for input {index}")))
-            }
+            Some(index) => Err(Error::invalid(
+                self.operation,
+                format!("it gave no gradient for input {index}"),
+            )),
             None => Ok(()),
         }
     }

@@ -22,7 +22,10 @@ impl Tensor {
     pub fn attention(&self, key: &Self, value: &Self, causal: bool) -> Result<Self> {
         check_floats("attention", &[self, key, value])?;
         let mismatch = |why: &str| {
-            Error::invalid("attention", format!("query {self:?}, key {key:?}, value {value:?}: {why}"))
+            Error::invalid(
+                "attention",
+                format!("query {self:?}, key {key:?}, value {value:?}: {why}"),
+            )
         };
         let (&[batch, queries, heads, width], &[key_batch, keys, kv_heads, key_width]) =
             (self.shape(), key.shape())

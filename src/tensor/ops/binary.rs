@@ -30,10 +30,14 @@ impl Tensor {
     ) -> Result<Self> {
         check_floats(name, &[self, other])?;
         let shapes = [self, other].map(|operand| Dims::from(operand.shape()));
-        Ok(self.combined(name, op, other)?.with_gradient(name, &[self, other], move |dy, inputs| {
-            inputs.add(0, || gradient(&dy, 0)?.sum_to(&shapes[0]))?;
-            inputs.add(1, || gradient(&dy, 1)?.sum_to(&shapes[1]))
-        }))
+        Ok(self.combined(name, op, other)?.with_gradient(
+            name,
+            &[self, other],
+            move |dy, inputs| {
+                inputs.add(0, || gradient(&dy, 0)?.sum_to(&shapes[0]))?;
+                inputs.add(1, || gradient(&dy, 1)?.sum_to(&shapes[1]))
+            },
+        ))
     }
 
     /// `self + other`.

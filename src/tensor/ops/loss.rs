@@ -33,7 +33,10 @@ impl Targets {
     }
 
     fn rows(&self, first: usize, len: usize) -> Result<Self> {
-        Ok(Self { ids: self.ids.narrow(0, first, len)?, counted: self.counted.narrow(0, first, len)? })
+        Ok(Self {
+            ids: self.ids.narrow(0, first, len)?,
+            counted: self.counted.narrow(0, first, len)?,
+        })
     }
 
     /// Each row's loss, and its log-sum-exp.
@@ -77,10 +80,12 @@ impl Tensor {
         let logits = self.as_dense_rows()?;
         let rows = Targets::new(NAME, targets, self, logits.shape()[1])?;
         let (losses, log_sum_exp) = no_grad(|| rows.losses(&logits))?;
-        let (shape, logits, log_sum_exp) = (self.shape().to_vec(), logits.save(), log_sum_exp.save());
+        let (shape, logits, log_sum_exp) =
+            (self.shape().to_vec(), logits.save(), log_sum_exp.save());
         Ok(losses.reshape(targets.shape())?.with_gradient(NAME, &[self], move |dy, inputs| {
             inputs.add(0, move || {
-                let weights = dy.reshape(&[dy.numel()])?.combined(NAME, Binary::Mask, &rows.counted)?;
+                let weights =
+                    dy.reshape(&[dy.numel()])?.combined(NAME, Binary::Mask, &rows.counted)?;
                 let gradient = logits.get()?;
                 drop(logits);
                 let gradient = gradient.into_exclusive()?;
@@ -97,7 +102,12 @@ impl Tensor {
         self.chunked_cross_entropy(weight, targets, FEWEST_ROWS.max(MOST_LOGITS / classes))
     }
 
-    fn chunked_cross_entropy(&self, weight: &Self, targets: &Self, most_rows: usize) -> Result<Self> {
+    fn chunked_cross_entropy(
+        &self,
+        weight: &Self,
+        targets: &Self,
+        most_rows: usize,
+    ) -> Result<Self> {
         const NAME: &str = "linear_cross_entropy_sum";
         check_floats(NAME, &[self, weight])?;
         let fits = weight.ndim() == 2 && self.shape().last() == weight.shape().last();

@@ -9,8 +9,13 @@ use crate::{Error, Result, no_grad};
 impl Tensor {
     /// Writes or adds `a·b` to this contiguous tensor. All are matrices, or batches of them.
     pub(super) fn write_product(&self, a: &Self, b: &Self, accumulate: bool) -> Result<()> {
-        let batched = |x: &Self| if x.ndim() == 2 { x.detach().unsqueeze(0) } else { Ok(x.detach()) };
-        self.kernels().matmul(batched(a)?.view(), batched(b)?.view(), batched(self)?.target(accumulate))
+        let batched =
+            |x: &Self| if x.ndim() == 2 { x.detach().unsqueeze(0) } else { Ok(x.detach()) };
+        self.kernels().matmul(
+            batched(a)?.view(),
+            batched(b)?.view(),
+            batched(self)?.target(accumulate),
+        )
     }
 
     fn transposed(&self) -> Result<Self> {
@@ -21,7 +26,8 @@ impl Tensor {
     /// is a row, and on the right a column, and its dimension is not in the result.
     pub fn matmul(&self, other: &Self) -> Result<Self> {
         check_floats("matmul", &[self, other])?;
-        let mismatch = || Error::invalid("matmul", format!("cannot multiply {self:?} by {other:?}"));
+        let mismatch =
+            || Error::invalid("matmul", format!("cannot multiply {self:?} by {other:?}"));
         match (self.shape(), other.shape()) {
             ([.., k], [depth]) if k == depth => self.matmul(&other.unsqueeze(1)?)?.squeeze(-1),
             ([.., k], [depth, _]) if k == depth => self.linear(&other.transpose(0, 1)?, None),
@@ -64,7 +70,11 @@ impl Tensor {
         shape[self.ndim() - 1] = outputs;
         let (out, rows) = (self.sibling(&shape)?, self.as_rows()?);
         if let Some(bias) = bias {
-            ensure!(bias.shape() == [outputs], "linear", "the bias {bias:?} does not fit {weight:?}");
+            ensure!(
+                bias.shape() == [outputs],
+                "linear",
+                "the bias {bias:?} does not fit {weight:?}"
+            );
             out.write_from(&no_grad(|| bias.broadcast_to(&shape))?)?;
         }
         out.as_rows()?.write_product(&rows, &weight.transposed()?, bias.is_some())?;
@@ -74,9 +84,11 @@ impl Tensor {
         let (weight, has_bias) = (weight.save(), bias.is_some());
         Ok(out.with_gradient("linear", &operands, move |dy, inputs| {
             let dy = dy.as_rows()?;
-            inputs.accumulate(0, |dx, add| dx.as_rows()?.write_product(&dy, &weight.get()?, add))?;
+            inputs
+                .accumulate(0, |dx, add| dx.as_rows()?.write_product(&dy, &weight.get()?, add))?;
             if let Some(x) = x {
-                inputs.accumulate(1, |dw, add| dw.write_product(&dy.transposed()?, &x.get()?, add))?;
+                inputs
+                    .accumulate(1, |dw, add| dw.write_product(&dy.transposed()?, &x.get()?, add))?;
             }
             if has_bias {
                 inputs.add(2, || dy.sum_to(&[outputs]))?;

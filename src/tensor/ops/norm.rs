@@ -17,7 +17,13 @@ impl Tensor {
         self.norm("layer_norm", Norm { centered: true, eps }, weight, bias)
     }
 
-    fn norm(&self, name: &'static str, norm: Norm, weight: &Self, bias: Option<&Self>) -> Result<Self> {
+    fn norm(
+        &self,
+        name: &'static str,
+        norm: Norm,
+        weight: &Self,
+        bias: Option<&Self>,
+    ) -> Result<Self> {
         let operands: Vec<&Self> = [self, weight].into_iter().chain(bias).collect();
         check_floats(name, &operands)?;
         for vector in &operands[1..] {

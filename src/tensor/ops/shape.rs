@@ -32,7 +32,8 @@ impl Tensor {
 
     /// Adds a dimension of size 1, which is dimension `dim` of the result.
     pub fn unsqueeze(&self, dim: isize) -> Result<Self> {
-        let index = if dim < 0 { self.ndim().checked_add_signed(dim + 1) } else { Some(dim as usize) };
+        let index =
+            if dim < 0 { self.ndim().checked_add_signed(dim + 1) } else { Some(dim as usize) };
         let index = index.filter(|&index| index <= self.ndim()).ok_or_else(|| {
             Error::invalid("unsqueeze", format!("{self:?} has no place for dimension {dim}"))
         })?;
@@ -54,7 +55,10 @@ impl Tensor {
         let places = (0..self.ndim()).map(|dim| order.iter().position(|&other| other == dim));
         let inverse = places.collect::<Option<Dims>>().filter(|_| order.len() == self.ndim());
         let inverse = inverse.ok_or_else(|| {
-            Error::invalid("permute", format!("{order:?} is no order of the dimensions of {self:?}"))
+            Error::invalid(
+                "permute",
+                format!("{order:?} is no order of the dimensions of {self:?}"),
+            )
         })?;
         let out = self.with_layout(self.layout.permuted(order));
         Ok(out.with_gradient("permute", &[self], move |dy, inputs| {
@@ -104,7 +108,11 @@ impl Tensor {
     pub fn split(&self, sizes: &[usize], dim: isize) -> Result<Vec<Self>> {
         let len = self.shape()[self.layout.resolve("split", dim)?];
         let total = sizes.iter().try_fold(0usize, |total, &size| total.checked_add(size));
-        ensure!(total == Some(len), "split", "{sizes:?} do not add up to dimension {dim} of {self:?}");
+        ensure!(
+            total == Some(len),
+            "split",
+            "{sizes:?} do not add up to dimension {dim} of {self:?}"
+        );
         let mut end = 0;
         let piece = |&size: &usize| {
             end += size;

@@ -37,7 +37,8 @@ impl Tensor {
     /// `x·scale + shift`.
     pub fn affine(&self, scale: f32, shift: f32) -> Result<Self> {
         let out = self.mapped("affine", Unary::Affine { scale, shift })?;
-        Ok(out.with_gradient("affine", &[self], move |dy, inputs| inputs.add(0, || dy.scale(scale))))
+        Ok(out
+            .with_gradient("affine", &[self], move |dy, inputs| inputs.add(0, || dy.scale(scale))))
     }
 
     /// `x·factor`.

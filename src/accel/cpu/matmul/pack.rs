@@ -85,7 +85,8 @@ impl Tiles {
         let [rows, depth] = a.shape();
         let (columns, pitch) = (a.transposed(), left_pitch(depth));
         // Each copy moves a whole vector; the next column's overwrites what is too much.
-        let wide = if columns.has_contiguous_rows() { rows.saturating_sub(2) / TILE_ROWS } else { 0 };
+        let wide =
+            if columns.has_contiguous_rows() { rows.saturating_sub(2) / TILE_ROWS } else { 0 };
         simd!(self.arch, {
             for column in (0..depth).filter(|_| wide > 0) {
                 let from = columns.row(column);

@@ -86,7 +86,9 @@ impl WithSimd for AddDots<'_> {
                         *sum = simd.mul_add_e_f32s(left, right[index], *sum);
                     }
                 }
-                for ((out, sum), (_, rest)) in c.row(row)[own.clone()].iter_mut().zip(sums).zip(rights) {
+                for ((out, sum), (_, rest)) in
+                    c.row(row)[own.clone()].iter_mut().zip(sums).zip(rights)
+                {
                     let rest: f32 = left_rest.iter().zip(rest).map(|(a, b)| a * b).sum();
                     *out += simd.reduce_sum_f32s(sum) + rest;
                 }

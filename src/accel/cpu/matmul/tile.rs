@@ -145,7 +145,8 @@ impl<const ROWS: usize, const VECTORS: usize> WithSimd for Tile<'_, ROWS, VECTOR
                 unsafe {
                     let out = c.add(row * c_pitch + vector * lanes).cast::<S::f32s>();
                     let sum = sums[row][vector];
-                    let sum = if accumulate { simd.add_f32s(out.read_unaligned(), sum) } else { sum };
+                    let sum =
+                        if accumulate { simd.add_f32s(out.read_unaligned(), sum) } else { sum };
                     out.write_unaligned(sum);
                 }
             }
