@@ -1,0 +1,1 @@
+//! Meshes, distributed tensors and the parallel layouts.

@@ -1,0 +1,5 @@
+//! The library, through its public interface.
+
+mod layouts;
+mod support;
+mod tensors;

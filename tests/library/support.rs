@@ -1,0 +1,44 @@
+//! What all these tests share.
+
+use std::fmt::Debug;
+
+use gradmesh::accel::Cpu;
+use gradmesh::comms::run_local;
+use gradmesh::parallel::DeviceMesh;
+use gradmesh::{Device, Result};
+
+pub fn cpu() -> Device {
+    Device::new(Cpu::with_threads(1).unwrap())
+}
+
+/// Runs `body` on every rank of a mesh of CPUs, and gives the results in rank order.
+pub fn on_mesh<T: Send>(
+    shape: &[(&str, usize)],
+    body: impl Fn(&DeviceMesh) -> Result<T> + Sync,
+) -> Vec<T> {
+    let ranks = shape.iter().map(|(_, size)| size).product();
+    let results = run_local(ranks, |world| {
+        body(&DeviceMesh::new(Cpu::with_threads(1)?, world, shape.iter().copied())?)
+    });
+    results.unwrap().into_iter().map(|result| result.unwrap()).collect()
+}
+
+/// Each value is within `tolerance` of the expected one, as a share of the largest expected or 1.
+#[track_caller]
+pub fn assert_close(what: &str, found: &[f32], expected: &[f32], tolerance: f32) {
+    assert_eq!(found.len(), expected.len(), "{what}: the lengths differ");
+    let scale = expected.iter().fold(1.0, |scale: f32, value| scale.max(value.abs()));
+    for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
+        let close = found == expected || (found - expected).abs() <= tolerance * scale;
+        assert!(close, "{what}: element {index} is {found}, not {expected}");
+    }
+}
+
+/// `result` is an error whose message holds all of `words`.
+#[track_caller]
+pub fn assert_fails<T: Debug>(result: Result<T>, words: &[&str]) {
+    let message = result.expect_err("it should have failed").to_string();
+    for word in words {
+        assert!(message.contains(word), "{word:?} is not in: {message}");
+    }
+}

@@ -1,0 +1,1 @@
+//! Operations, autograd, modules and optimizers on one rank.
