@@ -48,6 +48,14 @@ impl Error {
         Self::Invalid { operation, problem: problem.into() }
     }
 
+    /// 2 if the user's input was wrong, else 1.
+    pub(crate) fn exit_status(&self) -> u8 {
+        match self {
+            Self::Input(_) | Self::Comms(gradmesh_comms::Error::Config(_)) => 2,
+            _ => 1,
+        }
+    }
+
     /// A failure to `action` (a verb) one of our own output files.
     pub(crate) fn io(action: &str, path: &Path, cause: impl Display) -> Self {
         Self::Io(format!("cannot {action} {}: {cause}", path.display()))

@@ -6,10 +6,18 @@
 
 pub mod accel;
 #[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+#[cfg(feature = "cli")]
+mod console;
+#[cfg(feature = "cli")]
 mod data;
 mod error;
 #[cfg(feature = "cli")]
+mod generate;
+#[cfg(feature = "cli")]
 mod hub;
+pub mod launch;
 pub mod models;
 pub mod nn;
 pub mod optim;
@@ -19,6 +27,8 @@ mod tensor;
 #[cfg(test)]
 mod test_files;
 mod text_file;
+#[cfg(feature = "cli")]
+mod train;
 
 pub use accel::{DType, Device};
 pub use error::{Error, Result};

@@ -8,7 +8,6 @@ mod test_tokenizers;
 mod text;
 pub(crate) mod tokenizer;
 
-pub(crate) use decoder::Decoder;
 pub(crate) use order::SampleOrder;
 pub(crate) use text::{BUILTIN_TEXT, TokenStream};
 pub(crate) use tokenizer::Tokenizer;

@@ -1,5 +1,10 @@
 //! Model architectures, and the files that hold them.
 
+mod cache;
 mod config_keys;
-pub mod llama;
+mod llama;
+mod pretrained;
 pub(crate) mod weights;
+
+pub use cache::KvCache;
+pub use llama::{Llama, LlamaConfig};

@@ -1,0 +1,131 @@
+//! Reads a `--config` file as the flags that it stands for.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::path::Path;
+
+use clap::{Arg, Args, Command};
+use toml::{Table, Value};
+
+use crate::Result;
+use crate::text_file::{bad_file, read_text};
+use crate::train::Options;
+
+const WHAT: &str = "config file";
+const LIMIT_BYTES: u64 = 1 << 20;
+
+/// What is wrong with a file, and the mend.
+type Checked<T> = std::result::Result<T, String>;
+
+pub(super) fn flags(path: &Path) -> Result<Vec<OsString>> {
+    let flags = parse(&read_text(path, WHAT, LIMIT_BYTES)?);
+    Ok(flags.map_err(|problem| bad_file(WHAT, path, problem))?.iter().map(Into::into).collect())
+}
+
+fn parse(text: &str) -> Checked<Vec<String>> {
+    let table: Table = text.parse().map_err(|error: toml::de::Error| {
+        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+        format!("line {} is not TOML: {}", before.matches('\n').count() + 1, error.message().trim())
+    })?;
+    let command = Options::augment_args(Command::new("train").no_binary_name(true));
+    let (mut flags, mut seen) = (Vec::new(), HashSet::new());
+    for (key, value) in &table {
+        let name = key.replace('_', "-");
+        if value.is_table() {
+            return Err(format!("it has a section `[{key}]`; put every key at the top"));
+        }
+        let flag = flag(find(&command, key, &name)?, &name, value);
+        let flag = flag.map_err(|mend| format!("`{key}` has a wrong value; {mend}"))?;
+        if let Some(flag) = flag {
+            check(&command, &flag).map_err(|cause| format!("`{key}`: {cause}"))?;
+            flags.push(flag);
+        }
+        let meaning = name.trim_start_matches("no-").to_owned();
+        if !seen.insert(meaning) {
+            return Err(format!("it sets `{name}` twice; keep one"));
+        }
+    }
+    Ok(flags)
+}
+
+fn find<'a>(command: &'a Command, key: &str, name: &str) -> Checked<&'a Arg> {
+    let known = || command.get_arguments().filter(|arg| arg.get_id() != "config");
+    if let Some(arg) = known().find(|arg| arg.get_long() == Some(name)) {
+        return Ok(arg);
+    }
+    let likeness = |other: &&str| strsim::jaro(&name.to_lowercase(), other);
+    let nearest =
+        known().filter_map(Arg::get_long).max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let mend = match nearest.filter(|nearest| likeness(nearest) > 0.7) {
+        Some(nearest) => format!("did you mean `{nearest}`?"),
+        None => "`gradmesh train --help` lists them".into(),
+    };
+    Err(format!("`{}` is not a setting; {mend}", key.escape_debug()))
+}
+
+fn flag(arg: &Arg, name: &str, value: &Value) -> Checked<Option<String>> {
+    let word = match (arg.get_action().takes_values(), value) {
+        (false, Value::Boolean(false)) if name == "shuffle" => {
+            return Ok(Some("--no-shuffle".into()));
+        }
+        (false, Value::Boolean(set)) => return Ok(set.then(|| format!("--{name}"))),
+        (false, _) => return Err("write true or false, without quotes".into()),
+        (true, Value::String(text)) => text.clone(),
+        (true, Value::Integer(number)) => number.to_string(),
+        (true, Value::Float(number)) => number.to_string(),
+        (true, _) => return Err("write a number, or text in quotes".into()),
+    };
+    Ok(Some(format!("--{name}={word}")))
+}
+
+/// Parses one flag alone, so that its error can name the file.
+fn check(command: &Command, flag: &str) -> Checked<()> {
+    match command.clone().try_get_matches_from([flag]) {
+        Err(error) => {
+            let text = error.to_string();
+            let problem =
+                text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+            Err(problem.split_whitespace().collect::<Vec<_>>().join(" "))
+        }
+        Ok(_) => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::test_files::{assert_refused, folder, saved_forms, write};
+
+    #[test]
+    fn a_file_gives_the_same_flags_however_it_was_saved() {
+        let folder = folder();
+        let text =
+            "# a run\nbatch_size = 8\n\nlr = 3e-4\nmodel = 'é x'\nshuffle = false\nsteps = 1e3";
+        for bytes in saved_forms(text) {
+            assert_eq!(
+                flags(&write(&folder, "run.toml", bytes)).unwrap(),
+                ["--batch-size=8", "--lr=0.0003", "--model=é x", "--no-shuffle", "--steps=1000"]
+            );
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_mend() {
+        let folder = folder();
+        let deep = format!("steps = {}", "[".repeat(100_000));
+        for (text, words) in [
+            ("stpes = 3", &["run.toml", "did you mean `steps`"][..]),
+            ("steps = 3\nlr = fast", &["line 2"]),
+            ("steps = 0", &["`steps`", "1.."]),
+            ("lr = nan", &["`lr`", "finite"]),
+            ("schedule = 'linear'", &["cosine, constant"]),
+            ("no-shuffle = 'yes'", &["true or false"]),
+            ("[train]\nsteps = 3", &["section"]),
+            ("seq-len = 3\nseq_len = 4", &["twice"]),
+            ("config = 'run.toml'", &["not a setting"]),
+            (&deep, &["line 1"]),
+        ] {
+            assert_refused(flags(&write(&folder, "run.toml", text)), words);
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! The command line. It is public only so that the binary can call it.
+
+mod config_file;
+mod generate;
+mod run;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::launch::report;
+use crate::{Result, train};
+
+/// Trains neural networks with DDP, FSDP and tensor parallelism on any hardware.
+#[derive(Parser)]
+#[command(name = "gradmesh", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Train or fine-tune a model. With no flags, a small one learns a built-in text
+    Train(Box<train::Options>),
+    /// Continue a text with a model
+    Generate(generate::Options),
+    /// Start any program as several ranks, with torchrun's variables
+    Run(run::Options),
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    dispatch(std::env::args_os().collect()).unwrap_or_else(|error| report(&error))
+}
+
+fn dispatch(arguments: Vec<OsString>) -> Result<ExitCode> {
+    let mut command = Cli::parse_from(&arguments).command;
+    if let Command::Train(options) = &command
+        && let Some(path) = &options.config
+    {
+        // The file's flags go before the command line's, since the last of two wins.
+        let (program_and_command, flags) = arguments.split_at(2);
+        let from_file = config_file::flags(path)?;
+        command = Cli::parse_from([program_and_command, &from_file, flags].concat()).command;
+    }
+    match command {
+        Command::Train(options) => train::train(&options),
+        Command::Generate(options) => generate::generate(&options),
+        Command::Run(options) => run::run(&options),
+    }
+}

@@ -1,0 +1,28 @@
+//! `gradmesh run`.
+
+use std::ffi::OsString;
+use std::process::{Command, ExitCode};
+
+use clap::Args;
+
+use crate::Result;
+use crate::launch::checked_local_ranks;
+
+#[derive(Args)]
+pub(super) struct Options {
+    /// The count of ranks
+    #[arg(long, value_name = "N")]
+    nproc: usize,
+    /// The program and its arguments, after `--`
+    #[arg(required = true, trailing_var_arg = true)]
+    program: Vec<OsString>,
+}
+
+pub(super) fn run(Options { nproc, program }: &Options) -> Result<ExitCode> {
+    let status = gradmesh_comms::launch(checked_local_ranks(*nproc)?, || {
+        let mut command = Command::new(&program[0]);
+        command.args(&program[1..]);
+        command
+    });
+    Ok(status?.into())
+}

@@ -1,0 +1,70 @@
+//! Text for people. A closed pipe loses the text, and never the run.
+
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+/// Prints a line on standard output.
+pub(crate) fn say(line: impl AsRef<str>) {
+    io::stdout().write_all(format!("{}\n", line.as_ref()).as_bytes()).ok();
+}
+
+/// Prints a line on standard error.
+pub(crate) fn note(line: impl AsRef<str>) {
+    io::stderr().write_all(format!("{}\n", line.as_ref()).as_bytes()).ok();
+}
+
+/// Prints a model's text as it comes. A terminal gets no control character to act on.
+pub(crate) fn show_text(text: &str) -> io::Result<()> {
+    let mut out = io::stdout();
+    let acts = |c: char| c.is_control() && !matches!(c, '\n' | '\t');
+    let text = if out.is_terminal() { text.replace(acts, "\u{fffd}") } else { text.to_owned() };
+    out.write_all(text.as_bytes())?;
+    out.flush()
+}
+
+fn scaled(value: f64, base: f64, units: &[&str]) -> String {
+    let mut steps = 0;
+    while steps + 1 < units.len() && value >= base.powi(steps as i32 + 1) {
+        steps += 1;
+    }
+    let value = value / base.powi(steps as i32);
+    let decimals = if steps > 0 && value < 100.0 { 1 } else { 0 };
+    format!("{value:.decimals$}{}", units[steps])
+}
+
+/// Such as `1.5 GiB`.
+pub(crate) fn bytes(count: u64) -> String {
+    scaled(count as f64, 1024.0, &[" B", " KiB", " MiB", " GiB", " TiB", " PiB", " EiB"])
+}
+
+/// Such as `135M`.
+pub(crate) fn quantity(count: f64) -> String {
+    scaled(count, 1000.0, &["", "k", "M", "B", "T"])
+}
+
+/// Such as `3m05s`.
+pub(crate) fn duration(time: Duration) -> String {
+    match time.as_secs() {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        seconds => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+    }
+}
+
+/// Such as `1 rank` or `2 ranks`.
+pub(crate) fn counted(count: usize, thing: &str) -> String {
+    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_take_the_largest_unit_that_fits() {
+        assert_eq!([bytes(1023), bytes(1536), bytes(300 << 30)], ["1023 B", "1.5 KiB", "300 GiB"]);
+        assert_eq!([quantity(999.0), quantity(134_515_008.0)], ["999", "135M"]);
+        let times = [59, 185, 7320].map(|seconds| duration(Duration::from_secs(seconds)));
+        assert_eq!(times, ["59s", "3m05s", "2h02m"]);
+    }
+}

@@ -1,0 +1,184 @@
+//! Starts a program's ranks, and gives each its accelerator and its group.
+//!
+//! ```no_run
+//! use gradmesh::launch::{Launch, RankProgram};
+//! use gradmesh::{Result, accel::Accelerator, comms::Collective, parallel::DeviceMesh};
+//!
+//! struct Hello;
+//!
+//! impl RankProgram for Hello {
+//!     fn run<A: Accelerator, C: Collective<A::Buffer>>(self, device: A, world: C) -> Result<()> {
+//!         let ranks = world.size();
+//!         let mesh = DeviceMesh::new(device, world, [("dp", ranks)])?;
+//!         println!("rank {} computes on {}", mesh.rank(), mesh.device().name());
+//!         Ok(())
+//!     }
+//! }
+//!
+//! fn main() -> std::process::ExitCode {
+//!     Launch::new().ranks(2).run(Hello)
+//! }
+//! ```
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::str::FromStr;
+
+use gradmesh_comms::{Collective, Job, Ring, relaunch};
+
+use crate::accel::{Accelerator, Cpu};
+use crate::{Error, Result};
+
+/// The most ranks that one machine starts. More is surely a typing mistake.
+const MOST_LOCAL_RANKS: usize = 256;
+
+/// What each rank does, written once for every back end and transport.
+pub trait RankProgram {
+    /// Runs this rank. `world` is the group of all ranks.
+    fn run<A: Accelerator, C: Collective<A::Buffer>>(self, accelerator: A, world: C) -> Result<()>;
+}
+
+/// Defines an enum that parses from the lower-case words of a flag.
+macro_rules! choice {
+    ($(#[$doc:meta])+ $name:ident, $what:literal { $($(#[$attribute:meta])+ $variant:ident = $word:literal,)+ }) => {
+        $(#[$doc])+
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$attribute])+ $variant,)+
+        }
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(word: &str) -> Result<Self> {
+                match word {
+                    $($word => Ok(Self::$variant),)+
+                    _ => Err(Error::Input(format!(
+                        "{word:?} is not {}; use one of: {}", $what, [$($word),+].join(", ")
+                    ))),
+                }
+            }
+        }
+    };
+}
+
+choice! {
+    /// Which back end a rank computes on.
+    DeviceChoice, "a device" {
+        /// The best that the machine has.
+        #[default]
+        Auto = "auto",
+        /// The host's processor.
+        Cpu = "cpu",
+    }
+}
+
+choice! {
+    /// Which transport joins the ranks.
+    CommsChoice, "a transport" {
+        /// The best that the devices allow.
+        #[default]
+        Auto = "auto",
+        /// The ring over TCP.
+        Tcp = "tcp",
+    }
+}
+
+/// How to start a [`RankProgram`]. By default it is one rank, with no process group.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    ranks: usize,
+    device: DeviceChoice,
+    comms: CommsChoice,
+    threads: Option<usize>,
+}
+
+impl Default for Launch {
+    fn default() -> Self {
+        Self { ranks: 1, device: DeviceChoice::Auto, comms: CommsChoice::Auto, threads: None }
+    }
+}
+
+impl Launch {
+    /// The default.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Starts this many copies of the running executable, with its arguments. Under a launcher,
+    /// the launcher's variables decide instead.
+    #[must_use]
+    pub fn ranks(self, ranks: usize) -> Self {
+        Self { ranks, ..self }
+    }
+
+    /// Sets the back end.
+    #[must_use]
+    pub fn device(self, device: DeviceChoice) -> Self {
+        Self { device, ..self }
+    }
+
+    /// Sets the transport.
+    #[must_use]
+    pub fn comms(self, comms: CommsChoice) -> Self {
+        Self { comms, ..self }
+    }
+
+    /// Sets each rank's CPU threads. With `None`, the ranks of a machine share its cores.
+    #[must_use]
+    pub fn threads(self, threads: Option<usize>) -> Self {
+        Self { threads, ..self }
+    }
+
+    /// Runs `program` on every rank, and gives the status for `main` to return: 0, or 2 for bad
+    /// input, or 1 for any other failure. A rank that fails prints its error.
+    pub fn run(&self, program: impl RankProgram) -> ExitCode {
+        self.start(program).unwrap_or_else(|error| report(&error))
+    }
+
+    pub(crate) fn start(&self, program: impl RankProgram) -> Result<ExitCode> {
+        let job = Job::from_env()?;
+        if job.is_none() && self.ranks != 1 {
+            return Ok(relaunch(checked_local_ranks(self.ranks)?)?.into());
+        }
+        self.run_rank(job.as_ref(), program).map(|()| ExitCode::SUCCESS)
+    }
+
+    /// Runs `program` in this process, as the rank of `job` or else alone.
+    pub(crate) fn run_rank(&self, job: Option<&Job>, program: impl RankProgram) -> Result<()> {
+        let world = match self.comms {
+            CommsChoice::Auto | CommsChoice::Tcp => {
+                job.map_or(Ok(Ring::single()), Ring::connect)?
+            }
+        };
+        match self.device {
+            DeviceChoice::Auto | DeviceChoice::Cpu => program.run(self.cpu(job)?, world),
+        }
+    }
+
+    fn cpu(&self, job: Option<&Job>) -> Result<Cpu> {
+        match self.threads {
+            Some(threads) => Cpu::with_threads(threads),
+            None => Cpu::shared_by(job.map_or(1, |job| job.local_size)),
+        }
+    }
+}
+
+pub(crate) fn checked_local_ranks(ranks: usize) -> Result<usize> {
+    if (1..=MOST_LOCAL_RANKS).contains(&ranks) {
+        return Ok(ranks);
+    }
+    Err(Error::Input(format!(
+        "cannot start {ranks} ranks on one machine; use 1 to {MOST_LOCAL_RANKS}"
+    )))
+}
+
+/// Prints `error`, naming this rank if there are several, and gives the exit status for it.
+pub(crate) fn report(error: &Error) -> ExitCode {
+    let job = Job::from_env().ok().flatten().filter(|job| job.size > 1);
+    let place = job.map(|job| format!(" on rank {}", job.rank)).unwrap_or_default();
+    // One write, so that the ranks' lines do not interleave. No one is left to tell if it fails.
+    std::io::stderr().write_all(format!("error{place}: {error}\n").as_bytes()).ok();
+    error.exit_status().into()
+}

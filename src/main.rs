@@ -1,0 +1,5 @@
+//! The `gradmesh` command.
+
+fn main() -> std::process::ExitCode {
+    gradmesh::cli::main()
+}

@@ -1,0 +1,160 @@
+//! One decoder layer: attention and an MLP, each behind a norm and beside a residual.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use super::LlamaConfig;
+use super::turns::Turns;
+use crate::error::ensure;
+use crate::models::cache::LayerCache;
+use crate::nn::{Init, Layer, Linear, Module, Param, RmsNorm};
+use crate::{Device, Error, Result, Tensor, parts};
+
+/// Makes layers as transformers initialises them.
+#[derive(Clone, Copy)]
+pub(super) struct Maker<'a> {
+    pub config: &'a LlamaConfig,
+    pub device: &'a Device,
+}
+
+impl Maker<'_> {
+    pub fn matrix(self, rows: usize, columns: usize) -> Param {
+        Param::new(self.device, &[rows, columns], Init::Normal(self.config.initializer_range))
+    }
+
+    pub fn norm(self) -> Layer<RmsNorm> {
+        RmsNorm::new(self.device, self.config.hidden_size, self.config.rms_norm_eps)
+    }
+
+    fn linear(self, inputs: usize, outputs: usize, bias: bool) -> Layer<Linear> {
+        let weight = self.matrix(outputs, inputs);
+        let bias = bias.then(|| Param::new(self.device, &[outputs], Init::Constant(0.0)));
+        Linear::from_params(weight, bias)
+    }
+}
+
+struct Attention {
+    q_proj: Layer<Linear>,
+    k_proj: Layer<Linear>,
+    v_proj: Layer<Linear>,
+    o_proj: Layer<Linear>,
+    head_width: usize,
+    turns: Rc<Turns>,
+    dropout: f32,
+    training: Cell<bool>,
+}
+
+impl Attention {
+    fn new(make: Maker, turns: &Rc<Turns>) -> Layer<Self> {
+        let &LlamaConfig { hidden_size, head_dim, attention_bias: bias, .. } = make.config;
+        let queries = make.config.num_attention_heads * head_dim;
+        let keys = make.config.num_key_value_heads * head_dim;
+        Layer::new(Self {
+            q_proj: make.linear(hidden_size, queries, bias),
+            k_proj: make.linear(hidden_size, keys, bias),
+            v_proj: make.linear(hidden_size, keys, bias),
+            o_proj: make.linear(queries, hidden_size, bias),
+            head_width: head_dim,
+            turns: Rc::clone(turns),
+            dropout: make.config.attention_dropout,
+            training: Cell::new(true),
+        })
+    }
+
+    /// The count of heads comes from the width, since a layout may give this rank only some.
+    fn heads(&self, projection: &Layer<Linear>, x: &Tensor) -> Result<Tensor> {
+        let flat = projection.forward(x)?;
+        let &[batch, positions, width] = flat.shape() else {
+            return Err(Error::invalid("attention", format!("{x:?} is not a batch of sequences")));
+        };
+        flat.reshape(&[batch, positions, width / self.head_width, self.head_width])
+    }
+
+    fn attend(&self, x: &Tensor, cache: Option<&mut LayerCache>) -> Result<Tensor> {
+        let drops = self.dropout > 0.0 && self.training.get() && cache.is_none();
+        ensure!(!drops, "Llama", "attention dropout is not supported; set it to 0");
+        let query = self.heads(&self.q_proj, x)?;
+        let first = cache.as_ref().map_or(0, |cache| cache.positions());
+        let turns = self.turns.of(x.device(), first..first + query.shape()[1])?;
+        let query = query.rotary(&turns)?;
+        let key = self.heads(&self.k_proj, x)?.rotary(&turns)?;
+        let value = self.heads(&self.v_proj, x)?;
+        let [key, value] = match cache {
+            Some(cache) => cache.extend([&key, &value])?,
+            None => [key, value],
+        };
+        self.o_proj.forward(&query.attention(&key, &value, true)?.flatten(2)?)
+    }
+}
+
+impl Module for Attention {
+    parts!(q_proj, k_proj, v_proj, o_proj);
+
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.attend(x, None)
+    }
+
+    fn set_training(&self, training: bool) {
+        self.training.set(training);
+    }
+}
+
+struct Mlp {
+    gate_proj: Layer<Linear>,
+    up_proj: Layer<Linear>,
+    down_proj: Layer<Linear>,
+}
+
+impl Mlp {
+    fn new(make: Maker) -> Layer<Self> {
+        let &LlamaConfig { hidden_size, intermediate_size, mlp_bias, .. } = make.config;
+        Layer::new(Self {
+            gate_proj: make.linear(hidden_size, intermediate_size, mlp_bias),
+            up_proj: make.linear(hidden_size, intermediate_size, mlp_bias),
+            down_proj: make.linear(intermediate_size, hidden_size, mlp_bias),
+        })
+    }
+}
+
+impl Module for Mlp {
+    parts!(gate_proj, up_proj, down_proj);
+
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.down_proj.forward(&self.gate_proj.forward(x)?.swiglu(&self.up_proj.forward(x)?)?)
+    }
+}
+
+pub(super) struct Block {
+    input_layernorm: Layer<RmsNorm>,
+    self_attn: Layer<Attention>,
+    post_attention_layernorm: Layer<RmsNorm>,
+    mlp: Layer<Mlp>,
+}
+
+impl Block {
+    pub fn new(make: Maker, turns: &Rc<Turns>) -> Layer<Self> {
+        Layer::new(Self {
+            input_layernorm: make.norm(),
+            self_attn: Attention::new(make, turns),
+            post_attention_layernorm: make.norm(),
+            mlp: Mlp::new(make),
+        })
+    }
+
+    pub fn decode(&self, x: &Tensor, cache: Option<&mut LayerCache>) -> Result<Tensor> {
+        let normed = self.input_layernorm.forward(x)?;
+        let x = x.add(&match cache {
+            Some(cache) => self.self_attn.call(&normed, |own, x| own.attend(x, Some(cache)))?,
+            None => self.self_attn.forward(&normed)?,
+        })?;
+        x.add(&self.mlp.forward(&self.post_attention_layernorm.forward(&x)?)?)
+    }
+}
+
+impl Module for Block {
+    parts!(input_layernorm, self_attn, post_attention_layernorm, mlp);
+
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.decode(x, None)
+    }
+}

@@ -1,0 +1,39 @@
+//! The table of rotary angles that all layers share.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use super::LlamaConfig;
+use crate::{Device, Result, Tensor};
+
+pub(super) struct Turns {
+    config: LlamaConfig,
+    /// Every layer and every step asks for the same positions.
+    last: RefCell<Option<(Range<usize>, Tensor)>>,
+}
+
+impl Turns {
+    pub fn new(config: &LlamaConfig) -> Self {
+        Self { config: config.clone(), last: RefCell::default() }
+    }
+
+    /// The table that [`Tensor::rotary`] takes, for the last `positions` of a text.
+    pub fn of(&self, device: &Device, positions: Range<usize>) -> Result<Tensor> {
+        if let Some((known, table)) = &*self.last.borrow()
+            && *known == positions
+        {
+            return Ok(table.clone());
+        }
+        let rope = self.config.rope(positions.end)?;
+        let mut values = Vec::with_capacity(positions.len() * self.config.head_dim);
+        for position in positions.clone() {
+            // Rounded to f32 as in transformers, whose models were trained on those angles.
+            let angles = rope.inverse.iter().map(|frequency| position as f32 * frequency);
+            values.extend(angles.clone().map(|angle| angle.cos() * rope.attention_factor));
+            values.extend(angles.map(|angle| angle.sin() * rope.attention_factor));
+        }
+        let table = Tensor::from_slice(device, &values, &[positions.len(), 2, rope.inverse.len()])?;
+        self.last.replace(Some((positions, table.clone())));
+        Ok(table)
+    }
+}

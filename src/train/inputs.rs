@@ -1,0 +1,68 @@
+//! Everything that a run reads, opened on every rank and checked to be the same.
+
+use super::Options;
+use super::batches::Batches;
+use super::consensus::Consensus;
+use super::settings::Settings;
+use super::source::{Origin, Source};
+use crate::data::{BUILTIN_TEXT, TokenStream};
+use crate::models::Llama;
+use crate::nn::Layer;
+use crate::parallel::{DeviceMesh, check_same};
+use crate::{Error, Result};
+
+pub(super) struct Inputs {
+    pub source: Source,
+    pub settings: Settings,
+    pub batches: Batches,
+    /// Its weights have not been read or drawn yet.
+    pub model: Layer<Llama>,
+}
+
+impl Inputs {
+    pub fn open(options: &Options, mesh: &DeviceMesh, consensus: &Consensus) -> Result<Self> {
+        // Rank 0 goes first, so that the download shown is the one being waited for.
+        let find = || Origin::find(options.model.as_deref(), mesh.rank() == 0);
+        let first = consensus.agree((mesh.rank() == 0).then(find).transpose())?;
+        let origin = first.map_or_else(find, Ok);
+        let inputs = consensus.agree(origin.and_then(|own| Self::read(options, own, mesh)))?;
+        consensus.agree(inputs.compare(mesh))?;
+        Ok(inputs)
+    }
+
+    fn read(options: &Options, origin: Origin, mesh: &DeviceMesh) -> Result<Self> {
+        let mut source = Source::open(origin)?;
+        let dropout = &mut source.config.attention_dropout;
+        *dropout = options.dropout.map_or(*dropout, |given| given as f32);
+        if *dropout > 0.0 {
+            return Err(Error::Input(format!(
+                "a dropout of {dropout} is not supported; pass --dropout 0"
+            )));
+        }
+        let settings = Settings::new(options, &source);
+        mesh.device().set_seed(settings.seed);
+        let model = source.build(mesh.device())?;
+
+        let (tokenizer, vocabulary) = (&source.tokenizer, source.config.vocab_size);
+        let text = match &options.data {
+            Some(path) => TokenStream::from_file(path, tokenizer, vocabulary)?,
+            None => {
+                TokenStream::from_text(BUILTIN_TEXT, "the built-in text", tokenizer, vocabulary)?
+            }
+        };
+        let batches = Batches::new(text, &settings, mesh.rank(), mesh.size())?;
+        Ok(Self { source, settings, batches, model })
+    }
+
+    fn compare(&self, mesh: &DeviceMesh) -> Result<()> {
+        let (world, text) = (mesh.world(), self.batches.text());
+        check_same(world, "flags", &self.settings.lines())?;
+        let config = self.source.config.to_json();
+        let config = config.lines().map(|line| line.trim().trim_end_matches(',').to_owned());
+        let weights = self.model.parameters();
+        let weights = weights.iter().filter_map(|param| param.recipe_identity());
+        check_same(world, "model", &config.chain(weights).collect::<Vec<_>>())?;
+        let tokens = format!("{} tokens with hash {:016x}", text.len(), text.fingerprint());
+        check_same(world, "data", &[tokens])
+    }
+}

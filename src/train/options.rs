@@ -1,0 +1,138 @@
+//! The flags of `gradmesh train`.
+
+use std::path::PathBuf;
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, ValueEnum};
+
+use crate::launch::{CommsChoice, DeviceChoice};
+
+/// The most samples in a batch, and the most tokens in a sample.
+const LARGEST_SIZE: u64 = 1 << 24;
+const MOST_STEPS: u64 = 1 << 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum ScheduleKind {
+    /// Falls to a tenth at the last step
+    Cosine,
+    Constant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Precision {
+    F32,
+}
+
+#[derive(Args, Clone, Debug)]
+#[command(args_override_self = true, allow_negative_numbers = true)]
+pub(crate) struct Options {
+    /// A TOML file with the same names as these flags, which win over it
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// A Hugging Face folder, a Hub id, or a preset: tiny, small [default: tiny]
+    #[arg(long)]
+    pub model: Option<String>,
+    /// A text file [default: a built-in tale]
+    #[arg(long, value_name = "FILE")]
+    pub data: Option<PathBuf>,
+    /// The folder for metrics and the trained model [default: runs/<model>]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Replace the run that is in --out
+    #[arg(long)]
+    pub overwrite: bool,
+
+    /// Optimizer steps
+    #[arg(long, help_heading = "Training", value_name = "N", default_value_t = 300)]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..=MOST_STEPS))]
+    pub steps: u64,
+    /// Samples in a step, over all ranks [default: 16 for a preset, else 4]
+    #[arg(long, help_heading = "Training", value_name = "N", value_parser = size())]
+    pub batch_size: Option<usize>,
+    /// Tokens in a sample [default: 64 for tiny, else 256]
+    #[arg(long, help_heading = "Training", value_name = "N", value_parser = size())]
+    pub seq_len: Option<usize>,
+    /// The most samples that a rank holds at once; gradients accumulate [default: its share]
+    #[arg(long, help_heading = "Training", value_name = "N", value_parser = size())]
+    pub micro_batch_size: Option<usize>,
+    /// The learning rate [default: 5e-5 from trained weights, 3e-3 for tiny, else 1e-3]
+    #[arg(long, help_heading = "Training", value_name = "X", value_parser = not_negative)]
+    pub lr: Option<f64>,
+    /// Steps over which the rate rises to --lr [default: a twentieth of --steps]
+    #[arg(long, help_heading = "Training", value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u64).range(..=MOST_STEPS))]
+    pub warmup: Option<u64>,
+    /// The rate after the warm-up
+    #[arg(long, help_heading = "Training", value_enum, default_value_t = ScheduleKind::Cosine)]
+    pub schedule: ScheduleKind,
+    /// AdamW's decay of the matrices
+    #[arg(long, help_heading = "Training", value_name = "X", default_value_t = 0.1)]
+    #[arg(value_parser = not_negative)]
+    pub weight_decay: f64,
+    /// The largest norm of the gradient; 0 turns clipping off
+    #[arg(long, help_heading = "Training", value_name = "X", default_value_t = 1.0)]
+    #[arg(value_parser = not_negative)]
+    pub clip: f64,
+    /// Overrides the dropout in the model's config
+    #[arg(long, help_heading = "Training", value_name = "P", value_parser = probability)]
+    pub dropout: Option<f64>,
+    /// Decides random weights and the order of the samples
+    #[arg(long, help_heading = "Training", value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    /// Take the samples in the order of the file
+    #[arg(long, help_heading = "Training", overrides_with = "shuffle")]
+    pub no_shuffle: bool,
+    /// Undo --no-shuffle
+    #[arg(long, help_heading = "Training")]
+    pub shuffle: bool,
+
+    /// Ranks to start here, unless a launcher did [default: the mesh's; 2 for the built-in run]
+    #[arg(long, help_heading = "Layout", value_name = "N", value_parser = size())]
+    pub nproc: Option<usize>,
+    /// Ranks that each hold a copy of the model [default: 1]
+    #[arg(long, help_heading = "Layout", value_name = "N", value_parser = size())]
+    pub dp: Option<usize>,
+    /// Ranks that each copy is sharded over [default: all that are left]
+    #[arg(long, help_heading = "Layout", value_name = "N", value_parser = size())]
+    pub fsdp: Option<usize>,
+
+    /// auto or cpu
+    #[arg(long, help_heading = "Hardware", default_value = "auto")]
+    pub device: DeviceChoice,
+    /// auto or tcp
+    #[arg(long, help_heading = "Hardware", default_value = "auto")]
+    pub comms: CommsChoice,
+    /// CPU threads for each rank [default: cores / local ranks]
+    #[arg(long, help_heading = "Hardware", value_name = "N", value_parser = thread_count())]
+    pub threads: Option<usize>,
+    /// The type of the arithmetic
+    #[arg(long, help_heading = "Hardware", value_enum, default_value_t = Precision::F32)]
+    pub precision: Precision,
+}
+
+impl Options {
+    pub fn is_built_in_run(&self) -> bool {
+        self.model.is_none() && self.data.is_none()
+    }
+}
+
+pub(crate) fn size() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=LARGEST_SIZE)
+}
+
+pub(crate) fn thread_count() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=1024)
+}
+
+fn number_below(word: &str, end: f64, expected: &str) -> Result<f64, String> {
+    let number = word.parse().ok().filter(|number| (0.0..end).contains(number));
+    number.ok_or_else(|| format!("give {expected}"))
+}
+
+pub(crate) fn not_negative(word: &str) -> Result<f64, String> {
+    number_below(word, f32::MAX.into(), "a finite number, 0 or more, such as 0.5 or 3e-4")
+}
+
+fn probability(word: &str) -> Result<f64, String> {
+    number_below(word, 1.0, "a number from 0 to less than 1")
+}

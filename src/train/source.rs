@@ -1,0 +1,130 @@
+//! Where a model comes from: a preset, a folder or the Hub.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde_json::json;
+
+use crate::console::{bytes, note};
+use crate::data::Tokenizer;
+use crate::hub::{Download, resolve_model};
+use crate::models::weights::WeightFiles;
+use crate::models::{Llama, LlamaConfig};
+use crate::nn::Layer;
+use crate::{Device, Result};
+
+/// A built-in shape, which reads bytes and starts from random weights.
+pub(super) struct Preset {
+    name: &'static str,
+    /// Width, MLP width, layers, heads and key-value heads.
+    shape: [usize; 5],
+    pub seq_len: usize,
+    pub lr: f64,
+}
+
+const PRESETS: &[Preset] = &[
+    Preset { name: "tiny", shape: [128, 352, 4, 4, 2], seq_len: 64, lr: 3e-3 },
+    Preset { name: "small", shape: [384, 1024, 8, 6, 2], seq_len: 256, lr: 1e-3 },
+];
+
+impl Preset {
+    fn config(&self) -> Result<LlamaConfig> {
+        let [width, mlp_width, layers, heads, key_value_heads] = self.shape;
+        let keys = json!({
+            "model_type": "llama",
+            "vocab_size": 256,
+            "hidden_size": width,
+            "intermediate_size": mlp_width,
+            "num_hidden_layers": layers,
+            "num_attention_heads": heads,
+            "num_key_value_heads": key_value_heads,
+            "bos_token_id": null,
+            "eos_token_id": null,
+        });
+        LlamaConfig::from_json(&keys.to_string())
+    }
+}
+
+pub(super) enum Origin {
+    Preset(&'static Preset),
+    Folder(PathBuf),
+}
+
+impl Origin {
+    /// A folder wins over a preset of its name, and a preset over the Hub.
+    pub fn find(name: Option<&str>, show_downloads: bool) -> Result<Self> {
+        let Some(name) = name else { return Ok(Self::Preset(&PRESETS[0])) };
+        match PRESETS.iter().find(|preset| preset.name == name) {
+            Some(preset) if !Path::new(name).is_dir() => Ok(Self::Preset(preset)),
+            _ => find_folder(name, show_downloads).map(Self::Folder),
+        }
+    }
+}
+
+/// The folder of a local or Hub model, downloaded if need be.
+pub(crate) fn find_folder(name: &str, show_downloads: bool) -> Result<PathBuf> {
+    let mut shown: Option<(String, ProgressBar)> = None;
+    resolve_model(name, &mut |Download { file, done, total }| {
+        if show_downloads && shown.as_ref().is_none_or(|(known, _)| known != file) {
+            shown = Some((file.to_owned(), download_bar(file, total)));
+        }
+        shown.iter().for_each(|(_, bar)| bar.set_position(done));
+    })
+}
+
+fn download_bar(file: &str, total: u64) -> ProgressBar {
+    if !std::io::stderr().is_terminal() {
+        note(format!("downloading {} ({})", file.escape_debug(), bytes(total)));
+    }
+    let template = "{msg} {wide_bar} {bytes}/{total_bytes}, {eta} left";
+    let style = ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
+    let bar = ProgressBar::new(total).with_style(style).with_finish(ProgressFinish::AndClear);
+    bar.with_message(file.escape_debug().to_string())
+}
+
+/// A model's files, opened and checked.
+pub(super) struct Source {
+    pub origin: Origin,
+    pub config: LlamaConfig,
+    pub tokenizer: Tokenizer,
+    weights: Option<WeightFiles>,
+}
+
+impl Source {
+    pub fn open(origin: Origin) -> Result<Self> {
+        let (config, tokenizer, weights) = match &origin {
+            Origin::Preset(preset) => (preset.config()?, Tokenizer::bytes(), None),
+            Origin::Folder(folder) => {
+                let config = LlamaConfig::from_folder(folder)?;
+                let weights = WeightFiles::open(folder)?;
+                (config, Tokenizer::for_model(folder)?, weights)
+            }
+        };
+        Ok(Self { origin, config, tokenizer, weights })
+    }
+
+    pub fn has_weights(&self) -> bool {
+        self.weights.is_some()
+    }
+
+    pub fn folder(&self) -> Option<&Path> {
+        match &self.origin {
+            Origin::Preset(_) => None,
+            Origin::Folder(folder) => Some(folder),
+        }
+    }
+
+    pub fn build(&self, device: &Device) -> Result<Layer<Llama>> {
+        let model = Llama::new(&self.config, device)?;
+        if let Some((folder, files)) = self.folder().zip(self.weights.as_ref()) {
+            model.attach(folder, files)?;
+        }
+        Ok(model)
+    }
+}
+
+/// What `--model` says, or the default preset's name.
+pub(super) fn model_name(flag: Option<&str>) -> &str {
+    flag.unwrap_or(PRESETS[0].name)
+}

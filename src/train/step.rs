@@ -1,0 +1,87 @@
+//! One training step.
+
+use std::time::Instant;
+
+use serde::Serialize;
+
+use super::batches::{Batches, MicroBatch};
+use super::settings::Settings;
+use crate::models::Llama;
+use crate::nn::{Layer, Param};
+use crate::optim::AdamW;
+use crate::parallel::{DataParallel, DeviceMesh, clip_grad_norm};
+use crate::{Result, Tensor};
+
+/// A line of `metrics.jsonl`. JSON has no NaN or infinity, so those are written as null.
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct StepReport {
+    pub step: u64,
+    pub loss: f32,
+    pub grad_norm: f32,
+    pub lr: f64,
+    pub tokens: usize,
+    pub step_seconds: f64,
+    pub peak_bytes: u64,
+    /// The gradient was not finite, so nothing changed.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub skipped: bool,
+}
+
+pub(super) struct Stepper<'a> {
+    pub mesh: &'a DeviceMesh,
+    pub settings: &'a Settings,
+    pub batches: &'a Batches,
+    pub model: &'a Layer<Llama>,
+    pub params: Vec<Param>,
+    pub optimizer: AdamW,
+    /// The wrapping, if its reductions are to wait for the last micro-batch.
+    pub deferring: Option<DataParallel>,
+}
+
+impl Stepper<'_> {
+    /// Takes `step`, counted from 1. Every rank gets the same report, but for the time.
+    pub fn take(&mut self, step: u64) -> Result<StepReport> {
+        let started = Instant::now();
+        let own_loss = self.accumulate_gradients(step)?;
+        let grad_norm = clip_grad_norm(&self.params, self.settings.clip)?;
+        let factor = self.settings.schedule.factor(step);
+        self.optimizer.set_rate_factor(factor);
+        self.optimizer.step()?;
+        self.optimizer.zero_grad();
+
+        // Reading the loss waits for the device, and so for the whole step.
+        let own = [f64::from(own_loss.item()?), self.mesh.device().memory().peak_bytes as f64];
+        let (mut loss, mut peak_bytes) = (0.0, 0);
+        for theirs in self.mesh.world().exchange(bytemuck::bytes_of(&own))? {
+            let [their_loss, their_peak]: [f64; 2] = bytemuck::pod_read_unaligned(&theirs);
+            (loss, peak_bytes) = (loss + their_loss, peak_bytes.max(their_peak as u64));
+        }
+        Ok(StepReport {
+            step,
+            loss: loss as f32,
+            grad_norm,
+            lr: self.settings.lr * factor,
+            tokens: self.batches.targets(),
+            step_seconds: started.elapsed().as_secs_f64(),
+            peak_bytes,
+            skipped: !grad_norm.is_finite(),
+        })
+    }
+
+    /// Returns this rank's part of the batch's mean loss.
+    fn accumulate_gradients(&self, step: u64) -> Result<Tensor> {
+        let (device, count) = (self.mesh.device(), self.batches.micro_batch_count());
+        let mut total = Tensor::zeros(device, &[])?;
+        for index in 0..count {
+            if let Some(wrapping) = &self.deferring {
+                wrapping.defer_reduction(index + 1 < count);
+            }
+            let MicroBatch { ids, targets } = self.batches.micro_batch(device, step, index)?;
+            let loss = self.model.loss_sum(&ids, &targets)?;
+            let loss = loss.scale((self.batches.targets() as f64).recip() as f32)?;
+            loss.backward()?;
+            total = total.add(&loss.detach())?;
+        }
+        Ok(total)
+    }
+}
