@@ -1,5 +1,6 @@
 //! The library, through its public interface.
 
 mod layouts;
+mod models;
 mod support;
 mod tensors;

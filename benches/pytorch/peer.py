@@ -1,0 +1,115 @@
+"""The work that versus.py times, written as a PyTorch user would. It runs alone or under torchrun.
+
+Rank 0 prints one line of JSON: each step's seconds and loss, and the resident bytes that Python
+and its libraries held before any work.
+"""
+
+import json
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from transformers import LlamaForCausalLM
+
+RANK, RANKS = int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1"))
+Work = dict[str, Any]
+# Takes the step with this index, and returns this rank's loss.
+Step = Callable[[int], torch.Tensor]
+
+
+def spread(model: Any, units: Iterable[Any], layout: str) -> Any:
+    if layout == "dp":
+        return DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if layout == "fsdp":
+        mesh = init_device_mesh("cpu", (RANKS,))
+        for unit in units:
+            fully_shard(unit, mesh=mesh)
+        fully_shard(model, mesh=mesh)
+    return model
+
+
+def linear_step(work: Work) -> Step:
+    layers = [torch.nn.Linear(work["width"], work["width"]) for _ in range(work["layers"])]
+    model = spread(torch.nn.Sequential(*layers), layers, work["layout"])
+    row = torch.randn(1, work["width"])
+
+    def step(_: int) -> torch.Tensor:
+        loss: torch.Tensor = model(row).pow(2).mean()
+        loss.backward()
+        return loss.detach()
+
+    return step
+
+
+def token_ids(model: Path, text: Path) -> list[int]:
+    if (model / "tokenizer.json").is_file():
+        from tokenizers import Tokenizer
+
+        tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+        return list(tokenizer.encode(text.read_text(), add_special_tokens=False).ids)
+    return list(text.read_bytes())
+
+
+def llama_step(work: Work) -> Step:
+    batch, length = work["batch"], work["length"]
+    ids = torch.tensor(token_ids(Path(work["model"]), Path(work["text"])))
+    samples = (len(ids) - 1) // length
+    llama: Any = LlamaForCausalLM.from_pretrained(work["model"], dtype=torch.float32)
+    model = spread(llama.train(), llama.model.layers, work["layout"])
+    params = list(llama.parameters())
+    groups = [
+        {"params": [param for param in params if param.ndim > 1], "weight_decay": 0.1},
+        {"params": [param for param in params if param.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=work["rate"], betas=(0.9, 0.95), fused=True)
+    own = range(RANK * batch // RANKS, (RANK + 1) * batch // RANKS)
+
+    def step(index: int) -> torch.Tensor:
+        starts = [(index * batch + place) % samples * length for place in own]
+        rows = torch.stack([ids[start : start + length + 1] for start in starts])
+        loss = torch.nn.functional.cross_entropy(
+            model(rows[:, :-1], use_cache=False).logits.flatten(0, 1), rows[:, 1:].flatten()
+        )
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(params, 1.0)
+        if isinstance(norm, DTensor):
+            norm.full_tensor()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def main() -> None:
+    work: Work = json.loads(sys.argv[1])
+    torch.set_num_threads(work["threads"])
+    if RANKS > 1:
+        dist.init_process_group("gloo")
+    idle_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    step = llama_step(work) if "model" in work else linear_step(work)
+    seconds, losses = [], []
+    for index in range(work["steps"]):
+        started = time.perf_counter()
+        losses.append(step(index))
+        seconds.append(time.perf_counter() - started)
+    means = torch.stack(losses) / RANKS
+    if RANKS > 1:
+        dist.all_reduce(means)
+        dist.destroy_process_group()
+    if RANK == 0:
+        print(json.dumps({"seconds": seconds, "losses": means.tolist(), "idle_bytes": idle_bytes}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+//! The examples, which `cargo test` builds beside the binary.
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::Outcome;
+
+pub fn example(name: &str, flags: &str) -> Command {
+    let folder = Path::new(env!("CARGO_BIN_EXE_gradmesh")).with_file_name("examples");
+    let path = folder.join(name).with_extension(std::env::consts::EXE_EXTENSION);
+    assert!(path.exists(), "{name} is not built; run `cargo build --examples` first");
+    let mut command = Command::new(path);
+    command.args(flags.split_whitespace());
+    command
+}
+
+#[test]
+fn linear_memory_is_flat_and_lower_under_fsdp() {
+    let peak = |layout: &str| {
+        let flags = format!("--device cpu --nproc 4 -n 16 -d 512 -m 5 --json -p {layout}");
+        let printed = example("linear_memory", &flags).succeeds();
+        assert!(printed.starts_with("Sequential(") && printed.contains("4202496 parameters"));
+        let rows = printed.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        let own: Vec<Value> = rows.filter(|row| row["rank"] == 3).collect();
+        assert_eq!(own.len(), 5);
+        for key in ["current_bytes", "peak_bytes"] {
+            assert!(own[2..].iter().all(|row| row[key] == own[1][key]), "{own:?}");
+        }
+        own[4]["peak_bytes"].as_u64().unwrap()
+    };
+    let whole_model = 4 * 4_202_496;
+    assert!(peak("fsdp") < whole_model && peak("ddp") > 2 * whole_model);
+    example("linear_memory", "-p zero").fails(2, &["fsdp, ddp"]);
+}

@@ -1,0 +1,65 @@
+//! `gradmesh generate`, and through it the forms in which weights are saved.
+
+use std::fs;
+
+use crate::support::{Desk, Outcome, Tensors, read_json, reference};
+
+#[track_caller]
+fn assert_writes_as_pytorch(desk: &Desk, model: &str) {
+    let expected = read_json(&reference(model).join("expected.json"));
+    let mut command = desk.command("generate --model start --max-tokens 24 --device cpu --prompt");
+    let text = command.arg(expected["prompt"].as_str().unwrap()).succeeds();
+    assert_eq!(text.strip_suffix('\n'), expected["text"].as_str());
+}
+
+#[test]
+fn greedy_text_is_pytorchs() {
+    for model in ["biased", "tied"] {
+        assert_writes_as_pytorch(&Desk::with_model(model), model);
+    }
+}
+
+#[test]
+fn every_form_of_a_tied_models_weights_gives_the_same_text() {
+    const TABLE: &str = "model.embed_tokens.weight";
+    let forms: [fn(&mut Tensors); 4] = [
+        |all| drop(all.insert("lm_head.weight".into(), all[TABLE].clone())),
+        |all| {
+            let table = all.remove(TABLE).unwrap();
+            all.insert("lm_head.weight".into(), table);
+        },
+        |all| *all = all.iter().map(|(name, own)| (name[6..].into(), own.clone())).collect(),
+        |all| {
+            all.insert("model.layers.0.self_attn.rotary_emb.inv_freq".into(), (vec![1], vec![1.0]));
+        },
+    ];
+    for form in forms {
+        let desk = Desk::new();
+        desk.change_weights(form);
+        assert_writes_as_pytorch(&desk, "tied");
+    }
+}
+
+#[test]
+fn drawn_text_depends_on_the_seed_alone_and_stops_at_an_end_token() {
+    let desk = Desk::new();
+    let text = |seed: u64| {
+        let flags = "--model start --prompt A --temperature 1.5 --max-tokens 30 --device cpu";
+        desk.command(&format!("generate {flags} --seed {seed}")).succeeds()
+    };
+    let whole = text(1);
+    assert!(whole.len() == 32 && whole == text(1) && whole != text(2));
+    let end = whole.as_bytes()[20];
+    desk.set_config("eos_token_id", end);
+    let stop = 1 + whole[1..].find(char::from(end)).unwrap();
+    assert_eq!(text(1), format!("{}\n", &whole[..stop]));
+}
+
+#[test]
+fn a_prompt_or_model_that_cannot_work_is_refused() {
+    let desk = Desk::new();
+    desk.command("generate --model start --prompt").arg("").fails(2, &["prompt is empty"]);
+    desk.command("generate --model start --prompt é").fails(2, &["`vocab_size` is 127"]);
+    fs::remove_file(desk.path("start/model.safetensors")).unwrap();
+    desk.command("generate --model start --prompt A").fails(2, &["no weights"]);
+}

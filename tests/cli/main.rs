@@ -1,0 +1,12 @@
+//! The binary and the examples, run as a user runs them.
+
+#![cfg(feature = "cli")]
+
+mod examples;
+mod generate;
+mod parity;
+mod refusals;
+mod runs;
+mod support;
+#[cfg(target_os = "linux")]
+mod survival;

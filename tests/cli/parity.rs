@@ -1,0 +1,64 @@
+//! Every layout gives the numbers that PyTorch gave in `tests/reference/llama.py`.
+
+use crate::support::{Desk, Outcome, assert_relatively_close, read_json, read_tensors, reference};
+
+fn distance(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt()
+}
+
+#[track_caller]
+pub fn assert_trains_as_pytorch(layout: &str) {
+    for model in ["biased", "tied"] {
+        let (desk, folder) = (Desk::with_model(model), reference(model));
+        let expected = read_json(&folder.join("expected.json"));
+        desk.train(&format!("{} {layout}", expected["flags"].as_str().unwrap())).succeeds();
+
+        for (key, tolerance) in [("loss", 2e-6), ("grad_norm", 2e-5), ("lr", 1e-12)] {
+            let steps = expected["steps"].as_array().unwrap().iter();
+            let wanted: Vec<f64> = steps.map(|step| step[key].as_f64().unwrap()).collect();
+            let what = format!("{key} of {model} with {layout:?}");
+            assert_relatively_close(&what, &desk.column("out", key), &wanted, tolerance);
+        }
+        let [first, last] = ["model", "expected"]
+            .map(|name| read_tensors(&folder.join(format!("{name}.safetensors"))));
+        let found = desk.weights("out");
+        assert!(found.keys().eq(first.keys()));
+        for (name, (shape, values)) in found {
+            assert_eq!(shape, last[&name].0);
+            let share =
+                distance(&values, &last[&name].1) / distance(&first[&name].1, &last[&name].1);
+            assert!(
+                share < 2e-3,
+                "{name} of {model} with {layout:?} is off by {share} of its update"
+            );
+        }
+    }
+}
+
+#[test]
+fn one_rank() {
+    assert_trains_as_pytorch("");
+    assert_trains_as_pytorch("--micro-batch-size 2 --threads 3");
+}
+
+#[test]
+fn ddp() {
+    assert_trains_as_pytorch("--dp 2");
+    assert_trains_as_pytorch("--dp 3 --micro-batch-size 1");
+}
+
+#[test]
+fn fsdp() {
+    assert_trains_as_pytorch("--fsdp 2");
+    assert_trains_as_pytorch("--nproc 4 --micro-batch-size 1");
+}
+
+#[test]
+fn hsdp() {
+    assert_trains_as_pytorch("--dp 2 --fsdp 2");
+}
+
+#[test]
+fn more_ranks_than_samples() {
+    assert_trains_as_pytorch("--nproc 6 --dp 2");
+}

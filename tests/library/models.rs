@@ -1,0 +1,89 @@
+//! Whole models, as a program uses them.
+
+use std::path::{Path, PathBuf};
+
+use gradmesh::models::{KvCache, Llama};
+use gradmesh::nn::{Layer, Linear, Sequential};
+use gradmesh::parallel::{Ddp, Fsdp};
+use gradmesh::{Device, Result, Tensor};
+use safetensors::SafeTensors;
+
+use crate::support::{assert_close, assert_fails, cpu, on_mesh};
+
+fn reference(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/reference").join(name)
+}
+
+fn ids(device: &Device, text: &str) -> Result<Tensor> {
+    Tensor::from_ids(device, &text.bytes().map(u32::from).collect::<Vec<_>>(), &[1, text.len()])
+}
+
+fn pytorchs_logits(name: &str) -> Vec<f32> {
+    let bytes = std::fs::read(reference(name).join("expected.safetensors")).unwrap();
+    let logits = SafeTensors::deserialize(&bytes).unwrap().tensor("logits").unwrap();
+    logits.data().chunks(4).map(bytemuck::pod_read_unaligned).collect()
+}
+
+#[test]
+fn logits_are_pytorchs_with_and_without_a_cache() -> Result<()> {
+    for name in ["biased", "tied"] {
+        let (device, expected) = (cpu(), pytorchs_logits(name));
+        let model = Llama::load(reference(name), &device)?;
+        let whole = model.forward(&ids(&device, "A ring has no")?)?;
+        assert_close(name, &whole.to_vec()?, &expected, 1e-5);
+
+        let (mut cache, vocabulary) = (KvCache::default(), model.config().vocab_size);
+        for piece in ["A r", "i", "n", "g has", " no"] {
+            let logits = model.next_logits(&ids(&device, piece)?, &mut cache)?.to_vec()?;
+            let row = &expected[(cache.positions() - 1) * vocabulary..][..vocabulary];
+            assert_close(piece, &logits, row, 1e-5);
+        }
+        let two_texts = Tensor::from_ids(&device, &[1, 2], &[2, 1])?;
+        assert_fails(model.next_logits(&two_texts, &mut cache), &["KvCache"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_sharded_tied_model_is_still_tied_after_a_save_and_a_load() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    on_mesh(&[("dp", 3)], |mesh| {
+        let model = Llama::load(reference("tied"), mesh.device())?;
+        Fsdp::new(mesh.axis("dp")?).unit(Llama::BLOCKS).apply(&model)?;
+        model.save((mesh.rank() == 0).then_some(folder.path()))
+    });
+    let device = cpu();
+    let model = Llama::load(folder.path(), &device)?;
+    assert!(model.named_parameters().iter().all(|(name, _)| name != "lm_head.weight"));
+    let logits = model.forward(&ids(&device, "A ring has no")?)?;
+    assert_close("logits", &logits.to_vec()?, &pytorchs_logits("tied"), 1e-5);
+    Ok(())
+}
+
+#[test]
+fn a_linear_stack_accumulates_one_ranks_gradients_under_ddp_and_fsdp() -> Result<()> {
+    let stack = |device: &Device| Sequential::new((0..4).map(|_| Linear::new(device, 9, 9)));
+    let row = |device: &Device, rank: usize| Tensor::randn(device, rank as u64, &[1, 9]);
+    let accumulated = |model: &Layer<Sequential>, input: &Tensor| -> Result<Vec<f32>> {
+        (0..3).try_for_each(|_| model.forward(input)?.square()?.mean()?.backward())?;
+        let params = model.parameters().into_iter();
+        let gradients = params.map(|param| param.full_grad()?.expect("a gradient").to_vec());
+        Ok(gradients.collect::<Result<Vec<_>>>()?.concat())
+    };
+    let device = cpu();
+    let both_rows = Tensor::cat(&[row(&device, 0)?, row(&device, 1)?], 0)?;
+    let expected = accumulated(&stack(&device), &both_rows)?;
+    for sharded in [false, true] {
+        for found in on_mesh(&[("dp", 2)], |mesh| {
+            let (model, axis) = (stack(mesh.device()), mesh.axis("dp")?);
+            match sharded {
+                true => Fsdp::new(axis).unit("*").apply(&model)?,
+                false => Ddp::new(axis).apply(&model)?,
+            };
+            accumulated(&model, &row(mesh.device(), mesh.rank())?)
+        }) {
+            assert_close("gradients", &found, &expected, 1e-6);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,119 @@
+"""Trains small Llamas with PyTorch, and writes the results that the tests compare with.
+
+Run it from any folder, with torch, transformers and safetensors installed. For each model it
+writes, beside itself, a Hugging Face folder with the first weights, and in that:
+
+- expected.json: the flags of the run, each step's loss, norm and rate, and a greedy text;
+- expected.safetensors: the last weights, and the first model's logits for the prompt.
+"""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from transformers import LlamaConfig, LlamaForCausalLM
+
+HERE = Path(__file__).resolve().parent
+STEPS, WARMUP, BATCH, LENGTH = 6, 2, 5, 13
+RATE, DECAY, CLIP = 2e-3, 1.0, 0.8
+PROMPT, NEW_TOKENS = "A ring has no", 24
+COMMON: dict[str, Any] = {"bos_token_id": None, "eos_token_id": None, "num_hidden_layers": 2}
+MODELS: dict[str, dict[str, Any]] = {
+    # Every option that adds arithmetic: biases, scaled rotation, heads wider than their share.
+    "biased": {
+        "vocab_size": 128,
+        "hidden_size": 16,
+        "intermediate_size": 24,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "max_position_embeddings": 64,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 100.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 16,
+        },
+    },
+    # Nothing divides evenly, the output layer is the embedding, and the space is padding.
+    "tied": {
+        "vocab_size": 127,
+        "hidden_size": 18,
+        "intermediate_size": 13,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "tie_word_embeddings": True,
+        "pad_token_id": 32,
+    },
+}
+
+
+def rate_at(step: int) -> float:
+    if step <= WARMUP:
+        return RATE * step / WARMUP
+    turned = math.pi * (step - WARMUP - 1) / (STEPS - WARMUP - 1)
+    return RATE / 10 + (RATE - RATE / 10) * (1 + math.cos(turned)) / 2
+
+
+def train(model: torch.nn.Module) -> list[dict[str, float]]:
+    text = list((HERE / "text.txt").read_bytes())
+    starts = range(0, len(text) - LENGTH, LENGTH)
+    samples = [text[start : start + LENGTH + 1] for start in starts]
+    params = list(model.parameters())
+    groups = [
+        {"params": [param for param in params if param.ndim > 1], "weight_decay": DECAY},
+        {"params": [param for param in params if param.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
+    steps = []
+    for done in range(STEPS):
+        batch = torch.tensor([samples[(done * BATCH + i) % len(samples)] for i in range(BATCH)])
+        logits = model(batch[:, :-1]).logits
+        loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch[:, 1:])
+        optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(params, CLIP)
+        for group in optimizer.param_groups:
+            group["lr"] = rate_at(done + 1)
+        optimizer.step()
+        steps.append({"loss": loss.item(), "grad_norm": norm.item(), "lr": rate_at(done + 1)})
+    return steps
+
+
+@torch.no_grad()
+def greedy_text(model: torch.nn.Module) -> str:
+    ids = list(PROMPT.encode())
+    for _ in range(NEW_TOKENS):
+        ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
+    return bytes(ids).decode()
+
+
+def write(name: str, settings: dict[str, Any]) -> None:
+    torch.manual_seed(0)
+    folder = HERE / name
+    model: Any = LlamaForCausalLM(LlamaConfig(**COMMON, **settings))
+    with torch.no_grad():
+        # Far from the defaults, so that a skipped bias or a wrong rotation changes the result.
+        for key, param in model.named_parameters():
+            param += (0.4 if "proj" in key else 0.2) * torch.randn_like(param)
+        logits = model(torch.tensor([list(PROMPT.encode())])).logits[0]
+    model.save_pretrained(folder)
+    flags = (
+        f"--steps {STEPS} --warmup {WARMUP} --batch-size {BATCH} --seq-len {LENGTH} "
+        f"--lr {RATE} --weight-decay {DECAY} --clip {CLIP} --no-shuffle"
+    )
+    text = greedy_text(model)
+    expected = {"flags": flags, "prompt": PROMPT, "text": text, "steps": train(model)}
+    (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+    last = {key: param.detach() for key, param in model.named_parameters()}
+    save_file(last | {"logits": logits}, folder / "expected.safetensors")
+
+
+if __name__ == "__main__":
+    for model_name, model_settings in MODELS.items():
+        write(model_name, model_settings)
