@@ -86,6 +86,9 @@ fn generate(
     sink: Sink,
     value: impl Fn(u64) -> f32,
 ) -> Result<()> {
+    if region.size.contains(&0) {
+        return Ok(());
+    }
     let (&width, outer) = region.size.split_last().unwrap_or((&1, &[]));
     let corner: usize = region.offset.iter().zip(strides).map(|(start, step)| start * step).sum();
     let mut piece = Vec::with_capacity(2 * PIECE);

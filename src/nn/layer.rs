@@ -87,7 +87,7 @@ impl<M: Module + ?Sized> Layer<M> {
 
     /// The count of elements in all its parameters.
     pub fn parameter_count(&self) -> usize {
-        self.parameters().iter().map(Param::numel).sum()
+        self.parameters().iter().map(Param::numel).fold(0, usize::saturating_add)
     }
 
     /// Freezes or thaws every parameter in it.

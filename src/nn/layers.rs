@@ -1,6 +1,7 @@
 //! The usual layers, initialised as PyTorch's are.
 
 use super::{Init, Layer, Module, Param, Parts};
+use crate::error::ensure;
 use crate::{Device, Result, Tensor, parts};
 
 fn optional_value(param: Option<&Param>) -> Result<Option<Tensor>> {
@@ -78,6 +79,10 @@ impl Module for Embedding {
     parts!(weight);
 
     fn forward(&self, ids: &Tensor) -> Result<Tensor> {
+        if let (Some(id), Some(&entries)) = (self.padding_id, self.weight.shape().first()) {
+            let within = (id as usize) < entries;
+            ensure!(within, "embed", "the padding id {id} is no row of {:?}", self.weight);
+        }
         self.weight.value()?.embed_with_padding(ids, self.padding_id)
     }
 

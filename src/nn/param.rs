@@ -71,7 +71,8 @@ impl Param {
 
     /// The count of elements in the whole parameter.
     pub fn numel(&self) -> usize {
-        self.shape().iter().product()
+        // A shape that is too large is reported when the value is made.
+        self.shape().iter().copied().fold(1, usize::saturating_mul)
     }
 
     /// The device that holds it.

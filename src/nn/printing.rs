@@ -13,7 +13,7 @@ impl<M: Module + ?Sized> fmt::Display for Layer<M> {
             })
             .collect();
         write!(f, "{}({}", self.module_name(), self.settings())?;
-        for alike in inner.chunk_by(|a, b| a.1 == b.1 && numbered(&a.0) && numbered(&b.0)) {
+        for alike in inner.chunk_by(|a, b| a.1 == b.1 && in_one_list(&a.0, &b.0)) {
             match alike {
                 [(first, text), .., (last, _)] => {
                     write!(f, "\n  {first} to {last}: {} x {text}", alike.len())?;
@@ -32,6 +32,11 @@ impl<M: Module + ?Sized> fmt::Debug for Layer<M> {
     }
 }
 
-fn numbered(name: &str) -> bool {
-    name.rsplit('.').next().is_some_and(|last| last.parse::<usize>().is_ok())
+/// Whether the names differ only in a last part that is a number, as `blocks.0` and `blocks.1` do.
+fn in_one_list(a: &str, b: &str) -> bool {
+    let [a, b] = [a, b].map(|name| {
+        let (list, last) = name.rsplit_once('.').unwrap_or(("", name));
+        last.parse::<usize>().is_ok().then_some(list)
+    });
+    a.is_some() && a == b
 }

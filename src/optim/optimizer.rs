@@ -164,6 +164,7 @@ impl<R: Rule> Optimizer<R> {
                 ensure!(same_box, "optimizer", "{param:?} was sharded after its first step");
             }
         }
+        ensure!(!seen.is_empty(), "optimizer", "it was given no parameters");
         Ok(())
     }
 }

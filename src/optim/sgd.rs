@@ -2,6 +2,7 @@
 
 use super::optimizer::{Optimizer, ParamGroup, Rule, Settings, Update, check_range};
 use crate::accel::{SgdStep, SgdTensors};
+use crate::error::ensure;
 use crate::nn::Param;
 use crate::{Result, Tensor};
 
@@ -37,6 +38,8 @@ impl Optimizer<SgdRule> {
 
 impl Rule for SgdRule {
     fn check(&self) -> Result<()> {
+        let fits = !self.nesterov || self.momentum != 0.0;
+        ensure!(fits, "optimizer", "Nesterov's form needs a momentum above 0");
         check_range("the momentum", self.momentum, f64::INFINITY)
     }
 

@@ -75,8 +75,9 @@ impl Tensor {
     /// The values of a u32 tensor, in row-major order. This waits for the device.
     pub fn to_ids(&self) -> Result<Vec<u32>> {
         ensure!(self.dtype == DType::U32, "to_ids", "{self:?} does not hold ids");
+        let dense = self.contiguous()?;
         let mut ids = vec![0; self.numel()];
-        self.contiguous()?.read_values(0, bytemuck::cast_slice_mut(&mut ids))?;
+        dense.read_values(0, bytemuck::cast_slice_mut(&mut ids))?;
         Ok(ids)
     }
 
@@ -115,7 +116,7 @@ impl Tensor {
         }
         let summary = IdSummary::of(&self.to_ids()?);
         let id = if summary.end > count { summary.end - 1 } else { IGNORED_TARGET as usize };
-        ensure!(fits(summary), operation, "id {id} is not below {count}");
+        ensure!(fits(summary), operation, "id {id} in {self:?} is not below {count}");
         Ok(())
     }
 }

@@ -30,6 +30,8 @@ impl Tensor {
             "backward",
             "{self:?} depends on no trainable parameter, or was computed under no_grad"
         );
+        let fits = gradient.shape() == self.shape() && gradient.device() == self.device();
+        ensure!(fits, "backward", "{gradient:?} does not have the shape and device of {self:?}");
         let root = [self.as_input()];
         let mut pass = Pass::discover(&root)?;
         let observers = pass.announce();

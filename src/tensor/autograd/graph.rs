@@ -68,8 +68,10 @@ impl Drop for Node {
     /// Unlinks the chain in a loop, since a long one would overflow the stack.
     fn drop(&mut self) {
         let mut steps: Vec<Step> = self.step.take().into_iter().collect();
-        while let Some(step) = steps.pop() {
-            for input in step.inputs {
+        while let Some(Step { inputs, backward }) = steps.pop() {
+            // It goes first, since a custom one may hold its inputs, and with them the chain.
+            drop(backward);
+            for input in inputs {
                 if let Some(Edge::Node(node)) = input.edge
                     && let Ok(node) = Rc::try_unwrap(node)
                 {

@@ -6,15 +6,21 @@ use crate::tensor::layout::broadcast_shapes;
 use crate::tensor::{Dims, Tensor};
 use crate::{Error, Result};
 
+/// The shape that all of `operands` broadcast to.
+fn common_shape(name: &'static str, operands: &[&Tensor]) -> Result<Dims> {
+    let shape =
+        operands.iter().try_fold(Dims::new(), |shape, x| broadcast_shapes(&shape, x.shape()));
+    shape.ok_or_else(|| Error::invalid(name, format!("{operands:?} do not broadcast to one shape")))
+}
+
 impl Tensor {
-    /// `op` with no gradient. Operands of different dtypes give f32.
+    /// `op` with no gradient. Operands of different dtypes give f32, but a mask's does not count.
     pub(super) fn combined(&self, name: &'static str, op: Binary, other: &Self) -> Result<Self> {
         check_devices(name, &[self, other])?;
-        let shape = broadcast_shapes(self.shape(), other.shape()).ok_or_else(|| {
-            Error::invalid(name, format!("{self:?} and {other:?} do not broadcast to one shape"))
-        })?;
+        let shape = common_shape(name, &[self, other])?;
         let (a, b) = (self.detach().broadcast_to(&shape)?, other.detach().broadcast_to(&shape)?);
-        let dtype = if a.dtype == b.dtype && a.dtype.is_float() { a.dtype } else { DType::F32 };
+        let keeps_dtype = a.dtype.is_float() && (a.dtype == b.dtype || op == Binary::Mask);
+        let dtype = if keeps_dtype { a.dtype } else { DType::F32 };
         let out = Self::uninitialized(&self.device, dtype, &shape)?;
         self.kernels().binary(op, a.view(), b.view(), out.view())?;
         Ok(out)
@@ -83,7 +89,9 @@ impl Tensor {
         self.binary(name, op, other, move |dy, index| {
             let (own, rival) = (saved[index].get()?, saved[1 - index].get()?);
             let wins = if op == Binary::Max { rival.less(&own)? } else { own.less(&rival)? };
-            dy.mul(&wins.add(&own.equal(&rival)?.scale(0.5)?)?)
+            let share = wins.add(&own.equal(&rival)?.scale(0.5)?)?;
+            // The loser's gradient is 0 even where `dy` is infinite.
+            dy.mul(&share)?.combined(name, Binary::Mask, &share)
         })
     }
 
@@ -100,12 +108,14 @@ impl Tensor {
     /// Each element from `self` where `condition` is not zero, and from `otherwise` where it is.
     /// The element that is not chosen may be infinite or NaN.
     pub fn select(&self, condition: &Self, otherwise: &Self) -> Result<Self> {
+        check_floats("select", &[self, otherwise])?;
+        check_devices("select", &[self, condition])?;
+        common_shape("select", &[self, condition, otherwise])?;
         let unmet = condition.equal(&Self::zeros(&self.device, &[])?)?;
         self.masked(condition.detach())?.add(&otherwise.masked(unmet)?)
     }
 
     fn masked(&self, mask: Self) -> Result<Self> {
-        check_floats("select", &[self])?;
         let (shape, saved) = (Dims::from(self.shape()), mask.save());
         let out = self.combined("select", Binary::Mask, &mask)?;
         Ok(out.with_gradient("select", &[self], move |dy, inputs| {
@@ -134,8 +144,8 @@ macro_rules! operators {
 }
 
 operators! {
-    Add add |x, number| x.affine(1.0, number);
-    Sub sub |x, number| x.affine(1.0, -number);
-    Mul mul |x, number| x.scale(number);
-    Div div |x, number| x.scale(number.recip());
+    Add add |x, number| x.scaled("add", 1.0, number);
+    Sub sub |x, number| x.scaled("sub", 1.0, -number);
+    Mul mul |x, number| x.scaled("mul", number, 0.0);
+    Div div |x, number| x.scaled("div", number.recip(), 0.0);
 }

@@ -158,8 +158,42 @@ impl Tensor {
 
     /// The mean of the squared differences from `target`, which has this shape.
     pub fn mean_squared_error(&self, target: &Self) -> Result<Self> {
+        check_floats("mean_squared_error", &[self, target])?;
         let fits = self.shape() == target.shape();
         ensure!(fits, "mean_squared_error", "{self:?} and {target:?} differ in shape");
         self.sub(target)?.square()?.mean()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::accel::{Cpu, Device};
+    use crate::nn::{Init, Param};
+
+    #[test]
+    fn any_count_of_chunks_gives_the_unfused_loss_and_gradients() -> Result<()> {
+        let device = Device::new(Cpu::with_threads(1)?);
+        let params = [&[2, 5, 4][..], &[7, 4]].map(|x| Param::new(&device, x, Init::Normal(1.0)));
+        let ids = [3, 0, IGNORED_TARGET, IGNORED_TARGET, 6, 6, 1, IGNORED_TARGET, 2, 5];
+        let targets = Tensor::from_ids(&device, &ids, &[2, 5])?;
+        let results = |loss: Tensor| -> Result<Vec<f32>> {
+            params.iter().for_each(Param::zero_grad);
+            loss.scale(0.3)?.backward()?;
+            let mut results = loss.to_vec()?;
+            for param in &params {
+                results.extend(param.local_grad()?.unwrap().to_vec()?);
+            }
+            Ok(results)
+        };
+        let (x, weight) = (params[0].value()?, params[1].value()?);
+        let expected = results(x.linear(&weight, None)?.cross_entropy_each(&targets)?.sum()?)?;
+        for most_rows in [1, 2, 3, 4, 9, 10, 11] {
+            let found = results(x.chunked_cross_entropy(&weight, &targets, most_rows)?)?;
+            for (found, expected) in found.iter().zip(&expected) {
+                assert!((found - expected).abs() < 1e-5, "{most_rows}: {found}, not {expected}");
+            }
+        }
+        Ok(())
     }
 }

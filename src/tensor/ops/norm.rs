@@ -26,6 +26,7 @@ impl Tensor {
     ) -> Result<Self> {
         let operands: Vec<&Self> = [self, weight].into_iter().chain(bias).collect();
         check_floats(name, &operands)?;
+        ensure!(norm.eps >= 0.0, name, "eps is {}, and must be 0 or more", norm.eps);
         for vector in &operands[1..] {
             let fits = vector.ndim() == 1 && self.shape().last() == vector.shape().last();
             ensure!(fits, name, "{vector:?} is not as wide as the last dimension of {self:?}");

@@ -2,7 +2,7 @@
 
 use super::check_floats;
 use crate::Result;
-use crate::accel::Reduction;
+use crate::accel::{Binary, Reduction};
 use crate::error::ensure;
 use crate::tensor::{Dims, Tensor};
 
@@ -33,35 +33,35 @@ impl Tensor {
         total.reshape(shape)
     }
 
-    fn summed(&self, dims: std::ops::Range<usize>) -> Result<Self> {
-        check_floats("sum", &[self])?;
+    fn summed(&self, name: &'static str, dims: std::ops::Range<usize>) -> Result<Self> {
+        check_floats(name, &[self])?;
         let shape = Dims::from(self.shape());
         let out = self.reduced(Reduction::Sum, dims)?;
-        Ok(out.with_gradient("sum", &[self], move |dy, inputs| {
+        Ok(out.with_gradient(name, &[self], move |dy, inputs| {
             inputs.add(0, || dy.broadcast_to(&shape))
         }))
     }
 
     /// The sum of all elements, as a scalar.
     pub fn sum(&self) -> Result<Self> {
-        self.summed(0..self.ndim())?.reshape(&[])
+        self.summed("sum", 0..self.ndim())?.reshape(&[])
     }
 
     /// The mean of all elements, as a scalar.
     pub fn mean(&self) -> Result<Self> {
-        self.sum()?.scale(1.0 / self.numel() as f32)
+        self.summed("mean", 0..self.ndim())?.reshape(&[])?.scale(1.0 / self.numel() as f32)
     }
 
     /// The sum over dimension `dim`, which is kept with size 1.
     pub fn sum_dim(&self, dim: isize) -> Result<Self> {
         let index = self.layout.resolve("sum_dim", dim)?;
-        self.summed(index..index + 1)
+        self.summed("sum_dim", index..index + 1)
     }
 
     /// The mean over dimension `dim`, which is kept with size 1.
     pub fn mean_dim(&self, dim: isize) -> Result<Self> {
-        let len = self.shape()[self.layout.resolve("mean_dim", dim)?];
-        self.sum_dim(dim)?.scale(1.0 / len as f32)
+        let index = self.layout.resolve("mean_dim", dim)?;
+        self.summed("mean_dim", index..index + 1)?.scale(1.0 / self.shape()[index] as f32)
     }
 
     /// The largest over dimension `dim`, which is kept with size 1. Ties share the gradient.
@@ -83,7 +83,7 @@ impl Tensor {
         Ok(out.with_gradient(name, &[self], move |dy, inputs| {
             inputs.add(0, || {
                 let ties = x.get()?.equal(&extreme.get()?)?;
-                ties.mul(&dy.div(&ties.sum_dim(dim)?)?)
+                dy.div(&ties.sum_dim(dim)?)?.combined(name, Binary::Mask, &ties)
             })
         }))
     }

@@ -7,6 +7,9 @@ use crate::tensor::layout::checked_numel;
 use crate::tensor::{Dims, Origin, Tensor, chunk_sizes};
 use crate::{Error, Result};
 
+/// Pieces may be empty, so no shape bounds their count, and the list of them must fit in memory.
+const MOST_CHUNKS: usize = 1 << 20;
+
 impl Tensor {
     /// The same elements, in row-major order, with another shape.
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
@@ -32,10 +35,14 @@ impl Tensor {
 
     /// Adds a dimension of size 1, which is dimension `dim` of the result.
     pub fn unsqueeze(&self, dim: isize) -> Result<Self> {
+        self.with_new_dim("unsqueeze", dim)
+    }
+
+    fn with_new_dim(&self, name: &'static str, dim: isize) -> Result<Self> {
         let index =
             if dim < 0 { self.ndim().checked_add_signed(dim + 1) } else { Some(dim as usize) };
         let index = index.filter(|&index| index <= self.ndim()).ok_or_else(|| {
-            Error::invalid("unsqueeze", format!("{self:?} has no place for dimension {dim}"))
+            Error::invalid(name, format!("{self:?} has no place for dimension {dim}"))
         })?;
         let mut shape = Dims::from(self.shape());
         shape.insert(index, 1);
@@ -124,30 +131,39 @@ impl Tensor {
     /// Cuts dimension `dim` into exactly `count` pieces, as a shard placement does: each is as
     /// large as the first until nothing is left, so the last ones may be smaller or empty.
     pub fn chunk(&self, count: usize, dim: isize) -> Result<Vec<Self>> {
-        ensure!(count > 0, "chunk", "cannot cut {self:?} into 0 pieces");
+        ensure!(
+            (1..=MOST_CHUNKS).contains(&count),
+            "chunk",
+            "cannot cut {self:?} into {count} pieces, only into 1 to {MOST_CHUNKS}"
+        );
         self.split(&chunk_sizes(self.shape()[self.layout.resolve("chunk", dim)?], count), dim)
     }
 
     /// Joins tensors along dimension `dim`. They agree in dtype and in every other dimension.
     pub fn cat(tensors: &[Self], dim: isize) -> Result<Self> {
-        let first = tensors.first().ok_or_else(|| Error::invalid("cat", "there are no tensors"))?;
-        let index = first.layout.resolve("cat", dim)?;
+        Self::joined("cat", tensors, dim)
+    }
+
+    fn joined(name: &'static str, tensors: &[Self], dim: isize) -> Result<Self> {
+        let first = tensors.first().ok_or_else(|| Error::invalid(name, "there are no tensors"))?;
+        let index = first.layout.resolve(name, dim)?;
         let operands: Vec<&Self> = tensors.iter().collect();
-        check_devices("cat", &operands)?;
+        check_devices(name, &operands)?;
         for tensor in tensors {
             let mut sizes = tensor.shape().iter().zip(first.shape()).enumerate();
-            let agree = (tensor.dtype, tensor.ndim()) == (first.dtype, first.ndim())
+            ensure!(tensor.dtype == first.dtype, name, "{first:?} and {tensor:?} differ in dtype");
+            let agree = tensor.ndim() == first.ndim()
                 && sizes.all(|(other, (a, b))| other == index || a == b);
-            ensure!(agree, "cat", "{first:?} and {tensor:?} differ outside dimension {dim}");
+            ensure!(agree, name, "{first:?} and {tensor:?} differ outside dimension {dim}");
         }
         let sizes: Vec<usize> = tensors.iter().map(|tensor| tensor.shape()[index]).collect();
         let mut shape = Dims::from(first.shape());
-        shape[index] = sizes.iter().sum();
+        shape[index] = sizes.iter().copied().fold(0, usize::saturating_add);
         let out = first.sibling(&shape)?;
         for (piece, tensor) in out.split(&sizes, dim)?.iter().zip(tensors) {
             piece.write_from(tensor)?;
         }
-        Ok(out.with_gradient("cat", &operands, move |dy, inputs| {
+        Ok(out.with_gradient(name, &operands, move |dy, inputs| {
             let mut pieces = dy.split(&sizes, dim)?.into_iter().enumerate();
             pieces.try_for_each(|(input, piece)| inputs.add(input, || Ok(piece)))
         }))
@@ -155,8 +171,12 @@ impl Tensor {
 
     /// Joins tensors of one shape along a new dimension `dim`.
     pub fn stack(tensors: &[Self], dim: isize) -> Result<Self> {
-        let pieces = tensors.iter().map(|tensor| tensor.unsqueeze(dim));
-        Self::cat(&pieces.collect::<Result<Vec<_>>>()?, dim)
+        for (a, b) in tensors.iter().zip(tensors.iter().skip(1)) {
+            let agree = (a.dtype, a.shape()) == (b.dtype, b.shape());
+            ensure!(agree, "stack", "{a:?} and {b:?} differ in dtype or shape");
+        }
+        let pieces = tensors.iter().map(|tensor| tensor.with_new_dim("stack", dim));
+        Self::joined("stack", &pieces.collect::<Result<Vec<_>>>()?, dim)
     }
 
     /// Its elements in row-major order in memory, copied only if they are not already.

@@ -34,21 +34,24 @@ impl Tensor {
         }))
     }
 
+    pub(super) fn scaled(&self, name: &'static str, scale: f32, shift: f32) -> Result<Self> {
+        let out = self.mapped(name, Unary::Affine { scale, shift })?;
+        Ok(out.with_gradient(name, &[self], move |dy, inputs| inputs.add(0, || dy.scale(scale))))
+    }
+
     /// `x·scale + shift`.
     pub fn affine(&self, scale: f32, shift: f32) -> Result<Self> {
-        let out = self.mapped("affine", Unary::Affine { scale, shift })?;
-        Ok(out
-            .with_gradient("affine", &[self], move |dy, inputs| inputs.add(0, || dy.scale(scale))))
+        self.scaled("affine", scale, shift)
     }
 
     /// `x·factor`.
     pub fn scale(&self, factor: f32) -> Result<Self> {
-        self.affine(factor, 0.0)
+        self.scaled("scale", factor, 0.0)
     }
 
     /// `−x`.
     pub fn neg(&self) -> Result<Self> {
-        self.scale(-1.0)
+        self.scaled("neg", -1.0, 0.0)
     }
 
     /// Each element to the power `exponent`.
