@@ -56,7 +56,8 @@ impl Device {
         self.kernels().reset_peak_memory();
     }
 
-    pub(crate) fn kernels(&self) -> &dyn Accelerator<Buffer = AnyBuffer> {
+    /// Its accelerator, with the buffer type hidden.
+    pub fn kernels(&self) -> &dyn Accelerator<Buffer = AnyBuffer> {
         &*self.0.kernels
     }
 

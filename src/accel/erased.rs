@@ -10,7 +10,7 @@ use super::{
 use crate::{Error, Result};
 
 /// Some accelerator's buffer.
-pub(crate) type AnyBuffer = Rc<dyn Any>;
+pub type AnyBuffer = Rc<dyn Any>;
 
 pub(crate) fn downcast<B: 'static>(buffer: &AnyBuffer) -> Result<&B> {
     buffer.downcast_ref().ok_or_else(|| Error::invalid("kernel", "a tensor is on another device"))

@@ -1,7 +1,7 @@
 //! Back ends: the [`Accelerator`] trait and its implementations.
 //!
 //! Model code uses [`Tensor`](crate::Tensor) and never calls a kernel. This module is for choosing
-//! a back end, and for writing one.
+//! a back end, and for writing one. The `gradmesh-conformance` crate checks a new one.
 
 mod accelerator;
 mod arguments;
@@ -17,6 +17,7 @@ pub use arguments::{
 };
 pub use cpu::{Cpu, CpuBuffer};
 pub use device::Device;
-pub(crate) use erased::{AnyBuffer, downcast};
+pub use erased::AnyBuffer;
+pub(crate) use erased::downcast;
 pub use view::{DType, View};
 pub(crate) use view::{is_contiguous, row_major_strides};

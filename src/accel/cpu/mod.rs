@@ -71,6 +71,18 @@ impl Cpu {
         Self::with_instructions(Arch::new(), threads)
     }
 
+    /// One CPU for each instruction set that this processor has, so that tests reach them all.
+    #[doc(hidden)]
+    pub fn for_each_instruction_set(threads: usize) -> Result<Vec<Self>> {
+        #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+        let vectors =
+            [pulp::x86::V4::try_new().map(Arch::V4), pulp::x86::V3::try_new().map(Arch::V3)];
+        #[cfg(not(any(target_arch = "x86", target_arch = "x86_64")))]
+        let vectors = [Some(Arch::new()).filter(|arch| !matches!(arch, Arch::Scalar))];
+        let sets = vectors.into_iter().flatten().chain([Arch::Scalar]);
+        sets.map(|arch| Self::with_instructions(arch, threads)).collect()
+    }
+
     fn with_instructions(arch: Arch, threads: usize) -> Result<Self> {
         let allowed = (1..=MOST_THREADS).contains(&threads);
         ensure!(allowed, "Cpu", "{threads} threads is not between 1 and {MOST_THREADS}");
