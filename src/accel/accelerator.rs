@@ -13,7 +13,11 @@ use crate::Result;
 /// f32 whatever float type each view stores, and gives the same bits each time it runs.
 ///
 /// The caller passes the shapes that each method names. Views are contiguous unless a method says
-/// *strided*, and an output overlaps no other operand unless a method says so.
+/// *strided*, and an output overlaps no other operand unless a method says so. Operands may be
+/// parts of one buffer, at any offset, and any mix of f32 and bf16. Ids and targets are u32.
+///
+/// A kernel changes no byte outside its outputs' elements. It rounds bf16 results to the nearest,
+/// ties to even, and passes NaN and infinities on as IEEE 754 does. It may flush subnormals to 0.
 pub trait Accelerator: 'static {
     /// A handle to device memory. Clones share it, and the last one to drop frees it.
     type Buffer: Clone + 'static;
@@ -21,7 +25,8 @@ pub trait Accelerator: 'static {
     /// A description for people, such as `cpu (AVX2, 8 threads)`.
     fn name(&self) -> String;
 
-    /// A buffer of `bytes` bytes, which may be zero, with unspecified contents.
+    /// A buffer of `bytes` bytes, which may be zero, with unspecified contents. If there is no
+    /// room, the error is [`Error::OutOfMemory`](crate::Error::OutOfMemory).
     fn allocate(&self, bytes: usize) -> Result<Self::Buffer>;
 
     /// Copies `bytes` from the host to `buffer`, from byte `offset` on.
@@ -43,6 +48,8 @@ pub trait Accelerator: 'static {
     fn fill(&self, value: f32, out: View<Self::Buffer>) -> Result<()>;
 
     /// Copies between strided views of one shape, converting between any two dtypes.
+    ///
+    /// u32 to u32 is exact. A float that becomes a u32 is in range, and loses its fraction.
     fn copy(&self, x: View<Self::Buffer>, out: View<Self::Buffer>) -> Result<()>;
 
     /// `out = op(x)`, on strided views of one shape. `out` may be `x`.
@@ -58,6 +65,8 @@ pub trait Accelerator: 'static {
     ) -> Result<()>;
 
     /// `out = op(a, b)`, on strided views of one shape. `out` may be `a`.
+    ///
+    /// A u32 operand of a comparison, or as a mask, counts as the nearest f32.
     fn binary(
         &self,
         op: Binary,
@@ -175,6 +184,8 @@ pub trait Accelerator: 'static {
     /// The first half of cross-entropy. For each row of `logits`, `[rows, classes]`, it writes to
     /// `statistics`, `[3, rows]`: the largest logit, the sum of `exp(logit − largest)`, and the
     /// logit of class `targets[row] − first_class`, or 0 if there is none.
+    ///
+    /// A logit of −∞ adds 0 to the sum, even if it is the largest. A NaN makes the sum NaN.
     fn cross_entropy_statistics(
         &self,
         logits: View<Self::Buffer>,

@@ -2,7 +2,7 @@
 
 use super::View;
 
-/// A function of one element.
+/// A function of one element. Each gives NaN for NaN, except the power 0.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Unary {
     /// `x·scale + shift`
@@ -106,7 +106,7 @@ pub struct Target<'a, B> {
 /// The operands of scaled dot-product attention. All are contiguous.
 #[derive(Debug)]
 pub struct Attention<'a, B> {
-    /// `[batch, queries, heads, width]`
+    /// `[batch, queries, heads, width]`, where `width` is at least 1.
     pub query: View<'a, B>,
     /// `[batch, keys, kv_heads, width]`. Each serves `heads / kv_heads` consecutive query heads.
     pub key: View<'a, B>,
@@ -116,10 +116,10 @@ pub struct Attention<'a, B> {
     pub output: View<'a, B>,
     /// `[batch, heads, queries]` in f32: the log of each softmax's denominator. Backward reads it.
     pub log_sum_exp: View<'a, B>,
-    /// The factor on each dot product.
+    /// The factor on each dot product. It is positive.
     pub scale: f32,
     /// Whether query `i` sees only keys up to `i + keys − queries`. There are then at least as
-    /// many keys as queries.
+    /// many keys as queries. Either way, every query sees a key.
     pub causal: bool,
 }
 

@@ -32,6 +32,8 @@ impl Problem {
     fn new(cpu: &Cpu, operands: &Attention<CpuBuffer>) -> Result<(Self, [Input; 3])> {
         let &Attention { query, key, value, scale, causal, .. } = operands;
         let ([batch, queries, heads, width], [_, keys, kv_heads, _]) = (dims(query)?, dims(key)?);
+        ensure!(width > 0, "attention", "the heads of {:?} have no width", query.shape);
+        ensure!(scale > 0.0, "attention", "the scale {scale} is not positive");
         let seen = query.numel() == 0 || keys >= if causal { queries } else { 1 };
         let fits = seen && heads.is_multiple_of(kv_heads);
         ensure!(fits, "attention", "keys {:?} cannot serve queries {:?}", key.shape, query.shape);

@@ -68,10 +68,12 @@ pub(super) fn cross_entropy_statistics(
             let logits = &logits[row * classes..][..classes];
             (*largest, *total) = simd!(arch, {
                 let largest = math::largest(logits);
+                // One rank's share of a row may be all −∞, and must then add 0 to the others' sums.
+                let shift = largest.max(f32::MIN);
                 let total = math::sum_of(
                     [logits],
                     #[inline(always)]
-                    |[x]| exp(x - largest),
+                    |[x]| exp(x - shift),
                 );
                 (largest, total)
             });
