@@ -1,0 +1,69 @@
+//! One file for each family of kernels: its f64 reference, and its checks.
+
+use crate::harness::{Outcome, Suite};
+
+mod attention;
+mod binary;
+mod copy;
+mod cross_entropy;
+mod embedding;
+mod matmul;
+mod memory;
+mod norm;
+mod optimizer;
+mod reduce;
+mod rotary;
+mod softmax;
+mod unary;
+
+macro_rules! families {
+    ($($(#[$doc:meta])+ $family:ident => $module:ident,)+) => {
+        /// A group of [`Accelerator`](gradmesh::accel::Accelerator) methods that one test checks.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum Family {
+            $($(#[$doc])+ $family,)+
+        }
+
+        impl Family {
+            /// Every family.
+            pub const ALL: &[Self] = &[$(Self::$family),+];
+
+            pub(crate) fn check(self, suite: &Suite) -> Outcome {
+                match self {
+                    $(Self::$family => $module::check(suite),)+
+                }
+            }
+        }
+    };
+}
+
+// `conformance_tests!` lists these too.
+families! {
+    /// `allocate`, `write`, `read`, the memory statistics, and the order of calls.
+    Memory => memory,
+    /// `fill` and `copy`.
+    Copy => copy,
+    /// `unary`, `gated` and their gradients.
+    Unary => unary,
+    /// `binary`.
+    Binary => binary,
+    /// `reduce` and `sum_squares`.
+    Reduce => reduce,
+    /// `matmul`.
+    Matmul => matmul,
+    /// `softmax` and its gradient.
+    Softmax => softmax,
+    /// `norm` and its gradients.
+    Norm => norm,
+    /// `rotary`.
+    Rotary => rotary,
+    /// `attention` and its gradients.
+    Attention => attention,
+    /// `gather_rows` and `scatter_add_rows`.
+    Embedding => embedding,
+    /// `cross_entropy_statistics` and `cross_entropy_gradient`.
+    CrossEntropy => cross_entropy,
+    /// `adam` and `sgd`.
+    Optimizer => optimizer,
+}

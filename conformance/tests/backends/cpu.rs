@@ -1,0 +1,52 @@
+//! The CPU, on every instruction set that this machine has.
+
+use gradmesh::accel::{Accelerator, Attention, Cpu, View};
+use gradmesh::{DType, Device, Result};
+use gradmesh_conformance::{Family, check_same_bits, conformance_tests};
+
+fn on_one_and_three_threads() -> Result<Vec<[Cpu; 2]>> {
+    let (one, three) = (Cpu::for_each_instruction_set(1)?, Cpu::for_each_instruction_set(3)?);
+    Ok(one.into_iter().zip(three).map(Into::into).collect())
+}
+
+conformance_tests!(on_one_and_three_threads().map(Vec::into_flattened));
+
+#[test]
+fn results_do_not_depend_on_the_count_of_threads() {
+    let pairs = on_one_and_three_threads().unwrap();
+    let pairs: Vec<_> = pairs.into_iter().map(|pair| pair.map(Device::new)).collect();
+    for &family in Family::ALL.iter().filter(|&&family| family != Family::Memory) {
+        check_same_bits(family, &pairs).unwrap();
+    }
+}
+
+#[test]
+fn the_checked_instruction_sets_run_from_the_default_down_to_scalar() {
+    let cpus = Cpu::for_each_instruction_set(1).unwrap();
+    let names: Vec<_> = cpus.iter().map(|cpu| format!("{cpu:?}")).collect();
+    assert_eq!(names[0], format!("{:?}", Cpu::with_threads(1).unwrap()));
+    assert_eq!(names[names.len() - 1], "cpu (no vectors, 1 thread)");
+    if names[0].contains("AVX-512") {
+        assert_eq!(names[1], "cpu (AVX2, 1 thread)");
+    }
+}
+
+#[test]
+fn attention_refuses_heads_with_no_width_and_a_scale_that_is_not_positive() {
+    let cpu = Cpu::with_threads(1).unwrap();
+    let buffer = &cpu.allocate(20).unwrap();
+    for (width, scale, cause) in [(0, 1.0, "no width"), (1, 0.0, "scale 0"), (1, -1.0, "scale -1")]
+    {
+        let shape = &[1, 1, 1, width];
+        let [query, key, value, output, log_sum_exp] = [0, 1, 2, 3, 4].map(|offset| View {
+            buffer,
+            dtype: DType::F32,
+            offset,
+            shape,
+            strides: &[1; 4],
+        });
+        let operands = Attention { query, key, value, output, log_sum_exp, scale, causal: true };
+        let error = cpu.attention(operands).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}

@@ -1,0 +1,186 @@
+//! Shows that the suite can fail: each fault planted in a working back end is caught and named.
+
+use std::cell::Cell;
+
+use gradmesh::accel::{
+    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, Cpu, CpuBuffer,
+    MemoryStats, Norm, Reduction, SgdStep, SgdTensors, Target, Unary, View,
+};
+use gradmesh::{DType, Device, Result};
+use gradmesh_conformance::{Family, check};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    PeakIsNeverReset,
+    FillSkipsTheLastElement,
+    FillClobbersTheOtherHalfOfAWord,
+    GeluIsTheTanhForm,
+    BinaryOverwritesItsInput,
+    SumsVaryInTheLastBit,
+    MatmulNeverAccumulates,
+    SoftmaxStopsAtRow65535,
+    NormDoublesEps,
+    RotaryIsNeverInverse,
+    AttentionScaleIsSlightlyOff,
+    GatherIgnoresFirstId,
+    StatisticsIgnoreFirstClass,
+    AdamHasNoEps,
+}
+use Fault::*;
+
+#[test]
+fn planted_faults_are_caught_and_named() {
+    let faults = [
+        (PeakIsNeverReset, Family::Memory, "memory", "reset_peak_memory"),
+        (FillSkipsTheLastElement, Family::Copy, "fill(", "is NaN, not"),
+        (FillClobbersTheOtherHalfOfAWord, Family::Copy, "fill(", "a guard was overwritten"),
+        (GeluIsTheTanhForm, Family::Unary, "unary(Gelu)", ", not"),
+        (BinaryOverwritesItsInput, Family::Binary, "binary(Sub)", "an input changed: b["),
+        (SumsVaryInTheLastBit, Family::Reduce, "reduce(Sum)", "gave other bits: out["),
+        (MatmulNeverAccumulates, Family::Matmul, "matmul(accumulate: true)", "out[0, 0, 0] is"),
+        (SoftmaxStopsAtRow65535, Family::Softmax, "softmax(", "out[65535, 0] is NaN"),
+        (NormDoublesEps, Family::Norm, "norm(", "out["),
+        (RotaryIsNeverInverse, Family::Rotary, "rotary(inverse: true)", "out["),
+        (AttentionScaleIsSlightlyOff, Family::Attention, "attention(", ", not"),
+        (GatherIgnoresFirstId, Family::Embedding, "gather_rows(", "out["),
+        (StatisticsIgnoreFirstClass, Family::CrossEntropy, "cross_entropy_s", "statistics[2, "),
+        (AdamHasNoEps, Family::Optimizer, "adam(", "value"),
+    ];
+    for (fault, family, method, symptom) in faults {
+        let faulty =
+            Faulty { cpu: Cpu::with_threads(1).unwrap(), fault, odd_call: Cell::new(false) };
+        let Err(failure) = check(family, &[Device::new(faulty)]) else {
+            panic!("{fault:?} was not caught");
+        };
+        let report = failure.to_string();
+        let headline = report.lines().next().unwrap();
+        assert!(headline.starts_with(method) && headline.contains(symptom), "{fault:?}: {report}");
+    }
+    assert!(Family::ALL.iter().all(|family| faults.iter().any(|fault| fault.1 == *family)));
+}
+
+struct Faulty {
+    cpu: Cpu,
+    fault: Fault,
+    odd_call: Cell<bool>,
+}
+
+impl Faulty {
+    /// `wrong` if this is the planted fault, and otherwise `right`.
+    fn choose<T>(&self, fault: Fault, wrong: T, right: T) -> T {
+        if self.fault == fault { wrong } else { right }
+    }
+}
+
+type V<'a> = View<'a, CpuBuffer>;
+
+macro_rules! unchanged {
+    ($($method:ident($($argument:ident: $type:ty),*) -> $result:ty;)+) => {$(
+        fn $method(&self, $($argument: $type),*) -> $result {
+            self.cpu.$method($($argument),*)
+        }
+    )+};
+}
+
+impl Accelerator for Faulty {
+    type Buffer = CpuBuffer;
+
+    fn reset_peak_memory(&self) {
+        if self.fault != PeakIsNeverReset {
+            self.cpu.reset_peak_memory();
+        }
+    }
+
+    fn fill(&self, value: f32, out: V) -> Result<()> {
+        match (self.fault, out.shape) {
+            (FillSkipsTheLastElement, &[len]) if len > 0 => {
+                self.cpu.fill(value, View { shape: &[len - 1], ..out })
+            }
+            (FillClobbersTheOtherHalfOfAWord, _) if out.dtype == DType::BF16 && out.numel() > 0 => {
+                self.cpu.write(out.buffer, out.offset / 2 * 4, &[0; 2])?;
+                self.cpu.fill(value, out)
+            }
+            _ => self.cpu.fill(value, out),
+        }
+    }
+
+    fn unary(&self, op: Unary, x: V, out: V) -> Result<()> {
+        let wrong = if op == Unary::Gelu { Unary::GeluTanh } else { op };
+        self.cpu.unary(self.choose(GeluIsTheTanhForm, wrong, op), x, out)
+    }
+
+    fn binary(&self, op: Binary, a: V, b: V, out: V) -> Result<()> {
+        self.cpu.binary(op, a, b, out)?;
+        if self.fault == BinaryOverwritesItsInput && op == Binary::Sub && b.is_contiguous() {
+            self.cpu.unary(Unary::Abs, b, b)?;
+        }
+        Ok(())
+    }
+
+    fn reduce(&self, op: Reduction, x: V, out: V) -> Result<()> {
+        self.cpu.reduce(op, x, out)?;
+        if self.fault == SumsVaryInTheLastBit && self.odd_call.replace(!self.odd_call.get()) {
+            self.cpu.unary(Unary::Affine { scale: 1.0 + f32::EPSILON, shift: 0.0 }, out, out)?;
+        }
+        Ok(())
+    }
+
+    fn matmul(&self, a: V, b: V, out: Target<CpuBuffer>) -> Result<()> {
+        let accumulate = self.choose(MatmulNeverAccumulates, false, out.accumulate);
+        self.cpu.matmul(a, b, Target { accumulate, ..out })
+    }
+
+    fn softmax(&self, log: bool, x: V, out: V) -> Result<()> {
+        let capped = [x.shape[0].min(65_535), x.shape[1]];
+        let shape = self.choose(SoftmaxStopsAtRow65535, &capped[..], x.shape);
+        self.cpu.softmax(log, View { shape, ..x }, View { shape, ..out })
+    }
+
+    fn norm(&self, norm: Norm, x: V, weight: V, bias: Option<V>, out: V) -> Result<()> {
+        let eps = self.choose(NormDoublesEps, 2.0 * norm.eps, norm.eps);
+        self.cpu.norm(Norm { eps, ..norm }, x, weight, bias, out)
+    }
+
+    fn rotary(&self, inverse: bool, x: V, turns: V, out: V) -> Result<()> {
+        self.cpu.rotary(self.choose(RotaryIsNeverInverse, false, inverse), x, turns, out)
+    }
+
+    fn attention(&self, operands: Attention<CpuBuffer>) -> Result<()> {
+        let scale = operands.scale * self.choose(AttentionScaleIsSlightlyOff, 1.00002, 1.0);
+        self.cpu.attention(Attention { scale, ..operands })
+    }
+
+    fn gather_rows(&self, table: V, ids: V, first_id: u32, out: V) -> Result<()> {
+        self.cpu.gather_rows(table, ids, self.choose(GatherIgnoresFirstId, 0, first_id), out)
+    }
+
+    fn cross_entropy_statistics(&self, logits: V, targets: V, first: u32, out: V) -> Result<()> {
+        let first = self.choose(StatisticsIgnoreFirstClass, 0, first);
+        self.cpu.cross_entropy_statistics(logits, targets, first, out)
+    }
+
+    fn adam(&self, step: AdamStep, parameters: &[AdamTensors<CpuBuffer>]) -> Result<()> {
+        let eps = self.choose(AdamHasNoEps, 0.0, step.eps);
+        self.cpu.adam(AdamStep { eps, ..step }, parameters)
+    }
+
+    unchanged! {
+        name() -> String;
+        allocate(bytes: usize) -> Result<CpuBuffer>;
+        write(buffer: &CpuBuffer, offset: usize, bytes: &[u8]) -> Result<()>;
+        read(buffer: &CpuBuffer, offset: usize, bytes: &mut [u8]) -> Result<()>;
+        synchronize() -> Result<()>;
+        memory() -> MemoryStats;
+        copy(x: V, out: V) -> Result<()>;
+        unary_backward(op: Unary, x: V, dy: V, dx: V) -> Result<()>;
+        sum_squares(views: &[V], out: V) -> Result<()>;
+        softmax_backward(log: bool, y: V, dy: V, dx: V) -> Result<()>;
+        norm_backward(norm: Norm, x: V, w: V, dy: V, dx: Target<CpuBuffer>, dw: V) -> Result<()>;
+        gated(op: Unary, gate: V, up: V, out: V) -> Result<()>;
+        gated_backward(op: Unary, gate: V, up: V, dy: V, dgate: V, dup: V) -> Result<()>;
+        attention_backward(x: Attention<CpuBuffer>, dx: AttentionGradients<CpuBuffer>) -> Result<()>;
+        scatter_add_rows(rows: V, ids: V, first_id: u32, table: V) -> Result<()>;
+        cross_entropy_gradient(logits: V, targets: V, first: u32, log: V, weights: V) -> Result<()>;
+        sgd(step: SgdStep, parameters: &[SgdTensors<CpuBuffer>]) -> Result<()>;
+    }
+}

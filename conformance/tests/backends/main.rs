@@ -1,0 +1,4 @@
+//! Runs the conformance suite on gradmesh's own back ends.
+
+mod cpu;
+mod faults;
