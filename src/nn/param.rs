@@ -130,6 +130,10 @@ impl Param {
     /// Clears the gradient, and frees its memory.
     pub fn zero_grad(&self) {
         self.0.gradient.take();
+        // A layout holds the gradients whose reduction was deferred.
+        if let Ok(Some((steward, slot))) = self.0.steward() {
+            steward.take_gradient(slot);
+        }
     }
 
     /// Whether it gets gradients, as it does at first.
