@@ -17,27 +17,50 @@ fn differing(axis: &Axis, lines: &[String]) -> Result<Option<Vec<Vec<String>>>> 
     Ok(Some(axis.exchange(text.as_bytes())?.iter().map(parse).collect()))
 }
 
-/// Fails on every rank, naming the first difference, unless all have the same `lines`.
-pub(crate) fn check_same(axis: &Axis, subject: &str, lines: &[String]) -> Result<()> {
-    let Some(all) = differing(axis, lines)? else { return Ok(()) };
+/// The first difference in `lines` among the ranks along `axis`, in words.
+fn difference(axis: &Axis, lines: &[String]) -> Result<Option<String>> {
+    let Some(all) = differing(axis, lines)? else { return Ok(None) };
     let rank = all.iter().position(|own| *own != all[0]).unwrap_or_default();
     let line = all[0].iter().zip(&all[rank]).take_while(|(a, b)| a == b).count();
-    let [first, other] =
-        [0, rank].map(|rank| all[rank].get(line).map_or("nothing more", |own| own));
+    let [first, other] = [0, rank].map(|rank| {
+        let held = all[rank].get(line).filter(|own| !own.is_empty());
+        format!("rank {} has {}", axis.member(rank), held.map_or("nothing more", |own| own))
+    });
+    Ok(Some(format!("{first}, and {other}")))
+}
+
+/// Fails on every rank, naming the first difference, unless all have the same `lines`.
+pub(crate) fn check_same(axis: &Axis, subject: &str, lines: &[String]) -> Result<()> {
+    check_same_across(std::slice::from_ref(axis), subject, lines)
+}
+
+/// [`check_same`] over the whole grid that `axes` span.
+pub(super) fn check_same_across(axes: &[Axis], subject: &str, lines: &[String]) -> Result<()> {
+    let mut found = None;
+    for axis in axes {
+        // What was found along an earlier axis is news to the other ranks along this one.
+        let heard = axis.exchange(found.as_ref().map_or(&[], String::as_bytes))?;
+        found = match heard.iter().find(|message| !message.is_empty()) {
+            Some(message) => Some(String::from_utf8_lossy(message).into_owned()),
+            None => difference(axis, lines)?,
+        };
+    }
+    let Some(found) = found else { return Ok(()) };
     Err(Error::Input(format!(
-        "the ranks differ in their {subject}: rank 0 has {first}, and rank {rank} has {other}; \
-         start every rank with the same {subject}"
+        "the ranks differ in their {subject}: {found}; start every rank with the same {subject}"
     )))
 }
 
-/// Makes every rank's parameters those of rank 0. Ones that all ranks would make alike stay unmade.
-pub(super) fn take_first_ranks_values(axis: &Axis, params: &[(String, Param)]) -> Result<()> {
+pub(super) fn check_same_model(axes: &[Axis], params: &[(String, Param)]) -> Result<()> {
     let describe = |(name, param): &(String, Param)| {
         let frozen = if param.is_trainable() { "" } else { ", frozen" };
         format!("{name} of shape {:?}{frozen}", param.shape())
     };
-    check_same(axis, "model", &params.iter().map(describe).collect::<Vec<_>>())?;
+    check_same_across(axes, "model", &params.iter().map(describe).collect::<Vec<_>>())
+}
 
+/// Makes every rank's parameters those of rank 0. Ones that all ranks would make alike stay unmade.
+pub(super) fn take_first_ranks_values(axis: &Axis, params: &[(String, Param)]) -> Result<()> {
     let recipes: Vec<String> =
         params.iter().map(|(_, param)| param.recipe_identity().unwrap_or_default()).collect();
     let all = differing(axis, &recipes)?.unwrap_or_default();

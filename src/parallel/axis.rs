@@ -21,11 +21,13 @@ struct Inner {
     name: String,
     device: Device,
     group: Group,
+    /// Each rank's number in the whole job.
+    members: Vec<usize>,
 }
 
 impl Axis {
-    pub(super) fn new(name: &str, device: &Device, group: Group) -> Self {
-        Self(Rc::new(Inner { name: name.to_owned(), device: device.clone(), group }))
+    pub(super) fn new(name: &str, device: &Device, group: Group, members: Vec<usize>) -> Self {
+        Self(Rc::new(Inner { name: name.to_owned(), device: device.clone(), group, members }))
     }
 
     /// Its name in the mesh.
@@ -71,6 +73,24 @@ impl Axis {
     fn plain_copy(&self, operation: &'static str, tensor: &Tensor) -> Result<Tensor> {
         ensure!(!tensor.requires_grad(), operation, "it has no gradient; detach {tensor:?} first");
         tensor.copied()
+    }
+
+    /// The number in the whole job of its rank `rank`.
+    pub(super) fn member(&self, rank: usize) -> usize {
+        self.0.members[rank]
+    }
+
+    /// Two axes can be combined only if they meet in this rank alone, as those of a grid do.
+    pub(super) fn check_crosses(&self, operation: &'static str, other: &Self) -> Result<()> {
+        let common = self.0.members.iter().filter(|rank| other.0.members.contains(rank));
+        ensure!(
+            common.count() <= 1,
+            operation,
+            "the axes {} and {} run along the same ranks; use two different axes of the mesh",
+            self.name(),
+            other.name()
+        );
+        Ok(())
     }
 
     pub(super) fn group(&self) -> &dyn Collective<AnyBuffer> {

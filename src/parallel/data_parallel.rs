@@ -5,7 +5,7 @@ use std::rc::Rc;
 use gradmesh_comms::ReduceOp;
 
 use super::Axis;
-use super::agreement::take_first_ranks_values;
+use super::agreement::{check_same_across, check_same_model, take_first_ranks_values};
 use super::distribution::{Distribution, Spread};
 use super::schedule::{Plan, Schedule, Unit};
 use super::selection::Selector;
@@ -47,7 +47,8 @@ impl Ddp {
     /// Wraps `model`, whose parameters keep their names and take rank 0's values.
     pub fn apply<M: Module + ?Sized>(&self, model: &Layer<M>) -> Result<DataParallel> {
         let (model, axes) = (model.erased(), vec![self.axis.clone()]);
-        let params = admit("Ddp", &model, &axes)?;
+        let settings = format!("reduction {:?} and bucket_bytes {}", self.op, self.bucket_bytes);
+        let params = admit("Ddp", &model, &axes, &settings)?;
         let buckets = units::by_size(params, self.bucket_bytes, 0);
         let units = buckets.into_iter().map(|bucket| Unit::replicated(bucket, &axes)).collect();
         Ok(install(&model, Plan { units, axes, op: self.op, reshard_after_forward: false }))
@@ -113,11 +114,10 @@ impl Fsdp {
     pub fn apply<M: Module + ?Sized>(&self, model: &Layer<M>) -> Result<DataParallel> {
         let model = model.erased();
         self.selectors.iter().try_for_each(|selector| selector.check_used("Fsdp", &model))?;
-        let distinct = self.replicate.as_ref() != Some(&self.shard);
-        ensure!(distinct, "Fsdp", "it cannot both shard and replicate along {}", self.shard.name());
         let replicate = Vec::from_iter(self.replicate.clone());
+        replicate.iter().try_for_each(|axis| self.shard.check_crosses("Fsdp", axis))?;
         let axes = [std::slice::from_ref(&self.shard), &replicate].concat();
-        let params = admit("Fsdp", &model, &axes)?;
+        let params = admit("Fsdp", &model, &axes, &self.settings())?;
 
         // A scalar has no dimension to cut, and one rank has no one to share with.
         let is_cut =
@@ -135,6 +135,13 @@ impl Fsdp {
         }
         let Self { op, reshard_after_forward, .. } = *self;
         Ok(install(&model, Plan { units, axes, op, reshard_after_forward }))
+    }
+
+    fn settings(&self) -> String {
+        let Self { op, reshard_after_forward, .. } = *self;
+        let units = self.selectors.iter().map(|own| format!(", a unit of each layer that {own}"));
+        let units: String = units.collect();
+        format!("reduction {op:?}, reshard_after_forward {reshard_after_forward}{units}")
     }
 
     fn sharded(&self, members: Members, replicate: &[Axis]) -> Result<Unit> {
@@ -155,12 +162,15 @@ impl Fsdp {
 ///
 /// All ranks call the model, and `backward`, the same number of times; a rank with no samples
 /// passes an empty batch. Within a call they may use different layers.
+///
+/// An error in backward, or in forward once a gather has begun, can leave the ranks out of step.
+/// Every later call of the model is then an error.
 pub struct DataParallel(Option<Rc<Schedule>>);
 
 impl DataParallel {
     /// While `true`, backward keeps its gradients on each rank, and the first backward after that
     /// reduces them all. It saves traffic when gradients accumulate over micro-batches, but under
-    /// FSDP it holds whole gradients meanwhile.
+    /// FSDP it holds whole gradients meanwhile. Clipping and the optimizer see only reduced ones.
     pub fn defer_reduction(&self, defer: bool) {
         if let Some(schedule) = &self.0 {
             schedule.defer_reduction(defer);
@@ -168,8 +178,14 @@ impl DataParallel {
     }
 }
 
-/// Checks that `model` can be spread along `axes`, and makes the ranks' copies of it equal.
-fn admit(operation: &'static str, model: &Layer, axes: &[Axis]) -> Result<Vec<(String, Param)>> {
+/// Checks that `model` can be spread along `axes` and that the ranks agree on `settings`, and makes
+/// their copies of it equal.
+fn admit(
+    operation: &'static str,
+    model: &Layer,
+    axes: &[Axis],
+    settings: &str,
+) -> Result<Vec<(String, Param)>> {
     let params = model.named_parameters();
     for axis in axes {
         for (name, param) in &params {
@@ -187,9 +203,11 @@ fn admit(operation: &'static str, model: &Layer, axes: &[Axis]) -> Result<Vec<(S
                 "{name} is not on the mesh's device; build it on mesh.device()"
             );
         }
-        if axis.size() > 1 {
-            take_first_ranks_values(axis, &params)?;
-        }
+    }
+    check_same_across(axes, "layout", &[format!("{operation} with {settings}")])?;
+    check_same_model(axes, &params)?;
+    for axis in axes.iter().filter(|axis| axis.size() > 1) {
+        take_first_ranks_values(axis, &params)?;
     }
     Ok(params)
 }

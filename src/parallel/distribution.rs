@@ -108,6 +108,7 @@ impl Distribution {
             Placement::Shard(dim) => Spread::Shard(self.even_cut(axis, dim)?),
             Placement::Partial => Spread::Partial,
         };
+        self.spreads.iter().try_for_each(|(other, _)| other.check_crosses("DTensor", axis))?;
         self.spreads.push((axis.clone(), spread));
         Ok(())
     }

@@ -73,11 +73,15 @@ impl DTensor {
     /// This rank's tensor, for work that differs between the ranks along the replicated axes
     /// `differing`, as with different data. Backward sums the ranks' gradients along those.
     pub fn to_local_with_partial_gradient(&self, differing: &[&Axis]) -> Result<Tensor> {
-        differing.iter().try_fold(self.local.clone(), |local, &axis| {
+        differing.iter().enumerate().try_fold(self.local.clone(), |local, (index, &axis)| {
             let replicated = self.placement(axis) == Placement::Replicate;
             ensure!(replicated, "to_local", "{self:?} is not replicated along {}", axis.name());
+            let placed = self.distribution.spreads.iter().map(|(other, _)| other);
+            let mut others = placed.chain(differing[..index].iter().copied());
+            others.try_for_each(|other| other.check_crosses("to_local", axis))?;
             let axis = axis.clone();
-            Ok(local.detach().with_gradient("to_local", &[&local], move |dy, inputs| {
+            // Not detached, so that a parameter stays one that backward can gather again.
+            Ok(local.clone().with_gradient("to_local", &[&local], move |dy, inputs| {
                 inputs.add(0, || moved(dy, &axis, &Spread::Partial, &Spread::Replicate))
             }))
         })
@@ -92,9 +96,9 @@ impl DTensor {
             return Ok(self.clone());
         }
         // A later cut of the same dimension depends on this one, so it is undone and made again.
-        let mut later = self.distribution.cuts().skip_while(|&(own, _)| own != axis).skip(1);
+        let later = self.distribution.cuts().skip_while(|&(own, _)| own != axis).skip(1);
         if let Spread::Shard(cut) = from
-            && let Some((inner, _)) = later.find(|(_, other)| other.dim == cut.dim)
+            && let Some((inner, _)) = later.filter(|(_, other)| other.dim == cut.dim).last()
         {
             let whole = self.redistribute(inner, Placement::Replicate)?;
             return whole.redistribute(axis, to)?.redistribute(inner, Placement::Shard(cut.dim));

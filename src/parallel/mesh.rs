@@ -41,8 +41,8 @@ impl DeviceMesh {
         shape: &[(&str, usize)],
         split: &dyn Fn(&[Vec<usize>]) -> Result<Group>,
     ) -> Result<Self> {
-        let everyone = Axis::new("world", device, Rc::clone(&world));
-        let ranks = world.size();
+        let (own, ranks) = (world.rank(), world.size());
+        let everyone = Axis::new("world", device, Rc::clone(&world), (0..ranks).collect());
         let described: Vec<_> = shape.iter().map(|(name, size)| format!("{name}={size}")).collect();
         let described = format!("[{}]", described.join(", "));
         check_same(&everyone, "mesh", std::slice::from_ref(&described))?;
@@ -67,7 +67,8 @@ impl DeviceMesh {
                 .map(|first| (0..size).map(|place| first + place * stride).collect())
                 .collect();
             let group = if size == ranks { Rc::clone(&world) } else { split(&lines)? };
-            axes.push(Axis::new(name, device, group));
+            let members = lines.into_iter().find(|line| line.contains(&own)).unwrap_or_default();
+            axes.push(Axis::new(name, device, group, members));
         }
         Ok(Self { world: everyone, axes })
     }

@@ -3,6 +3,7 @@
 //! If reads issued them, a rank that skipped a layer would hang the rest. Instead a read issues
 //! every entry up to its own, and the end of a pass issues what is left.
 
+mod call_start;
 mod plan;
 mod reductions;
 mod sweep;
@@ -10,6 +11,7 @@ mod sweep;
 use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
 
+use call_start::CallStart;
 pub(super) use plan::{Plan, Unit};
 use reductions::Reductions;
 use sweep::Sweep;
@@ -28,17 +30,32 @@ enum Phase {
         calls: usize,
         entered: usize,
     },
+    /// A pass stopped halfway. This rank's next collective could pair with any of the others'.
+    Failed,
 }
 
 struct State {
     phase: Phase,
     sweep: Sweep,
     reductions: Reductions,
+    /// During a forward that records gradients.
+    call_start: Option<CallStart>,
 }
 
 impl State {
     fn new(plan: &Plan) -> Self {
-        Self { phase: Phase::Idle, sweep: Sweep::default(), reductions: Reductions::new(plan) }
+        let (sweep, reductions) = (Sweep::default(), Reductions::new(plan));
+        Self { phase: Phase::Idle, sweep, reductions, call_start: None }
+    }
+
+    fn check_in_step(&self) -> Result<()> {
+        ensure!(
+            self.phase != Phase::Failed,
+            "data-parallel model",
+            "an earlier pass stopped halfway, so the ranks may be out of step; mend the cause of \
+             that error and start the job again"
+        );
+        Ok(())
     }
 
     fn flush(&mut self, plan: &Plan) -> Result<()> {
@@ -85,6 +102,11 @@ impl Schedule {
         state.sweep.start(&self.plan, entries);
     }
 
+    fn leave_call(&self) -> Result<()> {
+        let State { sweep, reductions, .. } = &mut *self.state.borrow_mut();
+        sweep.reach_end(&self.plan, reductions)
+    }
+
     fn is_trained(&self) -> bool {
         let mut params = self.plan.units.iter().flat_map(|unit| &unit.members.params);
         params.any(|(_, param)| param.is_trainable())
@@ -93,14 +115,16 @@ impl Schedule {
 
 impl CallHook for Schedule {
     fn before(self: Rc<Self>, input: Tensor) -> Result<Tensor> {
-        self.depth.set(self.depth.get() + 1);
         let mut state = self.state.borrow_mut();
+        state.check_in_step()?;
         if state.phase == Phase::Idle {
+            state.call_start = is_grad_enabled().then(|| CallStart::new(&self)).transpose()?;
             // What the last forward kept may have been updated since.
             state.sweep.free_all();
             state.sweep.start(&self.plan, self.plan.forward());
             state.phase = Phase::Forward;
         }
+        self.depth.set(self.depth.get() + 1);
         Ok(input)
     }
 
@@ -110,14 +134,15 @@ impl CallHook for Schedule {
         if self.depth.get() > 0 || state.phase != Phase::Forward {
             return output;
         }
-        state.phase = Phase::Idle;
         let output = output.and_then(|output| state.flush(&self.plan).map(|()| output));
-        match output {
+        let halfway = output.is_err() && state.sweep.has_begun();
+        state.phase = if halfway { Phase::Failed } else { Phase::Idle };
+        match (output, state.call_start.take()) {
             // The mark brings backward here even on a rank that used no parameter.
-            Ok(output) if is_grad_enabled() && (output.requires_grad() || self.is_trained()) => {
-                Ok(output.marked(self.clone()))
+            (Ok(output), Some(start)) if output.requires_grad() || self.is_trained() => {
+                Ok(start.joined_to(&output).marked(self.clone()))
             }
-            output => {
+            (output, _) => {
                 state.sweep = Sweep::default();
                 output
             }
@@ -132,6 +157,7 @@ impl Steward for Schedule {
             return Ok(None);
         }
         let mut state = self.state.borrow_mut();
+        state.check_in_step()?;
         ensure!(
             state.phase != Phase::Idle,
             "Fsdp",
@@ -168,6 +194,7 @@ impl Steward for Schedule {
 impl BackwardObserver for Schedule {
     fn begin(&self, marks: usize) -> Result<()> {
         let mut state = self.state.borrow_mut();
+        state.check_in_step()?;
         let idle = state.phase == Phase::Idle;
         ensure!(idle, "backward", "it cannot start inside a pass of a data-parallel model");
         state.phase = Phase::Backward { calls: marks, entered: 0 };
@@ -195,6 +222,6 @@ impl BackwardObserver for Schedule {
     }
 
     fn abandon(&self) {
-        self.state.replace(State::new(&self.plan));
+        self.state.replace(State { phase: Phase::Failed, ..State::new(&self.plan) });
     }
 }

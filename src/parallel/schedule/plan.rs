@@ -52,28 +52,35 @@ impl Plan {
         (0..self.units.len()).filter(|&unit| self.is_sharded(unit)).map(Entry::Gather).collect()
     }
 
-    /// Each unit's gather comes before the reduction of the one ahead of it, so that it can be
-    /// issued while that one's gradients are still being computed.
+    /// A unit's gather, with those of the units around it, comes before the reduction of the one
+    /// ahead of it, so that it can be issued while that one's gradients are still being computed.
+    /// Without resharding all gathers come first, since units may then be used in any order.
     pub(super) fn backward(&self, kept: &[usize], reduce: bool) -> Vec<Entry> {
         let mut entries = Vec::new();
         let mut opened = vec![false; self.units.len()];
-        let mut after_last_gather = 0;
-        let mut reductions_since_open = 0;
+        let mut next_gather = 0;
         for unit in (0..self.units.len()).rev() {
-            for outer in
-                (0..=unit).filter(|&outer| self.is_sharded(outer) && self.encloses(outer, unit))
-            {
-                if !std::mem::replace(&mut opened[outer], true) {
-                    let entry = if kept.contains(&outer) { Entry::Kept } else { Entry::Gather };
-                    let ahead = entries.len() - reductions_since_open;
-                    let place = if self.reshard_after_forward { ahead } else { after_last_gather };
-                    entries.insert(place, entry(outer));
-                    (after_last_gather, reductions_since_open) = (place + 1, 0);
-                }
+            let needed = |&outer: &usize| self.is_sharded(outer) && self.encloses(outer, unit);
+            let opening: Vec<Entry> =
+                (0..=unit)
+                    .filter(needed)
+                    .filter(|&outer| !std::mem::replace(&mut opened[outer], true))
+                    .map(|outer| {
+                        if kept.contains(&outer) {
+                            Entry::Kept(outer)
+                        } else {
+                            Entry::Gather(outer)
+                        }
+                    })
+                    .collect();
+            let count = opening.len();
+            entries.splice(next_gather..next_gather, opening);
+            if count > 0 {
+                next_gather =
+                    if self.reshard_after_forward { entries.len() } else { next_gather + count };
             }
             if reduce {
                 entries.push(Entry::Reduce(unit));
-                reductions_since_open += 1;
             }
         }
         entries

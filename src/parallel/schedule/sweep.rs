@@ -34,6 +34,10 @@ impl Sweep {
         (self.entries, self.issued, self.current) = (entries, 0, None);
     }
 
+    pub fn has_begun(&self) -> bool {
+        self.issued > 0
+    }
+
     pub fn gathered_units(&self) -> Vec<usize> {
         self.wholes.iter().map(|&(unit, _)| unit).collect()
     }
@@ -70,15 +74,21 @@ impl Sweep {
         self.issue_ready(plan, reductions)
     }
 
-    /// Issues the reductions whose gradients are complete, and one gather ahead of the current.
+    /// Issues the reductions whose gradients are complete, and the gathers of the next unit and of
+    /// those around it. Without resharding, every gather is issued, as every unit is kept anyway.
     fn issue_ready(&mut self, plan: &Plan, reductions: &mut Reductions) -> Result<()> {
         let after_current =
             self.current.and_then(|unit| self.places[unit]).map_or(0, |place| place + 1);
         while let Some(&entry) = self.entries.get(self.issued) {
-            let is_reduction = |entry: &Entry| matches!(entry, Entry::Reduce(_));
             let ready = match entry {
                 Entry::Reduce(unit) => reductions.is_complete(unit),
-                _ => self.entries[after_current..self.issued].iter().all(is_reduction),
+                _ if !plan.reshard_after_forward => true,
+                Entry::Gather(unit) | Entry::Kept(unit) => {
+                    self.entries[after_current..self.issued].iter().all(|&ahead| match ahead {
+                        Entry::Gather(outer) | Entry::Kept(outer) => plan.encloses(outer, unit),
+                        Entry::Reduce(_) => true,
+                    })
+                }
             };
             if !ready {
                 break;
@@ -88,12 +98,15 @@ impl Sweep {
         Ok(())
     }
 
+    /// Issues all that is left, but for reductions that still wait for a gradient.
+    pub fn reach_end(&mut self, plan: &Plan, reductions: &mut Reductions) -> Result<()> {
+        let last_gathered = (0..self.places.len()).max_by_key(|&unit| self.places[unit]);
+        last_gathered.map_or(Ok(()), |last| self.reach(plan, reductions, last))
+    }
+
     /// Issues all that is left, as the other ranks do, whether or not this one needed it.
     pub fn flush(&mut self, plan: &Plan, reductions: &mut Reductions) -> Result<()> {
-        let last_gathered = (0..self.places.len()).max_by_key(|&unit| self.places[unit]);
-        if let Some(last) = last_gathered {
-            self.reach(plan, reductions, last)?;
-        }
+        self.reach_end(plan, reductions)?;
         while self.issued < self.entries.len() {
             self.issue_next(plan, reductions)?;
         }
