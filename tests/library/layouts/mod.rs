@@ -1,1 +1,16 @@
 //! Meshes, distributed tensors and the parallel layouts.
+//!
+//! A case is written once, against a [`layout::Rank`], and runs on every [`layout::Layout`]. A new
+//! back end or layout is added in `layout.rs`, and all cases then cover it.
+
+mod drawn;
+mod dtensors;
+mod failures;
+mod gradients;
+mod layout;
+mod memory;
+mod net;
+mod order;
+mod passes;
+mod training;
+mod wrapping;
