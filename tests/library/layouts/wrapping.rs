@@ -15,7 +15,10 @@ fn net(device: &Device, seed: u64) -> Layer<Sequential> {
     Net::new(device, &NetShape::default()).model
 }
 
-fn contents(model: &Layer<Sequential>) -> Result<Vec<(String, Vec<usize>, Vec<f32>)>> {
+/// A parameter's name, shape and values.
+type Contents = (String, Vec<usize>, Vec<f32>);
+
+fn contents(model: &Layer<Sequential>) -> Result<Vec<Contents>> {
     let each = model.named_parameters().into_iter();
     each.map(|(name, own)| Ok((name, own.shape().to_vec(), own.full_value()?.to_vec()?))).collect()
 }
