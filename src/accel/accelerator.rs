@@ -55,7 +55,8 @@ pub trait Accelerator: 'static {
     /// `out = op(x)`, on strided views of one shape. `out` may be `x`.
     fn unary(&self, op: Unary, x: View<Self::Buffer>, out: View<Self::Buffer>) -> Result<()>;
 
-    /// `dx = dy·op′(x)`, on strided views of one shape.
+    /// `dx = dy·op′(x)`, on strided views of one shape. Where ReLU or a clamp is flat, `dx` is 0
+    /// even if `dy` is infinite or NaN.
     fn unary_backward(
         &self,
         op: Unary,

@@ -123,7 +123,9 @@ pub(super) fn unary_backward(arch: Arch, op: Unary, x: &[f32], dy: &[f32], dx: &
     simd!(arch, {
         specialized!(op, {
             for ((dx, &x), &dy) in dx.iter_mut().zip(x).zip(dy) {
-                *dx = dy * slope(op, x);
+                let slope = slope(op, x);
+                let blocked = matches!(op, Unary::Relu | Unary::Clamp { .. }) && slope == 0.0;
+                *dx = if blocked { 0.0 } else { dy * slope };
             }
         })
     });

@@ -53,9 +53,13 @@ fn ties_share_the_gradient() -> Result<()> {
 #[test]
 fn what_is_not_chosen_gets_no_part_of_an_infinite_gradient() -> Result<()> {
     let device = device();
-    let x = param(&device, &[-1.0, 4.0]);
-    x.value()?.maximum(&Tensor::zeros(&device, &[])?)?.sqrt()?.sum()?.backward()?;
-    assert_eq!(gradient(&x), [0.0, 0.25]);
+    let floors: [fn(&Tensor) -> Result<Tensor>; 3] =
+        [|x| x.maximum(&Tensor::zeros(x.device(), &[])?), Tensor::relu, |x| x.clamp(0.0, 9.0)];
+    for floor in floors {
+        let x = param(&device, &[-1.0, 4.0]);
+        floor(&x.value()?)?.sqrt()?.sum()?.backward()?;
+        assert_eq!(gradient(&x), [0.0, 0.25]);
+    }
     let x = param(&device, &[0.0, 4.0]);
     x.value()?.min_dim(0)?.sqrt()?.backward()?;
     assert_eq!(gradient(&x), [f32::INFINITY, 0.0]);
