@@ -8,13 +8,20 @@ use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 /// Runs a block with the processor's vector instructions enabled.
 macro_rules! simd {
     ($arch:expr, $body:expr) => {
-        $arch.dispatch(
+        $arch.dispatch($crate::accel::cpu::math::once(
             #[inline(always)]
             || $body,
-        )
+        ))
     };
 }
 pub(super) use simd;
+
+/// Makes a closure `FnOnce` alone. Any other kind is called through a shim that the compiler may
+/// leave out of line, and so compile without the vector instructions.
+#[inline(always)]
+pub(super) fn once<R, F: FnOnce() -> R>(closure: F) -> F {
+    closure
+}
 
 pub(super) const LANES: usize = 16;
 
