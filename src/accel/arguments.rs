@@ -51,6 +51,23 @@ pub enum Unary {
     GeluTanh,
 }
 
+#[cfg(feature = "wgpu")]
+impl Unary {
+    /// Its number in the shaders, which is its place in this list, and its arguments.
+    pub(crate) fn encoded(self) -> (usize, [f32; 2]) {
+        use Unary::*;
+        const PLAIN: [Unary; 14] = [
+            Abs, Square, Sqrt, Recip, Exp, Log, Sin, Cos, Relu, Sigmoid, Tanh, Silu, Gelu, GeluTanh,
+        ];
+        match self {
+            Affine { scale, shift } => (0, [scale, shift]),
+            Clamp { min, max } => (1, [min, max]),
+            Pow(power) => (2, [power, 0.0]),
+            _ => (3 + PLAIN.iter().take_while(|&&other| other != self).count(), [0.0; 2]),
+        }
+    }
+}
+
 /// A function of two elements. Comparisons give 1 or 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Binary {
@@ -83,6 +100,17 @@ pub enum Reduction {
     Max,
     /// The smallest; +∞ for no elements.
     Min,
+}
+
+impl Reduction {
+    /// Its result for no elements.
+    pub(crate) fn identity(self) -> f32 {
+        match self {
+            Self::Sum => 0.0,
+            Self::Max => f32::NEG_INFINITY,
+            Self::Min => f32::INFINITY,
+        }
+    }
 }
 
 /// How a row is normalised before it is multiplied by a weight.

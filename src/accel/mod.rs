@@ -8,7 +8,10 @@ mod arguments;
 mod cpu;
 mod device;
 mod erased;
+mod host;
 mod view;
+#[cfg(feature = "wgpu")]
+pub(crate) mod wgpu;
 
 pub use accelerator::Accelerator;
 pub use arguments::{
@@ -19,5 +22,9 @@ pub use cpu::{Cpu, CpuBuffer};
 pub use device::Device;
 pub use erased::AnyBuffer;
 pub(crate) use erased::downcast;
+pub(crate) use host::host_memory;
 pub use view::{DType, View};
-pub(crate) use view::{is_contiguous, row_major_strides};
+pub(crate) use view::{is_contiguous, merge_dims, row_major_strides};
+
+#[cfg(feature = "wgpu")]
+pub use self::wgpu::{Wgpu, WgpuBuffer, WgpuProbe, WgpuRestrictions};

@@ -1,6 +1,9 @@
 //! How a kernel sees its operands.
 
 use std::fmt;
+use std::ops::Range;
+
+type Dims = smallvec::SmallVec<[usize; 4]>;
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,6 +75,21 @@ impl<'a, B> View<'a, B> {
         is_contiguous(self.shape, self.strides)
     }
 
+    /// The bytes from its first element to its last, or `None` if it is malformed.
+    pub(crate) fn byte_range(&self) -> Option<Range<usize>> {
+        if self.shape.len() != self.strides.len() {
+            return None;
+        } else if self.shape.contains(&0) {
+            return Some(0..0);
+        }
+        let mut dims = self.shape.iter().zip(self.strides);
+        let last = dims.try_fold(self.offset, |last, (&size, &stride)| {
+            last.checked_add((size - 1).checked_mul(stride)?)
+        })?;
+        let end = last.checked_add(1)?.checked_mul(self.dtype.size())?;
+        Some(self.offset * self.dtype.size()..end)
+    }
+
     /// The same window on another buffer.
     pub(crate) fn on<C>(self, buffer: &'a C) -> View<'a, C> {
         let Self { dtype, offset, shape, strides, .. } = self;
@@ -91,10 +109,32 @@ pub(crate) fn is_contiguous(shape: &[usize], strides: &[usize]) -> bool {
     })
 }
 
-pub(crate) fn row_major_strides(shape: &[usize]) -> smallvec::SmallVec<[usize; 4]> {
+pub(crate) fn row_major_strides(shape: &[usize]) -> Dims {
     let mut strides = smallvec::smallvec![1usize; shape.len()];
     for dim in (1..shape.len()).rev() {
         strides[dim - 1] = usize::saturating_mul(strides[dim], shape[dim].max(1));
     }
     strides
+}
+
+/// Merges the dimensions that every view steps through evenly. At least one remains.
+pub(crate) fn merge_dims<B>(shape: &[usize], views: &[View<B>]) -> (Dims, Vec<Dims>) {
+    let mut merged = Dims::new();
+    let mut strides = vec![Dims::new(); views.len()];
+    for (dim, &size) in shape.iter().enumerate().filter(|&(_, &size)| size > 1) {
+        let continues =
+            |(own, view): (&Dims, &View<B>)| own.last() == Some(&(view.strides[dim] * size));
+        let joins = strides.iter().zip(views).all(continues);
+        let outer = if joins { merged.pop().unwrap_or(1) } else { 1 };
+        merged.push(outer * size);
+        for (own, view) in strides.iter_mut().zip(views) {
+            own.truncate(merged.len() - 1);
+            own.push(view.strides[dim]);
+        }
+    }
+    if merged.is_empty() {
+        merged.push(1);
+        strides.iter_mut().for_each(|own| own.push(1));
+    }
+    (merged, strides)
 }

@@ -86,7 +86,7 @@ impl Cpu {
     fn with_instructions(arch: Arch, threads: usize) -> Result<Self> {
         let allowed = (1..=MOST_THREADS).contains(&threads);
         ensure!(allowed, "Cpu", "{threads} threads is not between 1 and {MOST_THREADS}");
-        let pool = Arc::new(Pool::new(pool::system_memory()));
+        let pool = Arc::new(Pool::new(super::host_memory()));
         let scratch = RefCell::new(CpuBuffer::new(&pool, 0)?);
         Ok(Self { arch, tiles: Tiles::new(arch), threads: Threads::new(threads)?, pool, scratch })
     }

@@ -12,17 +12,10 @@ use crate::{Error, Result};
 
 /// Claims every byte from a view's first element to its last.
 pub(super) fn claim(view: CpuView, write: bool) -> Result<Claim> {
-    let View { buffer, dtype, offset, shape, strides } = view;
-    ensure!(shape.len() == strides.len(), "cpu", "shape {shape:?} has strides {strides:?}");
-    if shape.contains(&0) {
-        return buffer.claim(0..0, write);
-    }
-    let last = shape.iter().zip(strides).try_fold(offset, |last, (&size, &stride)| {
-        last.checked_add((size - 1).checked_mul(stride)?)
-    });
-    let end = last.and_then(|last| last.checked_add(1)?.checked_mul(dtype.size()));
-    let end = end.ok_or_else(|| Error::invalid("cpu", "a view is larger than memory"))?;
-    buffer.claim(offset * dtype.size()..end, write)
+    let View { shape, strides, .. } = view;
+    let malformed =
+        || Error::invalid("cpu", format!("shape {shape:?} cannot have strides {strides:?}"));
+    view.buffer.claim(view.byte_range().ok_or_else(malformed)?, write)
 }
 
 pub(super) fn dims<const RANK: usize>(view: CpuView) -> Result<[usize; RANK]> {

@@ -121,21 +121,6 @@ impl State {
     }
 }
 
-/// The most memory that this process could hold, as far as the system says.
-///
-/// Linux grants mappings that it cannot back and kills the process later, so the pool checks.
-pub(super) fn system_memory() -> usize {
-    let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
-    let meminfo = read("/proc/meminfo");
-    let field = |name: &str| {
-        let line = meminfo.lines().find_map(|line| line.strip_prefix(name))?;
-        line.split_whitespace().next()?.parse::<usize>().ok()?.checked_mul(1024)
-    };
-    let container = read("/sys/fs/cgroup/memory.max").trim().parse().unwrap_or(usize::MAX);
-    let resident = field("MemTotal:").unwrap_or(usize::MAX).min(container);
-    resident.saturating_add(field("SwapTotal:").unwrap_or(0))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

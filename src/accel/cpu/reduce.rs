@@ -12,14 +12,6 @@ use crate::accel::Reduction;
 const LONGEST_ROW: usize = 4096;
 const LONGEST_COLUMN: usize = 128;
 
-fn identity(op: Reduction) -> f32 {
-    match op {
-        Reduction::Sum => 0.0,
-        Reduction::Max => f32::NEG_INFINITY,
-        Reduction::Min => f32::INFINITY,
-    }
-}
-
 /// Reduces `x`, `[length, out.len()]`, over its first dimension.
 fn reduce_piece(arch: Arch, op: Reduction, x: &[f32], out: &mut [f32]) {
     #[inline(always)]
@@ -38,9 +30,9 @@ fn reduce_piece(arch: Arch, op: Reduction, x: &[f32], out: &mut [f32]) {
     simd!(
         arch,
         match op {
-            Reduction::Sum => with(x, out, identity(op), |a, b| a + b),
-            Reduction::Max => with(x, out, identity(op), math::max),
-            Reduction::Min => with(x, out, identity(op), math::min),
+            Reduction::Sum => with(x, out, op.identity(), |a, b| a + b),
+            Reduction::Max => with(x, out, op.identity(), math::max),
+            Reduction::Min => with(x, out, op.identity(), math::min),
         }
     );
 }
@@ -88,7 +80,7 @@ pub(super) fn reduce(cpu: &Cpu, op: Reduction, x: CpuView, out: CpuView) -> Resu
     let x = cpu.input(x, outer * length * inner)?;
     let mut out = cpu.output(out, outer * inner, false)?;
     if x.is_empty() {
-        out.fill(identity(op));
+        out.fill(op.identity());
     } else {
         reduce_dense(cpu, op, &x, [outer, length, inner], &mut out)?;
     }

@@ -7,7 +7,7 @@ use super::buffer::Claim;
 use super::operands::claim;
 use super::{Cpu, CpuView, TASK_ELEMENTS};
 use crate::Result;
-use crate::accel::DType;
+use crate::accel::{DType, merge_dims};
 use crate::error::ensure;
 
 /// Small enough for every operand's tile to stay in the first-level cache.
@@ -108,28 +108,6 @@ fn has_distinct_elements(view: CpuView) -> bool {
         reach += stride * (size - 1);
         clear
     })
-}
-
-/// Merges the dimensions that every view steps through evenly. At least one remains.
-fn merge_dims(shape: &[usize], views: &[CpuView]) -> (Dims, Vec<Dims>) {
-    let mut merged = Dims::new();
-    let mut strides = vec![Dims::new(); views.len()];
-    for (dim, &size) in shape.iter().enumerate().filter(|&(_, &size)| size > 1) {
-        let continues =
-            |(own, view): (&Dims, &CpuView)| own.last() == Some(&(view.strides[dim] * size));
-        let joins = strides.iter().zip(views).all(continues);
-        let outer = if joins { merged.pop().unwrap_or(1) } else { 1 };
-        merged.push(outer * size);
-        for (own, view) in strides.iter_mut().zip(views) {
-            own.truncate(merged.len() - 1);
-            own.push(view.strides[dim]);
-        }
-    }
-    if merged.is_empty() {
-        merged.push(1);
-        strides.iter_mut().for_each(|own| own.push(1));
-    }
-    (merged, strides)
 }
 
 impl Cpu {

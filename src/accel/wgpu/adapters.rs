@@ -1,0 +1,128 @@
+//! Finding adapters, and choosing one for each rank.
+
+use std::fmt;
+
+use wgpu::{Backend, DeviceType};
+
+/// Narrows the adapters to those whose names hold its value. Other wgpu programs read it too.
+const NAME_VARIABLE: &str = "WGPU_ADAPTER_NAME";
+
+/// A GPU, or a software driver that stands in for one, through one graphics interface.
+#[derive(Clone)]
+pub(crate) struct Adapter {
+    pub(super) raw: wgpu::Adapter,
+    pub(super) info: wgpu::AdapterInfo,
+}
+
+/// Every adapter that the drivers offer. A GPU may come once for each interface.
+pub(crate) fn all_adapters() -> Vec<Adapter> {
+    let mut settings = wgpu::InstanceDescriptor::new_without_display_handle();
+    (settings.backends, settings.flags) = (wgpu::Backends::PRIMARY, wgpu::InstanceFlags::empty());
+    // Past its budget a driver would page to the host's memory, and be many times slower.
+    settings.memory_budget_thresholds.for_resource_creation = Some(98);
+    let instance = wgpu::Instance::new(settings.with_env());
+    let found = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY));
+    found.into_iter().map(|raw| Adapter { info: raw.get_info(), raw }).collect()
+}
+
+/// The adapters that a machine's ranks take in turn: distinct GPUs of its best kind.
+pub(crate) fn chosen_adapters() -> Vec<Adapter> {
+    let wanted = std::env::var(NAME_VARIABLE).unwrap_or_default().to_lowercase();
+    let mut adapters = all_adapters();
+    adapters.retain(|adapter| {
+        adapter.info.name.to_lowercase().contains(&wanted) && adapter.shortcoming().is_none()
+    });
+    best_of(adapters, |adapter| (adapter.info.device_type, adapter.info.backend))
+}
+
+/// Why [`chosen_adapters`] is empty, and the mend.
+pub(crate) fn why_no_adapter() -> String {
+    match (all_adapters().first(), std::env::var(NAME_VARIABLE)) {
+        (None, _) => "no Vulkan, Metal or DX12 driver was found; install your GPU's (on Debian, \
+                      libvulkan1 with mesa-vulkan-drivers or NVIDIA's driver)"
+            .into(),
+        (Some(_), Ok(name)) => format!("no usable adapter's name holds {NAME_VARIABLE}={name:?}"),
+        (Some(first), Err(_)) => format!("{first} {}", first.shortcoming().unwrap_or_default()),
+    }
+}
+
+fn best_of<T>(mut adapters: Vec<T>, kind: impl Fn(&T) -> (DeviceType, Backend)) -> Vec<T> {
+    let merit = |adapter: &T| {
+        let (device_type, backend) = kind(adapter);
+        let speed = match device_type {
+            DeviceType::DiscreteGpu => 3,
+            DeviceType::IntegratedGpu => 2,
+            DeviceType::VirtualGpu | DeviceType::Other => 1,
+            DeviceType::Cpu => 0,
+        };
+        (speed, backend == Backend::Metal, backend == Backend::Vulkan)
+    };
+    let best = adapters.iter().map(merit).max();
+    adapters.retain(|adapter| Some(merit(adapter)) == best);
+    adapters
+}
+
+impl Adapter {
+    /// Whether it computes on the host's processor.
+    pub fn is_software(&self) -> bool {
+        self.info.device_type == DeviceType::Cpu
+    }
+
+    /// What it lacks that the kernels need. They ask for no more than WebGPU's default limits.
+    pub fn shortcoming(&self) -> Option<String> {
+        let (has, needs) = (self.raw.limits(), wgpu::Limits::defaults());
+        macro_rules! first_too_low {
+            ($($limit:ident),+) => {$(
+                if has.$limit < needs.$limit {
+                    let name = stringify!($limit);
+                    return Some(format!("has a {name} of {}, below {}", has.$limit, needs.$limit));
+                }
+            )+};
+        }
+        first_too_low!(
+            max_storage_buffers_per_shader_stage,
+            max_compute_invocations_per_workgroup,
+            max_compute_workgroup_size_x,
+            max_compute_workgroup_storage_size,
+            max_compute_workgroups_per_dimension
+        );
+        None
+    }
+
+    /// Its driver, limits and optional features, for people.
+    pub fn details(&self) -> String {
+        let (limits, features) = (self.raw.limits(), self.raw.features());
+        let has = |feature| if features.contains(feature) { "" } else { "no " };
+        format!(
+            "driver {}; tensors up to {} MiB, bound {} MiB at a time; {}subgroups, {}immediates",
+            format!("{} {}", self.info.driver, self.info.driver_info).trim(),
+            limits.max_buffer_size >> 20,
+            limits.max_storage_buffer_binding_size >> 20,
+            has(wgpu::Features::SUBGROUP),
+            has(wgpu::Features::IMMEDIATES),
+        )
+    }
+}
+
+impl fmt::Display for Adapter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let software = if self.is_software() { ", a software driver" } else { "" };
+        write!(f, "{} on {:?}{software}", self.info.name, self.info.backend)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_gpu_of_the_best_kind_comes_once() {
+        use {Backend::*, DeviceType::*};
+        let windows = [IntegratedGpu, DiscreteGpu, DiscreteGpu, Cpu]
+            .into_iter()
+            .flat_map(|kind| [(kind, Dx12), (kind, Vulkan)]);
+        assert_eq!(best_of(windows.collect(), |&own| own), [(DiscreteGpu, Vulkan); 2]);
+        let laptop = vec![(Cpu, Vulkan), (IntegratedGpu, Dx12)];
+        assert_eq!(best_of(laptop, |&own| own), [(IntegratedGpu, Dx12)]);
+    }
+}

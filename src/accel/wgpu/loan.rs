@@ -1,0 +1,136 @@
+//! Lends a device buffer's bytes to a ring's transfer thread, while the device goes on computing.
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+
+use gradmesh_comms::{Access, HostBuffer, Staged};
+use wgpu::MapMode;
+
+use super::mapped::Mapped;
+use super::memory::{Memory, WORD, WgpuBuffer, covering_words, lock};
+use crate::{Error, Result};
+
+/// The host memory of one loan. Mapped memory is slow to read or cannot be changed, so the ring
+/// works on a plain copy.
+struct Shuttle {
+    words: Vec<u32>,
+    down: Option<Mapped>,
+    up: Option<Mapped>,
+}
+
+/// A size in bytes, and whether bytes come down from the device and go up to it.
+type Kind = (usize, bool, bool);
+
+/// The shuttles that are not on loan, the longest idle first.
+#[derive(Default)]
+pub(super) struct Shuttles(HashMap<Kind, VecDeque<Shuttle>>);
+
+impl Shuttle {
+    fn take(memory: &Memory, kind: Kind) -> Result<Self> {
+        let idle = lock(&memory.shuttles).0.get_mut(&kind).and_then(VecDeque::pop_front);
+        if let Some(idle) = idle {
+            return Ok(idle);
+        }
+        let (size, down, up) = kind;
+        let mapped = |wanted: bool, mode| wanted.then(|| Mapped::new(&memory.driver, mode, size));
+        let (down, up) =
+            (mapped(down, MapMode::Read).transpose()?, mapped(up, MapMode::Write).transpose()?);
+        Ok(Self { words: vec![0; size / WORD], down, up })
+    }
+}
+
+struct Loan {
+    buffer: WgpuBuffer,
+    bytes: Range<usize>,
+    kind: Kind,
+    shuttle: Shuttle,
+    /// The number of the batch that copies the bytes down.
+    batch: usize,
+}
+
+impl Loan {
+    fn start(buffer: &WgpuBuffer, bytes: Range<usize>, access: Access) -> Result<Self> {
+        let (memory, bytes) = (buffer.memory(), buffer.range(bytes.start, bytes.len())?);
+        let (words, moves) = (covering_words(&bytes), !bytes.is_empty());
+        let size = memory.size_for(words.len()).unwrap_or(words.len());
+        let returns = matches!(access, Access::Write | Access::Update);
+        let kind = (size, moves && access != Access::Write, moves && returns);
+        let mut shuttle = Shuttle::take(memory, kind)?;
+        let mut batch = lock(&memory.batch);
+        let number = batch.number();
+        if let Some(down) = &mut shuttle.down {
+            let request = Some(down.lend());
+            let ends = [(buffer.raw(), words.start), (down.raw(), 0)];
+            batch.copy(&memory.driver, ends, words.len(), request)?;
+        }
+        Ok(Self { buffer: buffer.clone(), bytes, kind, shuttle, batch: number })
+    }
+
+    /// Submitting here, and not in `start`, lets one submit serve all the buffers of a call.
+    fn come_down(&mut self) -> Result<()> {
+        let Some(down) = &self.shuttle.down else { return Ok(()) };
+        let Memory { driver, batch, .. } = &**self.buffer.memory();
+        let mut batch = lock(batch);
+        if batch.number() == self.batch {
+            batch.submit(driver)?;
+        }
+        drop(batch);
+        let bytes = &mut bytemuck::cast_slice_mut(&mut self.shuttle.words)[..self.bytes.len()];
+        down.read(driver, self.bytes.start % WORD, bytes)
+    }
+
+    fn go_up(&mut self) -> Result<()> {
+        let Some(up) = &mut self.shuttle.up else { return Ok(()) };
+        let Memory { driver, batch, .. } = &**self.buffer.memory();
+        let (words, host) =
+            (covering_words(&self.bytes), bytemuck::cast_slice(&self.shuttle.words));
+        let shares_a_word = words.start < self.bytes.start
+            || (self.bytes.end < words.end && self.bytes.end < self.buffer.len());
+        if shares_a_word {
+            return self.buffer.write(self.bytes.start, &host[..self.bytes.len()]);
+        }
+        // Its last trip may still be in the batch that is being collected.
+        if up.is_lent() {
+            lock(batch).submit(driver)?;
+        }
+        up.write(driver, 0, &host[..words.len()])?;
+        let request = Some(up.lend());
+        let ends = [(up.raw(), 0), (self.buffer.raw(), words.start)];
+        lock(batch).copy(driver, ends, words.len(), request)
+    }
+}
+
+fn staging(error: Error) -> gradmesh_comms::Error {
+    gradmesh_comms::Error::Staging(error.to_string())
+}
+
+impl HostBuffer for WgpuBuffer {
+    fn stage(
+        &self,
+        bytes: Range<usize>,
+        access: Access,
+    ) -> gradmesh_comms::Result<Box<dyn Staged>> {
+        Ok(Box::new(Loan::start(self, bytes, access).map_err(staging)?))
+    }
+}
+
+impl Staged for Loan {
+    fn arrive(&mut self) -> gradmesh_comms::Result<()> {
+        self.come_down().map_err(staging)
+    }
+
+    fn bytes(&self) -> &[u8] {
+        &bytemuck::cast_slice(&self.shuttle.words)[..self.bytes.len()]
+    }
+
+    fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut bytemuck::cast_slice_mut(&mut self.shuttle.words)[..self.bytes.len()]
+    }
+
+    fn finish(mut self: Box<Self>) -> gradmesh_comms::Result<()> {
+        self.go_up().map_err(staging)?;
+        let Self { buffer, kind, shuttle, .. } = *self;
+        lock(&buffer.memory().shuttles).0.entry(kind).or_default().push_back(shuttle);
+        Ok(())
+    }
+}

@@ -1,0 +1,237 @@
+//! The back end for Vulkan, Metal and DX12. Its kernels are the WGSL in `shaders/wgsl`.
+
+pub(crate) mod adapters;
+mod attention;
+mod batch;
+mod driver;
+mod elementwise;
+mod embedding;
+mod kernel;
+mod loan;
+mod mapped;
+mod matmul;
+mod memory;
+mod norm;
+mod open;
+mod operand;
+mod optimizer;
+mod pipelines;
+mod pool;
+mod reduce;
+mod rotary;
+mod softmax;
+mod source;
+mod windows;
+
+use std::fmt;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use adapters::Adapter;
+pub use memory::WgpuBuffer;
+use memory::{Memory, lock};
+pub use open::{WgpuProbe, WgpuRestrictions};
+use pipelines::Pipelines;
+
+use super::{
+    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, MemoryStats, Norm,
+    Reduction, SgdStep, SgdTensors, Target, Unary, View,
+};
+use crate::Result;
+
+type WgpuView<'a> = View<'a, WgpuBuffer>;
+
+/// A GPU of any maker, through Vulkan, Metal or DX12.
+pub struct Wgpu {
+    adapter: Adapter,
+    memory: Arc<Memory>,
+    pipelines: Rc<Pipelines>,
+    uniforms: wgpu::Buffer,
+    binding_limit: usize,
+    binding_alignment: usize,
+    subgroups: bool,
+}
+
+impl fmt::Debug for Wgpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name())
+    }
+}
+
+impl Accelerator for Wgpu {
+    type Buffer = WgpuBuffer;
+
+    fn name(&self) -> String {
+        format!("wgpu ({})", self.adapter)
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<WgpuBuffer> {
+        self.memory.allocate(bytes)
+    }
+
+    fn write(&self, buffer: &WgpuBuffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        buffer.write(offset, bytes)
+    }
+
+    fn read(&self, buffer: &WgpuBuffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        buffer.read(offset, bytes)
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.memory.synchronize()
+    }
+
+    fn memory(&self) -> MemoryStats {
+        lock(&self.memory.pool).stats
+    }
+
+    fn reset_peak_memory(&self) {
+        let stats = &mut lock(&self.memory.pool).stats;
+        stats.peak_bytes = stats.current_bytes;
+    }
+
+    fn fill(&self, value: f32, out: WgpuView) -> Result<()> {
+        elementwise::fill(self, value, out)
+    }
+
+    fn copy(&self, x: WgpuView, out: WgpuView) -> Result<()> {
+        elementwise::copy(self, x, out)
+    }
+
+    fn unary(&self, op: Unary, x: WgpuView, out: WgpuView) -> Result<()> {
+        elementwise::unary(self, "unary", op, [("x", x), ("out", out)], 1)
+    }
+
+    fn unary_backward(&self, op: Unary, x: WgpuView, dy: WgpuView, dx: WgpuView) -> Result<()> {
+        elementwise::unary(self, "unary_backward", op, [("x", x), ("dy", dy), ("dx", dx)], 2)
+    }
+
+    fn binary(&self, op: Binary, a: WgpuView, b: WgpuView, out: WgpuView) -> Result<()> {
+        elementwise::binary(self, op, [a, b, out])
+    }
+
+    fn reduce(&self, op: Reduction, x: WgpuView, out: WgpuView) -> Result<()> {
+        reduce::reduce(self, op, x, out)
+    }
+
+    fn sum_squares(&self, views: &[WgpuView], out: WgpuView) -> Result<()> {
+        reduce::sum_squares(self, views, out)
+    }
+
+    fn matmul(&self, a: WgpuView, b: WgpuView, out: Target<WgpuBuffer>) -> Result<()> {
+        matmul::matmul(self, a, b, out)
+    }
+
+    fn softmax(&self, log: bool, x: WgpuView, out: WgpuView) -> Result<()> {
+        softmax::softmax(self, log, x, out)
+    }
+
+    fn softmax_backward(&self, log: bool, y: WgpuView, dy: WgpuView, dx: WgpuView) -> Result<()> {
+        softmax::softmax_backward(self, log, [y, dy, dx])
+    }
+
+    fn norm(
+        &self,
+        norm: Norm,
+        x: WgpuView,
+        weight: WgpuView,
+        bias: Option<WgpuView>,
+        out: WgpuView,
+    ) -> Result<()> {
+        norm::norm(self, norm, [x, weight, out], bias)
+    }
+
+    fn norm_backward(
+        &self,
+        norm: Norm,
+        x: WgpuView,
+        weight: WgpuView,
+        dy: WgpuView,
+        dx: Target<WgpuBuffer>,
+        dweight: WgpuView,
+    ) -> Result<()> {
+        norm::norm_backward(self, norm, [x, weight, dy, dweight], dx)
+    }
+
+    fn gated(&self, activation: Unary, gate: WgpuView, up: WgpuView, out: WgpuView) -> Result<()> {
+        elementwise::unary(self, "gated", activation, [("gate", gate), ("up", up), ("out", out)], 2)
+    }
+
+    fn gated_backward(
+        &self,
+        activation: Unary,
+        gate: WgpuView,
+        up: WgpuView,
+        dy: WgpuView,
+        dgate: WgpuView,
+        dup: WgpuView,
+    ) -> Result<()> {
+        let operands = [("gate", gate), ("up", up), ("dy", dy), ("dgate", dgate), ("dup", dup)];
+        elementwise::unary(self, "gated_backward", activation, operands, 3)
+    }
+
+    fn rotary(&self, inverse: bool, x: WgpuView, turns: WgpuView, out: WgpuView) -> Result<()> {
+        rotary::rotary(self, inverse, [x, turns, out])
+    }
+
+    fn attention(&self, operands: Attention<WgpuBuffer>) -> Result<()> {
+        attention::attention(self, operands)
+    }
+
+    fn attention_backward(
+        &self,
+        operands: Attention<WgpuBuffer>,
+        gradients: AttentionGradients<WgpuBuffer>,
+    ) -> Result<()> {
+        attention::attention_backward(self, operands, gradients)
+    }
+
+    fn gather_rows(
+        &self,
+        table: WgpuView,
+        ids: WgpuView,
+        first_id: u32,
+        out: WgpuView,
+    ) -> Result<()> {
+        embedding::gather_rows(self, [table, ids, out], first_id)
+    }
+
+    fn scatter_add_rows(
+        &self,
+        rows: WgpuView,
+        ids: WgpuView,
+        first_id: u32,
+        table: WgpuView,
+    ) -> Result<()> {
+        embedding::scatter_add_rows(self, [rows, ids, table], first_id)
+    }
+
+    fn cross_entropy_statistics(
+        &self,
+        logits: WgpuView,
+        targets: WgpuView,
+        first_class: u32,
+        statistics: WgpuView,
+    ) -> Result<()> {
+        softmax::cross_entropy_statistics(self, [logits, targets, statistics], first_class)
+    }
+
+    fn cross_entropy_gradient(
+        &self,
+        logits: WgpuView,
+        targets: WgpuView,
+        first_class: u32,
+        log_sum_exp: WgpuView,
+        weights: WgpuView,
+    ) -> Result<()> {
+        softmax::cross_entropy_gradient(self, [logits, targets, log_sum_exp, weights], first_class)
+    }
+
+    fn adam(&self, step: AdamStep, parameters: &[AdamTensors<WgpuBuffer>]) -> Result<()> {
+        parameters.iter().try_for_each(|tensors| optimizer::adam(self, step, tensors))
+    }
+
+    fn sgd(&self, step: SgdStep, parameters: &[SgdTensors<WgpuBuffer>]) -> Result<()> {
+        parameters.iter().try_for_each(|tensors| optimizer::sgd(self, step, tensors))
+    }
+}

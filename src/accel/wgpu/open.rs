@@ -1,0 +1,110 @@
+//! Opening a device: in full, or restricted so that tests reach the paths of lesser adapters.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use wgpu::{DeviceType, Features, Limits};
+
+use super::Wgpu;
+use super::adapters::{Adapter, chosen_adapters, why_no_adapter};
+use super::driver::{Counts, Driver};
+use super::memory::{Memory, lock};
+use super::pipelines::Pipelines;
+use crate::accel::host_memory;
+use crate::{Error, Result};
+
+/// Keeps every index in a window well within a u32.
+const LARGEST_BINDING: u64 = 1 << 30;
+
+/// Makes an adapter pass for a lesser one.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WgpuRestrictions {
+    /// No optional feature, and WebGPU's default limits.
+    pub baseline: bool,
+    pub binding_bytes: Option<u64>,
+    pub memory_bytes: Option<usize>,
+}
+
+impl Wgpu {
+    /// The machine's best adapter, which is a software driver only if it has no GPU.
+    ///
+    /// The variables `WGPU_ADAPTER_NAME` and `WGPU_BACKEND` narrow the choice.
+    pub fn new() -> Result<Self> {
+        Self::for_local_rank(0)
+    }
+
+    /// Like [`new`](Self::new), where a machine's ranks take its GPUs in turn.
+    pub fn for_local_rank(rank: usize) -> Result<Self> {
+        let adapters = chosen_adapters();
+        if adapters.is_empty() {
+            return Err(Error::Input(format!("cannot use wgpu: {}", why_no_adapter())));
+        }
+        Self::open(&adapters[rank % adapters.len()], WgpuRestrictions::default())
+    }
+
+    /// `None` if the machine has no adapter.
+    #[doc(hidden)]
+    pub fn restricted(restrictions: WgpuRestrictions) -> Result<Option<Self>> {
+        chosen_adapters().first().map(|adapter| Self::open(adapter, restrictions)).transpose()
+    }
+
+    pub(crate) fn open(adapter: &Adapter, restrictions: WgpuRestrictions) -> Result<Self> {
+        let (mut features, mut limits) = match restrictions.baseline {
+            true => {
+                (Features::empty(), Limits::defaults().or_worse_values_from(&adapter.raw.limits()))
+            }
+            false => (adapter.raw.features(), adapter.raw.limits()),
+        };
+        features &= Features::SUBGROUP | Features::IMMEDIATES;
+        if !features.contains(Features::IMMEDIATES) {
+            limits.max_immediate_size = 0;
+        }
+        let binding_limit = &mut limits.max_storage_buffer_binding_size;
+        *binding_limit = restrictions.binding_bytes.unwrap_or(LARGEST_BINDING).min(*binding_limit);
+
+        // A driver that takes the host's memory is granted more than the host has.
+        let is_discrete = adapter.info.device_type == DeviceType::DiscreteGpu;
+        let room = if is_discrete { usize::MAX } else { host_memory() };
+        let driver = Driver::open(adapter, features, limits.clone())?;
+        let memory = Memory::new(driver, restrictions.memory_bytes.unwrap_or(room))?;
+        let uniforms = lock(&memory.batch).uniforms().clone();
+        Ok(Self {
+            adapter: adapter.clone(),
+            memory,
+            pipelines: Rc::default(),
+            uniforms,
+            binding_limit: limits.max_storage_buffer_binding_size as usize,
+            binding_alignment: (limits.min_storage_buffer_offset_alignment as usize).max(16),
+            subgroups: features.contains(Features::SUBGROUP) && adapter.info.subgroup_min_size >= 4,
+        })
+    }
+
+    #[doc(hidden)]
+    pub fn probe(&self) -> WgpuProbe {
+        WgpuProbe { memory: Arc::clone(&self.memory), pipelines: Rc::clone(&self.pipelines) }
+    }
+}
+
+/// Lets a test look into a device that it has handed over.
+#[doc(hidden)]
+pub struct WgpuProbe {
+    memory: Arc<Memory>,
+    pipelines: Rc<Pipelines>,
+}
+
+impl WgpuProbe {
+    pub fn counts(&self) -> Counts {
+        self.memory.driver.counts()
+    }
+
+    /// The kernel's name and the WGSL of every pipeline so far.
+    pub fn sources(&self) -> Vec<(&'static str, String)> {
+        self.pipelines.sources()
+    }
+
+    /// Loses the device, as a reset of its driver would.
+    pub fn lose_device(&self) {
+        self.memory.driver.device.destroy();
+    }
+}

@@ -1,0 +1,70 @@
+//! Keeps freed device buffers by size, so that a steady training step creates none.
+
+use std::collections::BTreeMap;
+
+use wgpu::BufferUsages;
+
+use super::driver::Driver;
+use crate::accel::MemoryStats;
+
+/// Freed buffers are kept up to this, or up to twice the most that was ever in use if that is more.
+const LEAST_KEPT_BYTES: usize = 64 << 20;
+
+/// The size of the buffer that serves `bytes`: at most a sixteenth more, in whole vectors.
+pub(super) fn size_class(bytes: usize) -> Option<usize> {
+    let step = (bytes.checked_next_power_of_two()? / 32).max(256);
+    bytes.max(1).checked_next_multiple_of(step)
+}
+
+pub(super) struct Pool {
+    free: BTreeMap<usize, Vec<wgpu::Buffer>>,
+    free_bytes: usize,
+    most_in_use: usize,
+    pub stats: MemoryStats,
+    limit: usize,
+}
+
+impl Pool {
+    /// A pool that holds at most `limit` bytes.
+    pub fn new(limit: usize) -> Self {
+        let (free, stats) = (BTreeMap::new(), MemoryStats::default());
+        Self { free, free_bytes: 0, most_in_use: 0, stats, limit }
+    }
+
+    /// A buffer of a [`size_class`], or `None` if there is no room. Queued work may still use it,
+    /// which is safe because all work runs in order.
+    pub fn take(&mut self, driver: &Driver, size: usize) -> Option<wgpu::Buffer> {
+        let buffer = match self.free.get_mut(&size).and_then(Vec::pop) {
+            Some(buffer) => {
+                self.free_bytes -= size;
+                buffer
+            }
+            None => self.create(driver, size)?,
+        };
+        self.stats.current_bytes += size;
+        self.stats.peak_bytes = self.stats.peak_bytes.max(self.stats.current_bytes);
+        self.most_in_use = self.most_in_use.max(self.stats.current_bytes);
+        Some(buffer)
+    }
+
+    fn create(&mut self, driver: &Driver, size: usize) -> Option<wgpu::Buffer> {
+        let room = self.limit.checked_sub(self.stats.current_bytes.checked_add(size)?)?;
+        if self.free_bytes > room.min((2 * self.most_in_use).max(LEAST_KEPT_BYTES)) {
+            self.drop_free();
+        }
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        driver.create_buffer(size, usage)
+    }
+
+    pub fn release(&mut self, buffer: wgpu::Buffer) {
+        let size = buffer.size() as usize;
+        self.stats.current_bytes -= size;
+        self.free_bytes += size;
+        self.free.entry(size).or_default().push(buffer);
+    }
+
+    pub fn drop_free(&mut self) {
+        self.free.clear();
+        self.free_bytes = 0;
+    }
+}
