@@ -25,7 +25,10 @@ pub(super) fn flags(path: &Path) -> Result<Vec<OsString>> {
 fn parse(text: &str) -> Checked<Vec<String>> {
     let table: Table = text.parse().map_err(|error: toml::de::Error| {
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-        format!("line {} is not TOML: {}", before.matches('\n').count() + 1, error.message().trim())
+        let (number, line) = (before.matches('\n').count() + 1, before.rsplit('\n').next());
+        let escapes = line.is_some_and(|line| line.contains('\\'));
+        let mend = if escapes { "; put a path with backslashes in 'single quotes'" } else { "" };
+        format!("line {number} is not TOML: {}{mend}", error.message().trim())
     })?;
     let command = Options::augment_args(Command::new("train").no_binary_name(true));
     let (mut flags, mut seen) = (Vec::new(), HashSet::new());
@@ -53,10 +56,14 @@ fn find<'a>(command: &'a Command, key: &str, name: &str) -> Checked<&'a Arg> {
     if let Some(arg) = known().find(|arg| arg.get_long() == Some(name)) {
         return Ok(arg);
     }
-    let likeness = |other: &&str| strsim::jaro(&name.to_lowercase(), other);
+    let name = name.to_lowercase();
+    let likeness = |other: &&str| {
+        let is_a_part = name.contains(other) || other.contains(&name);
+        strsim::normalized_damerau_levenshtein(&name, other) + if is_a_part { 0.3 } else { 0.0 }
+    };
     let nearest =
         known().filter_map(Arg::get_long).max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    let mend = match nearest.filter(|nearest| likeness(nearest) > 0.7) {
+    let mend = match nearest.filter(|nearest| likeness(nearest) > 0.55) {
         Some(nearest) => format!("did you mean `{nearest}`?"),
         None => "`gradmesh train --help` lists them".into(),
     };
@@ -116,6 +123,8 @@ mod tests {
         for (text, words) in [
             ("stpes = 3", &["run.toml", "did you mean `steps`"][..]),
             ("steps = 3\nlr = fast", &["line 2"]),
+            ("max_steps = 3", &["did you mean `steps`"]),
+            (r#"data = "C:\Users\a.txt""#, &["single quotes"]),
             ("steps = 0", &["`steps`", "1.."]),
             ("lr = nan", &["`lr`", "finite"]),
             ("schedule = 'linear'", &["cosine, constant"]),

@@ -7,7 +7,7 @@ use clap::Args;
 use gradmesh_comms::Collective;
 
 use crate::accel::Accelerator;
-use crate::console::show_text;
+use crate::console::{note, show_text};
 use crate::data::Tokenizer;
 use crate::generate::{Sampling, Writer};
 use crate::launch::{DeviceChoice, Launch, RankProgram};
@@ -37,7 +37,7 @@ pub(super) struct Options {
     /// Decides the draws
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
-    /// auto or cpu
+    /// auto, cpu or wgpu
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
     /// CPU threads [default: all cores]
@@ -60,6 +60,7 @@ impl Options {
     fn write(&self, device: &Device) -> Result<()> {
         let folder = find_folder(&self.model, true)?;
         let (model, tokenizer) = (&Llama::load(&folder, device)?, &Tokenizer::for_model(&folder)?);
+        tokenizer.warning_for(model.config().vocab_size).into_iter().for_each(note);
         let &Self { temperature, top_k, seed, .. } = self;
         let sampling = Sampling { temperature: temperature as f32, top_k, seed };
 

@@ -1,6 +1,7 @@
 //! The command line. It is public only so that the binary can call it.
 
 mod config_file;
+mod doctor;
 mod generate;
 mod run;
 
@@ -12,7 +13,7 @@ use clap::{Parser, Subcommand};
 use crate::launch::report;
 use crate::{Result, train};
 
-/// Trains neural networks with DDP, FSDP and tensor parallelism on any hardware.
+/// Trains neural networks with DDP and FSDP, on CPUs and GPUs.
 #[derive(Parser)]
 #[command(name = "gradmesh", version)]
 struct Cli {
@@ -28,6 +29,8 @@ enum Command {
     Generate(generate::Options),
     /// Start any program as several ranks, with torchrun's variables
     Run(run::Options),
+    /// List the devices, drivers and networks found, and why any is missing
+    Doctor,
 }
 
 /// Runs the command that the process's arguments name.
@@ -49,5 +52,6 @@ fn dispatch(arguments: Vec<OsString>) -> Result<ExitCode> {
         Command::Train(options) => train::train(&options),
         Command::Generate(options) => generate::generate(&options),
         Command::Run(options) => run::run(&options),
+        Command::Doctor => doctor::doctor(),
     }
 }

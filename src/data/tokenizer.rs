@@ -1,7 +1,5 @@
 //! A model's tokenizer: its `tokenizer.json`, or plain bytes.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use serde::de::IgnoredAny;
@@ -9,28 +7,15 @@ use tokenizers::ModelWrapper;
 
 use super::decoder::Decoder;
 use super::pieces::encode_in_pieces;
-use crate::text_file::{bad_file, is_listed, open_regular, parse_json, read_text};
 use crate::{Error, Result};
-
-/// The files that travel with a model's config and weights.
-pub(crate) const COMPANION_FILES: &[&str] = &[
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
-];
+use crate::text_file::{bad_file, is_listed, parse_json, read_text};
 
 /// Files which show that a model has a tokenizer, so that bytes would be the wrong tokens.
 const SIGNS_OF_A_TOKENIZER: &[&str] =
     &["tokenizer.model", "vocab.json", "merges.txt", "vocab.txt", "tokenizer_config.json"];
 
 const WHAT: &str = "tokenizer file";
-const LIMIT_BYTES: u64 = 256 << 20;
+pub(super) const LIMIT_BYTES: u64 = 256 << 20;
 
 /// Turns text into token ids and back.
 pub(crate) struct Tokenizer {
@@ -72,6 +57,16 @@ impl Tokenizer {
         self.learned.is_none()
     }
 
+    /// What to tell the user if trained weights with this vocabulary are unlikely to read bytes.
+    pub(crate) fn warning_for(&self, vocab_size: usize) -> Option<String> {
+        (self.is_bytes() && vocab_size > 1024).then(|| {
+            format!(
+                "warning: the model has {vocab_size} tokens but no tokenizer.json, so text is read \
+                 as bytes; copy its tokenizer's files into its folder"
+            )
+        })
+    }
+
     /// The ids of a prompt, with the special tokens that the tokenizer puts around a text.
     pub(crate) fn encode_prompt(&self, prompt: &str) -> Result<Vec<u32>> {
         let Some(learned) = &self.learned else { return self.encode_text(prompt) };
@@ -87,25 +82,6 @@ impl Tokenizer {
 
     pub(crate) fn decoder(&self) -> Decoder<'_> {
         Decoder::new(self.learned.as_ref())
-    }
-
-    /// Copies the tokenizer's files and `generation_config.json`, as new, writable files.
-    pub(crate) fn copy_files(from_folder: &Path, to_folder: &Path) -> Result<()> {
-        fs::create_dir_all(to_folder).map_err(|cause| Error::io("create", to_folder, cause))?;
-        for file in COMPANION_FILES {
-            let (from, to) = (from_folder.join(file), to_folder.join(file));
-            if !is_listed(&from) {
-                continue;
-            }
-            let written = if file.ends_with(".json") {
-                // transformers reads neither a BOM nor UTF-16.
-                write_new(&to, read_text(&from, WHAT, LIMIT_BYTES)?.as_bytes())
-            } else {
-                write_new(&to, open_regular(&from).map_err(|why| bad_file(WHAT, &from, why))?.0)
-            };
-            written.map_err(|cause| Error::io("write", &to, cause))?;
-        }
-        Ok(())
     }
 }
 
@@ -138,17 +114,6 @@ fn parse(text: &str) -> std::result::Result<tokenizers::Tokenizer, String> {
         rules.with_model(model);
     }
     Ok(rules)
-}
-
-/// Removes any old file first: it could be a link into the Hub cache.
-fn write_new(path: &Path, mut content: impl Read) -> io::Result<()> {
-    match fs::remove_file(path) {
-        Err(cause) if cause.kind() != ErrorKind::NotFound => return Err(cause),
-        _ => {}
-    }
-    let mut file = File::create(path)?;
-    io::copy(&mut content, &mut file)?;
-    file.sync_all()
 }
 
 #[cfg(test)]
@@ -214,25 +179,8 @@ mod tests {
             let (from, to) = (folder(), folder());
             write(&from, "tokenizer.json", form);
             assert!(!Tokenizer::for_model(from.path()).unwrap().is_bytes());
-            Tokenizer::copy_files(from.path(), to.path()).unwrap();
-            assert_eq!(fs::read_to_string(to.path().join("tokenizer.json")).unwrap(), clean);
+            crate::data::Companions::read(from.path()).unwrap().write(to.path()).unwrap();
+            assert_eq!(std::fs::read_to_string(to.path().join("tokenizer.json")).unwrap(), clean);
         }
-    }
-
-    #[cfg(unix)]
-    #[test]
-    fn copies_are_writable_files_and_not_links() {
-        use std::os::unix::fs::{PermissionsExt, symlink};
-        let (from, to) = (folder(), folder());
-        let blob = write(&from, "blob", b"\0\r\n");
-        fs::set_permissions(&blob, fs::Permissions::from_mode(0o444)).unwrap();
-        symlink(&blob, from.path().join("tokenizer.model")).unwrap();
-        symlink(&blob, to.path().join("tokenizer.model")).unwrap();
-        Tokenizer::copy_files(from.path(), to.path()).unwrap();
-        let copy = to.path().join("tokenizer.model");
-        let metadata = copy.symlink_metadata().unwrap();
-        assert!(metadata.is_file() && !metadata.permissions().readonly());
-        assert_eq!(fs::read(copy).unwrap(), b"\0\r\n");
-        assert_eq!(to.path().read_dir().unwrap().count(), 1);
     }
 }

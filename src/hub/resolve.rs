@@ -8,7 +8,7 @@ use super::client::{Client, Failure, Listing};
 use super::download::{Download, Downloader};
 use super::repo::Repo;
 use super::settings::Settings;
-use crate::data::tokenizer::COMPANION_FILES;
+use crate::data::COMPANION_FILES;
 use crate::models::weights::naming::{INDEX_FILE, SINGLE_FILE, read_index, unusable_weights};
 use crate::{Error, Result};
 

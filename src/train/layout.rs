@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::Options;
 use crate::console::counted;
+use crate::launch::Backend;
 use crate::models::Llama;
 use crate::nn::Layer;
 use crate::parallel::{DataParallel, Ddp, DeviceMesh, Fsdp};
@@ -23,8 +24,12 @@ impl Layout {
             .filter_map(|(flag, size)| Some((flag, size?)))
             .collect();
         let product = given.iter().fold(1usize, |product, (_, size)| product.saturating_mul(*size));
-        let unasked = if given.is_empty() && options.is_built_in_run() { 2 } else { product };
-        let ranks = launched.or(options.nproc).unwrap_or(unasked);
+        let ranks = match launched.or(options.nproc) {
+            Some(ranks) => ranks,
+            None if !given.is_empty() => product,
+            None if options.is_built_in_run() => 2,
+            None => Backend::choose(options.device)?.gpus().max(1),
+        };
         let dp = options.dp.unwrap_or(1);
         let layout = Self { dp, fsdp: options.fsdp.unwrap_or(ranks / dp) };
         if layout.ranks() == ranks {

@@ -86,7 +86,7 @@ pub(crate) struct Options {
     #[arg(long, help_heading = "Training")]
     pub shuffle: bool,
 
-    /// Ranks to start here, unless a launcher did [default: the mesh's; 2 for the built-in run]
+    /// Ranks to start here, unless a launcher did [default: the mesh's, or one for each GPU]
     #[arg(long, help_heading = "Layout", value_name = "N", value_parser = size())]
     pub nproc: Option<usize>,
     /// Ranks that each hold a copy of the model [default: 1]
@@ -96,7 +96,7 @@ pub(crate) struct Options {
     #[arg(long, help_heading = "Layout", value_name = "N", value_parser = size())]
     pub fsdp: Option<usize>,
 
-    /// auto or cpu
+    /// auto, cpu or wgpu; auto takes a GPU if there is one
     #[arg(long, help_heading = "Hardware", default_value = "auto")]
     pub device: DeviceChoice,
     /// auto or tcp

@@ -9,7 +9,7 @@ use super::run_folder::RunFolder;
 use super::source::model_name;
 use super::step::Stepper;
 use crate::console::{self, note, quantity, say};
-use crate::data::{BUILTIN_TEXT, Tokenizer};
+use crate::data::BUILTIN_TEXT;
 use crate::generate::{Sampling, Writer};
 use crate::models::Llama;
 use crate::parallel::{DataParallel, DeviceMesh};
@@ -32,7 +32,7 @@ impl Run<'_> {
         let wrapping = self.layout.apply(self.mesh, &inputs.model)?;
         let params = inputs.model.parameters();
         self.consensus.agree(params.iter().try_for_each(|param| param.local_value().map(drop)))?;
-        let folder = (self.mesh.rank() == 0).then(|| self.claim_folder());
+        let folder = (self.mesh.rank() == 0).then(|| self.claim_folder(&inputs));
         let mut folder = self.consensus.agree(folder.transpose())?;
         if let Some(folder) = &folder {
             self.announce(&inputs, folder);
@@ -40,17 +40,20 @@ impl Run<'_> {
         let outcome = self.train(&inputs, wrapping, folder.as_mut())?;
         self.export(&inputs, folder.as_ref())?;
         self.consensus.agree(outcome)?;
-        match folder {
-            Some(folder) if self.options.is_built_in_run() => self.show_sample(&inputs, &folder),
-            _ => Ok(()),
-        }
+        let Some(folder) = folder else { return Ok(()) };
+        folder.remove_replaced_run()?;
+        if self.options.is_built_in_run() { self.show_sample(&inputs, &folder) } else { Ok(()) }
     }
 
-    fn claim_folder(&self) -> Result<RunFolder> {
-        match &self.options.out {
-            Some(path) => RunFolder::claim(path, self.options.overwrite),
-            None => RunFolder::create(model_name(self.options.model.as_deref())),
-        }
+    fn claim_folder(&self, inputs: &Inputs) -> Result<RunFolder> {
+        let folder = match &self.options.out {
+            Some(path) => RunFolder::claim(path, self.options.overwrite)?,
+            None => RunFolder::create(model_name(self.options.model.as_deref()))?,
+        };
+        let export =
+            inputs.model.parameter_count() * size_of::<f32>() + inputs.source.companions.bytes();
+        folder.prepare(export as u64)?;
+        Ok(folder)
     }
 
     fn announce(&self, inputs: &Inputs, folder: &RunFolder) {
@@ -80,6 +83,11 @@ impl Run<'_> {
         say(format!("layout  {}{}, on {device}", self.layout, link.unwrap_or_default()));
         say(format!("out     {}", folder.path().display()));
 
+        let warning = source.tokenizer.warning_for(source.config.vocab_size);
+        warning.into_iter().filter(|_| source.has_weights()).for_each(note);
+        if self.options.warmup > Some(settings.steps) {
+            note("warning: --warmup is past --steps, so the rate never reaches --lr");
+        }
         let longest = source.config.max_position_embeddings;
         if settings.seq_len > longest {
             note(format!(
@@ -135,9 +143,7 @@ impl Run<'_> {
         let staged = self.consensus.agree(folder.map(RunFolder::stage_model).transpose())?;
         let saved = inputs.model.save(staged.as_deref()).and_then(|()| {
             let Some((folder, staged)) = folder.zip(staged) else { return Ok(()) };
-            if let Some(original) = inputs.source.folder() {
-                Tokenizer::copy_files(original, &staged)?;
-            }
+            inputs.source.companions.write(&staged)?;
             folder.publish_model()?;
             say(format!("saved the model in {}", folder.model().display()));
             Ok(())

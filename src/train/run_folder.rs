@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 
 use super::step::StepReport;
 use crate::text_file::is_listed;
-use crate::{Error, Result};
+use crate::{Error, Result, console};
 
 const METRICS: &str = "metrics.jsonl";
 const MODEL: &str = "model";
 const UNFINISHED_MODEL: &str = "model.partial";
-const REPLACED_MODEL: &str = "model.replaced";
+/// Holds the run that `--overwrite` replaces, until the new one has succeeded.
+const REPLACED: &str = "replaced";
 
 /// A folder that this process alone writes, for as long as it lives.
 pub(super) struct RunFolder {
@@ -28,7 +29,10 @@ impl RunFolder {
     pub fn create(model: &str) -> Result<Self> {
         let runs = Path::new("runs");
         fs::create_dir_all(runs).map_err(|cause| unusable(runs, cause))?;
-        let name = Path::new(model).file_name().map_or("run".into(), |name| name.to_string_lossy());
+        // A run's own model is in a folder whose name says nothing.
+        let named =
+            Path::new(model).ancestors().filter_map(Path::file_name).find(|name| *name != MODEL);
+        let name = named.map_or("run".into(), |name| name.to_string_lossy());
         let mut path = runs.join(&*name);
         for number in 2u64.. {
             match fs::create_dir(&path) {
@@ -42,13 +46,11 @@ impl RunFolder {
         Self::claim(&path, false)
     }
 
-    /// With `overwrite`, an earlier model stays until the new one is complete.
     pub fn claim(path: &Path, overwrite: bool) -> Result<Self> {
         let refuse = |problem: &str| Err(Error::Input(format!("{} {problem}", path.display())));
-        let failed = |cause| unusable(path, cause);
-        const TAKEN: &str = "already holds a run; choose another --out, or pass --overwrite";
-        if is_listed(&path.join(MODEL)) && !is_listed(&path.join(METRICS)) {
-            return refuse("has a `model` that no run wrote; choose another --out");
+        let (failed, has_model) = (|cause| unusable(path, cause), is_listed(&path.join(MODEL)));
+        if !is_listed(&path.join(METRICS)) && (has_model || is_listed(&path.join(REPLACED))) {
+            return refuse("has a `model` or `replaced` that no run wrote; choose another --out");
         }
         fs::create_dir_all(path).map_err(failed)?;
         let mut options = File::options();
@@ -58,13 +60,36 @@ impl RunFolder {
             return refuse("is being written by another run; wait for it, or choose another --out");
         }
         let has_steps = metrics.metadata().map_err(failed)?.len() > 0;
-        if !overwrite && (has_steps || is_listed(&path.join(MODEL))) {
-            return refuse(TAKEN);
-        }
-        if has_steps {
-            metrics.set_len(0).map_err(failed)?;
+        if !overwrite && (has_steps || has_model) {
+            let held = if has_model { "a run" } else { "an unfinished run" };
+            return refuse(&format!(
+                "already holds {held}; choose another --out, or pass --overwrite"
+            ));
         }
         Ok(Self { path: path.into(), metrics })
+    }
+
+    /// Refuses a disk that has no room for `bytes` more, and sets an earlier run aside.
+    pub fn prepare(&self, bytes: u64) -> Result<()> {
+        if let Some(free) = free_bytes(&self.path).filter(|&free| free < bytes) {
+            let [needed, free] = [bytes, free].map(console::bytes);
+            let problem = format!("the run needs {needed}, and its disk has {free} free");
+            return Err(unusable(&self.path, io::Error::other(problem)));
+        }
+        let [metrics, model, aside] = [METRICS, MODEL, REPLACED].map(|name| self.path.join(name));
+        let set_aside = || {
+            fs::create_dir_all(&aside)?;
+            fs::write(aside.join(METRICS), fs::read(&metrics)?)?;
+            fs::rename(&model, aside.join(MODEL))
+        };
+        // If one is aside already, the model here is that of a run that failed to replace it.
+        if is_listed(&aside.join(MODEL)) {
+            remove_folder(&model)?;
+        } else if is_listed(&model) {
+            set_aside().map_err(|cause| unusable(&self.path, cause))?;
+        }
+        let options = File::options().write(true).truncate(true).open(&metrics);
+        options.map(drop).map_err(|cause| unusable(&self.path, cause))
     }
 
     pub fn path(&self) -> &Path {
@@ -90,18 +115,18 @@ impl RunFolder {
     }
 
     pub fn publish_model(&self) -> Result<()> {
-        let [staged, model, replaced] =
-            [UNFINISHED_MODEL, MODEL, REPLACED_MODEL].map(|name| self.path.join(name));
-        let rename = |from: &Path, to: &Path| {
-            fs::rename(from, to).map_err(|cause| Error::io("rename", from, cause))
-        };
-        if is_listed(&model) {
-            remove_folder(&replaced)?;
-            rename(&model, &replaced)?;
-        }
-        rename(&staged, &model)?;
-        remove_folder(&replaced)
+        let staged = self.path.join(UNFINISHED_MODEL);
+        fs::rename(&staged, self.model()).map_err(|cause| Error::io("rename", &staged, cause))
     }
+
+    pub fn remove_replaced_run(&self) -> Result<()> {
+        remove_folder(&self.path.join(REPLACED))
+    }
+}
+
+fn free_bytes(path: &Path) -> Option<u64> {
+    // Some file systems report no size at all.
+    fs4::statvfs(path).ok().filter(|disk| disk.total_space() > 0).map(|disk| disk.available_space())
 }
 
 fn remove_folder(path: &Path) -> Result<()> {

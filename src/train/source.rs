@@ -7,12 +7,12 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 
 use crate::console::{bytes, note};
-use crate::data::Tokenizer;
+use crate::data::{Companions, Tokenizer};
 use crate::hub::{Download, resolve_model};
 use crate::models::weights::WeightFiles;
 use crate::models::{Llama, LlamaConfig};
 use crate::nn::Layer;
-use crate::{Device, Result};
+use crate::{Device, Error, Result};
 
 /// A built-in shape, which reads bytes and starts from random weights.
 pub(super) struct Preset {
@@ -65,11 +65,21 @@ impl Origin {
 /// The folder of a local or Hub model, downloaded if need be.
 pub(crate) fn find_folder(name: &str, show_downloads: bool) -> Result<PathBuf> {
     let mut shown: Option<(String, ProgressBar)> = None;
-    resolve_model(name, &mut |Download { file, done, total }| {
+    let found = resolve_model(name, &mut |Download { file, done, total }| {
         if show_downloads && shown.as_ref().is_none_or(|(known, _)| known != file) {
             shown = Some((file.to_owned(), download_bar(file, total)));
         }
         shown.iter().for_each(|(_, bar)| bar.set_position(done));
+    });
+    found.map_err(|error| match error {
+        Error::Input(problem) if !name.contains('/') && !Path::new(name).exists() => {
+            let presets: Vec<&str> = PRESETS.iter().map(|preset| preset.name).collect();
+            Error::Input(format!(
+                "{problem} (`train` alone takes the presets {})",
+                presets.join(", ")
+            ))
+        }
+        error => error,
     })
 }
 
@@ -88,6 +98,7 @@ pub(super) struct Source {
     pub origin: Origin,
     pub config: LlamaConfig,
     pub tokenizer: Tokenizer,
+    pub companions: Companions,
     weights: Option<WeightFiles>,
 }
 
@@ -101,14 +112,17 @@ impl Source {
                 (config, Tokenizer::for_model(folder)?, weights)
             }
         };
-        Ok(Self { origin, config, tokenizer, weights })
+        let mut source =
+            Self { origin, config, tokenizer, companions: Companions::default(), weights };
+        source.companions = source.folder().map(Companions::read).transpose()?.unwrap_or_default();
+        Ok(source)
     }
 
     pub fn has_weights(&self) -> bool {
         self.weights.is_some()
     }
 
-    pub fn folder(&self) -> Option<&Path> {
+    fn folder(&self) -> Option<&Path> {
         match &self.origin {
             Origin::Preset(_) => None,
             Origin::Folder(folder) => Some(folder),

@@ -72,6 +72,12 @@ fn an_unsupported_config() {
 }
 
 #[test]
+fn a_file_that_the_export_would_copy() {
+    let spoil = |desk: &Desk| fs::write(desk.path("start/added_tokens.json"), b"{\xff}").unwrap();
+    assert_model_refused(spoil, &["added_tokens.json"]);
+}
+
+#[test]
 fn a_text_shorter_than_one_window() {
     let desk = Desk::new();
     fs::write(desk.path("text.txt"), "short").unwrap();

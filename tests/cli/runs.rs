@@ -108,3 +108,16 @@ fn under_a_launcher_its_variables_decide_the_ranks() {
     assert!(printed.contains("3 ranks with FSDP"), "{printed}");
     desk.command("run --nproc 2 -- no-such-program").fails(2, &["cannot start `no-such-program`"]);
 }
+
+#[test]
+fn a_run_that_fails_keeps_the_one_that_it_was_to_replace() {
+    let desk = Desk::new();
+    desk.train("").succeeds();
+    let (losses, weights) = (desk.column("out", "loss"), desk.weights("out"));
+    for start in ["out/model", "out/replaced/model"] {
+        let flags = format!("--overwrite --model {start} --lr 1e30 --steps 60");
+        desk.train(&flags).fails(1, &["no gradient was finite"]);
+        assert_eq!(desk.column("out/replaced", "loss"), losses);
+        assert_eq!(desk.weights("out/replaced"), weights);
+    }
+}

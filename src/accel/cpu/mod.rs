@@ -60,10 +60,17 @@ impl Cpu {
         Self::shared_by(1)
     }
 
-    /// A CPU that computes on its share of the cores, where `ranks` ranks run on this machine.
+    /// A CPU with its share of the cores and the memory, where `ranks` ranks run on this machine.
     pub fn shared_by(ranks: usize) -> Result<Self> {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Self::with_threads((cores / ranks.max(1)).clamp(1, MOST_THREADS))
+        Self::for_local_ranks(ranks, None)
+    }
+
+    pub(crate) fn for_local_ranks(ranks: usize, threads: Option<usize>) -> Result<Self> {
+        let (ranks, cores) =
+            (ranks.max(1), std::thread::available_parallelism().map_or(1, usize::from));
+        let cpu = Self::with_threads(threads.unwrap_or((cores / ranks).clamp(1, MOST_THREADS)))?;
+        cpu.pool.set_limit(super::host_memory() / ranks);
+        Ok(cpu)
     }
 
     /// A CPU that computes on `threads` threads, from 1 to 1024, the calling one included.

@@ -35,17 +35,21 @@ struct Segment {
 struct State {
     segments: Vec<Segment>,
     stats: MemoryStats,
+    limit: usize,
 }
 
 pub(super) struct Pool {
     state: Mutex<State>,
-    limit: usize,
 }
 
 impl Pool {
     /// A pool that refuses to have more than `limit` bytes in use.
     pub fn new(limit: usize) -> Self {
-        Self { state: Mutex::default(), limit }
+        Self { state: Mutex::new(State { limit, ..State::default() }) }
+    }
+
+    pub fn set_limit(&self, limit: usize) {
+        self.state().limit = limit;
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -60,7 +64,7 @@ impl Pool {
         let exhausted =
             || Error::OutOfMemory { device: "the CPU".into(), requested: bytes, in_use };
         let len = bytes.max(1).checked_next_multiple_of(ALIGNMENT).ok_or_else(exhausted)?;
-        if len > self.limit - in_use {
+        if len > state.limit.saturating_sub(in_use) {
             return Err(exhausted());
         }
         let extent = match state.cut(len) {

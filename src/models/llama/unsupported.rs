@@ -14,7 +14,11 @@ const USE_FULL_ATTENTION: &str = "use a model with full causal attention in ever
 
 const RULES: &[Rule] = &[
     ("model_type", |value| value == "llama", USE_LLAMA),
-    ("architectures", |value| all_are(value, "LlamaForCausalLM"), USE_LLAMA),
+    (
+        "architectures",
+        |value| all_are(value, "LlamaForCausalLM") || all_are(value, "LlamaModel"),
+        USE_LLAMA,
+    ),
     (
         "auto_map",
         is_off,

@@ -72,6 +72,8 @@ impl Reductions {
         if members.is_empty() {
             return Ok(());
         }
+        // First, so that the earlier unit's whole gradients are freed before this one takes more.
+        self.advance(plan)?;
         let (moving, axes_started) = match &own.sharding {
             Some((axis, cuts)) => {
                 let cuts = members.iter().map(|&(member, _)| &cuts[member]);
@@ -79,7 +81,6 @@ impl Reductions {
             }
             None => (Moving::reduce(&own.copies[0], terms, plan.op)?, 1),
         };
-        self.advance(plan)?;
         self.travelling.push(Travelling { unit, members, moving, axes_started });
         Ok(())
     }

@@ -20,10 +20,14 @@
 //! }
 //! ```
 
+mod backend;
+mod choices;
+
 use std::io::Write;
 use std::process::ExitCode;
-use std::str::FromStr;
 
+pub(crate) use backend::Backend;
+pub use choices::{CommsChoice, DeviceChoice};
 use gradmesh_comms::{Collective, Job, Ring, relaunch};
 
 use crate::accel::{Accelerator, Cpu};
@@ -36,53 +40,6 @@ const MOST_LOCAL_RANKS: usize = 256;
 pub trait RankProgram {
     /// Runs this rank. `world` is the group of all ranks.
     fn run<A: Accelerator, C: Collective<A::Buffer>>(self, accelerator: A, world: C) -> Result<()>;
-}
-
-/// Defines an enum that parses from the lower-case words of a flag.
-macro_rules! choice {
-    ($(#[$doc:meta])+ $name:ident, $what:literal { $($(#[$attribute:meta])+ $variant:ident = $word:literal,)+ }) => {
-        $(#[$doc])+
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-        #[non_exhaustive]
-        pub enum $name {
-            $($(#[$attribute])+ $variant,)+
-        }
-
-        impl FromStr for $name {
-            type Err = Error;
-
-            fn from_str(word: &str) -> Result<Self> {
-                match word {
-                    $($word => Ok(Self::$variant),)+
-                    _ => Err(Error::Input(format!(
-                        "{word:?} is not {}; use one of: {}", $what, [$($word),+].join(", ")
-                    ))),
-                }
-            }
-        }
-    };
-}
-
-choice! {
-    /// Which back end a rank computes on.
-    DeviceChoice, "a device" {
-        /// The best that the machine has.
-        #[default]
-        Auto = "auto",
-        /// The host's processor.
-        Cpu = "cpu",
-    }
-}
-
-choice! {
-    /// Which transport joins the ranks.
-    CommsChoice, "a transport" {
-        /// The best that the devices allow.
-        #[default]
-        Auto = "auto",
-        /// The ring over TCP.
-        Tcp = "tcp",
-    }
 }
 
 /// How to start a [`RankProgram`]. By default it is one rank, with no process group.
@@ -140,6 +97,8 @@ impl Launch {
     pub(crate) fn start(&self, program: impl RankProgram) -> Result<ExitCode> {
         let job = Job::from_env()?;
         if job.is_none() && self.ranks != 1 {
+            // Every rank would fail alike, and say so.
+            Backend::choose(self.device)?;
             return Ok(relaunch(checked_local_ranks(self.ranks)?)?.into());
         }
         self.run_rank(job.as_ref(), program).map(|()| ExitCode::SUCCESS)
@@ -152,15 +111,18 @@ impl Launch {
                 job.map_or(Ok(Ring::single()), Ring::connect)?
             }
         };
-        match self.device {
-            DeviceChoice::Auto | DeviceChoice::Cpu => program.run(self.cpu(job)?, world),
+        let (place, local_ranks) = job.map_or((0, 1), |job| (job.local_rank, job.local_size));
+        let backend = Backend::choose(self.device)?;
+        if let Some(caveat) = backend.caveat().filter(|_| place == 0) {
+            complain(&format!("note: {caveat}"));
         }
-    }
-
-    fn cpu(&self, job: Option<&Job>) -> Result<Cpu> {
-        match self.threads {
-            Some(threads) => Cpu::with_threads(threads),
-            None => Cpu::shared_by(job.map_or(1, |job| job.local_size)),
+        match backend {
+            Backend::Cpu => program.run(Cpu::for_local_ranks(local_ranks, self.threads)?, world),
+            #[cfg(feature = "wgpu")]
+            Backend::Wgpu(adapters) => {
+                let adapter = &adapters[place % adapters.len()];
+                program.run(crate::accel::Wgpu::open(adapter, Default::default())?, world)
+            }
         }
     }
 }
@@ -178,7 +140,11 @@ pub(crate) fn checked_local_ranks(ranks: usize) -> Result<usize> {
 pub(crate) fn report(error: &Error) -> ExitCode {
     let job = Job::from_env().ok().flatten().filter(|job| job.size > 1);
     let place = job.map(|job| format!(" on rank {}", job.rank)).unwrap_or_default();
-    // One write, so that the ranks' lines do not interleave. No one is left to tell if it fails.
-    std::io::stderr().write_all(format!("error{place}: {error}\n").as_bytes()).ok();
+    complain(&format!("error{place}: {error}"));
     error.exit_status().into()
+}
+
+/// One write, so that the ranks' lines do not interleave. No one is left to tell if it fails.
+fn complain(line: &str) {
+    std::io::stderr().write_all(format!("{line}\n").as_bytes()).ok();
 }

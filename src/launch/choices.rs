@@ -1,0 +1,54 @@
+//! The words that name a back end and a transport.
+
+use std::str::FromStr;
+
+use crate::{Error, Result};
+
+/// Defines an enum that parses from the lower-case words of a flag.
+macro_rules! choice {
+    ($(#[$doc:meta])+ $name:ident, $what:literal { $($(#[$attribute:meta])+ $variant:ident = $word:literal,)+ }) => {
+        $(#[$doc])+
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum $name {
+            $($(#[$attribute])+ $variant,)+
+        }
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(word: &str) -> Result<Self> {
+                match word {
+                    $($word => Ok(Self::$variant),)+
+                    _ => Err(Error::Input(format!(
+                        "{word:?} is not {}; use one of: {}", $what, [$($word),+].join(", ")
+                    ))),
+                }
+            }
+        }
+    };
+}
+
+choice! {
+    /// Which back end a rank computes on.
+    DeviceChoice, "a device" {
+        /// A GPU if the machine has one, and else the CPU. Never a software driver.
+        #[default]
+        Auto = "auto",
+        /// The host's processor.
+        Cpu = "cpu",
+        /// A GPU through Vulkan, Metal or DX12, or a software driver if there is no GPU.
+        Wgpu = "wgpu",
+    }
+}
+
+choice! {
+    /// Which transport joins the ranks.
+    CommsChoice, "a transport" {
+        /// The best that the devices allow.
+        #[default]
+        Auto = "auto",
+        /// The ring over TCP.
+        Tcp = "tcp",
+    }
+}
