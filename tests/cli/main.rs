@@ -10,3 +10,5 @@ mod runs;
 mod support;
 #[cfg(target_os = "linux")]
 mod survival;
+#[cfg(feature = "wgpu")]
+mod wgpu;

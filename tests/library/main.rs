@@ -4,3 +4,5 @@ mod layouts;
 mod models;
 mod support;
 mod tensors;
+#[cfg(feature = "wgpu")]
+mod wgpu;

@@ -1,28 +1,48 @@
 //! WGPU: as the adapter is, and as the least that an adapter may be.
 
-use gradmesh::accel::{Wgpu, WgpuRestrictions};
-use gradmesh::{Error, Result};
+#[path = "../../../tests/common/adapter.rs"]
+mod adapter;
 
-/// No adapter skips a test, unless the variable says that there must be one.
-fn open(restrictions: WgpuRestrictions) -> Result<Vec<Wgpu>> {
-    match Wgpu::restricted(restrictions)? {
-        None if std::env::var_os("GRADMESH_REQUIRE_WGPU").is_some() => {
-            Err(Error::Device("GRADMESH_REQUIRE_WGPU is set, and there is no adapter".into()))
-        }
-        found => Ok(Vec::from_iter(found)),
-    }
+use std::collections::BTreeSet;
+use std::path::Path;
+
+pub use adapter::open;
+use gradmesh::Device;
+use gradmesh::accel::{WgpuProbe, WgpuRestrictions};
+use gradmesh_conformance::{Family, check, conformance_tests};
+
+use crate::translation::assert_translates;
+
+conformance_tests!(gradmesh::Result::Ok(Vec::from_iter(open(Default::default()))));
+
+/// Returns the names of the kernels.
+fn translate_all(probe: &WgpuProbe) -> BTreeSet<String> {
+    let sources = probe.sources();
+    sources.iter().for_each(|(kernel, source)| assert_translates(kernel, source));
+    sources.into_iter().map(|(kernel, _)| kernel.to_owned()).collect()
 }
 
-mod in_full {
-    gradmesh_conformance::conformance_tests!(super::open(Default::default()));
+fn kernels_in_the_shader_files() -> BTreeSet<String> {
+    let files = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shaders/wgsl").read_dir().unwrap();
+    let text: String = files.filter_map(|file| std::fs::read_to_string(file.unwrap().path()).ok()).collect();
+    let lists = text.lines().filter_map(|line| line.strip_prefix("//@kernel "));
+    lists.flat_map(str::split_whitespace).map(Into::into).collect()
 }
 
-mod at_baseline {
-    use gradmesh::accel::WgpuRestrictions;
+#[test]
+fn every_kernel_conforms_with_no_optional_feature_and_translates_to_msl_and_hlsl() {
+    // A binding holds the suite's longest row, but not two of them.
+    let least = WgpuRestrictions { baseline: true, binding_bytes: Some(320 << 10), ..Default::default() };
+    let Some(wgpu) = open(least) else { return };
+    let (probe, device) = (wgpu.probe(), [Device::new(wgpu)]);
+    Family::ALL.iter().for_each(|&family| check(family, &device).unwrap());
+    assert_eq!(translate_all(&probe), kernels_in_the_shader_files());
+}
 
-    /// The binding holds the suite's longest row, but not two of them.
-    const LEAST: WgpuRestrictions =
-        WgpuRestrictions { baseline: true, binding_bytes: Some(320 << 10), memory_bytes: None };
-
-    gradmesh_conformance::conformance_tests!(super::open(LEAST));
+#[test]
+fn the_kernels_that_use_subgroups_and_immediates_translate_too() {
+    let Some(wgpu) = open(Default::default()) else { return };
+    let (probe, device) = (wgpu.probe(), [Device::new(wgpu)]);
+    check(Family::CrossEntropy, &device).unwrap();
+    assert!(translate_all(&probe).contains("cross_entropy_statistics"));
 }

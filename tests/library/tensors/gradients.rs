@@ -125,14 +125,23 @@ fn gradients_match_finite_differences() -> Result<()> {
 
 #[test]
 fn results_and_gradients_match_pytorch() -> Result<()> {
+    compare_with_pytorch(&device(), &[(Feed::Contiguous, 2e-6), (Feed::Strided, 2e-6), (Feed::Bf16, 2e-2)])
+}
+
+#[cfg(feature = "wgpu")]
+#[test]
+fn results_and_gradients_match_pytorch_on_wgpu() -> Result<()> {
+    let Some(wgpu) = crate::wgpu::open(Default::default()) else { return Ok(()) };
+    compare_with_pytorch(&Device::new(wgpu), &[(Feed::Contiguous, 1e-5)])
+}
+
+fn compare_with_pytorch(device: &Device, feeds: &[(Feed, f32)]) -> Result<()> {
     for case in cases(2) {
         let (shape, expected) = from_pytorch(case.name);
         let (_, expected_gradients) = from_pytorch(&format!("{}.grad", case.name));
-        for (feed, tolerance) in
-            [(Feed::Contiguous, 2e-6), (Feed::Strided, 2e-6), (Feed::Bf16, 2e-2)]
-        {
+        for &(feed, tolerance) in feeds {
             let what = format!("{} {feed:?}", case.name);
-            let (output, gradients) = feed.run(&device(), &case).expect(&what);
+            let (output, gradients) = feed.run(device, &case).expect(&what);
             assert_eq!(output.shape(), shape, "{what}");
             assert_close(&what, &output.to_vec()?, &expected, tolerance);
             let gradients: Vec<f32> = gradients.into_iter().flatten().flatten().collect();

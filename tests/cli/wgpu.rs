@@ -1,0 +1,67 @@
+//! `--device wgpu`, `--device auto` and `gradmesh doctor`.
+
+#[path = "../common/adapter.rs"]
+mod adapter;
+
+use gradmesh::accel::Accelerator;
+
+use crate::examples::example;
+use crate::parity::assert_trains_as_pytorch;
+use crate::support::{Desk, Outcome};
+
+pub fn has_adapter() -> bool {
+    adapter::open(Default::default()).is_some()
+}
+
+#[test]
+fn it_trains_as_pytorch_does() {
+    for layout in ["--nproc 1", "--dp 2", "--fsdp 2"].into_iter().filter(|_| has_adapter()) {
+        assert_trains_as_pytorch(&format!("--device wgpu {layout}"));
+    }
+}
+
+#[test]
+fn it_generates_the_cpus_text_and_runs_the_examples() {
+    if !has_adapter() {
+        return;
+    }
+    let desk = Desk::new();
+    let text = |device| desk.command(&format!("generate --model start --prompt A --max-tokens 9 --device {device}")).succeeds();
+    assert_eq!(text("wgpu"), text("cpu"));
+    let printed = example("linear_memory", "--device wgpu --nproc 2 -d 64 -m 2").succeeds();
+    assert!(printed.contains("rank 1, step 2"), "{printed}");
+}
+
+#[test]
+fn a_software_driver_is_taken_only_on_request_and_is_named() {
+    let Some(wgpu) = adapter::open(Default::default()) else { return };
+    let (desk, is_software) = (Desk::new(), wgpu.name().contains("software"));
+    let printed = desk.train("--device auto --nproc 1").succeeds();
+    assert_eq!(printed.contains("on cpu"), is_software, "{printed}");
+    let printed = desk.train("--device wgpu --nproc 1 --overwrite").succeeds();
+    assert!(printed.contains(&wgpu.name()), "{printed}");
+    let report = desk.command("doctor").succeeds();
+    assert!(report.matches("  works").count() >= 2 && !report.contains("FAILS"), "{report}");
+}
+
+#[test]
+fn with_no_adapter_auto_takes_the_cpu_and_wgpu_says_why_it_cannot() {
+    let desk = Desk::new();
+    let hidden = ("WGPU_ADAPTER_NAME", "no such adapter");
+    assert!(desk.train("--device auto").envs([hidden]).succeeds().contains("on cpu"));
+    let errors = desk.train("--device wgpu --fsdp 2").envs([hidden]).fails(2, &["--device cpu"]);
+    assert_eq!(errors.lines().count(), 1, "{errors}");
+    assert!(desk.command("doctor").envs([hidden]).succeeds().contains("missing: no"));
+}
+
+#[test]
+fn running_out_of_memory_names_the_sizes_and_the_flags() {
+    let desk = Desk::new();
+    std::fs::remove_file(desk.path("start/model.safetensors")).unwrap();
+    desk.set_config("vocab_size", 1 << 24);
+    desk.set_config("hidden_size", 9 << 12);
+    for device in ["cpu", "wgpu"].into_iter().filter(|&device| device == "cpu" || has_adapter()) {
+        let words = ["out of memory", "2.2 TiB more", "--micro-batch-size", "--fsdp"];
+        desk.train(&format!("--device {device} --nproc 1")).fails(1, &words);
+    }
+}

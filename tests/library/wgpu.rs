@@ -1,0 +1,141 @@
+//! Training on WGPU.
+
+#[path = "../common/adapter.rs"]
+mod adapter;
+
+pub use adapter::open;
+use gradmesh::accel::WgpuRestrictions;
+use gradmesh::comms::run_local;
+use gradmesh::models::{Llama, LlamaConfig};
+use gradmesh::nn::Layer;
+use gradmesh::optim::AdamW;
+use gradmesh::parallel::{DeviceMesh, Fsdp, clip_grad_norm};
+use gradmesh::{Device, Error, Result, Tensor};
+
+use crate::support::{assert_close, assert_fails, cpu};
+
+const BATCH: [usize; 2] = [2, 72];
+
+/// Its embedding, each MLP weight and most activations are past 64 KiB.
+fn model(device: &Device) -> Result<Layer<Llama>> {
+    let config = r#"{"model_type": "llama", "vocab_size": 300, "hidden_size": 128,
+        "intermediate_size": 160, "num_hidden_layers": 1, "num_attention_heads": 4,
+        "num_key_value_heads": 2, "tie_word_embeddings": true}"#;
+    Llama::new(&LlamaConfig::from_json(config)?, device)
+}
+
+struct Training {
+    device: Device,
+    model: Layer<Llama>,
+    optimizer: AdamW,
+}
+
+impl Training {
+    fn new(device: &Device) -> Result<Self> {
+        let model = model(device)?;
+        let optimizer = AdamW::new(model.parameters(), 1e-3).eps(1e-6);
+        Ok(Self { device: device.clone(), model, optimizer })
+    }
+
+    fn loss(&self) -> Result<Tensor> {
+        let ids = |shift: u32| {
+            let ids: Vec<u32> = (shift..).take(BATCH[0] * BATCH[1]).map(|at| at * at % 300).collect();
+            Tensor::from_ids(&self.device, &ids, &BATCH)
+        };
+        self.model.loss(&ids(0)?, &ids(1)?)
+    }
+
+    /// The loss and the gradient's norm, as `gradmesh train` reads them.
+    fn step(&mut self) -> Result<[f32; 2]> {
+        let loss = self.loss()?;
+        loss.backward()?;
+        let norm = clip_grad_norm(&self.model.parameters(), 1.0)?;
+        self.optimizer.step()?;
+        self.optimizer.zero_grad();
+        Ok([loss.item()?, norm])
+    }
+
+    fn weights(&self) -> Result<Vec<f32>> {
+        let params = self.model.parameters().into_iter();
+        Ok(params.map(|param| param.full_value()?.to_vec()).collect::<Result<Vec<_>>>()?.concat())
+    }
+}
+
+#[test]
+fn with_no_optional_feature_and_64_kib_bindings_it_trains_as_the_cpu_does() -> Result<()> {
+    let least = WgpuRestrictions { baseline: true, binding_bytes: Some(64 << 10), ..Default::default() };
+    let Some(wgpu) = open(least) else { return Ok(()) };
+    let (mut found, mut expected) = (Training::new(&Device::new(wgpu))?, Training::new(&cpu())?);
+    for _ in 0..2 {
+        assert_close("loss and norm", &found.step()?, &expected.step()?, 1e-5);
+    }
+    assert_close("weights", &found.weights()?, &expected.weights()?, 2e-5);
+    Ok(())
+}
+
+#[test]
+fn a_steady_step_creates_nothing_and_reads_back_twice() {
+    if open(Default::default()).is_none() {
+        return;
+    }
+    for ranks in [1, 2] {
+        let steps = run_local(ranks, |world| -> Result<()> {
+            let wgpu = open(Default::default()).unwrap();
+            let probe = wgpu.probe();
+            let mesh = DeviceMesh::new(wgpu, world, [("dp", ranks)])?;
+            let mut training = Training::new(mesh.device())?;
+            Fsdp::new(mesh.axis("dp")?).unit(Llama::BLOCKS).apply(&training.model)?;
+            (0..2).try_for_each(|_| training.step().map(drop))?;
+            let before = probe.counts();
+            (0..3).try_for_each(|_| training.step().map(drop))?;
+            let after = probe.counts();
+            assert_eq!(after.buffers_created, before.buffers_created);
+            assert_eq!(after.pipelines_created, before.pipelines_created);
+            assert_eq!(after.readbacks - before.readbacks, 3 * 2);
+            let [dispatches, submits] = [after.dispatches - before.dispatches, after.submits - before.submits];
+            assert!(dispatches > 3 * submits, "{dispatches} dispatches in {submits} submits");
+            Ok(())
+        });
+        steps.unwrap().into_iter().for_each(Result::unwrap);
+    }
+}
+
+#[test]
+fn a_device_lost_in_mid_step_is_an_error_on_every_rank_and_saves_nothing() {
+    if open(Default::default()).is_none() {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let ranks = run_local(2, |world| -> Result<()> {
+        let wgpu = open(Default::default()).unwrap();
+        let probe = wgpu.probe();
+        let mesh = DeviceMesh::new(wgpu, world, [("dp", 2)])?;
+        let training = Training::new(mesh.device())?;
+        Fsdp::new(mesh.axis("dp")?).unit(Llama::BLOCKS).apply(&training.model)?;
+        let loss = training.loss()?;
+        mesh.world().barrier()?;
+        if mesh.rank() == 0 {
+            probe.lose_device();
+        }
+        assert_fails(loss.backward().and_then(|()| loss.item()), &["lost"]);
+        assert_fails(training.model.save((mesh.rank() == 0).then_some(folder.path())), &["lost"]);
+        Ok(())
+    });
+    ranks.unwrap().into_iter().for_each(Result::unwrap);
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn running_out_of_memory_gives_the_sizes_and_leaves_the_device_usable() -> Result<()> {
+    let Some(wgpu) = open(WgpuRestrictions { memory_bytes: Some(4 << 20), ..Default::default() }) else {
+        return Ok(());
+    };
+    let device = Device::new(wgpu);
+    let held = Tensor::zeros(&device, &[3 << 18])?;
+    let error = Tensor::zeros(&device, &[2 << 18]).unwrap_err();
+    let sizes = (2 << 20, 3 << 20);
+    assert!(matches!(error, Error::OutOfMemory { requested, in_use, .. } if (requested, in_use) == sizes));
+    drop(held);
+    assert_eq!(Tensor::full(&device, 2.0, &[2 << 18])?.mean()?.item()?, 2.0);
+    Ok(())
+}
