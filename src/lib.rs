@@ -5,6 +5,7 @@
 //! each with an [`Accelerator`](accel::Accelerator) and a [`Collective`](comms::Collective).
 
 pub mod accel;
+pub mod checkpoint;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;

@@ -22,7 +22,7 @@ impl Stream {
         Self { key: mix(mix(seed.wrapping_add(GOLDEN_RATIO)) ^ number.wrapping_mul(GOLDEN_RATIO)) }
     }
 
-    fn bits(self, index: u64) -> u64 {
+    pub fn bits(self, index: u64) -> u64 {
         mix(self.key.wrapping_add(index.wrapping_mul(GOLDEN_RATIO)))
     }
 

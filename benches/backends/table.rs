@@ -40,7 +40,11 @@ impl fmt::Display for Table {
         for (name, speeds) in &self.rows {
             write!(f, "| {name:width$} |")?;
             for speed in speeds {
-                write!(f, " {:>9} |", speed.map(|speed| format!("{speed:.1}")).unwrap_or_default())?;
+                write!(
+                    f,
+                    " {:>9} |",
+                    speed.map(|speed| format!("{speed:.1}")).unwrap_or_default()
+                )?;
             }
             writeln!(f)?;
         }

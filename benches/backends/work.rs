@@ -61,7 +61,8 @@ fn with_backward(
     shapes: &[&[usize]],
     operation: fn(&[Tensor]) -> Result<Tensor>,
 ) -> Result<Run> {
-    let params: Vec<_> = shapes.iter().map(|own| Param::new(device, own, Init::Normal(1.0))).collect();
+    let params: Vec<_> =
+        shapes.iter().map(|own| Param::new(device, own, Init::Normal(1.0))).collect();
     let gradient = Tensor::randn(device, 0, shapes[0])?;
     Ok(Box::new(move || {
         params.iter().for_each(Param::zero_grad);

@@ -1,8 +1,8 @@
 //! The trait that every back end implements.
 
 use super::{
-    AdamStep, AdamTensors, Attention, AttentionGradients, Binary, MemoryStats, Norm, Reduction,
-    SgdStep, SgdTensors, Target, Unary, View,
+    AdamStep, AdamTensors, Attention, AttentionGradients, Binary, DropoutMask, MemoryStats, Norm,
+    Reduction, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::Result;
 
@@ -141,6 +141,14 @@ pub trait Accelerator: 'static {
         dy: View<Self::Buffer>,
         dgate: View<Self::Buffer>,
         dup: View<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// Applies `mask` to `x`, `[samples, rows, columns]`. It is its own gradient.
+    fn dropout(
+        &self,
+        mask: DropoutMask,
+        x: View<Self::Buffer>,
+        out: View<Self::Buffer>,
     ) -> Result<()>;
 
     /// Rotates each head of `x`, `[batch, positions, heads, width]`, pairing element `i` with

@@ -19,13 +19,24 @@ struct Shared {
     kernels: Box<dyn Accelerator<Buffer = AnyBuffer>>,
     seed: Cell<u64>,
     streams_drawn: Cell<u64>,
+    dropout: Cell<DropoutState>,
+}
+
+/// What decides the next mask of dropout, besides the seed.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct DropoutState {
+    /// `None` until the program numbers its batches.
+    batch: Option<u64>,
+    first_sample: usize,
+    masks_drawn: u64,
 }
 
 impl Device {
     /// Takes over `accelerator`.
     pub fn new(accelerator: impl Accelerator) -> Self {
         let kernels = Box::new(Erased(accelerator));
-        Self(Rc::new(Shared { kernels, seed: Cell::new(0), streams_drawn: Cell::new(0) }))
+        let (seed, streams_drawn, dropout) = Default::default();
+        Self(Rc::new(Shared { kernels, seed, streams_drawn, dropout }))
     }
 
     /// A description for people, such as `cpu (AVX2, 8 threads)`.
@@ -33,12 +44,22 @@ impl Device {
         self.kernels().name()
     }
 
-    /// Restarts the random numbers of parameters created from now on. The first seed is 0.
+    /// Restarts the random numbers of dropout, and of parameters created from now on. The first seed is 0.
     ///
     /// The same seed and the same order of creation give the same bits on every device and layout.
     pub fn set_seed(&self, seed: u64) {
         self.0.seed.set(seed);
         self.0.streams_drawn.set(0);
+        self.0.dropout.take();
+    }
+
+    /// Tells dropout that the next forward pass is on batch `number`, from its sample
+    /// `first_sample` on. The masks then do not depend on how the batch is divided among ranks and
+    /// micro-batches, nor on earlier batches.
+    ///
+    /// Without it, each pass draws new masks, and DDP and FSDP take the ranks' shares to be equal.
+    pub fn start_batch(&self, number: u64, first_sample: usize) {
+        self.0.dropout.set(DropoutState { batch: Some(number), first_sample, masks_drawn: 0 });
     }
 
     /// Waits for all queued work.
@@ -59,6 +80,33 @@ impl Device {
     /// Its accelerator, with the buffer type hidden.
     pub fn kernels(&self) -> &dyn Accelerator<Buffer = AnyBuffer> {
         &*self.0.kernels
+    }
+
+    /// Has no effect once the program has called [`start_batch`](Self::start_batch).
+    pub(crate) fn assume_first_sample(&self, first_sample: usize) {
+        let state = self.dropout_state();
+        if state.batch.is_none() {
+            self.0.dropout.set(DropoutState { first_sample, ..state });
+        }
+    }
+
+    /// The key of a new mask, and the place of this rank's first sample.
+    pub(crate) fn next_dropout(&self) -> ([u32; 2], usize) {
+        let state = self.dropout_state();
+        self.0.dropout.set(DropoutState { masks_drawn: state.masks_drawn + 1, ..state });
+        // Parameters take the streams from 1 up, so these come from the top.
+        let stream =
+            Stream::new(self.0.seed.get(), !state.batch.map_or(0, |own| own.wrapping_add(1)));
+        let key = stream.bits(state.masks_drawn);
+        ([key as u32, (key >> 32) as u32], state.first_sample)
+    }
+
+    pub(crate) fn dropout_state(&self) -> DropoutState {
+        self.0.dropout.get()
+    }
+
+    pub(crate) fn replace_dropout_state(&self, state: DropoutState) -> DropoutState {
+        self.0.dropout.replace(state)
     }
 
     /// Random numbers that no earlier call has given since the seed was set.

@@ -4,8 +4,8 @@ use std::any::Any;
 use std::rc::Rc;
 
 use super::{
-    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, MemoryStats, Norm,
-    Reduction, SgdStep, SgdTensors, Target, Unary, View,
+    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, DropoutMask,
+    MemoryStats, Norm, Reduction, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::{Error, Result};
 
@@ -130,6 +130,7 @@ impl<A: Accelerator> Accelerator for Erased<A> {
             [activation]: Unary, gate: AnyView, up: AnyView, dy: AnyView,
             dgate: AnyView, dup: AnyView
         );
+        dropout([mask]: DropoutMask, x: AnyView, out: AnyView);
         rotary([inverse]: bool, x: AnyView, turns: AnyView, out: AnyView);
         attention(operands: Attention<AnyBuffer>);
         attention_backward(

@@ -7,6 +7,7 @@ mod accelerator;
 mod arguments;
 mod cpu;
 mod device;
+mod dropout;
 mod erased;
 mod host;
 mod view;
@@ -20,6 +21,8 @@ pub use arguments::{
 };
 pub use cpu::{Cpu, CpuBuffer};
 pub use device::Device;
+pub(crate) use device::DropoutState;
+pub use dropout::DropoutMask;
 pub use erased::AnyBuffer;
 pub(crate) use erased::downcast;
 pub(crate) use host::host_memory;

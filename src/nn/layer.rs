@@ -6,7 +6,8 @@ use std::collections::HashSet;
 use std::ops::Deref;
 use std::rc::Rc;
 
-use super::{CallHook, Entry, Module, Param, Parts};
+use super::{CallHook, Entry, InputKeeper, Module, Param, Parts};
+use crate::tensor::{is_grad_enabled, recomputed};
 use crate::{Result, Tensor};
 
 /// A [`Module`] in a model. It dereferences to the module, and prints as the model's structure.
@@ -24,6 +25,8 @@ struct Shared {
     training: Cell<bool>,
     /// The innermost first.
     hooks: RefCell<Vec<Rc<dyn CallHook>>>,
+    /// Present if backward is to run `forward` again.
+    keeper: RefCell<Option<Rc<InputKeeper>>>,
 }
 
 impl<M: Module> Layer<M> {
@@ -36,6 +39,7 @@ impl<M: Module> Layer<M> {
             type_name: type_name::<M>(),
             training: Cell::new(true),
             hooks: RefCell::default(),
+            keeper: RefCell::default(),
         };
         Self { module, shared: Rc::new(shared) }
     }
@@ -44,11 +48,18 @@ impl<M: Module> Layer<M> {
 impl<M: Module + ?Sized> Layer<M> {
     /// Runs the module's `forward`, with whatever a parallel layout has put around it.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        self.call(input, M::forward)
+        let Some(keep) = self.shared.keeper.borrow().clone().filter(|_| is_grad_enabled()) else {
+            return self.call(input, M::forward);
+        };
+        let module = Rc::clone(&self.shared.module);
+        self.call(input, |_, input| {
+            recomputed(input, keep(input)?, Rc::new(move |x| module.forward(x)))
+        })
     }
 
     /// Like [`forward`](Self::forward), for another of the module's methods, such as one that takes
-    /// more arguments. A layout does not see a method that is called on the module directly.
+    /// more arguments. A layout does not see a method that is called on the module directly, and
+    /// only `forward` is ever recomputed.
     pub fn call(
         &self,
         input: &Tensor,
@@ -143,6 +154,18 @@ impl<M: Module + ?Sized> Layer<M> {
     pub(crate) fn module_name(&self) -> &'static str {
         let path = self.shared.type_name.split('<').next().unwrap_or_default();
         path.rsplit("::").next().unwrap_or_default()
+    }
+
+    pub(crate) fn id(&self) -> *const () {
+        Rc::as_ptr(&self.shared).cast()
+    }
+
+    pub(crate) fn set_recomputed(&self, keeper: Rc<InputKeeper>) {
+        self.shared.keeper.replace(Some(keeper));
+    }
+
+    pub(crate) fn is_recomputed(&self) -> bool {
+        self.shared.keeper.borrow().is_some()
     }
 
     /// Puts `hook` around all that is already there.

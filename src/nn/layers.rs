@@ -1,5 +1,7 @@
 //! The usual layers, initialised as PyTorch's are.
 
+use std::cell::Cell;
+
 use super::{Init, Layer, Module, Param, Parts};
 use crate::error::ensure;
 use crate::{Device, Result, Tensor, parts};
@@ -143,6 +145,35 @@ impl Module for LayerNorm {
 
     fn settings(&self) -> String {
         format!("{}, eps={:e}", self.weight.numel(), self.eps)
+    }
+}
+
+/// [`Tensor::dropout`] in training mode, and nothing in evaluation mode.
+pub struct Dropout {
+    probability: f32,
+    training: Cell<bool>,
+}
+
+impl Dropout {
+    /// Drops each element with `probability`.
+    pub fn new(probability: f32) -> Layer<Self> {
+        Layer::new(Self { probability, training: Cell::new(true) })
+    }
+}
+
+impl Module for Dropout {
+    parts!();
+
+    fn forward(&self, input: &Tensor) -> Result<Tensor> {
+        input.dropout(if self.training.get() { self.probability } else { 0.0 })
+    }
+
+    fn settings(&self) -> String {
+        self.probability.to_string()
+    }
+
+    fn set_training(&self, training: bool) {
+        self.training.set(training);
     }
 }
 

@@ -33,9 +33,20 @@ macro_rules! parts {
     };
 }
 
+#[derive(Clone)]
 pub(crate) enum Entry {
     Param(Param),
     Layer(Layer),
+}
+
+impl Entry {
+    /// The same under each of its names.
+    pub fn id(&self) -> *const () {
+        match self {
+            Self::Param(param) => param.id(),
+            Self::Layer(layer) => layer.id(),
+        }
+    }
 }
 
 /// The list that [`Module::parts`] fills.

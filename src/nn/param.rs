@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::rc::{Rc, Weak};
 
-use super::{Init, Recipe, Region, Scattered, Steward};
+use super::{Init, Precision, Reader, Recipe, Region, Scattered, Steward};
 use crate::accel::{Binary, DType, Device};
 use crate::error::ensure;
 use crate::tensor::{BackwardObserver, Dims, Leaf, Source, is_grad_enabled, sum_gradients};
@@ -29,6 +29,8 @@ struct Inner {
     gradient: RefCell<Option<(Tensor, f32)>>,
     scattered: RefCell<Option<Rc<dyn Scattered>>>,
     steward: RefCell<Option<(Weak<dyn Steward>, usize)>>,
+    reader: RefCell<Option<Rc<Reader>>>,
+    precision: Cell<Precision>,
 }
 
 #[derive(Clone)]
@@ -61,6 +63,8 @@ impl Param {
             gradient: RefCell::default(),
             scattered: RefCell::default(),
             steward: RefCell::default(),
+            reader: RefCell::default(),
+            precision: Cell::new(Precision { read: DType::F32, reduced: DType::F32 }),
         }))
     }
 
@@ -83,11 +87,16 @@ impl Param {
     /// The tensor to compute with. Gradients flow from it to this parameter.
     ///
     /// Under FSDP it is gathered, and can be read only while the wrapped model is being called.
+    /// Under tensor parallelism it may be this rank's piece.
     pub fn value(&self) -> Result<Tensor> {
         let read = Read { param: Rc::clone(&self.0), version: self.0.version.get() };
         let value = self.0.read()?.with_source(Rc::new(read));
         let tracked = self.is_trainable() && is_grad_enabled();
-        Ok(if tracked { value.with_leaf(self.0.clone()) } else { value })
+        let value = if tracked { value.with_leaf(self.0.clone()) } else { value };
+        match &*self.0.reader.borrow() {
+            Some(reader) => reader(value),
+            None => Ok(value),
+        }
     }
 
     /// The part of the value that this rank stores. Later updates do not change the result.
@@ -157,6 +166,31 @@ impl Param {
 
     pub(crate) fn set_recipe(&self, recipe: Recipe) {
         self.0.store(Stored::Unmade(recipe));
+    }
+
+    /// Replaces the stored box with an f32 tensor of its shape.
+    pub(crate) fn set_local_value(&self, own: Tensor) {
+        self.0.store(Stored::Made(own));
+    }
+
+    pub(crate) fn region(&self) -> Region {
+        self.0.region.borrow().clone()
+    }
+
+    pub(crate) fn precision(&self) -> Precision {
+        self.0.precision.get()
+    }
+
+    pub(crate) fn set_precision(&self, precision: Precision) {
+        self.0.precision.set(precision);
+    }
+
+    pub(crate) fn has_reader(&self) -> bool {
+        self.0.reader.borrow().is_some()
+    }
+
+    pub(crate) fn set_reader(&self, reader: Rc<Reader>) {
+        self.0.reader.replace(Some(reader));
     }
 
     /// `None` once the value has been made.
@@ -272,7 +306,7 @@ impl Inner {
 
     fn read(&self) -> Result<Tensor> {
         let served = self.steward()?.map(|(steward, slot)| steward.read(slot)).transpose()?;
-        served.flatten().map_or_else(|| self.local_value(), Ok)
+        served.flatten().map_or_else(|| self.local_value()?.to_dtype(self.precision.get().read), Ok)
     }
 
     fn take_stored_gradient(&self) -> Result<Option<Tensor>> {

@@ -3,8 +3,21 @@
 use std::any::Any;
 use std::rc::Rc;
 
-use crate::tensor::BackwardObserver;
-use crate::{Result, Tensor};
+use crate::tensor::{BackwardObserver, KeptInput};
+use crate::{DType, Result, Tensor};
+
+/// Keeps the input of a recomputed layer until backward.
+pub(crate) type InputKeeper = dyn Fn(&Tensor) -> Result<KeptInput>;
+
+/// Turns a parameter's value into what its module is to compute with.
+pub(crate) type Reader = dyn Fn(Tensor) -> Result<Tensor>;
+
+/// The dtypes in which a parameter is read, and in which its gradient travels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Precision {
+    pub read: DType,
+    pub reduced: DType,
+}
 
 /// Surrounds each call of a layer.
 pub(crate) trait CallHook {

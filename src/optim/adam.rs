@@ -47,8 +47,8 @@ impl<const DECOUPLED: bool> Rule for AdamRule<DECOUPLED> {
         check_range("eps", self.eps, f64::INFINITY)
     }
 
-    fn moment_count(&self) -> usize {
-        2
+    fn moment_names(&self) -> &'static [&'static str] {
+        &["exp_avg", "exp_avg_sq"]
     }
 
     fn apply(&self, settings: Settings, updates: &[Update]) -> Result<()> {

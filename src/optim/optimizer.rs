@@ -57,16 +57,18 @@ pub struct Settings {
 pub trait Rule {
     fn check(&self) -> Result<()>;
 
-    fn moment_count(&self) -> usize;
+    /// PyTorch's names for its running averages.
+    fn moment_names(&self) -> &'static [&'static str];
 
     /// `updates` are on one device, and there is at least one.
     fn apply(&self, settings: Settings, updates: &[Update]) -> Result<()>;
 }
 
+/// What an optimizer remembers of one parameter.
 #[derive(Default)]
-struct State {
-    steps: u64,
-    moments: Vec<Tensor>,
+pub(crate) struct History {
+    pub steps: u64,
+    pub moments: Vec<Tensor>,
 }
 
 /// Updates parameters from their gradients. It is made as an [`Sgd`](super::Sgd), an
@@ -77,7 +79,7 @@ pub struct Optimizer<R> {
     learning_rate: f64,
     weight_decay: f64,
     rate_factor: f64,
-    states: HashMap<*const (), State>,
+    states: HashMap<*const (), History>,
 }
 
 impl<R: Rule> Optimizer<R> {
@@ -124,8 +126,12 @@ impl<R: Rule> Optimizer<R> {
             for param in &group.params {
                 let Some((gradient, gradient_scale)) = param.unscaled_grad() else { continue };
                 let state = self.states.entry(param.id()).or_default();
-                while state.moments.len() < self.rule.moment_count() {
+                while state.moments.len() < self.rule.moment_names().len() {
                     state.moments.push(Tensor::zeros(param.device(), gradient.shape())?);
+                }
+                // A state dict may still hold them.
+                for moment in state.moments.iter_mut().filter(|moment| !moment.is_exclusive()) {
+                    *moment = moment.copied()?;
                 }
                 state.steps += 1;
                 let settings =
@@ -142,6 +148,30 @@ impl<R: Rule> Optimizer<R> {
             }
         }
         calls.iter().try_for_each(|(settings, updates)| self.rule.apply(*settings, updates))
+    }
+
+    /// Each group's parameters, with its learning rate before the schedule and its weight decay.
+    pub(crate) fn groups(&self) -> impl Iterator<Item = (&[Param], [f64; 2])> {
+        self.groups.iter().map(|group| {
+            let rate = group.learning_rate.unwrap_or(self.learning_rate);
+            (&group.params[..], [rate, group.weight_decay.unwrap_or(self.weight_decay)])
+        })
+    }
+
+    pub(crate) fn moment_names(&self) -> &'static [&'static str] {
+        self.rule.moment_names()
+    }
+
+    pub(crate) fn history(&self, param: &Param) -> Option<&History> {
+        self.states.get(&param.id())
+    }
+
+    /// `settings` are as [`groups`](Self::groups) gives them.
+    pub(crate) fn restore(&mut self, settings: &[[f64; 2]], histories: Vec<(Param, History)>) {
+        for (group, &[rate, decay]) in self.groups.iter_mut().zip(settings) {
+            (group.learning_rate, group.weight_decay) = (Some(rate), Some(decay));
+        }
+        self.states = histories.into_iter().map(|(param, own)| (param.id(), own)).collect();
     }
 
     fn rate_and_decay(&self, group: &ParamGroup) -> (f64, f64) {

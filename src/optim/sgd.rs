@@ -43,8 +43,8 @@ impl Rule for SgdRule {
         check_range("the momentum", self.momentum, f64::INFINITY)
     }
 
-    fn moment_count(&self) -> usize {
-        usize::from(self.momentum != 0.0)
+    fn moment_names(&self) -> &'static [&'static str] {
+        if self.momentum == 0.0 { &[] } else { &["momentum_buffer"] }
     }
 
     fn apply(&self, settings: Settings, updates: &[Update]) -> Result<()> {

@@ -97,6 +97,10 @@ impl Axis {
         &*self.0.group
     }
 
+    pub(super) fn shared_group(&self) -> Group {
+        Rc::clone(&self.0.group)
+    }
+
     pub(super) fn device(&self) -> &Device {
         &self.0.device
     }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use super::{Axis, DTensor};
 use crate::error::ensure;
 use crate::nn::{Param, Scattered};
-use crate::tensor::{Dims, chunk_sizes};
+use crate::tensor::{Dims, Piece, chunk_sizes};
 use crate::{Result, Tensor};
 
 /// What the ranks along one axis hold of a tensor.
@@ -35,6 +35,12 @@ impl Cut {
         (self.dim, self.sizes[..rank].iter().sum(), self.sizes[rank])
     }
 
+    /// The mark for a tensor that is this rank's piece.
+    pub fn marking(&self, axis: &Axis) -> Piece {
+        let (sizes, peers) = (self.sizes[..].into(), Rc::new(axis.clone()));
+        Piece { dim: self.dim, sizes, index: axis.rank(), peers }
+    }
+
     pub fn total(&self) -> usize {
         self.sizes.iter().sum()
     }
@@ -49,6 +55,12 @@ pub(super) enum Spread {
 }
 
 impl Spread {
+    /// The gradient of a sum's term is that of the sum, so where a tensor is partial its gradient
+    /// is replicated. Elsewhere the gradient is placed as the tensor is.
+    pub fn of_gradient(&self) -> Self {
+        if *self == Self::Partial { Self::Replicate } else { self.clone() }
+    }
+
     pub fn placement(&self) -> Placement {
         match self {
             Self::Replicate => Placement::Replicate,
@@ -58,7 +70,7 @@ impl Spread {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct Distribution {
     pub shape: Dims,
     /// In the order applied: a later cut of a dimension cuts the piece that an earlier one left.

@@ -2,12 +2,14 @@
 
 use std::fmt;
 
+use super::agreement::check_same_across;
 use super::distribution::{Distribution, Spread};
-use super::redistribute::{moved, redistributed};
+use super::redistribute::{redistributed, with_summed_gradient};
 use super::{Axis, Placement};
 use crate::error::ensure;
 use crate::nn::Param;
-use crate::{Result, Tensor};
+use crate::tensor::Dims;
+use crate::{DType, Result, Tensor};
 
 /// A global tensor, as this rank's local tensor and a [`Placement`] along each axis of a mesh.
 ///
@@ -29,6 +31,20 @@ impl DTensor {
         Self::new(local.clone(), Distribution::replicated(local.shape()))
     }
 
+    /// The values of the first rank along each axis of `placements`, placed as those say. Every
+    /// rank passes a `whole` of that shape, and each gets the whole gradient.
+    pub fn distribute(whole: &Tensor, placements: &[(&Axis, Placement)]) -> Result<Self> {
+        let axes: Vec<Axis> = placements.iter().map(|&(axis, _)| axis.clone()).collect();
+        check_same_across(&axes, "tensor", &[format!("{whole:?}")])?;
+        let first = axes.iter().try_fold(whole.detach(), |own, axis| axis.broadcast(&own, 0))?;
+        let first =
+            first.with_gradient("distribute", &[whole], |dy, inputs| inputs.add(0, || Ok(dy)));
+        check_distinct("distribute", placements)?;
+        placements
+            .iter()
+            .try_fold(Self::replicated(&first), |own, &(axis, to)| own.redistribute(axis, to))
+    }
+
     /// A tensor of global `shape`, of which `local` is what `placements` give this rank.
     pub fn from_local(
         local: &Tensor,
@@ -36,11 +52,8 @@ impl DTensor {
         placements: &[(&Axis, Placement)],
     ) -> Result<Self> {
         let mut distribution = Distribution::replicated(shape);
-        for (index, &(axis, placement)) in placements.iter().enumerate() {
-            let repeated = placements[..index].iter().any(|&(earlier, _)| earlier == axis);
-            ensure!(!repeated, "from_local", "axis {} has two placements", axis.name());
-            distribution.push(axis, placement)?;
-        }
+        check_distinct("from_local", placements)?;
+        placements.iter().try_for_each(|&(axis, placement)| distribution.push(axis, placement))?;
         let expected = distribution.local_shape();
         ensure!(
             local.shape() == &expected[..],
@@ -53,6 +66,21 @@ impl DTensor {
     /// A parameter's stored value, placed as its layout stores it. It has no gradient.
     pub fn from_param(param: &Param) -> Result<Self> {
         Ok(Self::new(param.local_value()?, Distribution::of(param)))
+    }
+
+    /// `local`, which is shaped like the box of `param` that this rank stores.
+    pub(crate) fn laid_out_like(param: &Param, local: Tensor) -> Self {
+        Self::new(local, Distribution::of(param))
+    }
+
+    /// In f32, the box of it that `param` stores of itself. Every rank calls it.
+    pub(crate) fn box_stored_by(&self, param: &Param) -> Result<Tensor> {
+        let at_home = self.local.device() == param.device();
+        ensure!(at_home, "state", "{self:?} is not on the device of {param:?}");
+        if self.distribution == Distribution::of(param) {
+            return self.local.detach().to_dtype(DType::F32)?.contiguous();
+        }
+        param.region().of(&self.full()?.detach())?.copied_as(DType::F32)
     }
 
     /// The global shape.
@@ -79,12 +107,36 @@ impl DTensor {
             let placed = self.distribution.spreads.iter().map(|(other, _)| other);
             let mut others = placed.chain(differing[..index].iter().copied());
             others.try_for_each(|other| other.check_crosses("to_local", axis))?;
-            let axis = axis.clone();
-            // Not detached, so that a parameter stays one that backward can gather again.
-            Ok(local.clone().with_gradient("to_local", &[&local], move |dy, inputs| {
-                inputs.add(0, || moved(dy, &axis, &Spread::Partial, &Spread::Replicate))
-            }))
+            Ok(with_summed_gradient(&local, axis))
         })
+    }
+
+    /// Runs `function`, such as a module's `forward`, on the local tensor, and places the result
+    /// alike. Along each axis it is replicated or sharded on dimension 0, the samples.
+    ///
+    /// Plain parameters count as replicated. Along an axis that shards the samples, their
+    /// gradients are only this rank's, unless [`Ddp`](super::Ddp) or [`Fsdp`](super::Fsdp) wraps them.
+    pub fn map_local(&self, function: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Self> {
+        let spreads = self.distribution.spreads.clone();
+        let by_sample = spreads.iter().all(|(_, spread)| spread.placement() == Placement::Shard(0));
+        ensure!(
+            by_sample,
+            "map_local",
+            "{self:?} is neither replicated nor sharded on dimension 0"
+        );
+        let local = function(&self.local)?;
+        let mut shape = Dims::from(local.shape());
+        if !spreads.is_empty() {
+            let keeps_samples = shape.first() == self.local.shape().first();
+            ensure!(
+                keeps_samples,
+                "map_local",
+                "{local:?} has other samples than {:?}",
+                self.local
+            );
+            shape[0] = self.shape()[0];
+        }
+        Ok(Self::new(local, Distribution { shape, spreads }))
     }
 
     /// The same global tensor, placed as `to` along `axis`. Gradients flow through it.
@@ -117,6 +169,14 @@ impl DTensor {
             axes.try_fold(self.clone(), |x, axis| x.redistribute(axis, Placement::Replicate))?;
         Ok(whole.local)
     }
+}
+
+fn check_distinct(operation: &'static str, placements: &[(&Axis, Placement)]) -> Result<()> {
+    for (index, &(axis, _)) in placements.iter().enumerate() {
+        let repeated = placements[..index].iter().any(|&(earlier, _)| earlier == axis);
+        ensure!(!repeated, operation, "axis {} has two placements", axis.name());
+    }
+    Ok(())
 }
 
 impl fmt::Debug for DTensor {

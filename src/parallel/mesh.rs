@@ -1,5 +1,7 @@
 //! Ranks arranged in a grid with named axes.
 
+use std::collections::HashSet;
+use std::fmt;
 use std::rc::Rc;
 
 use gradmesh_comms::Collective;
@@ -8,17 +10,79 @@ use super::Axis;
 use super::agreement::check_same;
 use super::axis::Group;
 use super::group::Erased;
-use crate::accel::{Accelerator, Device};
+use crate::accel::{Accelerator, Device, row_major_strides};
+use crate::error::ensure;
 use crate::{Error, Result};
 
 /// This rank's device, and its place in a grid of all ranks.
 ///
 /// Ranks fill the grid in row-major order, so neighbours along the last axis have consecutive
 /// numbers, and are usually on one machine.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct DeviceMesh {
     world: Axis,
     axes: Vec<Axis>,
+    /// Each place's rank in the whole job, in row-major order, for this grid and those beside it.
+    grids: Vec<Vec<usize>>,
+    job: Rc<Job>,
+}
+
+/// All ranks of the job, from which every group is made.
+struct Job {
+    everyone: Axis,
+    split: Box<Split>,
+}
+
+type Split = dyn Fn(&[Vec<usize>]) -> Result<Group>;
+type Shape<'a> = [(&'a str, usize)];
+
+impl Job {
+    /// The one of `lines` that this rank is in. Together they hold every rank once.
+    fn axis(&self, name: &str, lines: &[Vec<usize>]) -> Result<Axis> {
+        let (own, is_everyone) = (self.everyone.rank(), lines.len() == 1 && lines[0].is_sorted());
+        let group = if is_everyone { self.everyone.shared_group() } else { (self.split)(lines)? };
+        let members = lines.iter().find(|line| line.contains(&own)).cloned().unwrap_or_default();
+        Ok(Axis::new(name, self.everyone.device(), group, members))
+    }
+}
+
+/// Cuts each of `grids`, of `sizes`, into the smaller grids that span the dimensions `kept`.
+fn subgrids(grids: &[Vec<usize>], sizes: &[usize], kept: &[usize]) -> Vec<Vec<usize>> {
+    let strides = row_major_strides(sizes);
+    let offsets = |dims: &[usize]| {
+        dims.iter().fold(vec![0], |offsets: Vec<usize>, &dim| {
+            let stride = strides[dim];
+            offsets
+                .iter()
+                .flat_map(|first| (0..sizes[dim]).map(move |at| first + at * stride))
+                .collect()
+        })
+    };
+    let others: Vec<usize> = (0..sizes.len()).filter(|dim| !kept.contains(dim)).collect();
+    let (corners, within) = (offsets(&others), offsets(kept));
+    let parts = grids.iter().flat_map(|grid| corners.iter().map(move |corner| (grid, corner)));
+    parts
+        .map(|(grid, corner)| within.iter().map(|offset| grid[corner + offset]).collect())
+        .collect()
+}
+
+fn check_shape(shape: &Shape, order: &[usize], ranks: usize) -> std::result::Result<(), String> {
+    let places = shape.iter().fold(1usize, |places, &(_, size)| places.saturating_mul(size));
+    if places != ranks {
+        return Err(format!(
+            "has {places} places, but the job has {ranks} ranks; make the product of its sizes \
+             equal to the count of ranks"
+        ));
+    }
+    let mut names = HashSet::new();
+    if let Some((name, _)) = shape.iter().find(|(name, _)| !names.insert(name)) {
+        return Err(format!("has two axes named {name}"));
+    }
+    let listed: HashSet<_> = order.iter().filter(|&&rank| rank < ranks).collect();
+    if (listed.len(), order.len()) != (ranks, ranks) {
+        return Err(format!("is filled with {order:?}; list each of the {ranks} ranks once"));
+    }
+    Ok(())
 }
 
 impl DeviceMesh {
@@ -29,48 +93,56 @@ impl DeviceMesh {
         world: C,
         shape: impl IntoIterator<Item = (&'a str, usize)>,
     ) -> Result<Self> {
-        let shape: Vec<(&str, usize)> = shape.into_iter().collect();
-        let (device, world) = (Device::new(accelerator), Rc::new(Erased::new(world)));
-        let split = |groups: &[Vec<usize>]| Ok(Rc::new(world.split(groups)?) as Group);
-        Self::arrange(&device, world.clone(), &shape, &split)
+        let ranks: Vec<usize> = (0..world.size()).collect();
+        Self::from_ranks(accelerator, world, shape, &ranks)
     }
 
-    fn arrange(
-        device: &Device,
-        world: Group,
-        shape: &[(&str, usize)],
-        split: &dyn Fn(&[Vec<usize>]) -> Result<Group>,
+    /// Like [`new`](Self::new), with the grid filled by `ranks` in row-major order. For the shape
+    /// `[("dp", 2), ("tp", 2)]`, the list `[0, 2, 1, 3]` makes the `tp` groups {0, 2} and {1, 3}.
+    pub fn from_ranks<'a, A: Accelerator, C: Collective<A::Buffer>>(
+        accelerator: A,
+        world: C,
+        shape: impl IntoIterator<Item = (&'a str, usize)>,
+        ranks: &[usize],
     ) -> Result<Self> {
-        let (own, ranks) = (world.rank(), world.size());
-        let everyone = Axis::new("world", device, Rc::clone(&world), (0..ranks).collect());
+        let (device, world) = (Device::new(accelerator), Rc::new(Erased::new(world)));
+        let everyone = Axis::new("world", &device, world.clone(), (0..world.size()).collect());
+        let split =
+            Box::new(move |groups: &[Vec<usize>]| Ok(Rc::new(world.split(groups)?) as Group));
+        Self::arrange(Rc::new(Job { everyone, split }), &Vec::from_iter(shape), ranks)
+    }
+
+    fn arrange(job: Rc<Job>, shape: &Shape, order: &[usize]) -> Result<Self> {
         let described: Vec<_> = shape.iter().map(|(name, size)| format!("{name}={size}")).collect();
         let described = format!("[{}]", described.join(", "));
-        check_same(&everyone, "mesh", std::slice::from_ref(&described))?;
-        let places = shape.iter().fold(1usize, |places, &(_, size)| places.saturating_mul(size));
-        if places != ranks {
-            return Err(Error::Input(format!(
-                "the mesh {described} has {places} places, but the job has {ranks} ranks; make \
-                 the product of its sizes equal to the count of ranks"
-            )));
-        }
+        check_same(&job.everyone, "mesh", &[described.clone(), format!("the ranks {order:?}")])?;
+        check_shape(shape, order, job.everyone.size())
+            .map_err(|problem| Error::Input(format!("the mesh {described} {problem}")))?;
+        let (grids, sizes) = (vec![order.to_vec()], Vec::from_iter(shape.iter().map(|own| own.1)));
+        let axes = shape
+            .iter()
+            .enumerate()
+            .map(|(dim, (name, _))| job.axis(name, &subgrids(&grids, &sizes, &[dim])));
+        Ok(Self { world: job.everyone.clone(), axes: axes.collect::<Result<_>>()?, grids, job })
+    }
 
-        let (mut axes, mut stride) = (Vec::<Axis>::new(), ranks);
-        for &(name, size) in shape {
-            if axes.iter().any(|axis| axis.name() == name) {
-                return Err(Error::Input(format!(
-                    "the mesh {described} has two axes named {name}"
-                )));
-            }
-            stride /= size;
-            let firsts = (0..ranks).filter(|rank| rank / stride % size == 0);
-            let lines: Vec<Vec<usize>> = firsts
-                .map(|first| (0..size).map(|place| first + place * stride).collect())
-                .collect();
-            let group = if size == ranks { Rc::clone(&world) } else { split(&lines)? };
-            let members = lines.into_iter().find(|line| line.contains(&own)).unwrap_or_default();
-            axes.push(Axis::new(name, device, group, members));
-        }
-        Ok(Self { world: everyone, axes })
+    /// The mesh of the ranks that differ from this one only along the axes `names`, in that order.
+    /// It has the same axes, and its [`world`](Self::world) is those ranks as one group.
+    ///
+    /// Every rank of the job calls it.
+    pub fn submesh(&self, names: &[&str]) -> Result<Self> {
+        let axes = names.iter().map(|name| self.axis(name)).collect::<Result<Vec<_>>>()?;
+        let place = |axis: &Axis| self.axes.iter().position(|own| own == axis);
+        let kept: Vec<usize> = axes.iter().filter_map(place).collect();
+        let distinct = kept.iter().collect::<HashSet<_>>().len() == kept.len();
+        ensure!(distinct, "submesh", "{names:?} names an axis twice");
+        check_same(&self.job.everyone, "submesh", &[format!("{names:?}")])?;
+        let grids = subgrids(&self.grids, &Vec::from_iter(self.axes.iter().map(Axis::size)), &kept);
+        let world = match &axes[..] {
+            [only] => only.clone(),
+            _ => self.job.axis(&names.join("+"), &grids)?,
+        };
+        Ok(Self { world, axes, grids, job: Rc::clone(&self.job) })
     }
 
     /// This rank's device.
@@ -78,12 +150,12 @@ impl DeviceMesh {
         self.world.device()
     }
 
-    /// This rank's number among all ranks.
+    /// This rank's number among the mesh's ranks.
     pub fn rank(&self) -> usize {
         self.world.rank()
     }
 
-    /// The count of all ranks.
+    /// The count of the mesh's ranks.
     pub fn size(&self) -> usize {
         self.world.size()
     }
@@ -93,7 +165,7 @@ impl DeviceMesh {
         self.world.group().transport()
     }
 
-    /// All ranks as one group, for collectives on plain tensors and host data.
+    /// The mesh's ranks as one group, for collectives on plain tensors and host data.
     pub fn world(&self) -> &Axis {
         &self.world
     }
@@ -104,5 +176,11 @@ impl DeviceMesh {
             let names: Vec<&str> = self.axes.iter().map(Axis::name).collect();
             Error::invalid("mesh", format!("it has no axis {name:?}, only {names:?}"))
         })
+    }
+}
+
+impl fmt::Debug for DeviceMesh {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "DeviceMesh({:?})", self.axes)
     }
 }

@@ -32,17 +32,26 @@ mod clip;
 mod data_parallel;
 mod distribution;
 mod dtensor;
+mod gathered;
 mod group;
 mod mesh;
+mod precision;
+mod recompute;
 mod redistribute;
 mod schedule;
 mod selection;
+mod tensor_parallel;
 mod units;
 
+#[cfg(feature = "cli")]
 pub(crate) use agreement::check_same;
 pub use axis::Axis;
 pub use clip::clip_grad_norm;
 pub use data_parallel::{DataParallel, Ddp, Fsdp};
 pub use distribution::Placement;
 pub use dtensor::DTensor;
+pub use gathered::with_full_parameters;
 pub use mesh::DeviceMesh;
+pub use precision::MixedPrecision;
+pub use recompute::Recompute;
+pub use tensor_parallel::{Layout, Style, parallelize};

@@ -4,8 +4,8 @@ use gradmesh_comms::{Pending, ReduceOp, Sharded};
 
 use super::Axis;
 use super::distribution::{Cut, Spread};
-use crate::accel::AnyBuffer;
-use crate::tensor::Dims;
+use crate::accel::{AnyBuffer, Reduction};
+use crate::tensor::{Dims, Peers};
 use crate::{Result, Tensor, no_grad};
 
 /// Tensors on their way to a new placement along one axis.
@@ -123,20 +123,47 @@ pub(super) fn moved(local: Tensor, axis: &Axis, from: &Spread, to: &Spread) -> R
     }
 }
 
-/// [`moved`] as an operation. The gradient of a sum's term is that of the sum, so where a tensor is
-/// partial its gradient is replicated; elsewhere the gradient is placed as the tensor is.
+/// [`moved`] as an operation.
 pub(super) fn redistributed(
     local: &Tensor,
     axis: &Axis,
     from: &Spread,
     to: &Spread,
 ) -> Result<Tensor> {
-    let of_gradient = |spread: &Spread| {
-        if *spread == Spread::Partial { Spread::Replicate } else { spread.clone() }
-    };
-    let result = moved(local.detach(), axis, from, to)?;
-    let (axis, from, to) = (axis.clone(), of_gradient(from), of_gradient(to));
+    redistributed_with(local, axis, from, to, to.of_gradient())
+}
+
+/// Like [`redistributed`], where the result's gradient will be spread as `gradient`.
+pub(super) fn redistributed_with(
+    local: &Tensor,
+    axis: &Axis,
+    from: &Spread,
+    to: &Spread,
+    gradient: Spread,
+) -> Result<Tensor> {
+    let result = moved(local.detach().with_piece(None), axis, from, to)?;
+    let (axis, from) = (axis.clone(), from.of_gradient());
     Ok(result.with_gradient("redistribute", &[local], move |dy, inputs| {
-        inputs.add(0, || moved(dy, &axis, &to, &from))
+        inputs.add(0, || moved(dy, &axis, &gradient, &from))
     }))
+}
+
+/// A replicated tensor, for work that differs along `axis`.
+pub(super) fn with_summed_gradient(local: &Tensor, axis: &Axis) -> Tensor {
+    let axis = axis.clone();
+    // Not detached, so that a parameter stays one that backward can gather again.
+    local.clone().with_gradient("to_local", &[local], move |dy, inputs| {
+        inputs.add(0, || moved(dy, &axis, &Spread::Partial, &Spread::Replicate))
+    })
+}
+
+impl Peers for Axis {
+    fn reduce(&self, own: Tensor, op: Reduction) -> Result<Tensor> {
+        let op = match op {
+            Reduction::Sum => ReduceOp::Sum,
+            Reduction::Max => ReduceOp::Max,
+            Reduction::Min => ReduceOp::Min,
+        };
+        Moving::reduce(self, vec![own], op)?.wait_for_one()
+    }
 }

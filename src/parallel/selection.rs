@@ -27,7 +27,6 @@ impl Selector {
 
     /// A selector that picks nothing is a mistake, and would silently change the layout.
     pub fn check_used(&self, operation: &'static str, model: &Layer) -> Result<()> {
-        const SHOWN: usize = 12;
         let (mut names, mut used) = (Vec::new(), false);
         model.walk("", &mut |name, entry| {
             if let Entry::Layer(layer) = entry {
@@ -38,9 +37,8 @@ impl Selector {
         if used {
             return Ok(());
         }
-        let more = if names.len() > SHOWN { ", …" } else { "" };
-        let names = names[..names.len().min(SHOWN)].join(", ");
-        Err(Error::invalid(operation, format!("no layer {self}; the model has [{names}{more}]")))
+        let names = some_names(names.iter().map(String::as_str));
+        Err(Error::invalid(operation, format!("no layer {self}; the model has {names}")))
     }
 }
 
@@ -53,8 +51,17 @@ impl fmt::Display for Selector {
     }
 }
 
-fn name_matches(pattern: &str, name: &str) -> bool {
-    pattern.split('.').count() == name.split('.').count()
+/// The first few of `names`, for a message.
+pub(super) fn some_names<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
+    const SHOWN: usize = 12;
+    let more = if names.len() > SHOWN { ", …" } else { "" };
+    format!("[{}{more}]", names.take(SHOWN).collect::<Vec<_>>().join(", "))
+}
+
+/// Only the empty pattern matches the empty name, which is the model's own.
+pub(super) fn name_matches(pattern: &str, name: &str) -> bool {
+    pattern.is_empty() == name.is_empty()
+        && pattern.split('.').count() == name.split('.').count()
         && pattern
             .split('.')
             .zip(name.split('.'))

@@ -1,6 +1,6 @@
 //! Dividing a model's parameters into the units that travel together.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use super::selection::Selector;
@@ -20,9 +20,28 @@ impl Members {
     }
 }
 
+/// The selected layers. One inside a recomputed layer gives way to that, since backward runs the
+/// whole of it again, in forward order.
+fn unit_names(model: &Layer, selectors: &[Selector]) -> HashSet<String> {
+    let mut names = HashSet::new();
+    let mut recomputed: Option<String> = None;
+    model.walk("", &mut |name, entry| {
+        let Entry::Layer(layer) = entry else { return };
+        recomputed.take_if(|outer| !name.starts_with(&format!("{outer}.")));
+        if !model.is_recomputed() && selectors.iter().any(|own| own.matches(name, layer)) {
+            names.insert(recomputed.as_deref().unwrap_or(name).to_owned());
+        }
+        if layer.is_recomputed() {
+            recomputed.get_or_insert_with(|| name.to_owned());
+        }
+    });
+    names
+}
+
 /// A unit for the root and for each selected layer, outer before inner. Each parameter goes to the
 /// innermost unit that holds all its uses, and units left with none are dropped.
 pub(super) fn by_layer(model: &Layer, selectors: &[Selector]) -> Vec<Members> {
+    let chosen = unit_names(model, selectors);
     let mut units = vec![Members { name: "the root".into(), nest: 0..1, params: Vec::new() }];
     // The units around the place that the walk has reached, each with the prefix of its names.
     let mut open = vec![(0, String::new())];
@@ -30,7 +49,7 @@ pub(super) fn by_layer(model: &Layer, selectors: &[Selector]) -> Vec<Members> {
     model.walk("", &mut |name, entry| {
         open.retain(|(_, prefix)| name.starts_with(prefix));
         match entry {
-            Entry::Layer(layer) if selectors.iter().any(|own| own.matches(name, layer)) => {
+            Entry::Layer(_) if chosen.contains(name) => {
                 let number = units.len();
                 units.push(Members { name: name.into(), nest: number..number, params: Vec::new() });
                 open.push((number, format!("{name}.")));

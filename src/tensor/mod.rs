@@ -4,16 +4,20 @@ mod autograd;
 mod host;
 mod layout;
 mod ops;
+mod piece;
 mod storage;
 
 use std::fmt;
 use std::rc::Rc;
 
-pub(crate) use autograd::{BackwardObserver, Leaf, Source, is_grad_enabled, sum_gradients};
+pub(crate) use autograd::{
+    BackwardObserver, KeptInput, Leaf, Source, is_grad_enabled, recomputed, sum_gradients,
+};
 pub use autograd::{Gradients, Saved, no_grad};
 use layout::Layout;
 pub(crate) use layout::{Dims, chunk_sizes};
 pub use ops::IGNORED_TARGET;
+pub(crate) use piece::{Peers, Piece};
 
 use crate::accel::{AnyBuffer, DType, Device, View};
 
@@ -29,6 +33,7 @@ pub struct Tensor {
     dtype: DType,
     layout: Layout,
     origin: Origin,
+    piece: Option<Rc<Piece>>,
     edge: Option<autograd::Edge>,
 }
 
@@ -85,7 +90,22 @@ impl Tensor {
     /// Another view of the buffer, with no gradient.
     fn with_layout(&self, layout: Layout) -> Self {
         let (buffer, device) = (Rc::clone(&self.buffer), self.device.clone());
-        Self { buffer, device, dtype: self.dtype, layout, origin: self.origin.clone(), edge: None }
+        let (origin, piece) =
+            (self.origin.clone(), self.piece.clone().filter(|_| layout == self.layout));
+        Self { buffer, device, dtype: self.dtype, layout, origin, piece, edge: None }
+    }
+
+    /// Whether both are clones of one tensor.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        let edges = [self, other].map(|own| own.edge.as_ref().map(autograd::Edge::address));
+        Rc::ptr_eq(&self.buffer, &other.buffer)
+            && self.layout == other.layout
+            && edges[0] == edges[1]
+    }
+
+    /// The index of dimension `dim`, which may count from the last.
+    pub(crate) fn resolve_dim(&self, operation: &'static str, dim: isize) -> crate::Result<usize> {
+        self.layout.resolve(operation, dim)
     }
 
     pub(crate) fn view(&self) -> View<'_, AnyBuffer> {

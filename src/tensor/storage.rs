@@ -12,7 +12,15 @@ impl Tensor {
     pub(crate) fn uninitialized(device: &Device, dtype: DType, shape: &[usize]) -> Result<Self> {
         let buffer = device.kernels().allocate(checked_numel("tensor", shape)? * dtype.size())?;
         let (device, layout) = (device.clone(), Layout::contiguous(shape));
-        Ok(Self { buffer, device, dtype, layout, origin: Origin::Computed, edge: None })
+        Ok(Self {
+            buffer,
+            device,
+            dtype,
+            layout,
+            origin: Origin::Computed,
+            piece: None,
+            edge: None,
+        })
     }
 
     /// An uninitialised tensor on this one's device, of its dtype.
@@ -46,7 +54,7 @@ impl Tensor {
     /// Itself if it [is exclusive](Self::is_exclusive), or else a copy that is. It has no gradient.
     pub(crate) fn into_exclusive(self) -> Result<Self> {
         if self.is_exclusive() {
-            return Ok(Self { origin: Origin::Computed, edge: None, ..self });
+            return Ok(Self { origin: Origin::Computed, piece: None, edge: None, ..self });
         }
         self.copied()
     }

@@ -26,6 +26,8 @@ fn micro_batches(
 
 /// Inputs and targets, `[samples, positions]`.
 pub(super) struct MicroBatch {
+    /// The place of its first sample in the whole batch.
+    pub first_sample: usize,
     pub ids: Tensor,
     pub targets: Tensor,
 }
@@ -78,7 +80,11 @@ impl Batches {
             let ids = windows.clone().flat_map(|window| &window[by..by + self.seq_len]);
             Tensor::from_ids(device, &ids.copied().collect::<Vec<_>>(), &shape)
         };
-        Ok(MicroBatch { ids: shifted(0)?, targets: shifted(1)? })
+        Ok(MicroBatch {
+            first_sample: self.own[index].start,
+            ids: shifted(0)?,
+            targets: shifted(1)?,
+        })
     }
 }
 

@@ -3,6 +3,7 @@
 use super::Options;
 use super::batches::Batches;
 use super::consensus::Consensus;
+use super::layout::Layout;
 use super::settings::Settings;
 use super::source::{Origin, Source};
 use crate::data::{BUILTIN_TEXT, TokenStream};
@@ -20,25 +21,26 @@ pub(super) struct Inputs {
 }
 
 impl Inputs {
-    pub fn open(options: &Options, mesh: &DeviceMesh, consensus: &Consensus) -> Result<Self> {
+    pub fn open(
+        options: &Options,
+        layout: Layout,
+        mesh: &DeviceMesh,
+        consensus: &Consensus,
+    ) -> Result<Self> {
         // Rank 0 goes first, so that the download shown is the one being waited for.
         let find = || Origin::find(options.model.as_deref(), mesh.rank() == 0);
         let first = consensus.agree((mesh.rank() == 0).then(find).transpose())?;
         let origin = first.map_or_else(find, Ok);
-        let inputs = consensus.agree(origin.and_then(|own| Self::read(options, own, mesh)))?;
-        consensus.agree(inputs.compare(mesh))?;
+        let inputs =
+            consensus.agree(origin.and_then(|own| Self::read(options, layout, own, mesh)))?;
+        consensus.agree(inputs.compare(layout, mesh))?;
         Ok(inputs)
     }
 
-    fn read(options: &Options, origin: Origin, mesh: &DeviceMesh) -> Result<Self> {
+    fn read(options: &Options, layout: Layout, origin: Origin, mesh: &DeviceMesh) -> Result<Self> {
         let mut source = Source::open(origin)?;
         let dropout = &mut source.config.attention_dropout;
         *dropout = options.dropout.map_or(*dropout, |given| given as f32);
-        if *dropout > 0.0 {
-            return Err(Error::Input(format!(
-                "a dropout of {dropout} is not supported; pass --dropout 0"
-            )));
-        }
         let settings = Settings::new(options, &source);
         mesh.device().set_seed(settings.seed);
         let model = source.build(mesh.device())?;
@@ -50,13 +52,14 @@ impl Inputs {
                 TokenStream::from_text(BUILTIN_TEXT, "the built-in text", tokenizer, vocabulary)?
             }
         };
-        let batches = Batches::new(text, &settings, mesh.rank(), mesh.size())?;
+        let (share, shares) = layout.share_of(mesh.rank());
+        let batches = Batches::new(text, &settings, share, shares)?;
         Ok(Self { source, settings, batches, model })
     }
 
-    fn compare(&self, mesh: &DeviceMesh) -> Result<()> {
+    fn compare(&self, layout: Layout, mesh: &DeviceMesh) -> Result<()> {
         let (world, text) = (mesh.world(), self.batches.text());
-        check_same(world, "flags", &self.settings.lines())?;
+        check_same(world, "flags", &[self.settings.lines(), vec![layout.to_string()]].concat())?;
         let config = self.source.config.to_json();
         let config = config.lines().map(|line| line.trim().trim_end_matches(',').to_owned());
         let weights = self.model.parameters();

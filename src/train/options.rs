@@ -21,6 +21,8 @@ pub(crate) enum ScheduleKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Precision {
     F32,
+    /// bf16 parameters, activations and gathers, over f32 weights, gradients and optimizer state
+    Bf16,
 }
 
 #[derive(Args, Clone, Debug)]
@@ -95,6 +97,15 @@ pub(crate) struct Options {
     /// Ranks that each copy is sharded over [default: all that are left]
     #[arg(long, help_heading = "Layout", value_name = "N", value_parser = size())]
     pub fsdp: Option<usize>,
+    /// Ranks that each layer's work is divided among [default: 1]
+    #[arg(long, help_heading = "Layout", value_name = "N", value_parser = size())]
+    pub tp: Option<usize>,
+    /// With --tp, also divide the positions between the layers
+    #[arg(long, help_heading = "Layout")]
+    pub sequence_parallel: bool,
+    /// Keep only each layer's input, and compute the rest again in backward
+    #[arg(long, help_heading = "Layout")]
+    pub recompute: bool,
 
     /// auto, cpu or wgpu; auto takes a GPU if there is one
     #[arg(long, help_heading = "Hardware", default_value = "auto")]

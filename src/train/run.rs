@@ -28,7 +28,7 @@ pub(super) struct Run<'a> {
 
 impl Run<'_> {
     pub fn carry_out(&self) -> Result<()> {
-        let inputs = Inputs::open(self.options, self.mesh, &self.consensus)?;
+        let inputs = Inputs::open(self.options, self.layout, self.mesh, &self.consensus)?;
         let wrapping = self.layout.apply(self.mesh, &inputs.model)?;
         let params = inputs.model.parameters();
         self.consensus.agree(params.iter().try_for_each(|param| param.local_value().map(drop)))?;
@@ -85,6 +85,7 @@ impl Run<'_> {
 
         let warning = source.tokenizer.warning_for(source.config.vocab_size);
         warning.into_iter().filter(|_| source.has_weights()).for_each(note);
+        self.layout.warning_for(model).into_iter().for_each(note);
         if self.options.warmup > Some(settings.steps) {
             note("warning: --warmup is past --steps, so the rate never reaches --lr");
         }
@@ -106,8 +107,16 @@ impl Run<'_> {
         let params = model.parameters();
         let optimizer = settings.optimizer(&params);
         let deferring = self.layout.holds_whole_gradients().then_some(wrapping);
-        let mut stepper =
-            Stepper { mesh: self.mesh, settings, batches, model, params, optimizer, deferring };
+        let mut stepper = Stepper {
+            mesh: self.mesh,
+            layout: self.layout,
+            settings,
+            batches,
+            model,
+            params,
+            optimizer,
+            deferring,
+        };
         let mut progress = folder.is_some().then(|| Progress::new(settings.steps));
         let (mut recorded, mut skipped_in_a_row) = (Ok(()), 0);
         for step in 1..=settings.steps {

@@ -5,6 +5,7 @@ use std::time::Instant;
 use serde::Serialize;
 
 use super::batches::{Batches, MicroBatch};
+use super::layout::Layout;
 use super::settings::Settings;
 use crate::models::Llama;
 use crate::nn::{Layer, Param};
@@ -29,6 +30,7 @@ pub(super) struct StepReport {
 
 pub(super) struct Stepper<'a> {
     pub mesh: &'a DeviceMesh,
+    pub layout: Layout,
     pub settings: &'a Settings,
     pub batches: &'a Batches,
     pub model: &'a Layer<Llama>,
@@ -50,7 +52,10 @@ impl Stepper<'_> {
         self.optimizer.zero_grad();
 
         // Reading the loss waits for the device, and so for the whole step.
-        let own = [f64::from(own_loss.item()?), self.mesh.device().memory().peak_bytes as f64];
+        let own_loss = f64::from(own_loss.item()?);
+        let counts = self.layout.leads_its_share(self.mesh.rank());
+        let own =
+            [if counts { own_loss } else { 0.0 }, self.mesh.device().memory().peak_bytes as f64];
         let (mut loss, mut peak_bytes) = (0.0, 0);
         for theirs in self.mesh.world().exchange(bytemuck::bytes_of(&own))? {
             let [their_loss, their_peak]: [f64; 2] = bytemuck::pod_read_unaligned(&theirs);
@@ -76,7 +81,9 @@ impl Stepper<'_> {
             if let Some(wrapping) = &self.deferring {
                 wrapping.defer_reduction(index + 1 < count);
             }
-            let MicroBatch { ids, targets } = self.batches.micro_batch(device, step, index)?;
+            let MicroBatch { first_sample, ids, targets } =
+                self.batches.micro_batch(device, step, index)?;
+            device.start_batch(step, first_sample);
             let loss = self.model.loss_sum(&ids, &targets)?;
             let loss = loss.scale((self.batches.targets() as f64).recip() as f32)?;
             loss.backward()?;

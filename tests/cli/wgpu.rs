@@ -26,7 +26,10 @@ fn it_generates_the_cpus_text_and_runs_the_examples() {
         return;
     }
     let desk = Desk::new();
-    let text = |device| desk.command(&format!("generate --model start --prompt A --max-tokens 9 --device {device}")).succeeds();
+    let text = |device| {
+        desk.command(&format!("generate --model start --prompt A --max-tokens 9 --device {device}"))
+            .succeeds()
+    };
     assert_eq!(text("wgpu"), text("cpu"));
     let printed = example("linear_memory", "--device wgpu --nproc 2 -d 64 -m 2").succeeds();
     assert!(printed.contains("rank 1, step 2"), "{printed}");

@@ -39,7 +39,8 @@ impl Training {
 
     fn loss(&self) -> Result<Tensor> {
         let ids = |shift: u32| {
-            let ids: Vec<u32> = (shift..).take(BATCH[0] * BATCH[1]).map(|at| at * at % 300).collect();
+            let ids: Vec<u32> =
+                (shift..).take(BATCH[0] * BATCH[1]).map(|at| at * at % 300).collect();
             Tensor::from_ids(&self.device, &ids, &BATCH)
         };
         self.model.loss(&ids(0)?, &ids(1)?)
@@ -63,7 +64,8 @@ impl Training {
 
 #[test]
 fn with_no_optional_feature_and_64_kib_bindings_it_trains_as_the_cpu_does() -> Result<()> {
-    let least = WgpuRestrictions { baseline: true, binding_bytes: Some(64 << 10), ..Default::default() };
+    let least =
+        WgpuRestrictions { baseline: true, binding_bytes: Some(64 << 10), ..Default::default() };
     let Some(wgpu) = open(least) else { return Ok(()) };
     let (mut found, mut expected) = (Training::new(&Device::new(wgpu))?, Training::new(&cpu())?);
     for _ in 0..2 {
@@ -92,7 +94,8 @@ fn a_steady_step_creates_nothing_and_reads_back_twice() {
             assert_eq!(after.buffers_created, before.buffers_created);
             assert_eq!(after.pipelines_created, before.pipelines_created);
             assert_eq!(after.readbacks - before.readbacks, 3 * 2);
-            let [dispatches, submits] = [after.dispatches - before.dispatches, after.submits - before.submits];
+            let [dispatches, submits] =
+                [after.dispatches - before.dispatches, after.submits - before.submits];
             assert!(dispatches > 3 * submits, "{dispatches} dispatches in {submits} submits");
             Ok(())
         });
@@ -127,14 +130,17 @@ fn a_device_lost_in_mid_step_is_an_error_on_every_rank_and_saves_nothing() {
 
 #[test]
 fn running_out_of_memory_gives_the_sizes_and_leaves_the_device_usable() -> Result<()> {
-    let Some(wgpu) = open(WgpuRestrictions { memory_bytes: Some(4 << 20), ..Default::default() }) else {
+    let Some(wgpu) = open(WgpuRestrictions { memory_bytes: Some(4 << 20), ..Default::default() })
+    else {
         return Ok(());
     };
     let device = Device::new(wgpu);
     let held = Tensor::zeros(&device, &[3 << 18])?;
     let error = Tensor::zeros(&device, &[2 << 18]).unwrap_err();
     let sizes = (2 << 20, 3 << 20);
-    assert!(matches!(error, Error::OutOfMemory { requested, in_use, .. } if (requested, in_use) == sizes));
+    assert!(
+        matches!(error, Error::OutOfMemory { requested, in_use, .. } if (requested, in_use) == sizes)
+    );
     drop(held);
     assert_eq!(Tensor::full(&device, 2.0, &[2 << 18])?.mean()?.item()?, 2.0);
     Ok(())

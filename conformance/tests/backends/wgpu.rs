@@ -24,7 +24,8 @@ fn translate_all(probe: &WgpuProbe) -> BTreeSet<String> {
 
 fn kernels_in_the_shader_files() -> BTreeSet<String> {
     let files = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shaders/wgsl").read_dir().unwrap();
-    let text: String = files.filter_map(|file| std::fs::read_to_string(file.unwrap().path()).ok()).collect();
+    let text: String =
+        files.filter_map(|file| std::fs::read_to_string(file.unwrap().path()).ok()).collect();
     let lists = text.lines().filter_map(|line| line.strip_prefix("//@kernel "));
     lists.flat_map(str::split_whitespace).map(Into::into).collect()
 }
@@ -32,7 +33,8 @@ fn kernels_in_the_shader_files() -> BTreeSet<String> {
 #[test]
 fn every_kernel_conforms_with_no_optional_feature_and_translates_to_msl_and_hlsl() {
     // A binding holds the suite's longest row, but not two of them.
-    let least = WgpuRestrictions { baseline: true, binding_bytes: Some(320 << 10), ..Default::default() };
+    let least =
+        WgpuRestrictions { baseline: true, binding_bytes: Some(320 << 10), ..Default::default() };
     let Some(wgpu) = open(least) else { return };
     let (probe, device) = (wgpu.probe(), [Device::new(wgpu)]);
     Family::ALL.iter().for_each(|&family| check(family, &device).unwrap());

@@ -13,3 +13,7 @@ fn lane_sum(x: V) -> f32 {
 fn lane_max(keys: Bits) -> u32 {
     return max(max(keys.x, keys.y), max(keys.z, keys.w));
 }
+
+fn first_lanes(flags: vec4<bool>) -> Flags {
+    return flags;
+}

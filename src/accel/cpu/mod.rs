@@ -2,6 +2,7 @@
 
 mod attention;
 mod buffer;
+mod dropout;
 mod elementwise;
 mod embedding;
 mod math;
@@ -27,8 +28,8 @@ use pulp::Arch;
 use threads::Threads;
 
 use super::{
-    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, DType, MemoryStats,
-    Norm, Reduction, SgdStep, SgdTensors, Target, Unary, View,
+    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, DType, DropoutMask,
+    MemoryStats, Norm, Reduction, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::Result;
 use crate::error::ensure;
@@ -245,6 +246,10 @@ impl Accelerator for Cpu {
         dup: CpuView,
     ) -> Result<()> {
         elementwise::gated_backward(self, activation, [gate, up, dy], [dgate, dup])
+    }
+
+    fn dropout(&self, mask: DropoutMask, x: CpuView, out: CpuView) -> Result<()> {
+        dropout::dropout(self, mask, x, out)
     }
 
     fn rotary(&self, inverse: bool, x: CpuView, turns: CpuView, out: CpuView) -> Result<()> {

@@ -4,6 +4,7 @@ pub(crate) mod adapters;
 mod attention;
 mod batch;
 mod driver;
+mod dropout;
 mod elementwise;
 mod embedding;
 mod kernel;
@@ -34,8 +35,8 @@ pub use open::{WgpuProbe, WgpuRestrictions};
 use pipelines::Pipelines;
 
 use super::{
-    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, MemoryStats, Norm,
-    Reduction, SgdStep, SgdTensors, Target, Unary, View,
+    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, DropoutMask,
+    MemoryStats, Norm, Reduction, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::Result;
 
@@ -168,6 +169,10 @@ impl Accelerator for Wgpu {
     ) -> Result<()> {
         let operands = [("gate", gate), ("up", up), ("dy", dy), ("dgate", dgate), ("dup", dup)];
         elementwise::unary(self, "gated_backward", activation, operands, 3)
+    }
+
+    fn dropout(&self, mask: DropoutMask, x: WgpuView, out: WgpuView) -> Result<()> {
+        dropout::dropout(self, mask, x, out)
     }
 
     fn rotary(&self, inverse: bool, x: WgpuView, turns: WgpuView, out: WgpuView) -> Result<()> {

@@ -157,6 +157,8 @@ impl Variant {
                 wanted = kernels.split(' ').any(|kernel| kernel == self.kernel);
             } else if wanted && line == "//@use strided" {
                 text.push_str(shader!("include/strided").text);
+            } else if wanted && line == "//@use mask" {
+                text.push_str(shader!("include/mask").text);
             } else if wanted {
                 writeln!(text, "{line}")?;
             }

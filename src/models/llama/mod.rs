@@ -4,6 +4,7 @@ mod block;
 mod config;
 mod files;
 mod model;
+mod plan;
 mod rope;
 mod turns;
 mod unsupported;

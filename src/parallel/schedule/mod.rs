@@ -123,6 +123,13 @@ impl CallHook for Schedule {
             state.sweep.free_all();
             state.sweep.start(&self.plan, self.plan.forward());
             state.phase = Phase::Forward;
+            let share = self
+                .plan
+                .axes
+                .iter()
+                .rev()
+                .fold(0, |share, axis| share * axis.size() + axis.rank());
+            input.device().assume_first_sample(share * input.shape().first().unwrap_or(&1));
         }
         self.depth.set(self.depth.get() + 1);
         Ok(input)

@@ -6,7 +6,7 @@ use super::plan::Plan;
 use crate::error::ensure;
 use crate::nn::Param;
 use crate::parallel::redistribute::Moving;
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 /// One unit's gradients in a collective.
 struct Travelling {
@@ -66,7 +66,8 @@ impl Reductions {
             let fresh = self.fresh[unit][member].take();
             if param.is_trainable() {
                 members.push((member, fresh.is_some()));
-                terms.push(fresh.map_or_else(|| zeros_as_read(plan, unit, member), Ok)?);
+                let term = fresh.map_or_else(|| zeros_as_read(plan, unit, member), Ok)?;
+                terms.push(term.to_dtype(param.precision().reduced)?);
             }
         }
         if members.is_empty() {
@@ -98,6 +99,7 @@ impl Reductions {
                 continue;
             }
             for ((member, used), gradient) in members.into_iter().zip(gradients) {
+                let gradient = gradient.to_dtype(DType::F32)?;
                 if used {
                     param(plan, unit, member).add_local_grad(gradient)?;
                 } else {

@@ -15,6 +15,15 @@ pub(in crate::tensor) enum Edge {
     Leaf(Rc<dyn Leaf>),
 }
 
+impl Edge {
+    pub(in crate::tensor) fn address(&self) -> *const () {
+        match self {
+            Self::Node(node) => Rc::as_ptr(node).cast(),
+            Self::Leaf(leaf) => Rc::as_ptr(leaf).cast(),
+        }
+    }
+}
+
 /// A parameter, as backward sees it.
 pub(crate) trait Leaf {
     /// Takes out the f32 gradient that new ones are to be added to.
@@ -123,6 +132,11 @@ impl Tensor {
             inputs.add(0, || Ok(gradient))
         });
         Self { edge: Some(node("mark", &[self], backward, Some(observer))), ..self.detach() }
+    }
+
+    /// The same tensor, requiring a gradient that goes nowhere.
+    pub(super) fn with_dead_end(self) -> Self {
+        Self { edge: Some(node("input", &[], Box::new(|_, _| Ok(())), None)), ..self }
     }
 
     /// The same tensor, with its gradient going to `leaf`.

@@ -3,6 +3,7 @@
 mod backward;
 mod gradients;
 mod graph;
+mod recompute;
 mod saved;
 
 use std::cell::Cell;
@@ -11,6 +12,8 @@ pub use gradients::Gradients;
 pub(crate) use gradients::sum_gradients;
 pub(super) use graph::Edge;
 pub(crate) use graph::{BackwardObserver, Leaf};
+pub(super) use recompute::stop_if_recomputed;
+pub(crate) use recompute::{KeptInput, recomputed};
 pub use saved::Saved;
 pub(crate) use saved::Source;
 
@@ -20,13 +23,17 @@ thread_local! {
 
 /// Runs `body` without recording operations, so that its results need no memory for backward.
 pub fn no_grad<T>(body: impl FnOnce() -> T) -> T {
+    with_grad_mode(false, body)
+}
+
+fn with_grad_mode<T>(enabled: bool, body: impl FnOnce() -> T) -> T {
     struct Restore(bool);
     impl Drop for Restore {
         fn drop(&mut self) {
             GRAD_ENABLED.set(self.0);
         }
     }
-    let _restore = Restore(GRAD_ENABLED.replace(false));
+    let _restore = Restore(GRAD_ENABLED.replace(enabled));
     body()
 }
 

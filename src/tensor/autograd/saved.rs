@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use super::recompute::{Slot, intercept};
 use crate::Result;
 use crate::tensor::layout::Layout;
 use crate::tensor::{Origin, Tensor};
@@ -21,6 +22,7 @@ pub struct Saved(Kept);
 enum Kept {
     Value(Tensor),
     View(Rc<dyn Source>, Layout),
+    Recomputed(Rc<Slot>),
 }
 
 impl Saved {
@@ -29,6 +31,7 @@ impl Saved {
         match &self.0 {
             Kept::Value(tensor) => Ok(tensor.clone()),
             Kept::View(source, layout) => Ok(source.reload()?.with_layout(layout.clone())),
+            Kept::Recomputed(slot) => slot.get(),
         }
     }
 }
@@ -38,7 +41,7 @@ impl Tensor {
     pub fn save(&self) -> Saved {
         Saved(match &self.origin {
             Origin::Source(source) => Kept::View(Rc::clone(source), self.layout.clone()),
-            _ => Kept::Value(self.detach()),
+            _ => intercept(self).map_or_else(|| Kept::Value(self.detach()), Kept::Recomputed),
         })
     }
 

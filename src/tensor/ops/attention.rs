@@ -75,7 +75,7 @@ impl Tensor {
         ensure!(fits, "rotary", "{turns:?} is not [positions, 2, width/2] for {self:?}");
         ensure!(!turns.requires_grad(), "rotary", "it has no gradient for its angles; detach them");
         let turned = |x: &Self, turns: &Self, inverse: bool| {
-            let (x, out) = (x.contiguous()?, x.sibling(x.shape())?);
+            let (x, out) = (x.contiguous()?, x.sibling(x.shape())?.cut_like(x));
             x.kernels().rotary(inverse, x.view(), turns.contiguous()?.view(), out.view())?;
             Ok(out)
         };

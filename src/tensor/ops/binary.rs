@@ -23,7 +23,7 @@ impl Tensor {
         let dtype = if keeps_dtype { a.dtype } else { DType::F32 };
         let out = Self::uninitialized(&self.device, dtype, &shape)?;
         self.kernels().binary(op, a.view(), b.view(), out.view())?;
-        Ok(out)
+        Ok(out.cut_like(self).cut_like(other))
     }
 
     /// `op`, where `gradient(dy, index)` is operand `index`'s before it is summed to its shape.

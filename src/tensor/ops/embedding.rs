@@ -17,10 +17,18 @@ impl Tensor {
         check_floats("embed", &[self])?;
         check_devices("embed", &[self, ids])?;
         ensure!(self.ndim() == 2, "embed", "the table {self:?} is not a matrix");
-        ids.check_ids("embed", self.shape()[0], false)?;
+        // A piece of a table gives zeros for the ids of the other pieces.
+        let (start, entries) =
+            self.piece_along(0).map_or((0, self.shape()[0]), |own| (own.start(), own.total()));
+        ids.check_ids("embed", entries, false)?;
         let out = self.sibling(&[ids.shape(), &self.shape()[1..]].concat())?;
         let (table, ids) = (self.contiguous()?, ids.contiguous()?.reshape(&[ids.numel()])?);
-        self.kernels().gather_rows(table.view(), ids.view(), 0, out.as_rows()?.view())?;
+        self.kernels().gather_rows(
+            table.view(),
+            ids.view(),
+            start as u32,
+            out.as_rows()?.view(),
+        )?;
         let ids = ids.save();
         Ok(out.with_gradient("embed", &[self], move |dy, inputs| {
             inputs.accumulate(0, |dtable, has_values| {
@@ -30,10 +38,14 @@ impl Tensor {
                 let (dy, ids) = (dy.as_dense_rows()?, ids.get()?);
                 let add_to = |first: usize, end: usize| {
                     let rows = dtable.narrow(0, first, end - first)?;
-                    dy.kernels().scatter_add_rows(dy.view(), ids.view(), first as u32, rows.view())
+                    let first_id = (start + first) as u32;
+                    dy.kernels().scatter_add_rows(dy.view(), ids.view(), first_id, rows.view())
                 };
                 let entries = dtable.shape()[0];
-                match padding.map(|id| id as usize).filter(|&id| id < entries) {
+                match padding
+                    .and_then(|id| (id as usize).checked_sub(start))
+                    .filter(|&row| row < entries)
+                {
                     Some(skipped) => add_to(0, skipped).and_then(|()| add_to(skipped + 1, entries)),
                     None => add_to(0, entries),
                 }

@@ -1,9 +1,9 @@
 //! Losses.
 
 use super::{check_devices, check_floats};
-use crate::accel::{Binary, DType};
+use crate::accel::{Binary, DType, Reduction};
 use crate::error::ensure;
-use crate::tensor::{Tensor, is_grad_enabled};
+use crate::tensor::{Piece, Tensor, is_grad_enabled};
 use crate::{Result, no_grad};
 
 /// A target that adds nothing to a cross-entropy loss, like PyTorch's `ignore_index`.
@@ -19,42 +19,73 @@ struct Targets {
     ids: Tensor,
     /// 1 for each row that counts, and 0 for one that is ignored.
     counted: Tensor,
+    /// Which of the classes the logits have, if not all.
+    classes: Option<Piece>,
 }
 
 impl Targets {
-    fn new(name: &'static str, ids: &Tensor, input: &Tensor, classes: usize) -> Result<Self> {
+    /// The classes are dimension `dim` of `holder`.
+    fn new(
+        name: &'static str,
+        ids: &Tensor,
+        input: &Tensor,
+        (holder, dim): (&Tensor, usize),
+    ) -> Result<Self> {
         check_devices(name, &[ids, input])?;
         let fits = input.shape().split_last().is_some_and(|(_, leading)| leading == ids.shape());
         ensure!(fits, name, "the targets {ids:?} are not one for each row of {input:?}");
-        ids.check_ids(name, classes, true)?;
+        let classes = holder.piece_along(dim).cloned();
+        ids.check_ids(name, classes.as_ref().map_or(holder.shape()[dim], Piece::total), true)?;
         let ids = ids.contiguous()?.reshape(&[ids.numel()])?;
         let counted = ids.less(&Tensor::full(ids.device(), IGNORED_TARGET as f32, &[])?)?;
-        Ok(Self { ids, counted })
+        Ok(Self { ids, counted, classes })
     }
 
     fn rows(&self, first: usize, len: usize) -> Result<Self> {
         Ok(Self {
             ids: self.ids.narrow(0, first, len)?,
             counted: self.counted.narrow(0, first, len)?,
+            classes: self.classes.clone(),
         })
+    }
+
+    fn first_class(&self) -> u32 {
+        self.classes.as_ref().map_or(0, Piece::start) as u32
     }
 
     /// Each row's loss, and its log-sum-exp.
     fn losses(&self, logits: &Tensor) -> Result<(Tensor, Tensor)> {
         let rows = self.ids.numel();
         let statistics = Tensor::uninitialized(logits.device(), DType::F32, &[3, rows])?;
-        let kernels = logits.kernels();
-        kernels.cross_entropy_statistics(logits.view(), self.ids.view(), 0, statistics.view())?;
-        let statistic = |index: usize| statistics.narrow(0, index, 1)?.squeeze(0);
-        let (largest, log_total) = (statistic(0)?, statistic(1)?.log()?);
-        let losses = largest.sub(&statistic(2)?)?.add(&log_total)?;
+        let (kernels, first) = (logits.kernels(), self.first_class());
+        kernels.cross_entropy_statistics(
+            logits.view(),
+            self.ids.view(),
+            first,
+            statistics.view(),
+        )?;
+        let row = |of: &Tensor, index: usize| of.narrow(0, index, 1)?.squeeze(0);
+        let (mut largest, mut sums) = (row(&statistics, 0)?, statistics.narrow(0, 1, 2)?);
+        if let Some(Piece { peers, .. }) = &self.classes {
+            let overall = peers.reduce(largest.clone(), Reduction::Max)?;
+            row(&sums, 0)?.update(Binary::Mul, &largest.sub(&overall)?.exp()?)?;
+            (largest, sums) = (overall, peers.reduce(sums, Reduction::Sum)?);
+        }
+        let log_total = row(&sums, 0)?.log()?;
+        let losses = largest.sub(&row(&sums, 1)?)?.add(&log_total)?;
         Ok((losses.combined("loss", Binary::Mask, &self.counted)?, largest.add(&log_total)?))
     }
 
     /// Overwrites `logits` with the gradient of the sum of each row's loss times its weight.
     fn differentiate(&self, logits: &Tensor, log_sum_exp: &Tensor, weights: &Tensor) -> Result<()> {
         let (ids, kernels) = (self.ids.view(), logits.kernels());
-        kernels.cross_entropy_gradient(logits.view(), ids, 0, log_sum_exp.view(), weights.view())
+        kernels.cross_entropy_gradient(
+            logits.view(),
+            ids,
+            self.first_class(),
+            log_sum_exp.view(),
+            weights.view(),
+        )
     }
 }
 
@@ -78,7 +109,7 @@ impl Tensor {
         const NAME: &str = "cross_entropy";
         check_floats(NAME, &[self])?;
         let logits = self.as_dense_rows()?;
-        let rows = Targets::new(NAME, targets, self, logits.shape()[1])?;
+        let rows = Targets::new(NAME, targets, self, (self, self.ndim().saturating_sub(1)))?;
         let (losses, log_sum_exp) = no_grad(|| rows.losses(&logits))?;
         let (shape, logits, log_sum_exp) =
             (self.shape().to_vec(), logits.save(), log_sum_exp.save());
@@ -98,7 +129,9 @@ impl Tensor {
     /// The sum of the cross-entropies of `self.linear(weight, None)`, computed in chunks of rows so
     /// that the logits never exist whole.
     pub fn linear_cross_entropy_sum(&self, weight: &Self, targets: &Self) -> Result<Self> {
-        let classes = weight.shape().first().map_or(1, |&classes| classes.max(1));
+        // The holders of a weight's pieces must all cut the same chunks.
+        let sizes = weight.piece_along(0).map_or(weight.shape(), |piece| &piece.sizes);
+        let classes = sizes.first().map_or(1, |&classes| classes.max(1));
         self.chunked_cross_entropy(weight, targets, FEWEST_ROWS.max(MOST_LOGITS / classes))
     }
 
@@ -112,7 +145,7 @@ impl Tensor {
         check_floats(NAME, &[self, weight])?;
         let fits = weight.ndim() == 2 && self.shape().last() == weight.shape().last();
         ensure!(fits, NAME, "the input {self:?} does not end in the width of {weight:?}");
-        let targets = Targets::new(NAME, targets, self, weight.shape()[0])?;
+        let targets = Targets::new(NAME, targets, self, (weight, 0))?;
 
         // Each chunk's gradients are taken now, while its logits exist, rather than paying for a
         // second product in backward. Backward only scales them.

@@ -2,6 +2,7 @@
 
 use super::check_floats;
 use crate::error::ensure;
+use crate::tensor::autograd::stop_if_recomputed;
 use crate::tensor::layout::broadcast_shapes;
 use crate::tensor::{Dims, Tensor};
 use crate::{Error, Result, no_grad};
@@ -68,7 +69,12 @@ impl Tensor {
         };
         let mut shape = Dims::from(self.shape());
         shape[self.ndim() - 1] = outputs;
-        let (out, rows) = (self.sibling(&shape)?, self.as_rows()?);
+        let rows = self.as_rows()?;
+        // Each is needed only for the other's gradient.
+        let (x, saved_weight) = (weight.requires_grad().then(|| rows.save()), weight.save());
+        stop_if_recomputed()?;
+        let piece = self.piece().filter(|piece| piece.dim + 1 < self.ndim()).cloned();
+        let out = self.sibling(&shape)?.with_piece(piece);
         if let Some(bias) = bias {
             ensure!(
                 bias.shape() == [outputs],
@@ -79,9 +85,7 @@ impl Tensor {
         }
         out.as_rows()?.write_product(&rows, &weight.transposed()?, bias.is_some())?;
 
-        // Each is needed only for the other's gradient.
-        let x = weight.requires_grad().then(|| rows.save());
-        let (weight, has_bias) = (weight.save(), bias.is_some());
+        let (weight, has_bias) = (saved_weight, bias.is_some());
         Ok(out.with_gradient("linear", &operands, move |dy, inputs| {
             let dy = dy.as_rows()?;
             inputs

@@ -2,6 +2,7 @@
 
 mod attention;
 mod binary;
+mod dropout;
 mod embedding;
 mod loss;
 mod matmul;

@@ -33,7 +33,7 @@ impl Tensor {
         }
         let (x, weight) = (self.as_dense_rows()?, weight.contiguous()?);
         let bias = bias.map(Self::contiguous).transpose()?;
-        let out = self.sibling(self.shape())?;
+        let out = self.sibling(self.shape())?.cut_like(self);
         let bias_view = bias.as_ref().map(Self::view);
         self.kernels().norm(norm, x.view(), weight.view(), bias_view, out.as_rows()?.view())?;
 

@@ -22,9 +22,11 @@ impl Tensor {
             return self.contiguous()?.reshape(shape);
         };
         let original = Dims::from(self.shape());
-        Ok(self.with_layout(layout).with_gradient("reshape", &[self], move |dy, inputs| {
-            inputs.add(0, move || dy.reshape(&original))
-        }))
+        Ok(self.with_layout(layout).cut_as_reshaped(self).with_gradient(
+            "reshape",
+            &[self],
+            move |dy, inputs| inputs.add(0, move || dy.reshape(&original)),
+        ))
     }
 
     /// Merges dimension `first` and all after it into one.
@@ -201,7 +203,7 @@ impl Tensor {
     }
 
     fn converted(&self, name: &'static str, dtype: DType) -> Result<Self> {
-        let out = self.copied_as(dtype)?;
+        let out = self.copied_as(dtype)?.cut_like(self);
         Ok(out.with_gradient(name, &[self], |dy, inputs| inputs.add(0, || Ok(dy))))
     }
 }

@@ -20,7 +20,7 @@ impl Tensor {
         if self.layout.resolve(name, dim)? != self.ndim() - 1 {
             return self.transpose(dim, -1)?.normalised_exponent(name, log, -1)?.transpose(dim, -1);
         }
-        let out = self.sibling(self.shape())?;
+        let out = self.sibling(self.shape())?.cut_like(self);
         let rows = out.as_rows()?;
         self.kernels().softmax(log, self.as_dense_rows()?.view(), rows.view())?;
         let y = rows.save();

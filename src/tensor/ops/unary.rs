@@ -20,7 +20,7 @@ impl Tensor {
         check_floats(name, &[self])?;
         let out = self.sibling(self.shape())?;
         self.kernels().unary(op, self.view(), out.view())?;
-        Ok(out)
+        Ok(out.cut_like(self))
     }
 
     fn unary(&self, name: &'static str, op: Unary) -> Result<Self> {
@@ -101,7 +101,7 @@ impl Tensor {
         check_floats("swiglu", &[self, up])?;
         ensure!(self.shape() == up.shape(), "swiglu", "{self:?} and {up:?} differ in shape");
         let (gate, up) = (self.contiguous()?, up.contiguous()?);
-        let out = gate.sibling(gate.shape())?;
+        let out = gate.sibling(gate.shape())?.cut_like(self);
         out.kernels().gated(Unary::Silu, gate.view(), up.view(), out.view())?;
         let saved = [gate.save(), up.save()];
         Ok(out.with_gradient("swiglu", &[&gate, &up], move |dy, inputs| {

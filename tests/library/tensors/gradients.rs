@@ -125,7 +125,10 @@ fn gradients_match_finite_differences() -> Result<()> {
 
 #[test]
 fn results_and_gradients_match_pytorch() -> Result<()> {
-    compare_with_pytorch(&device(), &[(Feed::Contiguous, 2e-6), (Feed::Strided, 2e-6), (Feed::Bf16, 2e-2)])
+    compare_with_pytorch(
+        &device(),
+        &[(Feed::Contiguous, 2e-6), (Feed::Strided, 2e-6), (Feed::Bf16, 2e-2)],
+    )
 }
 
 #[cfg(feature = "wgpu")]

@@ -1,0 +1,26 @@
+//! Dropout.
+
+use super::math::simd;
+use super::operands::dims;
+use super::{Cpu, CpuView};
+use crate::Result;
+use crate::accel::DropoutMask;
+
+/// Applies `mask` to one row.
+#[inline(always)]
+pub(super) fn drop_in_row(mask: DropoutMask, [sample, row]: [usize; 2], values: &mut [f32]) {
+    for (column, value) in values.iter_mut().enumerate() {
+        let kept = mask.keeps(sample as u32, row as u32, column as u32);
+        *value = if kept { *value * mask.scale } else { 0.0 };
+    }
+}
+
+pub(super) fn dropout(cpu: &Cpu, mask: DropoutMask, x: CpuView, out: CpuView) -> Result<()> {
+    let (arch, len, [_, rows, width]) = (cpu.arch, x.numel(), dims(x)?);
+    let (x, mut out) = (cpu.input(x, len)?, cpu.output(out, len, false)?);
+    cpu.each_row(&mut out, width, |index, out| {
+        out.copy_from_slice(&x[index * width..][..width]);
+        simd!(arch, drop_in_row(mask, [index / rows, index % rows], out));
+    });
+    out.finish()
+}

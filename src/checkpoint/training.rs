@@ -1,0 +1,151 @@
+//! Models and optimizers as state dicts, and back.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::State;
+use crate::nn::{Layer, Module, Param};
+use crate::optim::{History, Optimizer, Rule};
+use crate::parallel::DTensor;
+use crate::{Error, Result, Tensor};
+
+fn mismatch(problem: String) -> Error {
+    Error::Input(format!(
+        "the state does not fit: {problem}; load it into the model and optimizer that it came from"
+    ))
+}
+
+/// This rank's box of `value`, which is shaped like `param` and laid out in any way.
+fn own_box(name: &str, param: &Param, value: &State) -> Result<Tensor> {
+    let value = value.as_tensor()?;
+    if value.shape() != param.shape() {
+        return Err(mismatch(format!(
+            "`{name}` has shape {:?}, not {:?}",
+            value.shape(),
+            param.shape()
+        )));
+    }
+    value.box_stored_by(param)
+}
+
+/// Each parameter by its name, sharded as it is stored. [`State::full`] gathers them.
+///
+/// It shares the model's memory, and later steps do not change it.
+pub fn model_state<M: Module + ?Sized>(model: &Layer<M>) -> Result<State> {
+    let params = model.named_parameters().into_iter();
+    let entries = params.map(|(name, param)| Ok((name, DTensor::from_param(&param)?.into())));
+    entries.collect::<Result<_>>().map(State::Map)
+}
+
+/// Gives each parameter its value in `state`, which is full or sharded and has exactly those names.
+/// Every rank calls it. After an error, nothing has changed.
+pub fn load_model_state<M: Module + ?Sized>(model: &Layer<M>, state: &State) -> Result<()> {
+    let (params, mut left) =
+        (model.named_parameters(), state.as_map()?.iter().collect::<BTreeMap<_, _>>());
+    let mut values = Vec::new();
+    for (name, param) in &params {
+        let value = left.remove(name).ok_or_else(|| mismatch(format!("it lacks `{name}`")))?;
+        values.push(own_box(name, param, value)?);
+    }
+    if let Some(name) = left.keys().next() {
+        return Err(mismatch(format!("the model has no `{name}`")));
+    }
+    params.iter().zip(values).for_each(|((_, param), value)| param.set_local_value(value));
+    Ok(())
+}
+
+/// The names in `model` of each of the optimizer's groups of parameters.
+fn named_groups<M: Module + ?Sized, R: Rule>(
+    model: &Layer<M>,
+    optimizer: &Optimizer<R>,
+) -> Result<Vec<Vec<(String, Param)>>> {
+    let names: HashMap<_, _> =
+        model.named_parameters().into_iter().map(|(name, own)| (own.id(), name)).collect();
+    let named = |param: &Param| match names.get(&param.id()) {
+        Some(name) => Ok((name.clone(), param.clone())),
+        None => Err(Error::invalid("optimizer", format!("its {param:?} is not in the model"))),
+    };
+    optimizer.groups().map(|(params, _)| params.iter().map(named).collect()).collect()
+}
+
+/// The optimizer's state, with PyTorch's keys and the parameters' names in `model`.
+///
+/// `state` has, for each parameter that has been updated, its `step` and its running averages
+/// (`exp_avg` and `exp_avg_sq`, or `momentum_buffer`), laid out like the parameter. `param_groups`
+/// lists each group's `params`, `lr` and `weight_decay`.
+pub fn optimizer_state<M: Module + ?Sized, R: Rule>(
+    model: &Layer<M>,
+    optimizer: &Optimizer<R>,
+) -> Result<State> {
+    let (mut histories, mut groups) = (BTreeMap::new(), Vec::new());
+    for (params, (_, [rate, decay])) in
+        named_groups(model, optimizer)?.into_iter().zip(optimizer.groups())
+    {
+        let names = params.iter().map(|(name, _)| name.as_str().into()).collect();
+        groups.push(State::map([
+            ("params", State::List(names)),
+            ("lr", rate.into()),
+            ("weight_decay", decay.into()),
+        ]));
+        for (name, param) in params {
+            let Some(History { steps, moments }) = optimizer.history(&param) else { continue };
+            let moments =
+                moments.iter().map(|own| DTensor::laid_out_like(&param, own.clone()).into());
+            let entries = optimizer.moment_names().iter().copied().zip(moments);
+            histories
+                .insert(name, State::map(entries.chain([("step", State::Integer(*steps as i64))])));
+        }
+    }
+    Ok(State::map([("state", State::Map(histories)), ("param_groups", State::List(groups))]))
+}
+
+/// Gives an optimizer with the same groups, stepped or not, the full or sharded `state`. Every rank
+/// calls it. After an error, nothing has changed.
+pub fn load_optimizer_state<M: Module + ?Sized, R: Rule>(
+    model: &Layer<M>,
+    optimizer: &mut Optimizer<R>,
+    state: &State,
+) -> Result<()> {
+    let (own_groups, groups) =
+        (named_groups(model, optimizer)?, state.get("param_groups")?.as_list()?);
+    if own_groups.len() != groups.len() {
+        return Err(mismatch(format!(
+            "it has {} parameter groups, not {}",
+            groups.len(),
+            own_groups.len()
+        )));
+    }
+    let (mut settings, mut histories) = (Vec::new(), Vec::new());
+    for (index, (params, group)) in own_groups.iter().zip(groups).enumerate() {
+        let names = group.get("params")?.as_list()?.iter().map(State::as_text);
+        if !names.collect::<Result<Vec<_>>>()?.into_iter().eq(params.iter().map(|(name, _)| name)) {
+            return Err(mismatch(format!("its group {index} has other parameters")));
+        }
+        settings.push([*group.get("lr")?.as_float()?, *group.get("weight_decay")?.as_float()?]);
+        for (name, param) in params {
+            if let Some(saved) = state.get("state")?.as_map()?.get(name) {
+                histories
+                    .push((param.clone(), history(name, param, saved, optimizer.moment_names())?));
+            }
+        }
+    }
+    optimizer.restore(&settings, histories);
+    Ok(())
+}
+
+fn history(name: &str, param: &Param, saved: &State, moment_names: &[&str]) -> Result<History> {
+    let entries = saved.as_map()?;
+    if entries.len() != moment_names.len() + 1
+        || !moment_names.iter().all(|key| entries.contains_key(*key))
+    {
+        let found: Vec<_> = entries.keys().collect();
+        return Err(mismatch(format!(
+            "`{name}` has {found:?}, but the optimizer keeps {moment_names:?}"
+        )));
+    }
+    let steps = u64::try_from(*saved.get("step")?.as_integer()?);
+    let moments = moment_names.iter().map(|key| own_box(name, param, saved.get(key)?));
+    Ok(History {
+        steps: steps.map_err(|_| mismatch(format!("the step of `{name}` is negative")))?,
+        moments: moments.collect::<Result<_>>()?,
+    })
+}

@@ -1,0 +1,77 @@
+//! A tensor's place in a larger one that is cut along one dimension.
+//!
+//! A layout marks tensors with it, and operations that keep the dimension pass it on. Dropout reads
+//! it to find each element's global position, and the embedding and the loss to find their ids.
+
+use std::rc::Rc;
+
+use super::Tensor;
+use crate::Result;
+use crate::accel::Reduction;
+
+/// Those that hold the other pieces.
+pub(crate) trait Peers {
+    /// The reduction of every holder's `own`, with no gradient.
+    fn reduce(&self, own: Tensor, op: Reduction) -> Result<Tensor>;
+}
+
+#[derive(Clone)]
+pub(crate) struct Piece {
+    pub dim: usize,
+    /// The lengths of all pieces, in order.
+    pub sizes: Rc<[usize]>,
+    pub index: usize,
+    pub peers: Rc<dyn Peers>,
+}
+
+impl Piece {
+    pub fn start(&self) -> usize {
+        self.sizes[..self.index].iter().sum()
+    }
+
+    pub fn total(&self) -> usize {
+        self.sizes.iter().sum()
+    }
+
+    /// The same cut after a reshape that splits or merges only its dimension and later ones.
+    fn reshaped(&self, from: &[usize], to: &[usize]) -> Option<Self> {
+        let dim = self.dim;
+        let inner = |shape: &[usize]| Some(shape.get(dim + 1..)?.iter().product::<usize>());
+        let (old, new) = (inner(from)?, inner(to).filter(|&inner| inner > 0)?);
+        let resized = |size: &usize| (size * old).is_multiple_of(new).then(|| size * old / new);
+        let sizes: Rc<[usize]> = self.sizes.iter().map(resized).collect::<Option<_>>()?;
+        (from[..dim] == to[..dim] && sizes[self.index] == to[dim])
+            .then(|| Self { sizes, ..self.clone() })
+    }
+}
+
+impl Tensor {
+    pub(crate) fn piece(&self) -> Option<&Piece> {
+        self.piece.as_deref()
+    }
+
+    /// Its piece, if dimension `dim` is the one cut.
+    pub(crate) fn piece_along(&self, dim: usize) -> Option<&Piece> {
+        self.piece().filter(|piece| piece.dim == dim)
+    }
+
+    pub(crate) fn with_piece(self, piece: Option<Piece>) -> Self {
+        Self { piece: piece.map(Rc::new), ..self }
+    }
+
+    /// The same tensor, cut as `input` is if that has the same leading dimensions.
+    pub(super) fn cut_like(mut self, input: &Self) -> Self {
+        let carries_over = |piece: &Rc<Piece>| {
+            self.ndim() == input.ndim() && self.shape()[..=piece.dim] == input.shape()[..=piece.dim]
+        };
+        let inherited = input.piece.clone().filter(carries_over);
+        self.piece = self.piece.or(inherited);
+        self
+    }
+
+    /// The same tensor, cut as the `original` that it is a reshape of.
+    pub(super) fn cut_as_reshaped(self, original: &Self) -> Self {
+        let piece = original.piece().and_then(|own| own.reshaped(original.shape(), self.shape()));
+        self.with_piece(piece)
+    }
+}
