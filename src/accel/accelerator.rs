@@ -1,8 +1,8 @@
 //! The trait that every back end implements.
 
 use super::{
-    AdamStep, AdamTensors, Attention, AttentionGradients, Binary, MemoryStats, Norm, Reduction,
-    SgdStep, SgdTensors, Target, Unary, View,
+    AdamStep, AdamTensors, Attention, AttentionGradients, Binary, Convolution, MemoryStats, Norm,
+    Pooler, Pooling, Reduction, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::Result;
 
@@ -162,6 +162,60 @@ pub trait Accelerator: 'static {
         &self,
         operands: Attention<Self::Buffer>,
         gradients: AttentionGradients<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// Correlates `x`, `[batch, channels, height, width]`, with `weight`, `[outputs,
+    /// channels/groups, rows, columns]`, and adds `bias`, `[outputs]`. `out` is `[batch, outputs,
+    /// …]`, with one element for each window that fits in the padded input.
+    ///
+    /// Here and in pooling, heights and widths are at least 1, and steps, padded sizes and areas
+    /// are below 2³¹. Here and in the gradients, a product with padding may be made or left out,
+    /// which shows only if its other factor is not finite.
+    fn convolution(
+        &self,
+        options: Convolution,
+        x: View<Self::Buffer>,
+        weight: View<Self::Buffer>,
+        bias: Option<View<Self::Buffer>>,
+        out: View<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// The gradient of [`convolution`](Self::convolution) for its input. `dy` counts as padded.
+    fn convolution_input_gradient(
+        &self,
+        options: Convolution,
+        weight: View<Self::Buffer>,
+        dy: View<Self::Buffer>,
+        dx: Target<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// The gradient of [`convolution`](Self::convolution) for its weight.
+    fn convolution_weight_gradient(
+        &self,
+        options: Convolution,
+        x: View<Self::Buffer>,
+        dy: View<Self::Buffer>,
+        dweight: Target<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// Reduces each window that fits in the padded `x`, `[batch, channels, height, width]`, to one
+    /// element of `out`, `[batch, channels, …]`.
+    fn pool(
+        &self,
+        op: Pooler<Self::Buffer>,
+        options: Pooling,
+        x: View<Self::Buffer>,
+        out: View<Self::Buffer>,
+    ) -> Result<()>;
+
+    /// The gradient of [`pool`](Self::pool). An element gets nothing from a window that it did not
+    /// win, even if `dy` is infinite or NaN.
+    fn pool_backward(
+        &self,
+        op: Pooler<Self::Buffer>,
+        options: Pooling,
+        dy: View<Self::Buffer>,
+        dx: Target<Self::Buffer>,
     ) -> Result<()>;
 
     /// Row `i` of `out` becomes row `ids[i] − first_id` of `table`, or zeros if there is none.

@@ -136,6 +136,20 @@ pub struct AttentionGradients<'a, B> {
     pub value: View<'a, B>,
 }
 
+/// How the elements of a pooling window become one.
+#[derive(Debug)]
+pub enum Pooler<'a, B> {
+    /// The largest that is not padding. As in PyTorch, the last NaN wins if there is one, and
+    /// otherwise the first of equals, in row-major order.
+    Max {
+        /// u32, shaped like the result: each winner's `row·width + column` in the input. Forward
+        /// writes it, and backward reads it.
+        winners: View<'a, B>,
+    },
+    /// The sum divided by the kernel's area, so that padding counts as zeros.
+    Average,
+}
+
 /// One Adam update, with every factor that depends on the step worked out by the caller.
 ///
 /// ```text

@@ -4,8 +4,8 @@ use std::any::Any;
 use std::rc::Rc;
 
 use super::{
-    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, MemoryStats, Norm,
-    Reduction, SgdStep, SgdTensors, Target, Unary, View,
+    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, Convolution,
+    MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::{Error, Result};
 
@@ -33,6 +33,16 @@ impl<B, T: Restore<B>> Restore<B> for Option<T> {
     type Typed = Option<T::Typed>;
     fn restore(&self) -> Result<Self::Typed> {
         self.as_ref().map(T::restore).transpose()
+    }
+}
+
+impl<'a, B: 'static> Restore<B> for Pooler<'a, AnyBuffer> {
+    type Typed = Pooler<'a, B>;
+    fn restore(&self) -> Result<Self::Typed> {
+        Ok(match self {
+            Self::Max { winners } => Pooler::Max { winners: winners.restore()? },
+            Self::Average => Pooler::Average,
+        })
     }
 }
 
@@ -135,6 +145,17 @@ impl<A: Accelerator> Accelerator for Erased<A> {
         attention_backward(
             operands: Attention<AnyBuffer>, gradients: AttentionGradients<AnyBuffer>
         );
+        convolution(
+            [options]: Convolution, x: AnyView, weight: AnyView, bias: Option<AnyView>, out: AnyView
+        );
+        convolution_input_gradient(
+            [options]: Convolution, weight: AnyView, dy: AnyView, dx: Target<AnyBuffer>
+        );
+        convolution_weight_gradient(
+            [options]: Convolution, x: AnyView, dy: AnyView, dweight: Target<AnyBuffer>
+        );
+        pool(op: Pooler<AnyBuffer>, [options]: Pooling, x: AnyView, out: AnyView);
+        pool_backward(op: Pooler<AnyBuffer>, [options]: Pooling, dy: AnyView, dx: Target<AnyBuffer>);
         gather_rows(table: AnyView, ids: AnyView, [first_id]: u32, out: AnyView);
         scatter_add_rows(rows: AnyView, ids: AnyView, [first_id]: u32, table: AnyView);
         cross_entropy_statistics(

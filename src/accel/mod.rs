@@ -8,16 +8,19 @@ mod arguments;
 mod cpu;
 mod device;
 mod erased;
+mod sliding;
 mod view;
 
 pub use accelerator::Accelerator;
 pub use arguments::{
-    AdamStep, AdamTensors, Attention, AttentionGradients, Binary, MemoryStats, Norm, Reduction,
-    SgdStep, SgdTensors, Target, Unary,
+    AdamStep, AdamTensors, Attention, AttentionGradients, Binary, MemoryStats, Norm, Pooler,
+    Reduction, SgdStep, SgdTensors, Target, Unary,
 };
 pub use cpu::{Cpu, CpuBuffer};
 pub use device::Device;
 pub use erased::AnyBuffer;
 pub(crate) use erased::downcast;
+pub(crate) use sliding::{Axis, Geometry};
+pub use sliding::{Convolution, PerAxis, Pooling};
 pub use view::{DType, View};
 pub(crate) use view::{is_contiguous, row_major_strides};

@@ -26,6 +26,7 @@
 //! # Ok::<(), gradmesh::Error>(())
 //! ```
 
+mod image;
 mod init;
 mod layer;
 mod layers;
@@ -34,6 +35,7 @@ mod param;
 mod printing;
 mod seams;
 
+pub use image::{AvgPool2d, Conv2d, MaxPool2d};
 pub use init::Init;
 pub(crate) use init::{Recipe, Region};
 pub use layer::Layer;
@@ -42,3 +44,5 @@ pub(crate) use module::Entry;
 pub use module::{Module, Part, Parts};
 pub use param::Param;
 pub(crate) use seams::{CallHook, Scattered, Steward};
+
+pub use crate::accel::{Convolution, PerAxis, Pooling};

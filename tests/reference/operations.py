@@ -6,6 +6,7 @@ The cases and their inputs mirror cases.rs, and the optimizers mirror optimizers
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -120,7 +121,38 @@ BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "select": lambda a, b: (a * a).where(a < b, b),
 }
 
+IMAGES, FILTERS, PLANES = [2, 2, 5, 4], [3, 2, 3, 2], [2, 2, 5, 5]
+
+CONVOLUTIONS: dict[str, Case] = {
+    "conv2d": ([IMAGES, FILTERS, [3]], F.conv2d),
+    "conv2d_stride": ([IMAGES, FILTERS], partial(F.conv2d, stride=(1, 2))),
+    "conv2d_padding": ([IMAGES, FILTERS], partial(F.conv2d, padding=(1, 2))),
+    "conv2d_dilation": ([IMAGES, FILTERS], partial(F.conv2d, dilation=(2, 1))),
+    "conv2d_groups": ([[2, 4, 3, 3], [6, 2, 2, 2], [6]], partial(F.conv2d, groups=2)),
+    "conv2d_depthwise": ([IMAGES, [4, 1, 3, 3]], partial(F.conv2d, stride=2, padding=1, groups=2)),
+    "conv2d_pointwise": ([IMAGES, [3, 2, 1, 1]], partial(F.conv2d, stride=2)),
+    "conv2d_everything": (
+        [[2, 4, 5, 6], [2, 2, 2, 3], [2]],
+        partial(F.conv2d, stride=(3, 2), padding=(2, 1), dilation=(3, 2), groups=2),
+    ),
+    "conv2d_unbatched": ([[2, 3, 4], [2, 2, 2, 2]], F.conv2d),
+    "conv2d_itself": ([[2, 2, 2, 2]], lambda x: F.conv2d(x, x, padding=1)),
+}
+
+
+def poolings(name: str, pool: Callable[..., Tensor]) -> dict[str, Case]:
+    return {
+        name: ([PLANES], lambda x: pool(x, 2)),
+        f"{name}_stride": ([PLANES], lambda x: pool(x, (3, 2), (1, 2))),
+        f"{name}_padding": ([PLANES], lambda x: pool(x, 3, 2, (1, 0))),
+        f"{name}_unbatched": ([[2, 4, 3]], lambda x: pool(x, (2, 3))),
+    }
+
+
 CASES: dict[str, Case] = {
+    **CONVOLUTIONS,
+    **poolings("max_pool2d", F.max_pool2d),
+    **poolings("avg_pool2d", F.avg_pool2d),
     **{name: ([[2, 4]], run) for name, run in UNARY.items()},
     **{name: ([[2, 3, 4]], run) for name, run in OF_A_CUBE.items()},
     **{name: ([[2, 1, 3], [2, 1]], run) for name, run in BINARY.items()},
@@ -206,8 +238,18 @@ def trajectory(make: Callable[..., torch.optim.Optimizer], settings: dict[str, A
     return torch.stack(history)
 
 
+def contested_maxima() -> Tensor:
+    """Which element wins among equals, among NaNs and beside padding. Mirrors images.rs."""
+    inf, nan = math.inf, math.nan
+    rows = [[-inf, -inf, 1, 1, nan], [-inf, -inf, 1, 0, 2], [3, 3, nan, 5, nan], [3, 3, 5, 5, inf]]
+    x = torch.tensor([rows], requires_grad=True)
+    y = F.max_pool2d(x, 2, 1, 1)
+    return flat([y, *torch.autograd.grad(y, x, values(y.shape, 3).float())])
+
+
 def main() -> None:
     results = {name: trajectory(*optimizer) for name, optimizer in OPTIMIZERS.items()}
+    results["contested_maxima"] = contested_maxima()
     for name, (shapes, run) in CASES.items():
         inputs = [values(shape, salt).requires_grad_() for salt, shape in enumerate(shapes)]
         results[name] = output = run(*inputs)

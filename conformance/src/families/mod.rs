@@ -4,6 +4,7 @@ use crate::harness::{Outcome, Suite};
 
 mod attention;
 mod binary;
+mod convolution;
 mod copy;
 mod cross_entropy;
 mod embedding;
@@ -11,6 +12,7 @@ mod matmul;
 mod memory;
 mod norm;
 mod optimizer;
+mod pooling;
 mod reduce;
 mod rotary;
 mod softmax;
@@ -60,6 +62,10 @@ families! {
     Rotary => rotary,
     /// `attention` and its gradients.
     Attention => attention,
+    /// `convolution` and its gradients.
+    Convolution => convolution,
+    /// `pool` and its gradient.
+    Pooling => pooling,
     /// `gather_rows` and `scatter_add_rows`.
     Embedding => embedding,
     /// `cross_entropy_statistics` and `cross_entropy_gradient`.

@@ -3,8 +3,9 @@
 use std::cell::Cell;
 
 use gradmesh::accel::{
-    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, Cpu, CpuBuffer,
-    MemoryStats, Norm, Reduction, SgdStep, SgdTensors, Target, Unary, View,
+    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, Convolution, Cpu,
+    CpuBuffer, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep, SgdTensors, Target, Unary,
+    View,
 };
 use gradmesh::{DType, Device, Result};
 use gradmesh_conformance::{Family, check};
@@ -22,6 +23,10 @@ enum Fault {
     NormDoublesEps,
     RotaryIsNeverInverse,
     AttentionScaleIsSlightlyOff,
+    ConvolutionDropsItsBias,
+    WeightGradientNeverAccumulates,
+    WinnersAreLeftAsZeros,
+    PoolGradientNeverAccumulates,
     GatherIgnoresFirstId,
     StatisticsIgnoreFirstClass,
     AdamHasNoEps,
@@ -42,6 +47,10 @@ fn planted_faults_are_caught_and_named() {
         (NormDoublesEps, Family::Norm, "norm(", "out["),
         (RotaryIsNeverInverse, Family::Rotary, "rotary(inverse: true)", "out["),
         (AttentionScaleIsSlightlyOff, Family::Attention, "attention(", ", not"),
+        (ConvolutionDropsItsBias, Family::Convolution, "convolution(", "out["),
+        (WeightGradientNeverAccumulates, Family::Convolution, "convolution_weight", "dweight["),
+        (WinnersAreLeftAsZeros, Family::Pooling, "pool(Max", "winners["),
+        (PoolGradientNeverAccumulates, Family::Pooling, "pool_backward(", "dx["),
         (GatherIgnoresFirstId, Family::Embedding, "gather_rows(", "out["),
         (StatisticsIgnoreFirstClass, Family::CrossEntropy, "cross_entropy_s", "statistics[2, "),
         (AdamHasNoEps, Family::Optimizer, "adam(", "value"),
@@ -150,6 +159,40 @@ impl Accelerator for Faulty {
         self.cpu.attention(Attention { scale, ..operands })
     }
 
+    fn convolution(&self, options: Convolution, x: V, w: V, bias: Option<V>, out: V) -> Result<()> {
+        self.cpu.convolution(options, x, w, self.choose(ConvolutionDropsItsBias, None, bias), out)
+    }
+
+    fn convolution_weight_gradient(
+        &self,
+        options: Convolution,
+        x: V,
+        dy: V,
+        dw: Target<CpuBuffer>,
+    ) -> Result<()> {
+        let accumulate = self.choose(WeightGradientNeverAccumulates, false, dw.accumulate);
+        self.cpu.convolution_weight_gradient(options, x, dy, Target { accumulate, ..dw })
+    }
+
+    fn pool(&self, op: Pooler<CpuBuffer>, options: Pooling, x: V, out: V) -> Result<()> {
+        let (WinnersAreLeftAsZeros, &Pooler::Max { winners }) = (self.fault, &op) else {
+            return self.cpu.pool(op, options, x, out);
+        };
+        self.cpu.pool(op, options, x, out)?;
+        self.cpu.fill(0.0, winners)
+    }
+
+    fn pool_backward(
+        &self,
+        op: Pooler<CpuBuffer>,
+        options: Pooling,
+        dy: V,
+        dx: Target<CpuBuffer>,
+    ) -> Result<()> {
+        let accumulate = self.choose(PoolGradientNeverAccumulates, false, dx.accumulate);
+        self.cpu.pool_backward(op, options, dy, Target { accumulate, ..dx })
+    }
+
     fn gather_rows(&self, table: V, ids: V, first_id: u32, out: V) -> Result<()> {
         self.cpu.gather_rows(table, ids, self.choose(GatherIgnoresFirstId, 0, first_id), out)
     }
@@ -179,6 +222,7 @@ impl Accelerator for Faulty {
         gated(op: Unary, gate: V, up: V, out: V) -> Result<()>;
         gated_backward(op: Unary, gate: V, up: V, dy: V, dgate: V, dup: V) -> Result<()>;
         attention_backward(x: Attention<CpuBuffer>, dx: AttentionGradients<CpuBuffer>) -> Result<()>;
+        convolution_input_gradient(c: Convolution, w: V, dy: V, dx: Target<CpuBuffer>) -> Result<()>;
         scatter_add_rows(rows: V, ids: V, first_id: u32, table: V) -> Result<()>;
         cross_entropy_gradient(logits: V, targets: V, first: u32, log: V, weights: V) -> Result<()>;
         sgd(step: SgdStep, parameters: &[SgdTensors<CpuBuffer>]) -> Result<()>;

@@ -2,6 +2,7 @@
 
 mod attention;
 mod buffer;
+mod convolution;
 mod elementwise;
 mod embedding;
 mod math;
@@ -10,6 +11,7 @@ mod norm;
 mod operands;
 mod optimizer;
 mod pool;
+mod pooling;
 mod reduce;
 mod rotary;
 mod softmax;
@@ -27,8 +29,8 @@ use pulp::Arch;
 use threads::Threads;
 
 use super::{
-    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, DType, MemoryStats,
-    Norm, Reduction, SgdStep, SgdTensors, Target, Unary, View,
+    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, Convolution, DType,
+    MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::Result;
 use crate::error::ensure;
@@ -254,6 +256,57 @@ impl Accelerator for Cpu {
         gradients: AttentionGradients<CpuBuffer>,
     ) -> Result<()> {
         attention::attention_backward(self, operands, gradients)
+    }
+
+    fn convolution(
+        &self,
+        options: Convolution,
+        x: CpuView,
+        weight: CpuView,
+        bias: Option<CpuView>,
+        out: CpuView,
+    ) -> Result<()> {
+        convolution::forward(self, options, [x, weight, out], bias)
+    }
+
+    fn convolution_input_gradient(
+        &self,
+        options: Convolution,
+        weight: CpuView,
+        dy: CpuView,
+        dx: Target<CpuBuffer>,
+    ) -> Result<()> {
+        convolution::input_gradient(self, options, [weight, dy], dx)
+    }
+
+    fn convolution_weight_gradient(
+        &self,
+        options: Convolution,
+        x: CpuView,
+        dy: CpuView,
+        dweight: Target<CpuBuffer>,
+    ) -> Result<()> {
+        convolution::weight_gradient(self, options, [x, dy], dweight)
+    }
+
+    fn pool(
+        &self,
+        op: Pooler<CpuBuffer>,
+        options: Pooling,
+        x: CpuView,
+        out: CpuView,
+    ) -> Result<()> {
+        pooling::pool(self, op, options, [x, out])
+    }
+
+    fn pool_backward(
+        &self,
+        op: Pooler<CpuBuffer>,
+        options: Pooling,
+        dy: CpuView,
+        dx: Target<CpuBuffer>,
+    ) -> Result<()> {
+        pooling::pool_backward(self, op, options, dy, dx)
     }
 
     fn gather_rows(&self, table: CpuView, ids: CpuView, first_id: u32, out: CpuView) -> Result<()> {

@@ -2,10 +2,12 @@
 
 mod attention;
 mod binary;
+mod convolution;
 mod embedding;
 mod loss;
 mod matmul;
 mod norm;
+mod pooling;
 mod reduce;
 mod shape;
 mod softmax;

@@ -1,5 +1,6 @@
 //! Every differentiable operation, with inputs. `tests/reference/operations.py` has the same list.
 
+use gradmesh::nn::{Convolution, Pooling};
 use gradmesh::{Device, IGNORED_TARGET, Result, Tensor};
 
 type Operation = fn(&[Tensor]) -> Result<Tensor>;
@@ -62,6 +63,7 @@ macro_rules! table {
 pub fn cases(n: usize) -> Vec<Case> {
     let (flat, cube, left, right) = ([n, 4], [n, 3, 4], [n, 1, 3], [2, 1]);
     let (heads, scalar) = ([n, 3, 2, 2], [0usize; 0]);
+    let (images, filters, planes) = ([n, 2, 5, 4], [3, 2, 3, 2], [n, 2, 5, 5]);
     table! {
         affine(x: flat) => x.affine(1.5, -0.25);
         scale(x: flat) => x.scale(-0.75);
@@ -149,6 +151,33 @@ pub fn cases(n: usize) -> Vec<Case> {
             q.attention(k, v, false);
         attention_itself(x: [n, 3, 1, 2]) => x.attention(x, x, true);
         embed(table: [5, 2], x: [n, 3, 1]) => table.embed(&ids(x, 5, 5)?)?.mul(x);
+
+        conv2d(x: images, w: filters, b: [3]) => x.conv2d(w, Some(b), Convolution::new());
+        conv2d_stride(x: images, w: filters) => x.conv2d(w, None, Convolution::new().stride([1, 2]));
+        conv2d_padding(x: images, w: filters) =>
+            x.conv2d(w, None, Convolution::new().padding([1, 2]));
+        conv2d_dilation(x: images, w: filters) =>
+            x.conv2d(w, None, Convolution::new().dilation([2, 1]));
+        conv2d_groups(x: [n, 4, 3, 3], w: [6, 2, 2, 2], b: [6]) =>
+            x.conv2d(w, Some(b), Convolution::new().groups(2));
+        conv2d_depthwise(x: images, w: [4, 1, 3, 3]) =>
+            x.conv2d(w, None, Convolution::new().stride(2).padding(1).groups(2));
+        conv2d_pointwise(x: images, w: [3, 2, 1, 1]) =>
+            x.conv2d(w, None, Convolution::new().stride(2));
+        conv2d_everything(x: [n, 4, 5, 6], w: [2, 2, 2, 3], b: [2]) => {
+            let options = Convolution::new().stride([3, 2]).padding([2, 1]).dilation([3, 2]);
+            x.conv2d(w, Some(b), options.groups(2))
+        };
+        conv2d_unbatched(x: [2, 3, 4], w: [n, 2, 2, 2]) => x.conv2d(w, None, Convolution::new());
+        conv2d_itself(x: [n, 2, 2, 2]) => x.conv2d(x, None, Convolution::new().padding(1));
+        max_pool2d(x: planes) => x.max_pool2d(2);
+        max_pool2d_stride(x: planes) => x.max_pool2d(Pooling::new([3, 2]).stride([1, 2]));
+        max_pool2d_padding(x: planes) => x.max_pool2d(Pooling::new(3).stride(2).padding([1, 0]));
+        max_pool2d_unbatched(x: [n, 4, 3]) => x.max_pool2d([2, 3]);
+        avg_pool2d(x: planes) => x.avg_pool2d(2);
+        avg_pool2d_stride(x: planes) => x.avg_pool2d(Pooling::new([3, 2]).stride([1, 2]));
+        avg_pool2d_padding(x: planes) => x.avg_pool2d(Pooling::new(3).stride(2).padding([1, 0]));
+        avg_pool2d_unbatched(x: [n, 4, 3]) => x.avg_pool2d([2, 3]);
 
         cross_entropy(x: cube) => x.cross_entropy(&ids(x, 5, 4)?);
         cross_entropy_each(x: cube) => x.cross_entropy_each(&ids(x, 5, 4)?);

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashSet;
 
-use gradmesh::nn::{Embedding, Init, Linear, Param};
+use gradmesh::nn::{Convolution, Embedding, Init, Linear, Param, Pooling};
 use gradmesh::{DType, Device, Error, IGNORED_TARGET, Result, Tensor};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -101,6 +101,21 @@ struct Arguments {
     flag: bool,
 }
 
+impl Arguments {
+    fn size(&self, index: usize, default: usize) -> usize {
+        self.sizes.get(index).copied().unwrap_or(default)
+    }
+
+    fn convolution(&self) -> Convolution {
+        let options = Convolution::new().stride([self.count, 1]).padding([self.start, 1]);
+        options.dilation([1, self.size(0, 1)]).groups(self.size(1, 1))
+    }
+
+    fn pooling(&self) -> Pooling {
+        Pooling::new([self.count, 1]).stride(self.size(0, 1)).padding([self.size(1, 0), 0])
+    }
+}
+
 fn shape() -> impl Strategy<Value = Vec<usize>> {
     vec(prop_oneof![40 => 1..=2usize, 12 => 0..=4usize, 1 => Just(HUGE)], 0..=4)
 }
@@ -154,7 +169,8 @@ fn calls() -> Vec<(&'static str, Call)> {
         to_dtype(b.dtype()), matmul(b), linear(b, with.flag.then_some(c)), rms_norm(b, 0.1),
         layer_norm(b, with.flag.then_some(c), 0.1), attention(b, c, with.flag),
         rotary(&b.detach()), embed(b), cross_entropy(b), linear_cross_entropy_sum(b, c),
-        mean_squared_error(b)
+        mean_squared_error(b), conv2d(b, with.flag.then_some(c), with.convolution()),
+        max_pool2d(with.pooling()), avg_pool2d(with.pooling())
     };
     calls.push(("split", |[a, ..], with| {
         Ok(a.split(&with.sizes, with.dim)?.pop().unwrap_or(a.clone()))

@@ -3,6 +3,7 @@
 mod autograd;
 mod cases;
 mod gradients;
+mod images;
 mod misuse;
 mod modules;
 mod optimizers;

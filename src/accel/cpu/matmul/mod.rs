@@ -6,7 +6,7 @@
 
 mod matrix;
 mod pack;
-mod thin;
+pub(super) mod thin;
 mod tile;
 
 pub(super) use matrix::{Matrix, MatrixMut, pieces};
@@ -18,19 +18,19 @@ use crate::Result;
 use crate::accel::Target;
 use crate::error::ensure;
 
-const MOST_DEPTH: usize = 384;
+pub(super) const MOST_DEPTH: usize = 384;
 /// The rows of the left operand that are packed at once, when it needs packing.
 const LEFT_ROWS: usize = 16 * TILE_ROWS;
 /// Below this many multiplications, waking another thread costs more than it saves.
-const TASK_WORK: usize = 1 << 18;
+pub(super) const TASK_WORK: usize = 1 << 18;
 
 /// The values in a packed block of the right operand: about half a second-level cache.
-fn block_len(tiles: Tiles) -> usize {
+pub(super) fn block_len(tiles: Tiles) -> usize {
     MOST_DEPTH * if tiles.lanes >= 16 { 384 } else { 192 }
 }
 
 /// The size of the fewest equal pieces of `len` that are multiples of `unit` and at most `most`.
-fn even_size(len: usize, most: usize, unit: usize) -> usize {
+pub(super) fn even_size(len: usize, most: usize, unit: usize) -> usize {
     len.div_ceil(len.div_ceil(most / unit * unit)).next_multiple_of(unit)
 }
 

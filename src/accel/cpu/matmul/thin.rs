@@ -5,7 +5,7 @@ use pulp::{Arch, Simd, WithSimd};
 use super::matrix::{Matrix, MatrixMut, pieces};
 use crate::accel::cpu::math::simd;
 
-const MOST_ROWS: usize = 4;
+pub(in crate::accel::cpu) const MOST_ROWS: usize = 4;
 /// Several rows of `b` are read side by side, to keep more cache misses in flight.
 const STREAMS: usize = 8;
 
@@ -18,7 +18,13 @@ pub(super) fn suits(a: Matrix, b: Matrix) -> bool {
 }
 
 /// `c = a·b` or `c += a·b`, for operands that [`suits`] accepts.
-pub(super) fn multiply(arch: Arch, a: Matrix, b: Matrix, mut c: MatrixMut, accumulate: bool) {
+pub(in crate::accel::cpu) fn multiply(
+    arch: Arch,
+    a: Matrix,
+    b: Matrix,
+    mut c: MatrixMut,
+    accumulate: bool,
+) {
     if !accumulate {
         (0..c.shape()[0]).for_each(|row| c.row(row).fill(0.0));
     }
