@@ -164,9 +164,18 @@ fn largest(down: Axis, columns: &Columns, x: &[f32], out: &mut [f32], winners: &
     }
 }
 
+/// Whether there is one window, which holds the whole image.
+fn is_global(geometry: Geometry) -> bool {
+    geometry.axes.iter().all(|axis| axis.windows == 1 && axis.span(0).len() == axis.size)
+}
+
 #[inline(always)]
 fn average(geometry: Geometry, x: &[f32], out: &mut [f32], sums: &mut [f32]) {
     let ([down, across], taps) = (geometry.axes, geometry.taps() as f32);
+    if is_global(geometry) {
+        out[0] = math::sum(x) / taps;
+        return;
+    }
     for (index, out) in out.chunks_exact_mut(across.windows).enumerate() {
         sums.fill(0.0);
         for row in down.span(index) {
@@ -182,6 +191,9 @@ fn average(geometry: Geometry, x: &[f32], out: &mut [f32], sums: &mut [f32]) {
 #[inline(always)]
 fn spread(geometry: Geometry, dy: &[f32], dx: &mut [f32], shares: &mut [f32]) {
     let ([down, across], taps) = (geometry.axes, geometry.taps() as f32);
+    if is_global(geometry) {
+        return dx.iter_mut().for_each(|dx| *dx += dy[0] / taps);
+    }
     for (index, dy) in dy.chunks_exact(across.windows).enumerate() {
         shares.fill(0.0);
         for (window, dy) in dy.iter().enumerate() {

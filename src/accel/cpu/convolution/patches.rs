@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use pulp::{Simd, WithSimd};
 
-use crate::accel::cpu::matmul::Tiles;
+use crate::accel::cpu::matmul::{Tiles, prefetch};
 
 /// Beyond this many positions, a block gains nothing and leaves the first-level cache.
 const MOST_POSITIONS: usize = 512;
@@ -82,6 +82,8 @@ pub(super) struct Plan<'a> {
     patches: &'a Patches<'a>,
     tiles: Tiles,
     panels: Panels,
+    /// The furthest place of a vector from the start of its row.
+    last_vector: usize,
     /// One for each vector. Its other lanes become zeros.
     first: Pieces,
     /// For vectors that span rows or images.
@@ -146,7 +148,8 @@ impl Patches<'_> {
         }
         first.starts.push(first.all.len());
         further.starts.push(further.all.len());
-        Plan { patches: self, tiles, panels, first, further }
+        let last_vector = strips.iter().map(|strip| strip.to).max().unwrap_or(0);
+        Plan { patches: self, tiles, panels, last_vector, first, further }
     }
 
     fn strips(&self, runs: &[Run], lanes: usize, panels: Panels) -> Vec<Strip> {
@@ -214,44 +217,68 @@ impl WithSimd for Gather<'_> {
         let Self { plan, group, rows, block } = self;
         let Patches { source, channels, channel_len, ref taps, .. } = *plan.patches;
         let (taps, width) = (taps.len(), plan.panels.width);
-        let zeros = simd.splat_f32s(0.0);
+        assert!((rows.len() - 1) * width + plan.last_vector + S::F32_LANES <= block.len());
+        let (zeros, block) = (simd.splat_f32s(0.0), block.as_mut_ptr());
+        let bits = S::as_simd_u32s(&LANE_BITS).0[0];
+        let source = Source { values: source, ends: source.len().saturating_sub(S::F32_LANES - 1) };
         for channel in rows.start / taps..rows.end.div_ceil(taps) {
             let first_row = channel * taps;
             let own = rows.start.saturating_sub(first_row)..taps.min(rows.end - first_row);
             let from = (group * channels + channel) * channel_len;
-            let to = (first_row * width).wrapping_sub(rows.start * width);
-            for &piece in plan.first.of(&own) {
-                let vector = vector_at::<S>(block, to.wrapping_add(piece.to as usize));
-                *vector = blend(simd, source, from, piece, zeros);
-            }
-            for &piece in plan.further.of(&own) {
-                let vector = vector_at::<S>(block, to.wrapping_add(piece.to as usize));
-                *vector = blend(simd, source, from, piece, *vector);
-            }
+            let to = block.wrapping_add(first_row * width).wrapping_sub(rows.start * width);
+            let copy = inlined(
+                #[inline(always)]
+                |pieces: &[Piece], blends: bool| {
+                    for piece in pieces {
+                        let from = from.wrapping_add(piece.from);
+                        // The next channel is too far away for the processor to foresee.
+                        prefetch(
+                            source.values.as_ptr().wrapping_add(from.wrapping_add(channel_len)),
+                        );
+                        let loaded = source.vector::<S>(from);
+                        let lanes = simd.and_u32s(simd.splat_u32s(piece.lanes), bits);
+                        let to = to.wrapping_add(piece.to as usize).cast::<S::f32s>();
+                        // SAFETY: the piece is of one of `rows`, whose vectors are within the block.
+                        unsafe {
+                            let others = if blends { to.read_unaligned() } else { zeros };
+                            let chosen = simd.equal_u32s(lanes, bits);
+                            to.write_unaligned(simd.select_f32s(chosen, loaded, others));
+                        }
+                    }
+                },
+            );
+            copy(plan.first.of(&own), false);
+            copy(plan.further.of(&own), true);
         }
     }
 }
 
+/// A closure can carry an attribute only as an argument.
 #[inline(always)]
-fn vector_at<S: Simd>(block: &mut [f32], place: usize) -> &mut S::f32s {
-    &mut S::as_mut_simd_f32s(&mut block[place..][..S::F32_LANES]).0[0]
+fn inlined<F: Fn(&[Piece], bool)>(closure: F) -> F {
+    closure
 }
 
-/// `others`, with the lanes of `piece` from the channel that starts at `start`.
-#[inline(always)]
-fn blend<S: Simd>(simd: S, source: &[f32], start: usize, piece: Piece, others: S::f32s) -> S::f32s {
-    let from = start.wrapping_add(piece.from);
-    let loaded = if from < source.len().saturating_sub(S::F32_LANES - 1) {
-        S::as_simd_f32s(&source[from..][..S::F32_LANES]).0[0]
-    } else {
-        S::as_simd_f32s(&across_an_end(source, from)).0[0]
-    };
-    let bits = S::as_simd_u32s(&LANE_BITS).0[0];
-    let chosen = simd.equal_u32s(simd.and_u32s(simd.splat_u32s(piece.lanes), bits), bits);
-    simd.select_f32s(chosen, loaded, others)
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    values: &'a [f32],
+    /// The first place from which a vector passes the end.
+    ends: usize,
 }
 
-#[cold]
-fn across_an_end(source: &[f32], from: usize) -> [f32; LANE_BITS.len()] {
-    std::array::from_fn(|lane| source.get(from.wrapping_add(lane)).copied().unwrap_or(0.0))
+impl Source<'_> {
+    /// The values from `from` on, with zeros for those outside.
+    #[inline(always)]
+    fn vector<S: Simd>(self, from: usize) -> S::f32s {
+        if from < self.ends {
+            // SAFETY: a whole vector is left.
+            return unsafe { self.values.as_ptr().add(from).cast::<S::f32s>().read_unaligned() };
+        }
+        std::hint::cold_path();
+        let mut lanes = [0.0; LANE_BITS.len()];
+        for (lane, value) in lanes.iter_mut().enumerate().take(S::F32_LANES) {
+            *value = self.values.get(from.wrapping_add(lane)).copied().unwrap_or(0.0);
+        }
+        S::as_simd_f32s(&lanes).0[0]
+    }
 }

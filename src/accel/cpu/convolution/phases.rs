@@ -6,7 +6,7 @@
 use crate::Result;
 use crate::accel::Axis;
 use crate::accel::cpu::Cpu;
-use crate::accel::cpu::math::{self, simd};
+use crate::accel::cpu::math::simd;
 use crate::accel::cpu::operands::Output;
 
 pub(super) struct Phases {
@@ -115,7 +115,7 @@ impl Phases {
                     for (index, from) in phase.chunks_exact(pitch).enumerate() {
                         let row = (top + index * down.stride) * across.size;
                         match x.get_mut(row + left..row + across.size) {
-                            Some(to) if stride == 1 => math::add_to(to, from),
+                            Some(to) if stride == 2 => add_to_every_other(from, to),
                             Some(to) => add_to_every(stride, from, to),
                             None => {}
                         }
@@ -138,6 +138,16 @@ fn take_every(stride: usize, from: &[f32], to: &mut [f32]) {
     }
     for (to, step) in to.iter_mut().zip(steps) {
         *to = step[0];
+    }
+}
+
+/// Writes whole pairs, which vectorises where a store to every other element would not.
+#[inline(always)]
+fn add_to_every_other(from: &[f32], to: &mut [f32]) {
+    let (pairs, rest) = to.as_chunks_mut::<2>();
+    add_to_every(2, &from[pairs.len()..], rest);
+    for (pair, from) in pairs.iter_mut().zip(from) {
+        *pair = [pair[0] + from, pair[1] + 0.0];
     }
 }
 

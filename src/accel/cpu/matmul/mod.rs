@@ -10,7 +10,7 @@ pub(super) mod thin;
 mod tile;
 
 pub(super) use matrix::{Matrix, MatrixMut, pieces};
-pub(super) use tile::{TILE_ROWS, Tiles};
+pub(super) use tile::{TILE_ROWS, Tiles, prefetch};
 
 use super::operands::dims;
 use super::{Cpu, CpuBuffer, CpuView};

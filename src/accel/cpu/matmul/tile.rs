@@ -84,7 +84,7 @@ struct Operands {
 
 /// Asks for the cache line at `address`, which need not be valid.
 #[inline(always)]
-pub(super) fn prefetch(address: *const f32) {
+pub(in crate::accel::cpu) fn prefetch(address: *const f32) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch reads nothing and cannot fault, and every x86-64 processor has SSE.
     unsafe {
