@@ -8,8 +8,11 @@ mod arguments;
 mod cpu;
 mod device;
 mod erased;
+mod host;
 mod sliding;
 mod view;
+#[cfg(feature = "wgpu")]
+pub(crate) mod wgpu;
 
 pub use accelerator::Accelerator;
 pub use arguments::{
@@ -20,7 +23,11 @@ pub use cpu::{Cpu, CpuBuffer};
 pub use device::Device;
 pub use erased::AnyBuffer;
 pub(crate) use erased::downcast;
+pub(crate) use host::host_memory;
 pub(crate) use sliding::{Axis, Geometry};
 pub use sliding::{Convolution, PerAxis, Pooling};
 pub use view::{DType, View};
-pub(crate) use view::{is_contiguous, row_major_strides};
+pub(crate) use view::{is_contiguous, merge_dims, row_major_strides};
+
+#[cfg(feature = "wgpu")]
+pub use self::wgpu::{Wgpu, WgpuBuffer, WgpuProbe, WgpuRestrictions};

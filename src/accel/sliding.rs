@@ -180,6 +180,16 @@ pub(crate) struct Axis {
 }
 
 impl Axis {
+    /// The least count of taps that is a whole count of strides. Only taps this far apart can meet
+    /// the same place.
+    pub fn period(&self) -> usize {
+        let (mut divisor, mut rest) = (self.stride, self.dilation);
+        while rest > 0 {
+            (divisor, rest) = (rest, divisor % rest);
+        }
+        self.stride / divisor
+    }
+
     /// The places in window `index` that are not padding, where there is no dilation.
     pub fn span(&self, index: usize) -> Range<usize> {
         let start = index * self.stride;

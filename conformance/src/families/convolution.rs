@@ -110,6 +110,9 @@ pub(super) fn check(suite: &Suite) -> Outcome {
         (1, [1, LONG], [1, 2], [1, 1], plain),
         (1, [1, 2], [LONG, 1], [2, 1], plain),
         (1, [1, 1], [1, LONG], [1, LONG], plain),
+        // One row, and one plane, that a small binding does not hold.
+        (1, [1, 1], [1, 2 * LONG], [1, 3], plain.stride(2).padding([0, 1])),
+        (1, [2, 1], [300, 301], [3, 2], same.stride([3, 2]).dilation([2, 1])),
     ];
     for sizes in long {
         suite.plain(&|case| random(case, problem(sizes)))?;

@@ -60,18 +60,25 @@ pub(super) fn check(suite: &Suite) -> Outcome {
     };
     suite.shapes(80, [3, 4], &|case, planes| plain(case, &Problem::random(case, planes)))?;
     let (infinity, nan) = (f64::INFINITY, f64::NAN);
-    for values in [&[-1.0, 2.0][..], &[-infinity], &[-infinity, -2.0, -2.0, 1.0, infinity, nan]] {
+    for values in
+        [&[-1.0, 2.0][..], &[-0.0, 0.0], &[-infinity], &[-infinity, -2.0, -2.0, 1.0, infinity, nan]]
+    {
         suite.property(12, &|case| {
             let problem = Problem::random(case, [2, 2]);
             maximum(case, &problem, &case.among(values))?;
             average(case, &problem, &case.among(values))
         })?;
+        // A GPU shares a window this large among threads.
+        let wide = Problem::new(Pooling::new([9, 13]).stride(5).padding(4), [1, 2, 12, 17]);
+        suite.fixed(&|case| maximum(case, &wide, &case.among(values)))?;
     }
     let large = [
         (Pooling::new(3).stride(2).padding(1), [2, 5, 67, 70]),
         (Pooling::new(7), [3, 300, 7, 7]),
         (Pooling::new([1, 2]), [LONG, 1, 1, 2]),
         (Pooling::new([2, 1]).stride(1), [1, 1, LONG, 1]),
+        (Pooling::new(3).stride(2).padding(1), [1, 1, 300, 301]),
+        (Pooling::new([1, 3]).stride(2).padding([0, 1]), [1, 1, 1, 2 * LONG]),
         (Pooling::new([260, 259]), [1, 2, 260, 259]),
         (Pooling::new([1, LONG]).stride(1), [1, 1, 1, LONG + 1]),
     ];

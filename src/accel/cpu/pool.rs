@@ -35,17 +35,21 @@ struct Segment {
 struct State {
     segments: Vec<Segment>,
     stats: MemoryStats,
+    limit: usize,
 }
 
 pub(super) struct Pool {
     state: Mutex<State>,
-    limit: usize,
 }
 
 impl Pool {
     /// A pool that refuses to have more than `limit` bytes in use.
     pub fn new(limit: usize) -> Self {
-        Self { state: Mutex::default(), limit }
+        Self { state: Mutex::new(State { limit, ..State::default() }) }
+    }
+
+    pub fn set_limit(&self, limit: usize) {
+        self.state().limit = limit;
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -60,7 +64,7 @@ impl Pool {
         let exhausted =
             || Error::OutOfMemory { device: "the CPU".into(), requested: bytes, in_use };
         let len = bytes.max(1).checked_next_multiple_of(ALIGNMENT).ok_or_else(exhausted)?;
-        if len > self.limit - in_use {
+        if len > state.limit.saturating_sub(in_use) {
             return Err(exhausted());
         }
         let extent = match state.cut(len) {
@@ -119,21 +123,6 @@ impl State {
         self.segments.push(Segment { mapping: mapping.into(), free });
         Some(())
     }
-}
-
-/// The most memory that this process could hold, as far as the system says.
-///
-/// Linux grants mappings that it cannot back and kills the process later, so the pool checks.
-pub(super) fn system_memory() -> usize {
-    let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
-    let meminfo = read("/proc/meminfo");
-    let field = |name: &str| {
-        let line = meminfo.lines().find_map(|line| line.strip_prefix(name))?;
-        line.split_whitespace().next()?.parse::<usize>().ok()?.checked_mul(1024)
-    };
-    let container = read("/sys/fs/cgroup/memory.max").trim().parse().unwrap_or(usize::MAX);
-    let resident = field("MemTotal:").unwrap_or(usize::MAX).min(container);
-    resident.saturating_add(field("SwapTotal:").unwrap_or(0))
 }
 
 #[cfg(test)]

@@ -22,10 +22,7 @@ fn reach(axis: Axis, tap: usize) -> isize {
 
 impl Phases {
     pub fn new(axes: [Axis; 2]) -> Self {
-        let counts = axes.map(|axis| {
-            let repeats = |tap: &usize| (tap * axis.dilation).is_multiple_of(axis.stride);
-            (1..axis.kernel).find(repeats).unwrap_or(axis.kernel)
-        });
+        let counts = axes.map(|axis| axis.period().min(axis.kernel));
         Self { axes, counts }
     }
 
