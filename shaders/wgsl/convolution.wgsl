@@ -33,7 +33,8 @@ fn term(at: vec4<u32>, tap: u32) -> f32 {
 
 //@kernel depthwise_input_gradient
 fn term(at: vec4<u32>, tap: u32) -> f32 {
-    return dy_get(dot(at, p.dy_strides)) * weight_get(at.y * kernel_size().x * kernel_size().y + tap);
+    let factor = weight_get(at.y * kernel_size().x * kernel_size().y + tap);
+    return factor * dy_get(dot(at, p.dy_strides));
 }
 
 //@kernel fold depthwise_input_gradient

@@ -9,7 +9,7 @@ use crate::{Error, Result};
 /// Kernels may hold a place on a padded axis, or in one image plane, in 32 bits with a sign.
 const MOST_PLACES: usize = i32::MAX as usize;
 
-/// A size for both axes of an image, such as `3`, or for each, such as `[3, 1]`: height, then width.
+/// A size for both axes of an image, such as `3`, or a height and a width, such as `[3, 1]`.
 pub trait PerAxis {
     /// The height and the width.
     fn per_axis(self) -> [usize; 2];

@@ -222,7 +222,8 @@ impl Accelerator for Faulty {
         gated(op: Unary, gate: V, up: V, out: V) -> Result<()>;
         gated_backward(op: Unary, gate: V, up: V, dy: V, dgate: V, dup: V) -> Result<()>;
         attention_backward(x: Attention<CpuBuffer>, dx: AttentionGradients<CpuBuffer>) -> Result<()>;
-        convolution_input_gradient(c: Convolution, w: V, dy: V, dx: Target<CpuBuffer>) -> Result<()>;
+        convolution_input_gradient(c: Convolution, w: V, dy: V, dx: Target<CpuBuffer>)
+            -> Result<()>;
         scatter_add_rows(rows: V, ids: V, first_id: u32, table: V) -> Result<()>;
         cross_entropy_gradient(logits: V, targets: V, first: u32, log: V, weights: V) -> Result<()>;
         sgd(step: SgdStep, parameters: &[SgdTensors<CpuBuffer>]) -> Result<()>;

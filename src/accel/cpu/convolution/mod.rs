@@ -1,6 +1,6 @@
 //! Convolution, as matrix products of the weights with blocks of patches.
 //!
-//! A strided image is first split into [phases](phases), so that every patch is read with a step
+//! A strided image is first split into [`Phases`], so that every patch is read with a step
 //! of 1. The input's gradient is then one more convolution for each phase.
 
 mod canvas;
