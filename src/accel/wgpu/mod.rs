@@ -3,6 +3,7 @@
 pub(crate) mod adapters;
 mod attention;
 mod batch;
+mod convolution;
 mod driver;
 mod elementwise;
 mod embedding;
@@ -17,8 +18,10 @@ mod operand;
 mod optimizer;
 mod pipelines;
 mod pool;
+mod pooling;
 mod reduce;
 mod rotary;
+mod sliding;
 mod softmax;
 mod source;
 mod windows;
@@ -34,8 +37,8 @@ pub use open::{WgpuProbe, WgpuRestrictions};
 use pipelines::Pipelines;
 
 use super::{
-    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, MemoryStats, Norm,
-    Reduction, SgdStep, SgdTensors, Target, Unary, View,
+    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, Convolution,
+    MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::Result;
 
@@ -184,6 +187,57 @@ impl Accelerator for Wgpu {
         gradients: AttentionGradients<WgpuBuffer>,
     ) -> Result<()> {
         attention::attention_backward(self, operands, gradients)
+    }
+
+    fn convolution(
+        &self,
+        options: Convolution,
+        x: WgpuView,
+        weight: WgpuView,
+        bias: Option<WgpuView>,
+        out: WgpuView,
+    ) -> Result<()> {
+        convolution::forward(self, options, [x, weight, out], bias)
+    }
+
+    fn convolution_input_gradient(
+        &self,
+        options: Convolution,
+        weight: WgpuView,
+        dy: WgpuView,
+        dx: Target<WgpuBuffer>,
+    ) -> Result<()> {
+        convolution::input_gradient(self, options, [weight, dy], dx)
+    }
+
+    fn convolution_weight_gradient(
+        &self,
+        options: Convolution,
+        x: WgpuView,
+        dy: WgpuView,
+        dweight: Target<WgpuBuffer>,
+    ) -> Result<()> {
+        convolution::weight_gradient(self, options, [x, dy], dweight)
+    }
+
+    fn pool(
+        &self,
+        op: Pooler<WgpuBuffer>,
+        options: Pooling,
+        x: WgpuView,
+        out: WgpuView,
+    ) -> Result<()> {
+        pooling::pool(self, op, options, [x, out])
+    }
+
+    fn pool_backward(
+        &self,
+        op: Pooler<WgpuBuffer>,
+        options: Pooling,
+        dy: WgpuView,
+        dx: Target<WgpuBuffer>,
+    ) -> Result<()> {
+        pooling::pool_backward(self, op, options, dy, dx)
     }
 
     fn gather_rows(
