@@ -2,4 +2,5 @@
 
 mod cpu;
 mod faults;
+mod tiles;
 mod wgpu;

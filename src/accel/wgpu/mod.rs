@@ -50,6 +50,7 @@ pub struct Wgpu {
     binding_limit: usize,
     binding_alignment: usize,
     subgroups: bool,
+    tuner: matmul::Tuner,
 }
 
 impl fmt::Debug for Wgpu {

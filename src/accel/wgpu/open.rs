@@ -8,6 +8,7 @@ use wgpu::{DeviceType, Features, Limits};
 use super::Wgpu;
 use super::adapters::{Adapter, chosen_adapters, why_no_adapter};
 use super::driver::{Counts, Driver};
+use super::matmul::Tuner;
 use super::memory::{Memory, lock};
 use super::pipelines::Pipelines;
 use crate::accel::host_memory;
@@ -24,6 +25,8 @@ pub struct WgpuRestrictions {
     pub baseline: bool,
     pub binding_bytes: Option<u64>,
     pub memory_bytes: Option<usize>,
+    /// One of [`Wgpu::tile_names`], for every product that a tile can take.
+    pub tile: Option<&'static str>,
 }
 
 impl Wgpu {
@@ -77,6 +80,7 @@ impl Wgpu {
             binding_limit: limits.max_storage_buffer_binding_size as usize,
             binding_alignment: (limits.min_storage_buffer_offset_alignment as usize).max(16),
             subgroups: features.contains(Features::SUBGROUP) && adapter.info.subgroup_min_size >= 4,
+            tuner: Tuner::new(restrictions.tile)?,
         })
     }
 
