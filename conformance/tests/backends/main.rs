@@ -3,4 +3,5 @@
 mod cpu;
 mod faults;
 mod translation;
+mod tiles;
 mod wgpu;
