@@ -2,4 +2,5 @@
 
 mod cpu;
 mod faults;
+mod long_attention;
 mod wgpu;

@@ -4,7 +4,7 @@ use gradmesh::accel::{Wgpu, WgpuRestrictions};
 use gradmesh::{Error, Result};
 
 /// No adapter skips a test, unless the variable says that there must be one.
-fn open(restrictions: WgpuRestrictions) -> Result<Vec<Wgpu>> {
+pub(crate) fn open(restrictions: WgpuRestrictions) -> Result<Vec<Wgpu>> {
     match Wgpu::restricted(restrictions)? {
         None if std::env::var_os("GRADMESH_REQUIRE_WGPU").is_some() => {
             Err(Error::Device("GRADMESH_REQUIRE_WGPU is set, and there is no adapter".into()))

@@ -1,17 +1,287 @@
-//! Attention.
+//! Attention, in memory linear in the sequence. `attention.wgsl` describes its tiles.
 
-use super::{Wgpu, WgpuBuffer};
-use crate::accel::{Attention, AttentionGradients};
-use crate::{Error, Result};
+mod plan;
 
-pub(super) fn attention(_: &Wgpu, _: Attention<WgpuBuffer>) -> Result<()> {
-    Err(Error::invalid("attention", "it is not written for wgpu yet"))
+use plan::{COLUMNS, Pass, Plan, WIDEST_HEAD, Window};
+
+use super::kernel::Kernel;
+use super::memory::lock;
+use super::operand::{Operand, dims};
+use super::source::{Form, shader};
+use super::{Wgpu, WgpuBuffer, WgpuView};
+use crate::Result;
+use crate::accel::{Accelerator, Attention, AttentionGradients, DType};
+use crate::error::ensure;
+
+pub(super) fn attention(gpu: &Wgpu, operands: Attention<WgpuBuffer>) -> Result<()> {
+    let Some(call) = Call::new(gpu, &operands)? else { return Ok(()) };
+    let [query, key, value] = call.inputs([operands.query, operands.key, operands.value])?;
+    let logs = call.statistics(operands.log_sum_exp)?;
+    let out = call.room_for(operands.output)?;
+    let by_query = [call.by_head(&query), call.by_head(&out), logs];
+    let by_key = [&key, &value].map(|own| call.by_head(own));
+    call.each_window::<5>(Pass::Forward, &by_query, &by_key, |window, operands| {
+        let [query, out, logs, key, value] = &operands;
+        let parts = call.plan.parts(window, gpu.window_bytes());
+        let attend = |out: &Operand, logs: &Operand| {
+            let part_keys = window.keys().len().div_ceil(parts).next_multiple_of(COLUMNS);
+            let kernel = call.kernel(Pass::Forward, window, parts, [query, key, value]);
+            with_results(kernel, out, logs)
+                .uint("part_keys", part_keys)
+                .run_groups(call.plan.groups(Pass::Forward, window) * parts)
+        };
+        let continues = window.continues(Pass::Forward);
+        if parts == 1 && !continues {
+            return attend(out, logs);
+        }
+        let stacked = |count: usize, like: &Operand| {
+            gpu.scratch(DType::F32, &[&[count * like.shape[0]], &like.shape[1..]].concat())
+        };
+        let log_count = parts + usize::from(continues);
+        let (part_outputs, part_logs) = (stacked(parts, out)?, stacked(log_count, logs)?);
+        attend(&part_outputs, &part_logs)?;
+        if continues {
+            let last = part_logs.narrow(0, &(parts * logs.shape[0]..part_logs.shape[0]));
+            gpu.copy(logs.view(), last.view())?;
+        }
+        with_results(gpu.kernel(shader!("attention"), "attention_merge", 4), out, logs)
+            .input("part_outputs", &part_outputs)
+            .bind("part_logs", &part_logs, Form::Scalars, false)
+            .uints("sizes", &logs.shape, 1)
+            .uint("width", call.plan.vectors)
+            .uint("parts", parts)
+            .uint("logs", log_count)
+            .run_threads(out.numel() / 4)
+    })?;
+    call.deliver(&out, operands.output)
+}
+
+fn with_results<'a>(kernel: Kernel<'a>, out: &'a Operand, logs: &'a Operand) -> Kernel<'a> {
+    (kernel.output("out", out).uints("out_strides", &row_strides(out), 0))
+        .bind("log_sum_exp", logs, Form::Scalars, true)
+        .uints("statistic_strides", &logs.strides, 0)
 }
 
 pub(super) fn attention_backward(
-    _: &Wgpu,
-    _: Attention<WgpuBuffer>,
-    _: AttentionGradients<WgpuBuffer>,
+    gpu: &Wgpu,
+    operands: Attention<WgpuBuffer>,
+    gradients: AttentionGradients<WgpuBuffer>,
 ) -> Result<()> {
-    Err(Error::invalid("attention", "it is not written for wgpu yet"))
+    let Some(call) = Call::new(gpu, &operands)? else {
+        gpu.fill(0.0, gradients.key)?;
+        return gpu.fill(0.0, gradients.value);
+    };
+    let Attention { query, key, value, output, log_sum_exp, .. } = operands;
+    let like_query = [gradients.output, gradients.query].map(|own| own.shape == query.shape);
+    let like_key = [gradients.key, gradients.value].map(|own| own.shape == key.shape);
+    let fits = [like_query, like_key] == [[true; 2]; 2];
+    ensure!(fits, "attention", "each gradient must have the shape of its operand");
+    let inputs = call.inputs([query, key, value, output, gradients.output])?;
+    let [query, key, value, output, doutput] = inputs.map(|own| call.by_head(&own));
+    let logs = call.statistics(log_sum_exp)?;
+    let means = gpu.scratch(DType::F32, &logs.shape)?;
+    let (by_query, by_key) = ([query, doutput, logs, means], [key, value]);
+
+    let run = |pass, window: &Window, shared: [&Operand; 6], own: [(_, &Operand, _); 2]| {
+        let [query, doutput, logs, means, key, value] = shared;
+        let kernel = (call.kernel(pass, window, 1, [query, key, value]).input("doutput", doutput))
+            .bind("log_sum_exp", logs, Form::Scalars, false)
+            .bind("means", means, Form::Scalars, pass == Pass::Queries)
+            .uints("statistic_strides", &logs.strides, 0)
+            .uint("accumulate", window.continues(pass).into());
+        let kernel = own.into_iter().fold(kernel, |kernel, (name, operand, written)| {
+            kernel.bind(name, operand, Form::Vectors, written)
+        });
+        kernel.run_groups(call.plan.groups(pass, window))
+    };
+
+    // The block frees the room for this result before the others take theirs.
+    {
+        let dquery = call.room_for(gradients.query)?;
+        let by_query = [&by_query[..], &[output, call.by_head(&dquery)]].concat();
+        call.each_window::<8>(Pass::Queries, &by_query, &by_key, |window, operands| {
+            let [query, doutput, logs, means, output, dquery, key, value] = &operands;
+            let own = [("output", output, false), ("dquery", dquery, true)];
+            run(Pass::Queries, window, [query, doutput, logs, means, key, value], own)
+        })?;
+        call.deliver(&dquery, gradients.query)?;
+    }
+
+    let (dkey, dvalue) = (call.room_for(gradients.key)?, call.room_for(gradients.value)?);
+    let by_key = [by_key, [&dkey, &dvalue].map(|own| call.by_head(own))].concat();
+    call.each_window::<8>(Pass::Keys, &by_query, &by_key, |window, operands| {
+        let [query, doutput, logs, means, key, value, dkey, dvalue] = &operands;
+        let own = [("dkey", dkey, true), ("dvalue", dvalue, true)];
+        run(Pass::Keys, window, [query, doutput, logs, means, key, value], own)
+    })?;
+    call.deliver(&dkey, gradients.key)?;
+    call.deliver(&dvalue, gradients.value)
+}
+
+/// The strides of an operand [by head](Call::by_head), in vectors.
+fn row_strides(operand: &Operand) -> [usize; 4] {
+    std::array::from_fn(|dim| operand.strides[dim] / 4)
+}
+
+fn dense(view: WgpuView) -> Result<Operand> {
+    Operand::dense(view, view.shape)
+}
+
+/// What the dispatches of one call share.
+struct Call<'a> {
+    gpu: &'a Wgpu,
+    plan: Plan,
+    scale: f32,
+}
+
+impl<'a> Call<'a> {
+    /// `None` if there is no query.
+    fn new(gpu: &'a Wgpu, operands: &Attention<WgpuBuffer>) -> Result<Option<Self>> {
+        let Attention { query, key, value, output, scale, causal, .. } = *operands;
+        let ([batch, queries, heads, width], [_, keys, kv_heads, _]) = (dims(query)?, dims(key)?);
+        ensure!(width > 0, "attention", "its heads have no width");
+        ensure!(scale > 0.0, "attention", "scale {scale} is not positive");
+        if query.numel() == 0 {
+            return Ok(None);
+        }
+        let fits = [key.shape, value.shape] == [[batch, keys, kv_heads, width]; 2]
+            && output.shape == query.shape
+            && heads.is_multiple_of(kv_heads)
+            && keys >= if causal { queries } else { 1 };
+        let shapes = [query, key, value, output].map(|own| own.shape);
+        ensure!(fits, "attention", "its queries, keys, values and output cannot be {shapes:?}");
+        ensure!(
+            width <= WIDEST_HEAD,
+            "attention",
+            "a head of width {width} is past wgpu's limit of {WIDEST_HEAD}"
+        );
+        let sizes = [batch, kv_heads, heads / kv_heads, queries, keys];
+        Ok(Some(Self { gpu, plan: Plan { sizes, vectors: width.div_ceil(4), causal }, scale }))
+    }
+
+    /// The kernels read whole vectors, all of f32 or all of bf16, so they have few variants. Any
+    /// other input is copied to f32, and padded with zeros.
+    fn inputs<const N: usize>(&self, views: [WgpuView; N]) -> Result<[Operand; N]> {
+        let operands = views.map(dense).into_iter().collect::<Result<Vec<_>>>()?;
+        let is_ready = |own: &Operand, dtype| own.dtype == dtype && own.is_vectorizable();
+        let all_bf16 = operands.iter().all(|own| is_ready(own, DType::BF16));
+        let prepare = |own: Operand| {
+            if all_bf16 || is_ready(&own, DType::F32) {
+                return Ok(own);
+            }
+            let padded = self.padded(&own)?;
+            if padded.shape != own.shape {
+                self.gpu.fill(0.0, padded.view())?;
+            }
+            self.gpu.copy(own.view(), padded.narrow(3, &(0..own.shape[3])).view())?;
+            Ok(padded)
+        };
+        let prepared = operands.into_iter().map(prepare).collect::<Result<Vec<_>>>()?;
+        Ok(std::array::from_fn(|index| prepared[index].clone()))
+    }
+
+    fn padded(&self, like: &Operand) -> Result<Operand> {
+        self.gpu.scratch(DType::F32, &[&like.shape[..3], &[4 * self.plan.vectors]].concat())
+    }
+
+    /// Whole vectors of f32, where a result builds up until it is [delivered](Self::deliver).
+    fn room_for(&self, result: WgpuView) -> Result<Operand> {
+        let own = dense(result)?;
+        if own.dtype == DType::F32 && own.is_vectorizable() { Ok(own) } else { self.padded(&own) }
+    }
+
+    fn deliver(&self, room: &Operand, result: WgpuView) -> Result<()> {
+        if room.buffer.is(result.buffer) {
+            return Ok(());
+        }
+        self.gpu.copy(room.narrow(3, &(0..result.shape[3])).view(), result)
+    }
+
+    /// `[batch, positions, heads, width]` as `[batch, kv_heads, group, positions, width]`.
+    fn by_head(&self, operand: &Operand) -> Operand {
+        let (shape, kv_heads) = (&operand.shape, self.plan.sizes[1]);
+        let mut own =
+            operand.reshaped(&[shape[0], shape[1], kv_heads, shape[2] / kv_heads, shape[3]]);
+        own.shape[1..4].rotate_left(1);
+        own.strides[1..4].rotate_left(1);
+        own
+    }
+
+    /// A number for each query, as `[batch, kv_heads, group, queries]`.
+    fn statistics(&self, view: WgpuView) -> Result<Operand> {
+        ensure!(
+            view.dtype == DType::F32,
+            "attention",
+            "its log-sum-exp is f32, not {}",
+            view.dtype
+        );
+        Operand::dense(view, &self.plan.sizes[..4])
+    }
+
+    /// Calls `run` on each window that has work, with its parts of `by_query` and then of `by_key`.
+    fn each_window<const N: usize>(
+        &self,
+        pass: Pass,
+        by_query: &[Operand],
+        by_key: &[Operand],
+        mut run: impl FnMut(&Window, [Operand; N]) -> Result<()>,
+    ) -> Result<()> {
+        let cut = |Window([samples, kv_heads, group, queries, keys]): Window| {
+            let of_queries = [samples.clone(), kv_heads.clone(), group, queries];
+            let of_keys = [samples, kv_heads, 0..1, keys];
+            std::array::from_fn(|index| match by_query.get(index) {
+                Some(operand) => operand.part(&of_queries),
+                None => by_key[index - by_query.len()].part(&of_keys),
+            })
+        };
+        for piece in self.plan.pieces(pass) {
+            self.gpu.each_window(
+                piece.sizes(),
+                |ranges| cut(piece.part(ranges)),
+                |ranges, operands| {
+                    let window = piece.part(ranges);
+                    let adds_nothing = window.continues(pass) && self.plan.is_hidden(&window);
+                    if adds_nothing { Ok(()) } else { run(&window, operands) }
+                },
+            )?;
+            // Some watchdogs time a whole submit.
+            if self.plan.is_heavy(pass, &piece) {
+                lock(&self.gpu.memory.batch).submit(&self.gpu.memory.driver)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn kernel<'b>(
+        &self,
+        pass: Pass,
+        window: &Window,
+        parts: usize,
+        [query, key, value]: [&'b Operand; 3],
+    ) -> Kernel<'b>
+    where
+        'a: 'b,
+    {
+        let name = match pass {
+            Pass::Forward => "attention",
+            Pass::Queries => "attention_dquery",
+            Pass::Keys => "attention_dkey",
+        };
+        let plan = &self.plan;
+        (self.gpu.kernel(shader!("attention"), name, 4).threads(window.threads(pass)))
+            .constant("CHUNKS", plan.chunks(pass))
+            .input("query", query)
+            .input("key", key)
+            .input("value", value)
+            .uints("sizes", &query.shape[..4], 1)
+            .uints("query_strides", &row_strides(query), 0)
+            .uints("key_strides", &row_strides(key), 0)
+            .uint("keys", window.keys().len())
+            .uint("first_key", window.keys().start)
+            .uint("first_reach", plan.reach(window.queries().start))
+            .uint("width", plan.vectors)
+            .uint("slices", plan.slices(pass))
+            .uint("groups", plan.groups(pass, window) * parts)
+            .float("scale", self.scale)
+    }
 }
