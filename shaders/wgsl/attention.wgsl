@@ -45,20 +45,20 @@ struct Work {
     last_row: u32,
     band: u32,
     seat: u32,
-    // The thread's rows. Those that are not `present` repeat the last.
+    // The thread's rows. All but the first `row_count` are past the end, and repeat the last.
     rows: vec4<u32>,
-    present: vec4<bool>,
+    row_count: u32,
     row_starts: vec4<u32>,
 }
 
 fn find_work(place: Place) -> Work {
-    let row_count = select(p.sizes.z * p.sizes.w, p.keys, OWNS_KEYS);
-    let tiles = (row_count + ROWS - 1u) / ROWS;
+    let all_rows = select(p.sizes.z * p.sizes.w, p.keys, OWNS_KEYS);
+    let tiles = (all_rows + ROWS - 1u) / ROWS;
     var work: Work;
     var rest = group_index(place.group);
     // Under a causal mask the longest walks start first.
     work.first_row = select(tiles - 1u - rest % tiles, rest % tiles, OWNS_KEYS) * ROWS;
-    work.last_row = min(work.first_row + ROWS, row_count) - 1u;
+    work.last_row = min(work.first_row + ROWS, all_rows) - 1u;
     rest /= tiles;
     work.first_vector = rest % p.slices * CHUNKS * BAND;
     rest /= p.slices;
@@ -71,7 +71,7 @@ fn find_work(place: Place) -> Work {
     work.seat = place.lane % BAND;
     let rows = work.first_row + 4u * work.band + LANE_NUMBERS;
     work.rows = min(rows, vec4(work.last_row));
-    work.present = rows == work.rows;
+    work.row_count = min(4u, max(work.last_row + 1u, rows.x) - rows.x);
     if OWNS_KEYS {
         work.row_starts = key_starts(work, work.rows);
     } else {
@@ -164,12 +164,12 @@ fn dot_products(work: Work, second: bool, columns: Columns) -> mat4x4<f32> {
     var dots = ZEROS;
     for (var first = 0u; first < p.width; first += BAND) {
         workgroupBarrier();
-        if work.present.x && first + work.seat < p.width {
+        if work.row_count > 0u && first + work.seat < p.width {
             stage_rows(work, transpose(rows_get(work, second, first + work.seat)));
         }
         stage_columns(work, second, columns, first);
         workgroupBarrier();
-        if work.present.x {
+        if work.row_count > 0u {
             for (var i = 0u; i < min(BAND, p.width - first); i++) {
                 let row = work.band * BAND_PITCH + BAND * LANE_NUMBERS + i;
                 let column = (work.seat + BAND * LANE_NUMBERS) * COLUMN_PITCH + i;
@@ -201,7 +201,7 @@ fn add_columns(work: Work, second: bool, columns: Columns, weights: mat4x4<f32>,
         }
         stage_columns(work, second, columns, first);
         workgroupBarrier();
-        if work.present.x {
+        if work.row_count > 0u {
             let slot = select(0u, RESULTS - 1u, second) * CHUNKS + chunk;
             var sum = scale_rows(sums[slot], kept);
             for (var column = 0u; column < columns.count; column++) {
@@ -222,10 +222,8 @@ fn store(work: Work, result: u32, starts: vec4<u32>, factors: V) {
             break;
         }
         let rows = scale_rows(sums[result * CHUNKS + chunk], factors);
-        for (var row = 0u; row < 4u; row++) {
-            if work.present[row] {
-                result_set(result, starts[row] + index, rows[row]);
-            }
+        for (var row = 0u; row < work.row_count; row++) {
+            result_set(result, starts[row] + index, rows[row]);
         }
     }
 }
@@ -266,7 +264,7 @@ fn exponentials(scores: mat4x4<f32>, shift: V) -> mat4x4<f32> {
 
 // Whether this thread writes the statistic of row `seat`, which no other then does.
 fn keeps_statistic(work: Work) -> bool {
-    return work.first_vector == 0u && work.seat < 4u && work.present[work.seat % 4u];
+    return work.first_vector == 0u && work.seat < work.row_count;
 }
 
 //@kernel attention

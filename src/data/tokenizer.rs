@@ -7,8 +7,8 @@ use tokenizers::ModelWrapper;
 
 use super::decoder::Decoder;
 use super::pieces::encode_in_pieces;
-use crate::text_file::{bad_file, is_listed, parse_json, read_text};
 use crate::{Error, Result};
+use crate::text_file::{bad_file, is_listed, parse_json, read_text};
 
 /// Files which show that a model has a tokenizer, so that bytes would be the wrong tokens.
 const SIGNS_OF_A_TOKENIZER: &[&str] =

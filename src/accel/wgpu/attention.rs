@@ -269,7 +269,7 @@ impl<'a> Call<'a> {
         };
         let plan = &self.plan;
         (self.gpu.kernel(shader!("attention"), name, 4).threads(window.threads(pass)))
-            .constant("CHUNKS", plan.chunks(pass))
+            .constant("CHUNKS", plan.chunks(pass, window))
             .input("query", query)
             .input("key", key)
             .input("value", value)

@@ -6,6 +6,9 @@ use std::ops::Range;
 const BAND: usize = 8;
 /// The columns of a tile, as in the shader.
 pub(super) const COLUMNS: usize = 4 * BAND;
+const FEW_THREADS: usize = 32;
+/// Their tiles take 14.75 KiB of the 16 that every adapter has.
+const MANY_THREADS: usize = 128;
 /// A software driver ends a thread's loops after 65,535 iterations in all. These are for its tiles.
 const MOST_ITERATIONS: usize = 60_000;
 /// One tile of heads this wide is within those iterations.
@@ -35,6 +38,11 @@ pub(super) enum Pass {
 }
 
 impl Pass {
+    /// Its results then fill 128 registers of a thread.
+    fn most_chunks(self) -> usize {
+        if self == Self::Keys { 4 } else { 8 }
+    }
+
     /// The dimensions of the rows that workgroups own, and of the columns that they walk.
     fn rows_and_columns(self) -> [&'static [usize]; 2] {
         match self {
@@ -73,9 +81,10 @@ impl Window {
         pass.rows_and_columns()[1].iter().any(|&dim| self.0[dim].start > 0)
     }
 
-    /// A workgroup has a row for every two threads: 64, or 16 where there are as few as generation has.
+    /// A workgroup has a row for every two threads. Generation has few rows.
     pub fn threads(&self, pass: Pass) -> usize {
-        if self.count(pass.rows_and_columns()[0]) <= 16 { 32 } else { 128 }
+        let rows = self.count(pass.rows_and_columns()[0]);
+        if rows <= FEW_THREADS / 2 { FEW_THREADS } else { MANY_THREADS }
     }
 
     fn count(&self, dims: &[usize]) -> usize {
@@ -101,15 +110,17 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    /// The chunks of each result that a thread keeps in registers, of which it fills at most 128.
-    pub fn chunks(&self, pass: Pass) -> usize {
-        let most = if pass == Pass::Keys { 4 } else { 8 };
-        self.vectors.div_ceil(BAND).next_power_of_two().clamp(2, most)
+    /// The chunks of each result that a thread keeps in registers. Small workgroups have registers
+    /// to spare, so one pipeline serves them at every width.
+    pub fn chunks(&self, pass: Pass, window: &Window) -> usize {
+        let needed = self.vectors.div_ceil(BAND).next_power_of_two();
+        let most = pass.most_chunks();
+        if window.threads(pass) == FEW_THREADS { most } else { needed.clamp(2, most) }
     }
 
     /// The workgroups that share the width of the same rows. Each works out their scores.
     pub fn slices(&self, pass: Pass) -> usize {
-        self.vectors.div_ceil(self.chunks(pass) * BAND)
+        self.vectors.div_ceil(pass.most_chunks() * BAND)
     }
 
     pub fn groups(&self, pass: Pass, window: &Window) -> usize {
@@ -152,7 +163,8 @@ impl Plan {
 
     fn most_columns(&self, pass: Pass) -> usize {
         // For each tile, up to two rounds of `dot_products` and of `add_columns`.
-        let round = 20 * self.vectors.div_ceil(BAND) + (COLUMNS + 12) * self.chunks(pass) + 10;
+        let chunks = self.vectors.div_ceil(BAND);
+        let round = 20 * chunks + (COLUMNS + 12) * chunks.min(pass.most_chunks()) + 20;
         MOST_ITERATIONS / (2 * round) * COLUMNS
     }
 
