@@ -2,10 +2,10 @@
 //! matrix products count. A backward pass counts as twice its forward pass.
 
 use gradmesh::models::{Llama, LlamaConfig};
-use gradmesh::nn::{Init, Param};
+use gradmesh::nn::{Convolution, Init, Param};
 use gradmesh::optim::AdamW;
 use gradmesh::parallel::clip_grad_norm;
-use gradmesh::{Convolution, Device, Result, Tensor};
+use gradmesh::{Device, Result, Tensor};
 
 type Run = Box<dyn FnMut() -> Result<()>>;
 
@@ -61,7 +61,8 @@ fn with_backward(
     shapes: &[&[usize]],
     operation: fn(&[Tensor]) -> Result<Tensor>,
 ) -> Result<Run> {
-    let params: Vec<_> = shapes.iter().map(|own| Param::new(device, own, Init::Normal(1.0))).collect();
+    let params: Vec<_> =
+        shapes.iter().map(|own| Param::new(device, own, Init::Normal(1.0))).collect();
     let gradient = Tensor::randn(device, 0, shapes[0])?;
     Ok(Box::new(move || {
         params.iter().for_each(Param::zero_grad);

@@ -2,6 +2,7 @@
 
 mod cpu;
 mod faults;
-mod translation;
+mod long_attention;
 mod tiles;
+mod translation;
 mod wgpu;

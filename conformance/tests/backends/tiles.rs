@@ -1,21 +1,12 @@
 //! WGPU's matrix product: each of its tiles, its windows, and the cache of its choice of tiles.
 
 use std::fs;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use gradmesh::DType::{self, BF16, F32};
 use gradmesh::accel::{Accelerator, Cpu, Target, View, Wgpu, WgpuRestrictions};
 
-fn open(restrictions: WgpuRestrictions) -> Option<Wgpu> {
-    let gpu = crate::wgpu::open(restrictions).unwrap().pop();
-    if gpu.is_none() {
-        // The test harness captures `eprintln!`.
-        let test = std::thread::current().name().unwrap_or_default().to_owned();
-        writeln!(std::io::stderr(), "SKIPPED {test}: there is no adapter").ok();
-    }
-    gpu
-}
+use crate::wgpu::open;
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
