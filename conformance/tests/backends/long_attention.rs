@@ -14,7 +14,7 @@ fn cpu() -> Device {
 
 /// `None` if the machine has no adapter.
 fn gpu(binding_bytes: Option<u64>) -> Option<Device> {
-    let restrictions = WgpuRestrictions { baseline: true, binding_bytes, memory_bytes: None };
+    let restrictions = WgpuRestrictions { baseline: true, binding_bytes, ..Default::default() };
     crate::wgpu::open(restrictions).map(Device::new)
 }
 

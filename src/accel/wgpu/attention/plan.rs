@@ -215,7 +215,7 @@ mod tests {
                     assert!(piece.count(columns) <= plan.most_columns(pass), "{sizes:?}");
                 }
                 let scores = pieces.iter().map(|piece| piece.sizes().iter().product::<usize>());
-                assert_eq!(scores.sum::<usize>(), sizes.iter().product());
+                assert_eq!(scores.sum::<usize>(), sizes.iter().product::<usize>());
             }
         }
     }
