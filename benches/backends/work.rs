@@ -2,10 +2,10 @@
 //! matrix products count. A backward pass counts as twice its forward pass.
 
 use gradmesh::models::{Llama, LlamaConfig};
-use gradmesh::nn::{Init, Param};
+use gradmesh::nn::{Convolution, Init, Param};
 use gradmesh::optim::AdamW;
 use gradmesh::parallel::clip_grad_norm;
-use gradmesh::{Convolution, Device, Result, Tensor};
+use gradmesh::{Device, Result, Tensor};
 
 type Run = Box<dyn FnMut() -> Result<()>>;
 

@@ -10,14 +10,15 @@ mod device;
 mod dropout;
 mod erased;
 mod host;
+mod sliding;
 mod view;
 #[cfg(feature = "wgpu")]
 pub(crate) mod wgpu;
 
 pub use accelerator::Accelerator;
 pub use arguments::{
-    AdamStep, AdamTensors, Attention, AttentionGradients, Binary, MemoryStats, Norm, Reduction,
-    SgdStep, SgdTensors, Target, Unary,
+    AdamStep, AdamTensors, Attention, AttentionGradients, Binary, MemoryStats, Norm, Pooler,
+    Reduction, SgdStep, SgdTensors, Target, Unary,
 };
 pub use cpu::{Cpu, CpuBuffer};
 pub use device::Device;
@@ -26,6 +27,8 @@ pub use dropout::DropoutMask;
 pub use erased::AnyBuffer;
 pub(crate) use erased::downcast;
 pub(crate) use host::host_memory;
+pub(crate) use sliding::{Axis, Geometry};
+pub use sliding::{Convolution, PerAxis, Pooling};
 pub use view::{DType, View};
 pub(crate) use view::{is_contiguous, merge_dims, row_major_strides};
 

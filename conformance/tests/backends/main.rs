@@ -2,5 +2,7 @@
 
 mod cpu;
 mod faults;
+mod long_attention;
+mod tiles;
 mod translation;
 mod wgpu;

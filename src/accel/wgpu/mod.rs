@@ -3,6 +3,7 @@
 pub(crate) mod adapters;
 mod attention;
 mod batch;
+mod convolution;
 mod driver;
 mod dropout;
 mod elementwise;
@@ -18,8 +19,10 @@ mod operand;
 mod optimizer;
 mod pipelines;
 mod pool;
+mod pooling;
 mod reduce;
 mod rotary;
+mod sliding;
 mod softmax;
 mod source;
 mod windows;
@@ -35,8 +38,9 @@ pub use open::{WgpuProbe, WgpuRestrictions};
 use pipelines::Pipelines;
 
 use super::{
-    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, DropoutMask,
-    MemoryStats, Norm, Reduction, SgdStep, SgdTensors, Target, Unary, View,
+    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, Convolution,
+    DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep, SgdTensors, Target, Unary,
+    View,
 };
 use crate::Result;
 
@@ -51,6 +55,7 @@ pub struct Wgpu {
     binding_limit: usize,
     binding_alignment: usize,
     subgroups: bool,
+    tuner: matmul::Tuner,
 }
 
 impl fmt::Debug for Wgpu {
@@ -189,6 +194,57 @@ impl Accelerator for Wgpu {
         gradients: AttentionGradients<WgpuBuffer>,
     ) -> Result<()> {
         attention::attention_backward(self, operands, gradients)
+    }
+
+    fn convolution(
+        &self,
+        options: Convolution,
+        x: WgpuView,
+        weight: WgpuView,
+        bias: Option<WgpuView>,
+        out: WgpuView,
+    ) -> Result<()> {
+        convolution::forward(self, options, [x, weight, out], bias)
+    }
+
+    fn convolution_input_gradient(
+        &self,
+        options: Convolution,
+        weight: WgpuView,
+        dy: WgpuView,
+        dx: Target<WgpuBuffer>,
+    ) -> Result<()> {
+        convolution::input_gradient(self, options, [weight, dy], dx)
+    }
+
+    fn convolution_weight_gradient(
+        &self,
+        options: Convolution,
+        x: WgpuView,
+        dy: WgpuView,
+        dweight: Target<WgpuBuffer>,
+    ) -> Result<()> {
+        convolution::weight_gradient(self, options, [x, dy], dweight)
+    }
+
+    fn pool(
+        &self,
+        op: Pooler<WgpuBuffer>,
+        options: Pooling,
+        x: WgpuView,
+        out: WgpuView,
+    ) -> Result<()> {
+        pooling::pool(self, op, options, [x, out])
+    }
+
+    fn pool_backward(
+        &self,
+        op: Pooler<WgpuBuffer>,
+        options: Pooling,
+        dy: WgpuView,
+        dx: Target<WgpuBuffer>,
+    ) -> Result<()> {
+        pooling::pool_backward(self, op, options, dy, dx)
     }
 
     fn gather_rows(

@@ -32,6 +32,9 @@ macro_rules! shader {
 }
 pub(super) use shader;
 
+const USABLE: [Shader; 3] =
+    [shader!("include/mask"), shader!("include/sliding"), shader!("include/strided")];
+
 impl PartialEq for Shader {
     fn eq(&self, other: &Self) -> bool {
         self.name == other.name
@@ -155,10 +158,9 @@ impl Variant {
         for line in self.shader.text.lines() {
             if let Some(kernels) = line.strip_prefix("//@kernel ") {
                 wanted = kernels.split(' ').any(|kernel| kernel == self.kernel);
-            } else if wanted && line == "//@use strided" {
-                text.push_str(shader!("include/strided").text);
-            } else if wanted && line == "//@use mask" {
-                text.push_str(shader!("include/mask").text);
+            } else if let Some(name) = line.strip_prefix("//@use ").filter(|_| wanted) {
+                let file = format!("include/{name}");
+                text.extend(USABLE.iter().filter(|own| own.name == file).map(|own| own.text));
             } else if wanted {
                 writeln!(text, "{line}")?;
             }

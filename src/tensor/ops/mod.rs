@@ -2,11 +2,13 @@
 
 mod attention;
 mod binary;
+mod convolution;
 mod dropout;
 mod embedding;
 mod loss;
 mod matmul;
 mod norm;
+mod pooling;
 mod reduce;
 mod shape;
 mod softmax;
