@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use gradmesh::accel::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, Convolution, Cpu,
-    CpuBuffer, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep, SgdTensors, Target, Unary,
+    CpuBuffer, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep, SgdTensors, Target, Unary,
     View,
 };
 use gradmesh::{DType, Device, Result};
@@ -148,6 +148,10 @@ impl Accelerator for Faulty {
     fn norm(&self, norm: Norm, x: V, weight: V, bias: Option<V>, out: V) -> Result<()> {
         let eps = self.choose(NormDoublesEps, 2.0 * norm.eps, norm.eps);
         self.cpu.norm(Norm { eps, ..norm }, x, weight, bias, out)
+    }
+
+    fn dropout(&self, mask: DropoutMask, x: V, out: V) -> Result<()> {
+        self.cpu.dropout(mask, x, out)
     }
 
     fn rotary(&self, inverse: bool, x: V, turns: V, out: V) -> Result<()> {
