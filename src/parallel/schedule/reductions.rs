@@ -72,14 +72,18 @@ impl Reductions {
         if members.is_empty() {
             return Ok(());
         }
-        // First, so that the earlier unit's whole gradients are freed before this one takes more.
-        self.advance(plan)?;
         let (moving, axes_started) = match &own.sharding {
             Some((axis, cuts)) => {
+                // A scatter takes memory for its result, so the earlier unit frees its own first.
+                self.advance(plan)?;
                 let cuts = members.iter().map(|&(member, _)| &cuts[member]);
                 (Moving::scatter(axis, terms.into_iter().zip(cuts), plan.op)?, 0)
             }
-            None => (Moving::reduce(&own.copies[0], terms, plan.op)?, 1),
+            None => {
+                let moving = Moving::reduce(&own.copies[0], terms, plan.op)?;
+                self.advance(plan)?;
+                (moving, 1)
+            }
         };
         self.travelling.push(Travelling { unit, members, moving, axes_started });
         Ok(())
