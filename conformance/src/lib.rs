@@ -105,7 +105,7 @@ macro_rules! conformance_tests {
         $crate::conformance_tests!(
             @each $accelerators,
             memory: Memory, copy: Copy, unary: Unary, binary: Binary, reduce: Reduce,
-            matmul: Matmul, softmax: Softmax, norm: Norm, rotary: Rotary, attention: Attention,
+            matmul: Matmul, softmax: Softmax, norm: Norm, dropout: Dropout, rotary: Rotary, attention: Attention,
             convolution: Convolution, pooling: Pooling,
             embedding: Embedding, cross_entropy: CrossEntropy, optimizer: Optimizer
         );

@@ -16,6 +16,7 @@ fn decay(exponent: V) -> V {
 }
 
 //@kernel attention attention_dquery attention_dkey
+//@use mask
 const BAND = 8u;
 const BANDS = THREADS / BAND;
 const ROWS = 4u * BANDS;
@@ -184,6 +185,28 @@ fn dot_products(work: Work, second: bool, columns: Columns) -> mat4x4<f32> {
     return dots;
 }
 
+// Whether dropout keeps the weight of each of the thread's rows for `column`.
+fn column_kept(work: Work, column: u32) -> vec4<bool> {
+    let queries = select(work.rows, vec4(column), OWNS_KEYS);
+    let heads = work.key_head * p.whole_group + queries % p.sizes.z;
+    let keys = select(vec4(column), work.rows, OWNS_KEYS);
+    return mask_keeps(work.sample, heads * p.all_queries + queries / p.sizes.z, keys);
+}
+
+// Applies dropout, if there is any, to numbers laid out as `dot_products` gives them.
+fn dropped(work: Work, columns: Columns, numbers: mat4x4<f32>) -> mat4x4<f32> {
+    if !DROPS {
+        return numbers;
+    }
+    let own = columns.first + work.seat + BAND * LANE_NUMBERS;
+    return mat4x4(
+        select(V(0.0), numbers[0] * p.mask_scale, column_kept(work, own.x)),
+        select(V(0.0), numbers[1] * p.mask_scale, column_kept(work, own.y)),
+        select(V(0.0), numbers[2] * p.mask_scale, column_kept(work, own.z)),
+        select(V(0.0), numbers[3] * p.mask_scale, column_kept(work, own.w)),
+    );
+}
+
 fn scale_rows(rows: mat4x4<f32>, factors: V) -> mat4x4<f32> {
     return mat4x4(rows[0] * factors.x, rows[1] * factors.y, rows[2] * factors.z, rows[3] * factors.w);
 }
@@ -297,7 +320,7 @@ fn main(place: Place) {
         let kept = decay(largest - shift);
         largest = shift;
         own_total = own_total * kept + (weights[0] + weights[1]) + (weights[2] + weights[3]);
-        add_columns(work, true, columns, weights, kept);
+        add_columns(work, true, columns, dropped(work, columns, weights), kept);
     }
     let total = over_band(work, false, own_total);
     // A row may see no key of a part, which then has no weight when the parts are merged.
@@ -364,7 +387,7 @@ fn main(place: Place) {
     for (var first = 0u; first < end; first += COLUMNS) {
         let columns = Columns(first, min(COLUMNS, end - first));
         let weights = exponentials(dot_products(work, false, columns) * p.scale, logs);
-        let dweights = dot_products(work, true, columns);
+        let dweights = dropped(work, columns, dot_products(work, true, columns));
         let dscores = mat4x4(
             weights[0] * (dweights[0] - means),
             weights[1] * (dweights[1] - means),
@@ -428,9 +451,10 @@ fn main(place: Place) {
             exp(scores[2] - logs.z),
             exp(scores[3] - logs.w),
         );
-        add_columns(work, true, columns, mask(weights, work.rows, reaches), ONES);
+        let seen = mask(dropped(work, columns, weights), work.rows, reaches);
+        add_columns(work, true, columns, seen, ONES);
 
-        let dweights = dot_products(work, true, columns);
+        let dweights = dropped(work, columns, dot_products(work, true, columns));
         let dscores = mat4x4(
             weights[0] * (dweights[0] - means_get(at.x)),
             weights[1] * (dweights[1] - means_get(at.y)),

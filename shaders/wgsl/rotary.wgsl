@@ -1,21 +1,12 @@
-// Rotary position embedding. Each thread turns one vector of pairs.
+// Rotary position embedding. The two halves of each head are operands of their own.
+//@use strided
 
 //@kernel rotary
-@compute @workgroup_size(THREADS)
-fn main(place: Place) {
-    let index = thread_index(place);
-    if index >= p.count {
-        return;
-    }
-    let pair = index % p.half_width;
-    let head = index / p.half_width;
-    let token = head / p.heads;
-    let position = token % p.positions;
-    let at = dot(vec3(token / p.positions, position, head % p.heads), p.x_strides.xyz) + pair;
-    let cosine = turns_get(2u * position * p.half_width + pair);
-    let sine = turns_get((2u * position + 1u) * p.half_width + pair) * p.direction;
-    let low = x_get(at);
-    let high = x_get(at + p.half_width);
-    out_set(at, low * cosine - high * sine);
-    out_set(at + p.half_width, high * cosine + low * sine);
+fn element(at: vec4<u32>) {
+    let cosine = cosines_get(dot(at, p.cosines_strides));
+    let sine = sines_get(dot(at, p.sines_strides)) * p.direction;
+    let low = low_get(dot(at, p.low_strides));
+    let high = high_get(dot(at, p.high_strides));
+    new_low_set(dot(at, p.new_low_strides), low * cosine - high * sine);
+    new_high_set(dot(at, p.new_high_strides), high * cosine + low * sine);
 }

@@ -1,6 +1,6 @@
 //! The families and argument lists of [`Accelerator`](super::Accelerator)'s kernels.
 
-use super::View;
+use super::{DropoutMask, View};
 
 /// A function of one element. Each gives NaN for NaN, except the power 0.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -149,6 +149,8 @@ pub struct Attention<'a, B> {
     /// Whether query `i` sees only keys up to `i + keys − queries`. There are then at least as
     /// many keys as queries. Either way, every query sees a key.
     pub causal: bool,
+    /// Applied to the weights after the softmax, as `[batch, heads·queries, keys]`.
+    pub dropout: Option<DropoutMask>,
 }
 
 /// The gradients of [`Attention`]'s operands, each contiguous and shaped like its operand.

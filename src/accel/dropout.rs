@@ -1,7 +1,7 @@
 //! The mask of dropout, which every back end computes alike.
 
 /// Says which elements of a `[samples, rows, columns]` array dropout keeps.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct DropoutMask {
     /// Differs from call to call.
     pub key: [u32; 2],

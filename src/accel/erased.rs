@@ -60,7 +60,7 @@ macro_rules! restore_fields {
 
 restore_fields! {
     Target { view; accumulate }
-    Attention { query, key, value, output, log_sum_exp; scale, causal }
+    Attention { query, key, value, output, log_sum_exp; scale, causal, dropout }
     AttentionGradients { output, query, key, value }
     AdamTensors { value, gradient, mean, mean_square }
     SgdTensors { value, gradient, velocity }

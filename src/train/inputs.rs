@@ -6,11 +6,11 @@ use super::consensus::Consensus;
 use super::layout::Layout;
 use super::settings::Settings;
 use super::source::{Origin, Source};
+use crate::Result;
 use crate::data::{BUILTIN_TEXT, TokenStream};
 use crate::models::Llama;
 use crate::nn::Layer;
 use crate::parallel::{DeviceMesh, check_same};
-use crate::{Error, Result};
 
 pub(super) struct Inputs {
     pub source: Source,

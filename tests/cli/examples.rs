@@ -34,3 +34,20 @@ fn linear_memory_is_flat_and_lower_under_fsdp() {
     assert!(peak("fsdp") < whole_model && peak("ddp") > 2 * whole_model);
     example("linear_memory", "-p zero").fails(2, &["fsdp, ddp"]);
 }
+
+/// They end with an error if a comparison fails.
+#[track_caller]
+pub fn assert_parallel_examples_pass(hardware: &str) {
+    assert_eq!(example("tp_mlp", hardware).succeeds().matches("ok: plan").count(), 4);
+    assert_eq!(example("fsdp_tp_2d", hardware).succeeds().matches("ok: ").count(), 5);
+}
+
+#[test]
+fn the_tensor_parallel_examples_pass_also_where_sizes_do_not_divide() {
+    assert_parallel_examples_pass("--device cpu");
+    for ranks in [1, 3, 4] {
+        example("tp_mlp", &format!("--device cpu --nproc {ranks}")).succeeds();
+    }
+    example("fsdp_tp_2d", "--device cpu --nproc 6").succeeds();
+    example("fsdp_tp_2d", "--device cpu --nproc 3").fails(2, &["4 places", "3 ranks"]);
+}

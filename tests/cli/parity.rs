@@ -62,3 +62,39 @@ fn hsdp() {
 fn more_ranks_than_samples() {
     assert_trains_as_pytorch("--nproc 6 --dp 2");
 }
+
+#[test]
+fn tensor_parallel() {
+    assert_trains_as_pytorch("--tp 2");
+    assert_trains_as_pytorch("--tp 4 --sequence-parallel --micro-batch-size 2");
+    assert_trains_as_pytorch("--dp 2 --fsdp 2 --tp 2 --recompute");
+}
+
+#[test]
+fn bf16_stays_near_f32_and_is_not_f32() {
+    let desk = Desk::with_model("biased");
+    desk.train("").succeeds();
+    desk.train("--out half --precision bf16 --fsdp 2 --tp 2 --sequence-parallel --recompute")
+        .succeeds();
+    let [full, half] = ["out", "half"].map(|out| desk.column(out, "loss"));
+    assert_relatively_close("loss", &half, &full, 1e-2);
+    assert!((half[0] / full[0] - 1.0).abs() > 1e-5);
+}
+
+#[test]
+fn dropout_changes_the_numbers_alike_on_every_layout() {
+    let desk = Desk::new();
+    desk.set_config("attention_dropout", 0.4);
+    let losses = |flags: &str| {
+        desk.train(&format!("--overwrite {flags}")).succeeds();
+        desk.column("out", "loss")
+    };
+    let alone = losses("");
+    assert_relatively_close(
+        "loss",
+        &losses("--fsdp 3 --tp 2 --micro-batch-size 1 --recompute"),
+        &alone,
+        2e-6,
+    );
+    assert!((losses("--dropout 0")[0] - alone[0]).abs() > 1e-3);
+}

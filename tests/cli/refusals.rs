@@ -89,6 +89,8 @@ fn a_mesh_that_does_not_match_the_ranks() {
     let desk = Desk::new();
     assert_refused(&desk, "--nproc 3 --dp 2 --fsdp 2", &["needs 4 ranks", "--nproc is 3", "make"]);
     assert_refused(&desk, "--nproc 3 --dp 2", &["a multiple of 2 ranks"]);
+    assert_refused(&desk, "--nproc 4 --tp 3", &["`--tp 3` needs a multiple of 3 ranks"]);
+    assert_refused(&desk, "--sequence-parallel", &["add --tp"]);
     assert_refused(&desk, "--nproc 1000", &["1 to 256"]);
 }
 

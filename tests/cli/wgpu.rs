@@ -5,7 +5,7 @@ mod adapter;
 
 use gradmesh::accel::Accelerator;
 
-use crate::examples::example;
+use crate::examples::{assert_parallel_examples_pass, example};
 use crate::parity::assert_trains_as_pytorch;
 use crate::support::{Desk, Outcome};
 
@@ -15,7 +15,10 @@ pub fn has_adapter() -> bool {
 
 #[test]
 fn it_trains_as_pytorch_does() {
-    for layout in ["--nproc 1", "--dp 2", "--fsdp 2"].into_iter().filter(|_| has_adapter()) {
+    for layout in ["--nproc 1", "--dp 2", "--fsdp 2", "--tp 2 --sequence-parallel --recompute"]
+        .into_iter()
+        .filter(|_| has_adapter())
+    {
         assert_trains_as_pytorch(&format!("--device wgpu {layout}"));
     }
 }
@@ -31,6 +34,7 @@ fn it_generates_the_cpus_text_and_runs_the_examples() {
             .succeeds()
     };
     assert_eq!(text("wgpu"), text("cpu"));
+    assert_parallel_examples_pass("--device wgpu");
     let printed = example("linear_memory", "--device wgpu --nproc 2 -d 64 -m 2").succeeds();
     assert!(printed.contains("rank 1, step 2"), "{printed}");
 }

@@ -4,6 +4,7 @@ use std::fmt::Debug;
 
 use gradmesh::accel::Cpu;
 use gradmesh::comms::run_local;
+use gradmesh::nn::{Layer, Module, Param};
 use gradmesh::parallel::DeviceMesh;
 use gradmesh::{Device, Result};
 
@@ -41,4 +42,10 @@ pub fn assert_fails<T: Debug>(result: Result<T>, words: &[&str]) {
     for word in words {
         assert!(message.contains(word), "{word:?} is not in: {message}");
     }
+}
+
+/// Every parameter's whole gradient, one after another. Every rank calls it.
+pub fn gradients<M: Module + ?Sized>(model: &Layer<M>) -> Result<Vec<f32>> {
+    let each = |param: &Param| param.full_grad()?.map_or(Ok(Vec::new()), |own| own.to_vec());
+    Ok(model.parameters().iter().map(each).collect::<Result<Vec<_>>>()?.concat())
 }

@@ -1,7 +1,7 @@
 //! `attention` and its gradients.
 
 use gradmesh::DType;
-use gradmesh::accel::{AnyBuffer, Attention, AttentionGradients, View};
+use gradmesh::accel::{AnyBuffer, Attention, AttentionGradients, DropoutMask, View};
 
 use crate::harness::{Case, LONG, Operand, Outcome, Real, Suite, dot, largest, sum};
 
@@ -15,6 +15,7 @@ struct Problem {
     width: usize,
     scale: f32,
     causal: bool,
+    dropout: Option<DropoutMask>,
 }
 
 /// One query of one head, and its place in each operand.
@@ -30,7 +31,15 @@ struct Query {
 impl Problem {
     fn new([batch, queries, keys, heads, kv_heads, width]: [usize; 6], causal: bool) -> Self {
         let scale = 1.0 / (width as f32).sqrt();
-        Self { batch, queries, keys, heads, kv_heads, width, scale, causal }
+        Self { batch, queries, keys, heads, kv_heads, width, scale, causal, dropout: None }
+    }
+
+    /// What dropout multiplies the weight of `key` by, for the query with this `statistic`.
+    fn factor(self, statistic: usize, key: usize) -> f32 {
+        let rows = self.heads * self.queries;
+        let [sample, row, column] = [statistic / rows, statistic % rows, key].map(|at| at as u32);
+        self.dropout
+            .map_or(1.0, |mask| if mask.keeps(sample, row, column) { mask.scale } else { 0.0 })
     }
 
     /// Every query, in the order of their rows.
@@ -56,7 +65,12 @@ impl Problem {
             let shift = largest(&scores);
             let weights: Vec<_> = scores.iter().map(|&score| (score - shift).exp()).collect();
             let total = sum(weights.iter().copied());
-            let terms: Vec<_> = weights.iter().map(|&weight| weight / total).zip(seen).collect();
+            let terms: Vec<_> = weights
+                .iter()
+                .zip(0..)
+                .map(|(&weight, key)| weight / total * self.factor(statistic, key))
+                .zip(seen)
+                .collect();
             output.extend(mixture(&terms, value));
             log_sum_exp[statistic] = shift + total.ln();
         }
@@ -73,13 +87,15 @@ impl Problem {
         for Query { row, statistic, seen } in self.each_query() {
             let mean = dot(output.row(row), doutput.row(row));
             let mut query_terms = Vec::new();
-            for at in seen {
+            for (position, at) in seen.into_iter().enumerate() {
+                let factor = self.factor(statistic, position);
                 let score = dot(query.row(row), key.row(at)) * self.scale;
                 let weight = (score - log_sum_exp.values[statistic]).exp();
-                let dscore = weight * (dot(doutput.row(row), value.row(at)) - mean) * self.scale;
+                let dscore =
+                    weight * (dot(doutput.row(row), value.row(at)) * factor - mean) * self.scale;
                 query_terms.push((dscore, at));
                 key_terms[at].push((dscore, row));
-                value_terms[at].push((weight, row));
+                value_terms[at].push((weight * factor, row));
             }
             dquery.extend(mixture(&query_terms, key));
         }
@@ -90,7 +106,8 @@ impl Problem {
 
     fn arguments<'a>(self, views: &[View<'a, AnyBuffer>]) -> Attention<'a, AnyBuffer> {
         let [query, key, value, output, log_sum_exp] = std::array::from_fn(|index| views[index]);
-        Attention { query, key, value, output, log_sum_exp, scale: self.scale, causal: self.causal }
+        let Self { scale, causal, dropout, .. } = self;
+        Attention { query, key, value, output, log_sum_exp, scale, causal, dropout }
     }
 }
 
@@ -129,6 +146,12 @@ pub(super) fn check(suite: &Suite) -> Outcome {
     for sizes in [[LONG, 1, 2, 1, 1, 1], [1, LONG, 2, 1, 1, 1], [1, 2, LONG, 1, 1, 1]] {
         suite.plain(&|case| both(case, Problem::new(sizes, false), &case.uniform(-2.0, 2.0)))?;
     }
+    for (sizes, causal) in [([2, 70, 90, 6, 2, 8], true), ([3, 700, 5, 4, 2, 32], false)] {
+        suite.plain(&|case| {
+            let dropout = Some(super::dropout::any_mask(case));
+            both(case, Problem { dropout, ..Problem::new(sizes, causal) }, &case.uniform(-2.0, 2.0))
+        })?;
+    }
     // Scores in the hundreds, of which a hidden one is often the largest.
     for causal in [false, true] {
         let problem = Problem::new([1, 70, 100, 2, 1, 6], causal);
@@ -141,7 +164,7 @@ pub(super) fn check(suite: &Suite) -> Outcome {
 
 /// Checks both directions, on queries and keys from `source`.
 fn both(case: &Case, problem: Problem, source: &dyn Fn(usize) -> f64) -> Outcome {
-    let Problem { batch, queries, keys, heads, kv_heads, width, scale, causal } = problem;
+    let Problem { batch, queries, keys, heads, kv_heads, width, scale, causal, dropout } = problem;
     let like_query = || case.dense(&[batch, queries, heads, width]);
     let like_key = || case.dense(&[batch, keys, kv_heads, width]);
     let statistics = || case.dense(&[batch, heads, queries]).of(DType::F32);
@@ -154,7 +177,7 @@ fn both(case: &Case, problem: Problem, source: &dyn Fn(usize) -> f64) -> Outcome
     let saved_log = statistics().holding("log_sum_exp", |index| log_sum_exp[index].value);
     let output = like_query().output("output", output);
     let forward = [query, key, value, output, statistics().output("log_sum_exp", log_sum_exp)];
-    let settings = format!("(scale: {scale}, causal: {causal})");
+    let settings = format!("(scale: {scale}, causal: {causal}, dropout: {dropout:?})");
     case.verify_list(&format!("attention{settings}"), &forward, &|kernels, views| {
         kernels.attention(problem.arguments(views))
     })?;

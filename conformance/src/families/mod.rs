@@ -7,6 +7,7 @@ mod binary;
 mod convolution;
 mod copy;
 mod cross_entropy;
+mod dropout;
 mod embedding;
 mod matmul;
 mod memory;
@@ -58,6 +59,8 @@ families! {
     Softmax => softmax,
     /// `norm` and its gradients.
     Norm => norm,
+    /// `dropout`.
+    Dropout => dropout,
     /// `rotary`.
     Rotary => rotary,
     /// `attention` and its gradients.

@@ -45,7 +45,16 @@ fn attention_refuses_heads_with_no_width_and_a_scale_that_is_not_positive() {
             shape,
             strides: &[1; 4],
         });
-        let operands = Attention { query, key, value, output, log_sum_exp, scale, causal: true };
+        let operands = Attention {
+            query,
+            key,
+            value,
+            output,
+            log_sum_exp,
+            scale,
+            causal: true,
+            dropout: None,
+        };
         let error = cpu.attention(operands).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }

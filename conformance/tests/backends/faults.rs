@@ -4,8 +4,8 @@ use std::cell::Cell;
 
 use gradmesh::accel::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, Convolution, Cpu,
-    CpuBuffer, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep, SgdTensors, Target, Unary,
-    View,
+    CpuBuffer, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep, SgdTensors,
+    Target, Unary, View,
 };
 use gradmesh::{DType, Device, Result};
 use gradmesh_conformance::{Family, check};
@@ -21,6 +21,7 @@ enum Fault {
     MatmulNeverAccumulates,
     SoftmaxStopsAtRow65535,
     NormDoublesEps,
+    DropoutIgnoresFirstSample,
     RotaryIsNeverInverse,
     AttentionScaleIsSlightlyOff,
     ConvolutionDropsItsBias,
@@ -45,6 +46,7 @@ fn planted_faults_are_caught_and_named() {
         (MatmulNeverAccumulates, Family::Matmul, "matmul(accumulate: true)", "out[0, 0, 0] is"),
         (SoftmaxStopsAtRow65535, Family::Softmax, "softmax(", "out[65535, 0] is NaN"),
         (NormDoublesEps, Family::Norm, "norm(", "out["),
+        (DropoutIgnoresFirstSample, Family::Dropout, "dropout(", "out["),
         (RotaryIsNeverInverse, Family::Rotary, "rotary(inverse: true)", "out["),
         (AttentionScaleIsSlightlyOff, Family::Attention, "attention(", ", not"),
         (ConvolutionDropsItsBias, Family::Convolution, "convolution(", "out["),
@@ -151,7 +153,8 @@ impl Accelerator for Faulty {
     }
 
     fn dropout(&self, mask: DropoutMask, x: V, out: V) -> Result<()> {
-        self.cpu.dropout(mask, x, out)
+        let first_sample = self.choose(DropoutIgnoresFirstSample, 0, mask.first_sample);
+        self.cpu.dropout(DropoutMask { first_sample, ..mask }, x, out)
     }
 
     fn rotary(&self, inverse: bool, x: V, turns: V, out: V) -> Result<()> {

@@ -76,6 +76,7 @@ fn run(device: &Device, sizes: Sizes, causal: bool, dtype: DType) -> ([Vec<f32>;
         [like_query, like_query, like_key, like_key].map(|shape| Array::new(device, dtype, &shape));
     let logs = Array::new(device, DType::F32, &[batch, heads, queries]);
     let operands = || Attention {
+        dropout: None,
         query: query.view(),
         key: key.view(),
         value: value.view(),

@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 pub use adapter::open;
-use gradmesh::Device;
-use gradmesh::accel::{WgpuProbe, WgpuRestrictions};
+use gradmesh::accel::{Wgpu, WgpuProbe, WgpuRestrictions};
+use gradmesh::{Device, Tensor};
 use gradmesh_conformance::{Family, check, conformance_tests};
 
 use crate::translation::assert_translates;
@@ -38,7 +38,25 @@ fn every_kernel_conforms_with_no_optional_feature_and_translates_to_msl_and_hlsl
     let Some(wgpu) = open(least) else { return };
     let (probe, device) = (wgpu.probe(), [Device::new(wgpu)]);
     Family::ALL.iter().for_each(|&family| check(family, &device).unwrap());
-    assert_eq!(translate_all(&probe), kernels_in_the_shader_files());
+    let mut translated = translate_all(&probe);
+
+    // The suite reaches only the tiles that this adapter likes.
+    for tile in Wgpu::tile_names() {
+        let wgpu = open(WgpuRestrictions { tile: Some(tile), ..least }).unwrap();
+        let (probe, device) = (wgpu.probe(), Device::new(wgpu));
+        // Compiling is slow, so only the small tiles take the unaligned form.
+        for side in [128, 127].into_iter().take(if tile.ends_with("x4") || tile.ends_with("x32") {
+            2
+        } else {
+            1
+        }) {
+            let ones = Tensor::full(&device, 1.0, &[side, side]).unwrap();
+            ones.matmul(&ones).unwrap();
+        }
+        translated.extend(translate_all(&probe));
+    }
+    let missed: Vec<_> = kernels_in_the_shader_files().difference(&translated).cloned().collect();
+    assert!(missed.is_empty(), "{missed:?} did not run");
 }
 
 #[test]

@@ -5,12 +5,13 @@
 
 use std::ops::Range;
 
+use super::dropout::drop_in_row;
 use super::math::{self, LANES, probability, simd};
 use super::matmul::{Matrix, MatrixMut, TILE_ROWS, Tiles, pieces};
 use super::operands::{Input, dims};
 use super::{Cpu, CpuBuffer};
 use crate::Result;
-use crate::accel::{Attention, AttentionGradients};
+use crate::accel::{Attention, AttentionGradients, DropoutMask};
 use crate::error::ensure;
 
 const QUERY_BLOCK: usize = 8 * TILE_ROWS;
@@ -26,11 +27,12 @@ struct Problem {
     width: usize,
     scale: f32,
     causal: bool,
+    dropout: Option<DropoutMask>,
 }
 
 impl Problem {
     fn new(cpu: &Cpu, operands: &Attention<CpuBuffer>) -> Result<(Self, [Input; 3])> {
-        let &Attention { query, key, value, scale, causal, .. } = operands;
+        let &Attention { query, key, value, scale, causal, dropout, .. } = operands;
         let ([batch, queries, heads, width], [_, keys, kv_heads, _]) = (dims(query)?, dims(key)?);
         ensure!(width > 0, "attention", "the heads of {:?} have no width", query.shape);
         ensure!(scale > 0.0, "attention", "the scale {scale} is not positive");
@@ -38,7 +40,8 @@ impl Problem {
         let fits = seen && heads.is_multiple_of(kv_heads);
         ensure!(fits, "attention", "keys {:?} cannot serve queries {:?}", key.shape, query.shape);
         let tiles = cpu.tiles;
-        let problem = Self { tiles, batch, queries, keys, heads, kv_heads, width, scale, causal };
+        let problem =
+            Self { tiles, batch, queries, keys, heads, kv_heads, width, scale, causal, dropout };
         let kv_len = problem.kv_len();
         let query = cpu.input(query, query.numel())?;
         Ok((problem, [query, cpu.input(key, kv_len)?, cpu.input(value, kv_len)?]))
@@ -67,6 +70,14 @@ impl Problem {
         let pitch = self.heads * self.width;
         let whole = MatrixMut::new(values, [self.batch * self.queries, pitch], pitch);
         whole.into_blocks([self.queries, self.width]).map(|(_, head)| head).collect()
+    }
+
+    /// Applies dropout, if there is any, to a row of numbers for each key.
+    #[inline(always)]
+    fn drop_in(&self, head: usize, query: usize, row: &mut [f32]) {
+        if let Some(mask) = self.dropout {
+            drop_in_row(mask, [head / self.heads, head % self.heads * self.queries + query], row);
+        }
     }
 
     /// How many keys a query sees.
@@ -117,6 +128,7 @@ fn mask(row: &mut [f32], visible: usize, block_visible: usize, hidden: f32) -> &
 
 fn forward_head(
     problem: &Problem,
+    head: usize,
     [query, key, value]: [Matrix; 3],
     mut out: MatrixMut,
     log_sum_exp: &mut [f32],
@@ -141,6 +153,7 @@ fn forward_head(
                 }
                 *total = math::sum(row);
                 log_sum_exp[query] = largest.mul_add(scale, total.ln());
+                problem.drop_in(head, query, row);
             }
         });
         values.multiply(problem.scores(scores, &block), out.rows(block.clone()), false);
@@ -166,7 +179,7 @@ pub(super) fn attention(cpu: &Cpu, operands: Attention<CpuBuffer>) -> Result<()>
     cpu.each_with_scratch(room, tasks, |scratch, (head, (out, log_sum_exp))| {
         let (key, value) = (problem.kv_head(&key, head), problem.kv_head(&value, head));
         let inputs = [problem.query_head(&query, head), key, value];
-        forward_head(&problem, inputs, out, log_sum_exp, scratch);
+        forward_head(&problem, head, inputs, out, log_sum_exp, scratch);
     })?;
     out.finish()?;
     log_sum_exp.finish()
@@ -180,6 +193,7 @@ fn backward_room(problem: &Problem) -> [usize; 6] {
 
 fn backward_head(
     problem: &Problem,
+    head: usize,
     [query, key, value, out, dout]: [Matrix; 5],
     log_sum_exp: &[f32],
     [mut dquery, mut dkey, mut dvalue]: [MatrixMut; 3],
@@ -205,6 +219,7 @@ fn backward_head(
                 let visible = problem.visible(query);
                 let row = mask(row, visible, block_visible, f32::NEG_INFINITY);
                 let drow = mask(drow, visible, block_visible, 0.0);
+                problem.drop_in(head, query, drow);
                 let (shift, mean) =
                     (log_sum_exp[query], math::dot(out.row(query), dout.row(query)));
                 let vectors = row.as_chunks_mut::<LANES>().0.iter_mut();
@@ -216,6 +231,7 @@ fn backward_head(
                     }
                     (*vector, *dvector) = (weights, dweights);
                 }
+                problem.drop_in(head, query, row);
             }
         });
 
@@ -277,7 +293,7 @@ pub(super) fn attention_backward(
             let [key, value] = [&key, &value].map(|x| problem.kv_head(x, head));
             let [dkey, dvalue] = [dkey, dvalue].map(|x| MatrixMut::new(x, [keys, width], width));
             let (inputs, outputs) = ([query, key, value, out, dout], [dquery, dkey, dvalue]);
-            backward_head(&problem, inputs, &log_sum_exp[head * queries..], outputs, scratch);
+            backward_head(&problem, head, inputs, &log_sum_exp[head * queries..], outputs, scratch);
         })?;
         sum_groups(cpu, &problem, dkeys, &mut dkey);
         sum_groups(cpu, &problem, dvalues, &mut dvalue);

@@ -114,6 +114,12 @@ impl Cpu {
             let values = Input(claim(view, false)?);
             return Ok((values, std::array::from_fn(|dim| view.strides[dim])));
         }
+        // Widening in the order of storage is much faster than gathering a transposed view.
+        let span = view.byte_range().map_or(usize::MAX, |bytes| bytes.len() / view.dtype.size());
+        if span <= view.numel() {
+            let values = self.input(View { shape: &[span], strides: &[1], ..view }, span)?;
+            return Ok((values, std::array::from_fn(|dim| view.strides[dim])));
+        }
         let strides = row_major_strides(&shape);
         Ok((self.input(view, view.numel())?, std::array::from_fn(|dim| strides[dim])))
     }

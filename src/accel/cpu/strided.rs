@@ -1,6 +1,5 @@
 //! Walks strided views of any dtype in tiles, so that elementwise kernels see plain f32 slices.
 
-use half::bf16;
 use smallvec::SmallVec;
 
 use super::buffer::Claim;
@@ -67,7 +66,9 @@ impl Operand {
         unsafe {
             match self.dtype {
                 DType::F32 => each(address.cast(), step, tile, |x: f32| x),
-                DType::BF16 => each(address.cast(), step, tile, bf16::to_f32),
+                DType::BF16 => {
+                    each(address.cast(), step, tile, |x: u16| f32::from_bits(u32::from(x) << 16))
+                }
                 DType::U32 => each(address.cast(), step, tile, |x: u32| x as f32),
             }
         }
@@ -77,9 +78,11 @@ impl Operand {
     /// `tile.len()` elements from `address` on must be claimed for this task alone.
     unsafe fn store(&self, address: *mut u8, tile: &[f32]) {
         unsafe fn each<T>(to: *mut T, step: usize, tile: &[f32], f: impl Fn(f32) -> T) {
-            for (index, &value) in tile.iter().enumerate() {
-                // SAFETY: the caller vouches for every element that is written.
-                unsafe { to.add(index * step).write(f(value)) };
+            // SAFETY: the caller vouches for every element that is written.
+            let write = |index: usize, value: f32| unsafe { to.add(index).write(f(value)) };
+            match step {
+                1 => tile.iter().enumerate().for_each(|(i, &value)| write(i, value)),
+                _ => tile.iter().enumerate().for_each(|(i, &value)| write(i * step, value)),
             }
         }
         let step = self.step();
@@ -87,11 +90,19 @@ impl Operand {
         unsafe {
             match self.dtype {
                 DType::F32 => each(address.cast(), step, tile, |x| x),
-                DType::BF16 => each(address.cast(), step, tile, bf16::from_f32),
+                DType::BF16 => each(address.cast(), step, tile, to_bf16),
                 DType::U32 => each(address.cast(), step, tile, |x| x as u32),
             }
         }
     }
+}
+
+/// With no branch, so that a loop of it becomes vector instructions.
+#[inline(always)]
+fn to_bf16(value: f32) -> u16 {
+    let bits = value.to_bits();
+    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+    ((if value.is_nan() { bits | 0x40_0000 } else { rounded }) >> 16) as u16
 }
 
 fn is_same(a: CpuView, b: CpuView) -> bool {

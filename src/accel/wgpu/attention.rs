@@ -10,7 +10,7 @@ use super::operand::{Operand, dims};
 use super::source::{Form, shader};
 use super::{Wgpu, WgpuBuffer, WgpuView};
 use crate::Result;
-use crate::accel::{Accelerator, Attention, AttentionGradients, DType};
+use crate::accel::{Accelerator, Attention, AttentionGradients, DType, DropoutMask};
 use crate::error::ensure;
 
 pub(super) fn attention(gpu: &Wgpu, operands: Attention<WgpuBuffer>) -> Result<()> {
@@ -132,12 +132,13 @@ struct Call<'a> {
     gpu: &'a Wgpu,
     plan: Plan,
     scale: f32,
+    dropout: Option<DropoutMask>,
 }
 
 impl<'a> Call<'a> {
     /// `None` if there is no query.
     fn new(gpu: &'a Wgpu, operands: &Attention<WgpuBuffer>) -> Result<Option<Self>> {
-        let Attention { query, key, value, output, scale, causal, .. } = *operands;
+        let Attention { query, key, value, output, scale, causal, dropout, .. } = *operands;
         let ([batch, queries, heads, width], [_, keys, kv_heads, _]) = (dims(query)?, dims(key)?);
         ensure!(width > 0, "attention", "its heads have no width");
         ensure!(scale > 0.0, "attention", "scale {scale} is not positive");
@@ -156,7 +157,12 @@ impl<'a> Call<'a> {
             "a head of width {width} is past wgpu's limit of {WIDEST_HEAD}"
         );
         let sizes = [batch, kv_heads, heads / kv_heads, queries, keys];
-        Ok(Some(Self { gpu, plan: Plan { sizes, vectors: width.div_ceil(4), causal }, scale }))
+        Ok(Some(Self {
+            gpu,
+            plan: Plan { sizes, vectors: width.div_ceil(4), causal },
+            scale,
+            dropout,
+        }))
     }
 
     /// The kernels read whole vectors, all of f32 or all of bf16, so they have few variants. Any
@@ -267,7 +273,10 @@ impl<'a> Call<'a> {
             Pass::Queries => "attention_dquery",
             Pass::Keys => "attention_dkey",
         };
-        let plan = &self.plan;
+        let (plan, [_, _, group, queries, _]) = (&self.plan, self.plan.sizes);
+        let [sample, kv_head, head, first_query, key_column] =
+            window.0.clone().map(|range| range.start);
+        let corner = [sample, (kv_head * group + head) * queries + first_query, key_column];
         (self.gpu.kernel(shader!("attention"), name, 4).threads(window.threads(pass)))
             .constant("CHUNKS", plan.chunks(pass, window))
             .input("query", query)
@@ -283,5 +292,9 @@ impl<'a> Call<'a> {
             .uint("slices", plan.slices(pass))
             .uint("groups", plan.groups(pass, window) * parts)
             .float("scale", self.scale)
+            .constant("DROPS", self.dropout.is_some())
+            .mask(self.dropout.unwrap_or_default(), corner)
+            .uint("whole_group", group)
+            .uint("all_queries", queries)
     }
 }

@@ -1,7 +1,7 @@
 //! Kernels that compute each element from the same element of strided operands.
 
 use super::kernel::Kernel;
-use super::operand::{Dims, Operand};
+use super::operand::{Dims, Operand, dims};
 use super::source::{Form, Shader, shader};
 use super::{Wgpu, WgpuView};
 use crate::Result;
@@ -130,4 +130,25 @@ pub(super) fn unary<const N: usize>(
     Map { shader: shader!("unary"), kernel, operands, inputs, ids: false }.run(gpu, |kernel| {
         kernel.constant("OP", number).float("first", first).float("second", second)
     })
+}
+
+pub(super) fn rotary(gpu: &Wgpu, inverse: bool, [x, turns, out]: [WgpuView; 3]) -> Result<()> {
+    let shape @ [_, positions, _, width] = dims(x)?;
+    ensure!(width % 2 == 0, "rotary", "the head width {width} is odd");
+    let halves = |own: Operand| [0..width / 2, width / 2..width].map(|half| own.narrow(3, &half));
+    let turns = Operand::dense(turns, &[positions, width])?;
+    let [cosines, sines] =
+        halves(Operand { shape: shape.into(), strides: [0, width, 0, 1].into(), ..turns });
+    let ([low, high], [new_low, new_high]) =
+        (halves(Operand::dense(x, &shape)?), halves(Operand::dense(out, &shape)?));
+    let operands = [
+        ("cosines", cosines.view()),
+        ("sines", sines.view()),
+        ("low", low.view()),
+        ("high", high.view()),
+        ("new_low", new_low.view()),
+        ("new_high", new_high.view()),
+    ];
+    let map = Map { shader: shader!("rotary"), kernel: "rotary", operands, inputs: 4, ids: false };
+    map.run(gpu, |kernel| kernel.float("direction", if inverse { -1.0 } else { 1.0 }))
 }

@@ -21,7 +21,6 @@ mod pipelines;
 mod pool;
 mod pooling;
 mod reduce;
-mod rotary;
 mod sliding;
 mod softmax;
 mod source;
@@ -181,7 +180,7 @@ impl Accelerator for Wgpu {
     }
 
     fn rotary(&self, inverse: bool, x: WgpuView, turns: WgpuView, out: WgpuView) -> Result<()> {
-        rotary::rotary(self, inverse, [x, turns, out])
+        elementwise::rotary(self, inverse, [x, turns, out])
     }
 
     fn attention(&self, operands: Attention<WgpuBuffer>) -> Result<()> {

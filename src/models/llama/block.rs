@@ -5,7 +5,6 @@ use std::rc::Rc;
 
 use super::LlamaConfig;
 use super::turns::Turns;
-use crate::error::ensure;
 use crate::models::cache::LayerCache;
 use crate::nn::{Init, Layer, Linear, Module, Param, RmsNorm};
 use crate::{Device, Error, Result, Tensor, parts};
@@ -71,8 +70,7 @@ impl Attention {
     }
 
     fn attend(&self, x: &Tensor, cache: Option<&mut LayerCache>) -> Result<Tensor> {
-        let drops = self.dropout > 0.0 && self.training.get() && cache.is_none();
-        ensure!(!drops, "Llama", "attention dropout is not supported; set it to 0");
+        let dropout = if self.training.get() && cache.is_none() { self.dropout } else { 0.0 };
         let query = self.heads(&self.q_proj, x)?;
         let first = cache.as_ref().map_or(0, |cache| cache.positions());
         let turns = self.turns.of(x.device(), first..first + query.shape()[1])?;
@@ -83,7 +81,7 @@ impl Attention {
             Some(cache) => cache.extend([&key, &value])?,
             None => [key, value],
         };
-        self.o_proj.forward(&query.attention(&key, &value, true)?.flatten(2)?)
+        self.o_proj.forward(&query.attention_with_dropout(&key, &value, true, dropout)?.flatten(2)?)
     }
 }
 

@@ -1,15 +1,19 @@
 //! Attention, and the rotary embedding of its queries and keys.
 
 use super::check_floats;
-use crate::accel::{AnyBuffer, Attention, AttentionGradients, DType};
+use crate::accel::{AnyBuffer, Attention, AttentionGradients, DType, DropoutMask};
 use crate::error::ensure;
 use crate::tensor::Tensor;
 use crate::{Error, Result};
 
-fn operands(tensors: [&Tensor; 5], causal: bool) -> Attention<'_, AnyBuffer> {
+fn operands(
+    tensors: [&Tensor; 5],
+    causal: bool,
+    dropout: Option<DropoutMask>,
+) -> Attention<'_, AnyBuffer> {
     let [query, key, value, output, log_sum_exp] = tensors.map(Tensor::view);
     let scale = (query.shape[3] as f64).powf(-0.5) as f32;
-    Attention { query, key, value, output, log_sum_exp, scale, causal }
+    Attention { query, key, value, output, log_sum_exp, scale, causal, dropout }
 }
 
 impl Tensor {
@@ -20,6 +24,17 @@ impl Tensor {
     /// `heads / kv_heads` consecutive query heads. If `causal`, the queries are the last positions
     /// of the keys' sequence, and each sees the keys up to its own.
     pub fn attention(&self, key: &Self, value: &Self, causal: bool) -> Result<Self> {
+        self.attention_with_dropout(key, value, causal, 0.0)
+    }
+
+    /// [`attention`](Self::attention) with [`dropout`](Self::dropout) on its weights.
+    pub fn attention_with_dropout(
+        &self,
+        key: &Self,
+        value: &Self,
+        causal: bool,
+        probability: f32,
+    ) -> Result<Self> {
         check_floats("attention", &[self, key, value])?;
         let mismatch = |why: &str| {
             Error::invalid(
@@ -40,11 +55,17 @@ impl Tensor {
             return Err(mismatch("some query has no key to see"));
         }
 
+        let first_row = self.piece_along(2).map_or(0, |heads| heads.start() * queries);
+        let dropout = self.next_mask("attention", probability)?.map(|mask| DropoutMask {
+            first_column: first_row.wrapping_mul(keys) as u32,
+            row_pitch: keys as u32,
+            ..mask
+        });
         let (query, key, value) = (self.contiguous()?, key.contiguous()?, value.contiguous()?);
         let out = self.sibling(self.shape())?;
         let log_sum_exp = Self::uninitialized(&self.device, DType::F32, &[batch, heads, queries])?;
         let tensors = [&query, &key, &value, &out, &log_sum_exp];
-        self.kernels().attention(operands(tensors, causal))?;
+        self.kernels().attention(operands(tensors, causal, dropout))?;
         let saved = tensors.map(Self::save);
         Ok(out.with_gradient("attention", &[&query, &key, &value], move |dy, inputs| {
             let [query, key, value, out, log_sum_exp] = saved.map(|saved| saved.get());
@@ -58,7 +79,7 @@ impl Tensor {
                 value: results[2].view(),
             };
             let tensors = [&query, &key, &value, &out?, &log_sum_exp?];
-            dy.kernels().attention_backward(operands(tensors, causal), gradients)?;
+            dy.kernels().attention_backward(operands(tensors, causal, dropout), gradients)?;
             (results.into_iter().enumerate())
                 .try_for_each(|(input, gradient)| inputs.add(input, || Ok(gradient)))
         }))

@@ -4,13 +4,21 @@
 //! back end or layout is added in `layout.rs`, and all cases then cover it.
 
 mod drawn;
+mod drawn_llamas;
+mod dropout;
 mod dtensors;
 mod failures;
 mod gradients;
 mod layout;
 mod memory;
+mod meshes;
+mod metered;
 mod net;
 mod order;
 mod passes;
+mod precision;
+mod recomputation;
+mod states;
+mod tensor_parallel;
 mod training;
 mod wrapping;

@@ -1,0 +1,92 @@
+//! Activation recomputation.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use gradmesh::nn::{Activation, Dropout, Layer, Linear, Sequential};
+use gradmesh::optim::Sgd;
+use gradmesh::parallel::Recompute;
+use gradmesh::{Device, Result, Tensor, no_grad};
+
+use crate::support::{assert_fails, cpu, gradients, on_mesh};
+
+/// Eight blocks, each of which counts its runs.
+fn model(device: &Device, runs: &Rc<Cell<usize>>) -> Layer<Sequential> {
+    device.set_seed(0);
+    Sequential::new((0..8).map(|_| {
+        let runs = Rc::clone(runs);
+        let counted = move |x: &Tensor| x.tanh().inspect(|_| runs.set(runs.get() + 1));
+        let inner = Sequential::new([
+            Activation::new("tanh", counted).erased(),
+            Dropout::new(0.3).erased(),
+        ]);
+        Sequential::new([
+            Linear::new(device, 8, 64).erased(),
+            inner.erased(),
+            Linear::new(device, 64, 8).erased(),
+        ])
+    }))
+}
+
+/// The gradients after two passes, the runs of a block, and the bytes that a forward pass keeps.
+fn outcome(device: &Device, recompute: Option<Recompute>) -> Result<(Vec<f32>, usize, usize)> {
+    let runs = Rc::default();
+    let (model, input) = (model(device, &runs), Tensor::randn(device, 0, &[512, 8])?);
+    recompute.iter().try_for_each(|own| own.apply(&model))?;
+    model.forward(&input)?.square()?.mean()?.backward()?;
+    let before = device.memory().current_bytes;
+    let loss = model.forward(&input)?.square()?.mean()?;
+    let kept = device.memory().current_bytes - before;
+    loss.backward()?;
+    Ok((gradients(&model)?, runs.get() / 16, kept))
+}
+
+#[test]
+fn the_gradients_have_the_same_bits_with_dropout_in_less_memory() -> Result<()> {
+    let (expected, runs, kept) = outcome(&cpu(), None)?;
+    assert_eq!(runs, 1);
+    let blocks = Recompute::new().layer("*");
+    for (recompute, expected_runs, share) in
+        [(blocks.clone(), 2, 10), (blocks.layer("*.1"), 3, 10), (Recompute::new(), 2, 50)]
+    {
+        let (found, runs, own_kept) = outcome(&cpu(), Some(recompute))?;
+        assert!(found == expected);
+        assert_eq!(runs, expected_runs);
+        assert!(own_kept * share < kept, "{own_kept} against {kept}");
+    }
+    Ok(())
+}
+
+#[test]
+fn resharded_inputs_take_a_ranks_share_of_the_memory() -> Result<()> {
+    let (expected, _, kept) = outcome(&cpu(), Some(Recompute::new().layer("*")))?;
+    for (found, _, own_kept) in on_mesh(&[("tp", 3)], |mesh| {
+        outcome(mesh.device(), Some(Recompute::new().layer("*").reshard_inputs(mesh.axis("tp")?)))
+    }) {
+        assert!(found == expected);
+        assert!(own_kept * 2 < kept, "{own_kept} against {kept}");
+    }
+    Ok(())
+}
+
+#[test]
+fn misuse_is_an_error_and_a_dropped_graph_frees_its_inputs() -> Result<()> {
+    let (device, runs) = (cpu(), Rc::default());
+    let (model, input) = (model(&device, &runs), Tensor::randn(&device, 0, &[4, 8])?);
+    assert_fails(Recompute::new().layer("blocks.*").apply(&model), &["Recompute", "blocks.*"]);
+    Recompute::new().layer("*").apply(&model)?;
+    no_grad(|| model.forward(&input))?;
+    let idle = device.memory().current_bytes;
+    drop(model.forward(&input)?);
+    assert_eq!(device.memory().current_bytes, idle);
+
+    model.forward(&input)?.sum()?.backward()?;
+    let loss = model.forward(&input)?.sum()?;
+    Sgd::new(model.parameters(), 0.1).step()?;
+    assert_fails(loss.backward(), &["changed after forward"]);
+
+    let loss = model.forward(&input)?.sum()?;
+    model.eval();
+    assert_fails(loss.backward(), &["recomputation", "mode"]);
+    Ok(())
+}
