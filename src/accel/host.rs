@@ -11,6 +11,19 @@ pub(crate) fn host_memory() -> usize {
         line.split_whitespace().next()?.parse::<usize>().ok()?.checked_mul(1024)
     };
     let container = read("/sys/fs/cgroup/memory.max").trim().parse().unwrap_or(usize::MAX);
-    let resident = field("MemTotal:").unwrap_or(usize::MAX).min(container);
+    let resident = field("MemTotal:").or_else(physical_memory).unwrap_or(usize::MAX).min(container);
     resident.saturating_add(field("SwapTotal:").unwrap_or(0))
+}
+
+#[cfg(unix)]
+fn physical_memory() -> Option<usize> {
+    // SAFETY: `sysconf` takes no pointer, and gives -1 for what it does not know.
+    let [pages, page] =
+        [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
+    usize::try_from(pages).ok()?.checked_mul(page.try_into().ok()?)
+}
+
+#[cfg(not(unix))]
+fn physical_memory() -> Option<usize> {
+    None
 }

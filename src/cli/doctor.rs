@@ -7,6 +7,8 @@ use gradmesh_comms::{Job, run_local};
 use crate::accel::{Accelerator, Cpu, host_memory};
 use crate::console::{bytes, counted, say};
 use crate::launch::{Backend, DeviceChoice};
+use crate::models::{Llama, LlamaConfig};
+use crate::parallel::{DeviceMesh, clip_grad_norm};
 use crate::{Device, Error, Result, Tensor};
 
 pub(super) fn doctor() -> Result<ExitCode> {
@@ -37,15 +39,30 @@ fn section(title: &str, lines: impl IntoIterator<Item = String>) {
     }
 }
 
-/// Runs a few kernels, since a driver that is listed may still not work.
+/// The loss and the gradient's norm of a small model, which takes every kernel of a training step.
+fn small_step(device: &Device) -> Result<[f32; 2]> {
+    let config = r#"{"model_type": "llama", "vocab_size": 128, "hidden_size": 128, "intermediate_size": 128,
+        "num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}"#;
+    let model = Llama::new(&LlamaConfig::from_json(config)?, device)?;
+    let ids = Tensor::from_ids(device, &Vec::from_iter(0..48), &[1, 48])?;
+    let loss = model.loss(&ids, &ids)?;
+    loss.backward()?;
+    Ok([loss.item()?, clip_grad_norm(&model.parameters(), 1.0)?])
+}
+
+/// Compares it with one thread of the CPU, since a driver that is listed may still not work.
 fn trial(accelerator: Result<impl Accelerator>) -> String {
-    let sum = accelerator.and_then(|accelerator| {
-        let ones = Tensor::full(&Device::new(accelerator), 1.0, &[8, 8])?;
-        ones.matmul(&ones)?.sum()?.item()
-    });
-    match sum {
-        Ok(512.0) => "  works".into(),
-        Ok(sum) => format!("  FAILS: a test gave {sum}, not 512; update the driver"),
+    let both = || -> Result<[[f32; 2]; 2]> {
+        Ok([
+            small_step(&Device::new(accelerator?))?,
+            small_step(&Device::new(Cpu::with_threads(1)?))?,
+        ])
+    };
+    match both() {
+        Ok([own, cpus]) if own.iter().zip(cpus).all(|(a, b)| (a / b - 1.0).abs() < 1e-4) => {
+            "  works".into()
+        }
+        Ok([own, cpus]) => format!("  FAILS: a test gave {own:?}, not {cpus:?}; update the driver"),
         Err(error) => format!("  FAILS: {error}"),
     }
 }
@@ -60,7 +77,7 @@ fn adapters() -> Vec<String> {
         lines.extend([adapter.to_string(), format!("  {}", adapter.details())]);
         lines.push(match adapter.shortcoming() {
             Some(shortcoming) => format!("  unusable: it {shortcoming}"),
-            None => trial(Wgpu::open(&adapter, Default::default())),
+            None => trial(Wgpu::open_shared(&adapter, 1)),
         });
     }
     if Backend::choose(DeviceChoice::Wgpu).is_err() {
@@ -80,7 +97,7 @@ fn network() -> Vec<String> {
         Err(cause) => vec![format!("cannot list the interfaces: {cause}")],
     };
     let met = run_local(2, |world| {
-        let mesh = crate::parallel::DeviceMesh::new(Cpu::with_threads(1)?, world, [("dp", 2)])?;
+        let mesh = DeviceMesh::new(Cpu::with_threads(1)?, world, [("dp", 2)])?;
         mesh.world().barrier()
     });
     lines.push(match met.map_err(Error::from).and_then(|ranks| ranks.into_iter().collect()) {

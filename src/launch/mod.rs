@@ -121,7 +121,7 @@ impl Launch {
             #[cfg(feature = "wgpu")]
             Backend::Wgpu(adapters) => {
                 let adapter = &adapters[place % adapters.len()];
-                program.run(crate::accel::Wgpu::open(adapter, Default::default())?, world)
+                program.run(crate::accel::Wgpu::open_shared(adapter, local_ranks)?, world)
             }
         }
     }

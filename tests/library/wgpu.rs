@@ -145,3 +145,19 @@ fn running_out_of_memory_gives_the_sizes_and_leaves_the_device_usable() -> Resul
     assert_eq!(Tensor::full(&device, 2.0, &[2 << 18])?.mean()?.item()?, 2.0);
     Ok(())
 }
+
+#[test]
+fn work_that_the_driver_drops_without_a_word_is_an_error_at_the_next_read() -> Result<()> {
+    for reads_in_that_batch in [false, true] {
+        let Some(wgpu) = open(Default::default()) else { return Ok(()) };
+        let (probe, device) = (wgpu.probe(), Device::new(wgpu));
+        assert_eq!(Tensor::full(&device, 1.0, &[])?.item()?, 1.0);
+        probe.drop_next_batch();
+        let stale = Tensor::full(&device, 2.0, &[])?;
+        if !reads_in_that_batch {
+            device.synchronize()?;
+        }
+        assert_fails(stale.item(), &["lost", "dropped some work"]);
+    }
+    Ok(())
+}

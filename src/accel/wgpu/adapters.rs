@@ -37,11 +37,16 @@ pub(crate) fn chosen_adapters() -> Vec<Adapter> {
 
 /// Why [`chosen_adapters`] is empty, and the mend.
 pub(crate) fn why_no_adapter() -> String {
+    if let Ok(interfaces) = std::env::var("WGPU_BACKEND") {
+        return format!("no usable adapter has WGPU_BACKEND={interfaces:?}; unset it");
+    }
     match (all_adapters().first(), std::env::var(NAME_VARIABLE)) {
         (None, _) => "no Vulkan, Metal or DX12 driver was found; install your GPU's (on Debian, \
                       libvulkan1 with mesa-vulkan-drivers or NVIDIA's driver)"
             .into(),
-        (Some(_), Ok(name)) => format!("no usable adapter's name holds {NAME_VARIABLE}={name:?}"),
+        (Some(_), Ok(name)) => {
+            format!("no usable adapter's name holds {NAME_VARIABLE}={name:?}; unset it")
+        }
         (Some(first), Err(_)) => format!("{first} {}", first.shortcoming().unwrap_or_default()),
     }
 }
@@ -66,6 +71,10 @@ impl Adapter {
     /// Whether it computes on the host's processor.
     pub fn is_software(&self) -> bool {
         self.info.device_type == DeviceType::Cpu
+    }
+
+    pub fn has_own_memory(&self) -> bool {
+        self.info.device_type == DeviceType::DiscreteGpu
     }
 
     /// What it lacks that the kernels need. They ask for no more than WebGPU's default limits.

@@ -250,10 +250,9 @@ impl<'a> Call<'a> {
                     if adds_nothing { Ok(()) } else { run(&window, operands) }
                 },
             )?;
-            // Some watchdogs time a whole submit.
-            if self.plan.is_heavy(pass, &piece) {
-                lock(&self.gpu.memory.batch).submit(&self.gpu.memory.driver)?;
-            }
+            // Each score takes several products of that width.
+            let work = self.plan.work(pass, &piece).saturating_mul(4);
+            lock(&self.gpu.memory.batch).add_work(&self.gpu.memory.driver, work)?;
         }
         Ok(())
     }

@@ -3,16 +3,20 @@
 use wgpu::{BufferUsages, MapMode};
 
 use super::driver::{Driver, count};
+use super::logbook::{LOGBOOK_BYTES, Logbook};
 use super::mapped::{MapRequest, Mapped};
-use crate::{Error, Result};
+use crate::Result;
 
 /// Enough to hide the cost of a submit, and few enough that the device starts early.
 const MOST_COMMANDS: usize = 96;
 /// The room for one dispatch's parameters, and the largest alignment that a uniform can need.
 pub(super) const PARAMETER_BYTES: usize = 256;
-const PARAMETER_ROOM: usize = MOST_COMMANDS * PARAMETER_BYTES;
+/// After the parameters comes the batch's entry for the logbook.
+const PARAMETER_ROOM: usize = (MOST_COMMANDS + 1) * PARAMETER_BYTES;
+/// The multiplications after which a batch ends, since some watchdogs time a whole submit.
+const MOST_WORK: usize = 1 << 33;
 /// The most that one batch uploads.
-pub(super) const UPLOAD_BYTES: usize = 1 << 20;
+pub(super) const UPLOAD_BYTES: usize = 2 << 20;
 /// The batches in flight. The host waits when it is this far ahead of the device.
 const DEPTH: usize = 8;
 
@@ -41,17 +45,31 @@ pub(super) struct Batch {
     uploaded: usize,
     uniforms: wgpu::Buffer,
     submitted: usize,
+    work: usize,
+    pub logbook: Logbook,
+    /// Where the logbook is to be copied, after this batch's entry.
+    logbook_to: Option<wgpu::Buffer>,
+    /// Lets a test do what an aborted command buffer does.
+    pub drop_next: bool,
 }
 
 impl Batch {
     pub fn new(driver: &Driver) -> Result<Self> {
         let outbox = |_| Mapped::new(driver, MapMode::Write, PARAMETER_ROOM + UPLOAD_BYTES);
         let outboxes = (0..DEPTH).map(outbox).collect::<Result<_>>()?;
-        let uniforms =
-            driver.create_buffer(PARAMETER_ROOM, BufferUsages::UNIFORM | BufferUsages::COPY_DST);
-        let uniforms = uniforms.ok_or_else(|| Error::Device(format!("{} is full", driver.name)))?;
-        let (commands, requests) = (Vec::new(), Vec::new());
-        Ok(Self { commands, requests, outboxes, uploaded: 0, uniforms, submitted: 0 })
+        let usage = BufferUsages::UNIFORM | BufferUsages::COPY_DST;
+        Ok(Self {
+            commands: Vec::new(),
+            requests: Vec::new(),
+            outboxes,
+            uploaded: 0,
+            uniforms: driver.create_own_buffer(PARAMETER_ROOM, usage)?,
+            submitted: 0,
+            work: 0,
+            logbook: Logbook::new(driver)?,
+            logbook_to: None,
+            drop_next: false,
+        })
     }
 
     /// The buffer that holds the parameters of dispatches that have no immediates.
@@ -67,6 +85,17 @@ impl Batch {
     pub fn dispatch(&mut self, driver: &Driver, dispatch: Dispatch) -> Result<()> {
         count(&driver.counters.dispatches);
         self.push(driver, Command::Dispatch(dispatch))
+    }
+
+    /// Counts the `multiplications` of the last dispatches.
+    pub fn add_work(&mut self, driver: &Driver, multiplications: usize) -> Result<()> {
+        self.work = self.work.saturating_add(multiplications);
+        if self.work >= MOST_WORK { self.submit(driver) } else { Ok(()) }
+    }
+
+    /// Makes this batch end by copying the logbook to the start of `buffer`.
+    pub fn copy_logbook_to(&mut self, buffer: &wgpu::Buffer) {
+        self.logbook_to = Some(buffer.clone());
     }
 
     /// Copies whole words, and then serves `request`.
@@ -114,7 +143,9 @@ impl Batch {
         if commands.is_empty() {
             return driver.check();
         }
-        let uniforms = uniform_parameters(&commands);
+        let (mut uniforms, (entry_offset, entry)) =
+            (uniform_parameters(&commands), Logbook::entry(self.submitted));
+        uniforms.push(entry);
         let outbox = &mut self.outboxes[self.submitted % DEPTH];
         outbox.write(driver, 0, bytemuck::cast_slice(&uniforms))?;
         requests.push(outbox.lend());
@@ -123,17 +154,22 @@ impl Batch {
         let len = size_of_val(&uniforms[..]) as u64;
         encoder.copy_buffer_to_buffer(outbox.raw(), 0, &self.uniforms, 0, len);
         encode(&mut encoder, &commands);
-        driver.queue.submit([encoder.finish()]);
+        encoder.copy_buffer_to_buffer(outbox.raw(), len - 4, &self.logbook.buffer, entry_offset, 4);
+        if let Some(to) = self.logbook_to.take() {
+            encoder.copy_buffer_to_buffer(&self.logbook.buffer, 0, &to, 0, LOGBOOK_BYTES as u64);
+        }
+        let dropped = std::mem::take(&mut self.drop_next);
+        driver.queue.submit((!dropped).then(|| encoder.finish()));
         count(&driver.counters.submits);
         requests.into_iter().for_each(MapRequest::make);
-        (self.submitted, self.uploaded) = (self.submitted + 1, 0);
+        (self.submitted, self.uploaded, self.work) = (self.submitted + 1, 0, 0);
         driver.check()
     }
 }
 
-/// Command `i` has its parameters at `i·PARAMETER_BYTES`. There is at least one word.
+/// Command `i` has its parameters at `i·PARAMETER_BYTES`.
 fn uniform_parameters(commands: &[Command]) -> Vec<u32> {
-    let mut words = vec![0];
+    let mut words = Vec::new();
     for (index, command) in commands.iter().enumerate() {
         if let Command::Dispatch(Dispatch { parameters, immediate: false, .. }) = command {
             words.resize(index * PARAMETER_BYTES / 4, 0);

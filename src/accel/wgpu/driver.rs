@@ -115,6 +115,20 @@ impl Driver {
         pollster::block_on(scope.pop()).is_none().then_some(buffer)
     }
 
+    /// A buffer that is no tensor's, and that the back end cannot work without.
+    pub fn create_own_buffer(
+        &self,
+        size: usize,
+        usage: wgpu::BufferUsages,
+    ) -> Result<wgpu::Buffer> {
+        let device = format!("the memory through which {} is reached", self.name);
+        self.create_buffer(size, usage).ok_or(Error::OutOfMemory {
+            device,
+            requested: size,
+            in_use: 0,
+        })
+    }
+
     pub fn counts(&self) -> Counts {
         let Counters { buffers_created, pipelines_created, dispatches, submits, readbacks } =
             &self.counters;

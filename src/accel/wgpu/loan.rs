@@ -15,11 +15,10 @@ use crate::{Error, Result};
 struct Shuttle {
     words: Vec<u32>,
     down: Option<Mapped>,
-    up: Option<Mapped>,
 }
 
-/// A size in bytes, and whether bytes come down from the device and go up to it.
-type Kind = (usize, bool, bool);
+/// A size in bytes, and whether bytes come down from the device.
+type Kind = (usize, bool);
 
 /// The shuttles that are not on loan, the longest idle first.
 #[derive(Default)]
@@ -31,11 +30,10 @@ impl Shuttle {
         if let Some(idle) = idle {
             return Ok(idle);
         }
-        let (size, down, up) = kind;
-        let mapped = |wanted: bool, mode| wanted.then(|| Mapped::new(&memory.driver, mode, size));
-        let (down, up) =
-            (mapped(down, MapMode::Read).transpose()?, mapped(up, MapMode::Write).transpose()?);
-        Ok(Self { words: vec![0; size / WORD], down, up })
+        let (size, comes_down) = kind;
+        let down =
+            comes_down.then(|| Mapped::new(&memory.driver, MapMode::Read, size)).transpose()?;
+        Ok(Self { words: vec![0; size / WORD], down })
     }
 }
 
@@ -44,6 +42,8 @@ struct Loan {
     bytes: Range<usize>,
     kind: Kind,
     shuttle: Shuttle,
+    /// Whether the buffer takes the changes.
+    returns: bool,
     /// The number of the batch that copies the bytes down.
     batch: usize,
 }
@@ -54,7 +54,7 @@ impl Loan {
         let (words, moves) = (covering_words(&bytes), !bytes.is_empty());
         let size = memory.size_for(words.len()).unwrap_or(words.len());
         let returns = matches!(access, Access::Write | Access::Update);
-        let kind = (size, moves && access != Access::Write, moves && returns);
+        let kind = (size, moves && access != Access::Write);
         let mut shuttle = Shuttle::take(memory, kind)?;
         let mut batch = lock(&memory.batch);
         let number = batch.number();
@@ -63,7 +63,7 @@ impl Loan {
             let ends = [(buffer.raw(), words.start), (down.raw(), 0)];
             batch.copy(&memory.driver, ends, words.len(), request)?;
         }
-        Ok(Self { buffer: buffer.clone(), bytes, kind, shuttle, batch: number })
+        Ok(Self { buffer: buffer.clone(), bytes, kind, shuttle, returns, batch: number })
     }
 
     /// Submitting here, and not in `start`, lets one submit serve all the buffers of a call.
@@ -76,27 +76,9 @@ impl Loan {
         }
         drop(batch);
         let bytes = &mut bytemuck::cast_slice_mut(&mut self.shuttle.words)[..self.bytes.len()];
-        down.read(driver, self.bytes.start % WORD, bytes)
-    }
-
-    fn go_up(&mut self) -> Result<()> {
-        let Some(up) = &mut self.shuttle.up else { return Ok(()) };
-        let Memory { driver, batch, .. } = &**self.buffer.memory();
-        let (words, host) =
-            (covering_words(&self.bytes), bytemuck::cast_slice(&self.shuttle.words));
-        let shares_a_word = words.start < self.bytes.start
-            || (self.bytes.end < words.end && self.bytes.end < self.buffer.len());
-        if shares_a_word {
-            return self.buffer.write(self.bytes.start, &host[..self.bytes.len()]);
-        }
-        // Its last trip may still be in the batch that is being collected.
-        if up.is_lent() {
-            lock(batch).submit(driver)?;
-        }
-        up.write(driver, 0, &host[..words.len()])?;
-        let request = Some(up.lend());
-        let ends = [(up.raw(), 0), (self.buffer.raw(), words.start)];
-        lock(batch).copy(driver, ends, words.len(), request)
+        down.read(driver, |held| {
+            bytes.copy_from_slice(&held[self.bytes.start % WORD..][..self.bytes.len()])
+        })
     }
 }
 
@@ -127,8 +109,10 @@ impl Staged for Loan {
         &mut bytemuck::cast_slice_mut(&mut self.shuttle.words)[..self.bytes.len()]
     }
 
-    fn finish(mut self: Box<Self>) -> gradmesh_comms::Result<()> {
-        self.go_up().map_err(staging)?;
+    fn finish(self: Box<Self>) -> gradmesh_comms::Result<()> {
+        if self.returns {
+            self.buffer.write(self.bytes.start, self.bytes()).map_err(staging)?;
+        }
         let Self { buffer, kind, shuttle, .. } = *self;
         lock(&buffer.memory().shuttles).0.entry(kind).or_default().push_back(shuttle);
         Ok(())

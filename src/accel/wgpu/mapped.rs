@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use wgpu::{BufferUsages, MapMode};
 
 use super::driver::Driver;
-use crate::{Error, Result};
+use crate::Result;
 
 /// Set to whether a mapping succeeded, once the device has finished with the buffer.
 type Outcome = Arc<OnceLock<bool>>;
@@ -34,12 +34,7 @@ impl Mapped {
             MapMode::Read => BufferUsages::MAP_READ | BufferUsages::COPY_DST,
             MapMode::Write => BufferUsages::MAP_WRITE | BufferUsages::COPY_SRC,
         };
-        let raw = driver.create_buffer(size, usage).ok_or_else(|| {
-            Error::Device(format!(
-                "there is no room for {size} bytes on their way to {}",
-                driver.name
-            ))
-        })?;
+        let raw = driver.create_own_buffer(size, usage)?;
         Ok(Self { raw, mode, outcome: Arc::new(OnceLock::from(true)) })
     }
 
@@ -54,10 +49,6 @@ impl Mapped {
         }
         self.outcome = Outcome::default();
         MapRequest(self.raw.clone(), self.mode, Arc::clone(&self.outcome))
-    }
-
-    pub fn is_lent(&self) -> bool {
-        self.outcome.get().is_none()
     }
 
     fn wait(&self, driver: &Driver) -> Result<()> {
@@ -76,13 +67,11 @@ impl Mapped {
         Ok(())
     }
 
-    /// Fills `bytes` from `offset` on, which ends the mapping.
-    pub fn read(&self, driver: &Driver, offset: usize, bytes: &mut [u8]) -> Result<()> {
+    /// Shows `look` its bytes, which ends the mapping.
+    pub fn read<T>(&self, driver: &Driver, look: impl FnOnce(&[u8]) -> T) -> Result<T> {
         self.wait(driver)?;
-        let view = self.raw.get_mapped_range(..).map_err(|cause| driver.fail(cause))?;
-        bytes.copy_from_slice(&view[offset..][..bytes.len()]);
-        drop(view);
+        let seen = look(&self.raw.get_mapped_range(..).map_err(|cause| driver.fail(cause))?);
         self.raw.unmap();
-        Ok(())
+        Ok(seen)
     }
 }

@@ -9,6 +9,7 @@ use wgpu::MapMode;
 use super::batch::Batch;
 use super::driver::{Driver, count};
 use super::loan::Shuttles;
+use super::logbook::LOGBOOK_BYTES;
 use super::mapped::Mapped;
 use super::pool::{Pool, size_class};
 use crate::error::ensure;
@@ -126,14 +127,21 @@ impl WgpuBuffer {
         self.range(offset, bytes.len())?;
         let Memory { driver, batch, inbox, .. } = &**self.memory();
         let mut inbox = lock(inbox);
-        const PIECE: usize = INBOX_BYTES - WORD;
+        const PIECE: usize = INBOX_BYTES - LOGBOOK_BYTES - WORD;
         for (start, piece) in (offset..).step_by(PIECE).zip(bytes.chunks_mut(PIECE)) {
             let (words, request) = (covering_words(&(start..start + piece.len())), inbox.lend());
-            let ends = [(self.raw(), words.start), (inbox.raw(), 0)];
-            lock(batch).copy(driver, ends, words.len(), Some(request))?;
+            let ends = [(self.raw(), words.start), (inbox.raw(), LOGBOOK_BYTES)];
+            let mut open = lock(batch);
+            let number = open.number();
+            open.copy_logbook_to(inbox.raw());
+            open.copy(driver, ends, words.len(), Some(request))?;
+            drop(open);
             self.memory().synchronize()?;
             count(&driver.counters.readbacks);
-            inbox.read(driver, start - words.start, piece)?;
+            inbox.read(driver, |held| {
+                piece.copy_from_slice(&held[LOGBOOK_BYTES + start - words.start..][..piece.len()]);
+                lock(batch).logbook.check(driver, held, number)
+            })??;
         }
         driver.check()
     }

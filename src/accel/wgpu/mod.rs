@@ -10,6 +10,7 @@ mod elementwise;
 mod embedding;
 mod kernel;
 mod loan;
+mod logbook;
 mod mapped;
 mod matmul;
 mod memory;

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use wgpu::{DeviceType, Features, Limits};
+use wgpu::{Features, Limits};
 
 use super::Wgpu;
 use super::adapters::{Adapter, chosen_adapters, why_no_adapter};
@@ -52,7 +52,13 @@ impl Wgpu {
         chosen_adapters().first().map(|adapter| Self::open(adapter, restrictions)).transpose()
     }
 
-    pub(crate) fn open(adapter: &Adapter, restrictions: WgpuRestrictions) -> Result<Self> {
+    /// For one of the `ranks` that share this machine's memory.
+    pub(crate) fn open_shared(adapter: &Adapter, ranks: usize) -> Result<Self> {
+        let memory_bytes = Some(host_memory() / ranks).filter(|_| !adapter.has_own_memory());
+        Self::open(adapter, WgpuRestrictions { memory_bytes, ..Default::default() })
+    }
+
+    fn open(adapter: &Adapter, restrictions: WgpuRestrictions) -> Result<Self> {
         let (mut features, mut limits) = match restrictions.baseline {
             true => {
                 (Features::empty(), Limits::defaults().or_worse_values_from(&adapter.raw.limits()))
@@ -67,8 +73,7 @@ impl Wgpu {
         *binding_limit = restrictions.binding_bytes.unwrap_or(LARGEST_BINDING).min(*binding_limit);
 
         // A driver that takes the host's memory is granted more than the host has.
-        let is_discrete = adapter.info.device_type == DeviceType::DiscreteGpu;
-        let room = if is_discrete { usize::MAX } else { host_memory() };
+        let room = if adapter.has_own_memory() { usize::MAX } else { host_memory() };
         let driver = Driver::open(adapter, features, limits.clone())?;
         let memory = Memory::new(driver, restrictions.memory_bytes.unwrap_or(room))?;
         let uniforms = lock(&memory.batch).uniforms().clone();
@@ -105,6 +110,11 @@ impl WgpuProbe {
     /// The kernel's name and the WGSL of every pipeline so far.
     pub fn sources(&self) -> Vec<(&'static str, String)> {
         self.pipelines.sources()
+    }
+
+    /// Drops the next batch with no error, as Metal does one that it aborts.
+    pub fn drop_next_batch(&self) {
+        lock(&self.memory.batch).drop_next = true;
     }
 
     /// Loses the device, as a reset of its driver would.

@@ -10,7 +10,7 @@ use wgpu::{BindGroupLayoutEntry, BindingResource, BindingType, BufferBindingType
 use super::batch::PARAMETER_BYTES;
 use super::driver::{Driver, count};
 use super::source::Variant;
-use crate::Result;
+use crate::{Error, Result};
 
 pub(super) struct Pipeline {
     pub raw: wgpu::ComputePipeline,
@@ -33,7 +33,15 @@ impl Pipelines {
             return Ok(Rc::clone(known));
         }
         assert!(parameter_bytes <= PARAMETER_BYTES, "{} has too many parameters", variant.kernel);
+        // Caught here, a compiler's refusal leaves the device usable.
+        let scope = driver.device.push_error_scope(wgpu::ErrorFilter::Internal);
         let pipeline = Rc::new(Pipeline::compile(driver, &variant, parameter_bytes as u32));
+        if let Some(cause) = pollster::block_on(scope.pop()) {
+            let (name, kernel) = (&driver.name, variant.kernel);
+            return Err(Error::Device(format!(
+                "the driver of {name} cannot compile {kernel}: {cause}"
+            )));
+        }
         driver.check()?;
         self.0.borrow_mut().insert(variant, Rc::clone(&pipeline));
         Ok(pipeline)

@@ -26,7 +26,7 @@ fn assert_unchanged_by(
     run: fn(&Device, &Layer<Sequential>) -> Result<Tensor>,
 ) {
     for ranks in 2..=4 {
-        let outcome = |mesh: &DeviceMesh, plan: &[(&str, Style)]| {
+        let outcome = |mesh: &DeviceMesh, plan: &[(&str, Style)]| -> Result<Vec<f32>> {
             mesh.device().set_seed(1);
             let model = build(mesh.device());
             parallelize(&model, mesh.axis("tp")?, plan.iter().copied())?;

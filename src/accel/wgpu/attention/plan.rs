@@ -149,13 +149,8 @@ impl Plan {
         self.reach(window.queries().end - 1) <= window.keys().start
     }
 
-    /// Whether it is a good share of the most that a dispatch may do.
-    pub fn is_heavy(&self, pass: Pass, window: &Window) -> bool {
-        self.work(pass, window) > MOST_WORK / 4
-    }
-
     /// Rows and columns that only fill up a tile take time too.
-    fn work(&self, pass: Pass, window: &Window) -> usize {
+    pub fn work(&self, pass: Pass, window: &Window) -> usize {
         let columns = window.count(pass.rows_and_columns()[1]).next_multiple_of(COLUMNS);
         let factors = [window.threads(pass) / 2, columns, 4 * self.vectors];
         factors.into_iter().fold(self.groups(pass, window), usize::saturating_mul)

@@ -25,8 +25,6 @@ const TINY_WORK: usize = 1 << 18;
 /// A product with at most this many results leaves a GPU idle, unless its depth is shared out.
 const FEW_RESULTS: usize = 1 << 16;
 const MOST_PARTIAL_SUMS: usize = 1 << 20;
-/// Some watchdogs time a whole submit, so one ends after a dispatch of this much work.
-const SUBMIT_WORK: usize = 1 << 32;
 
 pub(super) fn matmul(
     gpu: &Wgpu,
@@ -100,9 +98,7 @@ fn multiply(gpu: &Wgpu, product: Product) -> Result<()> {
     for part in parts {
         let work = part.work();
         dispatch(gpu, part)?;
-        if work >= SUBMIT_WORK {
-            lock(&gpu.memory.batch).submit(&gpu.memory.driver)?;
-        }
+        lock(&gpu.memory.batch).add_work(&gpu.memory.driver, work)?;
     }
     Ok(())
 }

@@ -147,7 +147,12 @@ fn fastest(gpu: &Wgpu, parts: &[Product]) -> Result<Tile> {
     for tile in TILES.into_iter().filter(|tile| tile.fits_registers() || gpu.adapter.is_software())
     {
         let mut results = vec![0; COMPARED_BYTES];
-        run(tile, 1)?;
+        gpu.fill(0.0, parts[0].out.view())?;
+        if run(tile, 1).is_err() && expected.is_some() {
+            // Unless the device has failed, its compiler has only refused this tile.
+            gpu.synchronize()?;
+            continue;
+        }
         gpu.read(&parts[0].out.buffer, 0, &mut results)?;
         if *expected.get_or_insert_with(|| results.clone()) == results {
             rivals.push((Duration::MAX, tile));
