@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from transformers import LlamaForCausalLM
 
@@ -30,6 +31,13 @@ Step = Callable[[int], torch.Tensor]
 def spread(model: Any, units: Iterable[Any], layout: str) -> Any:
     if layout == "dp":
         return DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if layout == "tp":
+        plan: dict[str, Any] = {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
+        plan |= {"mlp.gate_proj": ColwiseParallel(), "mlp.up_proj": ColwiseParallel()}
+        plan |= {"self_attn.o_proj": RowwiseParallel(), "mlp.down_proj": RowwiseParallel()}
+        mesh = init_device_mesh("cpu", (RANKS,))
+        for unit in units:
+            parallelize_module(unit, mesh, plan)
     if layout == "fsdp":
         mesh = init_device_mesh("cpu", (RANKS,))
         for unit in units:
@@ -67,12 +75,18 @@ def llama_step(work: Work) -> Step:
     llama: Any = LlamaForCausalLM.from_pretrained(work["model"], dtype=torch.float32)
     model = spread(llama.train(), llama.model.layers, work["layout"])
     params = list(llama.parameters())
+    # A fused call takes only plain tensors, or only distributed ones.
+    kinds = [[p for p in params if isinstance(p, DTensor) == spread] for spread in (False, True)]
+    kinds = [kind for kind in kinds if kind]
     groups = [
-        {"params": [param for param in params if param.ndim > 1], "weight_decay": 0.1},
-        {"params": [param for param in params if param.ndim == 1], "weight_decay": 0.0},
+        {"params": [p for p in kind if (p.ndim > 1) == decays], "weight_decay": 0.1 * decays}
+        for kind in kinds
+        for decays in (False, True)
     ]
     optimizer = torch.optim.AdamW(groups, lr=work["rate"], betas=(0.9, 0.95), fused=True)
     own = range(RANK * batch // RANKS, (RANK + 1) * batch // RANKS)
+    if work["layout"] == "tp":
+        own = range(batch)
 
     def step(index: int) -> torch.Tensor:
         starts = [(index * batch + place) % samples * length for place in own]
@@ -81,9 +95,10 @@ def llama_step(work: Work) -> Step:
             model(rows[:, :-1], use_cache=False).logits.flatten(0, 1), rows[:, 1:].flatten()
         )
         loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(params, 1.0)
-        if isinstance(norm, DTensor):
-            norm.full_tensor()
+        norms = [torch.nn.utils.get_total_norm([p.grad for p in kind]) for kind in kinds]
+        norm = torch.stack([n.full_tensor() if isinstance(n, DTensor) else n for n in norms]).norm()
+        for kind in kinds:
+            torch.nn.utils.clip_grads_with_norm_(kind, 1.0, norm)
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()

@@ -25,6 +25,7 @@ CASES: dict[str, dict[str, Any]] = {
     "small-single": SMALL | {"layout": "single"},
     "small-dp": SMALL | {"layout": "dp"},
     "small-fsdp": SMALL | {"layout": "fsdp"},
+    "small-tp": SMALL | {"layout": "tp"},
     "smollm2-fsdp": SMOL | {"layout": "fsdp"},
     "linear-dp": LINEAR | {"layout": "dp"},
     "linear-fsdp": LINEAR | {"layout": "fsdp"},

@@ -23,7 +23,7 @@ struct Shared {
 }
 
 /// What decides the next mask of dropout, besides the seed.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct DropoutState {
     /// `None` until the program numbers its batches.
     batch: Option<u64>,

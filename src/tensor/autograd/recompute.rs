@@ -28,7 +28,9 @@ struct Call {
 /// Stands for a saved tensor.
 pub(super) struct Slot {
     call: Rc<Call>,
+    /// What the second run must repeat.
     shape: Dims,
+    dropout: DropoutState,
     value: OnceCell<Tensor>,
 }
 
@@ -69,17 +71,17 @@ pub(in crate::tensor) fn stop_if_recomputed() -> Result<()> {
 
 /// The slot that stands for `tensor`, if it is saved in a first run.
 pub(super) fn intercept(tensor: &Tensor) -> Option<Rc<Slot>> {
+    let dropout = tensor.device().dropout_state();
+    let repeats = |slot: &Rc<Slot>| (&slot.shape[..], slot.dropout) == (tensor.shape(), dropout);
     RUNS.with_borrow_mut(|runs| match runs.last_mut()? {
         Run::First(call) => {
             let (shape, value) = (tensor.shape().into(), OnceCell::new());
-            let slot = Rc::new(Slot { call: Rc::clone(call), shape, value });
+            let slot = Rc::new(Slot { call: Rc::clone(call), shape, dropout, value });
             call.slots.borrow_mut().push(Rc::downgrade(&slot));
             Some(slot)
         }
         Run::Second(slots) => {
-            if let Some(slot) =
-                slots.pop()?.upgrade().filter(|slot| slot.shape[..] == *tensor.shape())
-            {
+            if let Some(slot) = slots.pop()?.upgrade().filter(repeats) {
                 slot.value.get_or_init(|| tensor.detach());
             }
             None
