@@ -13,7 +13,7 @@ use clap::{Parser, Subcommand};
 use crate::launch::report;
 use crate::{Result, train};
 
-/// Trains neural networks with DDP and FSDP, on CPUs and GPUs.
+/// Trains neural networks with DDP, FSDP and tensor parallelism, on CPUs and GPUs.
 #[derive(Parser)]
 #[command(name = "gradmesh", version)]
 struct Cli {
