@@ -1,7 +1,7 @@
 """The work that versus.py times, written as a PyTorch user would. It runs alone or under torchrun.
 
-Rank 0 prints one line of JSON: each step's seconds and loss, and the resident bytes that Python
-and its libraries held before any work.
+Rank 0 prints one line of JSON: each step's seconds and loss, the resident bytes that Python and
+its libraries held before any work, and on a GPU the peak of its memory in use.
 """
 
 import json
@@ -70,10 +70,10 @@ def token_ids(model: Path, text: Path) -> list[int]:
 
 def llama_step(work: Work) -> Step:
     batch, length = work["batch"], work["length"]
-    ids = torch.tensor(token_ids(Path(work["model"]), Path(work["text"])))
+    ids = torch.tensor(token_ids(Path(work["model"]), Path(work["text"])), device=work["device"])
     samples = (len(ids) - 1) // length
     llama: Any = LlamaForCausalLM.from_pretrained(work["model"], dtype=torch.float32)
-    model = spread(llama.train(), llama.model.layers, work["layout"])
+    model = spread(llama.to(work["device"]).train(), llama.model.layers, work["layout"])
     params = list(llama.parameters())
     # A fused call takes only plain tensors, or only distributed ones.
     kinds = [[p for p in params if isinstance(p, DTensor) == spread] for spread in (False, True)]
@@ -91,9 +91,10 @@ def llama_step(work: Work) -> Step:
     def step(index: int) -> torch.Tensor:
         starts = [(index * batch + place) % samples * length for place in own]
         rows = torch.stack([ids[start : start + length + 1] for start in starts])
-        loss = torch.nn.functional.cross_entropy(
-            model(rows[:, :-1], use_cache=False).logits.flatten(0, 1), rows[:, 1:].flatten()
-        )
+        with torch.autocast(work["device"], torch.bfloat16, enabled=work["precision"] == "bf16"):
+            loss = torch.nn.functional.cross_entropy(
+                model(rows[:, :-1], use_cache=False).logits.flatten(0, 1), rows[:, 1:].flatten()
+            )
         loss.backward()
         norms = [torch.nn.utils.get_total_norm([p.grad for p in kind]) for kind in kinds]
         norm = torch.stack([n.full_tensor() if isinstance(n, DTensor) else n for n in norms]).norm()
@@ -116,14 +117,16 @@ def main() -> None:
     seconds, losses = [], []
     for index in range(work["steps"]):
         started = time.perf_counter()
-        losses.append(step(index))
+        losses.append(step(index).cpu())
         seconds.append(time.perf_counter() - started)
     means = torch.stack(losses) / RANKS
     if RANKS > 1:
         dist.all_reduce(means)
         dist.destroy_process_group()
     if RANK == 0:
-        print(json.dumps({"seconds": seconds, "losses": means.tolist(), "idle_bytes": idle_bytes}))
+        device_bytes = torch.cuda.max_memory_allocated() if work["device"] == "cuda" else None
+        memory = {"idle_bytes": idle_bytes, "device_bytes": device_bytes}
+        print(json.dumps({"seconds": seconds, "losses": means.tolist()} | memory))
 
 
 if __name__ == "__main__":

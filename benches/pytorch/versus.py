@@ -1,8 +1,9 @@
-"""Times gradmesh beside PyTorch on the CPU, and prints a Markdown table.
+"""Times gradmesh beside PyTorch, and prints a Markdown table.
 
 It needs Linux, torch, transformers and `cargo build --release --bins --examples`. The two take
 turns. A figure is the median step of a side's fastest run, without the first quarter of its steps.
 Memory is the resident peak of the largest process; PyTorch's is less what it holds when idle.
+On a GPU it is the peak of device memory in use.
 """
 
 import argparse
@@ -17,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
-BUILT = ROOT / "target" / "release"
 SMALL = {"model": "small", "batch": 4, "length": 256, "steps": 16, "rate": 1e-4}
 SMOL = {"model": "HuggingFaceTB/SmolLM2-135M", "batch": 2, "length": 256, "steps": 8, "rate": 5e-5}
 LINEAR = {"width": 4096, "layers": 4, "steps": 12}
@@ -30,13 +30,19 @@ CASES: dict[str, dict[str, Any]] = {
     "linear-dp": LINEAR | {"layout": "dp"},
     "linear-fsdp": LINEAR | {"layout": "fsdp"},
 }
+# It starts from random weights, so it needs no download.
+SMOL_SHAPE: dict[str, Any] = {"model_type": "llama", "vocab_size": 49152, "hidden_size": 576}
+SMOL_SHAPE |= {"intermediate_size": 1536, "num_hidden_layers": 30, "tie_word_embeddings": True}
+SMOL_SHAPE |= {"num_attention_heads": 9, "num_key_value_heads": 3}
+ON_A_GPU = {"layout": "single", "device": "cuda", "precision": "bf16", "batch": 8, "length": 1024}
+GPU_CASES = {"smollm2-shape-cuda-bf16": SMOL | ON_A_GPU | {"model": SMOL_SHAPE, "steps": 16}}
 
 
 @dataclass
 class Measured:
     seconds: list[float]
     losses: list[float]
-    resident_bytes: int
+    memory_bytes: int
 
     def step_seconds(self) -> float:
         return statistics.median(self.seconds[len(self.seconds) // 4 :])
@@ -66,67 +72,82 @@ def measure_pytorch(work: dict[str, Any]) -> Measured:
     (row,), resident = run(
         sys.executable, *before, Path(__file__).with_name("peer.py"), json.dumps(work)
     )
-    return Measured(row["seconds"], row["losses"], resident - row["idle_bytes"])
+    return Measured(
+        row["seconds"], row["losses"], row["device_bytes"] or resident - row["idle_bytes"]
+    )
 
 
-def measure_gradmesh(work: dict[str, Any], out: Path) -> Measured:
-    hardware = ["--device=cpu", f"--nproc={ranks_of(work)}"]
+def measure_gradmesh(work: dict[str, Any], built: Path, out: Path) -> Measured:
+    hardware = [f"--device={work['device']}", f"--nproc={ranks_of(work)}"]
     if "model" not in work:
         layout = "ddp" if work["layout"] == "dp" else "fsdp"
         shape = ["-d", work["width"], "-n", work["layers"], "-m", work["steps"], "-p", layout]
-        rows, resident = run(BUILT / "examples" / "linear_memory", *hardware, *shape, "--json")
+        rows, resident = run(built / "examples" / "linear_memory", *hardware, *shape, "--json")
         return Measured([row["step_seconds"] for row in rows if row["rank"] == 0], [], resident)
     names = {"model": "model", "text": "data", "batch": "batch-size", "length": "seq-len"}
-    names |= {"steps": "steps", "rate": "lr", "threads": "threads"}
+    names |= {"steps": "steps", "rate": "lr", "threads": "threads", "precision": "precision"}
     flags = [f"--{flag}={work[key]}" for key, flag in names.items()]
     flags += [f"--{work['layout']}=2"] if ranks_of(work) > 1 else []
     flags += ["--schedule=constant", "--warmup=0", "--no-shuffle", f"--out={out}", "--overwrite"]
-    _, resident = run(BUILT / "gradmesh", "train", *hardware, *flags)
+    _, resident = run(built / "gradmesh", "train", *hardware, *flags)
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    return Measured([row["step_seconds"] for row in rows], [row["loss"] for row in rows], resident)
+    memory = resident if work["device"] == "cpu" else rows[-1]["peak_bytes"]
+    return Measured([row["step_seconds"] for row in rows], [row["loss"] for row in rows], memory)
 
 
-def shared_start(model: str, scratch: Path) -> Path:
+def shared_start(model: str | dict[str, Any], built: Path, scratch: Path) -> Path:
     """A folder with the weights that both sides start from."""
+    if isinstance(model, dict):
+        (scratch / "config.json").write_text(json.dumps(model))
+        model = str(scratch)
     out = scratch / model.replace("/", "-")
     if not out.exists():
         flags = ["--steps=1", "--lr=0", "--batch-size=1", "--seq-len=1", "--device=cpu"]
-        run(BUILT / "gradmesh", "train", f"--model={model}", f"--out={out}", *flags)
+        run(built / "gradmesh", "train", f"--model={model}", f"--out={out}", *flags)
     return out / "model"
 
 
-def table_row(name: str, rounds: int, scratch: Path) -> str:
-    work = dict(CASES[name])
+def compare(name: str, rounds: int, built: Path, scratch: Path) -> list[str]:
+    """The cells of the case's row."""
+    work: dict[str, Any] = {"device": "cpu", "precision": "f32"} | (CASES | GPU_CASES)[name]
     work["threads"] = max(len(os.sched_getaffinity(0)) // ranks_of(work), 1)
     if "model" in work:
-        work["model"] = str(shared_start(work["model"], scratch))
+        work["model"] = str(shared_start(work["model"], built, scratch))
         work["text"] = str(ROOT / "src" / "data" / "builtin.txt")
     ours, theirs = [], []
     for _ in range(rounds):
-        ours.append(measure_gradmesh(work, scratch / "run"))
+        ours.append(measure_gradmesh(work, built, scratch / "run"))
         theirs.append(measure_pytorch(work))
     own, peer = (min(side, key=Measured.step_seconds) for side in (ours, theirs))
-    if any(abs(a - b) > 1e-3 * b for a, b in zip(own.losses, peer.losses, strict=False)):
+    tolerance = 1e-3 if work["precision"] == "f32" else 2e-2
+    if any(abs(a - b) > tolerance * b for a, b in zip(own.losses, peer.losses, strict=False)):
         raise SystemExit(f"{name}: the losses differ: {own.losses} and {peer.losses}")
     cells = [name, *(f"{side.step_seconds() * 1000:.0f} ms" for side in (own, peer))]
     cells.append(f"{peer.step_seconds() / own.step_seconds():.2f}x")
-    cells.extend(f"{side.resident_bytes / 2**20:.0f} MiB" for side in (own, peer))
-    cells.append(f"{own.resident_bytes / peer.resident_bytes:.2f}x")
-    return f"| {' | '.join(cells)} |"
+    cells.extend(f"{side.memory_bytes / 2**20:.0f} MiB" for side in (own, peer))
+    cells.append(f"{own.memory_bytes / peer.memory_bytes:.2f}x")
+    return cells
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default")
-    parser.add_argument("--rounds", type=int, default=3)
+    names = [*CASES, *GPU_CASES]
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(names)}; by default the CPU's")
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--built", type=Path, default=ROOT / "target" / "release")
+    parser.add_argument("--brief", action="store_true", help="a sentence for each case, no table")
     options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
+    if unknown := set(options.cases) - set(names):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
-    print("| Case | Step | PyTorch's | Speed | Memory | PyTorch's | Share |")
-    print("| --- |" + " ---: |" * 6)
+    form = "{1} a step against {2}, or {3} the speed, in {4} against {5}"
+    if not options.brief:
+        form = "|" + " {} |" * 7
+        print("| Case | Step | PyTorch's | Speed | Memory | PyTorch's | Share |")
+        print("| --- |" + " ---: |" * 6)
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.cases or CASES:
-            print(table_row(name, options.rounds, Path(scratch)), flush=True)
+            cells = compare(name, options.rounds, options.built, Path(scratch))
+            print(form.format(*cells), flush=True)
 
 
 if __name__ == "__main__":
