@@ -22,13 +22,14 @@ struct Shared {
     dropout: Cell<DropoutState>,
 }
 
-/// What decides the next mask of dropout, besides the seed.
+/// What decides the next mask of dropout.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct DropoutState {
+    pub seed: u64,
     /// `None` until the program numbers its batches.
-    batch: Option<u64>,
-    first_sample: usize,
-    masks_drawn: u64,
+    pub batch: Option<u64>,
+    pub first_sample: usize,
+    pub masks_drawn: u64,
 }
 
 impl Device {
@@ -50,7 +51,7 @@ impl Device {
     pub fn set_seed(&self, seed: u64) {
         self.0.seed.set(seed);
         self.0.streams_drawn.set(0);
-        self.0.dropout.take();
+        self.0.dropout.set(DropoutState { seed, ..Default::default() });
     }
 
     /// Tells dropout that the next forward pass is on batch `number`, from its sample
@@ -59,7 +60,13 @@ impl Device {
     ///
     /// Without it, each pass draws new masks, and DDP and FSDP take the ranks' shares to be equal.
     pub fn start_batch(&self, number: u64, first_sample: usize) {
-        self.0.dropout.set(DropoutState { batch: Some(number), first_sample, masks_drawn: 0 });
+        let seed = self.dropout_state().seed;
+        self.0.dropout.set(DropoutState {
+            seed,
+            batch: Some(number),
+            first_sample,
+            masks_drawn: 0,
+        });
     }
 
     /// Waits for all queued work.
@@ -95,8 +102,7 @@ impl Device {
         let state = self.dropout_state();
         self.0.dropout.set(DropoutState { masks_drawn: state.masks_drawn + 1, ..state });
         // Parameters take the streams from 1 up, so these come from the top.
-        let stream =
-            Stream::new(self.0.seed.get(), !state.batch.map_or(0, |own| own.wrapping_add(1)));
+        let stream = Stream::new(state.seed, !state.batch.map_or(0, |own| own.wrapping_add(1)));
         let key = stream.bits(state.masks_drawn);
         ([key as u32, (key >> 32) as u32], state.first_sample)
     }

@@ -7,6 +7,7 @@ use std::ops::Deref;
 use std::rc::Rc;
 
 use super::{CallHook, Entry, InputKeeper, Module, Param, Parts};
+use crate::error::ensure;
 use crate::tensor::{is_grad_enabled, recomputed};
 use crate::{Result, Tensor};
 
@@ -49,18 +50,31 @@ impl<M: Module + ?Sized> Layer<M> {
     /// Runs the module's `forward`, with whatever a parallel layout has put around it.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let Some(keep) = self.shared.keeper.borrow().clone().filter(|_| is_grad_enabled()) else {
-            return self.call(input, M::forward);
+            return self.hooked(input, M::forward);
         };
         let module = Rc::clone(&self.shared.module);
-        self.call(input, |_, input| {
+        self.hooked(input, |_, input| {
             recomputed(input, keep(input)?, Rc::new(move |x| module.forward(x)))
         })
     }
 
     /// Like [`forward`](Self::forward), for another of the module's methods, such as one that takes
-    /// more arguments. A layout does not see a method that is called on the module directly, and
-    /// only `forward` is ever recomputed.
+    /// more arguments. A layout does not see a method that is called on the module directly.
     pub fn call(
+        &self,
+        input: &Tensor,
+        method: impl FnOnce(&M, &Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        ensure!(
+            !(self.is_recomputed() && is_grad_enabled()),
+            "Recompute",
+            "only the `forward` of {} can be recomputed; choose layers inside it",
+            self.module_name()
+        );
+        self.hooked(input, method)
+    }
+
+    fn hooked(
         &self,
         input: &Tensor,
         method: impl FnOnce(&M, &Tensor) -> Result<Tensor>,

@@ -1,12 +1,14 @@
 //! Activation recomputation.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use super::Axis;
 use super::distribution::{Distribution, Spread};
 use super::redistribute::moved;
 use super::selection::Selector;
-use crate::nn::{Entry, Layer, Module};
+use crate::error::ensure;
+use crate::nn::{Entry, Layer, Module, Param};
 use crate::tensor::KeptInput;
 use crate::{Result, Tensor};
 
@@ -42,7 +44,7 @@ impl Recompute {
 
     /// Keeps only this rank's part of the first dimension of each input, and gathers it again for
     /// backward. The ranks along `axis` have the same inputs, unless a
-    /// [`Style`](super::Style) has sharded them already.
+    /// [`Style`](super::Style) has sharded them already. The first call checks that.
     #[must_use]
     pub fn reshard_inputs(self, axis: Axis) -> Self {
         Self { reshard: Some(axis), ..self }
@@ -52,14 +54,19 @@ impl Recompute {
     pub fn apply<M: Module + ?Sized>(&self, model: &Layer<M>) -> Result<()> {
         let model = model.erased();
         self.selectors.iter().try_for_each(|selector| selector.check_used("Recompute", &model))?;
-        let reshard = self.reshard.clone().filter(|axis| axis.size() > 1);
-        let keep = Rc::new(move |input: &Tensor| keep(input, reshard.as_ref()));
+        let wrapped = model.parameters().iter().any(Param::has_steward);
+        ensure!(!wrapped, "Recompute", "the model is already wrapped; apply it before Ddp or Fsdp");
+        let mark = |layer: &Layer| {
+            let reshard = self.reshard.clone().filter(|axis| axis.size() > 1);
+            let keeper = Keeper { reshard, checked: Cell::new(false) };
+            layer.set_recomputed(Rc::new(move |input| keeper.keep(input)));
+        };
         if self.selectors.is_empty() {
-            model.set_recomputed(keep.clone());
+            mark(&model);
         }
         model.walk("", &mut |name, entry| match entry {
             Entry::Layer(layer) if self.selectors.iter().any(|own| own.matches(name, layer)) => {
-                layer.set_recomputed(keep.clone());
+                mark(layer)
             }
             _ => {}
         });
@@ -67,13 +74,39 @@ impl Recompute {
     }
 }
 
-fn keep(input: &Tensor, reshard: Option<&Axis>) -> Result<KeptInput> {
-    let Some(axis) = reshard.filter(|_| input.piece().is_none() && input.ndim() > 0) else {
-        let saved = input.save();
-        return Ok(Box::new(move || saved.get()));
-    };
-    let shard = Spread::Shard(Distribution::replicated(input.shape()).even_cut(axis, 0)?);
-    let (saved, axis) =
-        (moved(input.detach(), axis, &Spread::Replicate, &shard)?.save(), axis.clone());
-    Ok(Box::new(move || moved(saved.get()?, &axis, &shard, &Spread::Replicate)))
+/// Keeps one layer's inputs.
+struct Keeper {
+    reshard: Option<Axis>,
+    checked: Cell<bool>,
+}
+
+impl Keeper {
+    fn keep(&self, input: &Tensor) -> Result<KeptInput> {
+        let is_whole = input.piece().is_none() && input.ndim() > 0;
+        let Some(axis) = self.reshard.clone().filter(|_| is_whole) else {
+            let saved = input.save();
+            return Ok(Box::new(move || saved.get()));
+        };
+        if !self.checked.get() && input.shape()[0] > 0 {
+            check_replicated(input, &axis)?;
+            self.checked.set(true);
+        }
+        let shard = Spread::Shard(Distribution::replicated(input.shape()).even_cut(&axis, 0)?);
+        let saved = moved(input.detach(), &axis, &Spread::Replicate, &shard)?.save();
+        Ok(Box::new(move || moved(saved.get()?, &axis, &shard, &Spread::Replicate)))
+    }
+}
+
+/// Splicing unlike inputs would give wrong gradients. Once is enough to find a wrong layout.
+fn check_replicated(input: &Tensor, axis: &Axis) -> Result<()> {
+    let own: f64 = input.to_vec()?.into_iter().map(|value| f64::from(value.abs())).sum();
+    let all = axis.exchange(&own.to_ne_bytes())?;
+    let all: Vec<f64> = all.iter().map(|bytes| bytemuck::pod_read_unaligned(bytes)).collect();
+    ensure!(
+        !all.iter().any(|other| (other - all[0]).abs() > 1e-5 * all[0]),
+        "Recompute",
+        "the ranks along {} have different inputs, {input:?} here; leave out reshard_inputs",
+        axis.name()
+    );
+    Ok(())
 }

@@ -11,7 +11,8 @@ use std::fmt;
 use std::rc::Rc;
 
 pub(crate) use autograd::{
-    BackwardObserver, KeptInput, Leaf, Source, is_grad_enabled, recomputed, sum_gradients,
+    BackwardObserver, KeptInput, Leaf, Source, is_grad_enabled, is_recomputing, recomputed,
+    sum_gradients,
 };
 pub use autograd::{Gradients, Saved, no_grad};
 use layout::Layout;

@@ -33,15 +33,20 @@ impl Piece {
         self.sizes.iter().sum()
     }
 
-    /// The same cut after a reshape that splits or merges only its dimension and later ones.
+    /// The same cut after a reshape that splits the last dimension, or that leaves it alone. In any
+    /// other, a rank whose piece has length 1 could not tell which dimension had gone where.
     fn reshaped(&self, from: &[usize], to: &[usize]) -> Option<Self> {
-        let dim = self.dim;
-        let inner = |shape: &[usize]| Some(shape.get(dim + 1..)?.iter().product::<usize>());
-        let (old, new) = (inner(from)?, inner(to).filter(|&inner| inner > 0)?);
-        let resized = |size: &usize| (size * old).is_multiple_of(new).then(|| size * old / new);
-        let sizes: Rc<[usize]> = self.sizes.iter().map(resized).collect::<Option<_>>()?;
-        (from[..dim] == to[..dim] && sizes[self.index] == to[dim])
-            .then(|| Self { sizes, ..self.clone() })
+        let (dim, leading) = (self.dim, from.split_last()?.1);
+        let split = to.strip_prefix(leading).and_then(|rest| rest.get(1..)).unwrap_or_default();
+        if dim != leading.len() {
+            return None;
+        } else if split.is_empty() {
+            return (to.last() == from.last()).then(|| Self { dim: to.len() - 1, ..self.clone() });
+        }
+        let block = Some(split.iter().product::<usize>()).filter(|&block| block > 0)?;
+        let blocks = self.sizes.iter().map(|size| size.is_multiple_of(block).then(|| size / block));
+        let sizes: Rc<[usize]> = blocks.collect::<Option<_>>()?;
+        (sizes[self.index] == to[dim]).then(|| Self { sizes, ..self.clone() })
     }
 }
 

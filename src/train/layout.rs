@@ -37,7 +37,7 @@ impl Layout {
             None => Backend::choose(options.device)?.gpus().max(1),
         };
         let &Options { sequence_parallel, recompute, precision, .. } = options;
-        if sequence_parallel && options.tp.is_none() {
+        if sequence_parallel && options.tp.unwrap_or(1) == 1 {
             let problem = "--sequence-parallel divides among the ranks of --tp; add --tp 2 or more";
             return Err(Error::Input(problem.into()));
         }

@@ -106,6 +106,12 @@ pub(crate) struct Options {
     /// Keep only each layer's input, and compute the rest again in backward
     #[arg(long, help_heading = "Layout")]
     pub recompute: bool,
+    /// Undo --sequence-parallel
+    #[arg(long, help_heading = "Layout", overrides_with = "sequence_parallel")]
+    no_sequence_parallel: bool,
+    /// Undo --recompute
+    #[arg(long, help_heading = "Layout", overrides_with = "recompute")]
+    no_recompute: bool,
 
     /// auto, cpu or wgpu; auto takes a GPU if there is one
     #[arg(long, help_heading = "Hardware", default_value = "auto")]

@@ -110,6 +110,8 @@ impl Layer<Llama> {
         no_grad(|| {
             self.call(ids, |llama, ids| {
                 let hidden = llama.model.call(ids, |own, ids| own.continue_from(ids, cache))?;
+                let whole = hidden.piece_along(1).is_none();
+                ensure!(whole, "next_logits", "it cannot run under a sequence-parallel plan");
                 llama.lm_head.forward(&hidden.narrow(1, positions - 1, 1)?.squeeze(1)?)
             })
         })

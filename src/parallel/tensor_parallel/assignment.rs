@@ -110,6 +110,12 @@ impl Assignment {
         })
     }
 
+    /// Whether parameter `name` is in a column-wise or row-wise layer.
+    pub fn is_in_a_cut_layer(&self, name: &str) -> bool {
+        let has_edges = self.parent(name).is_some_and(|(layer, _)| self.edges.contains_key(layer));
+        has_edges && self.roles.get(name) != Some(&Role::OnShards)
+    }
+
     fn first_names(&self) -> impl Iterator<Item = &Named> {
         let mut seen = std::collections::HashSet::new();
         self.all.iter().filter(move |own| seen.insert(own.entry.id()))

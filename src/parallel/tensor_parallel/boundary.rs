@@ -37,6 +37,8 @@ pub(super) struct Boundary {
     pub made: Side,
     pub wanted: Layout,
     pub siblings: Option<Rc<Siblings>>,
+    /// How many of its plan's layers are being called.
+    pub open: Rc<Cell<usize>>,
 }
 
 impl Boundary {
@@ -114,13 +116,15 @@ impl CallHook for Boundary {
         let whole = self.needed.layout == Layout::Replicate;
         let ids_stay = whole && self.given == Layout::Replicate && !input.dtype().is_float();
         let prepare = || self.convert(&input, &self.given.into(), &self.needed, whole && !ids_stay);
-        match self.siblings.as_ref().filter(|_| whole) {
+        let prepared = match self.siblings.as_ref().filter(|_| whole) {
             Some(siblings) => siblings.prepared(&input, self.given, prepare),
             None => prepare(),
-        }
+        };
+        prepared.inspect(|_| self.open.set(self.open.get() + 1))
     }
 
     fn after(self: Rc<Self>, output: Result<Tensor>) -> Result<Tensor> {
+        self.open.set(self.open.get() - 1);
         let output = output?;
         // A fused loss has already been summed over the pieces of the vocabulary.
         if output.ndim() == 0 && self.made.sizes.is_some() {

@@ -4,6 +4,7 @@ mod assignment;
 mod boundary;
 mod style;
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
@@ -17,13 +18,14 @@ use super::distribution::{Distribution, Spread};
 use super::redistribute::{redistributed, with_summed_gradient};
 use crate::error::ensure;
 use crate::nn::{Layer, Module, Param};
-use crate::{Result, Tensor};
+use crate::tensor::{is_grad_enabled, is_recomputing};
+use crate::{Error, Result, Tensor};
 
 /// Spreads the layers and parameters of `model` along `axis`, as `plan` says.
 ///
 /// Each entry has a name, in which `*` stands for any run of characters but a dot, and must match
 /// something; the empty name is the model itself. Parameters keep their names and take rank 0's
-/// values. Call it before [`Ddp`](super::Ddp) or [`Fsdp`](super::Fsdp), which use another axis.
+/// values, and dropout takes its seed. Call it before [`Ddp`](super::Ddp) or [`Fsdp`](super::Fsdp), which use another axis.
 ///
 /// ```
 /// use gradmesh::nn::{Activation, Linear, Sequential};
@@ -57,8 +59,10 @@ fn apply(model: &Layer, axis: &Axis, plan: &[(String, Style)]) -> Result<()> {
     if axis.size() == 1 {
         return Ok(());
     }
-    for (_, param, role) in assignment.params() {
-        give_role(param, axis, role.clone())?;
+    let open = Rc::new(Cell::new(0));
+    for (name, param, role) in assignment.params() {
+        let guard = assignment.is_in_a_cut_layer(name).then(|| (name.to_owned(), Rc::clone(&open)));
+        give_role(param, axis, role.clone(), guard)?;
     }
     let mut families: HashMap<&str, Rc<Siblings>> = HashMap::new();
     for (name, layer, edges) in assignment.layers() {
@@ -70,8 +74,17 @@ fn apply(model: &Layer, axis: &Axis, plan: &[(String, Style)]) -> Result<()> {
             }))
         });
         let (Edges { given, needed, made, wanted }, axis) = (edges.clone(), axis.clone());
-        let name = format!("`{name}`");
-        layer.add_hook(Rc::new(Boundary { axis, name, given, needed, made, wanted, siblings }));
+        let (name, open) = (format!("`{name}`"), Rc::clone(&open));
+        layer.add_hook(Rc::new(Boundary {
+            axis,
+            name,
+            given,
+            needed,
+            made,
+            wanted,
+            siblings,
+            open,
+        }));
     }
     Ok(())
 }
@@ -101,17 +114,28 @@ fn admit(
         plan.iter().map(|(name, style)| format!("{name:?}: {style:?}")).collect();
     check_same(axis, "plan", &entries)?;
     check_same_model(std::slice::from_ref(axis), &params)?;
+    // Other masks on a replicated activation would make the ranks drift apart.
+    let mut dropout = axis.device().dropout_state();
+    let all = axis.exchange(bytemuck::bytes_of(&[dropout.seed, dropout.masks_drawn]))?;
+    [dropout.seed, dropout.masks_drawn] = bytemuck::pod_read_unaligned(&all[0]);
+    axis.device().replace_dropout_state(dropout);
     // An earlier plan has given each rank its own part of these.
     params.retain(|(_, param)| !param.has_reader());
     if axis.size() > 1 { take_first_ranks_values(axis, &params) } else { Ok(()) }
 }
 
-fn give_role(param: &Param, axis: &Axis, role: Role) -> Result<()> {
+/// `guard` has the name of a parameter that only its layer may use, and the count of open layers.
+fn give_role(
+    param: &Param,
+    axis: &Axis,
+    role: Role,
+    guard: Option<(String, Rc<Cell<usize>>)>,
+) -> Result<()> {
     if let Role::Sharded(cut) = &role {
         Distribution::shard_param(param, axis, cut)?;
     }
     let axis = axis.clone();
-    param.set_reader(Rc::new(move |value: Tensor| match &role {
+    let read = move |value: Tensor| match &role {
         Role::Sharded(cut) => Ok(value.with_piece(Some(cut.marking(&axis)))),
         Role::OnShards => Ok(with_summed_gradient(&value, &axis)),
         Role::Sliced(cut) => {
@@ -119,6 +143,14 @@ fn give_role(param: &Param, axis: &Axis, role: Role) -> Result<()> {
             with_summed_gradient(&value, &axis).narrow(dim as isize, start, len)
         }
         Role::AddedOnce => redistributed(&value, &axis, &Spread::Replicate, &Spread::Partial),
+    };
+    param.set_reader(Rc::new(move |value| match &guard {
+        // Nothing would sum its input's gradient, or its output.
+        Some((name, open)) if open.get() == 0 && is_grad_enabled() && !is_recomputing() => Err(Error::invalid(
+            "parallelize",
+            format!("`{name}` is cut, and was read outside its layer; go through the layer's `forward` or `call`"),
+        )),
+        _ => read(value),
     }));
     Ok(())
 }

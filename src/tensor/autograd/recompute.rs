@@ -58,6 +58,11 @@ fn during<T>(run: Run, body: impl FnOnce() -> T) -> (T, bool) {
     (body(), has_all_it_needs())
 }
 
+/// Whether backward is running a function again.
+pub(crate) fn is_recomputing() -> bool {
+    RUNS.with_borrow(|runs| runs.iter().any(|run| matches!(run, Run::Second(_))))
+}
+
 fn has_all_it_needs() -> bool {
     RUNS.with_borrow(|runs| matches!(runs.last(), Some(Run::Second(slots)) if slots.is_empty()))
 }
@@ -125,5 +130,6 @@ pub(crate) fn recomputed(
         outcome.map(drop)
     };
     let call = Call { rerun: RefCell::new(Some(Box::new(rerun))), slots: RefCell::default() };
-    during(Run::First(Rc::new(call)), || function(input)).0
+    // The second run's input is a plain tensor, and both must save the same ones.
+    during(Run::First(Rc::new(call)), || function(&input.without_source())).0
 }

@@ -45,6 +45,11 @@ impl Tensor {
         })
     }
 
+    /// The same tensor with its gradient, to be saved by its value.
+    pub(super) fn without_source(&self) -> Self {
+        Self { edge: self.edge.clone(), ..self.detach() }
+    }
+
     /// The same tensor, known to be what `source` reloads.
     pub(crate) fn with_source(self, source: Rc<dyn Source>) -> Self {
         Self { origin: Origin::Source(source), ..self }

@@ -145,6 +145,8 @@ impl Tensor {
         check_floats(NAME, &[self, weight])?;
         let fits = weight.ndim() == 2 && self.shape().last() == weight.shape().last();
         ensure!(fits, NAME, "the input {self:?} does not end in the width of {weight:?}");
+        let whole_rows = weight.piece_along(1).is_none();
+        ensure!(whole_rows, NAME, "the output layer is row-wise; make it column-wise");
         let targets = Targets::new(NAME, targets, self, (weight, 0))?;
 
         // Each chunk's gradients are taken now, while its logits exist, rather than paying for a

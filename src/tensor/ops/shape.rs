@@ -4,7 +4,7 @@ use super::check_devices;
 use crate::accel::{Binary, DType};
 use crate::error::ensure;
 use crate::tensor::layout::checked_numel;
-use crate::tensor::{Dims, Origin, Tensor, chunk_sizes};
+use crate::tensor::{Dims, Origin, Piece, Tensor, chunk_sizes};
 use crate::{Error, Result};
 
 /// Pieces may be empty, so no shape bounds their count, and the list of them must fit in memory.
@@ -69,7 +69,8 @@ impl Tensor {
                 format!("{order:?} is no order of the dimensions of {self:?}"),
             )
         })?;
-        let out = self.with_layout(self.layout.permuted(order));
+        let piece = self.piece().map(|own| Piece { dim: inverse[own.dim], ..own.clone() });
+        let out = self.with_layout(self.layout.permuted(order)).with_piece(piece);
         Ok(out.with_gradient("permute", &[self], move |dy, inputs| {
             inputs.add(0, move || dy.permute(&inverse))
         }))
@@ -102,7 +103,8 @@ impl Tensor {
         let index = self.layout.resolve("narrow", dim)?;
         let within = start.checked_add(len).is_some_and(|end| end <= self.shape()[index]);
         ensure!(within, "narrow", "{len} from {start} on is past dimension {dim} of {self:?}");
-        let out = self.with_layout(self.layout.narrowed(index, start, len));
+        let piece = self.piece().filter(|own| own.dim != index).cloned();
+        let out = self.with_layout(self.layout.narrowed(index, start, len)).with_piece(piece);
         Ok(out.with_gradient("narrow", &[self], move |dy, inputs| {
             inputs.accumulate(0, |dx, has_values| {
                 if !has_values {

@@ -2,6 +2,7 @@
 
 use super::check_floats;
 use crate::Result;
+use crate::error::ensure;
 use crate::tensor::Tensor;
 
 impl Tensor {
@@ -17,7 +18,14 @@ impl Tensor {
 
     fn normalised_exponent(&self, name: &'static str, log: bool, dim: isize) -> Result<Self> {
         check_floats(name, &[self])?;
-        if self.layout.resolve(name, dim)? != self.ndim() - 1 {
+        let index = self.layout.resolve(name, dim)?;
+        let whole = self.piece_along(index).is_none();
+        ensure!(
+            whole,
+            name,
+            "dimension {dim} of {self:?} is sharded; ask its style for a replicated output"
+        );
+        if index != self.ndim() - 1 {
             return self.transpose(dim, -1)?.normalised_exponent(name, log, -1)?.transpose(dim, -1);
         }
         let out = self.sibling(self.shape())?.cut_like(self);

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use gradmesh::nn::{Activation, Dropout, Layer, Linear, Sequential};
+use gradmesh::nn::{Activation, Dropout, Init, Layer, Linear, Param, Sequential};
 use gradmesh::optim::Sgd;
 use gradmesh::parallel::Recompute;
 use gradmesh::{Device, Result, Tensor, no_grad};
@@ -88,5 +88,21 @@ fn misuse_is_an_error_and_a_dropped_graph_frees_its_inputs() -> Result<()> {
     let loss = model.forward(&input)?.sum()?;
     model.eval();
     assert_fails(loss.backward(), &["recomputation", "mode"]);
+    Ok(())
+}
+
+#[test]
+fn a_parameter_can_be_the_input() -> Result<()> {
+    let gradients_with = |recompute: bool| {
+        let device = cpu();
+        let model = Sequential::new((0..3).map(|_| Linear::new(&device, 4, 4)));
+        if recompute {
+            Recompute::new().apply(&model)?;
+        }
+        let queries = Param::new(&device, &[3, 4], Init::Normal(1.0));
+        model.forward(&queries.value()?)?.square()?.sum()?.backward()?;
+        gradients(&model)
+    };
+    assert_eq!(gradients_with(true)?, gradients_with(false)?);
     Ok(())
 }

@@ -6,7 +6,6 @@ use gradmesh::models::{Llama, LlamaConfig};
 use gradmesh::nn::{
     Activation, Dropout, Embedding, Layer, LayerNorm, Linear, Module, Param, Sequential,
 };
-use gradmesh::optim::Sgd;
 use gradmesh::parallel::Layout::{Partial, Replicate, Shard};
 use gradmesh::parallel::{Ddp, DeviceMesh, Fsdp, Recompute, Style, clip_grad_norm, parallelize};
 use gradmesh::{Device, IGNORED_TARGET, Result, Tensor};
@@ -128,11 +127,13 @@ fn tied(device: &Device) -> Layer<Sequential> {
 #[test]
 fn a_tied_embedding_and_its_loss_are_cut_by_vocabulary_or_by_width() {
     let loss = |device: &Device, model: &Layer<Sequential>| {
-        let logits = model.forward(&Tensor::from_ids(device, &[4, 0, 3, 3, 1, 2], &[2, 3])?)?;
+        let logits =
+            model.forward(&Tensor::from_ids(device, &[4, 0, 3, 1, 3, 1, 2, 0], &[2, 4])?)?;
+        let logits = logits.transpose(0, 1)?.narrow(0, 1, 3)?.reshape(&[6, logits.shape()[2]])?;
         logits.cross_entropy_each(&Tensor::from_ids(
             device,
             &[0, 4, IGNORED_TARGET, 3, 2, 4],
-            &[2, 3],
+            &[6],
         )?)
     };
     assert_unchanged_by(&[("0", Style::row_wise()), ("1", Style::column_wise())], tied, loss);
@@ -184,7 +185,8 @@ fn parameters_that_are_already_filled_take_rank_0s_values_and_stay_tied() {
             [("0", Style::row_wise()), ("1", Style::column_wise())],
         )?;
         assert_eq!(model.parameters().len(), 1);
-        Sgd::new(model.parameters(), 1.0).step()?;
+        let kept = Tensor::full(mesh.device(), 1.0, &[1, 40])?.dropout(0.5)?;
+        assert_eq!(kept.to_vec()?, mesh.world().broadcast(&kept, 0)?.to_vec()?);
         Ok([
             mesh.world().broadcast(&before, 0)?.to_vec()?,
             model.parameters()[0].full_value()?.to_vec()?,
@@ -253,4 +255,34 @@ fn a_decoder_layer_takes_two_all_reduces_each_way_and_recomputing_it_one_more() 
         [false, true].map(|recompute| all_reduces(2, recompute) - all_reduces(1, recompute)),
         [4, 5]
     );
+}
+
+#[test]
+fn a_use_that_would_be_silently_wrong_is_an_error() {
+    on_mesh(&[("tp", 2)], |mesh| {
+        let (device, axis) = (mesh.device(), mesh.axis("tp")?);
+        let (input, ids) =
+            (Tensor::randn(device, 0, &[2, 4])?, Tensor::from_ids(device, &[0, 1], &[2])?);
+        let fused =
+            |head: &Linear, x: &Tensor| x.linear_cross_entropy_sum(&head.weight.value()?, &ids);
+        let [columns, rows] = [(); 2].map(|()| Linear::without_bias(device, 4, 6));
+        parallelize(&columns, axis.clone(), [("", Style::column_wise())])?;
+        parallelize(&rows, axis.clone(), [("", Style::row_wise().input(Replicate))])?;
+        assert_fails(fused(&columns, &input), &["`weight` is cut", "`call`"]);
+        assert_fails(rows.call(&input, fused), &["row-wise"]);
+        assert_fails(columns.forward(&input)?.log_softmax(-1), &["sharded"]);
+
+        let chunked = Sequential::new([Linear::new(device, 4, 2)]);
+        parallelize(&chunked, axis.clone(), [("0", Style::row_wise())])?;
+        Recompute::new().reshard_inputs(axis.clone()).apply(&chunked)?;
+        assert_fails(chunked.forward(&input.narrow(1, 2 * mesh.rank(), 2)?), &["different inputs"]);
+
+        Recompute::new().apply(&columns)?;
+        columns.forward(&input)?.sum()?.backward()?;
+        assert_fails(columns.call(&input, fused), &["only the `forward` of Linear"]);
+        let wrapped = block(device);
+        Fsdp::new(axis).apply(&wrapped)?;
+        assert_fails(Recompute::new().apply(&wrapped), &["before Ddp or Fsdp"]);
+        Ok(())
+    });
 }
