@@ -51,7 +51,7 @@ pub enum Unary {
     GeluTanh,
 }
 
-#[cfg(feature = "wgpu")]
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
 impl Unary {
     /// Its number in the shaders, which is its place in this list, and its arguments.
     pub(crate) fn encoded(self) -> (usize, [f32; 2]) {

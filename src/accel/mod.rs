@@ -5,11 +5,17 @@
 
 mod accelerator;
 mod arguments;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod cache;
 mod cpu;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
 mod device;
 mod dropout;
 mod erased;
 mod host;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod pool;
 mod sliding;
 mod view;
 #[cfg(feature = "wgpu")]
@@ -21,6 +27,8 @@ pub use arguments::{
     Reduction, SgdStep, SgdTensors, Target, Unary,
 };
 pub use cpu::{Cpu, CpuBuffer};
+#[cfg(feature = "cuda")]
+pub use cuda::{Cuda, CudaBuffer};
 pub use device::Device;
 pub(crate) use device::DropoutState;
 pub use dropout::DropoutMask;

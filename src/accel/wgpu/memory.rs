@@ -2,16 +2,17 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use wgpu::MapMode;
+use wgpu::{BufferUsages, MapMode};
 
 use super::batch::Batch;
 use super::driver::{Driver, count};
 use super::loan::Shuttles;
 use super::logbook::LOGBOOK_BYTES;
 use super::mapped::Mapped;
-use super::pool::{Pool, size_class};
+pub(super) use crate::accel::pool::lock;
+use crate::accel::pool::{Pool, size_class};
 use crate::error::ensure;
 use crate::{Error, Result};
 
@@ -20,15 +21,11 @@ pub(super) const WORD: usize = 4;
 /// The most that one wait reads back.
 const INBOX_BYTES: usize = 4 << 20;
 
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// What a device's buffers share with it, and with the threads that move them between ranks.
 pub(super) struct Memory {
     pub driver: Driver,
     pub batch: Mutex<Batch>,
-    pub pool: Mutex<Pool>,
+    pub pool: Mutex<Pool<wgpu::Buffer>>,
     pub shuttles: Mutex<Shuttles>,
     inbox: Mutex<Mapped>,
     largest_buffer: usize,
@@ -46,7 +43,7 @@ struct Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        lock(&self.memory.pool).release(self.raw.clone());
+        lock(&self.memory.pool).release(self.raw.size() as usize, self.raw.clone());
     }
 }
 
@@ -77,7 +74,8 @@ impl Memory {
             let (name, most) = (&self.driver.name, self.largest_buffer >> 20);
             exhausted(format!("{name}, whose largest tensor is {most} MiB,"))
         })?;
-        let take = || lock(&self.pool).take(&self.driver, size);
+        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        let take = || lock(&self.pool).take(size, || self.driver.create_buffer(size, usage));
         let mut raw = take();
         if raw.is_none() {
             // A dropped buffer's memory comes back only when the work that used it has ended.

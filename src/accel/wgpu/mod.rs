@@ -19,7 +19,6 @@ mod open;
 mod operand;
 mod optimizer;
 mod pipelines;
-mod pool;
 mod pooling;
 mod reduce;
 mod sliding;

@@ -1,6 +1,5 @@
 //! Matrix products: cuts one into dispatches, and picks a kernel for each.
 
-mod cache;
 mod product;
 mod tiles;
 mod tuning;

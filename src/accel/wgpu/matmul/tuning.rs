@@ -6,13 +6,12 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use super::cache;
 use super::product::Product;
 use super::tiles::{TILES, Tile};
 use crate::accel::wgpu::Wgpu;
 use crate::accel::wgpu::memory::lock;
 use crate::accel::wgpu::operand::Operand;
-use crate::accel::{Accelerator, DType};
+use crate::accel::{Accelerator, DType, cache};
 use crate::{Error, Result};
 
 /// Up to this many multiplications, a product takes the first tile and starts no timing.
@@ -90,7 +89,7 @@ impl Tuner {
             (Ok(choice), Some(file)) => {
                 let line =
                     |(class, tile): (&Class, Tile)| format!("{}: {}\n", class.name, tile.name);
-                cache::write(&file, &CLASSES.iter().zip(choice).map(line).collect::<String>());
+                cache::write(&file, CLASSES.iter().zip(choice).map(line).collect::<String>());
                 Ok(choice)
             }
             (timed, _) => timed,

@@ -1,11 +1,9 @@
 //! Keeps freed device buffers by size, so that a steady training step creates none.
 
 use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use wgpu::BufferUsages;
-
-use super::driver::Driver;
-use crate::accel::MemoryStats;
+use super::MemoryStats;
 
 /// Freed buffers are kept up to this, or up to twice the most that was ever in use if that is more.
 const LEAST_KEPT_BYTES: usize = 64 << 20;
@@ -16,15 +14,19 @@ pub(super) fn size_class(bytes: usize) -> Option<usize> {
     bytes.max(1).checked_next_multiple_of(step)
 }
 
-pub(super) struct Pool {
-    free: BTreeMap<usize, Vec<wgpu::Buffer>>,
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(super) struct Pool<B> {
+    free: BTreeMap<usize, Vec<B>>,
     free_bytes: usize,
     most_in_use: usize,
     pub stats: MemoryStats,
     limit: usize,
 }
 
-impl Pool {
+impl<B> Pool<B> {
     /// A pool that holds at most `limit` bytes.
     pub fn new(limit: usize) -> Self {
         let (free, stats) = (BTreeMap::new(), MemoryStats::default());
@@ -33,13 +35,13 @@ impl Pool {
 
     /// A buffer of a [`size_class`], or `None` if there is no room. Queued work may still use it,
     /// which is safe because all work runs in order.
-    pub fn take(&mut self, driver: &Driver, size: usize) -> Option<wgpu::Buffer> {
+    pub fn take(&mut self, size: usize, create: impl FnOnce() -> Option<B>) -> Option<B> {
         let buffer = match self.free.get_mut(&size).and_then(Vec::pop) {
             Some(buffer) => {
                 self.free_bytes -= size;
                 buffer
             }
-            None => self.create(driver, size)?,
+            None => self.create(size, create)?,
         };
         self.stats.current_bytes += size;
         self.stats.peak_bytes = self.stats.peak_bytes.max(self.stats.current_bytes);
@@ -47,17 +49,15 @@ impl Pool {
         Some(buffer)
     }
 
-    fn create(&mut self, driver: &Driver, size: usize) -> Option<wgpu::Buffer> {
+    fn create(&mut self, size: usize, create: impl FnOnce() -> Option<B>) -> Option<B> {
         let room = self.limit.checked_sub(self.stats.current_bytes.checked_add(size)?)?;
         if self.free_bytes > room.min((2 * self.most_in_use).max(LEAST_KEPT_BYTES)) {
             self.drop_free();
         }
-        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        driver.create_buffer(size, usage)
+        create()
     }
 
-    pub fn release(&mut self, buffer: wgpu::Buffer) {
-        let size = buffer.size() as usize;
+    pub fn release(&mut self, size: usize, buffer: B) {
         self.stats.current_bytes -= size;
         self.free_bytes += size;
         self.free.entry(size).or_default().push(buffer);

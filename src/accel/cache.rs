@@ -1,4 +1,4 @@
-//! Small text files in the user's cache folder. Losing one costs only time, so nothing here fails.
+//! Small files in the user's cache folder. Losing one costs only time, so nothing here fails.
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
@@ -19,12 +19,12 @@ pub(super) fn folder() -> Option<PathBuf> {
     variable("GRADMESH_CACHE_DIR").or_else(|| Some(of_user()?.join("gradmesh")))
 }
 
-/// Readers see all of `text` or none. Of writers that race, the last wins.
-pub(super) fn write(path: &Path, text: &str) {
+/// Readers see all of `contents` or none. Of writers that race, the last wins.
+pub(super) fn write(path: &Path, contents: impl AsRef<[u8]>) {
     let unique = RandomState::new().hash_one(std::process::id());
     let private = path.with_added_extension(format!("{unique:x}.incomplete"));
     let written = (path.parent().map_or(Ok(()), fs::create_dir_all))
-        .and_then(|()| fs::write(&private, text))
+        .and_then(|()| fs::write(&private, contents))
         .and_then(|()| fs::rename(&private, path));
     if written.is_err() {
         fs::remove_file(&private).ok();

@@ -1,0 +1,134 @@
+//! Lends a device buffer's bytes to a ring's transfer thread, while the device goes on computing.
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use gradmesh_comms::{Access, HostBuffer, Staged};
+
+use super::CudaBuffer;
+use super::driver::{Context, Event, Stream};
+use super::pinned::Pinned;
+use crate::accel::pool::{lock, size_class};
+use crate::{Error, Result};
+
+/// The streams and host memory of all loans.
+pub(super) struct Ferry {
+    /// One each way, so that bytes going up never queue behind a wait for a later kernel.
+    down: Stream,
+    up: Stream,
+    /// By size, the longest idle first.
+    idle: Mutex<HashMap<usize, VecDeque<Shuttle>>>,
+}
+
+struct Shuttle {
+    pinned: Pinned,
+    /// The point in the computing stream at which the loan began.
+    began: Event,
+}
+
+impl Ferry {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        Ok(Self { down: Stream::new(context)?, up: Stream::new(context)?, idle: Mutex::default() })
+    }
+
+    fn shuttle(&self, size: usize) -> Result<Shuttle> {
+        let context = &self.down.context;
+        match lock(&self.idle).get_mut(&size).and_then(VecDeque::pop_front) {
+            Some(idle) => Ok(idle),
+            None => {
+                Ok(Shuttle { pinned: Pinned::new(context, size)?, began: Event::new(context)? })
+            }
+        }
+    }
+}
+
+struct Loan {
+    /// Before `buffer`: if the loan is abandoned, dropping this waits for the copy from that.
+    shuttle: Shuttle,
+    buffer: CudaBuffer,
+    address: u64,
+    len: usize,
+    size: usize,
+    /// Whether the buffer takes the changes.
+    returns: bool,
+    arrived: bool,
+}
+
+impl Loan {
+    fn start(buffer: &CudaBuffer, bytes: Range<usize>, access: Access) -> Result<Self> {
+        let (memory, len) = (buffer.memory(), bytes.len());
+        let (address, size) = (buffer.locate(bytes.start, len)?, size_class(len).unwrap_or(len));
+        let mut shuttle = memory.ferry.shuttle(size)?;
+        memory.stream.record(&shuttle.began)?;
+        if len > 0 && access != Access::Write {
+            memory.ferry.down.wait_for(&shuttle.began)?;
+            // SAFETY: the loan holds the buffer until the copy has ended.
+            unsafe { shuttle.pinned.download(&memory.ferry.down, len, address) }?;
+        }
+        let returns = len > 0 && matches!(access, Access::Write | Access::Update);
+        Ok(Self { shuttle, buffer: buffer.clone(), address, len, size, returns, arrived: false })
+    }
+
+    /// Waits for the copy down, or else for the shuttle's last copy up.
+    fn wait(&mut self) -> Result<()> {
+        if !self.arrived {
+            self.shuttle.pinned.moved.synchronize()?;
+            self.arrived = true;
+        }
+        Ok(())
+    }
+
+    fn end(mut self) -> Result<()> {
+        self.wait()?;
+        let (memory, Shuttle { pinned, began }) = (self.buffer.memory(), &self.shuttle);
+        if self.returns {
+            // Kernels from before the loan may still use these bytes.
+            memory.ferry.up.wait_for(began)?;
+            // SAFETY: the computing stream waits for the copy, and so does whatever frees the buffer.
+            unsafe { pinned.upload(&memory.ferry.up, 0..self.len, self.address) }?;
+            memory.stream.wait_for(&pinned.moved)?;
+        }
+        lock(&memory.ferry.idle).entry(self.size).or_default().push_back(self.shuttle);
+        Ok(())
+    }
+
+    fn on_host(&self) -> Range<usize> {
+        0..if self.arrived { self.len } else { 0 }
+    }
+}
+
+fn staging(error: Error) -> gradmesh_comms::Error {
+    gradmesh_comms::Error::Staging(error.to_string())
+}
+
+impl HostBuffer for CudaBuffer {
+    fn stage(
+        &self,
+        bytes: Range<usize>,
+        access: Access,
+    ) -> gradmesh_comms::Result<Box<dyn Staged>> {
+        Ok(Box::new(Loan::start(self, bytes, access).map_err(staging)?))
+    }
+}
+
+impl Staged for Loan {
+    fn arrive(&mut self) -> gradmesh_comms::Result<()> {
+        self.wait().map_err(staging)
+    }
+
+    fn bytes(&self) -> &[u8] {
+        // SAFETY: no copy is in flight from the arrival to the end.
+        unsafe { self.shuttle.pinned.bytes(self.on_host()) }
+    }
+
+    fn bytes_mut(&mut self) -> &mut [u8] {
+        let range = self.on_host();
+        // SAFETY: as above.
+        unsafe { self.shuttle.pinned.bytes_mut(range) }
+    }
+
+    fn finish(self: Box<Self>) -> gradmesh_comms::Result<()> {
+        self.end().map_err(staging)
+    }
+}
