@@ -16,6 +16,8 @@ mod link;
 mod local;
 mod message;
 mod node;
+#[cfg(feature = "nvidia")]
+pub mod nvidia;
 mod rendezvous;
 mod ring;
 mod staging;
