@@ -183,3 +183,92 @@ INLINE bool keeps(const Mask& mask, u32 sample, u32 row, u32 column) {
     u32 place = row * mask.row_pitch + mask.first_column + column;
     return mix_bits(of_sample ^ mix_bits(place + mask.key[1])) >= mask.threshold;
 }
+
+// Strided operands of one shape. Dimensions are listed from the innermost.
+
+#define RANK 4
+
+struct Shape {
+    // The first counts packs of `lanes` elements, and so does `count`.
+    i64 sizes[RANK];
+    i64 count;
+    u32 rank, lanes;
+};
+
+struct Strided {
+    Array array;
+    i64 strides[RANK];
+};
+
+struct Place {
+    i64 at[RANK];
+};
+
+INLINE Place place_of(const Shape& shape, i64 i) {
+    Place place = {{0, 0, 0, 0}};
+    place.at[0] = (shape.rank > 1 ? split(i, shape.sizes[0]) : i) * shape.lanes;
+    if (shape.rank > 1) place.at[1] = shape.rank > 2 ? split(i, shape.sizes[1]) : i;
+    if (shape.rank > 2) place.at[2] = split(i, shape.sizes[2]);
+    if (shape.rank > 2) place.at[3] = i;
+    return place;
+}
+
+INLINE i64 offset_of(const Strided& x, const Place& place) {
+    i64 offset = 0;
+    UNROLL for (int dim = 0; dim < RANK; dim++) offset += place.at[dim] * x.strides[dim];
+    return offset;
+}
+
+template <int N> INLINE Pack<N> get(const Strided& x, const Place& place) {
+    i64 i = offset_of(x, place);
+    return N > 1 && x.strides[0] == 0 ? splat<N>(load(x.array, i)) : load_pack<N>(x.array, i);
+}
+
+template <int N> INLINE void put(const Strided& out, const Place& place, Pack<N> x) {
+    store_pack(out.array, offset_of(out, place), x);
+}
+
+// Calls the form of a template that takes `lanes` elements at a time.
+#define BY_LANES(lanes, function, ...) \
+    ((lanes) == WIDE ? function<WIDE>(__VA_ARGS__) : function<1>(__VA_ARGS__))
+
+// Calls a template with each place of a shape, and further arguments.
+#define EACH_PLACE(shape, function, ...) \
+    EACH_ITEM(i, shape.count) BY_LANES(shape.lanes, function, place_of(shape, i), __VA_ARGS__)
+
+// Lists of tensors, cut into chunks so that one launch serves them all, with a block for each chunk
+
+struct Entry {
+    Array arrays[4];
+    i64 count, first_chunk;
+    // How many of its elements may be taken `WIDE` at a time.
+    i64 wide_count;
+};
+
+struct List {
+    const Entry* entries;
+    i64 count, chunk;
+};
+
+// A block's elements: those from `start` to `middle` go `WIDE` at a time, and the rest singly.
+struct Chunk {
+    Entry of;
+    i64 start, middle, end;
+};
+
+INLINE Chunk own_chunk(const List& list) {
+    i64 low = 0, high = list.count;
+    while (high - low > 1) {
+        i64 middle = (low + high) / 2;
+        if (list.entries[middle].first_chunk <= blockIdx.x) low = middle; else high = middle;
+    }
+    Entry of = list.entries[low];
+    i64 start = (blockIdx.x - of.first_chunk) * list.chunk, end = min(start + list.chunk, of.count);
+    return {of, start, max(start, min(end, of.wide_count)), end};
+}
+
+// Calls a template with the index of each pack or single element of a chunk, and further arguments.
+#define EACH_IN_CHUNK(chunk, function, ...) \
+    for (i64 i = chunk.start + threadIdx.x * WIDE; i < chunk.middle; i += blockDim.x * WIDE) \
+        function<WIDE>(i, __VA_ARGS__); \
+    for (i64 i = chunk.middle + threadIdx.x; i < chunk.end; i += blockDim.x) function<1>(i, __VA_ARGS__)

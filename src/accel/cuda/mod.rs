@@ -8,6 +8,7 @@ mod driver;
 mod elementwise;
 mod embedding;
 mod libraries;
+mod list;
 mod loan;
 mod matmul;
 mod memory;
@@ -20,7 +21,10 @@ mod pooling;
 mod reduce;
 mod runtime;
 mod softmax;
+mod strided;
 pub(crate) mod survey;
+#[cfg(test)]
+mod wheels;
 
 use std::fmt;
 use std::sync::Arc;

@@ -19,6 +19,7 @@ impl Argument for i64 {}
 impl Argument for u64 {}
 #[cfg(target_pointer_width = "64")]
 impl Argument for usize {}
+impl<const N: usize> Argument for [f32; N] {}
 impl Argument for Array {}
 impl Argument for Mask {}
 
@@ -72,7 +73,6 @@ impl From<DropoutMask> for Mask {
 
 /// Memory for the kernels of one call. It may be dropped as soon as they are queued.
 pub(super) struct Scratch {
-    #[allow(dead_code, reason = "it holds the memory")]
     pub buffer: CudaBuffer,
     pub array: Array,
 }
@@ -102,6 +102,15 @@ impl Cuda {
         let fits = view.is_contiguous() && view.numel() == count;
         ensure!(fits, "cuda", "shape {shape:?} is not {count} contiguous elements");
         Ok(array)
+    }
+
+    /// Contiguous views of `count` elements each.
+    pub(super) fn all_dense<const N: usize>(&self, views: [CudaView; N], count: usize) -> Result<[Array; N]> {
+        let mut arrays = [Array::NONE; N];
+        for (array, view) in arrays.iter_mut().zip(views) {
+            *array = self.dense(view, count)?;
+        }
+        Ok(arrays)
     }
 
     /// The address of `count` contiguous u32s.

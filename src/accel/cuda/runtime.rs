@@ -14,15 +14,21 @@ use super::operand::Argument;
 use super::survey::Survey;
 use crate::{Error, Result};
 
+/// The [`Kernel`] `name` of `shaders/cuda/file.cu`.
+macro_rules! kernel {
+    ($file:literal, $name:expr) => {{
+        let text = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/shaders/cuda/", $file, ".cu"));
+        $crate::accel::cuda::modules::Kernel { file: $file, text, name: $name }
+    }};
+}
+pub(super) use kernel;
+
 /// Queues `name` of `shaders/cuda/file.cu`: `launch!(gpu, "file", "name", grid, arguments…)`.
 ///
 /// The [`Argument`]s have the types of the kernel's parameters, and keep it within its buffers.
 macro_rules! launch {
     ($gpu:expr, $file:literal, $name:expr, $grid:expr $(, $argument:expr)* $(,)?) => {{
-        // A static, unlike a literal, is in the binary once however often this is inlined.
-        static TEXT: &str =
-            include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/shaders/cuda/", $file, ".cu"));
-        let kernel = $crate::accel::cuda::modules::Kernel { file: $file, text: TEXT, name: $name };
+        let kernel = $crate::accel::cuda::runtime::kernel!($file, $name);
         $gpu.runtime.launch(kernel, $grid, &[$(&$argument),*])
     }};
 }

@@ -1,0 +1,24 @@
+// Rotary positions. The operands are the first halves of their rows, and the second lie `half` on.
+
+INLINE Strided second_half(Strided x, i64 half) {
+    x.array = skip(x.array, half);
+    return x;
+}
+
+template <int N>
+INLINE void rotary_at(
+    const Place& place, const Strided& x, const Strided& turns, const Strided& out, i64 half, float direction) {
+    Pack<N> low = get<N>(x, place), high = get<N>(second_half(x, half), place);
+    Pack<N> cosines = get<N>(turns, place), sines = get<N>(second_half(turns, half), place);
+    EACH_LANE(lane) {
+        float a = low[lane], b = high[lane], sine = sines[lane] * direction;
+        low[lane] = a * cosines[lane] - b * sine;
+        high[lane] = b * cosines[lane] + a * sine;
+    }
+    put(out, place, low);
+    put(second_half(out, half), place, high);
+}
+
+extern "C" __global__ void rotary(Shape shape, Strided x, Strided turns, Strided out, i64 half, float direction) {
+    EACH_PLACE(shape, rotary_at, x, turns, out, half, direction);
+}
