@@ -24,7 +24,8 @@ impl ElementType {
     }
 }
 
-/// How a reduction combines the ranks' values. A NaN on any rank gives NaN.
+/// How a reduction combines the ranks' values. A NaN on any rank gives NaN, except that NCCL's
+/// `Max` and `Min` may pass over it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ReduceOp {
@@ -62,7 +63,8 @@ pub struct Sharded<B> {
     pub counts: Vec<usize>,
 }
 
-/// A transport's side of a [`Pending`] call. Dropping it waits until its buffers are out of use.
+/// A transport's side of a [`Pending`] call. Dropping it keeps all later work off its buffers until
+/// they are out of use.
 pub trait Transfer {
     /// Makes the call's results visible to all later work on its buffers.
     fn wait(self: Box<Self>) -> Result<()>;

@@ -19,7 +19,6 @@ pub unsafe trait CudaMemory: 'static {
 
 /// The stream on which a rank computes.
 #[derive(Clone)]
-#[allow(dead_code)]
 pub struct ComputeStream {
     pub(super) context: Handle,
     pub(super) stream: Handle,
@@ -48,6 +47,10 @@ impl ComputeStream {
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub(super) struct Handle(pub *mut c_void);
+
+impl Handle {
+    pub const NULL: Self = Self(std::ptr::null_mut());
+}
 
 // SAFETY: a handle is never dereferenced here, and NVIDIA's libraries take it from any thread.
 unsafe impl Send for Handle {}

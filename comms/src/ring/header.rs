@@ -5,7 +5,7 @@ use std::fmt;
 use crate::{ElementType, Error, ReduceOp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     AllReduce(ReduceOp),
     AllGather,
     ReduceScatter(ReduceOp),

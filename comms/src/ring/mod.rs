@@ -1,5 +1,7 @@
 //! The ring: each rank sends to the next and receives from the one before.
 
+#[cfg(feature = "nvidia")]
+pub(crate) mod announce;
 mod array;
 mod check;
 mod engine;

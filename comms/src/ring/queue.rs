@@ -71,6 +71,12 @@ pub(super) struct Ticket {
 }
 
 impl Ticket {
+    /// Lets a call that has no loans run on unwatched.
+    #[cfg(feature = "nvidia")]
+    pub fn abandon(mut self) {
+        self.outcome = None;
+    }
+
     pub fn redeem(&mut self) -> Result<Vec<Array<Loan>>> {
         match self.outcome.take().and_then(|outcome| outcome.recv().ok()) {
             Some((arrays, outcome)) => outcome.map(|()| arrays),

@@ -64,7 +64,7 @@ impl TransferThread {
                 () = attempt => Ok(()),
                 error = node.failed() => Err(error),
             };
-            // The caller's side never goes away before it has had this.
+            // The caller's side goes away first only if it has lent nothing.
             let _ = reply.send((arrays, outcome));
         }
     }

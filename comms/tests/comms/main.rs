@@ -2,6 +2,8 @@
 
 mod buffer;
 mod conformance;
+#[cfg(all(feature = "nvidia", target_os = "linux"))]
+mod cuda;
 mod failures;
 mod loans;
 #[cfg(unix)]

@@ -14,12 +14,12 @@ use crate::buffer::{barrier, split, zeros};
 /// The folder through which children report. Only they have it set.
 const FOLDER: &str = "GRADMESH_TEST_FOLDER";
 
-fn folder() -> Option<PathBuf> {
+pub fn folder() -> Option<PathBuf> {
     env::var_os(FOLDER).map(PathBuf::from)
 }
 
 /// The running test, as a command.
-fn this_test(folder: &TempDir) -> Command {
+pub fn this_test(folder: &TempDir) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
     command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]);
     command.env(FOLDER, folder.path()).stdout(Stdio::null());
@@ -27,7 +27,7 @@ fn this_test(folder: &TempDir) -> Command {
 }
 
 /// In a rank, records its process id and joins the job.
-fn join() -> Option<Ring> {
+pub fn join() -> Option<Ring> {
     let (folder, job) = (folder()?, Job::from_env().unwrap()?);
     fs::write(folder.join(format!("pid{}", job.rank)), format!("{}\n", std::process::id()))
         .unwrap();
@@ -57,7 +57,7 @@ fn pid(folder: &Path, rank: usize) -> i32 {
     eventually(|| fs::read_to_string(&path).ok()?.strip_suffix('\n')?.parse().ok())
 }
 
-fn signal(pid: i32, signal: i32) -> bool {
+pub fn signal(pid: i32, signal: i32) -> bool {
     // SAFETY: `kill` touches no memory.
     unsafe { libc::kill(pid, signal) == 0 }
 }

@@ -15,6 +15,18 @@ pub trait Transport {
     type Buffer: Memory;
     type Group: Collective<Self::Buffer>;
 
+    /// Whether a mean is the sum divided, and not the sum of values that were each scaled.
+    const DIVIDES_LAST: bool = true;
+    /// Whether a maximum or a minimum with a NaN is NaN.
+    const EXTREMES_KEEP_NAN: bool = true;
+    /// Whether a send of any size can finish before its receive has been called.
+    const BUFFERS_SENDS: bool = true;
+
+    /// Whether the tests can run here. If not, it says so.
+    fn is_available() -> bool {
+        true
+    }
+
     /// Runs `body` on each rank of a new job.
     fn run<T: Send>(ranks: usize, body: impl Fn(Self::Group) -> T + Sync) -> Vec<T>;
 }
@@ -46,7 +58,9 @@ macro_rules! suite {
     ($transport:ty, $module:ident: $($test:ident)*) => {$(
         #[test]
         fn $test() {
-            crate::conformance::$module::$test::<$transport>();
+            if <$transport as crate::conformance::Transport>::is_available() {
+                crate::conformance::$module::$test::<$transport>();
+            }
         }
     )*};
 }
@@ -55,7 +69,7 @@ pub(crate) use suite;
 /// Lies on both sides of every span, where no call may write.
 const GUARD: f64 = 99.0;
 
-fn span<B: Memory>(element: ElementType, values: impl IntoIterator<Item = f64>) -> Span<B> {
+pub fn span<B: Memory>(element: ElementType, values: impl IntoIterator<Item = f64>) -> Span<B> {
     let mut bytes = Vec::new();
     for value in [GUARD].into_iter().chain(values).chain([GUARD]) {
         match element {
@@ -68,7 +82,7 @@ fn span<B: Memory>(element: ElementType, values: impl IntoIterator<Item = f64>) 
     Span { buffer: B::upload(bytes), element, offset: 1, len }
 }
 
-fn read<B: Memory>(span: &Span<B>) -> Vec<f64> {
+pub fn read<B: Memory>(span: &Span<B>) -> Vec<f64> {
     let decode = |bytes: &[u8]| match span.element {
         ElementType::F32 => f32::from_ne_bytes(bytes.try_into().unwrap()).into(),
         ElementType::BF16 => bf16::from_ne_bytes(bytes.try_into().unwrap()).into(),

@@ -13,7 +13,7 @@ use proptest::test_runner::{RngSeed, TestRunner};
 
 use super::{Memory, Transport, read, span};
 
-const MOST_RANKS: usize = 5;
+pub const MOST_RANKS: usize = 5;
 const OPS: [ReduceOp; 4] = [Sum, Mean, Max, Min];
 
 /// Ranks are taken modulo the size of the group.
@@ -118,20 +118,38 @@ fn start<B: Memory>(
 }
 
 /// Starts every call in every group, and then waits for the last first.
-fn check<B: Memory, G: Collective<B>>(groups: &[&G], calls: &[Call]) {
+fn check<T: Transport>(groups: &[&T::Group], calls: &[Call]) {
     let each_group = |call| groups.iter().map(move |group| start(*group, call));
     let started: Vec<_> = calls.iter().flat_map(each_group).collect();
     for (index, (pending, expected)) in started.into_iter().enumerate().rev() {
         pending.wait().unwrap();
+        let (call, size) = (index / groups.len(), groups[index % groups.len()].size());
+        let is_mean = matches!(calls[call].0, Kind::AllReduce(Mean) | Kind::ReduceScatter(Mean));
+        // Scaling by a power of two is exact. Otherwise each rank's term is rounded.
+        let is_exact = T::DIVIDES_LAST || !is_mean || size.is_power_of_two();
         for (actual, expected) in expected {
-            assert!(read(&actual) == read(&expected), "call {} is wrong", index / groups.len());
+            let epsilon = match actual.element {
+                F32 if !is_exact => f32::EPSILON.into(),
+                BF16 if !is_exact => half::bf16::EPSILON.into(),
+                _ => 0.0,
+            };
+            let close = |(a, b): (f64, f64)| (a - b).abs() <= size as f64 * epsilon * b;
+            let mut pairs = read(&actual).into_iter().zip(read(&expected));
+            assert!(pairs.all(close), "call {call} is wrong");
         }
     }
 }
 
 pub fn calls_in_flight_give_the_right_values<T: Transport>() {
     for_all(150, (1..=MOST_RANKS, calls()), |(ranks, calls)| {
-        T::run(ranks, |world| check(&[&world], &calls));
+        T::run(ranks, |world| check::<T>(&[&world], &calls));
+    });
+}
+
+#[cfg(all(feature = "nvidia", target_os = "linux"))]
+pub fn one_rank_gives_the_right_values<T: Transport>() {
+    for_all(10, calls(), |calls| {
+        T::run(1, |world| check::<T>(&[&world, &world.split(&[vec![0]]).unwrap()], &calls));
     });
 }
 
@@ -143,7 +161,7 @@ pub fn large_calls_give_the_right_values<T: Transport>() {
     // More buffers than one vectored write takes.
     calls.extend(kinds.map(|kind| Call(kind, vec![(F32, vec![1, 2, 1]); 1500])));
     for ranks in [2, 3] {
-        T::run(ranks, |world| check(&[&world], &calls));
+        T::run(ranks, |world| check::<T>(&[&world], &calls));
     }
 }
 
@@ -159,9 +177,9 @@ pub fn sub_groups_give_the_right_values<T: Transport>() {
             assert!(lists.contains(&members) && members[group.rank()] == world.rank());
             let reversed = group.split(&[(0..group.size()).rev().collect()]).unwrap();
             assert_eq!(reversed.rank(), group.size() - 1 - group.rank());
-            check(&[&world, &group, &reversed], &calls);
+            check::<T>(&[&world, &group, &reversed], &calls);
             drop(world);
-            check(&[&group], &calls);
+            check::<T>(&[&group], &calls);
         });
     });
 }
@@ -176,7 +194,7 @@ pub fn a_group_does_not_wait_for_another<T: Transport>() {
     });
 }
 
-fn all_reduce<B: Memory>(group: &impl Collective<B>, span: Span<B>, op: ReduceOp) -> Vec<f64> {
+pub fn all_reduce<B: Memory>(group: &impl Collective<B>, span: Span<B>, op: ReduceOp) -> Vec<f64> {
     group.all_reduce(vec![span.clone()], op).unwrap().wait().unwrap();
     read(&span)
 }
@@ -195,6 +213,9 @@ pub fn a_nan_on_any_rank_gives_nan<T: Transport>() {
     T::run(3, |world| {
         for (element, op) in [F32, BF16].into_iter().flat_map(|element| OPS.map(|op| (element, op)))
         {
+            if !T::EXTREMES_KEEP_NAN && matches!(op, Max | Min) {
+                continue;
+            }
             let values =
                 (0..99).map(|index| if index % 3 == world.rank() { f64::NAN } else { 1.0 });
             let result = all_reduce(&world, span(element, values), op);
@@ -229,7 +250,7 @@ pub fn a_barrier_waits_for_the_last_rank<T: Transport>() {
 pub fn all_ranks_send_before_they_receive<T: Transport>() {
     // More than sockets hold.
     const LEN: usize = 3 << 20;
-    for (ranks, waits_between) in [(2, false), (3, true)] {
+    for (ranks, waits_between) in [(2, false), (3, T::BUFFERS_SENDS)] {
         T::run(ranks, |world| {
             let values = |rank| (0..LEN).map(move |index| (index + rank) as f64);
             let (to, from) = ((world.rank() + ranks - 1) % ranks, (world.rank() + 1) % ranks);
@@ -250,6 +271,6 @@ pub fn a_slow_sender_is_no_mismatch<T: Transport>() {
     let reduce = Call(Kind::AllReduce(Sum), vec![(F32, vec![1; 3])]);
     T::run(3, |world| {
         std::thread::sleep(Duration::from_millis(if world.rank() == 0 { 900 } else { 0 }));
-        check(&[&world], &[pass(0, 1), pass(1, 2), pass(2, 1), pass(1, 0), reduce.clone()]);
+        check::<T>(&[&world], &[pass(0, 1), pass(1, 2), pass(2, 1), pass(1, 0), reduce.clone()]);
     });
 }

@@ -1,0 +1,51 @@
+//! Whether a group's ranks can use NCCL.
+
+use std::collections::HashMap;
+
+use super::api::Api;
+use crate::nvidia::ComputeStream;
+use crate::{Result, Ring};
+
+/// The first byte of a rank's report. Its GPU's UUID and NCCL's version follow, or else its problem.
+const READY: u8 = 0;
+const UNFIT: u8 = 1;
+
+pub(super) fn find(world: &Ring, stream: Option<&ComputeStream>) -> Result<Option<String>> {
+    let report = match stream.map(|stream| (stream, Api::get())) {
+        Some((stream, Ok(api))) => [&[READY], &stream.uuid[..], api.version.as_bytes()].concat(),
+        Some((_, Err(problem))) => [&[UNFIT], &b"has no NCCL: "[..], problem.as_bytes()].concat(),
+        None => [&[UNFIT], &b"is not on a CUDA device"[..]].concat(),
+    };
+    Ok(judge(&world.host().exchange(&report)?))
+}
+
+fn judge(reports: &[Vec<u8>]) -> Option<String> {
+    let (mut users, mut first_version) = (HashMap::new(), None);
+    for (rank, report) in reports.iter().enumerate() {
+        let (tag, body) = report.split_first().unwrap_or((&UNFIT, &[]));
+        let Some((uuid, version)) = body.split_first_chunk().filter(|_| *tag == READY) else {
+            return Some(format!("rank {rank} {}", String::from_utf8_lossy(body)));
+        };
+        if let Some(first) = users.insert(uuid, rank) {
+            return Some(format!(
+                "ranks {first} and {rank} are on the same GPU ({}), and NCCL needs one for each rank",
+                gpu_name(uuid)
+            ));
+        }
+        let version = String::from_utf8_lossy(version);
+        let expected = first_version.get_or_insert(version.clone());
+        if version != *expected {
+            return Some(format!(
+                "rank 0 has NCCL {expected} and rank {rank} has {version}: install one version on \
+                 every machine"
+            ));
+        }
+    }
+    None
+}
+
+/// As `nvidia-smi -L` prints it.
+fn gpu_name(uuid: &[u8; 16]) -> String {
+    let hex = format!("{:032x}", u128::from_be_bytes(*uuid));
+    ["GPU", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
+}

@@ -1,0 +1,158 @@
+//! The least of a CUDA back end: a context, a compute stream, and copies on it.
+
+use std::cell::RefCell;
+use std::ffi::{c_int, c_uint, c_void};
+use std::io::{Write, stderr};
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::{env, ptr, thread};
+
+use gradmesh_comms::nvidia::{ComputeStream, CudaMemory, Library, Nccl, load};
+
+use crate::conformance::Memory;
+
+type Handle = *mut c_void;
+
+/// Calls a function of the driver, and gives its status.
+macro_rules! attempt {
+    ($name:ident($($argument:expr => $type:ty),*)) => {{
+        type Function = unsafe extern "C" fn($($type),*) -> c_int;
+        let driver = load(Library::Driver).unwrap();
+        // SAFETY: each use spells out the signature in cuda.h, and passes live objects.
+        unsafe { driver.symbol::<Function>(stringify!($name)).unwrap()($($argument),*) }
+    }};
+}
+
+macro_rules! call {
+    ($name:ident $arguments:tt) => {
+        assert_eq!(attempt!($name $arguments), 0, stringify!($name))
+    };
+}
+
+pub fn on_stand_ins() -> bool {
+    env::var_os("CUDA_STANDIN").is_some()
+}
+
+/// Says that the running test is skipped, past the harness's capture.
+pub fn skip(reason: &str) {
+    writeln!(stderr(), "skipped {}: {reason}", thread::current().name().unwrap()).unwrap();
+}
+
+/// Whether there are NCCL and this many GPUs. If not, the test is skipped, or fails.
+pub fn has_gpus(needed: usize) -> bool {
+    let count = load(Library::Driver).and_then(|_| Nccl::version()).and_then(|_| {
+        let mut count = 0;
+        match attempt!(cuInit(0 => c_uint)) {
+            0 => call!(cuDeviceGetCount(&mut count => *mut c_int)),
+            status => return Err(format!("cuInit gave error {status}")),
+        }
+        Ok(count as usize)
+    });
+    let (reason, is_required) = match count {
+        Ok(count) if count >= needed => return true,
+        Ok(count) => (format!("it needs {needed} GPUs, and there are {count}"), on_stand_ins()),
+        Err(reason) => (reason, env::var_os("GRADMESH_REQUIRE_CUDA").is_some()),
+    };
+    assert!(!is_required, "{reason}");
+    skip(&reason);
+    false
+}
+
+struct Gpu {
+    device: c_int,
+    context: usize,
+    stream: usize,
+    /// Kept to the end, since freeing waits for the GPU. Each has the host's bytes that filled it.
+    allocations: Mutex<Vec<(u64, Vec<u8>)>>,
+}
+
+thread_local! {
+    static CURRENT: RefCell<Option<Arc<Gpu>>> = const { RefCell::new(None) };
+}
+
+/// Runs `body` with a new stream on GPU `ordinal`, where this thread's buffers then live.
+pub fn on_gpu<T>(ordinal: usize, body: impl FnOnce(ComputeStream) -> T) -> T {
+    let (mut device, mut uuid) = (0, [0; 16]);
+    let (mut context, mut stream): (Handle, Handle) = (ptr::null_mut(), ptr::null_mut());
+    call!(cuInit(0 => c_uint));
+    call!(cuDeviceGet(&mut device => *mut c_int, ordinal as c_int => c_int));
+    call!(cuDeviceGetUuid_v2(&mut uuid => *mut [u8; 16], device => c_int));
+    call!(cuDevicePrimaryCtxRetain(&mut context => *mut Handle, device => c_int));
+    call!(cuCtxSetCurrent(context => Handle));
+    call!(cuStreamCreate(&mut stream => *mut Handle, 1 => c_uint));
+    let allocations = Mutex::default();
+    let gpu =
+        Arc::new(Gpu { device, context: context as usize, stream: stream as usize, allocations });
+    CURRENT.set(Some(gpu.clone()));
+    // SAFETY: `gpu` keeps the context and the stream until it is dropped.
+    let result = body(unsafe { ComputeStream::new(context, stream, uuid, gpu) });
+    CURRENT.set(None);
+    result
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        attempt!(cuCtxSetCurrent(self.context as Handle => Handle));
+        attempt!(cuStreamSynchronize(self.stream as Handle => Handle));
+        for (address, _) in self.allocations.get_mut().unwrap() {
+            attempt!(cuMemFree_v2(*address => u64));
+        }
+        attempt!(cuStreamDestroy_v2(self.stream as Handle => Handle));
+        attempt!(cuDevicePrimaryCtxRelease_v2(self.device => c_int));
+    }
+}
+
+#[derive(Clone)]
+pub struct Buffer {
+    gpu: Arc<Gpu>,
+    address: u64,
+    len: usize,
+}
+
+impl Buffer {
+    /// Queues a copy on the compute stream.
+    pub fn copy_from(&self, source: &Self) {
+        assert_eq!(self.len, source.len);
+        call!(cuMemcpyDtoDAsync_v2(
+            self.address => u64, source.address => u64, self.len => usize, self.stream() => Handle
+        ));
+    }
+
+    /// Blocks until the compute stream is idle.
+    pub fn synchronise(&self) {
+        call!(cuStreamSynchronize(self.stream() => Handle));
+    }
+
+    fn stream(&self) -> Handle {
+        self.gpu.stream as Handle
+    }
+}
+
+// SAFETY: the allocation lives as long as `gpu`, and every copy is on its stream.
+unsafe impl CudaMemory for Buffer {
+    fn addresses(&self) -> Range<u64> {
+        self.address..self.address + self.len as u64
+    }
+}
+
+impl Memory for Buffer {
+    fn upload(bytes: Vec<u8>) -> Self {
+        let (gpu, len, mut address) = (CURRENT.with_borrow(Clone::clone).unwrap(), bytes.len(), 0);
+        call!(cuMemAlloc_v2(&mut address => *mut u64, len => usize));
+        call!(cuMemcpyHtoDAsync_v2(
+            address => u64, bytes.as_ptr() => *const u8, len => usize, gpu.stream as Handle => Handle
+        ));
+        gpu.allocations.lock().unwrap().push((address, bytes));
+        Self { gpu, address, len }
+    }
+
+    fn download(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len];
+        call!(cuMemcpyDtoHAsync_v2(
+            bytes.as_mut_ptr() => *mut u8, self.address => u64, self.len => usize,
+            self.stream() => Handle
+        ));
+        self.synchronise();
+        bytes
+    }
+}

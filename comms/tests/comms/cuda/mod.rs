@@ -1,0 +1,67 @@
+//! Collectives on NCCL, with a GPU for each rank.
+
+mod failures;
+mod gpu;
+mod streams;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use gradmesh_comms::nvidia::{Library, Nccl, load};
+use gradmesh_comms::run_local;
+
+use self::gpu::{Buffer, has_gpus, on_gpu, skip};
+use crate::conformance::{self, Transport, results};
+
+/// Jobs that share GPUs can hold up each other's collectives, so one runs at a time.
+fn take_gpus() -> MutexGuard<'static, ()> {
+    static GPUS: Mutex<()> = Mutex::new(());
+    GPUS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+struct OnNccl;
+
+impl Transport for OnNccl {
+    type Buffer = Buffer;
+    type Group = Nccl;
+
+    // ncclAvg multiplies each rank's floats by 1 / ranks before it adds them.
+    const DIVIDES_LAST: bool = false;
+    // ncclMax and ncclMin are fmaxf and fminf, which give the operand that is a number.
+    const EXTREMES_KEEP_NAN: bool = false;
+    // ncclSend keeps its stream until the peer's ncclRecv runs.
+    const BUFFERS_SENDS: bool = false;
+
+    fn is_available() -> bool {
+        has_gpus(results::MOST_RANKS)
+    }
+
+    fn run<T: Send>(ranks: usize, body: impl Fn(Nccl) -> T + Sync) -> Vec<T> {
+        let _gpus = take_gpus();
+        let rank = |ring: gradmesh_comms::Ring| {
+            on_gpu(ring.rank(), |stream| body(Nccl::connect(ring, stream).unwrap()))
+        };
+        run_local(ranks, rank).unwrap()
+    }
+}
+
+conformance::suite!(nccl, crate::cuda::OnNccl);
+
+#[test]
+fn one_rank_gives_the_right_values() {
+    if has_gpus(1) {
+        results::one_rank_gives_the_right_values::<OnNccl>();
+    }
+}
+
+/// It needs no GPU, so it can run on NVIDIA's own NCCL anywhere.
+#[test]
+fn the_libraries_have_every_function_that_is_called() {
+    for (library, names) in Nccl::symbols() {
+        match load(library) {
+            Ok(loaded) => loaded.check_symbols(names).unwrap(),
+            Err(reason) if std::env::var_os("GRADMESH_REQUIRE_CUDA").is_none() => skip(&reason),
+            // Whoever requires CUDA without a driver finds out from the other tests.
+            Err(reason) => assert_eq!(library, Library::Driver, "{reason}"),
+        }
+    }
+}
