@@ -27,8 +27,8 @@ const NOTE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a dying process may still answer on one socket when another has closed.
 const LAST_BREATH: Duration = Duration::from_millis(200);
 
-/// A note's words.
-const PROBE: &[u64] = &[];
+/// A note's words, of which it needs at least one.
+const PROBE: &[u64] = &[0];
 const FAREWELL: &[u64] = &[1];
 
 /// Ranks are named by world rank.

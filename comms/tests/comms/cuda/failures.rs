@@ -1,7 +1,7 @@
 //! Ranks that cannot use NCCL, that die, and that only finish first.
 
 use std::fs;
-use std::process::exit;
+use std::process::{Command, exit};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -88,7 +88,8 @@ fn a_killed_rank_wakes_the_others_and_is_named() {
             }
             world.all_reduce(vec![values.clone()], Sum).unwrap().wait().unwrap();
             barrier(&world).unwrap();
-            barrier(&other).unwrap();
+            // Rank 2 passes this once all have passed that. They may hear of its death here.
+            let _ = barrier(&other);
             if world.rank() == 2 {
                 signal(std::process::id() as i32, libc::SIGKILL);
             }
@@ -101,13 +102,18 @@ fn a_killed_rank_wakes_the_others_and_is_named() {
         fs::write(folder().unwrap().join(std::env::var("RANK").unwrap()), "").unwrap();
         exit(0);
     }
-    if has_gpus(3) {
-        // A launcher would end the survivors before they had found out for themselves.
+    if !has_gpus(3) {
+        return;
+    }
+    // NCCL reports a lost peer over a network, but not over NVLink or shared memory.
+    for nccl_is_silent in ["0", "1"] {
         let (_gpus, folder) = (take_gpus(), tempdir().unwrap());
+        // The shell hides the death from the launcher, which would end the survivors.
         let shielded = || {
-            let (test, mut shell) = (this_test(&folder), std::process::Command::new("sh"));
+            let (test, mut shell) = (this_test(&folder), Command::new("sh"));
             shell.args(["-c", r#""$@" > /dev/null; true"#, "sh"]).arg(test.get_program());
             shell.args(test.get_args()).envs(test.get_envs().map(|(k, v)| (k, v.unwrap())));
+            shell.env("CUDA_STANDIN_SILENT_LOSS", nccl_is_silent);
             shell
         };
         assert_eq!(launch(3, shielded).unwrap(), 0);
@@ -127,7 +133,6 @@ fn a_rank_that_finishes_first_disturbs_nobody() {
                 0 => return,
                 1 => world.send(vec![values.clone()], 2).unwrap().wait().unwrap(),
                 _ => {
-                    // Rank 1's send is on its GPU, with nothing on the ring that could time out.
                     sleep(Duration::from_secs(4));
                     world.receive(vec![values.clone()], 1).unwrap().wait().unwrap();
                 }

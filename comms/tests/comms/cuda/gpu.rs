@@ -29,13 +29,14 @@ macro_rules! call {
     };
 }
 
-pub fn on_stand_ins() -> bool {
+fn on_stand_ins() -> bool {
     env::var_os("CUDA_STANDIN").is_some()
 }
 
 /// Says that the running test is skipped, past the harness's capture.
 pub fn skip(reason: &str) {
-    writeln!(stderr(), "skipped {}: {reason}", thread::current().name().unwrap()).unwrap();
+    let line = format!("skipped {}: {reason}\n", thread::current().name().unwrap());
+    stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// Whether there are NCCL and this many GPUs. If not, the test is skipped, or fails.
@@ -62,8 +63,32 @@ struct Gpu {
     device: c_int,
     context: usize,
     stream: usize,
-    /// Kept to the end, since freeing waits for the GPU. Each has the host's bytes that filled it.
-    allocations: Mutex<Vec<(u64, Vec<u8>)>>,
+    heap: Mutex<Heap>,
+}
+
+/// Everything is kept to the end, since freeing waits for the GPU.
+#[derive(Default)]
+struct Heap {
+    blocks: Vec<u64>,
+    /// The rest of the last block.
+    free: Range<u64>,
+    /// The sources of copies that may not have run yet.
+    uploads: Vec<Vec<u8>>,
+}
+
+impl Heap {
+    /// Small buffers share a block, since some tests make tens of thousands.
+    fn take(&mut self, len: usize) -> u64 {
+        let len = len.next_multiple_of(256);
+        if self.free.end - self.free.start < len as u64 {
+            let (mut block, size) = (0, len.max(64 << 10));
+            call!(cuMemAlloc_v2(&mut block => *mut u64, size => usize));
+            self.blocks.push(block);
+            self.free = block..block + size as u64;
+        }
+        self.free.start += len as u64;
+        self.free.start - len as u64
+    }
 }
 
 thread_local! {
@@ -80,9 +105,8 @@ pub fn on_gpu<T>(ordinal: usize, body: impl FnOnce(ComputeStream) -> T) -> T {
     call!(cuDevicePrimaryCtxRetain(&mut context => *mut Handle, device => c_int));
     call!(cuCtxSetCurrent(context => Handle));
     call!(cuStreamCreate(&mut stream => *mut Handle, 1 => c_uint));
-    let allocations = Mutex::default();
-    let gpu =
-        Arc::new(Gpu { device, context: context as usize, stream: stream as usize, allocations });
+    let heap = Mutex::default();
+    let gpu = Arc::new(Gpu { device, context: context as usize, stream: stream as usize, heap });
     CURRENT.set(Some(gpu.clone()));
     // SAFETY: `gpu` keeps the context and the stream until it is dropped.
     let result = body(unsafe { ComputeStream::new(context, stream, uuid, gpu) });
@@ -94,7 +118,7 @@ impl Drop for Gpu {
     fn drop(&mut self) {
         attempt!(cuCtxSetCurrent(self.context as Handle => Handle));
         attempt!(cuStreamSynchronize(self.stream as Handle => Handle));
-        for (address, _) in self.allocations.get_mut().unwrap() {
+        for address in &self.heap.get_mut().unwrap().blocks {
             attempt!(cuMemFree_v2(*address => u64));
         }
         attempt!(cuStreamDestroy_v2(self.stream as Handle => Handle));
@@ -137,12 +161,12 @@ unsafe impl CudaMemory for Buffer {
 
 impl Memory for Buffer {
     fn upload(bytes: Vec<u8>) -> Self {
-        let (gpu, len, mut address) = (CURRENT.with_borrow(Clone::clone).unwrap(), bytes.len(), 0);
-        call!(cuMemAlloc_v2(&mut address => *mut u64, len => usize));
+        let (gpu, len) = (CURRENT.with_borrow(Clone::clone).unwrap(), bytes.len());
+        let address = gpu.heap.lock().unwrap().take(len);
         call!(cuMemcpyHtoDAsync_v2(
             address => u64, bytes.as_ptr() => *const u8, len => usize, gpu.stream as Handle => Handle
         ));
-        gpu.allocations.lock().unwrap().push((address, bytes));
+        gpu.heap.lock().unwrap().uploads.push(bytes);
         Self { gpu, address, len }
     }
 

@@ -4,7 +4,7 @@ mod failures;
 mod gpu;
 mod streams;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Barrier, Mutex, MutexGuard, PoisonError};
 
 use gradmesh_comms::nvidia::{Library, Nccl, load};
 use gradmesh_comms::run_local;
@@ -36,9 +36,14 @@ impl Transport for OnNccl {
     }
 
     fn run<T: Send>(ranks: usize, body: impl Fn(Nccl) -> T + Sync) -> Vec<T> {
-        let _gpus = take_gpus();
+        let (_gpus, connected) = (take_gpus(), Barrier::new(ranks));
         let rank = |ring: gradmesh_comms::Ring| {
-            on_gpu(ring.rank(), |stream| body(Nccl::connect(ring, stream).unwrap()))
+            on_gpu(ring.rank(), |stream| {
+                let world = Nccl::connect(ring, stream);
+                // Or a failure that the test causes could reach a rank that is still connecting.
+                connected.wait();
+                body(world.unwrap())
+            })
         };
         run_local(ranks, rank).unwrap()
     }
