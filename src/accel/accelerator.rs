@@ -163,9 +163,15 @@ pub trait Accelerator: 'static {
     ) -> Result<()>;
 
     /// Attention, in memory linear in the count of keys.
+    ///
+    /// If the queries, keys and values are all bf16, it may round the softmax's weights to bf16
+    /// before they multiply the values, as tensor cores need.
     fn attention(&self, operands: Attention<Self::Buffer>) -> Result<()>;
 
     /// The gradients of [`attention`](Self::attention).
+    ///
+    /// If the queries, keys, values and the output's gradient are all bf16, it may round the
+    /// weights and the scores' gradients to bf16 before they multiply those.
     fn attention_backward(
         &self,
         operands: Attention<Self::Buffer>,

@@ -9,6 +9,8 @@ mod cpu;
 mod device;
 mod dropout;
 mod erased;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod gpu;
 mod host;
 mod sliding;
 mod view;

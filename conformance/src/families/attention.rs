@@ -3,7 +3,7 @@
 use gradmesh::DType;
 use gradmesh::accel::{AnyBuffer, Attention, AttentionGradients, DropoutMask, View};
 
-use crate::harness::{Case, LONG, Operand, Outcome, Real, Suite, dot, largest, sum};
+use crate::harness::{Case, LONG, Layout, Operand, Outcome, Real, Suite, dot, largest, sum};
 
 #[derive(Clone, Copy)]
 struct Problem {
@@ -16,6 +16,8 @@ struct Problem {
     scale: f32,
     causal: bool,
     dropout: Option<DropoutMask>,
+    /// Of every operand but the statistics. Without it, each is chosen by chance.
+    dtype: Option<DType>,
 }
 
 /// One query of one head, and its place in each operand.
@@ -31,7 +33,7 @@ struct Query {
 impl Problem {
     fn new([batch, queries, keys, heads, kv_heads, width]: [usize; 6], causal: bool) -> Self {
         let scale = 1.0 / (width as f32).sqrt();
-        Self { batch, queries, keys, heads, kv_heads, width, scale, causal, dropout: None }
+        Self { batch, queries, keys, heads, kv_heads, width, scale, causal, dropout: None, dtype: None }
     }
 
     /// What dropout multiplies the weight of `key` by, for the query with this `statistic`.
@@ -57,6 +59,7 @@ impl Problem {
 
     /// The output and the log-sum-exp.
     fn reference(self, [query, key, value]: [&Operand; 3]) -> [Vec<Real>; 2] {
+        let as_factor = rounding(&[query, key, value]);
         let mut output = Vec::new();
         let mut log_sum_exp = vec![Real::ZERO; self.batch * self.heads * self.queries];
         for Query { row, statistic, seen } in self.each_query() {
@@ -68,7 +71,7 @@ impl Problem {
             let terms: Vec<_> = weights
                 .iter()
                 .zip(0..)
-                .map(|(&weight, key)| weight / total * self.factor(statistic, key))
+                .map(|(&weight, key)| as_factor(weight / total * self.factor(statistic, key)))
                 .zip(seen)
                 .collect();
             output.extend(mixture(&terms, value));
@@ -80,6 +83,7 @@ impl Problem {
     /// The gradients of the queries, the keys and the values.
     fn reference_gradients(self, operands: &[Operand; 6]) -> [Vec<Real>; 3] {
         let [query, key, value, output, log_sum_exp, doutput] = operands;
+        let as_factor = rounding(&[query, key, value, doutput]);
         let mut dquery = Vec::new();
         // For each key, a factor for each query that sees it.
         let mut key_terms = vec![Vec::new(); self.batch * self.keys * self.kv_heads];
@@ -93,9 +97,9 @@ impl Problem {
                 let weight = (score - log_sum_exp.values[statistic]).exp();
                 let dscore =
                     weight * (dot(doutput.row(row), value.row(at)) * factor - mean) * self.scale;
-                query_terms.push((dscore, at));
-                key_terms[at].push((dscore, row));
-                value_terms[at].push((weight * factor, row));
+                query_terms.push((as_factor(dscore), at));
+                key_terms[at].push((as_factor(dscore), row));
+                value_terms[at].push((as_factor(weight * factor), row));
             }
             dquery.extend(mixture(&query_terms, key));
         }
@@ -109,6 +113,12 @@ impl Problem {
         let Self { scale, causal, dropout, .. } = self;
         Attention { query, key, value, output, log_sum_exp, scale, causal, dropout }
     }
+}
+
+/// What may happen to a weight, or to a score's gradient, before it multiplies one of `operands`.
+fn rounding(operands: &[&Operand]) -> fn(Real) -> Real {
+    let all_bf16 = operands.iter().all(|operand| operand.layout.dtype == DType::BF16);
+    if all_bf16 { Real::maybe_bf16 } else { std::convert::identity }
 }
 
 /// The sum of some of `rows`, each times a factor.
@@ -159,14 +169,32 @@ pub(super) fn check(suite: &Suite) -> Outcome {
     }
     // A NaN spoils its own head, and no other.
     let one_nan = |index| if index == 0 { f64::NAN } else { (index % 7) as f64 / 4.0 };
-    suite.fixed(&|case| both(case, Problem::new([2, 9, 19, 2, 2, 6], false), &one_nan))
+    suite.fixed(&|case| both(case, Problem::new([2, 9, 19, 2, 2, 6], false), &one_nan))?;
+    // Chance seldom makes every operand bf16, which is how a model has them.
+    for (sizes, causal, drops) in [
+        ([2, 37, 37, 6, 2, 16], true, false),
+        ([2, 270, 275, 2, 1, 3], true, true),
+        ([1, 1, 1100, 4, 2, 8], true, false),
+        ([2, 9, 21, 3, 3, 5], false, true),
+    ] {
+        suite.fixed(&|case| {
+            let (dropout, dtype) = (drops.then(|| super::dropout::any_mask(case)), Some(DType::BF16));
+            let problem = Problem { dropout, dtype, ..Problem::new(sizes, causal) };
+            both(case, problem, &case.uniform(-2.0, 2.0))
+        })?;
+    }
+    Ok(())
 }
 
 /// Checks both directions, on queries and keys from `source`.
 fn both(case: &Case, problem: Problem, source: &dyn Fn(usize) -> f64) -> Outcome {
-    let Problem { batch, queries, keys, heads, kv_heads, width, scale, causal, dropout } = problem;
-    let like_query = || case.dense(&[batch, queries, heads, width]);
-    let like_key = || case.dense(&[batch, keys, kv_heads, width]);
+    let Problem { batch, queries, keys, heads, kv_heads, width, scale, causal, dropout, dtype } = problem;
+    let dense = |shape: [usize; 4]| {
+        let layout = case.dense(&shape);
+        Layout { dtype: dtype.unwrap_or(layout.dtype), ..layout }
+    };
+    let like_query = || dense([batch, queries, heads, width]);
+    let like_key = || dense([batch, keys, kv_heads, width]);
     let statistics = || case.dense(&[batch, heads, queries]).of(DType::F32);
     let query = like_query().holding("query", source);
     let key = like_key().holding("key", source);

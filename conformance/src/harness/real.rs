@@ -40,6 +40,11 @@ impl Real {
         Self::exact(f64::from(condition))
     }
 
+    /// A value that may have been rounded to the nearest bf16, which has 8 significant bits.
+    pub fn maybe_bf16(self) -> Self {
+        Self { error: self.error + (self.value.abs() + self.error) / 256.0, ..self }
+    }
+
     pub fn sqrt(self) -> Self {
         let spread = (self.value + self.error).sqrt() - (self.value - self.error).max(0.0).sqrt();
         Self::rounded(self.value.sqrt(), spread, 3.0)

@@ -6,10 +6,11 @@ use plan::{COLUMNS, Pass, Plan, WIDEST_HEAD, Window};
 
 use super::kernel::Kernel;
 use super::memory::lock;
-use super::operand::{Operand, dims};
+use super::operand::Operand;
 use super::source::{Form, shader};
 use super::{Wgpu, WgpuBuffer, WgpuView};
 use crate::Result;
+use crate::accel::gpu::attention::{check_gradients, sizes};
 use crate::accel::{Accelerator, Attention, AttentionGradients, DType, DropoutMask};
 use crate::error::ensure;
 
@@ -72,10 +73,7 @@ pub(super) fn attention_backward(
         return gpu.fill(0.0, gradients.value);
     };
     let Attention { query, key, value, output, log_sum_exp, .. } = operands;
-    let like_query = [gradients.output, gradients.query].map(|own| own.shape == query.shape);
-    let like_key = [gradients.key, gradients.value].map(|own| own.shape == key.shape);
-    let fits = [like_query, like_key] == [[true; 2]; 2];
-    ensure!(fits, "attention", "each gradient must have the shape of its operand");
+    check_gradients(&operands, &gradients)?;
     let inputs = call.inputs([query, key, value, output, gradients.output])?;
     let [query, key, value, output, doutput] = inputs.map(|own| call.by_head(&own));
     let logs = call.statistics(log_sum_exp)?;
@@ -138,25 +136,14 @@ struct Call<'a> {
 impl<'a> Call<'a> {
     /// `None` if there is no query.
     fn new(gpu: &'a Wgpu, operands: &Attention<WgpuBuffer>) -> Result<Option<Self>> {
-        let Attention { query, key, value, output, scale, causal, dropout, .. } = *operands;
-        let ([batch, queries, heads, width], [_, keys, kv_heads, _]) = (dims(query)?, dims(key)?);
-        ensure!(width > 0, "attention", "its heads have no width");
-        ensure!(scale > 0.0, "attention", "scale {scale} is not positive");
-        if query.numel() == 0 {
-            return Ok(None);
-        }
-        let fits = [key.shape, value.shape] == [[batch, keys, kv_heads, width]; 2]
-            && output.shape == query.shape
-            && heads.is_multiple_of(kv_heads)
-            && keys >= if causal { queries } else { 1 };
-        let shapes = [query, key, value, output].map(|own| own.shape);
-        ensure!(fits, "attention", "its queries, keys, values and output cannot be {shapes:?}");
+        let Some(sizes) = sizes(operands)? else { return Ok(None) };
+        let Attention { query, scale, causal, dropout, .. } = *operands;
+        let width = query.shape[3];
         ensure!(
             width <= WIDEST_HEAD,
             "attention",
             "a head of width {width} is past wgpu's limit of {WIDEST_HEAD}"
         );
-        let sizes = [batch, kv_heads, heads / kv_heads, queries, keys];
         Ok(Some(Self {
             gpu,
             plan: Plan { sizes, vectors: width.div_ceil(4), causal },

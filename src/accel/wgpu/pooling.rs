@@ -1,10 +1,10 @@
 //! Max and average pooling.
 
 use super::operand::Operand;
-use super::sliding::Frame;
 use super::source::{Form, shader};
 use super::{Wgpu, WgpuBuffer, WgpuView};
 use crate::Result;
+use crate::accel::gpu::frame::Frame;
 use crate::accel::{Geometry, Pooler, Pooling, Target};
 use crate::error::ensure;
 

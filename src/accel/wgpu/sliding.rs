@@ -1,38 +1,11 @@
 //! Cuts the work of convolution and pooling into boxes that can be bound. See `sliding.wgsl`.
 
-use std::ops::Range;
-
 use super::Wgpu;
 use super::kernel::Kernel;
 use super::operand::Operand;
 use super::source::Shader;
 use crate::Result;
-use crate::accel::Axis;
-
-/// A box of images, channels, rows and columns.
-pub(super) type Region = [Range<usize>; 4];
-
-/// A box of an input, and a box of the result over the same images and channels.
-pub(super) struct Frame {
-    pub axes: [Axis; 2],
-    pub places: Region,
-    pub windows: Region,
-}
-
-/// `range` within `limits`, but never empty, so that it can be bound.
-fn confined(range: Range<usize>, limits: &Range<usize>) -> Range<usize> {
-    let start = range.start.clamp(limits.start, limits.end - 1);
-    start..range.end.clamp(start + 1, limits.end)
-}
-
-/// From a window's first tap to its last.
-fn extent(axis: Axis) -> usize {
-    (axis.kernel - 1) * axis.dilation
-}
-
-pub(super) fn shape_of(region: &Region) -> [usize; 4] {
-    region.each_ref().map(Range::len)
-}
+use crate::accel::gpu::frame::{Frame, Region, confined, extent, shape_of};
 
 /// `inner`, counted from the first corner of `outer`.
 pub(super) fn within(inner: &Region, outer: &Region) -> Region {
@@ -49,25 +22,6 @@ fn placed(inner: &Region, outer: &Region) -> Region {
 }
 
 impl Frame {
-    /// The whole of an input and its result.
-    pub fn whole(axes: [Axis; 2], batch: usize, channels: usize) -> Self {
-        let places = [batch, channels, axes[0].size, axes[1].size].map(|size| 0..size);
-        let windows = [batch, channels, axes[0].windows, axes[1].windows].map(|size| 0..size);
-        Self { axes, places, windows }
-    }
-
-    /// `windows`, with the places of this frame that they read.
-    pub fn reading(&self, windows: Region) -> Self {
-        let mut places = windows.clone();
-        for (dim, axis) in (2..).zip(self.axes) {
-            let last = (windows[dim].end - 1) * axis.stride + extent(axis);
-            let [start, end] = [windows[dim].start * axis.stride, last + 1]
-                .map(|padded| padded.saturating_sub(axis.padding));
-            places[dim] = confined(start..end, &self.places[dim]);
-        }
-        Self { axes: self.axes, places, windows }
-    }
-
     /// `places`, with the windows of this frame that read them.
     fn read_at(&self, places: Region) -> Self {
         let mut windows = places.clone();
@@ -81,7 +35,7 @@ impl Frame {
     }
 
     /// Calls `run` on frames that share out its windows, with the operands that `cut` gives.
-    pub fn share_windows<const N: usize>(
+    pub(super) fn share_windows<const N: usize>(
         &self,
         gpu: &Wgpu,
         cut: impl Fn(&Self) -> [Operand; N],
@@ -93,7 +47,7 @@ impl Frame {
     }
 
     /// Calls `run` on frames that share out its places, with the operands that `cut` gives.
-    pub fn share_places<const N: usize>(
+    pub(super) fn share_places<const N: usize>(
         &self,
         gpu: &Wgpu,
         cut: impl Fn(&Self) -> [Operand; N],
@@ -105,7 +59,7 @@ impl Frame {
     }
 
     /// A kernel that spreads its work over `shape`.
-    pub fn kernel<'a>(
+    pub(super) fn kernel<'a>(
         &self,
         gpu: &'a Wgpu,
         shader: Shader,

@@ -1,12 +1,12 @@
 //! Convolution with one channel in each group. A patch would be used once, so none is made.
 
 use crate::Result;
+use crate::accel::gpu::convolution::sum_images;
 use crate::accel::wgpu::Wgpu;
 use crate::accel::wgpu::operand::Operand;
-use crate::accel::wgpu::reduce::reduce_operand;
-use crate::accel::wgpu::sliding::Frame;
+use crate::accel::gpu::frame::Frame;
 use crate::accel::wgpu::source::shader;
-use crate::accel::{Accelerator, Binary, DType, Geometry, Reduction};
+use crate::accel::{DType, Geometry};
 
 /// What one thread, and what one team, loops over.
 const MOST_TAPS: usize = 1024;
@@ -91,11 +91,5 @@ pub(super) fn weight_gradient(
                 .run_teams(sums.numel())
         },
     )?;
-    let sums = sums.reshaped(&[1, batch, dweight.numel()]);
-    if !accumulate {
-        return reduce_operand(gpu, Reduction::Sum, &sums, dweight);
-    }
-    let total = gpu.scratch(DType::F32, &dweight.shape)?;
-    reduce_operand(gpu, Reduction::Sum, &sums, &total)?;
-    gpu.binary(Binary::Add, dweight.view(), total.view(), dweight.view())
+    sum_images(gpu, &sums, dweight, accumulate)
 }
