@@ -99,6 +99,7 @@ pub(super) fn check(suite: &Suite) -> Outcome {
         (1, [1, 2], [23, 22], [21, 21], plain),
         (3, [2, 3], [4, 5], [4, 5], plain.stride(2).groups(2)),
         (3, [33, 17], [9, 9], [1, 1], plain.groups(2)),
+        (3, [9, 7], [5, 6], [1, 1], plain),
     ];
     for sizes in blocks {
         suite.fixed(&|case| random(case, problem(sizes)))?;

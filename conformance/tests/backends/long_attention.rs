@@ -8,7 +8,7 @@ type Sizes = [usize; 6];
 
 const RESULTS: [&str; 5] = ["output", "log_sum_exp", "dquery", "dkey", "dvalue"];
 
-fn cpu() -> Device {
+pub fn cpu() -> Device {
     Device::new(Cpu::with_threads(2).unwrap())
 }
 
@@ -18,7 +18,7 @@ fn gpu(binding_bytes: Option<u64>) -> Option<Device> {
     crate::wgpu::open(restrictions).map(Device::new)
 }
 
-struct Array {
+pub struct Array {
     buffer: AnyBuffer,
     dtype: DType,
     shape: Vec<usize>,
@@ -36,7 +36,7 @@ impl Array {
     }
 
     /// Values from -2 up to 2.
-    fn random(device: &Device, dtype: DType, shape: &[usize], mut state: u64) -> Self {
+    pub fn random(device: &Device, dtype: DType, shape: &[usize], mut state: u64) -> Self {
         let next = |_| {
             state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             (state >> 40) as f32 / (1 << 22) as f32 - 2.0
@@ -53,12 +53,12 @@ impl Array {
         converted
     }
 
-    fn view(&self) -> View<'_, AnyBuffer> {
+    pub fn view(&self) -> View<'_, AnyBuffer> {
         let Self { buffer, dtype, shape, strides } = self;
         View { buffer, dtype: *dtype, offset: 0, shape, strides }
     }
 
-    fn values(&self, device: &Device) -> Vec<f32> {
+    pub fn values(&self, device: &Device) -> Vec<f32> {
         let (wide, mut values) =
             (self.converted(device, DType::F32), vec![0.0; self.view().numel()]);
         device.kernels().read(&wide.buffer, 0, bytemuck::cast_slice_mut(&mut values)).unwrap();
@@ -149,11 +149,30 @@ fn very_wide_heads_equal_the_cpu() {
 }
 
 #[test]
+fn blocks_of_queries_and_of_heads_equal_the_cpu_on_cuda() {
+    let Some(gpu) = crate::cuda::open().map(Device::new) else { return };
+    assert_equals_the_cpu(&gpu, [2, 600, 610, 4, 2, 16], true, DType::F32);
+    assert_equals_the_cpu(&gpu, [2, 600, 610, 4, 2, 16], true, DType::BF16);
+    // Its scores are too many for one block to take every head.
+    assert_equals_the_cpu(&gpu, [2, 256, 8200, 4, 2, 2], false, DType::F32);
+}
+
+fn assert_peak_grows_linearly(device: &Device) {
+    // What a device always holds, such as a workspace, would hide the growth.
+    let idle = device.memory().current_bytes;
+    let peak = |length| run(device, [1, length, length, 1, 1, 8], true, DType::F32).1 - idle;
+    let (short, long) = (peak(1024), peak(2048));
+    let name = device.name();
+    assert!(long * 10 <= short * 22, "{name}: {short} bytes, then {long} at twice the length");
+}
+
+#[test]
 fn peak_memory_grows_linearly_with_the_sequence() {
-    for device in std::iter::once(cpu()).chain(gpu(None)) {
-        let peak = |length| run(&device, [1, length, length, 1, 1, 8], true, DType::F32).1;
-        let (short, long) = (peak(1024), peak(2048));
-        let name = device.name();
-        assert!(long * 10 <= short * 22, "{name}: {short} bytes, then {long} at twice the length");
-    }
+    std::iter::once(cpu()).chain(gpu(None)).for_each(|device| assert_peak_grows_linearly(&device));
+}
+
+#[test]
+fn peak_memory_grows_linearly_with_the_sequence_on_cuda() {
+    let Some(gpu) = crate::cuda::open().map(Device::new) else { return };
+    assert_peak_grows_linearly(&gpu);
 }

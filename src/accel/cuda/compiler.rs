@@ -36,7 +36,8 @@ fn require(status: nvrtcResult) -> Result<(), String> {
 
 /// The whole text of a file of `shaders/cuda`. Messages count lines from the file's own first.
 pub(super) fn with_common(text: &str) -> String {
-    [include_str!("../../../shaders/cuda/common.cuh"), "#line 1\n", text].concat()
+    let common = include_str!("../../../shaders/cuda/common.cuh");
+    [common, include_str!("../../../shaders/cuda/sliding.cuh"), "#line 1\n", text].concat()
 }
 
 pub(super) fn options(architecture: i32) -> Vec<String> {

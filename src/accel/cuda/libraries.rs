@@ -17,8 +17,7 @@ const NVRTC: &str = "nvrtcVersion nvrtcGetErrorString nvrtcGetNumSupportedArchs 
     nvrtcGetSupportedArchs nvrtcCreateProgram nvrtcCompileProgram nvrtcGetProgramLogSize \
     nvrtcGetProgramLog nvrtcGetCUBINSize nvrtcGetCUBIN nvrtcDestroyProgram";
 const CUBLAS: &str = "cublasCreate_v2 cublasDestroy_v2 cublasGetProperty cublasSetStream_v2 \
-    cublasSetWorkspace_v2 cublasSetMathMode cublasGemmEx cublasGemmStridedBatchedEx \
-    cublasGemmBatchedEx";
+    cublasSetWorkspace_v2 cublasSetMathMode cublasGemmEx cublasGemmStridedBatchedEx";
 
 /// The functions that this back end calls.
 pub(super) fn symbols(library: Library) -> Vec<&'static str> {

@@ -19,6 +19,7 @@ mod pinned;
 mod pooling;
 mod reduce;
 mod runtime;
+mod sliding;
 mod softmax;
 pub(crate) mod survey;
 
