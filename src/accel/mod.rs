@@ -13,6 +13,8 @@ pub(crate) mod cuda;
 mod device;
 mod dropout;
 mod erased;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod gpu;
 mod host;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod pool;

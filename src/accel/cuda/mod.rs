@@ -20,6 +20,7 @@ mod pinned;
 mod pooling;
 mod reduce;
 mod runtime;
+mod sliding;
 mod softmax;
 mod strided;
 pub(crate) mod survey;
