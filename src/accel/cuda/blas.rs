@@ -4,13 +4,12 @@ use std::ffi::{c_int, c_void};
 use std::ptr::{from_ref, null_mut};
 use std::sync::Arc;
 
-use cudarc::cublas::sys::{
-    self, cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t, cublasOperation_t, cublasStatus_t,
-    cudaDataType,
-};
-
 use super::CudaBuffer;
 use super::driver::Stream;
+use super::libraries::cublas::{
+    self as sys, cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t, cublasOperation_t,
+    cublasStatus_t, cudaDataType,
+};
 use super::operand::Array;
 use super::runtime::Runtime;
 use crate::accel::DType;

@@ -4,10 +4,7 @@ use std::ffi::{CStr, CString, c_char};
 use std::path::Path;
 use std::ptr::{null, null_mut};
 
-use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
-use gradmesh_comms::nvidia::Library;
-
-use super::libraries::open;
+use super::libraries::nvrtc::{self as sys, nvrtcProgram, nvrtcResult};
 
 /// NVIDIA's run-time compiler, loaded.
 pub(super) struct Nvrtc {
@@ -46,7 +43,7 @@ pub(super) fn options(architecture: i32) -> Vec<String> {
 
 impl Nvrtc {
     pub fn open() -> Result<Self, String> {
-        let (path, mut major, mut minor, mut count) = (open(Library::Nvrtc)?, 0, 0, 0);
+        let (path, mut major, mut minor, mut count) = (sys::open()?, 0, 0, 0);
         // SAFETY: NVRTC is open, and it writes single integers, then as many as it announced.
         unsafe {
             require(sys::nvrtcVersion(&mut major, &mut minor))?;

@@ -4,15 +4,16 @@ use std::ffi::{CStr, c_char};
 use std::ptr::{null, null_mut};
 use std::sync::{Arc, OnceLock};
 
-use cudarc::driver::sys::{self, CUresult};
-
+use super::libraries::driver::{self as sys, CUresult};
 use super::survey::Card;
 use crate::{Error, Result};
 
 /// Calls a function of the driver in a [`Context`]. The caller supplies the `unsafe`.
 macro_rules! call {
     ($context:expr, $function:ident($($argument:expr),* $(,)?)) => {
-        $context.call(stringify!($function), || cudarc::driver::sys::$function($($argument),*))
+        $context.call(stringify!($function), || {
+            $crate::accel::cuda::libraries::driver::$function($($argument),*)
+        })
     };
 }
 pub(super) use call;

@@ -22,7 +22,11 @@ impl Argument for Lookup {}
 
 impl Lookup {
     /// Also gives the arrays of the table and of the rows.
-    fn new(gpu: &Cuda, [table, ids, rows]: [CudaView; 3], first_id: u32) -> Result<(Self, [Array; 2])> {
+    fn new(
+        gpu: &Cuda,
+        [table, ids, rows]: [CudaView; 3],
+        first_id: u32,
+    ) -> Result<(Self, [Array; 2])> {
         let ([entries, width], count) = (dims(table)?, ids.numel());
         let arrays = [gpu.dense(table, entries * width)?, gpu.dense(rows, count * width)?];
         let (ids, lanes) = (gpu.ids(ids, count)?, lanes(width, &arrays));
@@ -53,5 +57,15 @@ pub(super) fn scatter_add_rows(
     gpu.fill(0.0, View { buffer, dtype: DType::U32, offset: 0, shape, strides: &[1] })?;
     let (next, follows) = (links.array.address, links.array.skip(count).address);
     launch!(gpu, "embedding", "link_rows", Grid::items(count), lookup, next, follows)?;
-    launch!(gpu, "embedding", "scatter_add_rows", lookup.grid(), lookup, next, follows, terms, table)
+    launch!(
+        gpu,
+        "embedding",
+        "scatter_add_rows",
+        lookup.grid(),
+        lookup,
+        next,
+        follows,
+        terms,
+        table
+    )
 }

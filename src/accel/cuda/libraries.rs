@@ -1,61 +1,131 @@
-//! Loads NVIDIA's libraries. cudarc panics on a missing library or function, so nothing calls it
-//! before [`open`] has succeeded for that library.
+//! The functions of NVIDIA's libraries that this back end calls, with cudarc's types.
+//!
+//! They are looked up in the copy that [`load`] chose. cudarc's own loader would open whichever
+//! has no version in its name, which may be a toolkit's stub or an old toolkit's, and would panic
+//! if there were none.
 
 use std::path::Path;
 
-use cudarc::{cublas, driver, nvrtc};
 use gradmesh_comms::nvidia::{Library, load};
 
-const DRIVER: &str = "cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString cuDeviceGetCount \
-    cuDeviceGet cuDeviceGetName cuDeviceGetUuid_v2 cuDeviceGetAttribute cuDeviceTotalMem_v2 \
-    cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxSetCurrent cuStreamCreate \
-    cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent cuEventCreate cuEventRecord \
-    cuEventQuery cuEventSynchronize cuEventDestroy_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc \
-    cuMemFreeHost cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuModuleLoadData cuModuleUnload \
-    cuModuleGetFunction cuLaunchKernel";
-const NVRTC: &str = "nvrtcVersion nvrtcGetErrorString nvrtcGetNumSupportedArchs \
-    nvrtcGetSupportedArchs nvrtcCreateProgram nvrtcCompileProgram nvrtcGetProgramLogSize \
-    nvrtcGetProgramLog nvrtcGetCUBINSize nvrtcGetCUBIN nvrtcDestroyProgram";
-const CUBLAS: &str = "cublasCreate_v2 cublasDestroy_v2 cublasGetProperty cublasSetStream_v2 \
-    cublasSetWorkspace_v2 cublasSetMathMode cublasGemmEx cublasGemmStridedBatchedEx";
+/// Makes a module like cudarc's `sys` of that name. Its functions need its `open` to have succeeded.
+macro_rules! library {
+    ($module:ident, $library:ident, $($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)+) => {
+        #[allow(non_snake_case, clippy::too_many_arguments, reason = "they are NVIDIA's")]
+        pub(super) mod $module {
+            use std::ffi::*;
+            use std::sync::OnceLock;
 
-/// The functions that this back end calls.
-pub(super) fn symbols(library: Library) -> Vec<&'static str> {
-    let names = match library {
-        Library::Driver => DRIVER,
-        Library::Nvrtc => NVRTC,
-        Library::Cublas => CUBLAS,
-        Library::Nccl => "",
+            pub use cudarc::$module::sys::*;
+
+            use super::{Library, Path, load};
+
+            /// Loads the library, checks that it has every function, and returns its path.
+            pub fn open() -> Result<&'static Path, String> {
+                let loaded = load(Library::$library)?;
+                loaded.check_symbols(&[$(stringify!($name)),+]).map(|()| loaded.path.as_path())
+            }
+
+            $(pub unsafe fn $name($($argument: $type),*) -> $result {
+                const _: unsafe fn($($type),*) -> $result = cudarc::$module::sys::$name;
+                static FUNCTION: OnceLock<unsafe extern "C" fn($($type),*) -> $result> = OnceLock::new();
+                let function = FUNCTION.get_or_init(|| {
+                    // SAFETY: the constant above shows that this is the signature in NVIDIA's header.
+                    let found = load(Library::$library).and_then(|own| unsafe { own.symbol(stringify!($name)) });
+                    found.expect("`open` has found every function")
+                });
+                // SAFETY: the caller keeps to NVIDIA's rules for it.
+                unsafe { function($($argument),*) }
+            })+
+        }
     };
-    names.split_whitespace().collect()
 }
 
-/// Makes the library's [`symbols`] safe to look up through cudarc, and returns its path.
-pub(super) fn open(library: Library) -> Result<&'static Path, String> {
-    let (loaded, names) = (load(library)?, symbols(library));
-    loaded.check_symbols(&names)?;
-    // cudarc opens the library again, by name, and so could miss it or come upon another copy.
-    macro_rules! complete {
-        ($name:ident) => {
-            // SAFETY: NVIDIA's libraries may be loaded at any time, and no address is called.
-            unsafe {
-                $name::sys::is_culib_present()
-                    && names.iter().all(|&name| $name::sys::culib().get::<*const ()>(name).is_ok())
-            }
-        };
-    }
-    let complete = match library {
-        Library::Driver => complete!(driver),
-        Library::Nvrtc => complete!(nvrtc),
-        Library::Cublas => complete!(cublas),
-        Library::Nccl => true,
-    };
-    let path = loaded.path.as_path();
-    complete.then_some(path).ok_or_else(|| {
-        let variable = if cfg!(windows) { "PATH" } else { "LD_LIBRARY_PATH" };
-        let path = path.display();
-        format!(
-            "{path} is not what the system loads by that name; put its folder first in {variable}"
-        )
-    })
+library! {
+    driver, Driver,
+    cuInit(Flags: c_uint) -> CUresult;
+    cuDriverGetVersion(driverVersion: *mut c_int) -> CUresult;
+    cuGetErrorName(error: CUresult, pStr: *mut *const c_char) -> CUresult;
+    cuGetErrorString(error: CUresult, pStr: *mut *const c_char) -> CUresult;
+    cuDeviceGetCount(count: *mut c_int) -> CUresult;
+    cuDeviceGet(device: *mut CUdevice, ordinal: c_int) -> CUresult;
+    cuDeviceGetName(name: *mut c_char, len: c_int, dev: CUdevice) -> CUresult;
+    cuDeviceGetUuid_v2(uuid: *mut CUuuid, dev: CUdevice) -> CUresult;
+    cuDeviceGetAttribute(pi: *mut c_int, attrib: CUdevice_attribute, dev: CUdevice) -> CUresult;
+    cuDeviceTotalMem_v2(bytes: *mut usize, dev: CUdevice) -> CUresult;
+    cuDevicePrimaryCtxRetain(pctx: *mut CUcontext, dev: CUdevice) -> CUresult;
+    cuDevicePrimaryCtxRelease_v2(dev: CUdevice) -> CUresult;
+    cuCtxSetCurrent(ctx: CUcontext) -> CUresult;
+    cuStreamCreate(phStream: *mut CUstream, Flags: c_uint) -> CUresult;
+    cuStreamDestroy_v2(hStream: CUstream) -> CUresult;
+    cuStreamSynchronize(hStream: CUstream) -> CUresult;
+    cuStreamWaitEvent(hStream: CUstream, hEvent: CUevent, Flags: c_uint) -> CUresult;
+    cuEventCreate(phEvent: *mut CUevent, Flags: c_uint) -> CUresult;
+    cuEventRecord(hEvent: CUevent, hStream: CUstream) -> CUresult;
+    cuEventQuery(hEvent: CUevent) -> CUresult;
+    cuEventSynchronize(hEvent: CUevent) -> CUresult;
+    cuEventDestroy_v2(hEvent: CUevent) -> CUresult;
+    cuMemAlloc_v2(dptr: *mut CUdeviceptr, bytesize: usize) -> CUresult;
+    cuMemFree_v2(dptr: CUdeviceptr) -> CUresult;
+    cuMemHostAlloc(pp: *mut *mut c_void, bytesize: usize, Flags: c_uint) -> CUresult;
+    cuMemFreeHost(p: *mut c_void) -> CUresult;
+    cuMemcpyHtoDAsync_v2(
+        dstDevice: CUdeviceptr, srcHost: *const c_void, ByteCount: usize, hStream: CUstream
+    ) -> CUresult;
+    cuMemcpyDtoHAsync_v2(
+        dstHost: *mut c_void, srcDevice: CUdeviceptr, ByteCount: usize, hStream: CUstream
+    ) -> CUresult;
+    cuModuleLoadData(module: *mut CUmodule, image: *const c_void) -> CUresult;
+    cuModuleUnload(hmod: CUmodule) -> CUresult;
+    cuModuleGetFunction(hfunc: *mut CUfunction, hmod: CUmodule, name: *const c_char) -> CUresult;
+    cuLaunchKernel(
+        f: CUfunction, gridDimX: c_uint, gridDimY: c_uint, gridDimZ: c_uint, blockDimX: c_uint,
+        blockDimY: c_uint, blockDimZ: c_uint, sharedMemBytes: c_uint, hStream: CUstream,
+        kernelParams: *mut *mut c_void, extra: *mut *mut c_void
+    ) -> CUresult;
+}
+
+library! {
+    nvrtc, Nvrtc,
+    nvrtcVersion(major: *mut c_int, minor: *mut c_int) -> nvrtcResult;
+    nvrtcGetErrorString(result: nvrtcResult) -> *const c_char;
+    nvrtcGetNumSupportedArchs(numArchs: *mut c_int) -> nvrtcResult;
+    nvrtcGetSupportedArchs(supportedArchs: *mut c_int) -> nvrtcResult;
+    nvrtcCreateProgram(
+        prog: *mut nvrtcProgram, src: *const c_char, name: *const c_char, numHeaders: c_int,
+        headers: *const *const c_char, includeNames: *const *const c_char
+    ) -> nvrtcResult;
+    nvrtcCompileProgram(
+        prog: nvrtcProgram, numOptions: c_int, options: *const *const c_char
+    ) -> nvrtcResult;
+    nvrtcGetProgramLogSize(prog: nvrtcProgram, logSizeRet: *mut usize) -> nvrtcResult;
+    nvrtcGetProgramLog(prog: nvrtcProgram, log: *mut c_char) -> nvrtcResult;
+    nvrtcGetCUBINSize(prog: nvrtcProgram, cubinSizeRet: *mut usize) -> nvrtcResult;
+    nvrtcGetCUBIN(prog: nvrtcProgram, cubin: *mut c_char) -> nvrtcResult;
+    nvrtcDestroyProgram(prog: *mut nvrtcProgram) -> nvrtcResult;
+}
+
+library! {
+    cublas, Cublas,
+    cublasCreate_v2(handle: *mut cublasHandle_t) -> cublasStatus_t;
+    cublasDestroy_v2(handle: cublasHandle_t) -> cublasStatus_t;
+    cublasGetProperty(type_: libraryPropertyType, value: *mut c_int) -> cublasStatus_t;
+    cublasSetStream_v2(handle: cublasHandle_t, streamId: cudaStream_t) -> cublasStatus_t;
+    cublasSetWorkspace_v2(
+        handle: cublasHandle_t, workspace: *mut c_void, workspaceSizeInBytes: usize
+    ) -> cublasStatus_t;
+    cublasSetMathMode(handle: cublasHandle_t, mode: cublasMath_t) -> cublasStatus_t;
+    cublasGemmEx(
+        handle: cublasHandle_t, transa: cublasOperation_t, transb: cublasOperation_t, m: c_int,
+        n: c_int, k: c_int, alpha: *const c_void, A: *const c_void, Atype: cudaDataType, lda: c_int,
+        B: *const c_void, Btype: cudaDataType, ldb: c_int, beta: *const c_void, C: *mut c_void,
+        Ctype: cudaDataType, ldc: c_int, computeType: cublasComputeType_t, algo: cublasGemmAlgo_t
+    ) -> cublasStatus_t;
+    cublasGemmStridedBatchedEx(
+        handle: cublasHandle_t, transa: cublasOperation_t, transb: cublasOperation_t, m: c_int,
+        n: c_int, k: c_int, alpha: *const c_void, A: *const c_void, Atype: cudaDataType, lda: c_int,
+        strideA: c_longlong, B: *const c_void, Btype: cudaDataType, ldb: c_int, strideB: c_longlong,
+        beta: *const c_void, C: *mut c_void, Ctype: cudaDataType, ldc: c_int, strideC: c_longlong,
+        batchCount: c_int, computeType: cublasComputeType_t, algo: cublasGemmAlgo_t
+    ) -> cublasStatus_t;
 }

@@ -4,10 +4,10 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use cudarc::driver::sys::{self, CUresult};
 use gradmesh_comms::nvidia::CudaMemory;
 
 use super::driver::Stream;
+use super::libraries::driver::{self as sys, CUresult};
 use super::loan::Ferry;
 use super::pinned::Staging;
 use crate::accel::pool::{Pool, lock, size_class};

@@ -7,10 +7,9 @@ use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUresult};
-
 use super::compiler::{Nvrtc, options, with_common};
 use super::driver::{Stream, call, describe};
+use super::libraries::driver::{self as sys, CUresult};
 use crate::accel::cache;
 use crate::{Error, Result};
 

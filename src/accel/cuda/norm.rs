@@ -58,7 +58,19 @@ pub(super) fn norm_backward(
     let norm = Rows::new(norm, shape, &[x, weight, dy, dx]);
     let held = gpu.scratch(DType::F32, 2 * rows)?;
     let moments = held.array.address;
-    launch!(gpu, "norm", "norm_backward", norm.grid(), norm, x, weight, dy, dx, moments, accumulate)?;
+    launch!(
+        gpu,
+        "norm",
+        "norm_backward",
+        norm.grid(),
+        norm,
+        x,
+        weight,
+        dy,
+        dx,
+        moments,
+        accumulate
+    )?;
 
     let [pieces, piece] = cut_columns(rows, norm.packs());
     let sums = gpu.scratch(DType::F32, pieces * width)?;

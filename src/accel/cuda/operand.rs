@@ -105,7 +105,11 @@ impl Cuda {
     }
 
     /// Contiguous views of `count` elements each.
-    pub(super) fn all_dense<const N: usize>(&self, views: [CudaView; N], count: usize) -> Result<[Array; N]> {
+    pub(super) fn all_dense<const N: usize>(
+        &self,
+        views: [CudaView; N],
+        count: usize,
+    ) -> Result<[Array; N]> {
         let mut arrays = [Array::NONE; N];
         for (array, view) in arrays.iter_mut().zip(views) {
             *array = self.dense(view, count)?;

@@ -7,7 +7,8 @@ use crate::Result;
 use crate::accel::{AdamStep, AdamTensors, SgdStep, SgdTensors};
 
 pub(super) fn adam(gpu: &Cuda, step: AdamStep, all: &[AdamTensors<CudaBuffer>]) -> Result<()> {
-    let groups = all.iter().map(|own| (own.value, [own.gradient, own.mean, own.mean_square].map(Some)));
+    let groups =
+        all.iter().map(|own| (own.value, [own.gradient, own.mean, own.mean_square].map(Some)));
     let list = List::new(gpu, groups)?;
     let step = [
         step.gradient_scale,

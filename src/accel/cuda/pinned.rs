@@ -6,9 +6,8 @@ use std::ptr::null_mut;
 use std::slice;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUresult};
-
 use super::driver::{Context, Event, Stream, call};
+use super::libraries::driver::{self as sys, CUresult};
 use crate::{Error, Result};
 
 const SLAB_BYTES: usize = 4 << 20;

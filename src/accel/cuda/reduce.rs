@@ -36,16 +36,44 @@ pub(super) fn reduce_array(
     } else {
         cut_columns(length, outer * inner / lanes(inner, &[x]))
     };
-    let partial = (pieces > 1).then(|| gpu.scratch(DType::F32, outer * pieces * inner)).transpose()?;
+    let partial =
+        (pieces > 1).then(|| gpu.scratch(DType::F32, outer * pieces * inner)).transpose()?;
     let (to, code) = (partial.as_ref().map_or(out, |scratch| scratch.array), op as u32);
     if by_teams {
         let lanes = lanes(length, &[x]);
         let (grid, lanes) = (Grid::rows(outer * pieces, piece.min(length) / lanes), lanes as u32);
-        launch!(gpu, "reduce", "reduce_rows", grid, x, to, outer, length, pieces, piece, code, lanes)?;
+        launch!(
+            gpu,
+            "reduce",
+            "reduce_rows",
+            grid,
+            x,
+            to,
+            outer,
+            length,
+            pieces,
+            piece,
+            code,
+            lanes
+        )?;
     } else {
         let lanes = lanes(inner, &[x, to]);
         let (grid, lanes) = (Grid::items(outer * pieces * inner / lanes), lanes as u32);
-        launch!(gpu, "reduce", "reduce_columns", grid, x, to, outer, length, inner, pieces, piece, code, lanes)?;
+        launch!(
+            gpu,
+            "reduce",
+            "reduce_columns",
+            grid,
+            x,
+            to,
+            outer,
+            length,
+            inner,
+            pieces,
+            piece,
+            code,
+            lanes
+        )?;
     }
     if pieces > 1 { reduce_array(gpu, op, to, [outer, pieces, inner], out) } else { Ok(()) }
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::driver::{Context, Stream};
+use super::libraries::driver::cuLaunchKernel;
 use super::memory::Memory;
 use super::modules::{Kernel, Modules};
 use super::operand::Argument;
@@ -17,7 +18,8 @@ use crate::{Error, Result};
 /// The [`Kernel`] `name` of `shaders/cuda/file.cu`.
 macro_rules! kernel {
     ($file:literal, $name:expr) => {{
-        let text = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/shaders/cuda/", $file, ".cu"));
+        let text =
+            include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/shaders/cuda/", $file, ".cu"));
         $crate::accel::cuda::modules::Kernel { file: $file, text, name: $name }
     }};
 }
@@ -101,19 +103,7 @@ impl Runtime {
         let (stream, pointers) = (self.stream.raw, pointers.as_mut_ptr());
         // SAFETY: the driver copies the arguments before it returns, and they suit the kernel.
         self.context.call(kernel.name, || unsafe {
-            cudarc::driver::sys::cuLaunchKernel(
-                function,
-                x,
-                y,
-                z,
-                width,
-                height,
-                depth,
-                0,
-                stream,
-                pointers,
-                null_mut(),
-            )
+            cuLaunchKernel(function, x, y, z, width, height, depth, 0, stream, pointers, null_mut())
         })
     }
 }

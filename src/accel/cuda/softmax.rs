@@ -30,7 +30,19 @@ pub(super) fn cross_entropy_statistics(
     let (logits, targets) = (gpu.dense(logits, rows * width)?, gpu.ids(targets, rows)?);
     let (out, lanes) = (gpu.dense(statistics, 3 * rows)?, lanes(width, &[logits]));
     let (name, grid) = ("cross_entropy_statistics", Grid::rows(rows, width / lanes));
-    launch!(gpu, "softmax", name, grid, logits, targets, out, rows, width, first_class, lanes as u32)
+    launch!(
+        gpu,
+        "softmax",
+        name,
+        grid,
+        logits,
+        targets,
+        out,
+        rows,
+        width,
+        first_class,
+        lanes as u32
+    )
 }
 
 pub(super) fn cross_entropy_gradient(
@@ -40,8 +52,22 @@ pub(super) fn cross_entropy_gradient(
 ) -> Result<()> {
     let [rows, width] = dims(logits)?;
     let (x, targets) = (gpu.dense(logits, rows * width)?, gpu.ids(targets, rows)?);
-    let ([shifts, weights], lanes) = (gpu.all_dense([log_sum_exp, weights], rows)?, lanes(width, &[x]));
+    let ([shifts, weights], lanes) =
+        (gpu.all_dense([log_sum_exp, weights], rows)?, lanes(width, &[x]));
     let (name, packs) = ("cross_entropy_gradient", width / lanes);
     let (grid, lanes) = (Grid::items(rows * packs), lanes as u32);
-    launch!(gpu, "softmax", name, grid, x, targets, shifts, weights, rows, packs, first_class, lanes)
+    launch!(
+        gpu,
+        "softmax",
+        name,
+        grid,
+        x,
+        targets,
+        shifts,
+        weights,
+        rows,
+        packs,
+        first_class,
+        lanes
+    )
 }

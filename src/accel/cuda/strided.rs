@@ -43,7 +43,11 @@ impl Shape {
 type Launch<'a, const N: usize> = &'a dyn Fn(Shape, [Strided; N]) -> Result<()>;
 
 /// Covers views of one shape with launches, in as few dimensions as they allow.
-pub(super) fn map<const N: usize>(gpu: &Cuda, views: [CudaView; N], launch: Launch<N>) -> Result<()> {
+pub(super) fn map<const N: usize>(
+    gpu: &Cuda,
+    views: [CudaView; N],
+    launch: Launch<N>,
+) -> Result<()> {
     let (shape, mut arrays) = (views[N - 1].shape, [Array::NONE; N]);
     for (array, view) in arrays.iter_mut().zip(views) {
         ensure!(view.shape == shape, "cuda", "shapes {:?} and {shape:?} differ", view.shape);
@@ -58,7 +62,11 @@ pub(super) fn map<const N: usize>(gpu: &Cuda, views: [CudaView; N], launch: Laun
         [len] if len > LONG_RUN && !len.is_multiple_of(WIDE) => {
             let body = len / WIDE * WIDE;
             walk(&[body], operands, launch)?;
-            walk(&[len - body], operands.map(|(own, steps)| (own.skip(body * steps[0]), steps)), launch)
+            walk(
+                &[len - body],
+                operands.map(|(own, steps)| (own.skip(body * steps[0]), steps)),
+                launch,
+            )
         }
         _ => walk(&shape, operands, launch),
     }
@@ -83,7 +91,8 @@ pub(super) fn walk<const N: usize>(
         array::from_fn(|dim| all.iter().rev().nth(dim).copied().unwrap_or(padding))
     };
     let mut sizes = reversed(shape, 1);
-    let operands = operands.map(|(array, strides)| Strided { array, strides: reversed(strides, 0) });
+    let operands =
+        operands.map(|(array, strides)| Strided { array, strides: reversed(strides, 0) });
     let allows_packs = |&Strided { array, strides: [step, outer @ ..] }: &Strided| {
         let rows_align = || outer.iter().all(|stride| stride.is_multiple_of(WIDE));
         step == 0 || (step == 1 && array.is_aligned() && rows_align())

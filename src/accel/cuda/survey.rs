@@ -4,13 +4,10 @@ use std::ffi::CStr;
 use std::fmt;
 use std::sync::OnceLock;
 
-use cudarc::cublas::sys as cublas;
-use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
-use gradmesh_comms::nvidia::Library;
-
 use super::compiler::Nvrtc;
 use super::driver::describe;
-use super::libraries::open;
+use super::libraries::cublas;
+use super::libraries::driver::{self as sys, CUdevice_attribute, CUresult};
 
 const OLDEST_CUDA: i32 = 12;
 /// The kernels' `__grid_constant__` needs it.
@@ -24,7 +21,6 @@ pub(super) struct Card {
     pub name: String,
     /// 86 for 8.6.
     pub capability: i32,
-    pub processors: usize,
     pub bytes: usize,
     pub uuid: [u8; 16],
 }
@@ -91,7 +87,6 @@ impl Card {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
             capability: 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                 + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-            processors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?.max(1) as usize,
             bytes,
             uuid: bytemuck::cast(uuid.bytes),
         })
@@ -162,7 +157,7 @@ impl Survey {
 }
 
 fn look(lines: &mut Vec<String>) -> Result<(Nvrtc, Vec<(Card, i32)>), String> {
-    let (path, mut version) = (open(Library::Driver)?, 0);
+    let (path, mut version) = (sys::open()?, 0);
     // SAFETY: the driver is open, and it writes one integer.
     require(unsafe { sys::cuDriverGetVersion(&mut version) })?;
     let (major, found) = (version / 1000, format!("{}.{}", version / 1000, version % 1000 / 10));
@@ -190,7 +185,7 @@ fn look(lines: &mut Vec<String>) -> Result<(Nvrtc, Vec<(Card, i32)>), String> {
     let nvrtc = Nvrtc::open()?;
     lines.push(format!("NVRTC {}: {}", nvrtc.version(), nvrtc.path.display()));
     suits("NVRTC", nvrtc.major)?;
-    let path = open(Library::Cublas)?;
+    let path = cublas::open()?;
     let [major, minor, patch] = cublas_version()?;
     lines.push(format!("cuBLAS {major}.{minor}.{patch}: {}", path.display()));
     suits("cuBLAS", major)?;

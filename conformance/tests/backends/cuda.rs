@@ -1,0 +1,8 @@
+//! CUDA, on whatever driver is found.
+
+#[path = "../../../tests/common/card.rs"]
+mod card;
+
+pub use card::{open, skip};
+
+gradmesh_conformance::conformance_tests!(gradmesh::Result::Ok(Vec::from_iter(open())));
