@@ -5,11 +5,19 @@
 
 mod accelerator;
 mod arguments;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod cache;
 mod cpu;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
 mod device;
 mod dropout;
 mod erased;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod gpu;
 mod host;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod pool;
 mod sliding;
 mod view;
 #[cfg(feature = "wgpu")]
@@ -21,6 +29,8 @@ pub use arguments::{
     Reduction, SgdStep, SgdTensors, Target, Unary,
 };
 pub use cpu::{Cpu, CpuBuffer};
+#[cfg(feature = "cuda")]
+pub use cuda::{Cuda, CudaBuffer};
 pub use device::Device;
 pub(crate) use device::DropoutState;
 pub use dropout::DropoutMask;
