@@ -18,6 +18,11 @@ fn devices() -> Result<Vec<(&'static str, Device)>> {
         Ok(wgpu) => devices.push(("wgpu", Device::new(wgpu))),
         Err(why) => eprintln!("SKIPPED wgpu: {why}"),
     }
+    #[cfg(feature = "cuda")]
+    match gradmesh::accel::Cuda::new() {
+        Ok(cuda) => devices.push(("cuda", Device::new(cuda))),
+        Err(why) => eprintln!("SKIPPED cuda: {why}"),
+    }
     Ok(devices)
 }
 

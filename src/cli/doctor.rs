@@ -22,12 +22,15 @@ pub(super) fn doctor() -> Result<ExitCode> {
     let memory = Some(host_memory()).filter(|&known| known < usize::MAX);
     let memory = memory.map(|known| format!(", {} of memory", bytes(known as u64)));
     section("cpu", [format!("{}{}", cpu.name(), memory.unwrap_or_default()), trial(Ok(cpu))]);
+    section("cuda", cards());
+    section("nccl", [nccl()]);
     section("wgpu", adapters());
     section("network", network());
     section("launcher", [launcher()]);
-    let auto = match Backend::choose(DeviceChoice::Auto)?.gpus() {
-        0 => "the CPU, since no GPU was found".into(),
-        gpus => format!("wgpu, on {}", counted(gpus, "GPU")),
+    let backend = Backend::choose(DeviceChoice::Auto)?;
+    let auto = match backend.gpus() {
+        0 => "the CPU, since no GPU can be used".into(),
+        gpus => format!("{}, on {}", backend.name(), counted(gpus, "GPU")),
     };
     section("auto", [format!("--device auto takes {auto}")]);
     Ok(ExitCode::SUCCESS)
@@ -65,6 +68,39 @@ fn trial(accelerator: Result<impl Accelerator>) -> String {
         Ok([own, cpus]) => format!("  FAILS: a test gave {own:?}, not {cpus:?}; update the driver"),
         Err(error) => format!("  FAILS: {error}"),
     }
+}
+
+#[cfg(feature = "cuda")]
+fn cards() -> Vec<String> {
+    let survey = crate::accel::cuda::survey::Survey::get();
+    let mut lines = survey.lines().to_vec();
+    match survey.devices() {
+        Ok(count) => lines.extend((0..count).map(|card| {
+            format!("{} (card {card})", trial(crate::accel::Cuda::for_local_rank(card)))
+        })),
+        Err(why) => lines.push(format!("missing: {why}")),
+    }
+    lines
+}
+
+#[cfg(feature = "cuda")]
+fn nccl() -> String {
+    use gradmesh_comms::nvidia::{Library, Nccl, load};
+    let found = Nccl::version().and_then(|version| Ok((version, &load(Library::Nccl)?.path)));
+    found.map_or_else(
+        |why| format!("missing: {why}"),
+        |(version, path)| format!("{version}, {}", path.display()),
+    )
+}
+
+#[cfg(not(feature = "cuda"))]
+fn cards() -> Vec<String> {
+    vec![nccl()]
+}
+
+#[cfg(not(feature = "cuda"))]
+fn nccl() -> String {
+    "missing: gradmesh was built without the feature `cuda`".into()
 }
 
 #[cfg(feature = "wgpu")]

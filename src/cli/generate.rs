@@ -37,7 +37,7 @@ pub(super) struct Options {
     /// Decides the draws
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
-    /// auto, cpu or wgpu
+    /// auto, cpu, wgpu or cuda
     #[arg(long, default_value = "auto")]
     device: DeviceChoice,
     /// CPU threads [default: all cores]

@@ -32,23 +32,27 @@ macro_rules! choice {
 choice! {
     /// Which back end a rank computes on.
     DeviceChoice, "a device" {
-        /// A GPU if the machine has one, and else the CPU. Never a software driver.
+        /// CUDA if it can be used, else another GPU, else the CPU. Never a software driver.
         #[default]
         Auto = "auto",
         /// The host's processor.
         Cpu = "cpu",
         /// A GPU through Vulkan, Metal or DX12, or a software driver if there is no GPU.
         Wgpu = "wgpu",
+        /// An NVIDIA GPU.
+        Cuda = "cuda",
     }
 }
 
 choice! {
     /// Which transport joins the ranks.
     CommsChoice, "a transport" {
-        /// The best that the devices allow.
+        /// NCCL if every rank has a CUDA device of its own, and else TCP.
         #[default]
         Auto = "auto",
         /// The ring over TCP.
         Tcp = "tcp",
+        /// NVIDIA's NCCL.
+        Nccl = "nccl",
     }
 }

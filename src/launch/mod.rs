@@ -22,6 +22,7 @@
 
 mod backend;
 mod choices;
+mod transport;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -49,11 +50,19 @@ pub struct Launch {
     device: DeviceChoice,
     comms: CommsChoice,
     threads: Option<usize>,
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    tf32: bool,
 }
 
 impl Default for Launch {
     fn default() -> Self {
-        Self { ranks: 1, device: DeviceChoice::Auto, comms: CommsChoice::Auto, threads: None }
+        Self {
+            ranks: 1,
+            device: DeviceChoice::Auto,
+            comms: CommsChoice::Auto,
+            threads: None,
+            tf32: false,
+        }
     }
 }
 
@@ -88,6 +97,12 @@ impl Launch {
         Self { threads, ..self }
     }
 
+    /// Lets CUDA round the factors of f32 matrix products to TF32, which runs on tensor cores.
+    #[must_use]
+    pub fn allow_tf32(self, tf32: bool) -> Self {
+        Self { tf32, ..self }
+    }
+
     /// Runs `program` on every rank, and gives the status for `main` to return: 0, or 2 for bad
     /// input, or 1 for any other failure. A rank that fails prints its error.
     pub fn run(&self, program: impl RankProgram) -> ExitCode {
@@ -106,22 +121,31 @@ impl Launch {
 
     /// Runs `program` in this process, as the rank of `job` or else alone.
     pub(crate) fn run_rank(&self, job: Option<&Job>, program: impl RankProgram) -> Result<()> {
-        let world = match self.comms {
-            CommsChoice::Auto | CommsChoice::Tcp => {
-                job.map_or(Ok(Ring::single()), Ring::connect)?
-            }
-        };
+        let world = job.map_or(Ok(Ring::single()), Ring::connect)?;
         let (place, local_ranks) = job.map_or((0, 1), |job| (job.local_rank, job.local_size));
         let backend = Backend::choose(self.device)?;
-        if let Some(caveat) = backend.caveat().filter(|_| place == 0) {
+        if let Some(caveat) = backend.caveat(self.device).filter(|_| place == 0) {
             complain(&format!("note: {caveat}"));
         }
+        // A rank that is not on CUDA still takes part in the choice of transport.
+        let on_the_ring =
+            |world: Ring| transport::tries_nccl(self.comms, &world, false).map(|_| world);
         match backend {
-            Backend::Cpu => program.run(Cpu::for_local_ranks(local_ranks, self.threads)?, world),
+            Backend::Cpu => {
+                program.run(Cpu::for_local_ranks(local_ranks, self.threads)?, on_the_ring(world)?)
+            }
             #[cfg(feature = "wgpu")]
             Backend::Wgpu(adapters) => {
                 let adapter = &adapters[place % adapters.len()];
-                program.run(crate::accel::Wgpu::open_shared(adapter, local_ranks)?, world)
+                program.run(
+                    crate::accel::Wgpu::open_shared(adapter, local_ranks)?,
+                    on_the_ring(world)?,
+                )
+            }
+            #[cfg(feature = "cuda")]
+            Backend::Cuda(_) => {
+                let cuda = crate::accel::Cuda::for_local_rank(place)?.allow_tf32(self.tf32);
+                transport::run_on_cuda(self.comms, cuda, world, program)
             }
         }
     }

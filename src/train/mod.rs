@@ -32,7 +32,8 @@ use crate::{Error, Result};
 pub(crate) fn train(options: &Options) -> Result<ExitCode> {
     let job = Job::from_env()?;
     let layout = Layout::choose(options, job.as_ref().map(|job| job.size))?;
-    let launch = Launch::new().ranks(layout.ranks()).threads(options.threads);
+    let launch =
+        Launch::new().ranks(layout.ranks()).threads(options.threads).allow_tf32(options.tf32);
     let failure_shared = &Cell::new(false);
     let rank = Rank { options, layout, failure_shared };
     match launch.device(options.device).comms(options.comms).start(rank) {

@@ -113,10 +113,10 @@ pub(crate) struct Options {
     #[arg(long, help_heading = "Layout", overrides_with = "recompute")]
     no_recompute: bool,
 
-    /// auto, cpu or wgpu; auto takes a GPU if there is one
+    /// auto, cpu, wgpu or cuda; auto takes a GPU if there is one
     #[arg(long, help_heading = "Hardware", default_value = "auto")]
     pub device: DeviceChoice,
-    /// auto or tcp
+    /// auto, nccl or tcp; auto takes NCCL if each rank has its own CUDA device
     #[arg(long, help_heading = "Hardware", default_value = "auto")]
     pub comms: CommsChoice,
     /// CPU threads for each rank [default: cores / local ranks]
@@ -125,6 +125,9 @@ pub(crate) struct Options {
     /// The type of the arithmetic
     #[arg(long, help_heading = "Hardware", value_enum, default_value_t = Precision::F32)]
     pub precision: Precision,
+    /// On CUDA, round the factors of f32 matrix products to TF32, for speed
+    #[arg(long, help_heading = "Hardware")]
+    pub tf32: bool,
 }
 
 impl Options {

@@ -2,6 +2,8 @@
 
 #![cfg(feature = "cli")]
 
+#[cfg(all(feature = "cuda", unix))]
+mod cuda;
 mod examples;
 mod generate;
 mod parity;

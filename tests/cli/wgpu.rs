@@ -43,7 +43,7 @@ fn it_generates_the_cpus_text_and_runs_the_examples() {
 fn a_software_driver_is_taken_only_on_request_and_is_named() {
     let Some(wgpu) = adapter::open(Default::default()) else { return };
     let (desk, is_software) = (Desk::new(), wgpu.name().contains("software"));
-    let printed = desk.train("--device auto --nproc 1").succeeds();
+    let printed = desk.train("--device auto --nproc 1").env("CUDA_VISIBLE_DEVICES", "").succeeds();
     assert_eq!(printed.contains("on cpu"), is_software, "{printed}");
     let printed = desk.train("--device wgpu --nproc 1 --overwrite").succeeds();
     assert!(printed.contains(&wgpu.name()), "{printed}");
@@ -54,11 +54,11 @@ fn a_software_driver_is_taken_only_on_request_and_is_named() {
 #[test]
 fn with_no_adapter_auto_takes_the_cpu_and_wgpu_says_why_it_cannot() {
     let desk = Desk::new();
-    let hidden = ("WGPU_ADAPTER_NAME", "no such adapter");
-    assert!(desk.train("--device auto").envs([hidden]).succeeds().contains("on cpu"));
-    let errors = desk.train("--device wgpu --fsdp 2").envs([hidden]).fails(2, &["--device cpu"]);
+    let hidden = [("WGPU_ADAPTER_NAME", "no such adapter"), ("CUDA_VISIBLE_DEVICES", "")];
+    assert!(desk.train("--device auto").envs(hidden).succeeds().contains("on cpu"));
+    let errors = desk.train("--device wgpu --fsdp 2").envs(hidden).fails(2, &["--device cpu"]);
     assert_eq!(errors.lines().count(), 1, "{errors}");
-    assert!(desk.command("doctor").envs([hidden]).succeeds().contains("missing: no"));
+    assert!(desk.command("doctor").envs(hidden).succeeds().contains("missing: no usable adapter"));
 }
 
 #[test]

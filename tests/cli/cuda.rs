@@ -1,0 +1,170 @@
+//! `--device cuda` and `--comms nccl`. These need several cards, or to break one, so they run on
+//! the stand-ins of `scripts/with-cuda-standin`.
+
+use std::io::Write;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::examples::{assert_parallel_examples_pass, example};
+use crate::parity::assert_trains_as_pytorch;
+use crate::support::{Desk, Outcome, assert_relatively_close};
+
+/// `None` skips the test, and says so.
+fn desk() -> Option<Desk> {
+    let found = std::env::var_os("CUDA_STANDIN").map(|_| Desk::with_model("biased"));
+    if found.is_none() {
+        let test = std::thread::current().name().unwrap_or("a test").to_owned();
+        let notice = format!("SKIPPED {test}: it runs under scripts/with-cuda-standin\n");
+        std::io::stderr().write_all(notice.as_bytes()).unwrap();
+    }
+    found
+}
+
+/// The same command, on a machine that lacks `library`.
+fn without(library: &str, inner: &Command) -> Command {
+    let mut command =
+        Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts/with-cuda-standin"));
+    command.arg(inner.get_program()).args(inner.get_args());
+    command.current_dir(inner.get_current_dir().unwrap()).env("CUDA_STANDIN_WITHOUT", library);
+    // Keeps the search away from any real library, and `auto` from any real adapter.
+    let folders = std::env::var("LD_LIBRARY_PATH").unwrap();
+    let others: Vec<_> = folders.split(':').filter(|folder| !folder.ends_with(library)).collect();
+    command.env("GRADMESH_CUDA_PATH", others.join(":")).env("WGPU_ADAPTER_NAME", "no such adapter");
+    command
+}
+
+/// Its standard error and then its standard output, after status 0.
+#[track_caller]
+fn all_output(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let text = String::from_utf8([output.stderr, output.stdout].concat()).unwrap();
+    assert!(output.status.success(), "{text}");
+    text
+}
+
+#[test]
+fn it_trains_as_pytorch_does_over_nccl_and_over_tcp() {
+    let layouts = ["--nproc 1", "--dp 2", "--fsdp 3", "--tp 2 --fsdp 2", "--comms tcp --fsdp 2"];
+    for layout in desk().map_or(&[][..], |_| &layouts) {
+        assert_trains_as_pytorch(&format!("--device cuda --comms nccl {layout}"));
+    }
+}
+
+#[test]
+fn in_bf16_and_with_dropout_it_gives_the_cpus_losses() {
+    let Some(desk) = desk() else { return };
+    for (flags, tolerance) in [
+        ("--precision bf16 --dp 2", 3e-3),
+        ("--precision bf16 --fsdp 2", 3e-3),
+        ("--precision bf16 --tp 2 --fsdp 2", 3e-3),
+        ("--dropout 0.3 --tp 2 --sequence-parallel --recompute", 2e-6),
+    ] {
+        let [found, expected] = ["cuda --comms nccl", "cpu"].map(|device| {
+            desk.train(&format!("--overwrite --device {device} {flags}")).succeeds();
+            desk.column("out", "loss")
+        });
+        assert_relatively_close(flags, &found, &expected, tolerance);
+    }
+}
+
+#[test]
+fn the_examples_and_generation_run_on_it() {
+    let Some(desk) = desk() else { return };
+    assert_parallel_examples_pass("--device cuda --comms nccl");
+    example("linear_memory", "--device cuda --comms nccl --nproc 2 -d 64 -m 2").succeeds();
+    let [found, expected] = ["cuda", "cpu"].map(|device| {
+        desk.command(&format!("generate --model start --prompt A --max-tokens 9 --device {device}"))
+            .succeeds()
+    });
+    assert_eq!(found, expected);
+}
+
+#[test]
+fn auto_takes_every_card_and_nccl() {
+    let Some(desk) = desk() else { return };
+    let printed = desk.train("--device auto").env("CUDA_VISIBLE_DEVICES", "1,4,5").succeeds();
+    assert!(printed.contains("3 ranks with FSDP over nccl, on cuda"), "{printed}");
+}
+
+#[test]
+fn with_a_library_missing_auto_says_why_and_a_request_is_refused() {
+    let Some(desk) = desk() else { return };
+    for (library, name) in [("driver", "NVIDIA driver"), ("nvrtc", "NVRTC"), ("cublas", "cuBLAS")] {
+        let printed = all_output(&mut without(library, &desk.train("--overwrite --device auto")));
+        assert!(printed.contains(name) && printed.contains("on cpu"), "{printed}");
+        without(library, &desk.train("--device cuda"))
+            .fails(2, &["--device cuda", name.trim_start_matches("NVIDIA ")]);
+    }
+    let printed = all_output(&mut without("nccl", &desk.train("--overwrite --device cuda --dp 2")));
+    assert!(printed.contains("note: using TCP") && printed.contains("over tcp"), "{printed}");
+    without("nccl", &desk.train("--device cuda --comms nccl --dp 2"))
+        .fails(2, &["NCCL", "--comms tcp"]);
+    desk.train("--device cpu --comms nccl").fails(2, &["rank 0 is not on CUDA"]);
+}
+
+#[test]
+fn a_driver_older_than_nvrtc_works_and_one_too_old_is_named() {
+    let Some(desk) = desk() else { return };
+    desk.train("--device cuda --nproc 1").env("CUDA_STANDIN_NVRTC", "13.2").succeeds();
+    desk.train("--device cuda --nproc 1")
+        .env("CUDA_STANDIN_DRIVER", "11.4")
+        .fails(2, &["11.4", "12"]);
+}
+
+#[test]
+fn ranks_on_one_card_cannot_use_nccl_but_those_shown_only_their_own_can() {
+    let Some(desk) = desk() else { return };
+    let one_card = ("CUDA_VISIBLE_DEVICES", "3");
+    desk.train("--device cuda --comms nccl --dp 2")
+        .envs([one_card])
+        .fails(2, &["GPU-", "--comms tcp"]);
+    let printed = all_output(desk.train("--device cuda --dp 2").envs([one_card]));
+    assert!(printed.contains("note: using TCP") && printed.contains("over tcp"), "{printed}");
+
+    let inner = desk.train("--overwrite --device cuda --comms nccl");
+    let mut launcher = desk.command("run --nproc 2 -- sh -c");
+    launcher.arg("CUDA_VISIBLE_DEVICES=$LOCAL_RANK exec \"$0\" \"$@\"").arg(inner.get_program());
+    assert!(launcher.args(inner.get_args()).succeeds().contains("over nccl"));
+}
+
+#[test]
+fn a_card_that_fails_in_mid_run_ends_every_rank_with_no_model() {
+    let Some(desk) = desk() else { return };
+    let failure = [("CUDA_STANDIN_FAIL_AFTER", "400"), ("CUDA_STANDIN_FAIL_DEVICE", "1")];
+    for comms in ["nccl", "tcp"] {
+        let mut run =
+            desk.train(&format!("--overwrite --device cuda --comms {comms} --fsdp 2 --steps 50"));
+        run.envs(failure).fails(1, &["rank 1"]);
+        assert!(!desk.path("out/model").exists());
+    }
+}
+
+#[test]
+fn a_steady_step_allocates_nothing_and_waits_only_for_its_norm_and_its_loss() {
+    let Some(desk) = desk() else { return };
+    let [short, long] = [4, 14].map(|steps| {
+        let counters = desk.path(&format!("counters-{steps}"));
+        let mut run =
+            desk.train(&format!("--overwrite --device cuda --comms nccl --fsdp 2 --steps {steps}"));
+        run.env("CUDA_STANDIN_COUNTERS", &counters).succeeds();
+        let lines = std::fs::read_to_string(counters).unwrap();
+        let processes: Vec<Value> =
+            lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        ["allocations", "pinned_allocations", "module_loads", "host_waits"]
+            .map(|name| processes.iter().map(|own| own[name].as_u64().unwrap()).sum::<u64>())
+    });
+    assert_eq!(long[..3], short[..3]);
+    assert!(long[3] - short[3] <= 2 * 2 * 10, "{short:?} and {long:?}");
+}
+
+#[test]
+fn doctor_tries_each_card_and_says_how_to_get_what_is_missing() {
+    let Some(desk) = desk() else { return };
+    let report =
+        without("nccl", &desk.command("doctor")).env("CUDA_STANDIN_DEVICES", "2").succeeds();
+    for words in ["works (card 1)", "libnvrtc", "nccl      missing:", "takes cuda, on 2 GPUs"] {
+        assert!(report.contains(words), "{words:?} is not in: {report}");
+    }
+}
