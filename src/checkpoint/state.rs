@@ -10,6 +10,7 @@ use crate::{Error, Result, Tensor};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each is what it holds")]
+#[allow(clippy::large_enum_variant, reason = "most leaves are tensors")]
 pub enum State {
     Map(BTreeMap<String, State>),
     List(Vec<State>),

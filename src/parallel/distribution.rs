@@ -135,6 +135,10 @@ impl Distribution {
 
 impl Scattered for Distribution {
     fn gather(&self, own: Tensor) -> Result<Tensor> {
-        DTensor::new(own, self.clone()).full()
+        let whole = DTensor::new(own, self.clone()).full()?;
+        // On NCCL an aborted gather leaves garbage, and only the next call says so.
+        whole.device().synchronize()?;
+        self.cuts().try_for_each(|(axis, _)| axis.barrier())?;
+        Ok(whole)
     }
 }

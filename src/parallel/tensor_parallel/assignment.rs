@@ -243,7 +243,7 @@ impl Assignment {
     fn check_shared(&self) -> Result<()> {
         let mut firsts = HashMap::new();
         for Named { name, entry } in &self.all {
-            let first: &String = *firsts.entry(entry.id()).or_insert(name);
+            let first: &String = firsts.entry(entry.id()).or_insert(name);
             ensure!(
                 self.roles.get(first) == self.roles.get(name)
                     && self.edges.get(first) == self.edges.get(name),

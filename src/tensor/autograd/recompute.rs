@@ -16,6 +16,7 @@ const NAME: &str = "recomputation";
 
 /// Gives back a function's input.
 pub(crate) type KeptInput = Box<dyn FnOnce() -> Result<Tensor>>;
+type Function = dyn Fn(&Tensor) -> Result<Tensor>;
 type Rerun = Box<dyn FnOnce() -> Result<()>>;
 
 /// One call of a recomputed function.
@@ -117,7 +118,7 @@ impl Slot {
 pub(crate) fn recomputed(
     input: &Tensor,
     kept: KeptInput,
-    function: Rc<dyn Fn(&Tensor) -> Result<Tensor>>,
+    function: Rc<Function>,
 ) -> Result<Tensor> {
     let (device, tracked, again) =
         (input.device().clone(), input.requires_grad(), Rc::clone(&function));

@@ -201,7 +201,7 @@ fn a_wrong_plan_is_named_and_changes_nothing() {
     on_mesh(&[("dp", 1), ("tp", 2)], |mesh| {
         let (model, axis) = (block(mesh.device()), mesh.axis("tp")?);
         let (columns, rows) = (Style::column_wise(), Style::row_wise());
-        let plans: [(&[(&str, Style)], &[&str]); 6] = [
+        let plans: [(&[_], &[_]); 6] = [
             (&[("0", columns), ("proj*", rows)], &["\"proj*\"", "0.weight"]),
             (&[("0", columns), ("0", rows)], &["two styles for `0`"]),
             (&[("1", columns)], &["`1` is neither"]),
