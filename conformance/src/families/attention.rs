@@ -33,7 +33,18 @@ struct Query {
 impl Problem {
     fn new([batch, queries, keys, heads, kv_heads, width]: [usize; 6], causal: bool) -> Self {
         let scale = 1.0 / (width as f32).sqrt();
-        Self { batch, queries, keys, heads, kv_heads, width, scale, causal, dropout: None, dtype: None }
+        Self {
+            batch,
+            queries,
+            keys,
+            heads,
+            kv_heads,
+            width,
+            scale,
+            causal,
+            dropout: None,
+            dtype: None,
+        }
     }
 
     /// What dropout multiplies the weight of `key` by, for the query with this `statistic`.
@@ -178,7 +189,8 @@ pub(super) fn check(suite: &Suite) -> Outcome {
         ([2, 9, 21, 3, 3, 5], false, true),
     ] {
         suite.fixed(&|case| {
-            let (dropout, dtype) = (drops.then(|| super::dropout::any_mask(case)), Some(DType::BF16));
+            let (dropout, dtype) =
+                (drops.then(|| super::dropout::any_mask(case)), Some(DType::BF16));
             let problem = Problem { dropout, dtype, ..Problem::new(sizes, causal) };
             both(case, problem, &case.uniform(-2.0, 2.0))
         })?;
@@ -188,7 +200,8 @@ pub(super) fn check(suite: &Suite) -> Outcome {
 
 /// Checks both directions, on queries and keys from `source`.
 fn both(case: &Case, problem: Problem, source: &dyn Fn(usize) -> f64) -> Outcome {
-    let Problem { batch, queries, keys, heads, kv_heads, width, scale, causal, dropout, dtype } = problem;
+    let Problem { batch, queries, keys, heads, kv_heads, width, scale, causal, dropout, dtype } =
+        problem;
     let dense = |shape: [usize; 4]| {
         let layout = case.dense(&shape);
         Layout { dtype: dtype.unwrap_or(layout.dtype), ..layout }

@@ -60,8 +60,12 @@ fn convolve(device: &Device, options: Convolution, shapes: [[usize; 4]; 3]) -> [
     let ([x, weight, dy], [dx, dweight, y]) = ([0, 1, 2].map(random), [0, 1, 2].map(random));
     let (kernels, target) = (device.kernels(), |view| Target { view, accumulate: false });
     kernels.convolution(options, x.view(), weight.view(), None, y.view()).unwrap();
-    kernels.convolution_input_gradient(options, weight.view(), dy.view(), target(dx.view())).unwrap();
-    kernels.convolution_weight_gradient(options, x.view(), dy.view(), target(dweight.view())).unwrap();
+    kernels
+        .convolution_input_gradient(options, weight.view(), dy.view(), target(dx.view()))
+        .unwrap();
+    kernels
+        .convolution_weight_gradient(options, x.view(), dy.view(), target(dweight.view()))
+        .unwrap();
     [y, dx, dweight].map(|own| own.values(device))
 }
 

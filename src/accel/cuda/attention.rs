@@ -42,7 +42,11 @@ struct Call<'a> {
 
 impl<'a> Call<'a> {
     /// `None` if there is no query.
-    fn new(gpu: &'a Cuda, operands: &'a Attention<CudaBuffer>, factors: &[DType]) -> Result<Option<Self>> {
+    fn new(
+        gpu: &'a Cuda,
+        operands: &'a Attention<CudaBuffer>,
+        factors: &[DType],
+    ) -> Result<Option<Self>> {
         let Some(sizes @ [batch, kv_heads, group, queries, keys]) = sizes(operands)? else {
             return Ok(None);
         };
@@ -107,7 +111,8 @@ impl<'a> Call<'a> {
         let Attention { query, scale, causal, dropout, .. } = *self.operands;
         let ([_, kv_heads, group, queries, keys], width) = (self.plan.sizes, query.shape[3]);
         let (rows, columns, first_query) = (block.rows.len(), block.columns, block.queries.start);
-        let sizes = [rows, first_query, columns, block.pitch(), kv_heads, group, queries, keys, width];
+        let sizes =
+            [rows, first_query, columns, block.pitch(), kv_heads, group, queries, keys, width];
         let argument = BlockArgument {
             all_rows: block.units.len() * rows,
             first_unit: block.units.start,

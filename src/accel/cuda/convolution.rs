@@ -18,7 +18,11 @@ impl Argument for Pitches {}
 
 /// What `unfold` and `fold` both take: the boxes, the pitches, and the chunk's first plane of
 /// `input`.
-fn arguments(gpu: &Cuda, chunk: &Chunk<CudaBuffer>, input: &Operand) -> Result<(Axes, Pitches, Array)> {
+fn arguments(
+    gpu: &Cuda,
+    chunk: &Chunk<CudaBuffer>,
+    input: &Operand,
+) -> Result<(Axes, Pitches, Array)> {
     let Chunk { frame, patches, .. } = chunk;
     let pitches = Pitches([frame.places[1].len(), input.strides[0], patches.strides[1]]);
     Ok((Axes::of(frame), pitches, gpu.strided(input.part(&frame.places[..2]).view())?))
@@ -69,7 +73,12 @@ fn is_pointwise(geometry: Geometry) -> bool {
 }
 
 /// Multiplies each image of `x`, as `[channels, area]`, by the one matrix of `weight`.
-fn pointwise(gpu: &Cuda, mut weight: Operand, images: [&Operand; 2], accumulate: bool) -> Result<()> {
+fn pointwise(
+    gpu: &Cuda,
+    mut weight: Operand,
+    images: [&Operand; 2],
+    accumulate: bool,
+) -> Result<()> {
     let [x, out] = images.map(|own| own.reshaped(&[own.shape[0], own.shape[1], own.strides[1]]));
     (weight.shape[0], weight.strides[0]) = (x.shape[0], 0);
     multiply(gpu, [&weight, &x, &out], accumulate)
@@ -92,7 +101,19 @@ pub(super) fn forward(
         let (axes, channels, count) = (Axes::whole(geometry), geometry.groups, out.numel());
         let ([x, weight, out], grid) = (arrays(gpu, [&x, &weight, &out])?, Grid::items(count));
         let bias = bias.map_or(Ok(Array::NONE), |bias| gpu.strided(bias.view()))?;
-        return launch!(gpu, "convolution", "depthwise", grid, axes, channels, count, x, weight, bias, out);
+        return launch!(
+            gpu,
+            "convolution",
+            "depthwise",
+            grid,
+            axes,
+            channels,
+            count,
+            x,
+            weight,
+            bias,
+            out
+        );
     }
     // The product adds to the bias, unless to copy that would round it.
     let stays_exact = |bias: &Operand| [bias.dtype, DType::F32].contains(&out.dtype);

@@ -89,7 +89,11 @@ impl<B: GpuBuffer> Operand<B> {
     }
 
     /// Room from the pool for a kernel's own use, with unspecified contents.
-    pub fn scratch(gpu: &impl Accelerator<Buffer = B>, dtype: DType, shape: &[usize]) -> Result<Self> {
+    pub fn scratch(
+        gpu: &impl Accelerator<Buffer = B>,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<Self> {
         let bytes = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
         let (buffer, strides) = (gpu.allocate(bytes)?, row_major_strides(shape));
         Ok(Self { buffer, dtype, offset: 0, shape: shape.into(), strides })
@@ -120,4 +124,3 @@ pub(crate) fn dims<const RANK: usize>(view: View<impl GpuBuffer>) -> Result<[usi
         |_| Error::invalid("kernel", format!("shape {:?} is not of rank {RANK}", view.shape));
     view.shape.try_into().map_err(problem)
 }
-

@@ -2,9 +2,9 @@
 
 use crate::Result;
 use crate::accel::gpu::convolution::sum_images;
+use crate::accel::gpu::frame::Frame;
 use crate::accel::wgpu::Wgpu;
 use crate::accel::wgpu::operand::Operand;
-use crate::accel::gpu::frame::Frame;
 use crate::accel::wgpu::source::shader;
 use crate::accel::{DType, Geometry};
 

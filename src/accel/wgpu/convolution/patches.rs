@@ -14,18 +14,18 @@ const MOST_VALUES: usize = 1 << 24;
 /// The taps that one thread of `unfold` copies.
 const PIECE: usize = 16;
 
-    /// The patches of some of a chunk's windows, `[taps, images, channels, rows, columns]`.
-    fn patches_of(chunk: &Chunk<WgpuBuffer>, frame: &Frame) -> Operand {
-        let [images, channels, rows, columns] = shape_of(&chunk.frame.windows);
-        let (taps, windows) = (chunk.geometry.taps(), images * rows * columns);
-        let all = Operand {
-            shape: [taps, images, channels, rows, columns][..].into(),
-            strides: [windows, rows * columns, taps * windows, columns, 1][..].into(),
-            ..chunk.patches.clone()
-        };
-        let own = within(&frame.windows, &chunk.frame.windows);
-        (1..).zip(&own).fold(all, |part, (dim, range)| part.narrow(dim, range))
-    }
+/// The patches of some of a chunk's windows, `[taps, images, channels, rows, columns]`.
+fn patches_of(chunk: &Chunk<WgpuBuffer>, frame: &Frame) -> Operand {
+    let [images, channels, rows, columns] = shape_of(&chunk.frame.windows);
+    let (taps, windows) = (chunk.geometry.taps(), images * rows * columns);
+    let all = Operand {
+        shape: [taps, images, channels, rows, columns][..].into(),
+        strides: [windows, rows * columns, taps * windows, columns, 1][..].into(),
+        ..chunk.patches.clone()
+    };
+    let own = within(&frame.windows, &chunk.frame.windows);
+    (1..).zip(&own).fold(all, |part, (dim, range)| part.narrow(dim, range))
+}
 
 impl Patcher for Wgpu {
     const ALIGNMENT: usize = 1;
