@@ -8,6 +8,7 @@ mod driver;
 mod elementwise;
 mod embedding;
 mod libraries;
+mod list;
 mod loan;
 mod matmul;
 mod memory;
@@ -21,7 +22,10 @@ mod reduce;
 mod runtime;
 mod sliding;
 mod softmax;
+mod strided;
 pub(crate) mod survey;
+#[cfg(test)]
+mod wheels;
 
 use std::fmt;
 use std::sync::Arc;

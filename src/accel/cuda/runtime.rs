@@ -8,21 +8,29 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::driver::{Context, Stream};
+use super::libraries::driver::cuLaunchKernel;
 use super::memory::Memory;
 use super::modules::{Kernel, Modules};
 use super::operand::Argument;
 use super::survey::Survey;
 use crate::{Error, Result};
 
+/// The [`Kernel`] `name` of `shaders/cuda/file.cu`.
+macro_rules! kernel {
+    ($file:literal, $name:expr) => {{
+        let text =
+            include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/shaders/cuda/", $file, ".cu"));
+        $crate::accel::cuda::modules::Kernel { file: $file, text, name: $name }
+    }};
+}
+pub(super) use kernel;
+
 /// Queues `name` of `shaders/cuda/file.cu`: `launch!(gpu, "file", "name", grid, arguments…)`.
 ///
 /// The [`Argument`]s have the types of the kernel's parameters, and keep it within its buffers.
 macro_rules! launch {
     ($gpu:expr, $file:literal, $name:expr, $grid:expr $(, $argument:expr)* $(,)?) => {{
-        // A static, unlike a literal, is in the binary once however often this is inlined.
-        static TEXT: &str =
-            include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/shaders/cuda/", $file, ".cu"));
-        let kernel = $crate::accel::cuda::modules::Kernel { file: $file, text: TEXT, name: $name };
+        let kernel = $crate::accel::cuda::runtime::kernel!($file, $name);
         $gpu.runtime.launch(kernel, $grid, &[$(&$argument),*])
     }};
 }
@@ -95,19 +103,7 @@ impl Runtime {
         let (stream, pointers) = (self.stream.raw, pointers.as_mut_ptr());
         // SAFETY: the driver copies the arguments before it returns, and they suit the kernel.
         self.context.call(kernel.name, || unsafe {
-            cudarc::driver::sys::cuLaunchKernel(
-                function,
-                x,
-                y,
-                z,
-                width,
-                height,
-                depth,
-                0,
-                stream,
-                pointers,
-                null_mut(),
-            )
+            cuLaunchKernel(function, x, y, z, width, height, depth, 0, stream, pointers, null_mut())
         })
     }
 }
