@@ -31,7 +31,9 @@ fn without(library: &str, inner: &Command) -> Command {
     // Keeps the search away from any real library, and `auto` from any real adapter.
     let folders = std::env::var("LD_LIBRARY_PATH").unwrap();
     let others: Vec<_> = folders.split(':').filter(|folder| !folder.ends_with(library)).collect();
-    command.env("GRADMESH_CUDA_LIBRARY_PATH", others.join(":")).env("WGPU_ADAPTER_NAME", "no such adapter");
+    command
+        .env("GRADMESH_CUDA_LIBRARY_PATH", others.join(":"))
+        .env("WGPU_ADAPTER_NAME", "no such adapter");
     command
 }
 
