@@ -107,7 +107,7 @@ fn a_steady_step_neither_allocates_nor_waits_and_one_launch_serves_all_tensors()
 }
 
 #[test]
-fn writes_that_outrun_the_staging_memory_all_arrive() {
+fn large_writes_in_a_row_all_arrive() {
     const LEN: usize = 1_300_000;
     let Some(gpu) = open() else { return };
     let buffers: Vec<_> = (0..6).map(|_| gpu.allocate(4 * LEN).unwrap()).collect();
