@@ -4,7 +4,7 @@ using namespace sliding;
 
 // A chunk covers `channels` channels of each of its images, which lie `image_pitch` apart in the
 // input. Its patches have a row, `pitch` long, for each tap of each channel.
-struct Chunk {
+struct Steps {
     u64 channels, image_pitch, pitch;
 };
 
@@ -13,14 +13,14 @@ struct Starts {
     u64 input, patches;
 };
 
-INLINE Starts starts_of(const Frame& frame, const Chunk& chunk, u64 plane) {
+INLINE Starts starts_of(const Frame& frame, const Steps& chunk, u64 plane) {
     const u64 image = plane / chunk.channels, channel = plane - image * chunk.channels;
     return Starts{image * chunk.image_pitch + channel * input_area(frame),
                   channel * tap_count(frame) * chunk.pitch + image * window_count(frame)};
 }
 
 // Each thread copies one window of one channel.
-extern "C" __global__ void unfold(Frame frame, Chunk chunk, u64 count, Array x, Array patches) {
+extern "C" __global__ void unfold(Frame frame, Steps chunk, u64 count, Array x, Array patches) {
     EACH_ITEM(index, count) {
         const Spot at = locate(index, frame.down.windows, frame.across.windows);
         const Starts starts = starts_of(frame, chunk, at.plane);
@@ -38,7 +38,7 @@ extern "C" __global__ void unfold(Frame frame, Chunk chunk, u64 count, Array x, 
 }
 
 // Each thread adds to one element of `dx`.
-extern "C" __global__ void fold(Frame frame, Chunk chunk, u64 count,
+extern "C" __global__ void fold(Frame frame, Steps chunk, u64 count,
                                 const float* __restrict__ patches, float* __restrict__ dx) {
     EACH_ITEM(index, count) {
         const Spot at = locate(index, frame.down.places, frame.across.places);
@@ -98,7 +98,8 @@ extern "C" __global__ void depthwise_weight_gradient(Frame frame, u64 count, Arr
             const u32 row = place_of(frame.down, window / frame.across.windows, tap.row);
             const u32 column = place_of(frame.across, window % frame.across.windows, tap.column);
             if (row < frame.down.size && column < frame.across.size) {
-                sum += load(dy, result + window) * load(x, input + row * frame.across.size + column);
+                sum += load(dy, result + window) *
+                       load(x, input + row * frame.across.size + column);
             }
         }
         if (blockDim.x > 1) sum = warp_reduce(SUM, sum);

@@ -10,22 +10,22 @@ use crate::accel::gpu::convolution::{self, Chunk, Patcher, by_group, dense, sum_
 use crate::accel::gpu::frame::shape_of;
 use crate::accel::{Accelerator, Convolution, DType, Geometry, Target};
 
-/// The kernels' `Chunk`.
+/// The kernels' `Steps`.
 #[repr(C)]
-struct Pitches([usize; 3]);
+struct Steps([usize; 3]);
 
-impl Argument for Pitches {}
+impl Argument for Steps {}
 
-/// What `unfold` and `fold` both take: the boxes, the pitches, and the chunk's first plane of
+/// What `unfold` and `fold` both take: the boxes, the steps, and the chunk's first plane of
 /// `input`.
 fn arguments(
     gpu: &Cuda,
     chunk: &Chunk<CudaBuffer>,
     input: &Operand,
-) -> Result<(Axes, Pitches, Array)> {
+) -> Result<(Axes, Steps, Array)> {
     let Chunk { frame, patches, .. } = chunk;
-    let pitches = Pitches([frame.places[1].len(), input.strides[0], patches.strides[1]]);
-    Ok((Axes::of(frame), pitches, gpu.strided(input.part(&frame.places[..2]).view())?))
+    let steps = Steps([frame.places[1].len(), input.strides[0], patches.strides[1]]);
+    Ok((Axes::of(frame), steps, gpu.strided(input.part(&frame.places[..2]).view())?))
 }
 
 impl Patcher for Cuda {
@@ -45,17 +45,17 @@ impl Patcher for Cuda {
     }
 
     fn unfold(&self, chunk: &Chunk<CudaBuffer>, x: &Operand) -> Result<()> {
-        let (axes, pitches, x) = arguments(self, chunk, x)?;
+        let (axes, steps, x) = arguments(self, chunk, x)?;
         let count: usize = shape_of(&chunk.frame.windows).iter().product();
         let patches = self.strided(chunk.patches.view())?;
-        launch!(self, "convolution", "unfold", Grid::items(count), axes, pitches, count, x, patches)
+        launch!(self, "convolution", "unfold", Grid::items(count), axes, steps, count, x, patches)
     }
 
     fn fold(&self, chunk: &Chunk<CudaBuffer>, dx: &Operand) -> Result<()> {
-        let (axes, pitches, dx) = arguments(self, chunk, dx)?;
+        let (axes, steps, dx) = arguments(self, chunk, dx)?;
         let count: usize = shape_of(&chunk.frame.places).iter().product();
         let (patches, grid) = (self.strided(chunk.patches.view())?.address, Grid::items(count));
-        launch!(self, "convolution", "fold", grid, axes, pitches, count, patches, dx.address)
+        launch!(self, "convolution", "fold", grid, axes, steps, count, patches, dx.address)
     }
 }
 

@@ -49,6 +49,7 @@ impl<B: GpuBuffer> Operand<B> {
     }
 
     /// `count` contiguous u32s.
+    #[cfg(feature = "wgpu")]
     pub fn ids(view: View<B>, count: usize) -> Result<Self> {
         ensure!(view.dtype == DType::U32, "kernel", "ids are u32, not {}", view.dtype);
         Self::dense(view, &[count])
