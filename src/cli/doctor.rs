@@ -23,7 +23,7 @@ pub(super) fn doctor() -> Result<ExitCode> {
     let memory = memory.map(|known| format!(", {} of memory", bytes(known as u64)));
     section("cpu", [format!("{}{}", cpu.name(), memory.unwrap_or_default()), trial(Ok(cpu))]);
     section("cuda", cards());
-    section("nccl", [nccl()]);
+    section("nccl", nccl());
     section("wgpu", adapters());
     section("network", network());
     section("launcher", [launcher()]);
@@ -84,23 +84,31 @@ fn cards() -> Vec<String> {
 }
 
 #[cfg(feature = "cuda")]
-fn nccl() -> String {
+fn nccl() -> Vec<String> {
     use gradmesh_comms::nvidia::{Library, Nccl, load};
     let found = Nccl::version().and_then(|version| Ok((version, &load(Library::Nccl)?.path)));
-    found.map_or_else(
-        |why| format!("missing: {why}"),
-        |(version, path)| format!("{version}, {}", path.display()),
-    )
+    let (version, path) = match found {
+        Ok(found) => found,
+        Err(why) => return vec![format!("missing: {why}")],
+    };
+    // Only starting it shows whether it was built for a newer CUDA than the driver's.
+    let started = crate::accel::Cuda::new().ok().map(|cuda| {
+        match Nccl::connect(gradmesh_comms::Ring::single(), cuda.compute_stream()) {
+            Ok(_) => "  starts".into(),
+            Err(error) => format!("  FAILS: {error}; install the NCCL for the driver's CUDA"),
+        }
+    });
+    [format!("{version}, {}", path.display())].into_iter().chain(started).collect()
 }
 
 #[cfg(not(feature = "cuda"))]
 fn cards() -> Vec<String> {
-    vec![nccl()]
+    nccl()
 }
 
 #[cfg(not(feature = "cuda"))]
-fn nccl() -> String {
-    "missing: gradmesh was built without the feature `cuda`".into()
+fn nccl() -> Vec<String> {
+    vec!["missing: gradmesh was built without the feature `cuda`".into()]
 }
 
 #[cfg(feature = "wgpu")]

@@ -50,7 +50,6 @@ pub struct Launch {
     device: DeviceChoice,
     comms: CommsChoice,
     threads: Option<usize>,
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     tf32: bool,
 }
 
@@ -126,6 +125,9 @@ impl Launch {
         let backend = Backend::choose(self.device)?;
         if let Some(caveat) = backend.caveat(self.device).filter(|_| place == 0) {
             complain(&format!("note: {caveat}"));
+        }
+        if self.tf32 && backend.name() != "cuda" && place == 0 {
+            complain("note: TF32 is CUDA's alone, so it has no effect here");
         }
         // A rank that is not on CUDA still takes part in the choice of transport.
         let on_the_ring =

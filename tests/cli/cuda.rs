@@ -169,4 +169,7 @@ fn doctor_tries_each_card_and_says_how_to_get_what_is_missing() {
     for words in ["works (card 1)", "libnvrtc", "nccl      missing:", "takes cuda, on 2 GPUs"] {
         assert!(report.contains(words), "{words:?} is not in: {report}");
     }
+    let mut doctor = desk.command("doctor");
+    doctor.envs([("CUDA_STANDIN_DEVICES", "1"), ("WGPU_ADAPTER_NAME", "no such adapter")]);
+    assert!(doctor.succeeds().contains("  starts"));
 }

@@ -70,9 +70,12 @@ impl Drop for Block {
 
 impl Memory {
     pub fn new(stream: &Arc<Stream>) -> Result<Arc<Self>> {
+        // The context, NCCL, cuBLAS and kernels take their memory later, and not from the pool.
+        let bytes = stream.context.card.bytes;
+        let for_libraries = (bytes / 8).min(3 << 29);
         Ok(Arc::new(Self {
             stream: Arc::clone(stream),
-            pool: Mutex::new(Pool::new(usize::MAX)),
+            pool: Mutex::new(Pool::new(bytes - for_libraries)),
             ferry: Ferry::new(&stream.context)?,
             staging: Mutex::default(),
         }))

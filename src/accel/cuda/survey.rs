@@ -10,7 +10,7 @@ use super::libraries::cublas;
 use super::libraries::driver::{self as sys, CUdevice_attribute, CUresult};
 
 const OLDEST_CUDA: i32 = 12;
-/// The kernels' `__grid_constant__` needs it.
+/// The oldest card that the kernels are written for.
 const OLDEST_CAPABILITY: i32 = 70;
 
 /// A GPU, as the driver describes it.
@@ -110,7 +110,7 @@ impl Card {
         known.clone().filter(|&known| known / 10 == own / 10 && known <= own).max().ok_or_else(
             || {
                 let too_old = known.min().is_some_and(|oldest| own < oldest);
-                let mend = if too_old { "that of CUDA 12" } else { "a newer one" };
+                let mend = if too_old { "that of CUDA 12 in its place" } else { "a newer one" };
                 format!("{has}, which NVRTC {} does not support; install {mend}", nvrtc.version())
             },
         )
@@ -174,7 +174,8 @@ fn look(lines: &mut Vec<String>) -> Result<(Nvrtc, Vec<(Card, i32)>), String> {
             "{library} is too old: found version {own}, need {OLDEST_CUDA}; install a newer one"
         )),
         _ if own > major => Err(format!(
-            "{} for {library} {own}; update the driver, or install {library} {major}",
+            "{} for {library} {own}; update the driver, or install {library} {major}, as in NVIDIA's \
+             wheels whose names end in -cu{major}",
             too_old(own)
         )),
         _ => Ok(()),

@@ -153,8 +153,10 @@ pub(super) fn in_background<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Receiver<T> {
     let (report, outcome) = channel();
-    let _ = thread::Builder::new().name("gradmesh-nccl".into()).spawn(move || {
-        let _ = report.send(work());
-    });
+    // Creating a communicator can take more than the usual 2 MiB of stack.
+    let _ =
+        thread::Builder::new().name("gradmesh-nccl".into()).stack_size(16 << 20).spawn(move || {
+            let _ = report.send(work());
+        });
     outcome
 }
