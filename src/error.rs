@@ -43,6 +43,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// How a collective reports a buffer that its back end could not lend.
+    pub(crate) fn into_staging(self) -> gradmesh_comms::Error {
+        gradmesh_comms::Error::Staging(self.to_string())
+    }
+
     /// An [`Error::Invalid`].
     pub fn invalid(operation: &'static str, problem: impl Into<String>) -> Self {
         Self::Invalid { operation, problem: problem.into() }

@@ -125,7 +125,7 @@ impl HostBuffer for CpuBuffer {
     ) -> gradmesh_comms::Result<Box<dyn Staged>> {
         match self.claim(bytes, access != Access::Read) {
             Ok(claim) => Ok(Box::new(claim)),
-            Err(error) => Err(gradmesh_comms::Error::Staging(error.to_string())),
+            Err(error) => Err(error.into_staging()),
         }
     }
 }

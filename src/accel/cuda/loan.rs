@@ -98,23 +98,19 @@ impl Loan {
     }
 }
 
-fn staging(error: Error) -> gradmesh_comms::Error {
-    gradmesh_comms::Error::Staging(error.to_string())
-}
-
 impl HostBuffer for CudaBuffer {
     fn stage(
         &self,
         bytes: Range<usize>,
         access: Access,
     ) -> gradmesh_comms::Result<Box<dyn Staged>> {
-        Ok(Box::new(Loan::start(self, bytes, access).map_err(staging)?))
+        Ok(Box::new(Loan::start(self, bytes, access).map_err(Error::into_staging)?))
     }
 }
 
 impl Staged for Loan {
     fn arrive(&mut self) -> gradmesh_comms::Result<()> {
-        self.wait().map_err(staging)
+        self.wait().map_err(Error::into_staging)
     }
 
     fn bytes(&self) -> &[u8] {
@@ -129,6 +125,6 @@ impl Staged for Loan {
     }
 
     fn finish(self: Box<Self>) -> gradmesh_comms::Result<()> {
-        self.end().map_err(staging)
+        self.end().map_err(Error::into_staging)
     }
 }

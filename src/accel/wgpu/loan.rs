@@ -82,23 +82,19 @@ impl Loan {
     }
 }
 
-fn staging(error: Error) -> gradmesh_comms::Error {
-    gradmesh_comms::Error::Staging(error.to_string())
-}
-
 impl HostBuffer for WgpuBuffer {
     fn stage(
         &self,
         bytes: Range<usize>,
         access: Access,
     ) -> gradmesh_comms::Result<Box<dyn Staged>> {
-        Ok(Box::new(Loan::start(self, bytes, access).map_err(staging)?))
+        Ok(Box::new(Loan::start(self, bytes, access).map_err(Error::into_staging)?))
     }
 }
 
 impl Staged for Loan {
     fn arrive(&mut self) -> gradmesh_comms::Result<()> {
-        self.come_down().map_err(staging)
+        self.come_down().map_err(Error::into_staging)
     }
 
     fn bytes(&self) -> &[u8] {
@@ -111,7 +107,7 @@ impl Staged for Loan {
 
     fn finish(self: Box<Self>) -> gradmesh_comms::Result<()> {
         if self.returns {
-            self.buffer.write(self.bytes.start, self.bytes()).map_err(staging)?;
+            self.buffer.write(self.bytes.start, self.bytes()).map_err(Error::into_staging)?;
         }
         let Self { buffer, kind, shuttle, .. } = *self;
         lock(&buffer.memory().shuttles).0.entry(kind).or_default().push_back(shuttle);
