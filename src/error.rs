@@ -37,6 +37,9 @@ pub enum Error {
     /// Writing a file or a download failed.
     #[error("{0}")]
     Io(String),
+    /// A checkpoint is incomplete, or fails its checksums. An older one may still be whole.
+    #[error("{0}")]
+    Damaged(String),
     /// Forming a group, or a collective, failed.
     #[error(transparent)]
     Comms(#[from] gradmesh_comms::Error),
@@ -56,7 +59,7 @@ impl Error {
     /// 2 if the user's input was wrong, else 1.
     pub(crate) fn exit_status(&self) -> u8 {
         match self {
-            Self::Input(_) | Self::Comms(gradmesh_comms::Error::Config(_)) => 2,
+            Self::Input(_) | Self::Damaged(_) | Self::Comms(gradmesh_comms::Error::Config(_)) => 2,
             _ => 1,
         }
     }

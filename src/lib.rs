@@ -13,6 +13,7 @@ pub mod cli;
 mod console;
 #[cfg(feature = "cli")]
 mod data;
+mod durable;
 mod error;
 #[cfg(feature = "cli")]
 mod generate;
@@ -24,6 +25,7 @@ pub mod nn;
 pub mod optim;
 pub mod parallel;
 mod random;
+mod safetensors_file;
 mod tensor;
 #[cfg(test)]
 mod test_files;

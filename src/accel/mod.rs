@@ -36,7 +36,7 @@ pub(crate) use device::DropoutState;
 pub use dropout::DropoutMask;
 pub use erased::AnyBuffer;
 pub(crate) use erased::downcast;
-pub(crate) use host::host_memory;
+pub(crate) use host::{available_host_memory, host_memory};
 pub(crate) use sliding::{Axis, Geometry};
 pub use sliding::{Convolution, PerAxis, Pooling};
 pub use view::{DType, View};

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use super::Stored;
 use crate::parallel::DTensor;
 use crate::{Error, Result, Tensor};
 
@@ -15,6 +16,7 @@ pub enum State {
     Map(BTreeMap<String, State>),
     List(Vec<State>),
     Tensor(DTensor),
+    Stored(Stored),
     Integer(i64),
     Float(f64),
     Bool(bool),
@@ -40,7 +42,7 @@ macro_rules! kinds {
                 }
             )+
 
-            fn kind(&self) -> &'static str {
+            pub(super) fn kind(&self) -> &'static str {
                 match self {
                     $(Self::$variant(_) => $what,)+
                 }
@@ -53,6 +55,7 @@ kinds! {
     Map(BTreeMap<String, State>), as_map, "a map";
     List(Vec<State>), as_list, "a list";
     Tensor(DTensor), as_tensor, "a tensor";
+    Stored(Stored), as_stored, "a tensor on disk";
     Integer(i64), as_integer, "an integer";
     Float(f64), as_float, "a float";
     Bool(bool), as_bool, "a flag";
@@ -83,7 +86,18 @@ impl State {
         self.as_map()?.get(key).ok_or_else(|| Error::invalid("state", format!("it has no `{key}`")))
     }
 
-    /// The same tree with every tensor whole. Every rank calls it.
+    /// What a map or a list holds, by key or index.
+    pub(super) fn children(&self) -> Option<Vec<(String, &Self)>> {
+        match self {
+            Self::Map(entries) => {
+                Some(entries.iter().map(|(key, own)| (key.clone(), own)).collect())
+            }
+            Self::List(items) => Some((0..).map(|at: usize| at.to_string()).zip(items).collect()),
+            _ => None,
+        }
+    }
+
+    /// The same tree with every tensor whole, and in memory. Every rank calls it.
     pub fn full(&self) -> Result<Self> {
         Ok(match self {
             Self::Map(entries) => {
@@ -92,6 +106,7 @@ impl State {
             }
             Self::List(items) => Self::List(items.iter().map(Self::full).collect::<Result<_>>()?),
             Self::Tensor(tensor) => tensor.full()?.into(),
+            Self::Stored(stored) => stored.read()?.into(),
             plain => plain.clone(),
         })
     }
@@ -99,11 +114,9 @@ impl State {
 
 impl fmt::Display for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let entries: Vec<(String, &Self)> = match self {
-            Self::Map(entries) => {
-                entries.iter().map(|(key, own)| (key.escape_debug().to_string(), own)).collect()
-            }
-            Self::List(items) => (0..).map(|index: usize| index.to_string()).zip(items).collect(),
+        let entries = match self {
+            Self::Map(_) | Self::List(_) => self.children().unwrap_or_default(),
+            Self::Stored(stored) => return write!(f, "{stored:?}"),
             Self::Tensor(tensor) => return write!(f, "{tensor:?}"),
             Self::Integer(value) => return write!(f, "{value}"),
             Self::Float(value) => return write!(f, "{value:?}"),
@@ -113,9 +126,9 @@ impl fmt::Display for State {
         if entries.is_empty() {
             return f.write_str("empty");
         }
-        let lines = entries.into_iter().map(|(key, value)| match value {
-            Self::Map(_) | Self::List(_) => format!("{key}:\n{value}").replace('\n', "\n  "),
-            _ => format!("{key}: {value}"),
+        let lines = entries.iter().map(|(key, value)| match (key.escape_debug(), value) {
+            (key, Self::Map(_) | Self::List(_)) => format!("{key}:\n{value}").replace('\n', "\n  "),
+            (key, _) => format!("{key}: {value}"),
         });
         f.write_str(&lines.collect::<Vec<_>>().join("\n"))
     }

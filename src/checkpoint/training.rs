@@ -1,12 +1,15 @@
-//! Models and optimizers as state dicts, and back.
+//! Models, optimizers and random numbers as state dicts, and back.
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::State;
+use super::{Ranks, State};
+use crate::accel::DropoutState;
 use crate::nn::{Layer, Module, Param};
 use crate::optim::{History, Optimizer, Rule};
 use crate::parallel::DTensor;
 use crate::{Error, Result, Tensor};
+
+const RANDOM_KEYS: [&str; 3] = ["seed", "masks", "first_sample"];
 
 fn mismatch(problem: String) -> Error {
     Error::Input(format!(
@@ -16,15 +19,17 @@ fn mismatch(problem: String) -> Error {
 
 /// This rank's box of `value`, which is shaped like `param` and laid out in any way.
 fn own_box(name: &str, param: &Param, value: &State) -> Result<Tensor> {
-    let value = value.as_tensor()?;
-    if value.shape() != param.shape() {
-        return Err(mismatch(format!(
-            "`{name}` has shape {:?}, not {:?}",
-            value.shape(),
-            param.shape()
-        )));
+    let shape = match value {
+        State::Stored(stored) => stored.shape(),
+        _ => value.as_tensor()?.shape(),
+    };
+    if shape != param.shape() {
+        return Err(mismatch(format!("`{name}` has shape {shape:?}, not {:?}", param.shape())));
     }
-    value.box_stored_by(param)
+    match value {
+        State::Stored(stored) => stored.box_stored_by(param),
+        _ => value.as_tensor()?.box_stored_by(param),
+    }
 }
 
 /// Each parameter by its name, sharded as it is stored. [`State::full`] gathers them.
@@ -36,8 +41,8 @@ pub fn model_state<M: Module + ?Sized>(model: &Layer<M>) -> Result<State> {
     entries.collect::<Result<_>>().map(State::Map)
 }
 
-/// Gives each parameter its value in `state`, which is full or sharded and has exactly those names.
-/// Every rank calls it. After an error, nothing has changed.
+/// Gives each parameter its value in `state`, which is full, sharded or on disk, and has exactly
+/// those names. Every rank calls it. After an error, nothing has changed.
 pub fn load_model_state<M: Module + ?Sized>(model: &Layer<M>, state: &State) -> Result<()> {
     let (params, mut left) =
         (model.named_parameters(), state.as_map()?.iter().collect::<BTreeMap<_, _>>());
@@ -71,7 +76,7 @@ fn named_groups<M: Module + ?Sized, R: Rule>(
 ///
 /// `state` has, for each parameter that has been updated, its `step` and its running averages
 /// (`exp_avg` and `exp_avg_sq`, or `momentum_buffer`), laid out like the parameter. `param_groups`
-/// lists each group's `params`, `lr` and `weight_decay`.
+/// lists each group's `params`, `lr` and `weight_decay`. `rate_factor` is the schedule's.
 pub fn optimizer_state<M: Module + ?Sized, R: Rule>(
     model: &Layer<M>,
     optimizer: &Optimizer<R>,
@@ -95,11 +100,15 @@ pub fn optimizer_state<M: Module + ?Sized, R: Rule>(
                 .insert(name, State::map(entries.chain([("step", State::Integer(*steps as i64))])));
         }
     }
-    Ok(State::map([("state", State::Map(histories)), ("param_groups", State::List(groups))]))
+    Ok(State::map([
+        ("state", State::Map(histories)),
+        ("param_groups", State::List(groups)),
+        ("rate_factor", optimizer.rate_factor().into()),
+    ]))
 }
 
-/// Gives an optimizer with the same groups, stepped or not, the full or sharded `state`. Every rank
-/// calls it. After an error, nothing has changed.
+/// Gives an optimizer with the same groups, stepped or not, a `state` that is full, sharded or on
+/// disk. Every rank calls it. After an error, nothing has changed.
 pub fn load_optimizer_state<M: Module + ?Sized, R: Rule>(
     model: &Layer<M>,
     optimizer: &mut Optimizer<R>,
@@ -128,6 +137,9 @@ pub fn load_optimizer_state<M: Module + ?Sized, R: Rule>(
             }
         }
     }
+    if let Ok(factor) = state.get("rate_factor") {
+        optimizer.set_rate_factor(*factor.as_float()?);
+    }
     optimizer.restore(&settings, histories);
     Ok(())
 }
@@ -148,4 +160,34 @@ fn history(name: &str, param: &Param, saved: &State, moment_names: &[&str]) -> R
         steps: steps.map_err(|_| mismatch(format!("the step of `{name}` is negative")))?,
         moments: moments.collect::<Result<_>>()?,
     })
+}
+
+/// What decides each rank's next masks of dropout. All `ranks` call it. A program that calls
+/// [`Device::start_batch`](crate::Device::start_batch) before each pass needs only its seed.
+pub fn random_state(ranks: impl Into<Ranks>) -> Result<State> {
+    let ranks = ranks.into();
+    let DropoutState { seed, masks_drawn, first_sample, .. } = ranks.device.dropout_state();
+    let all = ranks.gather([seed, masks_drawn, first_sample as u64])?;
+    let named = |own: [u64; 3]| {
+        State::map(RANDOM_KEYS.into_iter().zip(own.map(|n| n.cast_signed().into())))
+    };
+    Ok(State::List(all.into_iter().map(named).collect()))
+}
+
+/// Makes dropout go on from a [`random_state`]. If there are more ranks now, they take the saved
+/// ranks' states in turn.
+pub fn load_random_state(ranks: impl Into<Ranks>, state: &State) -> Result<()> {
+    let (ranks, all) = (ranks.into(), state.as_list()?);
+    let own = all.get(ranks.rank() % all.len().max(1));
+    let own = own.ok_or_else(|| Error::invalid("state", "it has no rank's random state"))?;
+    let [seed, masks, first] =
+        RANDOM_KEYS.map(|key| own.get(key)?.as_integer().map(|n| n.cast_unsigned()));
+    let (seed, masks_drawn, first_sample) = (seed?, masks?, first? as usize);
+    ranks.device.replace_dropout_state(DropoutState {
+        seed,
+        masks_drawn,
+        first_sample,
+        batch: None,
+    });
+    Ok(())
 }

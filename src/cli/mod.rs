@@ -1,5 +1,6 @@
 //! The command line. It is public only so that the binary can call it.
 
+mod checkpoint;
 mod config_file;
 mod doctor;
 mod generate;
@@ -27,6 +28,9 @@ enum Command {
     Train(Box<train::Options>),
     /// Continue a text with a model
     Generate(generate::Options),
+    /// Inspect, verify or export a checkpoint
+    #[command(subcommand)]
+    Checkpoint(checkpoint::Command),
     /// Start any program as several ranks, with torchrun's variables
     Run(run::Options),
     /// List the devices, drivers and networks found, and why any is missing
@@ -51,6 +55,7 @@ fn dispatch(arguments: Vec<OsString>) -> Result<ExitCode> {
     match command {
         Command::Train(options) => train::train(&options),
         Command::Generate(options) => generate::generate(&options),
+        Command::Checkpoint(command) => checkpoint::run(&command),
         Command::Run(options) => run::run(&options),
         Command::Doctor => doctor::doctor(),
     }

@@ -1,12 +1,12 @@
 //! The files that pass unchanged from a model to its export.
 
-use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::path::Path;
 
 use super::tokenizer::LIMIT_BYTES;
+use crate::Result;
+use crate::durable::write_file;
 use crate::text_file::{bad_file, is_listed, open_regular, read_text};
-use crate::{Error, Result};
 
 const WHAT: &str = "tokenizer file";
 
@@ -40,15 +40,13 @@ impl Companions {
         self.0.iter().map(|(_, content)| content.len()).sum()
     }
 
-    /// Into a folder that has none of them.
+    /// Their names and contents.
+    pub fn files(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.0.iter().map(|(file, content)| (*file, &content[..]))
+    }
+
     pub fn write(&self, folder: &Path) -> Result<()> {
-        self.0.iter().try_for_each(|(file, content)| {
-            let path = folder.join(file);
-            let write = |mut new: File| new.write_all(content).and_then(|()| new.sync_all());
-            File::create_new(&path)
-                .and_then(write)
-                .map_err(|cause| Error::io("write", &path, cause))
-        })
+        self.files().try_for_each(|(file, content)| write_file(&folder.join(file), content))
     }
 }
 

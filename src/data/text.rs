@@ -64,6 +64,11 @@ impl TokenStream {
         self.ids.iter().fold(self.ids.len() as u64, |hash, &id| mix(hash ^ u64::from(id)))
     }
 
+    /// Tells it from other data. Checkpoints record it, so it cannot change.
+    pub(crate) fn description(&self) -> String {
+        format!("{} tokens with hash {:016x}", self.len(), self.fingerprint())
+    }
+
     /// The number of windows with `seq_len` targets each. It is at least 1.
     pub(crate) fn windows(&self, seq_len: usize) -> Result<usize> {
         let targets = self.len().saturating_sub(1);

@@ -4,9 +4,10 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use super::weights::{StoredTensor, WeightFiles, WeightWriter};
+use crate::durable::write_file;
 use crate::nn::{Entry, Layer, Param, Recipe};
 use crate::text_file::bad_file;
-use crate::{Error, Result, Tensor};
+use crate::{Result, Tensor};
 
 /// The values that pass through the host at once.
 const PIECE: usize = 1 << 20;
@@ -123,7 +124,7 @@ fn hold_same_values(a: &StoredTensor, b: &StoredTensor) -> Result<bool> {
 }
 
 /// Tells the tensor from another model's by its first row, wherever the file lies on each machine.
-/// Reading that also finds an unusable type before training starts.
+/// Checkpoints record it, so it cannot change. Reading that also finds an unusable type before training starts.
 fn identity(name: &str, stored: &StoredTensor) -> Result<String> {
     let fold = |digest: u64, &bits: &u32| (digest ^ u64::from(bits)).wrapping_mul(0x100_0000_01b3);
     Ok(format!("{name} {:016x}", read_rows(stored, 0, 1)?.iter().fold(1, fold)))
@@ -145,8 +146,7 @@ pub(super) fn save_folder(model: &Layer, config: &str, folder: Option<&Path>) ->
     }
     let Some((writer, folder)) = writer?.zip(folder) else { return Ok(()) };
     writer.finish()?;
-    let path = folder.join("config.json");
-    std::fs::write(&path, config).map_err(|cause| Error::io("write", &path, cause))
+    write_file(&folder.join("config.json"), config.as_bytes())
 }
 
 fn write_tensor(writer: &mut WeightWriter, whole: &Tensor) -> Result<()> {

@@ -158,6 +158,10 @@ impl<R: Rule> Optimizer<R> {
         })
     }
 
+    pub(crate) fn rate_factor(&self) -> f64 {
+        self.rate_factor
+    }
+
     pub(crate) fn moment_names(&self) -> &'static [&'static str] {
         self.rule.moment_names()
     }

@@ -1,8 +1,29 @@
-//! Checks that ranks were started alike, before a difference can become a wrong result.
+//! Checks that ranks were started alike and fare alike, before a difference can do harm.
 
 use super::Axis;
 use crate::nn::Param;
 use crate::{Error, Result};
+
+/// The error of the first rank that has one, on every rank.
+pub(crate) fn first_failure(axis: &Axis, own: Option<&Error>) -> Result<Option<Error>> {
+    const KINDS: [fn(String) -> Error; 3] = [Error::Io, Error::Input, Error::Damaged];
+    let report = own.map(|error| {
+        let kind = match error {
+            Error::Damaged(_) => 2,
+            other => u8::from(other.exit_status() == 2),
+        };
+        [&[kind], error.to_string().as_bytes()].concat()
+    });
+    let all = axis.exchange(&report.unwrap_or_default())?;
+    let Some(rank) = all.iter().position(|report| !report.is_empty()) else { return Ok(None) };
+    let message = String::from_utf8_lossy(&all[rank][1..]);
+    let message = match rank {
+        0 if axis.rank() == 0 => return Ok(own.cloned()),
+        0 => message.into_owned(),
+        _ => format!("on rank {}: {message}", axis.member(rank)),
+    };
+    Ok(Some(KINDS[usize::from(all[rank][0]) % KINDS.len()](message)))
+}
 
 /// Each rank's `lines`, or `None` if all ranks have the same. Only digests travel in that case.
 fn differing(axis: &Axis, lines: &[String]) -> Result<Option<Vec<Vec<String>>>> {

@@ -70,6 +70,16 @@ impl Axis {
         Ok(result)
     }
 
+    /// Sends a contiguous tensor to the rank `to`, which calls [`receive`](Self::receive).
+    pub(crate) fn send(&self, tensor: &Tensor, to: usize) -> Result<()> {
+        Ok(self.group().send(vec![self.span(tensor)?], to)?.wait()?)
+    }
+
+    /// Overwrites a new contiguous tensor with what the rank `from` sends.
+    pub(crate) fn receive(&self, tensor: &Tensor, from: usize) -> Result<()> {
+        Ok(self.group().receive(vec![self.span(tensor)?], from)?.wait()?)
+    }
+
     fn plain_copy(&self, operation: &'static str, tensor: &Tensor) -> Result<Tensor> {
         ensure!(!tensor.requires_grad(), operation, "it has no gradient; detach {tensor:?} first");
         tensor.copied()

@@ -7,7 +7,7 @@ use super::distribution::{Distribution, Spread};
 use super::redistribute::{redistributed, with_summed_gradient};
 use super::{Axis, Placement};
 use crate::error::ensure;
-use crate::nn::Param;
+use crate::nn::{Param, Region};
 use crate::tensor::Dims;
 use crate::{DType, Result, Tensor};
 
@@ -81,6 +81,33 @@ impl DTensor {
             return self.local.detach().to_dtype(DType::F32)?.contiguous();
         }
         param.region().of(&self.full()?.detach())?.copied_as(DType::F32)
+    }
+
+    /// The box of the global tensor that this rank holds.
+    pub(crate) fn region(&self) -> Region {
+        let mut region = Region::whole(self.shape());
+        for (axis, cut) in self.distribution.cuts() {
+            let (dim, start, len) = cut.piece(axis.rank());
+            (region.offset[dim], region.size[dim]) = (region.offset[dim] + start, len);
+        }
+        region
+    }
+
+    /// Replicated wherever it is partial, and with no gradient. Every rank calls it.
+    pub(crate) fn summed(&self) -> Result<Self> {
+        let plain = Self::new(self.local.detach(), self.distribution.clone());
+        let mut partial = self.distribution.spreads.iter().filter(|own| own.1 == Spread::Partial);
+        partial.try_fold(plain, |own, (axis, _)| own.redistribute(axis, Placement::Replicate))
+    }
+
+    /// A tensor laid out like this one, whose [`region`](Self::region) has the global `values`.
+    pub(crate) fn with_values(&self, values: Tensor) -> Result<Self> {
+        // Of the terms of a sum, the first takes it all.
+        let mut spreads = self.distribution.spreads.iter();
+        if spreads.any(|(axis, spread)| *spread == Spread::Partial && axis.rank() > 0) {
+            values.write_constant(0.0)?;
+        }
+        Ok(Self::new(values, self.distribution.clone()))
     }
 
     /// The global shape.

@@ -43,8 +43,7 @@ mod selection;
 mod tensor_parallel;
 mod units;
 
-#[cfg(feature = "cli")]
-pub(crate) use agreement::check_same;
+pub(crate) use agreement::{check_same, first_failure};
 pub use axis::Axis;
 pub use clip::clip_grad_norm;
 pub use data_parallel::{DataParallel, Ddp, Fsdp};

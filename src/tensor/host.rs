@@ -37,8 +37,18 @@ impl Tensor {
     fn from_words(device: &Device, dtype: DType, words: &[u32], shape: &[usize]) -> Result<Self> {
         let (given, needed) = (words.len(), checked_numel("tensor", shape)?);
         ensure!(given == needed, "tensor", "shape {shape:?} takes {needed} values, not {given}");
+        Self::from_bytes(device, dtype, bytemuck::cast_slice(words), shape)
+    }
+
+    /// `bytes` are exactly its elements, in row-major order.
+    pub(crate) fn from_bytes(
+        device: &Device,
+        dtype: DType,
+        bytes: &[u8],
+        shape: &[usize],
+    ) -> Result<Self> {
         let tensor = Self::uninitialized(device, dtype, shape)?;
-        tensor.kernels().write(&tensor.buffer, 0, bytemuck::cast_slice(words))?;
+        tensor.kernels().write(&tensor.buffer, 0, bytes)?;
         Ok(tensor)
     }
 
@@ -95,11 +105,15 @@ impl Tensor {
 
     /// Reads elements of a contiguous f32 tensor, from element `first` on.
     pub(crate) fn read_values(&self, first: usize, values: &mut [f32]) -> Result<()> {
-        if values.is_empty() {
+        self.read_bytes(first * size_of::<f32>(), bytemuck::cast_slice_mut(values))
+    }
+
+    /// Reads bytes of a contiguous tensor, from its byte `first` on.
+    pub(crate) fn read_bytes(&self, first: usize, bytes: &mut [u8]) -> Result<()> {
+        if bytes.is_empty() {
             return Ok(());
         }
-        let offset = (self.layout.offset + first) * size_of::<f32>();
-        self.kernels().read(&self.buffer, offset, bytemuck::cast_slice_mut(values))
+        self.kernels().read(&self.buffer, self.layout.offset * self.dtype.size() + first, bytes)
     }
 
     /// Checks that it holds ids below `count`, or [`IGNORED_TARGET`] where that is allowed.

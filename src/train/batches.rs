@@ -70,9 +70,9 @@ impl Batches {
         self.own.len()
     }
 
-    /// Micro-batch `index` of `step`, which counts from 1.
-    pub fn micro_batch(&self, device: &Device, step: u64, index: usize) -> Result<MicroBatch> {
-        let (own, first) = (self.own[index].clone(), (step - 1) * self.batch_size as u64);
+    /// Micro-batch `index` of the batch that follows the run's `first` samples.
+    pub fn micro_batch(&self, device: &Device, first: u64, index: usize) -> Result<MicroBatch> {
+        let own = self.own[index].clone();
         let shape = [own.len(), self.seq_len];
         let windows =
             own.map(|at| self.text.window(self.order.sample(first + at as u64), shape[1]));

@@ -1,13 +1,14 @@
 //! Turns one rank's failure into every rank's, so that all stop together and it is told once.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 
-use crate::parallel::Axis;
+use crate::parallel::{Axis, first_failure};
 use crate::{Error, Result};
 
 pub(super) struct Consensus<'a> {
     pub world: &'a Axis,
-    /// Set once every rank has the same error.
+    /// Set while every rank has the same error.
     pub failure_shared: &'a Cell<bool>,
 }
 
@@ -15,20 +16,31 @@ impl Consensus<'_> {
     /// `result`, unless any rank's is an error. Every rank calls it.
     pub fn agree<T>(&self, result: Result<T>) -> Result<T> {
         let result = result.map_err(super::with_memory_advice);
-        let own = match &result {
-            Ok(_) => Vec::new(),
-            Err(error) => [&[error.exit_status()], error.to_string().as_bytes()].concat(),
-        };
-        let all = match self.world.exchange(&own) {
-            Ok(all) => all,
-            Err(lost) => return result.and(Err(lost)),
-        };
-        let Some(rank) = all.iter().position(|report| !report.is_empty()) else { return result };
-        self.failure_shared.set(true);
-        let mut message = String::from_utf8_lossy(&all[rank][1..]).into_owned();
-        if rank > 0 {
-            message = format!("on rank {rank}: {message}");
+        match first_failure(self.world, result.as_ref().err()) {
+            Ok(None) => result,
+            Ok(Some(failure)) => {
+                self.failure_shared.set(true);
+                Err(failure)
+            }
+            Err(lost) => result.and(Err(lost)),
         }
-        Err(if all[rank][0] == 2 { Error::Input(message) } else { Error::Io(message) })
+    }
+
+    /// Lets the run go on after `error`, if all ranks have it and so are still in step.
+    pub fn survive(&self, error: Error) -> Result<Error> {
+        if self.failure_shared.replace(false) { Ok(error) } else { Err(error) }
+    }
+
+    /// For each flag, whether it is set on any rank.
+    pub fn any<const N: usize>(&self, own: [bool; N]) -> Result<[bool; N]> {
+        let all = self.world.exchange(&own.map(u8::from))?;
+        Ok(std::array::from_fn(|flag| all.iter().any(|theirs| theirs.get(flag) == Some(&1))))
+    }
+
+    /// The numbers that any rank has, in order.
+    pub fn union(&self, own: Result<Vec<u64>>) -> Result<Vec<u64>> {
+        let all = self.world.exchange(bytemuck::cast_slice(&self.agree(own)?))?;
+        let numbers = all.iter().flat_map(|own| own.as_chunks().0).copied().map(u64::from_le_bytes);
+        Ok(numbers.collect::<BTreeSet<_>>().into_iter().collect())
     }
 }

@@ -65,7 +65,6 @@ impl Inputs {
         let weights = self.model.parameters();
         let weights = weights.iter().filter_map(|param| param.recipe_identity());
         check_same(world, "model", &config.chain(weights).collect::<Vec<_>>())?;
-        let tokens = format!("{} tokens with hash {:016x}", text.len(), text.fingerprint());
-        check_same(world, "data", &[tokens])
+        check_same(world, "data", &[text.description()])
     }
 }

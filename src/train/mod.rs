@@ -2,13 +2,22 @@
 
 mod batches;
 mod consensus;
+mod course;
 mod inputs;
+mod journal;
 mod layout;
+mod metrics;
 pub(crate) mod options;
+mod position;
 mod progress;
+mod record;
+mod resume;
 mod run;
 mod run_folder;
+mod saver;
+mod series;
 mod settings;
+mod signals;
 mod source;
 mod step;
 
@@ -20,6 +29,7 @@ use gradmesh_comms::{Collective, Job};
 use layout::Layout;
 pub(crate) use options::Options;
 use run::Run;
+pub(crate) use series::Series;
 pub(crate) use source::find_folder;
 
 use crate::accel::Accelerator;

@@ -41,12 +41,25 @@ pub(crate) struct Options {
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
     /// Replace the run that is in --out
-    #[arg(long)]
+    #[arg(long, conflicts_with = "resume")]
     pub overwrite: bool,
+
+    /// Save a checkpoint after every N steps [default: only when stopped]
+    #[arg(long, help_heading = "Checkpoints", value_name = "N", value_parser = steps())]
+    pub checkpoint_every: Option<u64>,
+    /// Keep only the newest K checkpoints [default: all]
+    #[arg(long, help_heading = "Checkpoints", value_name = "K", value_parser = size())]
+    pub keep: Option<usize>,
+    /// Save a checkpoint after step N and exit; the schedule stays that of --steps
+    #[arg(long, help_heading = "Checkpoints", value_name = "N", value_parser = steps())]
+    pub stop_after: Option<u64>,
+    /// Go on from the newest whole checkpoint in --out, on any layout, or start if there is none
+    #[arg(long, help_heading = "Checkpoints")]
+    pub resume: bool,
 
     /// Optimizer steps
     #[arg(long, help_heading = "Training", value_name = "N", default_value_t = 300)]
-    #[arg(value_parser = clap::value_parser!(u64).range(1..=MOST_STEPS))]
+    #[arg(value_parser = steps())]
     pub steps: u64,
     /// Samples in a step, over all ranks [default: 16 for a preset, else 4]
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = size())]
@@ -134,6 +147,10 @@ impl Options {
     pub fn is_built_in_run(&self) -> bool {
         self.model.is_none() && self.data.is_none()
     }
+}
+
+fn steps() -> RangedU64ValueParser<u64> {
+    RangedU64ValueParser::new().range(1..=MOST_STEPS)
 }
 
 pub(crate) fn size() -> RangedU64ValueParser<usize> {

@@ -20,16 +20,26 @@ pub(super) struct Progress {
     last_line: Instant,
     step_seconds: Option<f64>,
     first_loss: Option<f32>,
+    last: Option<StepReport>,
 }
 
 impl Progress {
-    pub fn new(steps: u64) -> Self {
+    pub fn new(taken: u64, steps: u64) -> Self {
         let style = ProgressStyle::with_template("{bar:20} {pos}/{len}  {wide_msg}");
-        let bar = ProgressBar::new(steps).with_finish(ProgressFinish::AndClear);
+        let bar =
+            ProgressBar::new(steps).with_position(taken).with_finish(ProgressFinish::AndClear);
         let bar = style.ok().map(|style| bar.with_style(style));
         let bar = bar.filter(|bar| std::io::stdout().is_terminal() && !bar.is_hidden());
         let now = Instant::now();
-        Self { bar, steps, started: now, last_line: now, step_seconds: None, first_loss: None }
+        Self {
+            bar,
+            steps,
+            started: now,
+            last_line: now,
+            step_seconds: None,
+            first_loss: None,
+            last: None,
+        }
     }
 
     pub fn show(&mut self, report: &StepReport) {
@@ -45,6 +55,7 @@ impl Progress {
         );
         let is_first = self.first_loss.is_none();
         self.first_loss.get_or_insert(loss);
+        self.last = Some(report.clone());
         if let Some(bar) = &self.bar {
             bar.set_message(status);
             bar.set_position(step);
@@ -54,13 +65,21 @@ impl Progress {
         }
     }
 
-    pub fn warn(&self, warning: &str) {
-        let print = || note(format!("warning: {warning}"));
-        self.bar.as_ref().map_or_else(print, |bar| bar.suspend(print));
+    pub fn say(&self, line: &str) {
+        self.beside_the_bar(|| say(line));
     }
 
-    pub fn finish(self, last: &StepReport) {
-        drop(self.bar);
+    pub fn warn(&self, warning: &str) {
+        self.beside_the_bar(|| note(format!("warning: {warning}")));
+    }
+
+    fn beside_the_bar(&self, print: impl Fn()) {
+        self.bar.as_ref().map_or_else(&print, |bar| bar.suspend(&print));
+    }
+
+    pub fn finish(&mut self) {
+        self.bar = None;
+        let Some(last) = self.last.take() else { return };
         say(format!(
             "loss {:.4} -> {:.4} in {}, with at most {} on a rank",
             self.first_loss.unwrap_or(last.loss),

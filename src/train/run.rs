@@ -2,21 +2,26 @@
 
 use super::Options;
 use super::consensus::Consensus;
+use super::course::{Course, Ending};
 use super::inputs::Inputs;
+use super::journal::Journal;
 use super::layout::Layout;
-use super::progress::Progress;
+use super::position::Position;
+use super::record::Record;
+use super::resume::Resume;
 use super::run_folder::RunFolder;
+use super::saver::Saver;
+use super::signals::StopRequest;
 use super::source::model_name;
 use super::step::Stepper;
 use crate::console::{self, note, quantity, say};
 use crate::data::BUILTIN_TEXT;
 use crate::generate::{Sampling, Writer};
 use crate::models::Llama;
-use crate::parallel::{DataParallel, DeviceMesh};
+use crate::optim::AdamW;
+use crate::parallel::DeviceMesh;
 use crate::{Error, Result};
 
-/// After this many skipped steps in a row, more are a waste of time.
-const MOST_SKIPPED_IN_A_ROW: u64 = 50;
 const SAMPLE_PROMPT_BYTES: usize = 16;
 
 pub(super) struct Run<'a> {
@@ -28,35 +33,117 @@ pub(super) struct Run<'a> {
 
 impl Run<'_> {
     pub fn carry_out(&self) -> Result<()> {
-        let inputs = Inputs::open(self.options, self.layout, self.mesh, &self.consensus)?;
-        let wrapping = self.layout.apply(self.mesh, &inputs.model)?;
-        let params = inputs.model.parameters();
-        self.consensus.agree(params.iter().try_for_each(|param| param.local_value().map(drop)))?;
-        let folder = (self.mesh.rank() == 0).then(|| self.claim_folder(&inputs));
-        let mut folder = self.consensus.agree(folder.transpose())?;
-        if let Some(folder) = &folder {
-            self.announce(&inputs, folder);
-        }
-        let outcome = self.train(&inputs, wrapping, folder.as_mut())?;
-        self.export(&inputs, folder.as_ref())?;
-        self.consensus.agree(outcome)?;
-        let Some(folder) = folder else { return Ok(()) };
-        folder.remove_replaced_run()?;
-        if self.options.is_built_in_run() { self.show_sample(&inputs, &folder) } else { Ok(()) }
-    }
-
-    fn claim_folder(&self, inputs: &Inputs) -> Result<RunFolder> {
-        let folder = match &self.options.out {
-            Some(path) => RunFolder::claim(path, self.options.overwrite)?,
-            None => RunFolder::create(model_name(self.options.model.as_deref()))?,
+        let (mesh, layout, consensus) = (self.mesh, self.layout, &self.consensus);
+        let inputs = &Inputs::open(self.options, layout, mesh, consensus)?;
+        let (Inputs { source, settings, batches, model }, record) = (inputs, &Record::of(inputs));
+        let wrapping = layout.apply(mesh, model)?;
+        let params = model.parameters();
+        let mut optimizer = settings.optimizer(&params);
+        let Some((folder, position)) = self.find_start(inputs, record, &mut optimizer)? else {
+            return Ok(());
         };
-        let export =
-            inputs.model.parameter_count() * size_of::<f32>() + inputs.source.companions.bytes();
-        folder.prepare(export as u64)?;
-        Ok(folder)
+        let (folder, is_first) = (&folder, mesh.rank() == 0);
+        let stop_request = consensus.agree(StopRequest::listen(is_first))?;
+        let export = model.parameter_count() * size_of::<f32>() + source.companions.bytes();
+        consensus.agree(
+            folder.prepare(if is_first { export as u64 } else { 0 }, self.options.overwrite),
+        )?;
+        if is_first {
+            self.announce(inputs, folder, position);
+        }
+        let journal = Journal::open(is_first.then_some(folder), position.step, settings.steps);
+        let deferring = layout.holds_whole_gradients().then_some(wrapping);
+        let mut course = Course {
+            consensus,
+            record,
+            stepper: Stepper {
+                mesh,
+                layout,
+                settings,
+                batches,
+                model,
+                params,
+                optimizer,
+                deferring,
+            },
+            saver: Saver::new((mesh, consensus), (folder, source), settings.keep, position.step),
+            journal: consensus.agree(journal)?,
+            stop_request,
+            position,
+            unsaved: None,
+        };
+        let ending = course.follow()?;
+        let unsaved =
+            course.unsaved.take().map(|error| Error::Io(format!("the last save failed: {error}")));
+        let outcome = course.journal.outcome.clone().and(unsaved.map_or(Ok(()), Err));
+        drop(course);
+        let is_finished = self.conclude(inputs, record, folder, ending)?;
+        consensus.agree(outcome)?;
+        let shows_sample = is_finished && is_first && self.options.is_built_in_run();
+        if shows_sample { self.show_sample(inputs, folder) } else { Ok(()) }
     }
 
-    fn announce(&self, inputs: &Inputs, folder: &RunFolder) {
+    /// Claims the folder, and gives the model its weights. `None` if there is nothing to do.
+    fn find_start(
+        &self,
+        inputs: &Inputs,
+        record: &Record,
+        optimizer: &mut AdamW,
+    ) -> Result<Option<(RunFolder, Position)>> {
+        let (mesh, consensus, params) = (self.mesh, &self.consensus, inputs.model.parameters());
+        let make_weights =
+            || consensus.agree(params.iter().try_for_each(|param| param.local_value().map(drop)));
+        if !inputs.settings.resume {
+            make_weights()?;
+            return Ok(Some((RunFolder::claim(self.options, consensus)?, Position::default())));
+        }
+        let folder = RunFolder::claim(self.options, consensus)?;
+        let resume = Resume { mesh, consensus, folder: &folder, inputs, record };
+        let Some(position) = resume.load(optimizer)? else { return Ok(None) };
+        let is_reached = |&stop: &u64| stop <= position.step && stop < inputs.settings.steps;
+        if let Some(stop) = inputs.settings.stop_after.filter(is_reached) {
+            if mesh.rank() == 0 {
+                say(format!(
+                    "the run is at step {}; to go on, drop or raise --stop-after {stop}",
+                    position.step
+                ));
+            }
+            return Ok(None);
+        }
+        make_weights().map(|()| Some((folder, position)))
+    }
+
+    /// Gives whether the run is finished.
+    fn conclude(
+        &self,
+        inputs: &Inputs,
+        record: &Record,
+        folder: &RunFolder,
+        ending: Ending,
+    ) -> Result<bool> {
+        let first = (self.mesh.rank() == 0).then_some(folder);
+        match ending {
+            Ending::Stopped(step) => {
+                if first.is_some() {
+                    let (steps, out) = (inputs.settings.steps, folder.path().display());
+                    say(format!(
+                        "stopped after step {step} of {steps}; --resume goes on with the run in {out}"
+                    ));
+                }
+                Ok(false)
+            }
+            Ending::Diverged(error) => {
+                self.export(inputs, None, first)?;
+                self.consensus.agree(Err(error))
+            }
+            Ending::Finished => {
+                self.export(inputs, Some(record), first)?;
+                self.consensus.agree(folder.remove_replaced_run()).map(|()| true)
+            }
+        }
+    }
+
+    fn announce(&self, inputs: &Inputs, folder: &RunFolder, position: Position) {
         let Inputs { source, settings, batches, model } = inputs;
         let start = if source.has_weights() { "its own weights" } else { "random weights" };
         let (name, count) = (model_name(self.options.model.as_deref()), model.parameter_count());
@@ -82,6 +169,9 @@ impl Run<'_> {
         let device = self.mesh.device().name();
         say(format!("layout  {}{}, on {device}", self.layout, link.unwrap_or_default()));
         say(format!("out     {}", folder.path().display()));
+        if position.step > 0 {
+            say(format!("resume  from {}", folder.checkpoints().path(position.step).display()));
+        }
 
         let warning = source.tokenizer.warning_for(source.config.vocab_size);
         warning.into_iter().filter(|_| source.has_weights()).for_each(note);
@@ -97,62 +187,20 @@ impl Run<'_> {
         }
     }
 
-    /// The inner error is one that leaves the ranks in step and the weights worth exporting.
-    fn train(
+    /// With a `record`, the model is marked as that of a finished run.
+    fn export(
         &self,
-        Inputs { settings, batches, model, .. }: &Inputs,
-        wrapping: DataParallel,
-        mut folder: Option<&mut RunFolder>,
-    ) -> Result<Result<()>> {
-        let params = model.parameters();
-        let optimizer = settings.optimizer(&params);
-        let deferring = self.layout.holds_whole_gradients().then_some(wrapping);
-        let mut stepper = Stepper {
-            mesh: self.mesh,
-            layout: self.layout,
-            settings,
-            batches,
-            model,
-            params,
-            optimizer,
-            deferring,
-        };
-        let mut progress = folder.is_some().then(|| Progress::new(settings.steps));
-        let (mut recorded, mut skipped_in_a_row) = (Ok(()), 0);
-        for step in 1..=settings.steps {
-            let report = stepper.take(step)?;
-            if let Some((folder, progress)) = folder.as_deref_mut().zip(progress.as_mut()) {
-                progress.show(&report);
-                if report.skipped {
-                    progress.warn(&format!("step {step} was skipped: its gradient is not finite"));
-                }
-                // A full disk may have room again by the end, so the run goes on.
-                if recorded.is_ok() {
-                    recorded = folder.record(&report);
-                    if let Err(error) = &recorded {
-                        progress.warn(&format!("{error}; training goes on without metrics"));
-                    }
-                }
-            }
-            skipped_in_a_row = if report.skipped { skipped_in_a_row + 1 } else { 0 };
-            if skipped_in_a_row == MOST_SKIPPED_IN_A_ROW.min(settings.steps) {
-                return Ok(Err(Error::Device(format!(
-                    "no gradient was finite in steps {} to {step}; lower --lr, or check the weights",
-                    step + 1 - skipped_in_a_row
-                ))));
-            }
-            if let Some(progress) = progress.take_if(|_| step == settings.steps) {
-                progress.finish(&report);
-            }
-        }
-        Ok(recorded)
-    }
-
-    fn export(&self, inputs: &Inputs, folder: Option<&RunFolder>) -> Result<()> {
+        inputs: &Inputs,
+        record: Option<&Record>,
+        folder: Option<&RunFolder>,
+    ) -> Result<()> {
         let staged = self.consensus.agree(folder.map(RunFolder::stage_model).transpose())?;
         let saved = inputs.model.save(staged.as_deref()).and_then(|()| {
             let Some((folder, staged)) = folder.zip(staged) else { return Ok(()) };
             inputs.source.companions.write(&staged)?;
+            record
+                .iter()
+                .try_for_each(|own| own.write_as_finished(&staged, inputs.settings.steps))?;
             folder.publish_model()?;
             say(format!("saved the model in {}", folder.model().display()));
             Ok(())

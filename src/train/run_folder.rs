@@ -1,23 +1,31 @@
-//! The folder that a run writes: its metrics, and its model.
+//! The folder that a run writes, on each of its disks.
 
 use std::fs::{self, File, TryLockError};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::step::StepReport;
+use super::Options;
+use super::consensus::Consensus;
+use super::metrics::METRICS_FILE;
+use super::series::{CHECKPOINTS, Series};
+use super::source::model_name;
+use crate::durable::{publish_folder, remove_folder};
 use crate::text_file::is_listed;
 use crate::{Error, Result, console};
 
-const METRICS: &str = "metrics.jsonl";
+/// Locked by the disk's keeper, and holding the id of its job.
+const LOCK: &str = ".lock";
 const MODEL: &str = "model";
 const UNFINISHED_MODEL: &str = "model.partial";
 /// Holds the run that `--overwrite` replaces, until the new one has succeeded.
 const REPLACED: &str = "replaced";
 
-/// A folder that this process alone writes, for as long as it lives.
+/// A folder that this job alone writes, for as long as it lives.
 pub(super) struct RunFolder {
     path: PathBuf,
-    metrics: File,
+    /// One rank on each disk has it, and tidies that disk. Rank 0 is one.
+    lock: Option<File>,
 }
 
 fn unusable(path: &Path, cause: io::Error) -> Error {
@@ -25,71 +33,123 @@ fn unusable(path: &Path, cause: io::Error) -> Error {
 }
 
 impl RunFolder {
-    /// A new folder under `runs`, named after the model.
-    pub fn create(model: &str) -> Result<Self> {
-        let runs = Path::new("runs");
-        fs::create_dir_all(runs).map_err(|cause| unusable(runs, cause))?;
-        // A run's own model is in a folder whose name says nothing.
-        let named =
-            Path::new(model).ancestors().filter_map(Path::file_name).find(|name| *name != MODEL);
-        let name = named.map_or("run".into(), |name| name.to_string_lossy());
-        let mut path = runs.join(&*name);
-        for number in 2u64.. {
-            match fs::create_dir(&path) {
-                Ok(()) => break,
-                Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
-                    path = runs.join(format!("{name}-{number}"));
-                }
-                Err(cause) => return Err(unusable(&path, cause)),
-            }
-        }
-        Self::claim(&path, false)
+    /// Every rank calls it. It changes nothing of an earlier run.
+    pub fn claim(options: &Options, consensus: &Consensus) -> Result<Self> {
+        let own_id = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
+        let first = (consensus.world.rank() == 0).then(|| {
+            let path = options.out.clone().map_or_else(|| default_path(options), Ok)?;
+            Self::lock(path, &own_id).and_then(|own| own.check_is_ours(None).map(|()| own))
+        });
+        let first = consensus.agree(first.transpose())?;
+        let told = first.as_ref().map(|own| format!("{own_id} {}", own.path.display()));
+        let told = consensus.world.exchange(told.unwrap_or_default().as_bytes())?.swap_remove(0);
+        let told = String::from_utf8_lossy(&told);
+        let (id, path) = told.split_once(' ').unwrap_or_default();
+        let path = || options.out.clone().unwrap_or_else(|| path.into());
+        let folder = consensus.agree(first.map_or_else(|| Self::lock(path(), id), Ok))?;
+        consensus.agree(folder.check_is_ours(Some(id)))?;
+        consensus.agree(folder.check_is_free(options)).map(|()| folder)
     }
 
-    pub fn claim(path: &Path, overwrite: bool) -> Result<Self> {
-        let refuse = |problem: &str| Err(Error::Input(format!("{} {problem}", path.display())));
-        let (failed, has_model) = (|cause| unusable(path, cause), is_listed(&path.join(MODEL)));
-        if !is_listed(&path.join(METRICS)) && (has_model || is_listed(&path.join(REPLACED))) {
-            return refuse("has a `model` or `replaced` that no run wrote; choose another --out");
+    fn lock(path: PathBuf, id: &str) -> Result<Self> {
+        let (has, failed) = (|name| is_listed(&path.join(name)), |cause| unusable(&path, cause));
+        let is_a_run = has(METRICS_FILE) || has(LOCK);
+        if !is_a_run
+            && (has(MODEL)
+                || has(REPLACED)
+                || has(CHECKPOINTS) && Series::of_run(&path).is_foreign())
+        {
+            return Err(Error::Input(format!(
+                "{} has a `model`, `checkpoints` or `replaced` that no run wrote; choose another --out",
+                path.display()
+            )));
         }
-        fs::create_dir_all(path).map_err(failed)?;
-        let mut options = File::options();
-        let metrics = options.create(true).append(true).open(path.join(METRICS)).map_err(failed)?;
+        fs::create_dir_all(&path).map_err(failed)?;
+        let mut file = File::options();
+        let mut file =
+            file.create(true).truncate(false).write(true).open(path.join(LOCK)).map_err(failed)?;
         // Some network file systems have no locks, which is no reason to refuse a run.
-        if let Err(TryLockError::WouldBlock) = metrics.try_lock() {
-            return refuse("is being written by another run; wait for it, or choose another --out");
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            return Ok(Self { path, lock: None });
         }
-        let has_steps = metrics.metadata().map_err(failed)?.len() > 0;
-        if !overwrite && (has_steps || has_model) {
-            let held = if has_model { "a run" } else { "an unfinished run" };
-            return refuse(&format!(
-                "already holds {held}; choose another --out, or pass --overwrite"
-            ));
-        }
-        Ok(Self { path: path.into(), metrics })
+        file.write_all(id.as_bytes()).and_then(|()| file.sync_data()).map_err(failed)?;
+        Ok(Self { path, lock: Some(file) })
     }
 
-    /// Refuses a disk that has no room for `bytes` more, and sets an earlier run aside.
-    pub fn prepare(&self, bytes: u64) -> Result<()> {
+    /// Another rank of the job `id` may be the keeper.
+    fn check_is_ours(&self, id: Option<&str>) -> Result<()> {
+        // Where locks forbid reading, as on Windows, only rank 0 can tell.
+        let holds =
+            |id: &str| fs::read(self.path.join(LOCK)).map_or(true, |own| own == id.as_bytes());
+        if self.is_keeper() || id.is_some_and(holds) {
+            return Ok(());
+        }
+        Err(self.refusal("is being written by another run; wait for it, or choose another --out"))
+    }
+
+    fn check_is_free(&self, options: &Options) -> Result<()> {
+        if options.overwrite || options.resume || !self.is_keeper() {
+            return Ok(());
+        }
+        let has_steps = self.path.join(METRICS_FILE).metadata().is_ok_and(|own| own.len() > 0);
+        let problem = if is_listed(&self.model()) {
+            "already holds a run; choose another --out, or pass --overwrite"
+        } else if let Some(step) = self.checkpoints().steps()?.last() {
+            &format!(
+                "already holds an unfinished run; pass --resume to go on from step {step}, or \
+                 --overwrite, or choose another --out"
+            )
+        } else if has_steps {
+            "already holds an unfinished run; choose another --out, or pass --overwrite"
+        } else {
+            return Ok(());
+        };
+        Err(self.refusal(problem))
+    }
+
+    fn refusal(&self, problem: &str) -> Error {
+        Error::Input(format!("{} {problem}", self.path.display()))
+    }
+
+    pub fn is_keeper(&self) -> bool {
+        self.lock.is_some()
+    }
+
+    /// Refuses a disk that has no room for `bytes` more, and on request sets an earlier run aside.
+    pub fn prepare(&self, bytes: u64, overwrite: bool) -> Result<()> {
+        if !self.is_keeper() {
+            return Ok(());
+        }
+        self.checkpoints().remove_partials()?;
         if let Some(free) = free_bytes(&self.path).filter(|&free| free < bytes) {
             let [needed, free] = [bytes, free].map(console::bytes);
             let problem = format!("the run needs {needed}, and its disk has {free} free");
             return Err(unusable(&self.path, io::Error::other(problem)));
         }
-        let [metrics, model, aside] = [METRICS, MODEL, REPLACED].map(|name| self.path.join(name));
-        let set_aside = || {
-            fs::create_dir_all(&aside)?;
-            fs::write(aside.join(METRICS), fs::read(&metrics)?)?;
-            fs::rename(&model, aside.join(MODEL))
-        };
-        // If one is aside already, the model here is that of a run that failed to replace it.
-        if is_listed(&aside.join(MODEL)) {
-            remove_folder(&model)?;
-        } else if is_listed(&model) {
-            set_aside().map_err(|cause| unusable(&self.path, cause))?;
+        [MODEL, CHECKPOINTS]
+            .into_iter()
+            .filter(|_| overwrite)
+            .try_for_each(|own| self.set_aside(own))
+    }
+
+    fn set_aside(&self, name: &str) -> Result<()> {
+        let (own, aside) = (self.path.join(name), self.path.join(REPLACED));
+        // If one is aside already, the one here is that of a run that failed to replace it.
+        if is_listed(&aside.join(name)) {
+            return remove_folder(&own);
         }
-        let options = File::options().write(true).truncate(true).open(&metrics);
-        options.map(drop).map_err(|cause| unusable(&self.path, cause))
+        let metrics = [&self.path, &aside].map(|folder| folder.join(METRICS_FILE));
+        let moved = || {
+            fs::create_dir_all(&aside)?;
+            if is_listed(&metrics[0]) && !is_listed(&metrics[1]) {
+                fs::copy(&metrics[0], &metrics[1])?;
+            }
+            fs::rename(&own, aside.join(name))
+        };
+        match is_listed(&own).then(moved) {
+            Some(Err(cause)) if is_listed(&own) => Err(unusable(&self.path, cause)),
+            _ => Ok(()),
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -100,10 +160,8 @@ impl RunFolder {
         self.path.join(MODEL)
     }
 
-    pub fn record(&mut self, report: &StepReport) -> Result<()> {
-        let line = serde_json::to_string(report).map_err(io::Error::from);
-        let written = line.and_then(|line| self.metrics.write_all((line + "\n").as_bytes()));
-        written.map_err(|cause| Error::io("write", &self.path.join(METRICS), cause))
+    pub fn checkpoints(&self) -> Series {
+        Series::of_run(&self.path)
     }
 
     /// An empty folder for the model, which [`publish_model`](Self::publish_model) then renames.
@@ -114,26 +172,50 @@ impl RunFolder {
         Ok(staged)
     }
 
+    /// A run that was resumed for more steps replaces its earlier model.
     pub fn publish_model(&self) -> Result<()> {
-        let staged = self.path.join(UNFINISHED_MODEL);
-        fs::rename(&staged, self.model()).map_err(|cause| Error::io("rename", &staged, cause))
+        self.set_aside(MODEL)?;
+        publish_folder(&self.path.join(UNFINISHED_MODEL), &self.model())
     }
 
     pub fn remove_replaced_run(&self) -> Result<()> {
-        remove_folder(&self.path.join(REPLACED))
+        if self.is_keeper() { remove_folder(&self.path.join(REPLACED)) } else { Ok(()) }
+    }
+}
+
+/// A new folder under `runs`, named after the model. For `--resume`, the last such that was made.
+fn default_path(options: &Options) -> Result<PathBuf> {
+    let runs = Path::new("runs");
+    fs::create_dir_all(runs).map_err(|cause| unusable(runs, cause))?;
+    // A run's own model is in a folder whose name says nothing.
+    let model = Path::new(model_name(options.model.as_deref()));
+    let named = model.ancestors().filter_map(Path::file_name).find(|name| *name != MODEL);
+    let name = named.map_or("run".into(), |name| name.to_string_lossy());
+    let numbered = |number: u64| match number {
+        1 => runs.join(&*name),
+        _ => runs.join(format!("{name}-{number}")),
+    };
+    let number_of = |entry: io::Result<fs::DirEntry>| {
+        let found = entry.ok()?.file_name().into_string().ok()?;
+        let ending = found.strip_prefix(&*name)?;
+        if ending.is_empty() { Some(1) } else { ending.strip_prefix('-')?.parse::<u32>().ok() }
+    };
+    let last = runs.read_dir().map_err(|cause| unusable(runs, cause))?.filter_map(number_of).max();
+    if let Some(last) = last.filter(|_| options.resume) {
+        return Ok(numbered(last.into()));
+    }
+    let mut number = u64::from(last.unwrap_or(0));
+    loop {
+        number += 1;
+        match fs::create_dir(numbered(number)) {
+            Ok(()) => return Ok(numbered(number)),
+            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {}
+            Err(cause) => return Err(unusable(&numbered(number), cause)),
+        }
     }
 }
 
 fn free_bytes(path: &Path) -> Option<u64> {
     // Some file systems report no size at all.
     fs4::statvfs(path).ok().filter(|disk| disk.total_space() > 0).map(|disk| disk.available_space())
-}
-
-fn remove_folder(path: &Path) -> Result<()> {
-    match fs::remove_dir_all(path) {
-        Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
-            Err(Error::io("remove", path, cause))
-        }
-        _ => Ok(()),
-    }
 }

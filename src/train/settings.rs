@@ -1,4 +1,4 @@
-//! Everything that decides a run's numbers, with the defaults filled in.
+//! Everything that decides a run's course, with the defaults filled in.
 
 use super::options::{Options, ScheduleKind};
 use super::source::{Origin, Source};
@@ -12,12 +12,17 @@ pub(super) struct Settings {
     pub seq_len: usize,
     pub micro_batch_size: Option<usize>,
     pub lr: f64,
-    pub schedule: Schedule,
+    warmup: u64,
+    schedule: ScheduleKind,
     weight_decay: f64,
     /// Infinite if there is no clipping.
     pub clip: f32,
     pub seed: u64,
     pub shuffle: bool,
+    pub checkpoint_every: Option<u64>,
+    pub keep: Option<usize>,
+    pub stop_after: Option<u64>,
+    pub resume: bool,
 }
 
 impl Settings {
@@ -29,17 +34,14 @@ impl Settings {
                 (4, source.config.max_position_embeddings.min(256), lr)
             }
         };
-        let warmup = options.warmup.unwrap_or(options.steps / 20);
         Self {
             steps: options.steps,
             batch_size: options.batch_size.unwrap_or(batch_size),
             seq_len: options.seq_len.unwrap_or(seq_len),
             micro_batch_size: options.micro_batch_size,
             lr: options.lr.unwrap_or(lr),
-            schedule: match options.schedule {
-                ScheduleKind::Cosine => Schedule::cosine(warmup, options.steps),
-                ScheduleKind::Constant => Schedule::constant(warmup),
-            },
+            warmup: options.warmup.unwrap_or(options.steps / 20),
+            schedule: options.schedule,
             weight_decay: options.weight_decay,
             clip: match options.clip {
                 0.0 => f32::INFINITY,
@@ -47,24 +49,54 @@ impl Settings {
             },
             seed: options.seed,
             shuffle: !options.no_shuffle,
+            checkpoint_every: options.checkpoint_every,
+            keep: options.keep,
+            stop_after: options.stop_after,
+            resume: options.resume,
         }
+    }
+
+    pub fn schedule(&self) -> Schedule {
+        match self.schedule {
+            ScheduleKind::Cosine => Schedule::cosine(self.warmup, self.steps),
+            ScheduleKind::Constant => Schedule::constant(self.warmup),
+        }
+    }
+
+    /// Those that a resume must keep, with their values.
+    pub fn fixed_flags(&self) -> [(&'static str, String); 3] {
+        [
+            ("--seq-len", self.seq_len.to_string()),
+            ("--seed", self.seed.to_string()),
+            ("--shuffle", if self.shuffle { "on" } else { "off" }.into()),
+        ]
+    }
+
+    /// Those that change a run's numbers, and that a resume may change.
+    pub fn adjustable_flags(&self) -> [(&'static str, String); 7] {
+        [
+            ("--steps", self.steps.to_string()),
+            ("--batch-size", self.batch_size.to_string()),
+            ("--lr", self.lr.to_string()),
+            ("--warmup", self.warmup.to_string()),
+            ("--schedule", format!("{:?}", self.schedule).to_lowercase()),
+            ("--weight-decay", self.weight_decay.to_string()),
+            ("--clip", if self.clip.is_finite() { self.clip } else { 0.0 }.to_string()),
+        ]
     }
 
     /// One line for each, by which ranks compare them.
     pub fn lines(&self) -> Vec<String> {
-        let Self { steps, batch_size, seq_len, lr, schedule, weight_decay, clip, seed, .. } = self;
-        vec![
-            format!("--steps {steps}"),
-            format!("--batch-size {batch_size}"),
-            format!("--seq-len {seq_len}"),
-            format!("--micro-batch-size {}", self.micro_batch_size.unwrap_or(*batch_size)),
-            format!("--lr {lr}"),
-            format!("{schedule:?}"),
-            format!("--weight-decay {weight_decay}"),
-            format!("--clip {clip}"),
-            format!("--seed {seed}"),
-            if self.shuffle { "--shuffle" } else { "--no-shuffle" }.into(),
-        ]
+        let given = |value: Option<u64>| value.map_or("unset".into(), |own| own.to_string());
+        let others = [
+            ("--micro-batch-size", self.micro_batch_size.unwrap_or(self.batch_size).to_string()),
+            ("--checkpoint-every", given(self.checkpoint_every)),
+            ("--keep", given(self.keep.map(|own| own as u64))),
+            ("--stop-after", given(self.stop_after)),
+            ("--resume", if self.resume { "on" } else { "off" }.into()),
+        ];
+        let all = self.adjustable_flags().into_iter().chain(self.fixed_flags()).chain(others);
+        all.map(|(flag, value)| format!("{flag} {value}")).collect()
     }
 
     /// Norms and biases do not decay.

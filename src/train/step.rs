@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::batches::{Batches, MicroBatch};
 use super::layout::Layout;
+use super::position::Position;
 use super::settings::Settings;
 use crate::models::Llama;
 use crate::nn::{Layer, Param};
@@ -26,6 +27,9 @@ pub(super) struct StepReport {
     /// The gradient was not finite, so nothing changed.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub skipped: bool,
+    /// How long training stood still for checkpoints after this step.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint_seconds: Option<f64>,
 }
 
 pub(super) struct Stepper<'a> {
@@ -41,12 +45,12 @@ pub(super) struct Stepper<'a> {
 }
 
 impl Stepper<'_> {
-    /// Takes `step`, counted from 1. Every rank gets the same report, but for the time.
-    pub fn take(&mut self, step: u64) -> Result<StepReport> {
-        let started = Instant::now();
-        let own_loss = self.accumulate_gradients(step)?;
+    /// Takes the step after `position`. Every rank gets the same report, but for the time.
+    pub fn take(&mut self, position: Position) -> Result<StepReport> {
+        let (started, step) = (Instant::now(), position.step + 1);
+        let own_loss = self.accumulate_gradients(step, position.samples)?;
         let grad_norm = clip_grad_norm(&self.params, self.settings.clip)?;
-        let factor = self.settings.schedule.factor(step);
+        let factor = self.settings.schedule().factor(step);
         self.optimizer.set_rate_factor(factor);
         self.optimizer.step()?;
         self.optimizer.zero_grad();
@@ -70,11 +74,12 @@ impl Stepper<'_> {
             step_seconds: started.elapsed().as_secs_f64(),
             peak_bytes,
             skipped: !grad_norm.is_finite(),
+            checkpoint_seconds: None,
         })
     }
 
     /// Returns this rank's part of the batch's mean loss.
-    fn accumulate_gradients(&self, step: u64) -> Result<Tensor> {
+    fn accumulate_gradients(&self, step: u64, samples_taken: u64) -> Result<Tensor> {
         let (device, count) = (self.mesh.device(), self.batches.micro_batch_count());
         let mut total = Tensor::zeros(device, &[])?;
         for index in 0..count {
@@ -82,7 +87,7 @@ impl Stepper<'_> {
                 wrapping.defer_reduction(index + 1 < count);
             }
             let MicroBatch { first_sample, ids, targets } =
-                self.batches.micro_batch(device, step, index)?;
+                self.batches.micro_batch(device, samples_taken, index)?;
             device.start_batch(step, first_sample);
             let loss = self.model.loss_sum(&ids, &targets)?;
             let loss = loss.scale((self.batches.targets() as f64).recip() as f32)?;

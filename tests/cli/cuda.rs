@@ -7,6 +7,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
+use crate::checkpoints::disks::on_hosts;
 use crate::examples::{assert_parallel_examples_pass, example};
 use crate::parity::assert_trains_as_pytorch;
 use crate::support::{Desk, Outcome, assert_relatively_close};
@@ -52,6 +53,16 @@ fn it_trains_as_pytorch_does_over_nccl_and_over_tcp() {
     for layout in desk().map_or(&[][..], |_| &layouts) {
         assert_trains_as_pytorch(&format!("--device cuda --comms nccl {layout}"));
     }
+}
+
+#[test]
+fn a_run_resumes_over_nccl_from_private_disks() {
+    let Some(desk) = desk() else { return };
+    desk.train("--out whole").succeeds();
+    on_hosts(&desk, 2, "RANK", "--device cuda --comms nccl --stop-after 1").succeeds();
+    on_hosts(&desk, 3, "RANK", "--device cuda --comms nccl --resume").succeeds();
+    let [found, expected] = ["host0", "whole"].map(|run| desk.column(run, "loss"));
+    assert_relatively_close("loss", &found, &expected, 1e-5);
 }
 
 #[test]

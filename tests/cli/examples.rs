@@ -40,6 +40,9 @@ fn linear_memory_is_flat_and_lower_under_fsdp() {
 pub fn assert_parallel_examples_pass(hardware: &str) {
     assert_eq!(example("tp_mlp", hardware).succeeds().matches("ok: plan").count(), 4);
     assert_eq!(example("fsdp_tp_2d", hardware).succeeds().matches("ok: ").count(), 5);
+    let printed = example("checkpoint_2d", hardware).succeeds();
+    assert_eq!(printed.matches("ok: ").count(), 3);
+    assert!(printed.contains("> state > net1.weight > exp_avg: ["), "{printed}");
 }
 
 #[test]

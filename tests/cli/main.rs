@@ -2,6 +2,7 @@
 
 #![cfg(feature = "cli")]
 
+mod checkpoints;
 #[cfg(all(feature = "cuda", unix))]
 mod cuda;
 mod examples;

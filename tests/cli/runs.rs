@@ -69,7 +69,7 @@ fn a_run_is_replaced_only_on_request_and_may_start_from_its_own_model() {
     desk.train("--overwrite --model out/model --steps 1 --no-shuffle").succeeds();
     let losses = desk.column("out", "loss");
     assert!(losses.len() == 1 && losses[0] < first_losses[0]);
-    assert_eq!(fs::read_dir(desk.path("out")).unwrap().count(), 2);
+    assert!(!desk.path("out/replaced").exists());
 }
 
 #[test]

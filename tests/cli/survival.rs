@@ -1,10 +1,12 @@
-//! Runs that are killed, or that meet another.
+//! Runs that are killed or signalled, or that meet another.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Child, Stdio};
 
+use crate::checkpoints::disks::on_hosts;
+use crate::checkpoints::names_in;
 use crate::support::{Desk, Outcome};
 
 /// A run that does not end by itself, once it has taken its first step, and its ranks' ids.
@@ -21,6 +23,14 @@ fn start_endless(desk: &Desk) -> (Child, Vec<i32>) {
     (launcher, ranks.collect())
 }
 
+fn process_of(rank: usize, ranks: &[i32]) -> i32 {
+    let is_it = |id: &&i32| {
+        let variables = fs::read(format!("/proc/{id}/environ")).unwrap();
+        variables.split(|&byte| byte == 0).any(|own| own == format!("RANK={rank}").as_bytes())
+    };
+    *ranks.iter().find(is_it).unwrap()
+}
+
 fn signal(id: i32, signal: i32) {
     // SAFETY: `kill` takes no pointer, and the process is one that this test started.
     assert_eq!(unsafe { libc::kill(id, signal) }, 0);
@@ -35,11 +45,7 @@ fn assert_gone(ranks: &[i32]) {
 fn when_a_rank_dies_the_rest_name_it_and_leave_no_process() {
     let desk = Desk::new();
     let (launcher, ranks) = start_endless(&desk);
-    let is_rank_one = |id: &&i32| {
-        let variables = fs::read(format!("/proc/{id}/environ")).unwrap();
-        variables.split(|&byte| byte == 0).any(|variable| variable == b"RANK=1")
-    };
-    signal(*ranks.iter().find(is_rank_one).unwrap(), libc::SIGKILL);
+    signal(process_of(1, &ranks), libc::SIGKILL);
     let output = launcher.wait_with_output().unwrap();
     let errors = String::from_utf8_lossy(&output.stderr);
     assert_eq!(output.status.code(), Some(1), "{errors}");
@@ -51,9 +57,55 @@ fn when_a_rank_dies_the_rest_name_it_and_leave_no_process() {
 fn two_runs_cannot_write_one_folder() {
     let desk = Desk::new();
     let (mut launcher, ranks) = start_endless(&desk);
-    let second = std::panic::catch_unwind(|| desk.train("--overwrite").fails(2, &["another run"]));
+    let second = std::panic::catch_unwind(|| {
+        desk.train("--overwrite").fails(2, &["another run"]);
+        desk.train("--resume --fsdp 2").fails(2, &["another run"]);
+        // Only its rank 1 would write there.
+        std::os::unix::fs::symlink("out", desk.path("host1")).unwrap();
+        on_hosts(&desk, 2, "RANK", "--overwrite").fails(2, &["on rank 1", "another run"]);
+    });
     signal(launcher.id() as i32, libc::SIGTERM);
     launcher.wait().unwrap();
     assert_gone(&ranks);
     assert!(second.is_ok());
+}
+
+#[test]
+fn a_signal_to_any_process_makes_all_ranks_save_at_one_step() {
+    use libc::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
+    let cases = [
+        (Some(2), SIGTERM),
+        (Some(0), SIGUSR1),
+        (Some(1), SIGINT),
+        (None, SIGINT),
+        (None, SIGUSR1),
+        (None, SIGHUP),
+    ];
+    for (rank, number) in cases {
+        let desk = Desk::new();
+        let (launcher, ranks) = start_endless(&desk);
+        signal(rank.map_or(launcher.id() as i32, |rank| process_of(rank, &ranks)), number);
+        let output = launcher.wait_with_output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let step = desk.metrics("out").len();
+        assert_eq!(names_in(&desk.path("out/checkpoints")), [format!("step-{step}")]);
+        let flags = format!("--fsdp 3 --steps 1000000000 --stop-after {}", step + 2);
+        desk.train(&format!("{flags} --resume")).succeeds();
+        desk.train(&format!("{flags} --out whole")).succeeds();
+        assert_eq!(desk.column("out", "loss"), desk.column("whole", "loss"));
+    }
+}
+
+#[test]
+fn a_second_ctrl_c_quits_at_once() {
+    let desk = Desk::new();
+    let (mut launcher, ranks) = start_endless(&desk);
+    // The save can then never end.
+    signal(process_of(1, &ranks), libc::SIGSTOP);
+    signal(launcher.id() as i32, libc::SIGINT);
+    std::thread::sleep(std::time::Duration::from_millis(700));
+    assert!(launcher.try_wait().unwrap().is_none());
+    signal(launcher.id() as i32, libc::SIGINT);
+    assert_eq!(launcher.wait().unwrap().code(), Some(128 + libc::SIGINT));
+    assert_gone(&ranks);
 }

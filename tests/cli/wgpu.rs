@@ -5,6 +5,7 @@ mod adapter;
 
 use gradmesh::accel::Accelerator;
 
+use crate::checkpoints::resuming::assert_resumes_on;
 use crate::examples::{assert_parallel_examples_pass, example};
 use crate::parity::assert_trains_as_pytorch;
 use crate::support::{Desk, Outcome};
@@ -20,6 +21,17 @@ fn it_trains_as_pytorch_does() {
         .filter(|_| has_adapter())
     {
         assert_trains_as_pytorch(&format!("--device wgpu {layout}"));
+    }
+}
+
+#[test]
+fn it_resumes_what_the_cpu_saved_and_the_cpu_what_it_saved() {
+    if has_adapter() {
+        assert_resumes_on(
+            &["--device wgpu --nproc 1", "--device wgpu --fsdp 2"],
+            "--tp 2 --fsdp 2",
+        );
+        assert_resumes_on(&["--fsdp 3"], "--device wgpu --tp 2");
     }
 }
 

@@ -1,5 +1,6 @@
 //! The library, through its public interface.
 
+mod checkpoints;
 mod layouts;
 mod models;
 mod support;

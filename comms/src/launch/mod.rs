@@ -18,8 +18,8 @@ use crate::{Error, Result};
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// After a rank fails, how long the rest get to exit unasked, and then again once asked.
 const FAILURE_GRACE: Duration = Duration::from_secs(2);
-/// After the launcher is signalled, how long ranks get to save their work.
-const INTERRUPT_GRACE: Duration = Duration::from_secs(30);
+/// One Ctrl-C can arrive twice within this, as from `timeout`.
+const ECHO: Duration = Duration::from_millis(250);
 
 /// How a rank ended.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,8 +34,9 @@ enum Exit {
 /// Gives 0, or the exit status of the rank that failed first, or 1 if a signal killed that rank.
 /// The other ranks then get a moment to exit before they are terminated and at last killed.
 ///
-/// On Unix, `SIGINT`, `SIGTERM`, `SIGHUP` and `SIGQUIT` are caught meanwhile and passed on to the
-/// ranks, and the result is then 128 plus the signal's number.
+/// On Unix, `SIGINT`, `SIGTERM`, `SIGHUP`, `SIGQUIT` and `SIGUSR1` are passed on to the ranks, which
+/// get as long as they need to save their work. If such a signal kills one, the result is 128 plus
+/// its number. A `SIGINT` after any of them kills the ranks.
 pub fn launch(ranks: usize, command: impl Fn() -> Command) -> Result<u8> {
     if ranks == 0 {
         return Err(Error::Config("a job needs at least one rank".into()));
@@ -117,13 +118,18 @@ struct Ranks {
 
 impl Ranks {
     fn supervise(&mut self, inbox: &UdpSocket) -> io::Result<u8> {
-        let mut interrupt = self.wait(|ranks| !ranks.failures.is_empty())?;
-        if interrupt.is_none() {
-            interrupt = self.wait_for(FAILURE_GRACE)?;
-        }
-        if let Some(signal) = interrupt {
+        let mut first_signal: Option<(i32, Instant)> = None;
+        while let Some(signal) = self.wait(|ranks| !ranks.failures.is_empty())? {
+            let (_, since) = *first_signal.get_or_insert((signal, Instant::now()));
+            if signal == os::INTERRUPT && since.elapsed() > ECHO {
+                return Ok(128 + signal as u8);
+            }
             self.running.iter_mut().for_each(|(_, process)| process.signal(signal));
-            self.wait_for(INTERRUPT_GRACE)?;
+        }
+        self.wait_for(FAILURE_GRACE)?;
+        if let Some((signal, _)) = first_signal
+            && self.failures.iter().any(|failure| failure.1 == Exit::Signal(signal))
+        {
             return Ok(128 + signal as u8);
         }
         // Settled first, so that the launcher's own signals are not taken for failures.

@@ -34,6 +34,8 @@ impl Drop for Process {
     }
 }
 
+pub(super) const INTERRUPT: i32 = 2;
+
 pub(super) struct Interrupts;
 
 impl Interrupts {

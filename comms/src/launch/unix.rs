@@ -68,7 +68,8 @@ fn die_with(_launcher: u32) -> io::Result<()> {
     Ok(())
 }
 
-const CAUGHT: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
+pub(super) const INTERRUPT: i32 = libc::SIGINT;
+const CAUGHT: [i32; 5] = [INTERRUPT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGUSR1];
 static LATEST_SIGNAL: AtomicI32 = AtomicI32::new(0);
 static SIGNALS_SEEN: AtomicUsize = AtomicUsize::new(0);
 /// The count of launches under way, and the handlers to restore after the last.

@@ -66,6 +66,8 @@ fn mend_for(file: &str) -> Option<(u8, &'static str)> {
     } else if !name.ends_with(".safetensors") {
         let index_mend = "copy that index to the standard name";
         Some(if name.ends_with(".json") { (0, index_mend) } else { (2, "finish the download") })
+    } else if name.starts_with("shard-") {
+        Some((1, "it is a checkpoint, of which `gradmesh checkpoint export` makes a model"))
     } else if name.contains("-of-") {
         Some((1, "download the index that lists the shards"))
     } else {

@@ -1,7 +1,6 @@
 //! Reads boxes of a tensor that stays on disk.
 
 use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,9 +12,8 @@ use safetensors::tensor::TensorInfo;
 
 use crate::Result;
 use crate::error::ensure;
+use crate::safetensors_file::read_exact_at;
 use crate::text_file::bad_file;
-
-const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");
 
 /// The most values in one piece: 1 MiB of f32.
 const PIECE_VALUES: usize = 1 << 18;
@@ -162,22 +160,4 @@ impl<'a> Runs<'a> {
         }
         (element, self.length - index % self.length)
     }
-}
-
-#[cfg(unix)]
-fn read_exact_at(file: &File, bytes: &mut [u8], position: u64) -> io::Result<()> {
-    std::os::unix::fs::FileExt::read_exact_at(file, bytes, position)
-}
-
-#[cfg(windows)]
-fn read_exact_at(file: &File, bytes: &mut [u8], position: u64) -> io::Result<()> {
-    use std::os::windows::fs::FileExt;
-    let mut filled = 0;
-    while filled < bytes.len() {
-        match file.seek_read(&mut bytes[filled..], position + filled as u64)? {
-            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            count => filled += count,
-        }
-    }
-    Ok(())
 }

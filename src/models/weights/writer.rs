@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::naming::{INDEX_FILE, SINGLE_FILE};
 use crate::error::ensure;
+use crate::safetensors_file::{METADATA_KEY, encode_header};
 use crate::{Error, Result};
 
 const SHARD_LIMIT_BYTES: u64 = 5_000_000_000;
@@ -101,7 +102,7 @@ impl WeightWriter {
         let shard = &self.shards[self.current];
         self.missing = shard.bytes;
         let mut output = BufWriter::new(File::create(self.partial(&shard.file))?);
-        output.write_all(&shard.header())?;
+        output.write_all(&encode_header(json!({ "format": "pt" }), &shard.tensors))?;
         self.output = Some(output);
         Ok(())
     }
@@ -167,22 +168,9 @@ impl Drop for WeightWriter {
     }
 }
 
-impl Shard {
-    fn header(&self) -> Vec<u8> {
-        let mut entries = json!({ "__metadata__": { "format": "pt" } });
-        for (name, info) in &self.tensors {
-            entries[name] = json!(info);
-        }
-        let mut text = entries.to_string().into_bytes();
-        // Padded so that readers which map the file find the values aligned.
-        text.resize(text.len().next_multiple_of(8), b' ');
-        [&(text.len() as u64).to_le_bytes(), text.as_slice()].concat()
-    }
-}
-
 /// Fills shards in order. A tensor is never split, so one above the limit gets a shard to itself.
 fn plan_shards(tensors: Vec<(String, Vec<usize>)>, limit_bytes: u64) -> Result<Vec<Shard>> {
-    let mut seen = HashSet::from(["__metadata__".to_string()]);
+    let mut seen = HashSet::from([METADATA_KEY.to_string()]);
     let mut shards = Vec::new();
     let mut shard = Shard::default();
     for (name, shape) in tensors {

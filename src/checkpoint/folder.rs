@@ -1,0 +1,216 @@
+//! A checkpoint as one process finds it on its disk. No byte leaves here unchecked.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use super::boxes::{Area, Run};
+use super::elements::width;
+use super::foreign;
+use super::manifest::{
+    BLOCK_BYTES, BoxEntry, FileEntry, MANIFEST_FILE, MANIFEST_LIMIT_BYTES, Manifest, TensorEntry,
+    damaged,
+};
+use crate::safetensors_file::read_exact_at;
+use crate::text_file::{bad_file, is_listed, open_regular, read_text};
+use crate::{Error, Result};
+
+/// Far below any system's limit on open files.
+const MOST_OPEN_FILES: usize = 64;
+
+pub(crate) struct Folder {
+    pub path: PathBuf,
+    pub manifest: Manifest,
+    /// By their indices. Their lengths and heads have been checked.
+    open_files: RefCell<HashMap<usize, Rc<File>>>,
+}
+
+/// Zeros, or an error where a plain allocation would abort.
+pub(super) fn host_bytes(len: usize) -> Result<Vec<u8>> {
+    let refused = |()| Error::OutOfMemory { device: "the host".into(), requested: len, in_use: 0 };
+    bytemuck::try_zeroed_vec(len).map_err(refused)
+}
+
+impl Folder {
+    pub fn open(path: &Path) -> Result<Self> {
+        Ok(Self::new(path, Self::find_manifest(path)?))
+    }
+
+    pub(super) fn new(path: &Path, manifest: Manifest) -> Self {
+        Self { path: path.into(), manifest, open_files: RefCell::default() }
+    }
+
+    fn find_manifest(path: &Path) -> Result<Manifest> {
+        let file = path.join(MANIFEST_FILE);
+        if is_listed(&file) {
+            let text = read_text(&file, "manifest", MANIFEST_LIMIT_BYTES);
+            return Manifest::decode(&text.map_err(|cause| damaged(path, cause))?, path);
+        }
+        let entries = path.read_dir().map_err(|cause| {
+            bad_file("checkpoint", path, format!("{cause}; name a checkpoint's folder"))
+        })?;
+        let mut names: Vec<String> =
+            entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
+        if names.iter().any(|name| name.ends_with(".distcp")) {
+            let problem = "it holds PyTorch's pickles; save it with `HuggingFaceStorageWriter`";
+            return Err(bad_file("checkpoint", path, problem));
+        }
+        // macOS leaves a `._` twin of each file on a foreign disk.
+        names.retain(|name| name.ends_with(".safetensors") && !name.starts_with("._"));
+        if names.is_empty() {
+            return Err(damaged(path, format!("it has no {MANIFEST_FILE} and no shards")));
+        }
+        names.sort();
+        foreign::manifest_of(path, names)
+    }
+
+    /// Whether gradmesh wrote it, and not PyTorch.
+    pub fn has_checksums(&self) -> bool {
+        !self.manifest.id.is_empty()
+    }
+
+    /// What shows of the file at `index` without reading it: that it is missing, or its length.
+    pub fn flaw_of(&self, index: usize) -> Option<String> {
+        let FileEntry { name, bytes, .. } = &self.manifest.files[index];
+        match self.path.join(name).metadata().map(|found| found.len()) {
+            Ok(found) if found == *bytes => None,
+            Ok(found) if found < *bytes => {
+                Some(format!("{name} is truncated, with {found} of its {bytes} bytes"))
+            }
+            Ok(found) => Some(format!("{name} has {found} bytes, and was written with {bytes}")),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Some(self.missing(index)),
+            Err(cause) => Some(format!("{name} cannot be read: {cause}")),
+        }
+    }
+
+    pub(super) fn missing(&self, index: usize) -> String {
+        let held = self.manifest.describe_boxes_in(index).map(|held| format!(", with {held}"));
+        format!("{} is missing{}", self.manifest.files[index].name, held.unwrap_or_default())
+    }
+
+    /// The file at `index` and its head. The error is a problem for [`damaged`].
+    fn open_file(&self, index: usize) -> std::result::Result<(File, Vec<u8>), String> {
+        self.flaw_of(index).map_or(Ok(()), Err)?;
+        let FileEntry { name, bytes, head_bytes, head_crc32 } = &self.manifest.files[index];
+        let unread = |cause: String| format!("{name} cannot be read: {cause}");
+        let (file, _) = open_regular(&self.path.join(name)).map_err(unread)?;
+        let head = host_bytes(*head_bytes.min(bytes) as usize);
+        let mut head = head.map_err(|cause| unread(cause.to_string()))?;
+        read_exact_at(&file, &mut head, 0).map_err(|cause| unread(cause.to_string()))?;
+        if crc32fast::hash(&head) != *head_crc32 {
+            let part = if head_bytes < bytes { " in its header" } else { "" };
+            return Err(format!("{name} fails its checksum{part}"));
+        }
+        Ok((file, head))
+    }
+
+    fn file(&self, index: usize) -> std::result::Result<Rc<File>, String> {
+        let mut open = self.open_files.borrow_mut();
+        if !open.contains_key(&index) {
+            if open.len() == MOST_OPEN_FILES {
+                open.clear();
+            }
+            open.insert(index, Rc::new(self.open_file(index)?.0));
+        }
+        Ok(Rc::clone(&open[&index]))
+    }
+
+    /// Reads block `number` of a box of `bytes` bytes into `block`.
+    fn read_block(
+        &self,
+        (name, stored, bytes): (&str, &BoxEntry, usize),
+        number: usize,
+        block: &mut Vec<u8>,
+    ) -> std::result::Result<(), String> {
+        let (first, file_name) = (number * BLOCK_BYTES, &self.manifest.files[stored.file].name);
+        block.resize(BLOCK_BYTES.min(bytes - first), 0);
+        read_exact_at(&*self.file(stored.file)?, block, stored.start + first as u64)
+            .map_err(|cause| format!("{file_name} cannot be read: {cause}"))?;
+        if stored.crc32.get(number).is_some_and(|&expected| expected != crc32fast::hash(block)) {
+            let name = name.escape_debug();
+            return Err(format!("{file_name} fails its checksum in `{name}`{}", stored.area));
+        }
+        Ok(())
+    }
+
+    /// Copies what `stored`, a box of the tensor `name`, holds of `area` into `out`, its array.
+    pub(super) fn copy_box(
+        &self,
+        name: &str,
+        stored: &BoxEntry,
+        area: &Area,
+        out: &mut [u8],
+    ) -> Result<()> {
+        let Some(overlap) = stored.area.overlap(area) else { return Ok(()) };
+        let width = width(self.manifest.tensors[name].dtype);
+        let source = (name, stored, stored.area.numel() * width);
+        let (mut block, mut held) = (Vec::new(), None);
+        for Run { from, to, len } in overlap.runs(&stored.area, area) {
+            let (mut from, mut rest) = (from * width, &mut out[to * width..][..len * width]);
+            while !rest.is_empty() {
+                let (number, skipped) = (from / BLOCK_BYTES, from % BLOCK_BYTES);
+                if held.replace(number) != Some(number) {
+                    let read = self.read_block(source, number, &mut block);
+                    read.map_err(|problem| damaged(&self.path, problem))?;
+                }
+                let (now, later) = rest.split_at_mut(rest.len().min(block.len() - skipped));
+                now.copy_from_slice(&block[skipped..][..now.len()]);
+                (from, rest) = (from + now.len(), later);
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads every byte, and gives the first problem of each file that has one.
+    pub fn problems(&self) -> Vec<String> {
+        let mut found: Vec<Option<String>> =
+            (0..self.manifest.files.len()).map(|index| self.file(index).err()).collect();
+        let mut block = Vec::new();
+        for (name, TensorEntry { dtype, boxes, .. }) in &self.manifest.tensors {
+            for stored in boxes {
+                let bytes = stored.area.numel() * width(*dtype);
+                let read = |number| self.read_block((name, stored, bytes), number, &mut block);
+                if found[stored.file].is_none() {
+                    found[stored.file] = (0..bytes.div_ceil(BLOCK_BYTES)).try_for_each(read).err();
+                }
+            }
+        }
+        found.into_iter().flatten().collect()
+    }
+}
+
+#[cfg(feature = "cli")]
+impl Folder {
+    /// The names and contents of the files that are no shards.
+    pub fn attachments(&self) -> Result<Vec<(String, Vec<u8>)>> {
+        let files = self.manifest.files.iter().enumerate();
+        let read = |(index, file): (usize, &FileEntry)| match self.open_file(index) {
+            Ok((_, content)) => Ok((file.name.clone(), content)),
+            Err(problem) => Err(damaged(&self.path, problem)),
+        };
+        files.filter(|(_, file)| file.head_bytes == file.bytes).map(read).collect()
+    }
+
+    /// Gives `sink` the values of the tensor `name` in row-major order, some rows at a time.
+    pub fn stream(&self, name: &str, sink: &mut dyn FnMut(&[f32]) -> Result<()>) -> Result<()> {
+        const SLAB_VALUES: usize = 1 << 21;
+        let TensorEntry { dtype, shape, boxes } = &self.manifest.tensors[name];
+        let (&rows, row) = shape.split_first().unwrap_or((&1, &[]));
+        let count = (SLAB_VALUES / row.iter().product::<usize>().max(1)).max(1);
+        for first in (0..rows).step_by(count).take_while(|_| !boxes.is_empty()) {
+            let mut slab = Area::whole(shape);
+            if !shape.is_empty() {
+                (slab.offset[0], slab.size[0]) = (first, count.min(rows - first));
+            }
+            let mut bytes = host_bytes(slab.numel() * width(*dtype))?;
+            boxes.iter().try_for_each(|stored| self.copy_box(name, stored, &slab, &mut bytes))?;
+            let bytes = super::elements::convert(bytes, *dtype, crate::DType::F32)
+                .map_err(|why| bad_file("checkpoint", &self.path, format!("`{name}` {why}")))?;
+            sink(&bytemuck::pod_collect_to_vec(&bytes))?;
+        }
+        Ok(())
+    }
+}

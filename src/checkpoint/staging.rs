@@ -1,0 +1,72 @@
+//! The folder in which a checkpoint is written, until it is complete and gets its name.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use super::manifest::MANIFEST_FILE;
+use crate::durable::{create_folders, parent_of, publish_folder, write_file};
+use crate::text_file::is_listed;
+use crate::{Error, Result};
+
+/// In the name of a folder that is not, or no longer, a whole checkpoint.
+pub(crate) const PARTIAL: &str = ".partial-";
+
+/// Dropping it removes whatever has not been published.
+pub(super) struct Staging {
+    pub path: PathBuf,
+    target: PathBuf,
+    /// Of the ranks that share a disk, one leads: it writes the manifest there, and renames.
+    pub leads: bool,
+}
+
+impl Staging {
+    pub fn create(target: &Path, id: &str) -> Result<Self> {
+        let is_empty = || target.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+        let name = target.file_name().filter(|_| !is_listed(target) || is_empty());
+        let mut name = name.map(OsString::from).ok_or_else(|| {
+            Error::Input(format!("{} already exists; save to a new folder", target.display()))
+        })?;
+        name.push(format!("{PARTIAL}{id}"));
+        let (path, target) = (target.with_file_name(name), target.components().collect());
+        let mut staging = Self { path, target, leads: false };
+        create_folders(parent_of(&staging.path))?;
+        let claim = staging.path.join(MANIFEST_FILE);
+        match fs::create_dir_all(&staging.path).and_then(|()| File::create_new(&claim)) {
+            Ok(_) => staging.leads = true,
+            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
+            Err(cause) => return Err(Error::io("create", &claim, cause)),
+        }
+        Ok(staging)
+    }
+
+    pub fn write(&self, name: &str, content: &[u8]) -> Result<()> {
+        write_file(&self.path.join(name), content)
+    }
+
+    pub fn publish(&self) -> Result<()> {
+        // Only Unix renames onto an empty folder.
+        fs::remove_dir(&self.target).ok();
+        publish_folder(&self.path, &self.target)?;
+        self.remove_earlier_attempts();
+        Ok(())
+    }
+
+    /// Saves to this name that were killed have left them.
+    fn remove_earlier_attempts(&self) {
+        let start = format!("{}{PARTIAL}", self.target.file_name().unwrap_or_default().display());
+        for entry in parent_of(&self.target).read_dir().into_iter().flatten().flatten() {
+            if entry.file_name().to_string_lossy().starts_with(&start) {
+                fs::remove_dir_all(entry.path()).ok();
+            }
+        }
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        // Any other rank could be emptying the folder just as its leader publishes it.
+        if self.leads { fs::remove_dir_all(&self.path) } else { fs::remove_dir(&self.path) }.ok();
+    }
+}

@@ -1,0 +1,57 @@
+//! What rank 0 shows and records of each step. On the other ranks it does nothing.
+
+use super::metrics::{METRICS_FILE, Metrics};
+use super::progress::Progress;
+use super::run_folder::RunFolder;
+use super::step::StepReport;
+use crate::Result;
+
+pub(super) struct Journal {
+    kept: Option<(Metrics, Progress)>,
+    /// The first failure to write the metrics.
+    pub outcome: Result<()>,
+}
+
+impl Journal {
+    /// For a run of `steps`, of which `taken` were taken before.
+    pub fn open(folder: Option<&RunFolder>, taken: u64, steps: u64) -> Result<Self> {
+        let Some(folder) = folder else { return Ok(Self { kept: None, outcome: Ok(()) }) };
+        let (metrics, lines) = Metrics::continue_after(folder.path(), taken)?;
+        let journal = Self { kept: Some((metrics, Progress::new(taken, steps))), outcome: Ok(()) };
+        if lines < taken {
+            journal.warn(&format!("{METRICS_FILE} has only {lines} of the {taken} steps so far"));
+        }
+        Ok(journal)
+    }
+
+    pub fn record(&mut self, report: &StepReport) {
+        let Some((metrics, progress)) = &mut self.kept else { return };
+        progress.show(report);
+        if report.skipped {
+            progress.warn(&format!("step {} was skipped: its gradient is not finite", report.step));
+        }
+        // A full disk may have room again by the end, so the run goes on.
+        if self.outcome.is_ok() {
+            self.outcome = metrics.record(report);
+            if let Err(error) = &self.outcome {
+                progress.warn(&format!("{error}; training goes on without metrics"));
+            }
+        }
+    }
+
+    pub fn sync(&self) {
+        self.kept.iter().for_each(|(metrics, _)| metrics.sync());
+    }
+
+    pub fn say(&self, line: &str) {
+        self.kept.iter().for_each(|(_, progress)| progress.say(line));
+    }
+
+    pub fn warn(&self, warning: &str) {
+        self.kept.iter().for_each(|(_, progress)| progress.warn(warning));
+    }
+
+    pub fn sum_up(&mut self) {
+        self.kept.iter_mut().for_each(|(_, progress)| progress.finish());
+    }
+}

@@ -1,0 +1,57 @@
+//! How far a run has come, and the state that its checkpoints hold.
+
+use super::record::Record;
+use crate::checkpoint::{
+    State, load_model_state, load_optimizer_state, model_state, optimizer_state,
+};
+use crate::models::Llama;
+use crate::nn::Layer;
+use crate::optim::AdamW;
+use crate::{Error, Result};
+
+/// With the seed, it decides the rate, the samples and the masks of dropout from here on.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Position {
+    /// The count of steps taken.
+    pub step: u64,
+    /// The count of samples taken.
+    pub samples: u64,
+    /// The steps just before that were skipped.
+    pub skipped_in_a_row: u64,
+}
+
+impl Position {
+    pub fn state_with(
+        self,
+        model: &Layer<Llama>,
+        optimizer: &AdamW,
+        run: &Record,
+    ) -> Result<State> {
+        let Self { step, samples, skipped_in_a_row } = self;
+        let counts = [("step", step), ("samples", samples), ("skipped_in_a_row", skipped_in_a_row)];
+        Ok(State::map([
+            ("model", model_state(model)?),
+            ("optimizer", optimizer_state(model, optimizer)?),
+            ("position", State::map(counts.map(|(key, count)| (key, count.cast_signed().into())))),
+            ("run", run.to_state()),
+        ]))
+    }
+
+    pub fn from_state(state: &State) -> Result<Self> {
+        let count = |key: &str| {
+            let count = u64::try_from(*state.get("position")?.get(key)?.as_integer()?);
+            count.map_err(|_| Error::invalid("state", format!("its `{key}` is negative")))
+        };
+        let (step, samples) = (count("step")?, count("samples")?);
+        Ok(Self { step, samples, skipped_in_a_row: count("skipped_in_a_row")? })
+    }
+}
+
+/// The optimizer keeps its own rates and decays, which are those of the flags.
+pub(super) fn restore(state: &State, model: &Layer<Llama>, optimizer: &mut AdamW) -> Result<()> {
+    load_model_state(model, state.get("model")?)?;
+    let groups = optimizer_state(model, optimizer)?.get("param_groups")?.clone();
+    let histories = state.get("optimizer")?.get("state")?.clone();
+    let merged = State::map([("state", histories), ("param_groups", groups)]);
+    load_optimizer_state(model, optimizer, &merged)
+}

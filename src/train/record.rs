@@ -1,0 +1,126 @@
+//! What a run says of itself, so that a resume can tell whether it is the same run.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::inputs::Inputs;
+use crate::checkpoint::State;
+use crate::durable::write_file;
+use crate::text_file::{bad_file, is_listed, read_json};
+use crate::{Error, Result};
+
+/// In the exported model's folder, if the run took all its steps.
+const FINISHED_FILE: &str = "training.json";
+const VERSION: u64 = 1;
+const LIMIT_BYTES: u64 = 16 << 20;
+const MOST_DIFFERENCES_NAMED: usize = 4;
+
+type Facts = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Record {
+    /// What a resume must keep: the model, the data and their order.
+    fixed: Facts,
+    /// The flags that a resume may change.
+    adjustable: Facts,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Finished {
+    version: u64,
+    pub steps: u64,
+    pub record: Record,
+}
+
+impl Record {
+    /// Before the model's weights have been made.
+    pub fn of(Inputs { source, settings, batches, model }: &Inputs) -> Self {
+        let config: BTreeMap<String, Value> =
+            serde_json::from_str(&source.config.to_json()).unwrap_or_default();
+        let config = config.into_iter().filter(|(key, _)| key != "transformers_version");
+        let mut fixed: Facts =
+            config.map(|(key, value)| (format!("the model's {key}"), value.to_string())).collect();
+        let start = if source.has_weights() {
+            let rows: String =
+                model.parameters().iter().flat_map(|own| own.recipe_identity()).collect();
+            format!("weights with hash {:08x}", crc32fast::hash(rows.as_bytes()))
+        } else {
+            "random weights".into()
+        };
+        fixed.insert("the model's start".into(), start);
+        fixed.insert("the data".into(), batches.text().description());
+        let named = |(flag, value): (&str, String)| (flag.to_owned(), value);
+        fixed.extend(settings.fixed_flags().map(named));
+        Self { fixed, adjustable: settings.adjustable_flags().map(named).into() }
+    }
+
+    pub fn to_state(&self) -> State {
+        let texts =
+            |facts: &Facts| State::map(facts.iter().map(|(key, own)| (key, own.as_str().into())));
+        State::map([("fixed", texts(&self.fixed)), ("adjustable", texts(&self.adjustable))])
+    }
+
+    pub fn from_state(state: &State) -> Result<Self> {
+        let facts = |key: &str| -> Result<Facts> {
+            let entries = state.get(key)?.as_map()?.iter();
+            entries.map(|(key, own)| Ok((key.clone(), own.as_text()?.clone()))).collect()
+        };
+        Ok(Self { fixed: facts("fixed")?, adjustable: facts("adjustable")? })
+    }
+
+    /// Fails unless this run continues `earlier`, which is at `place`. Gives what else has changed.
+    pub fn check_continues(&self, earlier: &Self, place: &Path) -> Result<Vec<String>> {
+        let mut conflicts = differences(&earlier.fixed, &self.fixed);
+        if conflicts.is_empty() {
+            return Ok(differences(&earlier.adjustable, &self.adjustable));
+        }
+        if conflicts.len() > MOST_DIFFERENCES_NAMED {
+            let more = conflicts.split_off(MOST_DIFFERENCES_NAMED).len();
+            conflicts.push(format!("and {more} more"));
+        }
+        Err(Error::Input(format!(
+            "{} is of another run: {}; resume with that run's model, data and flags, or choose \
+             another --out",
+            place.display(),
+            conflicts.join("; ")
+        )))
+    }
+
+    pub fn write_as_finished(&self, model_folder: &Path, steps: u64) -> Result<()> {
+        let finished =
+            serde_json::json!(Finished { version: VERSION, steps, record: self.clone() });
+        write_file(&model_folder.join(FINISHED_FILE), format!("{finished:#}\n").as_bytes())
+    }
+}
+
+impl Finished {
+    pub fn read(model_folder: &Path) -> Result<Option<Self>> {
+        const WHAT: &str = "record of a run";
+        let path = model_folder.join(FINISHED_FILE);
+        if !is_listed(&path) {
+            return Ok(None);
+        }
+        let json: Value = read_json(&path, WHAT, LIMIT_BYTES)?;
+        if let Some(version) = json["version"].as_u64().filter(|&version| version > VERSION) {
+            return Err(bad_file(
+                WHAT,
+                &path,
+                format!("it has version {version}; use a newer gradmesh"),
+            ));
+        }
+        serde_json::from_value(json).map_err(|cause| bad_file(WHAT, &path, cause))
+    }
+}
+
+/// A fact that only a later release records is no difference.
+fn differences(earlier: &Facts, now: &Facts) -> Vec<String> {
+    let difference = |(name, was): (&String, &String)| {
+        let is = now.get(name).map_or("absent", String::as_str);
+        let plain = |text: &str| text.replace(char::is_control, " ");
+        (was != is).then(|| plain(&format!("{name} was {was}, and is now {is}")))
+    };
+    earlier.iter().filter_map(difference).collect()
+}

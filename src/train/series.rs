@@ -1,0 +1,99 @@
+//! A run's folder of checkpoints, on one disk.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use crate::checkpoint::staging::PARTIAL;
+use crate::durable::remove_folder;
+use crate::text_file::is_listed;
+use crate::{Error, Result};
+
+pub(super) const CHECKPOINTS: &str = "checkpoints";
+
+#[derive(Clone)]
+pub(crate) struct Series(PathBuf);
+
+impl Series {
+    pub fn of_run(run: &Path) -> Self {
+        Self(run.join(CHECKPOINTS))
+    }
+
+    pub fn at(folder: &Path) -> Self {
+        Self(folder.into())
+    }
+
+    pub fn path(&self, step: u64) -> PathBuf {
+        self.0.join(format!("step-{step}"))
+    }
+
+    fn names(&self) -> Result<Vec<String>> {
+        let read = || -> std::io::Result<Vec<String>> {
+            self.0
+                .read_dir()?
+                .map(|entry| Ok(entry?.file_name().to_string_lossy().into()))
+                .collect()
+        };
+        match read() {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            names => names.map_err(|cause| Error::io("list", &self.0, cause)),
+        }
+    }
+
+    /// The steps of the checkpoints that were completed, oldest first.
+    pub fn steps(&self) -> Result<Vec<u64>> {
+        let step_of = |name: &String| {
+            let step: u64 = name.strip_prefix("step-")?.parse().ok()?;
+            (*name == format!("step-{step}")).then_some(step)
+        };
+        let mut steps: Vec<u64> = self.names()?.iter().filter_map(step_of).collect();
+        steps.sort_unstable();
+        Ok(steps)
+    }
+
+    /// Whether it holds something, and nothing that a run wrote.
+    pub(super) fn is_foreign(&self) -> bool {
+        let is_ours = |name: &String| name.starts_with("step-");
+        self.names().map_or(true, |names| !names.is_empty() && !names.iter().any(is_ours))
+    }
+
+    /// Removes what saves and removals that were cut short have left.
+    pub(super) fn remove_partials(&self) -> Result<()> {
+        let is_partial = |name: &&String| name.starts_with("step-") && name.contains(PARTIAL);
+        self.names()?
+            .iter()
+            .filter(is_partial)
+            .try_for_each(|name| remove_folder(&self.0.join(name)))
+    }
+
+    /// Frees the names of the steps after `step`, whose checkpoints a resume could not use.
+    pub(super) fn set_aside_after(&self, step: u64) -> Result<()> {
+        self.steps()?.into_iter().filter(|&own| own > step).try_for_each(|own| {
+            let numbered = (2u64..).map(|number| format!("damaged-{number}"));
+            let mut names = std::iter::once("damaged".into()).chain(numbered);
+            let aside = |ending: String| self.path(own).with_extension(ending);
+            let free = names.by_ref().map(aside).find(|path| !is_listed(path));
+            self.rename(own, &free.unwrap_or_default())
+        })
+    }
+
+    /// Takes the names from the checkpoints before `step`, and gives the folders to remove. With
+    /// its name gone first, one that is half removed cannot pass for a checkpoint.
+    pub(super) fn retire_before(&self, step: u64) -> Result<Vec<PathBuf>> {
+        let retire = |own: u64| {
+            let retired = self.0.join(format!("step-{own}{PARTIAL}old"));
+            self.rename(own, &retired).map(|()| retired)
+        };
+        self.steps()?.into_iter().filter(|&own| own < step).map(retire).collect()
+    }
+
+    fn rename(&self, step: u64, to: &Path) -> Result<()> {
+        match fs::rename(self.path(step), to) {
+            // On a disk with no locks, several ranks take themselves for its keeper.
+            Err(cause) if cause.kind() != ErrorKind::NotFound => {
+                Err(Error::io("rename", &self.path(step), cause))
+            }
+            _ => Ok(()),
+        }
+    }
+}

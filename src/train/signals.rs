@@ -1,0 +1,65 @@
+//! The signals that ask a run to save its work and exit.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag;
+
+use crate::console::note;
+use crate::{Error, Result};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// One Ctrl-C can reach a rank twice within this: directly, and through its launcher.
+const ECHO: Duration = Duration::from_millis(250);
+
+pub(super) struct StopRequest(Arc<AtomicBool>);
+
+impl StopRequest {
+    /// Catches the signals for the rest of the process's life. A later Ctrl-C ends it at once.
+    pub fn listen(announce: bool) -> Result<Self> {
+        let (asked, impatient) = (Arc::<AtomicBool>::default(), Arc::<AtomicBool>::default());
+        let request = Self(Arc::clone(&asked));
+        let start = || {
+            flag::register_conditional_default(SIGINT, Arc::clone(&impatient))?;
+            caught()
+                .into_iter()
+                .try_for_each(|own| flag::register(own, Arc::clone(&asked)).map(drop))?;
+            std::thread::Builder::new().name("gradmesh-signals".into()).spawn(move || {
+                while !asked.load(SeqCst) {
+                    std::thread::sleep(POLL_INTERVAL);
+                }
+                if announce {
+                    note("\nsaving a checkpoint after this step; Ctrl-C now quits without one");
+                }
+                std::thread::sleep(ECHO);
+                impatient.store(true, SeqCst);
+            })
+        };
+        start()
+            .map(|_| request)
+            .map_err(|cause| Error::Io(format!("cannot catch signals: {cause}")))
+    }
+
+    pub fn is_made(&self) -> bool {
+        self.0.load(SeqCst)
+    }
+}
+
+#[cfg(unix)]
+fn caught() -> Vec<i32> {
+    use signal_hook::consts::{SIGHUP, SIGUSR1};
+    // SAFETY: `sigaction` is plain data, for which zeros are valid.
+    let mut hangup: libc::sigaction = unsafe { std::mem::zeroed() };
+    // SAFETY: `hangup` is valid for writing, and a null action changes nothing.
+    unsafe { libc::sigaction(SIGHUP, std::ptr::null(), &mut hangup) };
+    // Under `nohup`, a run is meant to outlive its terminal.
+    let hangup = (hangup.sa_sigaction != libc::SIG_IGN).then_some(SIGHUP);
+    [SIGINT, SIGTERM, SIGUSR1].into_iter().chain(hangup).collect()
+}
+
+#[cfg(not(unix))]
+fn caught() -> Vec<i32> {
+    vec![SIGINT, SIGTERM]
+}

@@ -1,0 +1,54 @@
+//! `gradmesh checkpoint`, and the checkpoint that every release must open.
+
+use std::fs;
+
+use super::{copy_folder, names_in};
+use crate::support::{Desk, Outcome, assert_relatively_close, reference};
+
+#[test]
+fn an_export_is_the_model_that_the_run_exports() {
+    let desk = Desk::new();
+    fs::write(desk.path("start/generation_config.json"), "{}").unwrap();
+    desk.train("--tp 2 --fsdp 2 --checkpoint-every 3").succeeds();
+    desk.command("checkpoint export out --out copy/model").succeeds();
+    assert!(desk.weights("copy") == desk.weights("out"));
+    let files = ["config.json", "generation_config.json", "model.safetensors"];
+    assert_eq!(names_in(&desk.path("copy/model")), files);
+    desk.command("generate --model copy/model --prompt A --max-tokens 1 --device cpu").succeeds();
+    desk.command("checkpoint export out --out copy/model").fails(2, &["already exists"]);
+    desk.train("--out next --model out/checkpoints/step-3").fails(2, &["checkpoint export"]);
+
+    fs::remove_file(desk.path("out/checkpoints/step-3/shard-00004.safetensors")).unwrap();
+    desk.command("checkpoint export out --out copy/torn").fails(2, &["shard-00004", "one folder"]);
+    assert_eq!(names_in(&desk.path("copy")), ["model"]);
+}
+
+#[test]
+fn inspect_lists_files_tensors_and_values() {
+    let desk = Desk::new();
+    desk.train("--fsdp 2 --stop-after 2").succeeds();
+    let printed = desk.command("checkpoint inspect out/checkpoints/step-2").succeeds();
+    for line in [
+        "shard-00002.safetensors (",
+        "position.step: 2",
+        "model.model.norm.weight: f32 [18] in 2 boxes",
+    ] {
+        assert!(printed.contains(line), "{line:?} is not in: {printed}");
+    }
+    assert!(desk.command("checkpoint verify out/checkpoints").succeeds().contains("all whole"));
+    desk.command("checkpoint inspect nowhere").fails(2, &["nowhere"]);
+    desk.train("--out plain").succeeds();
+    desk.command("checkpoint verify plain").fails(2, &["--checkpoint-every"]);
+}
+
+/// The folder's README says how it was made. It is never made again.
+#[test]
+fn a_run_that_was_stopped_in_format_1_goes_on() {
+    let desk = Desk::new();
+    copy_folder(&reference("format-1"), &desk.path(""));
+    let run = "--model small-llama --steps 4 --warmup 1 --lr 0.01 --seed 3 --dropout 0.1";
+    desk.command("checkpoint verify out").succeeds();
+    assert!(desk.train(&format!("{run} --resume")).succeeds().contains("step-2"));
+    let [found, expected] = ["out", "whole"].map(|run| desk.column(run, "loss"));
+    assert_relatively_close("loss", &found, &expected, 1e-5);
+}
