@@ -61,7 +61,11 @@ impl Folder {
         // macOS leaves a `._` twin of each file on a foreign disk.
         names.retain(|name| name.ends_with(".safetensors") && !name.starts_with("._"));
         if names.is_empty() {
-            return Err(damaged(path, format!("it has no {MANIFEST_FILE} and no shards")));
+            let problem = format!("has no {MANIFEST_FILE} and no shards");
+            return Err(Error::Damaged(format!(
+                "{} is no checkpoint: it {problem}",
+                path.display()
+            )));
         }
         names.sort();
         foreign::manifest_of(path, names)

@@ -92,16 +92,21 @@ impl Manifest {
         let bad = |problem: String| damaged(folder, format!("{MANIFEST_FILE} {problem}"));
         let Label { format, version } =
             serde_json::from_str(text).map_err(|cause| bad(format!("cannot be read: {cause}")))?;
-        if format == FORMAT && version > VERSION {
+        let (body, seal) = text.rsplit_once(SEAL).unwrap_or_default();
+        let expected = seal.trim_end().strip_suffix('}').and_then(|digits| digits.parse().ok());
+        let is_sealed = |body: &str| expected == Some(crc32fast::hash(body.as_bytes()));
+        let label = |version| format!("\"version\":{version}");
+        // One flipped bit turns a version's digit into another.
+        let is_flipped = (version ^ VERSION).is_power_of_two()
+            && is_sealed(&body.replacen(&label(version), &label(VERSION), 1));
+        if format == FORMAT && version > VERSION && !is_flipped {
             return Err(Error::Input(format!(
                 "the checkpoint {} has format version {version}, and this gradmesh reads up to \
                  version {VERSION}; use a newer gradmesh",
                 folder.display()
             )));
         }
-        let (body, seal) = text.rsplit_once(SEAL).unwrap_or_default();
-        let expected = seal.trim_end().strip_suffix('}').and_then(|digits| digits.parse().ok());
-        if format != FORMAT || expected != Some(crc32fast::hash(body.as_bytes())) {
+        if format != FORMAT || !is_sealed(body) {
             return Err(bad("fails its checksum".into()));
         }
         let manifest: Self =

@@ -13,6 +13,7 @@ use crate::console::{bytes, counted, note, quantity, say};
 use crate::data::COMPANION_FILES;
 use crate::durable::{create_folders, parent_of, publish_folder, write_file};
 use crate::models::weights::WeightWriter;
+use crate::models::weights::naming::SINGLE_FILE;
 use crate::text_file::{bad_file, is_listed};
 use crate::train::Series;
 use crate::{Error, Result};
@@ -130,6 +131,9 @@ fn export(folder: &Folder, out: &Path) -> Result<()> {
             Some((name.strip_prefix(MODEL_PREFIX)?.into(), own.shape.clone()))
         })
         .collect();
+    if !folder.has_checksums() && is_listed(&folder.path.join(SINGLE_FILE)) {
+        return Err(bad_file("checkpoint", &folder.path, "it is a model already; use it as it is"));
+    }
     if tensors.is_empty() {
         return Err(bad_file("checkpoint", &folder.path, "it has no tensors under `model`"));
     }

@@ -49,7 +49,10 @@ fn dispatch(arguments: Vec<OsString>) -> Result<ExitCode> {
     {
         // The file's flags go before the command line's, since the last of two wins.
         let (program_and_command, flags) = arguments.split_at(2);
-        let from_file = config_file::flags(path)?;
+        let mut from_file = config_file::flags(path)?;
+        if options.resume || options.overwrite {
+            from_file.retain(|flag| flag != "--resume" && flag != "--overwrite");
+        }
         command = Cli::parse_from([program_and_command, &from_file, flags].concat()).command;
     }
     match command {

@@ -73,7 +73,7 @@ impl Course<'_> {
         let stalled = Instant::now();
         let finishes = self.saver.is_under_way() && (saves || !is_writing);
         let saved = finishes.then(|| self.finish_saving()).transpose();
-        let saved = saved.and_then(|_| saves.then(|| self.start_saving()).transpose());
+        let saved = saved.and_then(|_| saves.then(|| self.start_saving(stops)).transpose());
         report.checkpoint_seconds = (finishes || saves).then(|| stalled.elapsed().as_secs_f64());
         self.journal.record(&report);
         saved?;
@@ -90,10 +90,12 @@ impl Course<'_> {
         })
     }
 
-    fn start_saving(&mut self) -> Result<()> {
+    fn start_saving(&mut self, stops: bool) -> Result<()> {
         let Stepper { model, optimizer, .. } = &self.stepper;
         let state = self.position.state_with(model, optimizer, self.record);
-        self.saver.start(self.position.step, state).or_else(|error| self.go_on_unsaved(error))
+        self.saver
+            .start(self.position.step, state, stops)
+            .or_else(|error| self.go_on_unsaved(error))
     }
 
     fn finish_saving(&mut self) -> Result<()> {

@@ -4,6 +4,7 @@ use super::Options;
 use super::batches::Batches;
 use super::consensus::Consensus;
 use super::layout::Layout;
+use super::run_folder::moved_model;
 use super::settings::Settings;
 use super::source::{Origin, Source};
 use crate::Result;
@@ -28,7 +29,8 @@ impl Inputs {
         consensus: &Consensus,
     ) -> Result<Self> {
         // Rank 0 goes first, so that the download shown is the one being waited for.
-        let find = || Origin::find(options.model.as_deref(), mesh.rank() == 0);
+        let name = moved_model(options).or_else(|| options.model.clone());
+        let find = || Origin::find(name.as_deref(), mesh.rank() == 0);
         let first = consensus.agree((mesh.rank() == 0).then(find).transpose())?;
         let origin = first.map_or_else(find, Ok);
         let inputs =

@@ -8,7 +8,7 @@ use crate::Result;
 
 pub(super) struct Journal {
     kept: Option<(Metrics, Progress)>,
-    /// The first failure to write the metrics.
+    /// Why the metrics are behind, if they are.
     pub outcome: Result<()>,
 }
 
@@ -30,12 +30,10 @@ impl Journal {
         if report.skipped {
             progress.warn(&format!("step {} was skipped: its gradient is not finite", report.step));
         }
-        // A full disk may have room again by the end, so the run goes on.
-        if self.outcome.is_ok() {
-            self.outcome = metrics.record(report);
-            if let Err(error) = &self.outcome {
-                progress.warn(&format!("{error}; training goes on without metrics"));
-            }
+        let was_up_to_date = std::mem::replace(&mut self.outcome, metrics.record(report)).is_ok();
+        if let (true, Err(error)) = (was_up_to_date, &self.outcome) {
+            progress
+                .warn(&format!("{error}; training goes on, and the lines are held until it can"));
         }
     }
 

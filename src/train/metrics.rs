@@ -12,6 +12,8 @@ pub(super) const METRICS_FILE: &str = "metrics.jsonl";
 pub(super) struct Metrics {
     path: PathBuf,
     file: File,
+    /// What a failed write has left. A full disk may have room again later.
+    unwritten: Vec<u8>,
 }
 
 impl Metrics {
@@ -26,13 +28,21 @@ impl Metrics {
             Ok((File::options().append(true).open(&path)?, lines))
         };
         let (file, lines) = open().map_err(|cause: io::Error| Error::io("write", &path, cause))?;
-        Ok((Self { path, file }, lines))
+        Ok((Self { path, file, unwritten: Vec::new() }, lines))
     }
 
     pub fn record(&mut self, report: &StepReport) -> Result<()> {
-        let line = serde_json::to_string(report).map_err(io::Error::from);
-        let written = line.and_then(|line| self.file.write_all((line + "\n").as_bytes()));
-        written.map_err(|cause| Error::io("write", &self.path, cause))
+        self.unwritten.extend(serde_json::to_vec(report).unwrap_or_default());
+        self.unwritten.push(b'\n');
+        while !self.unwritten.is_empty() {
+            match self.file.write(&self.unwritten) {
+                Ok(0) => return Err(Error::io("write", &self.path, "it takes no more")),
+                Ok(count) => drop(self.unwritten.drain(..count)),
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                Err(cause) => return Err(Error::io("write", &self.path, cause)),
+            }
+        }
+        Ok(())
     }
 
     /// Keeps a loss of power from leaving a checkpoint without its steps' lines.

@@ -9,7 +9,8 @@ use serde_json::Value;
 use super::inputs::Inputs;
 use crate::checkpoint::State;
 use crate::durable::write_file;
-use crate::text_file::{bad_file, is_listed, read_json};
+use crate::models::weights::WeightFiles;
+use crate::text_file::{bad_file, read_json};
 use crate::{Error, Result};
 
 /// In the exported model's folder, if the run took all its steps.
@@ -54,7 +55,8 @@ impl Record {
         fixed.insert("the data".into(), batches.text().description());
         let named = |(flag, value): (&str, String)| (flag.to_owned(), value);
         fixed.extend(settings.fixed_flags().map(named));
-        Self { fixed, adjustable: settings.adjustable_flags().map(named).into() }
+        let adjustable = settings.adjustable_flags().into_iter().chain(settings.saving_flags());
+        Self { fixed, adjustable: adjustable.map(named).collect() }
     }
 
     pub fn to_state(&self) -> State {
@@ -100,10 +102,10 @@ impl Finished {
     pub fn read(model_folder: &Path) -> Result<Option<Self>> {
         const WHAT: &str = "record of a run";
         let path = model_folder.join(FINISHED_FILE);
-        if !is_listed(&path) {
-            return Ok(None);
-        }
-        let json: Value = read_json(&path, WHAT, LIMIT_BYTES)?;
+        let has_weights = matches!(WeightFiles::open(model_folder), Ok(Some(_)));
+        // A model that has been harmed can be made again from a checkpoint.
+        let json = read_json::<Value>(&path, WHAT, LIMIT_BYTES).ok().filter(|_| has_weights);
+        let Some(json) = json else { return Ok(None) };
         if let Some(version) = json["version"].as_u64().filter(|&version| version > VERSION) {
             return Err(bad_file(
                 WHAT,
@@ -111,7 +113,7 @@ impl Finished {
                 format!("it has version {version}; use a newer gradmesh"),
             ));
         }
-        serde_json::from_value(json).map_err(|cause| bad_file(WHAT, &path, cause))
+        Ok(serde_json::from_value(json).ok())
     }
 }
 

@@ -64,6 +64,11 @@ impl Resume<'_> {
                 "the run is finished, after {steps} steps; its model is in {}",
                 model.display()
             ));
+        } else {
+            note(format!(
+                "note: the model of step {steps} waits in `replaced` until this run is finished; \
+                 the steps after the newest checkpoint are taken again"
+            ));
         }
         Ok(is_finished)
     }

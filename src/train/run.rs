@@ -45,9 +45,8 @@ impl Run<'_> {
         let (folder, is_first) = (&folder, mesh.rank() == 0);
         let stop_request = consensus.agree(StopRequest::listen(is_first))?;
         let export = model.parameter_count() * size_of::<f32>() + source.companions.bytes();
-        consensus.agree(
-            folder.prepare(if is_first { export as u64 } else { 0 }, self.options.overwrite),
-        )?;
+        let export = if is_first { export as u64 } else { 0 };
+        consensus.agree(folder.prepare(export, self.options.overwrite))?;
         if is_first {
             self.announce(inputs, folder, position);
         }
@@ -66,7 +65,8 @@ impl Run<'_> {
                 optimizer,
                 deferring,
             },
-            saver: Saver::new((mesh, consensus), (folder, source), settings.keep, position.step),
+            saver: Saver::new((mesh, consensus), (folder, source), settings.keep, position.step)
+                .leaving_room_for(export),
             journal: consensus.agree(journal)?,
             stop_request,
             position,
@@ -179,6 +179,22 @@ impl Run<'_> {
         if self.options.warmup > Some(settings.steps) {
             note("warning: --warmup is past --steps, so the rate never reaches --lr");
         }
+        if settings.stop_after > Some(settings.steps) {
+            note("warning: --stop-after is past --steps, so it has no effect");
+        }
+        // A checkpoint has each weight and its two averages. One more exists while it is written.
+        let saves = settings
+            .checkpoint_every
+            .map_or(0, |every| settings.steps / every - position.step / every);
+        let kept = settings.keep.map_or(saves, |keep| saves.min(keep as u64 + 1));
+        let needed = (count as u64 * 4).saturating_mul(kept.saturating_mul(3) + 1);
+        if let Some(free) = folder.free_bytes().filter(|&free| free < needed) {
+            let [needed, free] = [needed, free].map(console::bytes);
+            note(format!(
+                "warning: the checkpoints and the model will take {needed}, and this disk has \
+                 {free} free; --keep limits them"
+            ));
+        }
         let longest = source.config.max_position_embeddings;
         if settings.seq_len > longest {
             note(format!(
@@ -205,6 +221,9 @@ impl Run<'_> {
             say(format!("saved the model in {}", folder.model().display()));
             Ok(())
         });
+        if let Some(folder) = folder.filter(|_| saved.is_err()) {
+            folder.discard_staged_model().ok();
+        }
         self.consensus.agree(saved)
     }
 

@@ -10,6 +10,7 @@ use super::consensus::Consensus;
 use super::metrics::METRICS_FILE;
 use super::series::{CHECKPOINTS, Series};
 use super::source::model_name;
+use crate::checkpoint::manifest::MANIFEST_FILE;
 use crate::durable::{publish_folder, remove_folder};
 use crate::text_file::is_listed;
 use crate::{Error, Result, console};
@@ -18,7 +19,7 @@ use crate::{Error, Result, console};
 const LOCK: &str = ".lock";
 const MODEL: &str = "model";
 const UNFINISHED_MODEL: &str = "model.partial";
-/// Holds the run that `--overwrite` replaces, until the new one has succeeded.
+/// Holds the run that `--overwrite` or a longer run replaces, until the new one has succeeded.
 const REPLACED: &str = "replaced";
 
 /// A folder that this job alone writes, for as long as it lives.
@@ -53,6 +54,13 @@ impl RunFolder {
 
     fn lock(path: PathBuf, id: &str) -> Result<Self> {
         let (has, failed) = (|name| is_listed(&path.join(name)), |cause| unusable(&path, cause));
+        let is_a_series = Series::at(&path).steps().is_ok_and(|steps| !steps.is_empty());
+        if has(MANIFEST_FILE) && has("shard-00001.safetensors") || is_a_series {
+            return Err(Error::Input(format!(
+                "{} is within a run; give --out the run's own folder, which holds `checkpoints`",
+                path.display()
+            )));
+        }
         let is_a_run = has(METRICS_FILE) || has(LOCK);
         if !is_a_run
             && (has(MODEL)
@@ -68,9 +76,14 @@ impl RunFolder {
         let mut file = File::options();
         let mut file =
             file.create(true).truncate(false).write(true).open(path.join(LOCK)).map_err(failed)?;
-        // Some network file systems have no locks, which is no reason to refuse a run.
-        if let Err(TryLockError::WouldBlock) = file.try_lock() {
-            return Ok(Self { path, lock: None });
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => return Ok(Self { path, lock: None }),
+            // Some network file systems have no locks, which is no reason to refuse a run.
+            Err(TryLockError::Error(cause)) => console::note(format!(
+                "warning: cannot lock {} ({cause}), so see to it that no other run writes there",
+                path.display()
+            )),
         }
         file.write_all(id.as_bytes()).and_then(|()| file.sync_data()).map_err(failed)?;
         Ok(Self { path, lock: Some(file) })
@@ -115,41 +128,53 @@ impl RunFolder {
         self.lock.is_some()
     }
 
-    /// Refuses a disk that has no room for `bytes` more, and on request sets an earlier run aside.
+    /// Refuses a disk that has no room for `bytes` more, and sets aside what the run replaces: a
+    /// model, and with `overwrite` the checkpoints too.
     pub fn prepare(&self, bytes: u64, overwrite: bool) -> Result<()> {
         if !self.is_keeper() {
             return Ok(());
         }
         self.checkpoints().remove_partials()?;
-        if let Some(free) = free_bytes(&self.path).filter(|&free| free < bytes) {
+        self.discard_staged_model()?;
+        if let Some(free) = self.free_bytes().filter(|&free| free < bytes) {
             let [needed, free] = [bytes, free].map(console::bytes);
-            let problem = format!("the run needs {needed}, and its disk has {free} free");
-            return Err(unusable(&self.path, io::Error::other(problem)));
+            return Err(self.refusal(&format!(
+                "needs {needed} for the model, and its disk has {free} free; make room there, or \
+                 move the run to another disk"
+            )));
         }
-        [MODEL, CHECKPOINTS]
-            .into_iter()
-            .filter(|_| overwrite)
-            .try_for_each(|own| self.set_aside(own))
+        let replaced = if overwrite { &[MODEL, CHECKPOINTS][..] } else { &[MODEL] };
+        self.set_aside(replaced).map_err(|cause| unusable(&self.path, cause))
     }
 
-    fn set_aside(&self, name: &str) -> Result<()> {
-        let (own, aside) = (self.path.join(name), self.path.join(REPLACED));
-        // If one is aside already, the one here is that of a run that failed to replace it.
-        if is_listed(&aside.join(name)) {
-            return remove_folder(&own);
+    fn set_aside(&self, names: &[&str]) -> io::Result<()> {
+        let held: Vec<_> = names.iter().filter(|name| is_listed(&self.path.join(name))).collect();
+        if held.is_empty() {
+            return Ok(());
         }
-        let metrics = [&self.path, &aside].map(|folder| folder.join(METRICS_FILE));
-        let moved = || {
-            fs::create_dir_all(&aside)?;
-            if is_listed(&metrics[0]) && !is_listed(&metrics[1]) {
-                fs::copy(&metrics[0], &metrics[1])?;
+        // A run that was set aside before stays too.
+        let (mut aside, mut number) = (self.path.join(REPLACED), 1);
+        while [MODEL, CHECKPOINTS].iter().any(|name| is_listed(&aside.join(name))) {
+            number += 1;
+            aside = self.path.join(REPLACED).join(number.to_string());
+        }
+        fs::create_dir_all(&aside)?;
+        if is_listed(&self.path.join(METRICS_FILE)) {
+            fs::copy(self.path.join(METRICS_FILE), aside.join(METRICS_FILE))?;
+        }
+        held.into_iter().try_for_each(|name| {
+            match fs::rename(self.path.join(name), aside.join(name)) {
+                // On a disk with no locks, another rank may have been first.
+                Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(cause),
+                _ => Ok(()),
             }
-            fs::rename(&own, aside.join(name))
-        };
-        match is_listed(&own).then(moved) {
-            Some(Err(cause)) if is_listed(&own) => Err(unusable(&self.path, cause)),
-            _ => Ok(()),
-        }
+        })
+    }
+
+    /// `None` on a file system that reports no size.
+    pub fn free_bytes(&self) -> Option<u64> {
+        let disk = fs4::statvfs(&self.path).ok().filter(|disk| disk.total_space() > 0);
+        disk.map(|disk| disk.available_space())
     }
 
     pub fn path(&self) -> &Path {
@@ -167,14 +192,15 @@ impl RunFolder {
     /// An empty folder for the model, which [`publish_model`](Self::publish_model) then renames.
     pub fn stage_model(&self) -> Result<PathBuf> {
         let staged = self.path.join(UNFINISHED_MODEL);
-        remove_folder(&staged)?;
         fs::create_dir(&staged).map_err(|cause| Error::io("create", &staged, cause))?;
         Ok(staged)
     }
 
-    /// A run that was resumed for more steps replaces its earlier model.
+    pub fn discard_staged_model(&self) -> Result<()> {
+        remove_folder(&self.path.join(UNFINISHED_MODEL))
+    }
+
     pub fn publish_model(&self) -> Result<()> {
-        self.set_aside(MODEL)?;
         publish_folder(&self.path.join(UNFINISHED_MODEL), &self.model())
     }
 
@@ -215,7 +241,10 @@ fn default_path(options: &Options) -> Result<PathBuf> {
     }
 }
 
-fn free_bytes(path: &Path) -> Option<u64> {
-    // Some file systems report no size at all.
-    fs4::statvfs(path).ok().filter(|disk| disk.total_space() > 0).map(|disk| disk.available_space())
+/// Where `--model` is now, if it was the model of the run that `--overwrite` has set aside.
+pub(super) fn moved_model(options: &Options) -> Option<String> {
+    let (out, model) = (options.out.as_ref()?, Path::new(options.model.as_ref()?));
+    let aside = out.join(REPLACED).join(MODEL);
+    let was_moved = model == out.join(MODEL) && !is_listed(model) && aside.is_dir();
+    was_moved.then(|| aside.to_string_lossy().into_owned())
 }

@@ -6,10 +6,11 @@ use std::thread::{self, JoinHandle};
 use super::consensus::Consensus;
 use super::run_folder::RunFolder;
 use super::source::Source;
-use crate::Result;
 use crate::checkpoint::{Saving, State};
+use crate::console::bytes;
 use crate::durable::remove_folder;
 use crate::parallel::DeviceMesh;
+use crate::{Error, Result};
 
 /// Every rank makes each call, and an error is every rank's.
 pub(super) struct Saver<'a> {
@@ -18,6 +19,8 @@ pub(super) struct Saver<'a> {
     folder: &'a RunFolder,
     source: &'a Source,
     keep: Option<usize>,
+    /// The room that the final model will need on this disk.
+    reserved_bytes: u64,
     under_way: Option<(u64, Saving)>,
     /// The step that the run started from, until its first save. No later checkpoint was usable.
     resumed_at: Option<u64>,
@@ -31,8 +34,23 @@ impl<'a> Saver<'a> {
         keep: Option<usize>,
         resumed_at: u64,
     ) -> Self {
-        let resumed_at = Some(resumed_at);
-        Self { mesh, consensus, folder, source, keep, under_way: None, resumed_at, removal: None }
+        let (resumed_at, under_way, removal) = (Some(resumed_at), None, None);
+        Self {
+            mesh,
+            consensus,
+            folder,
+            source,
+            keep,
+            reserved_bytes: 0,
+            under_way,
+            resumed_at,
+            removal,
+        }
+    }
+
+    pub fn leaving_room_for(mut self, bytes: u64) -> Self {
+        self.reserved_bytes = bytes;
+        self
     }
 
     pub fn is_under_way(&self) -> bool {
@@ -44,14 +62,15 @@ impl<'a> Saver<'a> {
         self.under_way.as_ref().is_some_and(|(_, saving)| !saving.is_written())
     }
 
-    /// None may be under way.
-    pub fn start(&mut self, step: u64, state: Result<State>) -> Result<()> {
+    /// None may be under way. Unless the run `stops` here, the final model's room comes first.
+    pub fn start(&mut self, step: u64, state: Result<State>, stops: bool) -> Result<()> {
         let series = self.folder.checkpoints();
         // The room of a checkpoint that is being removed may be needed.
         self.await_removal();
         let passed_over = self.resumed_at.filter(|_| self.folder.is_keeper());
         let freed = passed_over.map_or(Ok(()), |step| series.set_aside_after(step));
-        let state = self.consensus.agree(freed.and(state))?;
+        let has_room = if stops { Ok(()) } else { self.check_room() };
+        let state = self.consensus.agree(freed.and(has_room).and(state))?;
         self.resumed_at = None;
         let saving = self.consensus.agree(Saving::start(series.path(step), &state, self.mesh))?;
         self.under_way = Some((step, saving));
@@ -81,6 +100,18 @@ impl<'a> Saver<'a> {
         let remove = move || retired.iter().for_each(|path| drop(remove_folder(path)));
         self.removal = thread::Builder::new().name("gradmesh-remove".into()).spawn(remove).ok();
         Ok(())
+    }
+
+    fn check_room(&self) -> Result<()> {
+        let needed = self.reserved_bytes + self.folder.checkpoints().bytes_of_newest();
+        match self.folder.free_bytes() {
+            Some(free) if self.reserved_bytes > 0 && free < needed => Err(Error::Io(format!(
+                "the disk of {} has {} free, so it would leave no room for the model",
+                self.folder.path().display(),
+                bytes(free)
+            ))),
+            _ => Ok(()),
+        }
     }
 
     fn await_removal(&mut self) {

@@ -44,11 +44,22 @@ impl Series {
     pub fn steps(&self) -> Result<Vec<u64>> {
         let step_of = |name: &String| {
             let step: u64 = name.strip_prefix("step-")?.parse().ok()?;
-            (*name == format!("step-{step}")).then_some(step)
+            (*name == format!("step-{step}") && !self.path(step).is_file()).then_some(step)
         };
         let mut steps: Vec<u64> = self.names()?.iter().filter_map(step_of).collect();
         steps.sort_unstable();
         Ok(steps)
+    }
+
+    /// What the newest checkpoint takes of this disk, or 0.
+    pub(super) fn bytes_of_newest(&self) -> u64 {
+        let newest =
+            self.steps().unwrap_or_default().pop().and_then(|step| self.path(step).read_dir().ok());
+        newest
+            .into_iter()
+            .flatten()
+            .filter_map(|file| Some(file.ok()?.metadata().ok()?.len()))
+            .sum()
     }
 
     /// Whether it holds something, and nothing that a run wrote.

@@ -85,18 +85,20 @@ impl Settings {
         ]
     }
 
+    /// Those that decide which checkpoints there are.
+    pub fn saving_flags(&self) -> [(&'static str, String); 2] {
+        [("--checkpoint-every", given(self.checkpoint_every)), ("--keep", given(self.keep))]
+    }
+
     /// One line for each, by which ranks compare them.
     pub fn lines(&self) -> Vec<String> {
-        let given = |value: Option<u64>| value.map_or("unset".into(), |own| own.to_string());
         let others = [
             ("--micro-batch-size", self.micro_batch_size.unwrap_or(self.batch_size).to_string()),
-            ("--checkpoint-every", given(self.checkpoint_every)),
-            ("--keep", given(self.keep.map(|own| own as u64))),
             ("--stop-after", given(self.stop_after)),
             ("--resume", if self.resume { "on" } else { "off" }.into()),
         ];
         let all = self.adjustable_flags().into_iter().chain(self.fixed_flags()).chain(others);
-        all.map(|(flag, value)| format!("{flag} {value}")).collect()
+        all.chain(self.saving_flags()).map(|(flag, value)| format!("{flag} {value}")).collect()
     }
 
     /// Norms and biases do not decay.
@@ -106,4 +108,8 @@ impl Settings {
         (AdamW::new(matrices, self.lr).betas(0.9, 0.95).weight_decay(self.weight_decay))
             .group(ParamGroup::new(vectors).weight_decay(0.0))
     }
+}
+
+fn given(value: Option<impl ToString>) -> String {
+    value.map_or("unset".into(), |own| own.to_string())
 }

@@ -101,6 +101,14 @@ fn training_outlives_a_save_that_fails() {
 }
 
 #[test]
+fn metrics_that_could_not_be_written_follow_later() {
+    let saboteur = Saboteur::new();
+    let output = saboteur.spoil(saboteur.run(false, ""), (0, 1), libc::ENOSPC, "metrics.jsonl");
+    assert!(String::from_utf8_lossy(&output.unwrap().stderr).contains("the lines are held"));
+    assert_unbroken(&saboteur.0, "host0");
+}
+
+#[test]
 fn whenever_a_rank_is_killed_the_last_complete_checkpoint_resumes() {
     let (saboteur, flags) = (Saboteur::new(), "--checkpoint-every 1 --keep 1");
     let (mut seed, mut kills) = (7u64, 0);

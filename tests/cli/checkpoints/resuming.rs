@@ -99,7 +99,11 @@ fn a_finished_run_can_go_further_at_another_rate() {
     desk.train("--schedule constant --lr 0.01 --checkpoint-every 3").succeeds();
     let weights = desk.weights("out");
     let flags = "--schedule constant --lr 0 --steps 5 --resume";
+    desk.train(&format!("{flags} --stop-after 4 --checkpoint-every 3")).succeeds();
+    assert!(!desk.path("out/model").exists() && desk.weights("out/replaced") == weights);
+    fs::remove_dir_all(desk.path("out/checkpoints/step-4")).unwrap();
     let notes = String::from_utf8(desk.train(flags).output().unwrap().stderr).unwrap();
+    assert!(notes.contains("--checkpoint-every was 3, and is now unset"), "{notes}");
     assert!(notes.contains("--lr was 0.01, and is now 0"), "{notes}");
     assert_eq!(desk.column("out", "lr"), [0.01, 0.01, 0.01, 0.0, 0.0]);
     assert!(desk.weights("out") == weights);
@@ -128,7 +132,13 @@ fn overwrite_holds_the_old_checkpoints_until_the_new_run_is_finished() {
     desk.train("--overwrite --seed 1 --stop-after 1").succeeds();
     assert_eq!(names_in(&desk.path("out/checkpoints")), ["step-1"]);
     assert_eq!(names_in(&desk.path("out/replaced/checkpoints")), ["step-2"]);
-    desk.train("--resume --seed 1").succeeds();
+    desk.train("--overwrite --seed 1 --stop-after 2").succeeds();
+    assert_eq!(names_in(&desk.path("out/replaced/2/checkpoints")), ["step-1"]);
+    for inner in ["out/checkpoints", "out/checkpoints/step-2"] {
+        desk.train(&format!("--resume --out {inner}")).fails(2, &["the run's own folder"]);
+    }
+    fs::write(desk.path("run.toml"), "overwrite = true").unwrap();
+    desk.train("--resume --seed 1 --config run.toml").succeeds();
     assert!(!desk.path("out/replaced").exists());
 }
 
@@ -146,4 +156,14 @@ fn with_no_out_it_resumes_the_latest_run() {
     run("--resume --fsdp 2");
     assert_eq!(names_in(&desk.path("runs")), ["start", "start-2"]);
     assert_eq!(desk.column("runs/start-2", "step"), [1.0, 2.0, 3.0]);
+}
+
+#[test]
+fn a_run_that_started_from_the_model_that_it_replaces_can_be_resumed() {
+    let desk = Desk::new();
+    desk.train("").succeeds();
+    desk.train("--model out/model --out whole").succeeds();
+    desk.train("--model out/model --overwrite --stop-after 1").succeeds();
+    desk.train("--model out/model --resume").succeeds();
+    assert_unbroken(&desk, "out");
 }

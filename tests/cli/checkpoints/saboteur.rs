@@ -1,7 +1,8 @@
 //! A library for `LD_PRELOAD` that spoils one call which changes a checkpoint.
 //!
 //! `SABOTAGE` is `RANK NUMBER ERRNO PATH`. Of that rank's calls on a path that holds `PATH`, the
-//! one with that number fails with `ERRNO`, or for 0 kills the process. A write first does half.
+//! one with that number fails with `ERRNO`, or for 0 kills the process. A write to a shard
+//! first does half.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -62,7 +63,9 @@ macro_rules! wrap {
 }
 
 wrap! {
-    write(file: c_int, bytes: *const u8, len: usize) -> isize, opened(file), real { real(file, bytes, len / 2); }
+    write(file: c_int, bytes: *const u8, len: usize) -> isize, opened(file), real {
+        real(file, bytes, if opened(file).ends_with("safetensors") { len / 2 } else { 0 });
+    }
     fsync(file: c_int) -> c_int, opened(file), real {}
     mkdir(path: *const c_char, mode: u32) -> c_int, named(path), real {}
     rename(from: *const c_char, to: *const c_char) -> c_int, named(from) + &named(to), real {}

@@ -63,7 +63,7 @@ fn a_load_reads_only_what_it_is_asked_for_and_names_any_flipped_bit() -> Result<
             fs::write(&path, bad).unwrap();
             let error =
                 checkpoint::load(folder.path(), &mut both, &device).unwrap_err().to_string();
-            assert!(error.contains(name) || error.contains("format version"), "{place}: {error}");
+            assert!(error.contains(name), "{place}: {error}");
         }
         if name == "manifest.json" {
             fs::write(path, good).unwrap();
