@@ -1,5 +1,6 @@
-//! Benchmarks every back end present, and ends with one table that compares them.
+//! Benchmarks every back end and transport present, and ends with tables that compare them.
 
+mod collectives;
 mod table;
 mod work;
 
@@ -63,5 +64,10 @@ fn main() -> Result<()> {
     }
     criterion.final_summary();
     print!("{table}");
+    // As criterion does, it runs with no filter or with one that its name holds.
+    let mut words = std::env::args().skip(1).filter(|word| word != "--bench");
+    if words.all(|word| "collectives".contains(&word)) {
+        collectives::report();
+    }
     Ok(())
 }

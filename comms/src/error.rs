@@ -20,7 +20,7 @@ pub enum Error {
     /// Two ranks made different calls. The message names both.
     #[error("{0}")]
     Mismatch(String),
-    /// A rank died, failed or left while another still needed it.
+    /// A rank died or fell silent, or it failed or left while another still needed it.
     #[error("lost rank {rank}: {reason}")]
     RankLost {
         /// Its number in the whole job, whichever group reports it.

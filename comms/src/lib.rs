@@ -10,6 +10,7 @@
 
 mod collective;
 mod error;
+mod gate;
 mod job;
 mod launch;
 mod link;
@@ -21,12 +22,19 @@ pub mod nvidia;
 mod rendezvous;
 mod ring;
 mod staging;
+mod token;
+#[cfg(any(test, fuzzing))]
+mod wire;
 mod worker;
 
 pub use collective::{Collective, ElementType, Pending, ReduceOp, Sharded, Span, Transfer};
 pub use error::{Error, Result};
-pub use job::Job;
-pub use launch::{launch, relaunch};
-pub use local::run_local;
+pub use job::{Cluster, Job};
+pub use link::Protocol;
+pub use local::{run_local, run_local_over};
 pub use ring::Ring;
 pub use staging::{Access, HostBuffer, Staged};
+#[doc(hidden)]
+pub use token::cache_folder;
+#[cfg(fuzzing)]
+pub use wire::parse_everything;

@@ -5,9 +5,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, mpsc};
 use std::{io, thread};
 
-use crate::link::tcp;
-use crate::node::Node;
+use crate::job::DEFAULT_LIVENESS;
+use crate::link::{Protocol, Sockets};
+use crate::node::{Membership, Node};
 use crate::rendezvous::Roster;
+use crate::token::Token;
 use crate::{Error, Result, Ring};
 
 /// Runs `body` as `ranks` threads joined over loopback TCP, and gives the results in rank order.
@@ -18,10 +20,20 @@ use crate::{Error, Result, Ring};
 ///
 /// Resumes the panic of the first rank that panicked, once all ranks have ended.
 pub fn run_local<T: Send>(ranks: usize, body: impl Fn(Ring) -> T + Sync) -> Result<Vec<T>> {
+    run_local_over(Protocol::Tcp, ranks, body)
+}
+
+/// [`run_local`] over another protocol.
+pub fn run_local_over<T: Send>(
+    protocol: Protocol,
+    ranks: usize,
+    body: impl Fn(Ring) -> T + Sync,
+) -> Result<Vec<T>> {
+    protocol.check_is_built()?;
     let (nodes, rings) = match ranks {
         0 => return Err(Error::Config("a job needs at least one rank".into())),
         1 => (Vec::new(), vec![Ring::single()]),
-        _ => connect(ranks)?,
+        _ => connect(protocol, ranks)?,
     };
     let (report, outcomes) = mpsc::channel();
     let started = thread::scope(|scope| {
@@ -49,17 +61,20 @@ pub fn run_local<T: Send>(ranks: usize, body: impl Fn(Ring) -> T + Sync) -> Resu
     Ok(results.into_iter().map(|(_, result)| result).collect())
 }
 
-fn connect(ranks: usize) -> Result<(Vec<Arc<Node>>, Vec<Ring>)> {
+fn connect(protocol: Protocol, ranks: usize) -> Result<(Vec<Arc<Node>>, Vec<Ring>)> {
     let listen = |_| {
-        let listener = tcp::listen(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)))?;
-        Ok((listener.local_addr()?, listener))
+        let sockets = Sockets::open(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), protocol)?;
+        Ok((sockets.tcp.local_addr()?, sockets))
     };
     let bound: io::Result<(Vec<_>, Vec<_>)> = (0..ranks).map(listen).collect();
     let (addresses, listeners) =
         bound.map_err(|cause| Error::system("listen on loopback", cause))?;
-    let roster = Roster::new(addresses);
-    let start = |(rank, listener)| {
-        let (node, mailbox) = Node::start(rank, roster.clone(), listener, None)?;
+    let (roster, token) = (Roster::new(addresses), Token::fresh()?);
+    let start = |(rank, sockets)| {
+        let (roster, token) = (roster.clone(), token.clone());
+        let membership =
+            Membership { rank, roster, token, liveness: DEFAULT_LIVENESS, launcher: None };
+        let (node, mailbox) = Node::start(membership, sockets)?;
         Ok((node.clone(), Ring::world(node, mailbox, ranks)?))
     };
     listeners.into_iter().enumerate().map(start).collect()

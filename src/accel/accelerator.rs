@@ -25,6 +25,11 @@ pub trait Accelerator: 'static {
     /// A description for people, such as `cpu (AVX2, 8 threads)`.
     fn name(&self) -> String;
 
+    /// The same for two devices only if their kernels give the same bits.
+    fn arithmetic(&self) -> String {
+        self.name()
+    }
+
     /// A buffer of `bytes` bytes, which may be zero, with unspecified contents. If there is no
     /// room, the error is [`Error::OutOfMemory`](crate::Error::OutOfMemory).
     fn allocate(&self, bytes: usize) -> Result<Self::Buffer>;

@@ -96,6 +96,10 @@ impl<A: Accelerator> Accelerator for Erased<A> {
         self.0.name()
     }
 
+    fn arithmetic(&self) -> String {
+        self.0.arithmetic()
+    }
+
     fn allocate(&self, bytes: usize) -> Result<AnyBuffer> {
         Ok(Rc::new(self.0.allocate(bytes)?))
     }

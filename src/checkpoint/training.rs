@@ -77,10 +77,13 @@ fn named_groups<M: Module + ?Sized, R: Rule>(
 /// `state` has, for each parameter that has been updated, its `step` and its running averages
 /// (`exp_avg` and `exp_avg_sq`, or `momentum_buffer`), laid out like the parameter. `param_groups`
 /// lists each group's `params`, `lr` and `weight_decay`. `rate_factor` is the schedule's.
+///
+/// Every rank calls it.
 pub fn optimizer_state<M: Module + ?Sized, R: Rule>(
     model: &Layer<M>,
     optimizer: &Optimizer<R>,
 ) -> Result<State> {
+    optimizer.unify_histories()?;
     let (mut histories, mut groups) = (BTreeMap::new(), Vec::new());
     for (params, (_, [rate, decay])) in
         named_groups(model, optimizer)?.into_iter().zip(optimizer.groups())

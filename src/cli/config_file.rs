@@ -71,18 +71,27 @@ fn find<'a>(command: &'a Command, key: &str, name: &str) -> Checked<&'a Arg> {
 }
 
 fn flag(arg: &Arg, name: &str, value: &Value) -> Checked<Option<String>> {
-    let word = match (arg.get_action().takes_values(), value) {
+    let text = match (arg.get_action().takes_values(), value) {
         (false, Value::Boolean(false)) if name == "shuffle" => {
             return Ok(Some("--no-shuffle".into()));
         }
         (false, Value::Boolean(set)) => return Ok(set.then(|| format!("--{name}"))),
         (false, _) => return Err("write true or false, without quotes".into()),
-        (true, Value::String(text)) => text.clone(),
-        (true, Value::Integer(number)) => number.to_string(),
-        (true, Value::Float(number)) => number.to_string(),
-        (true, _) => return Err("write a number, or text in quotes".into()),
+        (true, Value::Array(items)) if matches!(name, "device" | "shares") => {
+            items.iter().map(word).collect::<Checked<Vec<_>>>()?.join(",")
+        }
+        (true, _) => word(value)?,
     };
-    Ok(Some(format!("--{name}={word}")))
+    Ok(Some(format!("--{name}={text}")))
+}
+
+fn word(value: &Value) -> Checked<String> {
+    match value {
+        Value::String(text) => Ok(text.clone()),
+        Value::Integer(number) => Ok(number.to_string()),
+        Value::Float(number) => Ok(number.to_string()),
+        _ => Err("write a number, or text in quotes".into()),
+    }
 }
 
 /// Parses one flag alone, so that its error can name the file.

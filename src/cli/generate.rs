@@ -46,7 +46,10 @@ pub(super) struct Options {
 }
 
 pub(super) fn generate(options: &Options) -> Result<ExitCode> {
-    Launch::new().device(options.device).threads(options.threads).run_rank(None, options)?;
+    Launch::new()
+        .device(options.device)
+        .threads(options.threads)
+        .run_rank(None, |_| Ok(options))?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -1,5 +1,6 @@
 //! The command line. It is public only so that the binary can call it.
 
+mod bench;
 mod checkpoint;
 mod config_file;
 mod doctor;
@@ -33,6 +34,9 @@ enum Command {
     Checkpoint(checkpoint::Command),
     /// Start any program as several ranks, with torchrun's variables
     Run(run::Options),
+    /// Measure the links between ranks
+    #[command(subcommand)]
+    Bench(bench::Command),
     /// List the devices, drivers and networks found, and why any is missing
     Doctor,
 }
@@ -60,6 +64,7 @@ fn dispatch(arguments: Vec<OsString>) -> Result<ExitCode> {
         Command::Generate(options) => generate::generate(&options),
         Command::Checkpoint(command) => checkpoint::run(&command),
         Command::Run(options) => run::run(&options),
+        Command::Bench(command) => bench::run(&command),
         Command::Doctor => doctor::doctor(),
     }
 }

@@ -7,19 +7,22 @@ use clap::Args;
 
 use crate::Result;
 use crate::launch::checked_local_ranks;
+use crate::train::ClusterOptions;
 
 #[derive(Args)]
 pub(super) struct Options {
-    /// The count of ranks
+    /// The count of ranks on this machine
     #[arg(long, value_name = "N")]
     nproc: usize,
     /// The program and its arguments, after `--`
     #[arg(required = true, trailing_var_arg = true)]
     program: Vec<OsString>,
+    #[command(flatten)]
+    cluster: ClusterOptions,
 }
 
-pub(super) fn run(Options { nproc, program }: &Options) -> Result<ExitCode> {
-    let status = gradmesh_comms::launch(checked_local_ranks(*nproc)?, || {
+pub(super) fn run(Options { nproc, program, cluster }: &Options) -> Result<ExitCode> {
+    let status = cluster.to_cluster().launch(checked_local_ranks(*nproc)?, || {
         let mut command = Command::new(&program[0]);
         command.args(&program[1..]);
         command

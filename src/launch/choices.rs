@@ -52,6 +52,8 @@ choice! {
         Auto = "auto",
         /// The ring over TCP.
         Tcp = "tcp",
+        /// The ring over QUIC, which is encrypted.
+        Quic = "quic",
         /// NVIDIA's NCCL.
         Nccl = "nccl",
     }

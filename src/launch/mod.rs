@@ -26,16 +26,20 @@ mod transport;
 
 use std::io::Write;
 use std::process::ExitCode;
+use std::sync::OnceLock;
 
 pub(crate) use backend::Backend;
 pub use choices::{CommsChoice, DeviceChoice};
-use gradmesh_comms::{Collective, Job, Ring, relaunch};
+use gradmesh_comms::{Cluster, Collective, Job, Protocol, Ring};
 
 use crate::accel::{Accelerator, Cpu};
 use crate::{Error, Result};
 
 /// The most ranks that one machine starts. More is surely a typing mistake.
 const MOST_LOCAL_RANKS: usize = 256;
+
+/// This process's number, once it is known to be one of several ranks.
+static OWN_RANK: OnceLock<usize> = OnceLock::new();
 
 /// What each rank does, written once for every back end and transport.
 pub trait RankProgram {
@@ -47,7 +51,9 @@ pub trait RankProgram {
 #[derive(Clone, Debug)]
 pub struct Launch {
     ranks: usize,
-    device: DeviceChoice,
+    /// One for all local ranks, or one for each.
+    devices: Vec<DeviceChoice>,
+    cluster: Cluster,
     comms: CommsChoice,
     threads: Option<usize>,
     tf32: bool,
@@ -57,7 +63,8 @@ impl Default for Launch {
     fn default() -> Self {
         Self {
             ranks: 1,
-            device: DeviceChoice::Auto,
+            devices: vec![DeviceChoice::Auto],
+            cluster: Cluster::default(),
             comms: CommsChoice::Auto,
             threads: None,
             tf32: false,
@@ -81,7 +88,19 @@ impl Launch {
     /// Sets the back end.
     #[must_use]
     pub fn device(self, device: DeviceChoice) -> Self {
-        Self { device, ..self }
+        self.devices([device])
+    }
+
+    /// Sets a back end for each rank on this machine.
+    #[must_use]
+    pub fn devices(self, devices: impl IntoIterator<Item = DeviceChoice>) -> Self {
+        Self { devices: devices.into_iter().collect(), ..self }
+    }
+
+    /// Places this machine in a job of several, and sets its token, liveness limit and restarts.
+    #[must_use]
+    pub fn cluster(self, cluster: Cluster) -> Self {
+        Self { cluster, ..self }
     }
 
     /// Sets the transport.
@@ -109,21 +128,66 @@ impl Launch {
     }
 
     pub(crate) fn start(&self, program: impl RankProgram) -> Result<ExitCode> {
-        let job = Job::from_env()?;
-        if job.is_none() && self.ranks != 1 {
-            // Every rank would fail alike, and say so.
-            Backend::choose(self.device)?;
-            return Ok(relaunch(checked_local_ranks(self.ranks)?)?.into());
+        self.start_with(|_| Ok(program))
+    }
+
+    /// Makes the program once the ranks have met.
+    pub(crate) fn start_with<P: RankProgram>(
+        &self,
+        program: impl FnOnce(&Ring) -> Result<P>,
+    ) -> Result<ExitCode> {
+        let (job, Cluster { nodes, node_rank, max_restarts, .. }) =
+            (self.cluster.job()?, &self.cluster);
+        let Some(job) = job else {
+            if (self.ranks, *nodes, *node_rank, *max_restarts) == (1, 1, 0, 0) {
+                return self.run_rank(None, program).map(|()| ExitCode::SUCCESS);
+            }
+            // The ranks would fail alike, and each say so.
+            self.choice_for(0, self.ranks)?;
+            self.devices.iter().try_for_each(|&own| Backend::choose(own).map(drop))?;
+            return Ok(self.cluster.relaunch(checked_local_ranks(self.ranks)?)?.into());
+        };
+        if job.size > 1 {
+            OWN_RANK.get_or_init(|| job.rank);
         }
-        self.run_rank(job.as_ref(), program).map(|()| ExitCode::SUCCESS)
+        if *max_restarts > 0 && job.launch_id.is_none() && job.rank == 0 {
+            complain(
+                "note: another launcher started the ranks, so restarts are its to make; pass --resume",
+            );
+        }
+        self.run_rank(Some(&job), program).map(|()| ExitCode::SUCCESS)
+    }
+
+    /// The back end of the local rank `place`, and how many before it have that one.
+    fn choice_for(&self, place: usize, local_ranks: usize) -> Result<(DeviceChoice, usize)> {
+        match self.devices[..] {
+            [only] => Ok((only, place)),
+            ref each if each.len() == local_ranks => {
+                Ok((each[place], each[..place].iter().filter(|&&own| own == each[place]).count()))
+            }
+            ref each => Err(Error::Input(format!(
+                "--device lists {} devices, and the count of ranks here is {local_ranks}; give one \
+                 for all, or one for each",
+                each.len()
+            ))),
+        }
     }
 
     /// Runs `program` in this process, as the rank of `job` or else alone.
-    pub(crate) fn run_rank(&self, job: Option<&Job>, program: impl RankProgram) -> Result<()> {
-        let world = job.map_or(Ok(Ring::single()), Ring::connect)?;
+    pub(crate) fn run_rank<P: RankProgram>(
+        &self,
+        job: Option<&Job>,
+        program: impl FnOnce(&Ring) -> Result<P>,
+    ) -> Result<()> {
+        let protocol = if self.comms == CommsChoice::Quic { Protocol::Quic } else { Protocol::Tcp };
+        let world = job.map_or(Ok(Ring::single()), |job| Ring::connect_over(protocol, job))?;
+        // The rank's own thread may be deep in a long step.
+        world.on_failure(|error| _ = report(&error.clone().into()));
+        let program = program(&world)?;
         let (place, local_ranks) = job.map_or((0, 1), |job| (job.local_rank, job.local_size));
-        let backend = Backend::choose(self.device)?;
-        if let Some(caveat) = backend.caveat(self.device).filter(|_| place == 0) {
+        let (choice, place) = self.choice_for(place, local_ranks)?;
+        let backend = Backend::choose(choice)?;
+        if let Some(caveat) = backend.caveat(choice).filter(|_| place == 0) {
             complain(&format!("note: {caveat}"));
         }
         if self.tf32 && backend.name() != "cuda" && place == 0 {
@@ -164,9 +228,13 @@ pub(crate) fn checked_local_ranks(ranks: usize) -> Result<usize> {
 
 /// Prints `error`, naming this rank if there are several, and gives the exit status for it.
 pub(crate) fn report(error: &Error) -> ExitCode {
-    let job = Job::from_env().ok().flatten().filter(|job| job.size > 1);
-    let place = job.map(|job| format!(" on rank {}", job.rank)).unwrap_or_default();
-    complain(&format!("error{place}: {error}"));
+    static TOLD: OnceLock<String> = OnceLock::new();
+    let place = OWN_RANK.get().map(|rank| format!(" on rank {rank}")).unwrap_or_default();
+    let line = format!("error{place}: {error}");
+    // A job's failure is told as it happens, and then comes back from a call.
+    if TOLD.set(line.clone()).is_ok() || TOLD.get() != Some(&line) {
+        complain(&line);
+    }
     error.exit_status().into()
 }
 

@@ -22,7 +22,7 @@ pub(super) fn tries_nccl(choice: CommsChoice, world: &Ring, is_on_cuda: bool) ->
     }
     let on_cuda = |rank: &Vec<u8>| rank.get(1) == Some(&1);
     match (choice, all.iter().position(|rank| !on_cuda(rank))) {
-        (CommsChoice::Tcp, _) => Ok(false),
+        (CommsChoice::Tcp | CommsChoice::Quic, _) => Ok(false),
         (_, None) => Ok(choice == CommsChoice::Nccl || world.size() > 1),
         (CommsChoice::Auto, _) if !all.iter().any(on_cuda) => Ok(false),
         (_, Some(rank)) => {

@@ -43,6 +43,8 @@ pub use layers::{Activation, Dropout, Embedding, LayerNorm, Linear, RmsNorm, Seq
 pub(crate) use module::Entry;
 pub use module::{Module, Part, Parts};
 pub use param::Param;
-pub(crate) use seams::{CallHook, InputKeeper, Precision, Reader, Scattered, Steward};
+pub(crate) use seams::{
+    CallHook, InputKeeper, Precision, Reader, Replicas, Scattered, Steward, by_replicas, unify,
+};
 
 pub use crate::accel::{Convolution, PerAxis, Pooling};

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::rc::{Rc, Weak};
 
-use super::{Init, Precision, Reader, Recipe, Region, Scattered, Steward};
+use super::{Init, Precision, Reader, Recipe, Region, Replicas, Scattered, Steward};
 use crate::accel::{Binary, DType, Device};
 use crate::error::ensure;
 use crate::tensor::{BackwardObserver, Dims, Leaf, Source, is_grad_enabled, sum_gradients};
@@ -31,6 +31,7 @@ struct Inner {
     steward: RefCell<Option<(Weak<dyn Steward>, usize)>>,
     reader: RefCell<Option<Rc<Reader>>>,
     precision: Cell<Precision>,
+    unlike_replicas: RefCell<Vec<Rc<dyn Replicas>>>,
 }
 
 #[derive(Clone)]
@@ -64,6 +65,7 @@ impl Param {
             scattered: RefCell::default(),
             steward: RefCell::default(),
             reader: RefCell::default(),
+            unlike_replicas: RefCell::default(),
             precision: Cell::new(Precision { read: DType::F32, reduced: DType::F32 }),
         }))
     }
@@ -256,6 +258,14 @@ impl Param {
 
     pub(crate) fn scattered(&self) -> Option<Rc<dyn Scattered>> {
         self.0.scattered.borrow().clone()
+    }
+
+    pub(crate) fn unlike_replicas(&self) -> Vec<Rc<dyn Replicas>> {
+        self.0.unlike_replicas.borrow().clone()
+    }
+
+    pub(crate) fn add_unlike_replicas(&self, replicas: Rc<dyn Replicas>) {
+        self.0.unlike_replicas.borrow_mut().push(replicas);
     }
 
     pub(crate) fn has_steward(&self) -> bool {

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::rc::Rc;
 
+use super::Param;
 use crate::tensor::{BackwardObserver, KeptInput};
 use crate::{DType, Result, Tensor};
 
@@ -46,4 +47,36 @@ pub(crate) trait Steward {
 pub(crate) trait Scattered: Any {
     /// The whole of a tensor that is laid out like the parameter, from this process's box.
     fn gather(&self, own: Tensor) -> Result<Tensor>;
+}
+
+/// The ranks that hold copies of a parameter, on devices that round differently.
+pub(crate) trait Replicas {
+    /// The same for the same ranks.
+    fn identity(&self) -> *const ();
+
+    /// Overwrites contiguous tensors, which differ only by rounding, with the same bits on all.
+    fn unify(&self, copies: &[Tensor]) -> Result<()>;
+
+    fn mean(&self, own: &Tensor) -> Result<Tensor>;
+}
+
+/// Each set of replicas that any of the parameters has, with their items. The order is every rank's.
+pub(crate) fn by_replicas<'a, T: Clone>(
+    items: impl IntoIterator<Item = (&'a Param, T)>,
+) -> Vec<(Rc<dyn Replicas>, Vec<T>)> {
+    let mut groups: Vec<(Rc<dyn Replicas>, Vec<T>)> = Vec::new();
+    for (param, item) in items {
+        for replicas in param.unlike_replicas() {
+            match groups.iter_mut().find(|(known, _)| known.identity() == replicas.identity()) {
+                Some((_, items)) => items.push(item.clone()),
+                None => groups.push((replicas, vec![item.clone()])),
+            }
+        }
+    }
+    groups
+}
+
+/// Makes each tensor, which is laid out like its parameter, the same on that one's replicas.
+pub(crate) fn unify<'a>(tensors: impl IntoIterator<Item = (&'a Param, Tensor)>) -> Result<()> {
+    by_replicas(tensors).iter().try_for_each(|(replicas, copies)| replicas.unify(copies))
 }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::error::ensure;
-use crate::nn::Param;
+use crate::nn::{Param, unify};
 use crate::{Result, Tensor};
 
 /// Parameters with a learning rate or weight decay of their own.
@@ -118,9 +118,12 @@ impl<R: Rule> Optimizer<R> {
     }
 
     /// Updates each parameter that has a gradient. The others neither move nor decay.
+    ///
+    /// In a job of unlike devices every rank calls it, since it keeps their copies equal.
     pub fn step(&mut self) -> Result<()> {
         self.check()?;
         let mut calls: Vec<(Settings, Vec<Update>)> = Vec::new();
+        let mut updated = Vec::new();
         for group in &self.groups {
             let (learning_rate, weight_decay) = self.rate_and_decay(group);
             for param in &group.params {
@@ -137,6 +140,7 @@ impl<R: Rule> Optimizer<R> {
                 let settings =
                     Settings { learning_rate, weight_decay, gradient_scale, step: state.steps };
                 let value = param.local_value_to_update()?;
+                updated.push((param, value.clone()));
                 let update = Update { value, gradient, moments: state.moments.clone() };
                 let alike = |(other, updates): &&mut (Settings, Vec<Update>)| {
                     *other == settings && updates[0].value.device() == param.device()
@@ -147,7 +151,17 @@ impl<R: Rule> Optimizer<R> {
                 }
             }
         }
-        calls.iter().try_for_each(|(settings, updates)| self.rule.apply(*settings, updates))
+        calls.iter().try_for_each(|(settings, updates)| self.rule.apply(*settings, updates))?;
+        unify(updated)
+    }
+
+    /// Gives all replicas the averages of each element's owner, the only ones that have any effect.
+    pub(crate) fn unify_histories(&self) -> Result<()> {
+        let params = self.groups.iter().flat_map(|group| &group.params);
+        let known = params.filter_map(|param| Some((param, self.history(param)?)));
+        unify(
+            known.flat_map(|(param, own)| own.moments.iter().map(move |own| (param, own.clone()))),
+        )
     }
 
     /// Each group's parameters, with its learning rate before the schedule and its weight decay.

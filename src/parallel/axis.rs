@@ -23,11 +23,33 @@ struct Inner {
     group: Group,
     /// Each rank's number in the whole job.
     members: Vec<usize>,
+    /// Whether any two devices of the whole job round differently.
+    has_unlike_devices: bool,
 }
 
 impl Axis {
-    pub(super) fn new(name: &str, device: &Device, group: Group, members: Vec<usize>) -> Self {
-        Self(Rc::new(Inner { name: name.to_owned(), device: device.clone(), group, members }))
+    /// All ranks of the job, which all call it.
+    pub(super) fn of_job(device: &Device, group: Group) -> Result<Self> {
+        let (system, version) = (std::env::consts::ARCH, env!("CARGO_PKG_VERSION"));
+        let own = format!("{} on {system}, {version}", device.kernels().arithmetic());
+        let has_unlike_devices =
+            group.exchange(own.as_bytes())?.iter().any(|other| other != own.as_bytes());
+        let (name, device, members) = ("world".into(), device.clone(), (0..group.size()).collect());
+        Ok(Self(Rc::new(Inner { name, device, group, members, has_unlike_devices })))
+    }
+
+    /// Another axis of the same job.
+    pub(super) fn sibling(&self, name: &str, group: Group, members: Vec<usize>) -> Self {
+        let (device, has_unlike_devices) = (self.device().clone(), self.has_unlike_devices());
+        Self(Rc::new(Inner { name: name.to_owned(), device, group, members, has_unlike_devices }))
+    }
+
+    pub(super) fn has_unlike_devices(&self) -> bool {
+        self.0.has_unlike_devices
+    }
+
+    pub(super) fn address(&self) -> *const () {
+        Rc::as_ptr(&self.0).cast()
     }
 
     /// Its name in the mesh.

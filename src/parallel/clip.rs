@@ -7,7 +7,7 @@ use gradmesh_comms::ReduceOp;
 use super::Axis;
 use super::distribution::Distribution;
 use crate::error::ensure;
-use crate::nn::Param;
+use crate::nn::{Param, by_replicas};
 use crate::{DType, Result, Tensor};
 
 /// Scales the gradients of `params` so that their L2 norm, as one vector over all ranks, is at most
@@ -56,5 +56,7 @@ fn sum_of_squares(params: &[&Param]) -> Result<f32> {
         total =
             total.add(&axes.iter().try_fold(own, |x, axis| axis.all_reduce(&x, ReduceOp::Sum))?)?;
     }
-    total.item()
+    // Unlike devices must not differ on the factor, or on whether the norm is finite.
+    let replicas = by_replicas(params.iter().map(|&param| (param, ())));
+    replicas.iter().try_fold(total, |own, (replicas, _)| replicas.mean(&own))?.item()
 }

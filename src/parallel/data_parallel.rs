@@ -4,12 +4,12 @@ use std::rc::Rc;
 
 use gradmesh_comms::ReduceOp;
 
-use super::Axis;
 use super::agreement::{check_same_across, check_same_model, take_first_ranks_values};
 use super::distribution::{Distribution, Spread};
 use super::schedule::{Plan, Schedule, Unit};
 use super::selection::Selector;
 use super::units::{self, Members};
+use super::{Axis, replicas};
 use crate::Result;
 use crate::error::ensure;
 use crate::nn::{Layer, Module, Param};
@@ -216,6 +216,11 @@ fn install(model: &Layer, mut plan: Plan) -> DataParallel {
     plan.axes.retain(|axis| axis.size() > 1);
     if plan.axes.is_empty() || plan.units.is_empty() {
         return DataParallel(None);
+    }
+    for Unit { members, copies, .. } in &plan.units {
+        for (_, param) in &members.params {
+            copies.iter().for_each(|axis| replicas::register(param, axis));
+        }
     }
     let schedule = Schedule::new(plan);
     model.add_hook(schedule.clone());

@@ -1,19 +1,22 @@
 //! Hides a collective's buffer type, so that the layouts are compiled once.
 
 use std::marker::PhantomData;
+use std::rc::Rc;
 
 use gradmesh_comms::{Collective, Error, Pending, ReduceOp, Result, Sharded, Span};
 
+use super::waits::Waits;
 use crate::accel::{AnyBuffer, downcast};
 
 pub(super) struct Erased<B, C> {
     collective: C,
+    waits: Rc<Waits>,
     buffer: PhantomData<B>,
 }
 
 impl<B: Clone + 'static, C: Collective<B>> Erased<B, C> {
-    pub fn new(collective: C) -> Self {
-        Self { collective, buffer: PhantomData }
+    pub fn new(collective: C, waits: &Rc<Waits>) -> Self {
+        Self { collective, waits: Rc::clone(waits), buffer: PhantomData }
     }
 
     fn span(Span { buffer, element, offset, len }: Span<AnyBuffer>) -> Result<Span<B>> {
@@ -48,27 +51,27 @@ impl<B: Clone + 'static, C: Collective<B>> Collective<AnyBuffer> for Erased<B, C
     }
 
     fn all_reduce(&self, spans: Vec<Span<AnyBuffer>>, op: ReduceOp) -> Result<Pending> {
-        self.collective.all_reduce(Self::spans(spans)?, op)
+        Ok(self.waits.watch(self.collective.all_reduce(Self::spans(spans)?, op)?))
     }
 
     fn all_gather(&self, arrays: Vec<Sharded<AnyBuffer>>) -> Result<Pending> {
-        self.collective.all_gather(Self::arrays(arrays)?)
+        Ok(self.waits.watch(self.collective.all_gather(Self::arrays(arrays)?)?))
     }
 
     fn reduce_scatter(&self, arrays: Vec<Sharded<AnyBuffer>>, op: ReduceOp) -> Result<Pending> {
-        self.collective.reduce_scatter(Self::arrays(arrays)?, op)
+        Ok(self.waits.watch(self.collective.reduce_scatter(Self::arrays(arrays)?, op)?))
     }
 
     fn broadcast(&self, spans: Vec<Span<AnyBuffer>>, root: usize) -> Result<Pending> {
-        self.collective.broadcast(Self::spans(spans)?, root)
+        Ok(self.waits.watch(self.collective.broadcast(Self::spans(spans)?, root)?))
     }
 
     fn send(&self, spans: Vec<Span<AnyBuffer>>, to: usize) -> Result<Pending> {
-        self.collective.send(Self::spans(spans)?, to)
+        Ok(self.waits.watch(self.collective.send(Self::spans(spans)?, to)?))
     }
 
     fn receive(&self, spans: Vec<Span<AnyBuffer>>, from: usize) -> Result<Pending> {
-        self.collective.receive(Self::spans(spans)?, from)
+        Ok(self.waits.watch(self.collective.receive(Self::spans(spans)?, from)?))
     }
 
     fn exchange(&self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
@@ -80,6 +83,6 @@ impl<B: Clone + 'static, C: Collective<B>> Collective<AnyBuffer> for Erased<B, C
     }
 
     fn split(&self, groups: &[Vec<usize>]) -> Result<Self> {
-        self.collective.split(groups).map(Self::new)
+        self.collective.split(groups).map(|group| Self::new(group, &self.waits))
     }
 }

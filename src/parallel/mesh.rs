@@ -10,6 +10,7 @@ use super::Axis;
 use super::agreement::check_same;
 use super::axis::Group;
 use super::group::Erased;
+use super::waits::Waits;
 use crate::accel::{Accelerator, Device, row_major_strides};
 use crate::error::ensure;
 use crate::{Error, Result};
@@ -31,6 +32,8 @@ pub struct DeviceMesh {
 struct Job {
     everyone: Axis,
     split: Box<Split>,
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
+    waits: Rc<Waits>,
 }
 
 type Split = dyn Fn(&[Vec<usize>]) -> Result<Group>;
@@ -42,7 +45,7 @@ impl Job {
         let (own, is_everyone) = (self.everyone.rank(), lines.len() == 1 && lines[0].is_sorted());
         let group = if is_everyone { self.everyone.shared_group() } else { (self.split)(lines)? };
         let members = lines.iter().find(|line| line.contains(&own)).cloned().unwrap_or_default();
-        Ok(Axis::new(name, self.everyone.device(), group, members))
+        Ok(self.everyone.sibling(name, group, members))
     }
 }
 
@@ -105,11 +108,13 @@ impl DeviceMesh {
         shape: impl IntoIterator<Item = (&'a str, usize)>,
         ranks: &[usize],
     ) -> Result<Self> {
-        let (device, world) = (Device::new(accelerator), Rc::new(Erased::new(world)));
-        let everyone = Axis::new("world", &device, world.clone(), (0..world.size()).collect());
+        let device = Device::new(accelerator);
+        let waits = Waits::new(&device);
+        let world = Rc::new(Erased::new(world, &waits));
+        let everyone = Axis::of_job(&device, world.clone())?;
         let split =
             Box::new(move |groups: &[Vec<usize>]| Ok(Rc::new(world.split(groups)?) as Group));
-        Self::arrange(Rc::new(Job { everyone, split }), &Vec::from_iter(shape), ranks)
+        Self::arrange(Rc::new(Job { everyone, split, waits }), &Vec::from_iter(shape), ranks)
     }
 
     fn arrange(job: Rc<Job>, shape: &Shape, order: &[usize]) -> Result<Self> {
@@ -168,6 +173,15 @@ impl DeviceMesh {
     /// The mesh's ranks as one group, for collectives on plain tensors and host data.
     pub fn world(&self) -> &Axis {
         &self.world
+    }
+
+    /// The result of `work`, and the time that it took apart from waiting for collectives.
+    #[cfg(feature = "cli")]
+    pub(crate) fn busy_time<T>(
+        &self,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<(T, std::time::Duration)> {
+        self.job.waits.busy_time(work)
     }
 
     /// The axis called `name`.

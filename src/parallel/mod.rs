@@ -38,10 +38,12 @@ mod mesh;
 mod precision;
 mod recompute;
 mod redistribute;
+mod replicas;
 mod schedule;
 mod selection;
 mod tensor_parallel;
 mod units;
+mod waits;
 
 pub(crate) use agreement::{check_same, first_failure};
 pub use axis::Axis;

@@ -3,26 +3,12 @@
 use std::ops::Range;
 
 use super::settings::Settings;
+use super::shares::Shares;
 use crate::data::{SampleOrder, TokenStream};
 use crate::{Device, Error, Result, Tensor};
 
 /// The most tokens that a rank takes at once. No device has room for more.
 const MOST_TOKENS: usize = 1 << 26;
-
-/// A rank's micro-batches, as ranges of the batch. Shares differ by at most one sample, and every
-/// rank has the same count of micro-batches, of which the last may be empty.
-fn micro_batches(
-    batch: usize,
-    most: Option<usize>,
-    rank: usize,
-    ranks: usize,
-) -> Vec<Range<usize>> {
-    let edge = |rank: usize| rank * (batch / ranks) + rank.min(batch % ranks);
-    let (first, end, largest_share) = (edge(rank), edge(rank + 1), batch.div_ceil(ranks));
-    let size = most.unwrap_or(largest_share);
-    let cut = |index: usize| (first + index * size).min(end);
-    (0..largest_share.div_ceil(size)).map(|index| cut(index)..cut(index + 1)).collect()
-}
 
 /// Inputs and targets, `[samples, positions]`.
 pub(super) struct MicroBatch {
@@ -37,6 +23,7 @@ pub(super) struct Batches {
     order: SampleOrder,
     batch_size: usize,
     seq_len: usize,
+    pub shares: Shares,
     own: Vec<Range<usize>>,
 }
 
@@ -46,15 +33,17 @@ impl Batches {
         let &Settings { batch_size, seq_len, micro_batch_size, .. } = settings;
         let order =
             SampleOrder::new(text.windows(seq_len)?, settings.shuffle.then_some(settings.seed));
-        let own = micro_batches(batch_size, micro_batch_size, rank, ranks);
-        let samples = batch_size.div_ceil(ranks).min(micro_batch_size.unwrap_or(batch_size));
+        let weights = if settings.shares.is_empty() { &vec![1; ranks] } else { &settings.shares };
+        let shares = Shares::divide(batch_size, weights);
+        let own = shares.micro_batches(rank, micro_batch_size);
+        let samples = shares.largest().min(micro_batch_size.unwrap_or(batch_size));
         if samples.saturating_mul(seq_len) > MOST_TOKENS {
             return Err(Error::Input(format!(
                 "a rank would hold {samples} samples of {seq_len} tokens, past the limit of \
                  {MOST_TOKENS} tokens; lower --micro-batch-size"
             )));
         }
-        Ok(Self { text, order, batch_size, seq_len, own })
+        Ok(Self { text, order, batch_size, seq_len, shares, own })
     }
 
     pub fn text(&self) -> &TokenStream {
@@ -85,23 +74,5 @@ impl Batches {
             ids: shifted(0)?,
             targets: shifted(1)?,
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::micro_batches;
-
-    #[test]
-    fn ranks_cover_the_batch_once_in_equal_counts_of_micro_batches() {
-        for (batch, ranks) in (1..12).flat_map(|batch| (1..6).map(move |ranks| (batch, ranks))) {
-            for most in [None, Some(1), Some(2), Some(100)] {
-                let all: Vec<_> =
-                    (0..ranks).map(|at| micro_batches(batch, most, at, ranks)).collect();
-                assert!(all.iter().all(|own| own.len() == all[0].len()));
-                assert!(all.iter().flatten().all(|range| range.len() <= most.unwrap_or(batch)));
-                assert!(all.into_iter().flatten().flatten().eq(0..batch));
-            }
-        }
     }
 }

@@ -14,6 +14,9 @@ use crate::{Error, Result};
 /// After this many skipped steps in a row, more are a waste of time.
 const MOST_SKIPPED_IN_A_ROW: u64 = 50;
 
+/// The steps of a process, from 0, in which ranks compare their speeds. The first compile and tune.
+const MEASURED_STEPS: std::ops::Range<u64> = 2..5;
+
 /// Every rank ends the same way.
 pub(super) enum Ending {
     Finished,
@@ -31,6 +34,8 @@ pub(super) struct Course<'a> {
     pub journal: Journal,
     pub stop_request: StopRequest,
     pub position: Position,
+    /// By this process.
+    pub steps_taken: u64,
     /// Why the latest save failed, if it did.
     pub unsaved: Option<Error>,
 }
@@ -57,7 +62,13 @@ impl Course<'_> {
     /// Takes a step. `Finished` means only that nothing ends the run early.
     fn advance(&mut self) -> Result<Ending> {
         let settings = self.stepper.settings;
-        let mut report = self.stepper.take(self.position)?;
+        let is_measured =
+            self.stepper.batches.shares.count() > 1 && MEASURED_STEPS.contains(&self.steps_taken);
+        let mut report = self.stepper.take(self.position, is_measured)?;
+        self.steps_taken += 1;
+        if is_measured && self.steps_taken == MEASURED_STEPS.end {
+            self.stepper.hint()?.inspect(|hint| self.journal.say(hint));
+        }
         let skipped_in_a_row = if report.skipped { self.position.skipped_in_a_row + 1 } else { 0 };
         let (step, samples) = (report.step, self.position.samples + settings.batch_size as u64);
         self.position = Position { step, samples, skipped_in_a_row };

@@ -24,18 +24,31 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    /// `launched` is the count of ranks that a launcher started, if one did.
-    pub fn choose(options: &Options, launched: Option<usize>) -> Result<Self> {
-        let flags = [("--dp", options.dp), ("--fsdp", options.fsdp), ("--tp", options.tp)];
-        let given: Vec<_> =
-            flags.into_iter().filter_map(|(flag, size)| Some((flag, size?))).collect();
-        let product = given.iter().fold(1usize, |product, (_, size)| product.saturating_mul(*size));
-        let ranks = match launched.or(options.nproc) {
-            Some(ranks) => ranks,
-            None if !given.is_empty() => product,
-            None if options.is_built_in_run() => 2,
-            None => Backend::choose(options.device)?.gpus().max(1),
-        };
+    /// The ranks to start on this one of `nodes` machines, unless they have been `launched`.
+    pub fn local_ranks(options: &Options, nodes: usize, launched: bool) -> Result<usize> {
+        let (given, product) = given_axes(options);
+        let shares = options.shares.len() * options.tp.unwrap_or(1);
+        Ok(match (options.nproc, &options.device[..]) {
+            (Some(ranks), _) => ranks,
+            _ if launched => 1,
+            (None, each @ [_, _, ..]) => each.len(),
+            _ if shares > 0
+                && options.dp.or(options.fsdp).is_none()
+                && shares.is_multiple_of(nodes) =>
+            {
+                shares / nodes
+            }
+            _ if !given.is_empty() && product.is_multiple_of(nodes) => product / nodes,
+            _ if options.is_built_in_run() && nodes == 1 => 2,
+            (None, only) => {
+                Backend::choose(only.first().copied().unwrap_or_default())?.gpus().max(1)
+            }
+        })
+    }
+
+    /// `source` says who chose the count of `ranks`.
+    pub fn choose(options: &Options, ranks: usize, source: &str) -> Result<Self> {
+        let (given, product) = given_axes(options);
         let &Options { sequence_parallel, recompute, precision, .. } = options;
         if sequence_parallel && options.tp.unwrap_or(1) == 1 {
             let problem = "--sequence-parallel divides among the ranks of --tp; add --tp 2 or more";
@@ -45,16 +58,27 @@ impl Layout {
         let fsdp = options.fsdp.unwrap_or(ranks / dp / tp);
         let layout = Self { dp, fsdp, tp, sequence_parallel, recompute, precision };
         if layout.ranks() == ranks {
-            return Ok(layout);
+            return layout.check_shares(&options.shares).map(|()| layout);
         }
         let flags: Vec<_> = given.iter().map(|(flag, size)| format!("{flag} {size}")).collect();
         let needed = if options.fsdp.is_some() { "" } else { "a multiple of " };
-        let source = if launched.is_some() { "the launcher started" } else { "--nproc is" };
         Err(Error::Input(format!(
             "the mesh `{}` needs {needed}{}, but {source} {ranks}; make the product of --dp, \
              --fsdp and --tp equal to the count of ranks",
             flags.join(" "),
             counted(product, "rank")
+        )))
+    }
+
+    fn check_shares(self, shares: &[usize]) -> Result<()> {
+        let (listed, needed) = (shares.len(), self.dp * self.fsdp);
+        if listed == 0 || listed == needed && shares.iter().any(|&share| share > 0) {
+            return Ok(());
+        }
+        Err(Error::Input(format!(
+            "--shares lists {}, and the job has {}; give one for each, not all 0",
+            counted(listed, "share"),
+            counted(needed, "data-parallel rank")
         )))
     }
 
@@ -108,6 +132,14 @@ impl Layout {
         }
         Fsdp::new(fsdp).replicate(dp).unit(Llama::BLOCKS).sum_gradients().apply(model)
     }
+}
+
+/// The mesh flags that were given, and the product of their sizes.
+fn given_axes(options: &Options) -> (Vec<(&'static str, usize)>, usize) {
+    let flags = [("--dp", options.dp), ("--fsdp", options.fsdp), ("--tp", options.tp)];
+    let given: Vec<_> = flags.into_iter().filter_map(|(flag, size)| Some((flag, size?))).collect();
+    let product = given.iter().fold(1usize, |product, (_, size)| product.saturating_mul(*size));
+    (given, product)
 }
 
 impl fmt::Display for Layout {

@@ -1,6 +1,7 @@
 //! `gradmesh train`.
 
 mod batches;
+mod cluster_options;
 mod consensus;
 mod course;
 mod inputs;
@@ -17,6 +18,7 @@ mod run_folder;
 mod saver;
 mod series;
 mod settings;
+mod shares;
 mod signals;
 mod source;
 mod step;
@@ -24,8 +26,9 @@ mod step;
 use std::cell::Cell;
 use std::process::ExitCode;
 
+pub(crate) use cluster_options::ClusterOptions;
 use consensus::Consensus;
-use gradmesh_comms::{Collective, Job};
+use gradmesh_comms::Collective;
 use layout::Layout;
 pub(crate) use options::Options;
 use run::Run;
@@ -40,13 +43,22 @@ use crate::{Error, Result};
 
 /// Starts the ranks, or is one of them.
 pub(crate) fn train(options: &Options) -> Result<ExitCode> {
-    let job = Job::from_env()?;
-    let layout = Layout::choose(options, job.as_ref().map(|job| job.size))?;
+    let cluster = options.cluster.to_cluster();
+    let job = cluster.job()?;
+    let local_ranks = Layout::local_ranks(options, cluster.nodes, job.is_some())?;
+    if job.is_none() && cluster.nodes == 1 {
+        // Every rank would fail alike, and say so.
+        Layout::choose(options, local_ranks, "--nproc is")?;
+    }
+    if job.is_none() && cluster.max_restarts > 0 && options.checkpoint_every.is_none() {
+        note("warning: without --checkpoint-every, a restart goes back to the run's start");
+    }
     let launch =
-        Launch::new().ranks(layout.ranks()).threads(options.threads).allow_tf32(options.tf32);
-    let failure_shared = &Cell::new(false);
-    let rank = Rank { options, layout, failure_shared };
-    match launch.device(options.device).comms(options.comms).start(rank) {
+        Launch::new().ranks(local_ranks).devices(options.device.clone()).comms(options.comms);
+    let launch = launch.threads(options.threads).allow_tf32(options.tf32).cluster(cluster);
+    let (failure_shared, launch_id) =
+        (&Cell::new(false), job.as_ref().and_then(|job| job.launch_id.as_deref()));
+    match launch.start(Rank { options, launch_id, failure_shared }) {
         Err(error) if failure_shared.get() => {
             if job.is_none_or(|job| job.local_rank == 0) {
                 note(format!("error: {error}"));
@@ -59,16 +71,17 @@ pub(crate) fn train(options: &Options) -> Result<ExitCode> {
 
 struct Rank<'a> {
     options: &'a Options,
-    layout: Layout,
+    launch_id: Option<&'a str>,
     failure_shared: &'a Cell<bool>,
 }
 
 impl RankProgram for Rank<'_> {
     fn run<A: Accelerator, C: Collective<A::Buffer>>(self, accelerator: A, world: C) -> Result<()> {
-        let Self { options, layout, failure_shared } = self;
+        let Self { options, launch_id, failure_shared } = self;
+        let layout = Layout::choose(options, world.size(), "the launcher started")?;
         let mesh = &DeviceMesh::new(accelerator, world, layout.axes())?;
         let consensus = Consensus { world: mesh.world(), failure_shared };
-        Run { options, layout, mesh, consensus }.carry_out().map_err(with_memory_advice)
+        Run { options, launch_id, layout, mesh, consensus }.carry_out().map_err(with_memory_advice)
     }
 }
 

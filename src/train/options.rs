@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
-use clap::{Args, ValueEnum};
+use clap::{ArgAction, Args, ValueEnum};
 
+use super::ClusterOptions;
 use crate::launch::{CommsChoice, DeviceChoice};
 
 /// The most samples in a batch, and the most tokens in a sample.
@@ -113,6 +114,10 @@ pub(crate) struct Options {
     /// Ranks that each layer's work is divided among [default: 1]
     #[arg(long, help_heading = "Layout", value_name = "N", value_parser = size())]
     pub tp: Option<usize>,
+    /// Each data-parallel rank's share of the batch, such as 3,1 [default: equal]
+    #[arg(long, help_heading = "Layout", value_name = "LIST", value_delimiter = ',')]
+    #[arg(action = ArgAction::Set, value_parser = share)]
+    pub shares: Vec<usize>,
     /// With --tp, also divide the positions between the layers
     #[arg(long, help_heading = "Layout")]
     pub sequence_parallel: bool,
@@ -126,10 +131,11 @@ pub(crate) struct Options {
     #[arg(long, help_heading = "Layout", overrides_with = "recompute")]
     no_recompute: bool,
 
-    /// auto, cpu, wgpu or cuda; auto takes a GPU if there is one
-    #[arg(long, help_heading = "Hardware", default_value = "auto")]
-    pub device: DeviceChoice,
-    /// auto, nccl or tcp; auto takes NCCL if each rank has its own CUDA device
+    /// auto, cpu, wgpu or cuda, or a list with one for each rank here; auto takes a GPU if there is one
+    #[arg(long, help_heading = "Hardware", default_value = "auto", value_delimiter = ',')]
+    #[arg(action = ArgAction::Set)]
+    pub device: Vec<DeviceChoice>,
+    /// auto, nccl, tcp or quic; auto takes NCCL if each rank has its own CUDA device
     #[arg(long, help_heading = "Hardware", default_value = "auto")]
     pub comms: CommsChoice,
     /// CPU threads for each rank [default: cores / local ranks]
@@ -141,6 +147,9 @@ pub(crate) struct Options {
     /// On CUDA, round the factors of f32 matrix products to TF32, for speed
     #[arg(long, help_heading = "Hardware")]
     pub tf32: bool,
+
+    #[command(flatten)]
+    pub cluster: ClusterOptions,
 }
 
 impl Options {
@@ -168,6 +177,11 @@ fn number_below(word: &str, end: f64, expected: &str) -> Result<f64, String> {
 
 pub(crate) fn not_negative(word: &str) -> Result<f64, String> {
     number_below(word, f32::MAX.into(), "a finite number, 0 or more, such as 0.5 or 3e-4")
+}
+
+fn share(word: &str) -> Result<usize, String> {
+    let share = word.trim().parse().ok().filter(|&share| share as u64 <= LARGEST_SIZE);
+    share.ok_or_else(|| format!("give whole numbers up to {LARGEST_SIZE}, such as 3,1"))
 }
 
 fn probability(word: &str) -> Result<f64, String> {

@@ -18,6 +18,7 @@ use crate::console::{self, note, quantity, say};
 use crate::data::BUILTIN_TEXT;
 use crate::generate::{Sampling, Writer};
 use crate::models::Llama;
+use crate::nn::{Param, unify};
 use crate::optim::AdamW;
 use crate::parallel::DeviceMesh;
 use crate::{Error, Result};
@@ -26,6 +27,8 @@ const SAMPLE_PROMPT_BYTES: usize = 16;
 
 pub(super) struct Run<'a> {
     pub options: &'a Options,
+    /// The same after a restart by our launcher.
+    pub launch_id: Option<&'a str>,
     pub layout: Layout,
     pub mesh: &'a DeviceMesh,
     pub consensus: Consensus<'a>,
@@ -47,8 +50,10 @@ impl Run<'_> {
         let export = model.parameter_count() * size_of::<f32>() + source.companions.bytes();
         let export = if is_first { export as u64 } else { 0 };
         consensus.agree(folder.prepare(export, self.options.overwrite))?;
+        consensus.agree(folder.mark_as_started_by(self.launch_id.filter(|_| is_first)))?;
+        let devices = self.describe_devices()?;
         if is_first {
-            self.announce(inputs, folder, position);
+            self.announce(inputs, folder, position, &devices);
         }
         let journal = Journal::open(is_first.then_some(folder), position.step, settings.steps);
         let deferring = layout.holds_whole_gradients().then_some(wrapping);
@@ -64,12 +69,14 @@ impl Run<'_> {
                 params,
                 optimizer,
                 deferring,
+                busy_times: Vec::new(),
             },
             saver: Saver::new((mesh, consensus), (folder, source), settings.keep, position.step)
                 .leaving_room_for(export),
             journal: consensus.agree(journal)?,
             stop_request,
             position,
+            steps_taken: 0,
             unsaved: None,
         };
         let ending = course.follow()?;
@@ -91,13 +98,20 @@ impl Run<'_> {
         optimizer: &mut AdamW,
     ) -> Result<Option<(RunFolder, Position)>> {
         let (mesh, consensus, params) = (self.mesh, &self.consensus, inputs.model.parameters());
-        let make_weights =
-            || consensus.agree(params.iter().try_for_each(|param| param.local_value().map(drop)));
+        let make_weights = || {
+            let make = |param: &Param| param.local_value_to_update();
+            let values = consensus.agree(params.iter().map(make).collect::<Result<Vec<_>>>())?;
+            // Hosts may draw the last bit of a random weight differently.
+            unify(params.iter().zip(values))
+        };
+        // A run that cannot start leaves no folder behind.
         if !inputs.settings.resume {
             make_weights()?;
-            return Ok(Some((RunFolder::claim(self.options, consensus)?, Position::default())));
         }
-        let folder = RunFolder::claim(self.options, consensus)?;
+        let folder = RunFolder::claim(self.options, self.launch_id, consensus)?;
+        if !folder.is_resumed() {
+            return Ok(Some((folder, Position::default())));
+        }
         let resume = Resume { mesh, consensus, folder: &folder, inputs, record };
         let Some(position) = resume.load(optimizer)? else { return Ok(None) };
         let is_reached = |&stop: &u64| stop <= position.step && stop < inputs.settings.steps;
@@ -143,7 +157,24 @@ impl Run<'_> {
         }
     }
 
-    fn announce(&self, inputs: &Inputs, folder: &RunFolder, position: Position) {
+    /// Names each kind, if the ranks' differ. Every rank calls it.
+    fn describe_devices(&self) -> Result<String> {
+        let device = self.mesh.device();
+        let own = format!("{}\0{}", device.kernels().arithmetic(), device.name());
+        let mut kinds: Vec<(String, String, usize)> = Vec::new();
+        for told in self.mesh.world().exchange(own.as_bytes())? {
+            let told = String::from_utf8_lossy(&told);
+            let (kind, name) = told.split_once('\0').unwrap_or_default();
+            match kinds.iter_mut().find(|known| known.0 == kind) {
+                Some(known) => known.2 += 1,
+                None => kinds.push((kind.into(), name.into(), 1)),
+            }
+        }
+        let each = kinds.iter().map(|(_, name, count)| format!("{count} x {name}"));
+        Ok(if kinds.len() == 1 { device.name() } else { Vec::from_iter(each).join(" and ") })
+    }
+
+    fn announce(&self, inputs: &Inputs, folder: &RunFolder, position: Position, devices: &str) {
         let Inputs { source, settings, batches, model } = inputs;
         let start = if source.has_weights() { "its own weights" } else { "random weights" };
         let (name, count) = (model_name(self.options.model.as_deref()), model.parameter_count());
@@ -166,8 +197,7 @@ impl Run<'_> {
             settings.lr
         ));
         let link = (self.mesh.size() > 1).then(|| format!(" over {}", self.mesh.transport()));
-        let device = self.mesh.device().name();
-        say(format!("layout  {}{}, on {device}", self.layout, link.unwrap_or_default()));
+        say(format!("layout  {}{}, on {devices}", self.layout, link.unwrap_or_default()));
         say(format!("out     {}", folder.path().display()));
         if position.step > 0 {
             say(format!("resume  from {}", folder.checkpoints().path(position.step).display()));

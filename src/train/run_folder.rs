@@ -11,12 +11,14 @@ use super::metrics::METRICS_FILE;
 use super::series::{CHECKPOINTS, Series};
 use super::source::model_name;
 use crate::checkpoint::manifest::MANIFEST_FILE;
-use crate::durable::{publish_folder, remove_folder};
+use crate::durable::{publish_folder, remove_folder, write_file};
 use crate::text_file::is_listed;
 use crate::{Error, Result, console};
 
 /// Locked by the disk's keeper, and holding the id of its job.
 const LOCK: &str = ".lock";
+/// Holds the id of the launch that has started a run here, so that its restarts resume that run.
+const LAUNCH: &str = ".launch";
 const MODEL: &str = "model";
 const UNFINISHED_MODEL: &str = "model.partial";
 /// Holds the run that `--overwrite` or a longer run replaces, until the new one has succeeded.
@@ -27,6 +29,7 @@ pub(super) struct RunFolder {
     path: PathBuf,
     /// One rank on each disk has it, and tidies that disk. Rank 0 is one.
     lock: Option<File>,
+    is_resumed: bool,
 }
 
 fn unusable(path: &Path, cause: io::Error) -> Error {
@@ -35,21 +38,38 @@ fn unusable(path: &Path, cause: io::Error) -> Error {
 
 impl RunFolder {
     /// Every rank calls it. It changes nothing of an earlier run.
-    pub fn claim(options: &Options, consensus: &Consensus) -> Result<Self> {
+    pub fn claim(
+        options: &Options,
+        launch_id: Option<&str>,
+        consensus: &Consensus,
+    ) -> Result<Self> {
         let own_id = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
         let first = (consensus.world.rank() == 0).then(|| {
-            let path = options.out.clone().map_or_else(|| default_path(options), Ok)?;
+            let path = options.out.clone().map_or_else(|| default_path(options, launch_id), Ok)?;
             Self::lock(path, &own_id).and_then(|own| own.check_is_ours(None).map(|()| own))
         });
         let first = consensus.agree(first.transpose())?;
+        let [is_restart] = consensus
+            .any([first.as_ref().is_some_and(|own| was_started_by(&own.path, launch_id))])?;
         let told = first.as_ref().map(|own| format!("{own_id} {}", own.path.display()));
         let told = consensus.world.exchange(told.unwrap_or_default().as_bytes())?.swap_remove(0);
         let told = String::from_utf8_lossy(&told);
         let (id, path) = told.split_once(' ').unwrap_or_default();
         let path = || options.out.clone().unwrap_or_else(|| path.into());
         let folder = consensus.agree(first.map_or_else(|| Self::lock(path(), id), Ok))?;
+        let folder = Self { is_resumed: options.resume || is_restart, ..folder };
         consensus.agree(folder.check_is_ours(Some(id)))?;
         consensus.agree(folder.check_is_free(options)).map(|()| folder)
+    }
+
+    /// On request, or because this job's launcher has started it again.
+    pub fn is_resumed(&self) -> bool {
+        self.is_resumed
+    }
+
+    /// Only once every disk has been [prepared](Self::prepare).
+    pub fn mark_as_started_by(&self, launch_id: Option<&str>) -> Result<()> {
+        launch_id.map_or(Ok(()), |id| write_file(&self.path.join(LAUNCH), id.as_bytes()))
     }
 
     fn lock(path: PathBuf, id: &str) -> Result<Self> {
@@ -78,7 +98,9 @@ impl RunFolder {
             file.create(true).truncate(false).write(true).open(path.join(LOCK)).map_err(failed)?;
         match file.try_lock() {
             Ok(()) => {}
-            Err(TryLockError::WouldBlock) => return Ok(Self { path, lock: None }),
+            Err(TryLockError::WouldBlock) => {
+                return Ok(Self { path, lock: None, is_resumed: false });
+            }
             // Some network file systems have no locks, which is no reason to refuse a run.
             Err(TryLockError::Error(cause)) => console::note(format!(
                 "warning: cannot lock {} ({cause}), so see to it that no other run writes there",
@@ -86,7 +108,7 @@ impl RunFolder {
             )),
         }
         file.write_all(id.as_bytes()).and_then(|()| file.sync_data()).map_err(failed)?;
-        Ok(Self { path, lock: Some(file) })
+        Ok(Self { path, lock: Some(file), is_resumed: false })
     }
 
     /// Another rank of the job `id` may be the keeper.
@@ -101,7 +123,7 @@ impl RunFolder {
     }
 
     fn check_is_free(&self, options: &Options) -> Result<()> {
-        if options.overwrite || options.resume || !self.is_keeper() {
+        if options.overwrite || self.is_resumed || !self.is_keeper() {
             return Ok(());
         }
         let has_steps = self.path.join(METRICS_FILE).metadata().is_ok_and(|own| own.len() > 0);
@@ -143,7 +165,8 @@ impl RunFolder {
                  move the run to another disk"
             )));
         }
-        let replaced = if overwrite { &[MODEL, CHECKPOINTS][..] } else { &[MODEL] };
+        let replaced =
+            if overwrite && !self.is_resumed { &[MODEL, CHECKPOINTS][..] } else { &[MODEL] };
         self.set_aside(replaced).map_err(|cause| unusable(&self.path, cause))
     }
 
@@ -209,8 +232,12 @@ impl RunFolder {
     }
 }
 
+fn was_started_by(folder: &Path, launch_id: Option<&str>) -> bool {
+    launch_id.is_some_and(|id| fs::read(folder.join(LAUNCH)).is_ok_and(|own| own == id.as_bytes()))
+}
+
 /// A new folder under `runs`, named after the model. For `--resume`, the last such that was made.
-fn default_path(options: &Options) -> Result<PathBuf> {
+fn default_path(options: &Options, launch_id: Option<&str>) -> Result<PathBuf> {
     let runs = Path::new("runs");
     fs::create_dir_all(runs).map_err(|cause| unusable(runs, cause))?;
     // A run's own model is in a folder whose name says nothing.
@@ -227,6 +254,10 @@ fn default_path(options: &Options) -> Result<PathBuf> {
         if ending.is_empty() { Some(1) } else { ending.strip_prefix('-')?.parse::<u32>().ok() }
     };
     let last = runs.read_dir().map_err(|cause| unusable(runs, cause))?.filter_map(number_of).max();
+    let folders = runs.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    if let Some(own) = folders.into_iter().find(|path| was_started_by(path, launch_id)) {
+        return Ok(own);
+    }
     if let Some(last) = last.filter(|_| options.resume) {
         return Ok(numbered(last.into()));
     }

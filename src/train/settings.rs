@@ -11,6 +11,8 @@ pub(super) struct Settings {
     pub batch_size: usize,
     pub seq_len: usize,
     pub micro_batch_size: Option<usize>,
+    /// Empty if they are equal.
+    pub shares: Vec<usize>,
     pub lr: f64,
     warmup: u64,
     schedule: ScheduleKind,
@@ -39,6 +41,7 @@ impl Settings {
             batch_size: options.batch_size.unwrap_or(batch_size),
             seq_len: options.seq_len.unwrap_or(seq_len),
             micro_batch_size: options.micro_batch_size,
+            shares: options.shares.clone(),
             lr: options.lr.unwrap_or(lr),
             warmup: options.warmup.unwrap_or(options.steps / 20),
             schedule: options.schedule,
@@ -94,6 +97,7 @@ impl Settings {
     pub fn lines(&self) -> Vec<String> {
         let others = [
             ("--micro-batch-size", self.micro_batch_size.unwrap_or(self.batch_size).to_string()),
+            ("--shares", format!("{:?}", self.shares)),
             ("--stop-after", given(self.stop_after)),
             ("--resume", if self.resume { "on" } else { "off" }.into()),
         ];

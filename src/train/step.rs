@@ -1,6 +1,6 @@
 //! One training step.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
@@ -42,13 +42,22 @@ pub(super) struct Stepper<'a> {
     pub optimizer: AdamW,
     /// The wrapping, if its reductions are to wait for the last micro-batch.
     pub deferring: Option<DataParallel>,
+    /// The time that this rank computed in each step that was asked to measure it.
+    pub busy_times: Vec<Duration>,
 }
 
 impl Stepper<'_> {
     /// Takes the step after `position`. Every rank gets the same report, but for the time.
-    pub fn take(&mut self, position: Position) -> Result<StepReport> {
+    pub fn take(&mut self, position: Position, measures_busy: bool) -> Result<StepReport> {
         let (started, step) = (Instant::now(), position.step + 1);
-        let own_loss = self.accumulate_gradients(step, position.samples)?;
+        let pass = || self.accumulate_gradients(step, position.samples);
+        let own_loss = if measures_busy {
+            let (loss, busy) = self.mesh.busy_time(pass)?;
+            self.busy_times.push(busy);
+            loss
+        } else {
+            pass()?
+        };
         let grad_norm = clip_grad_norm(&self.params, self.settings.clip)?;
         let factor = self.settings.schedule().factor(step);
         self.optimizer.set_rate_factor(factor);
@@ -76,6 +85,17 @@ impl Stepper<'_> {
             skipped: !grad_norm.is_finite(),
             checkpoint_seconds: None,
         })
+    }
+
+    /// Better shares, going by each rank's quickest measured step. Every rank calls it.
+    pub fn hint(&self) -> Result<Option<String>> {
+        let own = self.busy_times.iter().min().copied().unwrap_or_default().as_nanos() as u64;
+        let mut busy = vec![Duration::ZERO; self.batches.shares.count()];
+        for (rank, theirs) in self.mesh.world().exchange(&own.to_le_bytes())?.iter().enumerate() {
+            let slowest = &mut busy[self.layout.share_of(rank).0];
+            *slowest = Duration::from_nanos(bytemuck::pod_read_unaligned(theirs)).max(*slowest);
+        }
+        Ok(self.batches.shares.hint(&busy))
     }
 
     /// Returns this rank's part of the batch's mean loss.

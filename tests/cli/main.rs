@@ -3,6 +3,7 @@
 #![cfg(feature = "cli")]
 
 mod checkpoints;
+mod clusters;
 #[cfg(all(feature = "cuda", unix))]
 mod cuda;
 mod examples;

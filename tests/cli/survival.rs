@@ -3,15 +3,18 @@
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use crate::checkpoints::disks::on_hosts;
-use crate::checkpoints::names_in;
+use crate::checkpoints::{assert_unbroken, names_in};
 use crate::support::{Desk, Outcome};
 
 /// A run that does not end by itself, once it has taken its first step, and its ranks' ids.
 fn start_endless(desk: &Desk) -> (Child, Vec<i32>) {
-    let mut command = desk.train("--fsdp 3 --steps 1000000000");
+    start(desk.train("--fsdp 3 --steps 1000000000"))
+}
+
+fn start(mut command: Command) -> (Child, Vec<i32>) {
     let mut launcher = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(launcher.stdout.take().unwrap()).lines();
     assert!(lines.any(|line| line.unwrap().starts_with("step 1/")));
@@ -108,4 +111,22 @@ fn a_second_ctrl_c_quits_at_once() {
     signal(launcher.id() as i32, libc::SIGINT);
     assert_eq!(launcher.wait().unwrap().code(), Some(128 + libc::SIGINT));
     assert_gone(&ranks);
+}
+
+#[test]
+fn a_restart_goes_on_from_its_own_runs_checkpoint_though_it_was_to_overwrite() {
+    let (desk, flags) = (Desk::new(), "--fsdp 3 --steps 400 --lr 0.001");
+    desk.train(&format!("{flags} --out whole")).succeeds();
+    desk.train("--seed 1 --stop-after 1").succeeds();
+    let restarting = format!("{flags} --overwrite --max-restarts 1 --checkpoint-every 20");
+    let (launcher, ranks) = start(desk.train(&restarting));
+    while !desk.path("out/checkpoints/step-20").exists() {
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    signal(process_of(2, &ranks), libc::SIGKILL);
+    let output = launcher.wait_with_output().unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && errors.contains("restart 1 of 1"), "{errors}");
+    assert!(!errors.contains("starts at step 1"), "{errors}");
+    assert_unbroken(&desk, "out");
 }

@@ -6,6 +6,7 @@ mod adapter;
 use gradmesh::accel::Accelerator;
 
 use crate::checkpoints::resuming::assert_resumes_on;
+use crate::checkpoints::{RUN, assert_unbroken, desk_with_whole_run};
 use crate::examples::{assert_parallel_examples_pass, example};
 use crate::parity::assert_trains_as_pytorch;
 use crate::support::{Desk, Outcome};
@@ -21,6 +22,22 @@ fn it_trains_as_pytorch_does() {
         .filter(|_| has_adapter())
     {
         assert_trains_as_pytorch(&format!("--device wgpu {layout}"));
+    }
+}
+
+#[test]
+fn beside_a_cpu_it_trains_as_pytorch_does_and_resumes_with_the_same_bits() {
+    for layout in ["--dp 2 --shares 2,1", "--fsdp 2 --shares 2,1", "--tp 2"]
+        .into_iter()
+        .filter(|_| has_adapter())
+    {
+        let flags = format!("--device cpu,wgpu {layout}");
+        assert_trains_as_pytorch(&flags);
+        let desk = desk_with_whole_run(&flags);
+        let printed = desk.train(&format!("{RUN} {flags} --stop-after 3")).succeeds();
+        assert!(printed.contains("1 x cpu") && printed.contains("1 x wgpu"), "{printed}");
+        desk.train(&format!("{RUN} {flags} --resume")).succeeds();
+        assert_unbroken(&desk, "out");
     }
 }
 

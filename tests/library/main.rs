@@ -6,4 +6,6 @@ mod models;
 mod support;
 mod tensors;
 #[cfg(feature = "wgpu")]
+mod unlike_devices;
+#[cfg(feature = "wgpu")]
 mod wgpu;

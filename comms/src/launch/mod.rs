@@ -1,25 +1,25 @@
-//! Starting a job's ranks as processes on this machine, and ending them together.
+//! Starting a job's ranks as processes on each of its machines, and ending them together.
 
+mod machines;
 #[cfg_attr(unix, path = "unix.rs")]
 #[cfg_attr(not(unix), path = "portable.rs")]
 mod os;
+mod ranks;
 
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::process::Command;
-use std::time::{Duration, Instant};
 
 use socket2::{Domain, Socket, Type};
 
+use self::machines::Meeting;
 use self::os::{Interrupts, Process};
-use crate::job::{AGENT_STORE_VARIABLE, LAUNCHER_VARIABLE};
-use crate::{Error, Result};
-
-const POLL_INTERVAL: Duration = Duration::from_millis(10);
-/// After a rank fails, how long the rest get to exit unasked, and then again once asked.
-const FAILURE_GRACE: Duration = Duration::from_secs(2);
-/// One Ctrl-C can arrive twice within this, as from `timeout`.
-const ECHO: Duration = Duration::from_millis(250);
+use self::ranks::{Ending, Ranks};
+use crate::job::variables::Variables;
+use crate::job::{AGENT_STORE_VARIABLE, LAUNCH_ID_VARIABLE, LAUNCHER_VARIABLE, LIVENESS_VARIABLE};
+use crate::rendezvous::fresh_id;
+use crate::token::TOKEN_VARIABLE;
+use crate::{Cluster, Error, Result};
 
 /// How a rank ended.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,53 +29,89 @@ enum Exit {
     Signal(i32),
 }
 
-/// Runs `command` as `ranks` processes with torchrun's variables, and waits for them.
-///
-/// Gives 0, or the exit status of the rank that failed first, or 1 if a signal killed that rank.
-/// The other ranks then get a moment to exit before they are terminated and at last killed.
-///
-/// On Unix, `SIGINT`, `SIGTERM`, `SIGHUP`, `SIGQUIT` and `SIGUSR1` are passed on to the ranks, which
-/// get as long as they need to save their work. If such a signal kills one, the result is 128 plus
-/// its number. A `SIGINT` after any of them kills the ranks.
-pub fn launch(ranks: usize, command: impl Fn() -> Command) -> Result<u8> {
-    if ranks == 0 {
-        return Err(Error::Config("a job needs at least one rank".into()));
+impl Cluster {
+    /// Runs `command` as `ranks` processes here, with torchrun's variables and the job's token, and
+    /// waits for them. With several machines each calls this, with a count of its own.
+    ///
+    /// Gives 0, or the exit status of the rank that failed first, or 1 if a signal killed that rank.
+    /// The other ranks then get a moment to exit before they are terminated and at last killed. A
+    /// status of 2 stands for bad input, after which there is no restart.
+    ///
+    /// On Unix, `SIGINT`, `SIGTERM`, `SIGHUP`, `SIGQUIT` and `SIGUSR1` are passed on to the ranks,
+    /// which get as long as they need to save their work. If such a signal kills one, the result is
+    /// 128 plus its number. A `SIGINT` after any of them kills the ranks.
+    pub fn launch(&self, ranks: usize, command: impl Fn() -> Command) -> Result<u8> {
+        let Self { nodes, node_rank, max_restarts, .. } = *self;
+        if ranks == 0 {
+            return Err(Error::Config("a job needs at least one rank".into()));
+        }
+        if node_rank >= nodes {
+            return Err(Error::Config(format!(
+                "--node-rank {node_rank} must be less than --nnodes {nodes}"
+            )));
+        }
+        let (launch_id, mut token, mut restarts) = (format!("{:016x}", fresh_id()), None, 0);
+        let liveness = self.checked_liveness(Variables::OF_PROCESS)?.as_secs_f64().to_string();
+        let command = || {
+            let mut command = command();
+            command.env(LIVENESS_VARIABLE, &liveness);
+            command
+        };
+        loop {
+            let meeting = Meeting::hold(self, ranks, &launch_id, token)?;
+            let ending = run_ranks(&meeting, ranks, command);
+            let Ending { status, is_final } =
+                ending.inspect_err(|_| meeting.tell_failure(1, true))?;
+            if status != 0 {
+                meeting.tell_failure(status, is_final);
+            }
+            if status == 0 || is_final || restarts == max_restarts {
+                return Ok(status);
+            }
+            (token, restarts) = (Some(meeting.token), restarts + 1);
+            complain(&format!("starting the ranks again: restart {restarts} of {max_restarts}"));
+        }
     }
-    let no_socket = |cause| Error::system("open a loopback socket", cause);
-    let (_reservation, port) = reserve_port().map_err(no_socket)?;
-    let (inbox, inbox_address) = open_inbox().map_err(no_socket)?;
+
+    /// Does [`launch`](Self::launch) with this executable and its arguments.
+    ///
+    /// The copies find themselves under a launcher by [`job`](Self::job).
+    pub fn relaunch(&self, ranks: usize) -> Result<u8> {
+        let program = std::env::current_exe()
+            .map_err(|cause| Error::Config(format!("cannot find this executable: {cause}")))?;
+        self.launch(ranks, || {
+            let mut command = Command::new(&program);
+            command.args(std::env::args_os().skip(1));
+            command
+        })
+    }
+}
+
+fn run_ranks(meeting: &Meeting, ranks: usize, command: impl Fn() -> Command) -> Result<Ending> {
+    let Meeting { first_rank, size, master: (host, port), token, launch_id, .. } = meeting;
+    let (inbox, inbox_address) =
+        open_inbox().map_err(|cause| Error::system("open a loopback socket", cause))?;
     let interrupts = Interrupts::catch().map_err(|cause| Error::system("catch signals", cause))?;
-    let start = |rank: usize| {
-        let mut command = command();
+    let start = |place: usize| {
+        let (mut command, rank) = (command(), first_rank + place);
+        let numbers = [
+            ("RANK", rank),
+            ("WORLD_SIZE", *size),
+            ("LOCAL_RANK", place),
+            ("LOCAL_WORLD_SIZE", ranks),
+        ];
         command
-            .envs([("RANK", rank.to_string()), ("LOCAL_RANK", rank.to_string())])
-            .envs([("WORLD_SIZE", ranks.to_string()), ("LOCAL_WORLD_SIZE", ranks.to_string())])
-            .envs([
-                ("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string()),
-                ("MASTER_PORT", port.to_string()),
-            ])
+            .envs(numbers.map(|(name, number)| (name, number.to_string())))
+            .envs([("MASTER_ADDR", host), ("MASTER_PORT", &port.to_string())])
+            .envs([(TOKEN_VARIABLE, token.reveal()), (LAUNCH_ID_VARIABLE, launch_id)])
             .env(LAUNCHER_VARIABLE, inbox_address.to_string())
             .env_remove(AGENT_STORE_VARIABLE);
-        Process::spawn(&mut command).map_err(|cause| {
+        Process::spawn(&mut command).map(|process| (rank, process)).map_err(|cause| {
             Error::Config(format!("cannot start `{}`: {cause}", command.get_program().display()))
         })
     };
-    let running = (0..ranks).map(|rank| Ok((rank, start(rank)?))).collect::<Result<_>>()?;
-    let mut job = Ranks { running, ended: Vec::new(), failures: Vec::new(), interrupts };
-    job.supervise(&inbox).map_err(|cause| Error::system("wait for a rank", cause))
-}
-
-/// Does [`launch`] with this executable and its arguments.
-///
-/// The copies find themselves under a launcher by [`Job::from_env`](crate::Job::from_env).
-pub fn relaunch(ranks: usize) -> Result<u8> {
-    let program = std::env::current_exe()
-        .map_err(|cause| Error::Config(format!("cannot find this executable: {cause}")))?;
-    launch(ranks, || {
-        let mut command = Command::new(&program);
-        command.args(std::env::args_os().skip(1));
-        command
-    })
+    let mut ranks = Ranks::new((0..ranks).map(start).collect::<Result<_>>()?, interrupts);
+    ranks.supervise(&inbox, meeting).map_err(|cause| Error::system("wait for a rank", cause))
 }
 
 /// Tells the launcher that `rank` was lost. Its exit may come after those of the ranks that missed
@@ -92,11 +128,6 @@ fn open_inbox() -> io::Result<(UdpSocket, SocketAddr)> {
     inbox.local_addr().map(|address| (inbox, address))
 }
 
-fn first_blamed(inbox: &UdpSocket) -> Option<usize> {
-    let mut rank = [0; 8];
-    inbox.recv(&mut rank).ok().and_then(|_| u64::from_le_bytes(rank).try_into().ok())
-}
-
 /// Finds a free port. Linux lets rank 0 listen on a port that is bound here but not listened on,
 /// and meanwhile hands it to nobody else.
 fn reserve_port() -> io::Result<(Option<Socket>, u16)> {
@@ -107,82 +138,7 @@ fn reserve_port() -> io::Result<(Option<Socket>, u16)> {
     Ok((cfg!(target_os = "linux").then_some(socket), address.port()))
 }
 
-/// Dropping it kills whatever is left of the ranks.
-struct Ranks {
-    running: Vec<(usize, Process)>,
-    ended: Vec<Process>,
-    /// In the order seen.
-    failures: Vec<(usize, Exit)>,
-    interrupts: Interrupts,
-}
-
-impl Ranks {
-    fn supervise(&mut self, inbox: &UdpSocket) -> io::Result<u8> {
-        let mut first_signal: Option<(i32, Instant)> = None;
-        while let Some(signal) = self.wait(|ranks| !ranks.failures.is_empty())? {
-            let (_, since) = *first_signal.get_or_insert((signal, Instant::now()));
-            if signal == os::INTERRUPT && since.elapsed() > ECHO {
-                return Ok(128 + signal as u8);
-            }
-            self.running.iter_mut().for_each(|(_, process)| process.signal(signal));
-        }
-        self.wait_for(FAILURE_GRACE)?;
-        if let Some((signal, _)) = first_signal
-            && self.failures.iter().any(|failure| failure.1 == Exit::Signal(signal))
-        {
-            return Ok(128 + signal as u8);
-        }
-        // Settled first, so that the launcher's own signals are not taken for failures.
-        let status = self.status(first_blamed(inbox));
-        self.running.iter_mut().for_each(|(_, process)| process.terminate());
-        self.wait_for(FAILURE_GRACE)?;
-        Ok(status)
-    }
-
-    fn wait_for(&mut self, patience: Duration) -> io::Result<Option<i32>> {
-        let start = Instant::now();
-        self.wait(|_| start.elapsed() >= patience)
-    }
-
-    /// Waits until all ranks have ended, or `enough` holds, or the signal that it gives arrives.
-    fn wait(&mut self, enough: impl Fn(&Self) -> bool) -> io::Result<Option<i32>> {
-        loop {
-            self.note_exits()?;
-            let interrupt = self.interrupts.take();
-            if interrupt.is_some() || self.running.is_empty() || enough(self) {
-                return Ok(interrupt);
-            }
-            std::thread::sleep(POLL_INTERVAL);
-        }
-    }
-
-    fn note_exits(&mut self) -> io::Result<()> {
-        let known = self.failures.len();
-        for (rank, mut process) in std::mem::take(&mut self.running) {
-            match process.exit()? {
-                None => self.running.push((rank, process)),
-                Some(exit) => {
-                    self.failures.extend((exit != Exit::Status(0)).then_some((rank, exit)));
-                    self.ended.push(process);
-                }
-            }
-        }
-        // Among exits seen together, a plain 1 is the likeliest to be a mere consequence.
-        self.failures[known..].sort_by_key(|failure| failure.1 == Exit::Status(1));
-        Ok(())
-    }
-
-    fn status(&self, blamed: Option<usize>) -> u8 {
-        let blamed = self.failures.iter().find(|failure| Some(failure.0) == blamed);
-        match blamed.or(self.failures.first()) {
-            None => 0,
-            Some(&(_, Exit::Status(status))) => u8::try_from(status).unwrap_or(1),
-            Some(&(rank, Exit::Signal(signal))) => {
-                // One write, so that the ranks' own lines cannot cut into it.
-                let line = format!("rank {rank} was killed by {}\n", os::describe_signal(signal));
-                let _ = io::stderr().write_all(line.as_bytes());
-                1
-            }
-        }
-    }
+/// One write, so that the ranks' own lines cannot cut into it.
+fn complain(line: &str) {
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }

@@ -2,10 +2,69 @@
 
 #[cfg(test)]
 pub(crate) mod memory;
+#[cfg(feature = "quic")]
+pub(crate) mod quic;
 pub(crate) mod tcp;
 
 use std::io::{self, IoSlice, IoSliceMut};
+use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::task::{Context, Poll};
+
+use socket2::Type;
+
+/// What carries a [`Ring`](crate::Ring)'s data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Protocol {
+    /// Ranks prove that they have the job's token, but nothing is encrypted.
+    Tcp,
+    /// Encrypted, with keys that only the holders of the token have. It needs the feature `quic`.
+    Quic,
+}
+
+impl Protocol {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::Quic => "quic",
+        }
+    }
+
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        [Self::Tcp, Self::Quic].into_iter().find(|own| own.name() == name)
+    }
+
+    pub(crate) fn check_is_built(self) -> crate::Result<()> {
+        if self == Self::Quic && cfg!(not(feature = "quic")) {
+            let problem = "gradmesh was built without QUIC; build it with the feature `quic`";
+            return Err(crate::Error::Config(problem.into()));
+        }
+        Ok(())
+    }
+}
+
+/// Where a rank listens: one port, for TCP and for QUIC.
+pub(crate) struct Sockets {
+    pub tcp: TcpListener,
+    #[cfg_attr(not(feature = "quic"), expect(dead_code))]
+    pub udp: Option<UdpSocket>,
+}
+
+impl Sockets {
+    /// On a free port of `address`.
+    pub fn open(address: SocketAddr, protocol: Protocol) -> io::Result<Self> {
+        let mut attempts = 1..32;
+        loop {
+            let tcp = tcp::listen(address)?;
+            let beside = || tcp::bound(tcp.local_addr()?, Type::DGRAM).map(UdpSocket::from);
+            match (protocol == Protocol::Quic).then(beside).transpose() {
+                Err(error)
+                    if error.kind() == io::ErrorKind::AddrInUse && attempts.next().is_some() => {}
+                udp => return Ok(Self { udp: udp?, tcp }),
+            }
+        }
+    }
+}
 
 /// The sending end of a link. What it has taken is delivered even if it is then dropped.
 pub(crate) trait Outlet {

@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
@@ -14,18 +14,20 @@ use super::{Inlet, Outlet};
 
 /// Every rank of a large job may dial at once. The system lowers this to its own limit.
 const BACKLOG: i32 = 4096;
-/// An idle link to a machine that has lost power breaks after a few probes this far apart.
-const KEEPALIVE: Duration = Duration::from_secs(15);
 
-/// A listener that is ready to join a runtime.
-pub(crate) fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    // On Windows this option would let two jobs share a port.
-    socket.set_reuse_address(cfg!(unix))?;
+pub(super) fn bound(address: SocketAddr, kind: Type) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), kind, None)?;
+    // On Windows, and for UDP, this option would let two jobs share a port.
+    socket.set_reuse_address(cfg!(unix) && kind == Type::STREAM)?;
     if address.is_ipv6() && address.ip().is_unspecified() {
         socket.set_only_v6(false)?;
     }
-    socket.bind(&address.into())?;
+    socket.bind(&address.into()).map(|()| socket)
+}
+
+/// A listener that is ready to join a runtime.
+pub(crate) fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+    let socket = bound(address, Type::STREAM)?;
     socket.listen(BACKLOG)?;
     socket.set_nonblocking(true)?;
     Ok(socket.into())
@@ -76,8 +78,7 @@ pub(crate) fn is_departure(error: &io::Error) -> bool {
 
 /// Buffer sizes are left to the system: setting one turns off its tuning, and caps it far lower.
 fn configure(socket: SockRef) -> io::Result<()> {
-    socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE))
+    socket.set_tcp_nodelay(true)
 }
 
 impl Outlet for TcpStream {

@@ -5,32 +5,40 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::{REPLY_TIMEOUT, Roster};
-use crate::job::LONGEST_JOIN_TIMEOUT;
-use crate::link::tcp;
-use crate::message::{GREETING_LIMIT, Message};
-use crate::{Error, Result};
+use super::{Applicant, REPLY_TIMEOUT, Roster, Words};
+use crate::gate::{Gate, Pass};
+use crate::job::variables::LONGEST_WAIT;
+use crate::message::Message;
+use crate::{Error, Protocol, Result};
 
 /// How long a job that cannot start still waits, so that late ranks hear why.
 const LINGER: Duration = Duration::from_secs(1);
 const MOST_RANKS_NAMED: usize = 16;
 
-/// Admits ranks that hold `ticket`, and then tells them all the roster, or why there is none.
+/// Admits ranks that hold `pass`, and then tells them all the roster, or why there is none.
 pub(super) async fn run(
     listener: std::net::TcpListener,
-    ticket: u64,
-    size: usize,
+    pass: Pass,
+    own: &Applicant,
     deadline: Instant,
 ) -> Result<()> {
-    let mut lobby =
-        Lobby { size, deadline, addresses: BTreeMap::new(), waiting: Vec::new(), conflict: None };
+    let mut lobby = Lobby {
+        size: own.job.size,
+        protocol: own.protocol,
+        words: own.words(),
+        deadline,
+        addresses: BTreeMap::new(),
+        waiting: Vec::new(),
+        conflict: None,
+        wrong_tokens: 0,
+    };
     // The listener is closed before anyone is answered, so a rank that goes straight on to another
     // rendezvous cannot land in this one.
-    let admitted = lobby.admit(listener, ticket).await;
+    let admitted = lobby.admit(listener, pass).await;
     admitted.map_err(|cause| Error::system("accept a rank's connection", cause))?;
     let verdict = lobby.verdict();
     let mut replies = JoinSet::new();
@@ -49,50 +57,46 @@ pub(super) async fn run(
 
 struct Lobby {
     size: usize,
+    protocol: Protocol,
+    words: Words,
     /// The earliest of the ranks' deadlines, so that each hears who is missing.
     deadline: Instant,
     addresses: BTreeMap<usize, SocketAddr>,
     waiting: Vec<TcpStream>,
     conflict: Option<String>,
+    wrong_tokens: usize,
 }
 
 impl Lobby {
-    async fn admit(&mut self, listener: std::net::TcpListener, ticket: u64) -> io::Result<()> {
-        let listener = TcpListener::from_std(listener)?;
-        let mut greetings = JoinSet::new();
+    async fn admit(&mut self, listener: std::net::TcpListener, pass: Pass) -> io::Result<()> {
+        let mut gate = Gate::new(listener, pass)?;
         while self.addresses.len() < self.size || self.conflict.is_some() {
             tokio::select! {
-                stream = tcp::accept(&listener) => {
-                    let mut stream = stream?;
-                    greetings.spawn(timeout(REPLY_TIMEOUT, async move {
-                        (Message::read(&mut stream, GREETING_LIMIT).await, stream)
-                    }));
-                }
-                Some(greeting) = greetings.join_next() => {
-                    if let Ok(Ok((Ok(message), stream))) = greeting {
-                        self.consider(message, stream, ticket).await;
-                    }
-                }
+                admitted = gate.admit() => self.consider(admitted?).await,
                 () = sleep_until(self.deadline) => break,
             }
         }
+        self.wrong_tokens = gate.wrong_tokens;
         Ok(())
     }
 
-    async fn consider(&mut self, request: Message, mut stream: TcpStream, expected: u64) {
-        let Message::Join { ticket, rank, size, address, patience_ms } = request else { return };
-        if ticket != expected || rank >= size || Message::Accepted.write(&mut stream).await.is_err()
-        {
+    async fn consider(&mut self, (request, mut stream): (Message, TcpStream)) {
+        let Message::Join { rank, size, address, patience_ms, protocol } = request else { return };
+        if rank >= size || Message::Accepted.write(&mut stream).await.is_err() {
             return;
         }
         self.waiting.push(stream);
-        self.give_up_within(Duration::from_millis(patience_ms).min(LONGEST_JOIN_TIMEOUT));
+        self.give_up_within(Duration::from_millis(patience_ms).min(LONGEST_WAIT));
+        let Words { member, number, count, .. } = self.words;
         let conflict = if size != self.size {
-            format!("rank {rank} has WORLD_SIZE={size}, but rank 0 has WORLD_SIZE={}", self.size)
+            format!("{member} {rank} has {count}={size}, but {member} 0 has {count}={}", self.size)
+        } else if protocol != self.protocol {
+            let [theirs, ours] = [protocol, self.protocol].map(Protocol::name);
+            format!("rank {rank} uses {theirs}, but rank 0 uses {ours}; give each the same --comms")
         } else if let Some(first) = self.addresses.insert(rank, address) {
             format!(
-                "two processes claim to be rank {rank}, on {} and {}; give each its own RANK, and \
-                 each job its own MASTER_PORT",
+                "two processes claim to be {member} {rank}, on {} and {}; give each its own \
+                 {number}, and each job its own port",
                 first.ip(),
                 address.ip()
             )
@@ -123,9 +127,15 @@ impl Lobby {
             0 => String::new(),
             unnamed => format!(" and {unnamed} more"),
         };
+        let tokens = if self.wrong_tokens > 0 {
+            ", and a process with another token was turned away"
+        } else {
+            ""
+        };
         Message::Refusal(format!(
-            "rank{plural} {}{more} of {} did not arrive in time; GRADMESH_JOIN_TIMEOUT sets the \
-             seconds to wait",
+            "{}{plural} {}{more} of {} did not arrive in time{tokens}; GRADMESH_JOIN_TIMEOUT sets \
+             the seconds to wait",
+            self.words.member,
             named.join(", "),
             self.size
         ))

@@ -1,9 +1,9 @@
 //! A client for as much of PyTorch's `TCPStore` as it takes to publish one value.
 
 use std::io;
+use std::net::SocketAddr;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::message::{GREETING_LIMIT, nonsense};
 
@@ -14,16 +14,18 @@ const CHECK: u8 = 5;
 const VALIDATION_MAGIC: u32 = 0x3C85_F7CE;
 const KEYS_EXIST: u8 = 0;
 
-pub(super) struct Store(TcpStream);
+pub(crate) struct Store<S>(S);
 
-impl Store {
-    pub async fn open(mut connection: TcpStream) -> io::Result<Self> {
+/// The ticket and the address of a coordinator.
+pub(crate) fn parse_entry(entry: &str) -> Option<(u64, SocketAddr)> {
+    let (ticket, address) = entry.split_once(' ')?;
+    Some((ticket.parse().ok()?, address.parse().ok()?))
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Store<S> {
+    pub async fn open(mut connection: S) -> io::Result<Self> {
         connection.write_all(&[&[VALIDATE][..], &VALIDATION_MAGIC.to_le_bytes()].concat()).await?;
         Ok(Self(connection))
-    }
-
-    pub fn connection(&self) -> &TcpStream {
-        &self.0
     }
 
     pub async fn set(&mut self, name: &str, value: &str) -> io::Result<()> {

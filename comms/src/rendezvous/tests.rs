@@ -8,17 +8,10 @@ use std::thread;
 use socket2::{Domain, Socket, Type};
 
 use super::*;
-use crate::{Access, Collective, HostBuffer, Ring, Staged};
+use crate::Ring;
+use crate::token::TokenSource;
 
-struct NoBuffer;
-
-impl HostBuffer for NoBuffer {
-    fn stage(&self, _: std::ops::Range<usize>, _: Access) -> Result<Box<dyn Staged>> {
-        unreachable!("these tests move no buffers")
-    }
-}
-
-pub(super) fn job(rank: usize, size: usize, host: &str, master_port: u16) -> Job {
+fn job(rank: usize, size: usize, host: &str, master_port: u16) -> Job {
     Job {
         rank,
         size,
@@ -29,6 +22,10 @@ pub(super) fn job(rank: usize, size: usize, host: &str, master_port: u16) -> Job
         agent_store: false,
         join_timeout: Duration::from_secs(15),
         launcher: None,
+        launch_id: None,
+        liveness: Duration::from_secs(30),
+        token: TokenSource::Waived,
+        of_launchers: false,
     }
 }
 
@@ -58,7 +55,7 @@ fn staggered<T: Send>(jobs: &[Job], body: impl Fn(&Job) -> T + Sync) -> Vec<T> {
 fn roll_call(job: &Job) {
     let ring = Ring::connect(job).unwrap();
     let name = |rank| format!("{rank} at {}", job.master_port).into_bytes();
-    let names = Collective::<NoBuffer>::exchange(&ring, &name(job.rank)).unwrap();
+    let names = ring.host().exchange(&name(job.rank)).unwrap();
     assert_eq!(names, (0..job.size).map(name).collect::<Vec<_>>());
 }
 
@@ -92,36 +89,113 @@ fn two_jobs_share_a_machine() {
 }
 
 #[test]
-fn a_loopback_job_listens_on_loopback_only() {
-    let (_held, port) = reserve("127.0.0.1").unwrap();
-    staggered(&[0, 1].map(|rank| job(rank, 2, "127.0.0.1", port)), |job| {
-        let job = job.clone();
-        let (_, listener) =
-            crate::worker::block_on("test", async move || meet(&job).await).unwrap();
-        assert!(listener.local_addr().unwrap().ip().is_loopback());
-    });
+fn a_local_job_listens_on_loopback_only_whatever_it_calls_its_machine() {
+    for host in ["127.0.0.1", "this-machine.invalid"] {
+        let (_held, port) = reserve("127.0.0.1").unwrap();
+        staggered(&[0, 1].map(|rank| job(rank, 2, host, port)), |job| {
+            let token = job.token.resolve().unwrap();
+            let own = Applicant { job: job.clone(), token, protocol: Protocol::Quic };
+            let (_, sockets) =
+                crate::worker::block_on("test", async move || own.meet().await).unwrap();
+            let addresses = [sockets.tcp.local_addr(), sockets.udp.unwrap().local_addr()];
+            assert!(addresses.into_iter().all(|own| own.unwrap().ip().is_loopback()));
+        });
+    }
 }
 
-#[test]
-fn strays_are_ignored() {
-    let (_held, port) = reserve("127.0.0.1").unwrap();
-    let first = thread::spawn(move || roll_call(&job(0, 2, "127.0.0.1", port)));
-    let stray = |bytes: &[u8]| loop {
+fn stray(port: u16, bytes: &[u8]) -> std::net::TcpStream {
+    loop {
         if let Ok(mut stream) = std::net::TcpStream::connect(("127.0.0.1", port)) {
+            stream.set_read_timeout(Some(Duration::from_secs(15))).unwrap();
             stream.write_all(bytes).unwrap();
             return stream;
         }
         thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[track_caller]
+fn assert_dropped(mut stream: std::net::TcpStream) {
+    let outcome = stream.read_to_end(&mut Vec::new());
+    assert!(outcome.as_ref().map_or_else(tcp::is_departure, |&count| count < 32), "{outcome:?}");
+}
+
+/// Gives the silent ones, which are still connected.
+fn pester(port: u16, pass: Pass) -> Vec<std::net::TcpStream> {
+    let huge = (1u64 << 60).to_le_bytes();
+    for junk in
+        [&b"GET / HTTP/1.1\r\n\r\n"[..], &huge, &[&crate::gate::MAGIC[..], &[0xff; 99]].concat()]
+    {
+        assert_dropped(stray(port, junk));
+    }
+    let misbehave = async move || {
+        let address = ([127, 0, 0, 1], port).into();
+        let stranger = Pass { token: Token::fresh()?, ticket: pass.ticket };
+        let lie = Message::RankLost { rank: 0, reason: "it never was".into() };
+        assert!(is_wrong_token(&stranger.greet(address, &lie).await.unwrap_err()));
+        // Even a holder of the token cannot claim such a frame.
+        let mut stream = tcp::dial(address).await.unwrap();
+        pass.present(&mut stream).await.unwrap();
+        let stream = stream.into_std().unwrap();
+        stream.set_nonblocking(false).unwrap();
+        (&stream).write_all(&huge).unwrap();
+        assert_dropped(stream);
+        Ok(())
     };
-    let nonsense = [
-        &b""[..],
-        b"GET / HTTP/1.1\r\n\r\n",
-        b"gradmsh1\xff\xff\xff\xff",
-        b"gradmsh1\x04\0\0\0join",
-    ];
-    let _strays = nonsense.map(stray);
-    roll_call(&job(1, 2, "127.0.0.1", port));
+    crate::worker::block_on("test", misbehave).unwrap();
+    let mut silent: Vec<_> = (0..150).map(|_| stray(port, b"")).collect();
+    assert_dropped(silent.remove(0));
+    silent
+}
+
+#[test]
+fn strays_and_wrong_tokens_are_dropped_and_the_ranks_still_meet() {
+    let (_held, port) = reserve("127.0.0.1").unwrap();
+    let (token, second) = (TokenSource::Waived.resolve().unwrap(), job(1, 2, "127.0.0.1", port));
+    let first = thread::spawn(move || roll_call(&job(0, 2, "127.0.0.1", port)));
+    let _silent = pester(port, Pass { token, ticket: 0 });
+    let stranger = Job { token: TokenSource::Given(Token::fresh().unwrap()), ..second.clone() };
+    assert!(Ring::connect(&stranger).unwrap_err().to_string().contains("has another token"));
+    roll_call(&second);
     first.join().unwrap();
+}
+
+#[test]
+fn strays_do_a_running_job_no_harm() {
+    use crate::node::{Membership, Node};
+    for protocol in
+        [Protocol::Tcp, Protocol::Quic].into_iter().filter(|own| own.check_is_built().is_ok())
+    {
+        let sockets =
+            [(); 2].map(|()| Sockets::open(([127, 0, 0, 1], 0).into(), protocol).unwrap());
+        let roster = Roster::new(sockets.iter().map(|own| own.tcp.local_addr().unwrap()).collect());
+        let token = Token::fresh().unwrap();
+        let start = |(rank, sockets)| {
+            let (roster, token, liveness) =
+                (roster.clone(), token.clone(), Duration::from_secs(30));
+            let (node, mailbox) =
+                Node::start(Membership { rank, roster, token, liveness, launcher: None }, sockets)
+                    .unwrap();
+            Ring::world(node, mailbox, 2).unwrap()
+        };
+        let rings: Vec<_> = sockets.into_iter().enumerate().map(start).collect();
+        let _silent = pester(roster.addresses[0].port(), Pass { token, ticket: roster.job });
+        let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+        (0..=255).for_each(|byte| _ = socket.send_to(&[byte; 1300], roster.addresses[0]).unwrap());
+        thread::scope(|scope| {
+            rings.iter().for_each(|ring| drop(scope.spawn(|| ring.host().barrier().unwrap())))
+        });
+    }
+}
+
+#[test]
+#[cfg(feature = "quic")]
+fn a_different_protocol_is_named() {
+    let (_held, port) = reserve("127.0.0.1").unwrap();
+    let connect = |job: &Job| Ring::connect_over([Protocol::Tcp, Protocol::Quic][job.rank], job);
+    for outcome in staggered(&[0, 1].map(|rank| job(rank, 2, "127.0.0.1", port)), connect) {
+        assert!(outcome.unwrap_err().to_string().contains("rank 1 uses quic, but rank 0 uses tcp"));
+    }
 }
 
 #[test]

@@ -12,16 +12,7 @@ use super::header::{Header, mix};
 use super::queue::Ticket;
 use super::{Ring, check};
 use crate::node::{Mailbox, Node};
-use crate::{Access, Collective, HostBuffer, Result, Sharded, Span, Staged};
-
-/// The buffer of calls that take none.
-pub(crate) enum NoBuffer {}
-
-impl HostBuffer for NoBuffer {
-    fn stage(&self, _: Range<usize>, _: Access) -> Result<Box<dyn Staged>> {
-        match *self {}
-    }
-}
+use crate::{Result, Sharded, Span};
 
 /// A call that has its number, and whose arguments fit each other.
 pub(crate) struct Checked(Header);
@@ -81,11 +72,6 @@ pub(crate) struct SideChannel {
 }
 
 impl Ring {
-    /// The ring, for the calls that take no buffer.
-    pub(crate) fn host(&self) -> &dyn Collective<NoBuffer> {
-        self
-    }
-
     /// The world ranks of the group's other members, starting with the next.
     pub(crate) fn others(&self) -> Vec<usize> {
         let Some(queue) = &self.queue else { return Vec::new() };

@@ -19,7 +19,7 @@ pub(crate) enum Kind {
 
 /// The types and counts of a call's arrays, in a fixed size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Shape {
+pub(crate) struct Shape {
     buffers: u64,
     elements: u64,
     /// A bit for each of [`ELEMENTS`] that occurs.
@@ -28,7 +28,7 @@ pub(super) struct Shape {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Header {
+pub(crate) struct Header {
     /// The count of the group's earlier calls, other than sends and receives.
     pub sequence: u64,
     pub kind: Kind,

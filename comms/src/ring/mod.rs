@@ -5,9 +5,10 @@ pub(crate) mod announce;
 mod array;
 mod check;
 mod engine;
-mod header;
+pub(crate) mod header;
 mod peers;
 mod queue;
+mod raw;
 mod reduce;
 mod schedule;
 mod stalls;
@@ -22,11 +23,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use self::array::{Array, Loan, cuts};
 use self::header::{Header, Kind, Shape};
 use self::queue::{InFlight, Queue};
-use crate::node::{Mailbox, Node, WORLD};
+use crate::node::{Mailbox, Membership, Node, WORLD};
 use crate::{Access, Collective, ElementType, HostBuffer, Pending, ReduceOp, Sharded, Span};
-use crate::{Error, Job, Result, rendezvous, worker};
+use crate::{Error, Job, Protocol, Result, Staged, rendezvous, worker};
 
-/// A group of ranks joined in a ring over TCP, for any buffer that the host can reach.
+/// A group of ranks joined in a ring over TCP or QUIC, for any buffer that the host can reach.
 ///
 /// Calls run on a thread of the group's own. Any error but [`Error::InvalidCall`] fails every group
 /// of every rank for good. Dropping the ring leaves the group, once its calls have been waited for.
@@ -38,20 +39,37 @@ pub struct Ring {
     collectives_called: AtomicU64,
 }
 
+/// The buffer of calls that take none.
+pub(crate) enum NoBuffer {}
+
+impl HostBuffer for NoBuffer {
+    fn stage(&self, _: std::ops::Range<usize>, _: Access) -> Result<Box<dyn Staged>> {
+        match *self {}
+    }
+}
+
 impl Ring {
-    /// Waits for all ranks of `job`, which may start in any order.
+    /// Waits for all ranks of `job`, which may start in any order, and joins them over TCP.
     pub fn connect(job: &Job) -> Result<Self> {
-        let Job { rank, size, launcher, .. } = *job;
+        Self::connect_over(Protocol::Tcp, job)
+    }
+
+    /// [`connect`](Self::connect) over another protocol, which every rank names.
+    pub fn connect_over(protocol: Protocol, job: &Job) -> Result<Self> {
+        protocol.check_is_built()?;
+        let Job { rank, size, launcher, liveness, .. } = *job;
         if rank >= size {
             return Err(Error::Config(format!("a job of {size} ranks has no rank {rank}")));
         }
         if size == 1 {
             return Ok(Self::single());
         }
-        let job = job.clone();
-        let (roster, listener) =
-            worker::block_on("gradmesh-meet", async move || rendezvous::meet(&job).await)?;
-        let (node, mailbox) = Node::start(rank, roster, listener, launcher)?;
+        let token = job.token.resolve()?;
+        let applicant = rendezvous::Applicant { job: job.clone(), token: token.clone(), protocol };
+        let (roster, sockets) =
+            worker::block_on("gradmesh-meet", async move || applicant.meet().await)?;
+        let (node, mailbox) =
+            Node::start(Membership { rank, roster, token, liveness, launcher }, sockets)?;
         Self::world(node, mailbox, size)
     }
 
@@ -68,6 +86,24 @@ impl Ring {
     /// The count of ranks in the group.
     pub fn size(&self) -> usize {
         self.size
+    }
+
+    /// Calls `listener`, on another thread, as soon as the job fails. A rank that is deep in a
+    /// computation can so report at once what its next call will return.
+    pub fn on_failure(&self, listener: impl FnOnce(&Error) + Send + 'static) {
+        if let Some(node) = self.node() {
+            node.on_failure(listener);
+        }
+    }
+
+    /// `None` in a group of one.
+    pub(crate) fn node(&self) -> Option<&Node> {
+        self.queue.as_ref().map(|queue| &*queue.node)
+    }
+
+    /// The ring, for the calls that take no buffer.
+    pub(crate) fn host(&self) -> &dyn Collective<NoBuffer> {
+        self
     }
 
     pub(crate) fn world(node: Arc<Node>, mailbox: Mailbox, size: usize) -> Result<Self> {
@@ -169,7 +205,7 @@ fn copy_alone(kind: Kind, mut array: Array<Loan>) -> Result<()> {
 
 impl<B: HostBuffer> Collective<B> for Ring {
     fn transport(&self) -> &'static str {
-        "tcp"
+        self.node().map_or(Protocol::Tcp, Node::protocol).name()
     }
 
     fn rank(&self) -> usize {

@@ -31,7 +31,11 @@ impl Peers {
 
     pub async fn open_outlet(&mut self, to: usize) -> Result<()> {
         if !self.outlets.contains_key(&to) {
-            let outlet = self.node.dial(self.group, to).await.map_err(|error| broken(to, error))?;
+            let outlet = self
+                .node
+                .dial(self.group, to, self.node.protocol())
+                .await
+                .map_err(|error| broken(to, error))?;
             self.outlets.insert(to, outlet);
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::sync::Barrier;
 use std::thread::sleep;
 use std::time::Duration;
 
-use gradmesh_comms::{Collective, Error, ReduceOp, Result, run_local};
+use gradmesh_comms::{Collective, Error, ReduceOp, Result, Ring, run_local, run_local_over};
 
 use crate::buffer::{barrier, split, zeros};
 
@@ -16,24 +16,27 @@ pub fn assert_lost(outcome: Result<()>, expected: usize) {
     );
 }
 
+fn on_each_protocol(ranks: usize, body: impl Fn(Ring) + Sync) {
+    crate::PROTOCOLS.iter().for_each(|&own| drop(run_local_over(own, ranks, &body).unwrap()));
+}
+
 #[test]
 fn every_survivor_names_the_rank_that_left() {
     for (leaver, links_are_open) in (0..5).flat_map(|rank| [(rank, false), (rank, true)]) {
-        run_local(5, |world| {
+        on_each_protocol(5, |world| {
             let warm_up = if links_are_open { barrier(&world) } else { Ok(()) };
             if world.rank() != leaver {
                 assert_lost(warm_up.and_then(|()| barrier(&world)), leaver);
                 assert_lost(barrier(&world), leaver);
             }
-        })
-        .unwrap();
+        });
     }
 }
 
 #[test]
 fn a_loss_reaches_groups_that_never_held_the_rank() {
     let (all_split, done) = (Barrier::new(4), Barrier::new(3));
-    run_local(4, |world| {
+    on_each_protocol(4, |world| {
         let pair = split(&world, &[vec![0, 1], vec![3, 2]]);
         all_split.wait();
         match world.rank() {
@@ -43,13 +46,12 @@ fn a_loss_reaches_groups_that_never_held_the_rank() {
             _ => assert_lost(barrier(&pair), 3),
         }
         done.wait();
-    })
-    .unwrap();
+    });
 }
 
 #[test]
 fn leaving_only_a_sub_group_is_noticed() {
-    run_local(3, |world| {
+    on_each_protocol(3, |world| {
         let group = split(&world, &[vec![2, 0, 1]]);
         if world.rank() == 2 {
             drop(group);
@@ -57,22 +59,20 @@ fn leaving_only_a_sub_group_is_noticed() {
         } else {
             assert_lost(barrier(&group), 2);
         }
-    })
-    .unwrap();
+    });
 }
 
 #[test]
 fn a_receive_from_a_rank_that_left_fails() {
-    run_local(4, |world| match world.rank() {
+    on_each_protocol(4, |world| match world.rank() {
         0 => assert_lost(world.receive(vec![zeros(1)], 2).unwrap().wait(), 2),
         _ => sleep(Duration::from_millis(50)),
-    })
-    .unwrap();
+    });
 }
 
 #[test]
 fn ranks_that_finish_early_disturb_nobody() {
-    run_local(4, |world| {
+    on_each_protocol(4, |world| {
         let rest = split(&world, &[vec![0], vec![1, 2, 3]]);
         if world.rank() == 0 {
             return world.send(vec![zeros(1)], 2).unwrap().wait().unwrap();
@@ -82,8 +82,7 @@ fn ranks_that_finish_early_disturb_nobody() {
             world.receive(vec![zeros(1)], 0).unwrap().wait().unwrap();
         }
         barrier(&rest).unwrap();
-    })
-    .unwrap();
+    });
 }
 
 #[test]

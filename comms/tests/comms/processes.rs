@@ -6,13 +6,42 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
-use gradmesh_comms::{Collective, Error, Job, ReduceOp, Ring, launch, relaunch};
+use gradmesh_comms::{Cluster, Collective, Error, Job, ReduceOp, Result, Ring};
 use tempfile::{TempDir, tempdir};
 
 use crate::buffer::{barrier, split, zeros};
 
 /// The folder through which children report. Only they have it set.
 const FOLDER: &str = "GRADMESH_TEST_FOLDER";
+
+/// Of [`crate::PROTOCOLS`], the index of the one that children use.
+const PROTOCOL: &str = "GRADMESH_TEST_PROTOCOL";
+
+pub fn launch(ranks: usize, command: impl Fn() -> Command) -> Result<u8> {
+    Cluster::default().launch(ranks, command)
+}
+
+/// Runs the test as `ranks` processes over each protocol, and gives their folders.
+fn launch_over_each_protocol(cluster: &Cluster, ranks: usize, status: u8) -> Vec<TempDir> {
+    let over = |index: usize| {
+        let folder = tempdir().unwrap();
+        let command = || {
+            let mut command = this_test(&folder);
+            command.env(PROTOCOL, index.to_string());
+            command
+        };
+        assert_eq!(cluster.launch(ranks, command).unwrap(), status);
+        assert_all_gone(&folder, ranks);
+        folder
+    };
+    (0..crate::PROTOCOLS.len()).map(over).collect()
+}
+
+fn with_liveness(seconds: u64) -> Cluster {
+    let mut cluster = Cluster::default();
+    cluster.liveness = Some(Duration::from_secs(seconds));
+    cluster
+}
 
 pub fn folder() -> Option<PathBuf> {
     env::var_os(FOLDER).map(PathBuf::from)
@@ -31,7 +60,8 @@ pub fn join() -> Option<Ring> {
     let (folder, job) = (folder()?, Job::from_env().unwrap()?);
     fs::write(folder.join(format!("pid{}", job.rank)), format!("{}\n", std::process::id()))
         .unwrap();
-    Some(Ring::connect(&job).unwrap())
+    let protocol = crate::PROTOCOLS[env::var(PROTOCOL).map_or(0, |own| own.parse().unwrap())];
+    Some(Ring::connect_over(protocol, &job).unwrap())
 }
 
 fn shell(script: &str, folder: &TempDir) -> Command {
@@ -73,7 +103,7 @@ fn assert_all_gone(folder: &TempDir, ranks: usize) {
 /// Runs the test as a launcher of `ranks` copies of itself.
 fn spawn_launcher(ranks: usize) -> (TempDir, Child) {
     if folder().is_some() {
-        exit(relaunch(ranks).unwrap().into());
+        exit(Cluster::default().relaunch(ranks).unwrap().into());
     }
     let folder = tempdir().unwrap();
     let launcher = this_test(&folder).stderr(Stdio::piped()).spawn().unwrap();
@@ -88,9 +118,73 @@ fn ranks_that_exit_without_a_goodbye_succeed() {
         second.all_reduce(vec![zeros(500_000)], ReduceOp::Sum).unwrap().wait().unwrap();
         exit(0);
     }
-    let folder = tempdir().unwrap();
-    assert_eq!(launch(3, || this_test(&folder)).unwrap(), 0);
-    assert_all_gone(&folder, 3);
+    launch_over_each_protocol(&Cluster::default(), 3, 0);
+}
+
+#[test]
+fn a_rank_that_computes_for_three_times_the_liveness_limit_is_not_dead() {
+    if let Some(world) = join() {
+        barrier(&world).unwrap();
+        let started = Instant::now();
+        while world.rank() == 1 && started.elapsed() < Duration::from_secs(3) {}
+        exit(barrier(&world).is_err().into());
+    }
+    launch_over_each_protocol(&with_liveness(1), 3, 0);
+}
+
+/// Rank 2 of 4 signals itself. Rank 3 is then in a call of their pair, rank 0 in one of the other
+/// pair, and rank 1 in none.
+fn assert_named_by_all_after(number: i32, words: &str) {
+    if let Some(world) = join() {
+        let (pair, (tell, told)) =
+            (split(&world, &[vec![0, 1], vec![2, 3]]), std::sync::mpsc::channel());
+        world.on_failure(move |error| drop(tell.send(error.clone())));
+        // Long enough for the first heartbeats.
+        sleep(Duration::from_millis(200));
+        let met = barrier(&world);
+        let error = match world.rank() {
+            1 => told.recv().unwrap(),
+            2 => return assert!(signal(std::process::id() as i32, number)),
+            _ => met.and_then(|()| barrier(&pair)).unwrap_err(),
+        };
+        fs::write(folder().unwrap().join(format!("error{}", world.rank())), error.to_string())
+            .unwrap();
+        exit(1);
+    }
+    for folder in launch_over_each_protocol(&with_liveness(2), 4, 1) {
+        for rank in [0, 1, 3] {
+            let error = fs::read_to_string(folder.path().join(format!("error{rank}"))).unwrap();
+            assert!(
+                error.starts_with("lost rank 2:") && error.contains(words),
+                "rank {rank}: {error}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_killed_rank_is_named_also_by_a_rank_that_is_in_no_call() {
+    assert_named_by_all_after(libc::SIGKILL, "died");
+}
+
+#[test]
+fn a_frozen_rank_is_named_also_inside_a_sub_group() {
+    assert_named_by_all_after(libc::SIGSTOP, "frozen or cut off");
+}
+
+#[test]
+fn ranks_are_restarted_as_often_as_allowed_but_not_after_bad_input() {
+    let mut cluster = Cluster::default();
+    cluster.max_restarts = 2;
+    for (last_line, status, starts) in
+        [("test $(wc -l < starts) = 2", 0, 2), ("exit 7", 7, 3), ("exit 2", 2, 1)]
+    {
+        let (script, folder) =
+            (format!("echo $GRADMESH_LAUNCH_ID >> starts; {last_line}"), tempdir().unwrap());
+        assert_eq!(cluster.launch(1, || shell(&script, &folder)).unwrap(), status);
+        let ids = fs::read_to_string(folder.path().join("starts")).unwrap();
+        assert_eq!(ids, ids[..17].repeat(starts));
+    }
 }
 
 #[test]

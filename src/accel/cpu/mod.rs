@@ -125,6 +125,10 @@ impl fmt::Debug for Cpu {
 impl Accelerator for Cpu {
     type Buffer = CpuBuffer;
 
+    fn arithmetic(&self) -> String {
+        format!("cpu with {} lanes", self.tiles.lanes)
+    }
+
     fn name(&self) -> String {
         let instructions = match self.tiles.lanes {
             16 => "AVX-512",

@@ -90,6 +90,10 @@ impl fmt::Debug for Cuda {
 impl Accelerator for Cuda {
     type Buffer = CudaBuffer;
 
+    fn arithmetic(&self) -> String {
+        format!("cuda on {}", self.runtime.context.card.name)
+    }
+
     fn name(&self) -> String {
         self.runtime.context.card.to_string()
     }

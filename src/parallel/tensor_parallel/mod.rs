@@ -12,10 +12,10 @@ use assignment::{Assignment, Edges, Role};
 use boundary::{Boundary, Siblings};
 pub use style::{Layout, Style};
 
-use super::Axis;
 use super::agreement::{check_same, check_same_model, take_first_ranks_values};
 use super::distribution::{Distribution, Spread};
 use super::redistribute::{redistributed, with_summed_gradient};
+use super::{Axis, replicas};
 use crate::error::ensure;
 use crate::nn::{Layer, Module, Param};
 use crate::tensor::{is_grad_enabled, is_recomputing};
@@ -63,6 +63,11 @@ fn apply(model: &Layer, axis: &Axis, plan: &[(String, Style)]) -> Result<()> {
     for (name, param, role) in assignment.params() {
         let guard = assignment.is_in_a_cut_layer(name).then(|| (name.to_owned(), Rc::clone(&open)));
         give_role(param, axis, role.clone(), guard)?;
+    }
+    for param in model.parameters() {
+        if *Distribution::of(&param).along(axis) == Spread::Replicate {
+            replicas::register(&param, axis);
+        }
     }
     let mut families: HashMap<&str, Rc<Siblings>> = HashMap::new();
     for (name, layer, edges) in assignment.layers() {

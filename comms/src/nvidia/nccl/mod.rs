@@ -21,7 +21,8 @@ use self::launcher::Launcher;
 use self::plan::Operation;
 use self::watchdog::Watchdog;
 use super::{ComputeStream, CudaMemory, Library};
-use crate::ring::announce::{Announcer, Checked, Kind, NoBuffer};
+use crate::ring::NoBuffer;
+use crate::ring::announce::{Announcer, Checked, Kind};
 use crate::{Collective, Error, Pending, ReduceOp, Result, Ring, Sharded, Span, Transfer};
 
 /// How often a wait looks for a failure.

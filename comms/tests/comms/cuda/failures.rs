@@ -8,7 +8,7 @@ use std::time::Duration;
 use gradmesh_comms::ElementType::F32;
 use gradmesh_comms::ReduceOp::Sum;
 use gradmesh_comms::nvidia::{LIBRARY_PATH, Library, Nccl, load};
-use gradmesh_comms::{Collective, Error, Span, launch, run_local};
+use gradmesh_comms::{Collective, Error, Span, run_local};
 use tempfile::tempdir;
 
 use super::gpu::{Buffer, has_gpus, on_gpu};
@@ -16,7 +16,7 @@ use super::{OnNccl, take_gpus};
 use crate::conformance::results::all_reduce;
 use crate::conformance::{Transport, span};
 use crate::failures::assert_lost;
-use crate::processes::{folder, join, signal, this_test};
+use crate::processes::{folder, join, launch, signal, this_test};
 
 fn ones() -> Span<Buffer> {
     span(F32, [1.0; 4])

@@ -1,0 +1,330 @@
+//! What the groups of one rank share: its listener, the others' addresses and the job's fate.
+//!
+//! A rank that dies or falls silent fails the job at once. One that leaves is missed only when a
+//! call needs it, so one that has finished disturbs nobody.
+
+mod exit;
+mod failure;
+mod watch;
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+
+use tokio::net::TcpStream;
+use tokio::runtime::Handle;
+use tokio::sync::{RwLock, SetOnce, mpsc};
+
+use self::failure::{Finding, Listener};
+use crate::gate::{Gate, Pass};
+#[cfg(feature = "quic")]
+use crate::link::quic::Quic;
+use crate::link::{Arrival, Inlet, Outlet, Protocol, Sockets};
+use crate::message::Message;
+use crate::rendezvous::Roster;
+use crate::token::Token;
+use crate::worker::Worker;
+use crate::{Error, Result};
+
+/// The group of all ranks.
+pub(crate) const WORLD: u64 = 0;
+
+/// What other ranks address to one group, each item with its sender's world rank.
+pub(crate) struct Mailbox {
+    pub links: mpsc::UnboundedReceiver<(usize, Arrival)>,
+    pub notes: mpsc::UnboundedReceiver<(usize, Vec<u64>)>,
+}
+
+/// The other side of a [`Mailbox`].
+#[derive(Clone)]
+struct Slot {
+    links: mpsc::UnboundedSender<(usize, Arrival)>,
+    notes: mpsc::UnboundedSender<(usize, Vec<u64>)>,
+}
+
+fn mailbox() -> (Slot, Mailbox) {
+    let (links, notes) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+    (Slot { links: links.0, notes: notes.0 }, Mailbox { links: links.1, notes: notes.1 })
+}
+
+/// All that a node needs besides its sockets.
+pub(crate) struct Membership {
+    pub rank: usize,
+    pub roster: Roster,
+    pub token: Token,
+    pub liveness: Duration,
+    pub launcher: Option<SocketAddr>,
+}
+
+/// Dropping it leaves the job.
+pub(crate) struct Node {
+    state: Arc<State>,
+    _worker: Worker,
+}
+
+struct State {
+    rank: usize,
+    roster: Roster,
+    pass: Pass,
+    liveness: Duration,
+    launcher: Option<SocketAddr>,
+    /// Of the node's own thread.
+    runtime: Handle,
+    #[cfg(feature = "quic")]
+    quic: Option<Arc<Quic>>,
+    mailboxes: Mutex<HashMap<u64, Slot>>,
+    watched: Mutex<HashSet<usize>>,
+    findings: mpsc::UnboundedSender<Finding>,
+    /// The first failure that this rank met or was told of.
+    cause: OnceLock<Error>,
+    /// The failure, once every rank knows of one.
+    failure: SetOnce<Error>,
+    listeners: Mutex<Vec<Listener>>,
+    leaving: SetOnce<()>,
+    /// Each task that must end before the node does holds it for reading.
+    duties: Arc<RwLock<()>>,
+    /// Held by the node's thread for as long as it works.
+    at_work: Mutex<()>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Node {
+    /// Starts answering on `sockets`, and gives the mailbox of the [`WORLD`] group.
+    pub fn start(membership: Membership, sockets: Sockets) -> Result<(Arc<Self>, Mailbox)> {
+        let ((world, mailbox), (report, started)) = (mailbox(), std::sync::mpsc::sync_channel(1));
+        #[expect(clippy::await_holding_lock, reason = "only other threads wait for it")]
+        let _worker = Worker::spawn("gradmesh-node", async move || {
+            match State::new(membership, sockets, world) {
+                Ok((state, gate, findings)) => {
+                    let _at_work = lock(&state.at_work);
+                    let _ = report.send(Ok(state.clone()));
+                    state.work(gate, findings).await;
+                }
+                Err(cause) => drop(report.send(Err(cause))),
+            }
+        })?;
+        let state = started.recv().map_err(io::Error::other).flatten();
+        let state = state.map_err(|cause| Error::system("open this rank's sockets", cause))?;
+        exit::leave_at_exit(&state);
+        Ok((Arc::new(Self { state, _worker }), mailbox))
+    }
+
+    /// This rank's number in the whole job.
+    pub fn rank(&self) -> usize {
+        self.state.rank
+    }
+
+    /// What carries the job's data.
+    pub fn protocol(&self) -> Protocol {
+        #[cfg(feature = "quic")]
+        if self.state.quic.is_some() {
+            return Protocol::Quic;
+        }
+        Protocol::Tcp
+    }
+
+    /// Starts taking links for `group`. Until then, and once the mailbox is dropped, they are
+    /// turned away.
+    pub fn open_mailbox(&self, group: u64) -> Mailbox {
+        let (slot, mailbox) = mailbox();
+        let mut mailboxes = lock(&self.state.mailboxes);
+        mailboxes.retain(|_, slot| !slot.links.is_closed());
+        mailboxes.insert(group, slot);
+        mailbox
+    }
+
+    /// Opens a link to world rank `to`. When this returns, the link is in that rank's mailbox.
+    pub async fn dial(
+        &self,
+        group: u64,
+        to: usize,
+        protocol: Protocol,
+    ) -> io::Result<Box<dyn Outlet>> {
+        let (state, from) = (&self.state, self.rank());
+        state.watch(to);
+        let greeting = Message::Link { group, from, protocol };
+        #[cfg(feature = "quic")]
+        if let Some(quic) = state.quic.clone().filter(|_| protocol == Protocol::Quic) {
+            let (report, opened) = tokio::sync::oneshot::channel();
+            let shared = state.clone();
+            state.spawn_duty(async move {
+                let lifeline = shared.greet(to, greeting).await;
+                let (label, address) = ((group, from), shared.roster.addresses[to]);
+                let leaving = async { _ = shared.leaving.wait().await };
+                tokio::select! {
+                    () = quic.send(label, address, lifeline, report, leaving) => {}
+                    _ = shared.failure.wait() => {}
+                }
+            });
+            let outlet = opened.await.map_err(|_| io::ErrorKind::ConnectionAborted)??;
+            return Ok(Box::new(outlet));
+        }
+        Ok(Box::new(state.greet(to, greeting).await?))
+    }
+
+    /// Puts `words` in the mailbox of world rank `to`.
+    pub async fn send_note(&self, group: u64, to: usize, words: Vec<u64>) -> io::Result<()> {
+        self.state.greet(to, Message::Note { group, from: self.rank(), words }).await.map(drop)
+    }
+
+    /// Fails every group of every rank, unless the job has failed already.
+    pub fn fail(&self, error: Error) {
+        self.state.fail(error);
+    }
+
+    /// Whether the job has failed, even if that may not be reported yet.
+    pub fn is_failing(&self) -> bool {
+        self.state.cause.get().is_some()
+    }
+
+    /// Why the job has failed, if it has.
+    pub fn failure(&self) -> Option<Error> {
+        self.state.failure.get().cloned()
+    }
+
+    /// Waits for the job to fail.
+    pub async fn failed(&self) -> Error {
+        self.state.failure.wait().await.clone()
+    }
+
+    pub fn on_failure(&self, listener: impl FnOnce(&Error) + Send + 'static) {
+        self.state.on_failure(Box::new(listener));
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.state.leave();
+    }
+}
+
+impl State {
+    /// On the node's thread.
+    fn new(
+        Membership { rank, roster, token, liveness, launcher }: Membership,
+        sockets: Sockets,
+        world: Slot,
+    ) -> io::Result<(Arc<Self>, Gate, mpsc::UnboundedReceiver<Finding>)> {
+        let (pass, (findings, found)) =
+            (Pass { token, ticket: roster.job }, mpsc::unbounded_channel());
+        let gate = Gate::new(sockets.tcp, pass.clone())?;
+        let state = Self {
+            #[cfg(feature = "quic")]
+            quic: sockets.udp.map(|socket| Quic::start(socket, &pass, liveness)).transpose()?,
+            rank,
+            roster,
+            pass,
+            liveness,
+            launcher,
+            runtime: Handle::current(),
+            mailboxes: Mutex::new(HashMap::from([(WORLD, world)])),
+            watched: Mutex::default(),
+            findings,
+            cause: OnceLock::new(),
+            failure: SetOnce::new(),
+            listeners: Mutex::default(),
+            leaving: SetOnce::new(),
+            duties: Arc::default(),
+            at_work: Mutex::default(),
+        };
+        Ok((Arc::new(state), gate, found))
+    }
+
+    async fn work(self: &Arc<Self>, gate: Gate, mut findings: mpsc::UnboundedReceiver<Finding>) {
+        tokio::spawn(self.clone().serve(gate));
+        self.watch((self.rank + 1) % self.roster.addresses.len());
+        loop {
+            tokio::select! {
+                biased;
+                Some(finding) = findings.recv() => self.announce(finding).await,
+                _ = async { self.leaving.wait().await; self.duties.write().await } => return,
+            }
+        }
+    }
+
+    /// Returns once the peers have heard, and have all that was sent to them.
+    fn leave(&self) {
+        let _ = self.leaving.set(());
+        drop(lock(&self.at_work));
+    }
+
+    /// Runs `task` on the node's thread, unless the node is leaving. The task must end soon after that.
+    fn spawn_duty(&self, task: impl Future<Output = ()> + Send + 'static) {
+        if let Ok(duty) = self.duties.clone().try_read_owned() {
+            self.runtime.spawn(async move {
+                task.await;
+                drop(duty);
+            });
+        }
+    }
+
+    async fn greet(&self, rank: usize, greeting: Message) -> io::Result<TcpStream> {
+        self.pass.greet(self.roster.addresses[rank], &greeting).await
+    }
+
+    async fn serve(self: Arc<Self>, mut gate: Gate) {
+        loop {
+            match gate.admit().await {
+                // Whoever gets no answer reports it.
+                Ok((greeting, stream)) => drop(tokio::spawn(self.clone().answer(greeting, stream))),
+                Err(cause) => return self.fail(Error::system("accept a connection", cause)),
+            }
+        }
+    }
+
+    async fn answer(self: Arc<Self>, greeting: Message, mut stream: TcpStream) -> io::Result<()> {
+        match greeting {
+            Message::Link { group, from, protocol } => {
+                self.post(stream, group, from, protocol).await?
+            }
+            Message::Note { group, from, words } => {
+                if let Some(slot) = lock(&self.mailboxes).get(&group) {
+                    let _ = slot.notes.send((from, words));
+                }
+                Message::Accepted.write(&mut stream).await?;
+            }
+            Message::Watch { from } if from < self.roster.addresses.len() => {
+                Message::Accepted.write(&mut stream).await?;
+                let state = self.clone();
+                self.spawn_duty(async move { state.keep_watch(from, stream).await });
+            }
+            Message::RankLost { rank, reason } => {
+                self.hear(Error::RankLost { rank, reason }, stream).await
+            }
+            Message::Mismatch(calls) => self.hear(Error::Mismatch(calls), stream).await,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Posts a link before accepting it: its sender may then finish and exit at any moment.
+    async fn post(
+        &self,
+        stream: TcpStream,
+        group: u64,
+        from: usize,
+        protocol: Protocol,
+    ) -> io::Result<()> {
+        let slot = lock(&self.mailboxes).get(&group).cloned();
+        let post =
+            |arrival: Arrival| slot.is_some_and(|slot| slot.links.send((from, arrival)).is_ok());
+        if protocol != Protocol::Tcp {
+            #[cfg(feature = "quic")]
+            if let Some(quic) = &self.quic {
+                quic.receive((group, from), stream, post).await?;
+            }
+            return Ok(());
+        }
+        let stream = stream.into_std()?;
+        let mut reply = TcpStream::from_std(stream.try_clone()?)?;
+        if post(Box::new(|| Ok(Box::new(TcpStream::from_std(stream)?) as Box<dyn Inlet>))) {
+            Message::Accepted.write(&mut reply).await?;
+        }
+        Ok(())
+    }
+}

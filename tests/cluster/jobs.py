@@ -1,0 +1,222 @@
+"""Jobs across hosts, under each launcher, and with hosts that fail.
+
+As root, with PyTorch and Open MPI installed: GRADMESH=target/debug/gradmesh python tests/cluster/jobs.py
+"""
+
+import json
+import os
+import select
+import shlex
+import signal
+import subprocess
+import sys
+import time
+import unittest
+from pathlib import Path
+
+from hosts import TOKEN, Hosts
+
+GRADMESH = Path(os.environ["GRADMESH"]).resolve()
+REFERENCE = Path(__file__).resolve().parents[1] / "reference"
+TRAIN = [GRADMESH, "train", "--model", REFERENCE / "tied", "--data", REFERENCE / "text.txt"]
+TRAIN += "--device cpu --threads 1 --seq-len 8 --batch-size 6 --steps 6 --out out".split()
+# A constant rate, so that a run which is stopped early has the losses of a short one.
+ENDLESS = "--steps 1000000000 --schedule constant --warmup 0 --lr 1e-4".split()
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
+LIVENESS = 3
+PATIENCE = 120
+
+
+class Jobs(unittest.TestCase):
+    def setUp(self):
+        self.hosts = self.enterContext(Hosts(3))
+
+    def start_on(self, hosts, *flags, ranks=(1, 1, 1), **variables):
+        """With our own launcher, the last host first."""
+        cluster = ["--nnodes", len(hosts), "--master-addr", self.hosts.names[hosts[0]]]
+        started = [
+            self.hosts.start(
+                host,
+                [*TRAIN, *cluster, "--node-rank", place, "--nproc", ranks[place]]
+                + [str(flag).replace("HOST", str(host)) for flag in flags],
+                **variables,
+            )
+            for place, host in reversed(list(enumerate(hosts)))
+        ]
+        return started[::-1]
+
+    def finish(self, processes, status=0):
+        outputs = ["".join(process.communicate(timeout=PATIENCE)) for process in processes]
+        self.assertEqual([own.returncode for own in processes], [status] * len(processes), outputs)
+        self.assertNotIn(TOKEN, "".join(outputs))
+        return outputs
+
+    def losses(self, out="out"):
+        lines = (self.hosts.folder / out / "metrics.jsonl").read_text().splitlines()
+        return [json.loads(line)["loss"] for line in lines]
+
+    def assert_one_ranks_losses(self, *flags):
+        self.finish([self.hosts.start(0, [*TRAIN, *flags, "--nproc", 1, "--out", "alone", "--overwrite"])])
+        for found, expected in zip(self.losses(), self.losses("alone"), strict=True):
+            self.assertLess(abs(found / expected - 1), 2e-5)
+
+    def await_checkpoint(self, out="out"):
+        deadline = time.monotonic() + PATIENCE
+        while not (self.hosts.folder / out / "checkpoints/step-20").exists():
+            self.assertLess(time.monotonic(), deadline)
+            time.sleep(0.01)
+
+    def assert_named(self, processes, words, seconds):
+        """Each prints `words` within `seconds` from now, and then fails."""
+        started, heard = time.monotonic(), []
+        for process in processes:
+            text = ""
+            while words not in text:
+                left = max(started + seconds - time.monotonic(), 0)
+                self.assertTrue(select.select([process.stderr], [], [], left)[0], f"late: {text}")
+                text += (more := os.read(process.stderr.fileno(), 4096).decode())
+                self.assertTrue(more, text)
+            heard.append(time.monotonic() - started)
+        print(f"\n  `{words}` after {max(heard):.2f} s", end=" ", file=sys.stderr)
+        self.finish(processes, status=1)
+
+    def test_our_launcher_with_unequal_hosts(self):
+        for comms in "tcp", "quic":
+            flags = ["--comms", comms, "--tp", 2, "--overwrite"]
+            outputs = self.finish(self.start_on([0, 1, 2], *flags, ranks=(1, 2, 1)))
+            self.assertIn(f"4 ranks with FSDP, 2-way tensor parallelism over {comms}", outputs[0])
+            self.assert_one_ranks_losses()
+
+    def test_torchrun(self):
+        for comms in "tcp", "quic":
+            cluster = [*TORCHRUN, "--nnodes=3", f"--master-addr={self.hosts.names[0]}"]
+            train = [*TRAIN, "--comms", comms, "--overwrite"]
+            self.finish([self.hosts.start(n, [*cluster, f"--node-rank={n}", *train]) for n in range(3)])
+            self.assert_one_ranks_losses()
+
+    def test_torchrun_restarts_a_local_job_that_has_no_token(self):
+        flags = [*ENDLESS, "--checkpoint-every", 20, "--resume", "--stop-after", 600]
+        launcher = [*TORCHRUN, "--standalone", "--nproc-per-node=2", "--max-restarts=1"]
+        process = self.hosts.start(0, [*launcher, *TRAIN, *flags], GRADMESH_TOKEN="")
+        self.await_checkpoint()
+        self.hosts.signal(self.hosts.process_of(0, 1), signal.SIGKILL)
+        self.assertIn("resume  from", self.finish([process])[0])
+        self.assert_one_ranks_losses(*ENDLESS, "--stop-after", 600)
+
+    def test_mpirun(self):
+        # It stands in for ssh.
+        cases = (f"{name}) exec {shlex.join(self.hosts.entry(n))} sh -c \"$*\";;" for n, name in enumerate(self.hosts.names))
+        agent = self.hosts.folder / "agent"
+        agent.write_text(f"#!/bin/sh\nhost=$1; shift\ncase $host in {' '.join(cases)} esac\n")
+        agent.chmod(0o755)
+        mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "plm_rsh_agent", agent]
+        mpirun += ["--mca", "oob_tcp_if_include", "lan", "--mca", "rtc", "^hwloc"]
+        spread = ["-H", ",".join(self.hosts.names), "-x", "GRADMESH_TOKEN"]
+        for comms in "tcp", "quic":
+            train = [*TRAIN, "--master-addr", self.hosts.names[0], "--comms", comms, "--overwrite"]
+            self.assertIn("3 ranks", self.finish([self.hosts.start(0, [*mpirun, *spread, *train])])[0])
+            self.assert_one_ranks_losses()
+        local = self.hosts.start(0, [*mpirun, "-n", 2, *TRAIN, "--overwrite"], GRADMESH_TOKEN="")
+        self.assertIn("2 ranks", self.finish([local])[0])
+
+    def test_the_variables_of_srun(self):
+        job = {"SLURM_JOB_ID": 41, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 5}
+        job |= {"SLURM_STEP_NODELIST": "node[01-02,03]", "SLURM_STEP_TASKS_PER_NODE": "2(x2),1"}
+        places = [{"SLURM_PROCID": n, "SLURM_NODEID": n // 2, "SLURM_LOCALID": n % 2} for n in range(5)]
+        self.finish([self.hosts.start(own["SLURM_NODEID"], TRAIN, **job, **own) for own in places])
+        self.assert_one_ranks_losses()
+
+    def test_tokens(self):
+        for output in self.finish(self.start_on([0, 1], GRADMESH_TOKEN=""), status=2):
+            self.assertIn("needs a token", output)
+        self.finish(self.start_on([0, 1], "--no-token", GRADMESH_TOKEN=""))
+
+        (self.hosts.folder / "token").write_text(f"\ufeff{TOKEN}\r\n")
+        (self.hosts.folder / "other").write_text("the token of some other job")
+        cluster = [*TRAIN, "--overwrite", "--nnodes=2", "--master-addr=node01", "--token-file"]
+        first = self.hosts.start(0, [*cluster, "token"], GRADMESH_TOKEN="")
+        stranger = self.hosts.start(2, [*cluster, "other", "--node-rank=1"])
+        self.assertIn("has another token", self.finish([stranger], status=2)[0])
+        self.finish([first, self.hosts.start(1, [*cluster[:-1], "--node-rank=1"])])
+
+    def test_a_local_job_listens_on_loopback_only(self):
+        self.hosts.start(0, [*TRAIN, *ENDLESS, "--nproc=2", "--comms=quic", "--checkpoint-every=20"], GRADMESH_TOKEN="")
+        self.await_checkpoint()
+        listed = subprocess.check_output([*self.hosts.entry(0), "ss", "-Hlntu"], text=True).splitlines()
+        self.assertEqual({line.split()[4].rsplit(":")[0] for line in listed}, {"127.0.0.1"})
+
+    def start_endless(self, comms, *flags, ranks=(1, 2, 1)):
+        """On 4 ranks, ranks 1 and 2 are in different pairs of `--tp 2`."""
+        flags = [*ENDLESS, "--checkpoint-every", 20, "--liveness-seconds", LIVENESS, *flags]
+        started = self.start_on([0, 1, 2], "--comms", comms, "--tp", 2, *flags, ranks=ranks)
+        self.await_checkpoint("out0" if "outHOST" in flags else "out")
+        return started
+
+    def for_each_transport(self, case):
+        for comms in "tcp", "quic":
+            self.doCleanups()
+            self.setUp()
+            case(comms)
+
+    def test_a_killed_rank_is_named_within_a_second(self):
+        def case(comms):
+            started = self.start_endless(comms)
+            self.hosts.signal(self.hosts.process_of(1, 2), signal.SIGKILL)
+            self.assert_named(started, "lost rank 2:", 1)
+
+        self.for_each_transport(case)
+
+    def test_a_frozen_rank_is_named_within_the_limit(self):
+        def case(comms):
+            started = self.start_endless(comms)
+            self.hosts.signal(self.hosts.process_of(1, 2), signal.SIGSTOP)
+            self.assert_named(started, "lost rank 2: it is frozen or cut off", LIVENESS)
+
+        self.for_each_transport(case)
+
+    def test_a_host_that_is_cut_off_is_named_also_by_itself(self):
+        def case(comms):
+            started = self.start_endless(comms)
+            self.hosts.unplug(2)
+            self.assert_named(started, "lost rank 3: it is", LIVENESS)
+
+        self.for_each_transport(case)
+
+    def test_a_cut_between_two_hosts_is_noticed(self):
+        started = self.start_endless("tcp", "--tp", 1, "--dp", 2, ranks=(2, 1, 1))
+        self.hosts.drop(1, f"ip saddr {self.hosts.addresses[2]}")
+        self.assert_named(started, "it is frozen or cut off", LIVENESS)
+
+    def test_a_firewall_against_udp_is_named(self):
+        self.hosts.drop(1, "ip protocol udp")
+        started = self.start_on([0, 1], "--comms", "quic", "--liveness-seconds", 1)
+        for output in self.finish(started, status=1):
+            self.assertIn("allow UDP", output)
+
+    def test_all_hosts_restart_by_themselves(self):
+        started = self.start_endless("quic", "--max-restarts", 1, "--stop-after", 200)
+        self.hosts.signal(self.hosts.process_of(2, 3), signal.SIGKILL)
+        self.assertIn("resume  from", self.finish(started)[0])
+        self.assert_one_ranks_losses(*ENDLESS, "--stop-after", 200)
+
+    def lose_last_host(self, *flags):
+        started = self.start_endless("tcp", "--tp", 1, *flags, ranks=(1, 1, 1))
+        self.hosts.unplug(2)
+        self.finish(started, status=1)
+
+    def test_two_hosts_finish_what_three_began(self):
+        self.lose_last_host()
+        stop = ["--stop-after", len(self.losses()) + 10]
+        outputs = self.finish(self.start_on([0, 1], *ENDLESS, *stop, "--resume"))
+        self.assertIn("resume  from", outputs[0])
+        self.assert_one_ranks_losses(*ENDLESS, *stop)
+
+    def test_with_no_shared_folder_the_missing_boxes_are_named(self):
+        self.lose_last_host("--out", "outHOST")
+        started = self.start_on([0, 1], *ENDLESS, "--out", "outHOST", "--resume")
+        for output in self.finish(started, status=2):
+            self.assertIn("shard-00003.safetensors is missing, with `model.", output)
+
+
+if __name__ == "__main__":
+    unittest.main(verbosity=2)
