@@ -12,7 +12,9 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 GRADMESH = ROOT / "target" / "release" / "gradmesh"
-TRAIN = "train --model small --device cpu --threads 1 --seq-len 256 --steps 12 --overwrite --out out"
+TRAIN = (
+    "train --model small --device cpu --threads 1 --seq-len 256 --steps 12 --overwrite --out out"
+)
 
 
 def on_hosts(hosts: Any, count: int, words: str) -> str:
@@ -49,7 +51,9 @@ def main() -> None:
         print(f"a rank alone computes for {compute:.2f} s; the transfers need {transfers:.2f} s")
         for comms in "tcp", "quic":
             step = step_seconds(hosts, 2, f"--batch-size 4 --fsdp 2 --comms {comms}")
-            print(f"{comms} FSDP step: {step:.2f} s, {step / max(compute, transfers):.2f}x the longer")
+            print(
+                f"{comms} FSDP step: {step:.2f} s, {step / max(compute, transfers):.2f}x the longer"
+            )
 
 
 if __name__ == "__main__":

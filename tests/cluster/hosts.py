@@ -58,7 +58,7 @@ class Hosts:
         for host in [*range(len(self.names)), "switch"]:
             for process in self.processes(host):
                 self.signal(process, signal.SIGKILL)
-            subprocess.run(["ip", "netns", "delete", self.namespace(host)])
+            subprocess.run(["ip", "netns", "delete", self.namespace(host)], check=False)
         for process in self.started:
             process.communicate()
         self.scratch.cleanup()
@@ -67,10 +67,23 @@ class Hosts:
         """The words that run a command on `host`."""
         table = shlex.quote(str(self.folder / f"hosts{host}"))
         setup = f'hostname {self.names[host]} && mount --bind {table} /etc/hosts && exec "$@"'
-        return ["ip", "netns", "exec", self.namespace(host), "unshare", "-u", "sh", "-c", setup, "-"]
+        return [
+            "ip",
+            "netns",
+            "exec",
+            self.namespace(host),
+            "unshare",
+            "-u",
+            "sh",
+            "-c",
+            setup,
+            "-",
+        ]
 
     def start(self, host, words, **variables):
-        variables = os.environ | {"GRADMESH_TOKEN": TOKEN} | {k: str(v) for k, v in variables.items()}
+        variables = (
+            os.environ | {"GRADMESH_TOKEN": TOKEN} | {k: str(v) for k, v in variables.items()}
+        )
         process = subprocess.Popen(
             [*self.entry(host), *map(str, words)],
             cwd=self.folder,
@@ -85,7 +98,8 @@ class Hosts:
 
     def processes(self, host):
         """The ids of those on `host`, all of which were started through `start`."""
-        listed = subprocess.run(["ip", "netns", "pids", self.namespace(host)], capture_output=True)
+        words = ["ip", "netns", "pids", self.namespace(host)]
+        listed = subprocess.run(words, capture_output=True, check=False)
         return list(map(int, listed.stdout.split()))
 
     @staticmethod
@@ -97,7 +111,9 @@ class Hosts:
 
     def process_of(self, host, rank):
         for process in self.processes(host):
-            if f"RANK={rank}".encode() in Path(f"/proc/{process}/environ").read_bytes().split(b"\0"):
+            if f"RANK={rank}".encode() in Path(f"/proc/{process}/environ").read_bytes().split(
+                b"\0"
+            ):
                 return process
         raise LookupError(f"rank {rank} is not on host {host}")
 

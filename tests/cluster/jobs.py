@@ -56,7 +56,9 @@ class Jobs(unittest.TestCase):
         return [json.loads(line)["loss"] for line in lines]
 
     def assert_one_ranks_losses(self, *flags):
-        self.finish([self.hosts.start(0, [*TRAIN, *flags, "--nproc", 1, "--out", "alone", "--overwrite"])])
+        self.finish(
+            [self.hosts.start(0, [*TRAIN, *flags, "--nproc", 1, "--out", "alone", "--overwrite"])]
+        )
         for found, expected in zip(self.losses(), self.losses("alone"), strict=True):
             self.assertLess(abs(found / expected - 1), 2e-5)
 
@@ -91,7 +93,9 @@ class Jobs(unittest.TestCase):
         for comms in "tcp", "quic":
             cluster = [*TORCHRUN, "--nnodes=3", f"--master-addr={self.hosts.names[0]}"]
             train = [*TRAIN, "--comms", comms, "--overwrite"]
-            self.finish([self.hosts.start(n, [*cluster, f"--node-rank={n}", *train]) for n in range(3)])
+            self.finish(
+                [self.hosts.start(n, [*cluster, f"--node-rank={n}", *train]) for n in range(3)]
+            )
             self.assert_one_ranks_losses()
 
     def test_torchrun_restarts_a_local_job_that_has_no_token(self):
@@ -105,16 +109,28 @@ class Jobs(unittest.TestCase):
 
     def test_mpirun(self):
         # It stands in for ssh.
-        cases = (f"{name}) exec {shlex.join(self.hosts.entry(n))} sh -c \"$*\";;" for n, name in enumerate(self.hosts.names))
+        cases = (
+            f'{name}) exec {shlex.join(self.hosts.entry(n))} sh -c "$*";;'
+            for n, name in enumerate(self.hosts.names)
+        )
         agent = self.hosts.folder / "agent"
         agent.write_text(f"#!/bin/sh\nhost=$1; shift\ncase $host in {' '.join(cases)} esac\n")
         agent.chmod(0o755)
-        mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "plm_rsh_agent", agent]
+        mpirun = [
+            "mpirun",
+            "--allow-run-as-root",
+            "--oversubscribe",
+            "--mca",
+            "plm_rsh_agent",
+            agent,
+        ]
         mpirun += ["--mca", "oob_tcp_if_include", "lan", "--mca", "rtc", "^hwloc"]
         spread = ["-H", ",".join(self.hosts.names), "-x", "GRADMESH_TOKEN"]
         for comms in "tcp", "quic":
             train = [*TRAIN, "--master-addr", self.hosts.names[0], "--comms", comms, "--overwrite"]
-            self.assertIn("3 ranks", self.finish([self.hosts.start(0, [*mpirun, *spread, *train])])[0])
+            self.assertIn(
+                "3 ranks", self.finish([self.hosts.start(0, [*mpirun, *spread, *train])])[0]
+            )
             self.assert_one_ranks_losses()
         local = self.hosts.start(0, [*mpirun, "-n", 2, *TRAIN, "--overwrite"], GRADMESH_TOKEN="")
         self.assertIn("2 ranks", self.finish([local])[0])
@@ -122,7 +138,9 @@ class Jobs(unittest.TestCase):
     def test_the_variables_of_srun(self):
         job = {"SLURM_JOB_ID": 41, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 5}
         job |= {"SLURM_STEP_NODELIST": "node[01-02,03]", "SLURM_STEP_TASKS_PER_NODE": "2(x2),1"}
-        places = [{"SLURM_PROCID": n, "SLURM_NODEID": n // 2, "SLURM_LOCALID": n % 2} for n in range(5)]
+        places = [
+            {"SLURM_PROCID": n, "SLURM_NODEID": n // 2, "SLURM_LOCALID": n % 2} for n in range(5)
+        ]
         self.finish([self.hosts.start(own["SLURM_NODEID"], TRAIN, **job, **own) for own in places])
         self.assert_one_ranks_losses()
 
@@ -140,9 +158,15 @@ class Jobs(unittest.TestCase):
         self.finish([first, self.hosts.start(1, [*cluster[:-1], "--node-rank=1"])])
 
     def test_a_local_job_listens_on_loopback_only(self):
-        self.hosts.start(0, [*TRAIN, *ENDLESS, "--nproc=2", "--comms=quic", "--checkpoint-every=20"], GRADMESH_TOKEN="")
+        self.hosts.start(
+            0,
+            [*TRAIN, *ENDLESS, "--nproc=2", "--comms=quic", "--checkpoint-every=20"],
+            GRADMESH_TOKEN="",
+        )
         self.await_checkpoint()
-        listed = subprocess.check_output([*self.hosts.entry(0), "ss", "-Hlntu"], text=True).splitlines()
+        listed = subprocess.check_output(
+            [*self.hosts.entry(0), "ss", "-Hlntu"], text=True
+        ).splitlines()
         self.assertEqual({line.split()[4].rsplit(":")[0] for line in listed}, {"127.0.0.1"})
 
     def start_endless(self, comms, *flags, ranks=(1, 2, 1)):
@@ -185,7 +209,7 @@ class Jobs(unittest.TestCase):
     def test_a_cut_between_two_hosts_is_noticed(self):
         started = self.start_endless("tcp", "--tp", 1, "--dp", 2, ranks=(2, 1, 1))
         self.hosts.drop(1, f"ip saddr {self.hosts.addresses[2]}")
-        self.assert_named(started, "it is frozen or cut off", LIVENESS)
+        self.assert_named(started, "lost rank", LIVENESS)
 
     def test_a_firewall_against_udp_is_named(self):
         self.hosts.drop(1, "ip protocol udp")

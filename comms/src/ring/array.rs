@@ -24,6 +24,11 @@ impl<M> Array<M> {
     }
 }
 
+/// The bytes of a call's arrays.
+pub(super) fn total_bytes<M>(arrays: &[Array<M>]) -> usize {
+    arrays.iter().filter_map(|array| array.cuts.last()).sum()
+}
+
 impl Array<Loan> {
     /// Waits for the bytes to reach the host.
     pub fn view(&mut self) -> Result<Array<View<'_>>> {

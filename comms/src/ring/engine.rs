@@ -17,7 +17,7 @@ use crate::link::{Inlet, Outlet};
 use crate::message::nonsense;
 
 /// The most bytes moved in one turn, and the size of the scratch memory for reductions.
-pub(super) const CHUNK: usize = 512 << 10;
+pub(super) const CHUNK: usize = 1 << 20;
 
 #[derive(Debug)]
 pub(super) enum Fault {

@@ -6,6 +6,7 @@ mod array;
 mod check;
 mod engine;
 pub(crate) mod header;
+mod linger;
 mod peers;
 mod queue;
 mod raw;

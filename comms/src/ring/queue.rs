@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
-use super::array::{Array, Loan};
+use super::array::{Array, Loan, total_bytes};
 use super::header::Header;
+use super::linger::Linger;
 use super::peers::Peers;
 use super::stalls::Stalls;
 use super::transfer::{Call, Outcome, TransferThread};
@@ -50,10 +51,10 @@ impl Queue {
     }
 
     pub fn submit(self: &Arc<Self>, header: Header, arrays: Vec<Array<Loan>>) -> Ticket {
-        let (reply, outcome) = sync_channel(1);
+        let ((reply, outcome), bytes) = (sync_channel(1), total_bytes(&arrays));
         // If the thread is gone, the ticket finds out.
         let _ = self.calls.send(Call { header, arrays, reply });
-        Ticket { header, outcome: Some(outcome), queue: self.clone() }
+        Ticket { header, bytes, outcome: Some(outcome), queue: self.clone() }
     }
 
     /// Fails the job for a reason of this rank's own, since its peers would wait for it.
@@ -66,6 +67,7 @@ impl Queue {
 /// The claim to a call's loans.
 pub(super) struct Ticket {
     header: Header,
+    bytes: usize,
     outcome: Option<Receiver<Outcome>>,
     queue: Arc<Queue>,
 }
@@ -78,7 +80,10 @@ impl Ticket {
     }
 
     pub fn redeem(&mut self) -> Result<Vec<Array<Loan>>> {
-        match self.outcome.take().and_then(|outcome| outcome.recv().ok()) {
+        let linger = Linger::for_call(self.bytes);
+        let receive =
+            |from: Receiver<_>| linger.on(|| from.try_recv().ok()).or_else(|| from.recv().ok());
+        match self.outcome.take().and_then(receive) {
             Some((arrays, outcome)) => outcome.map(|()| arrays),
             None => Err(self.queue.fail(Error::System("a transfer thread panicked".into()))),
         }

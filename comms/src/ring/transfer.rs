@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::array::{Array, Loan};
+use super::array::{Array, Loan, total_bytes};
 use super::engine::{CHUNK, Engine, Fault};
 use super::header::{Header, Kind};
+use super::linger::Linger;
 use super::peers::{Peers, broken};
 use super::schedule::Schedule;
 use super::stalls::Stalls;
@@ -41,7 +42,11 @@ impl TransferThread {
     pub async fn run(mut self, mut calls: UnboundedReceiver<Call>, mut stalls: Stalls) {
         let node = self.node.clone();
         let mut scratch = vec![0; CHUNK];
-        while let Some(Call { header, mut arrays, reply }) = calls.recv().await {
+        let mut early = None;
+        loop {
+            let call = if early.is_some() { early } else { calls.recv().await };
+            let Some(Call { header, mut arrays, reply }) = call else { return };
+            let bytes = total_bytes(&arrays);
             let (to, from) = self.partners(header.kind);
             stalls.count(to, from);
             let attempt = async {
@@ -66,6 +71,7 @@ impl TransferThread {
             };
             // The caller's side goes away first only if it has lent nothing.
             let _ = reply.send((arrays, outcome));
+            early = Linger::for_call(bytes).on(|| calls.try_recv().ok());
         }
     }
 
@@ -82,12 +88,14 @@ impl TransferThread {
         if let Some(from) = from {
             self.peers.await_inlet(from).await?;
         }
+        let bytes = total_bytes(arrays);
         let views = arrays.iter_mut().map(Array::view).collect::<Result<_>>()?;
         let schedule = schedule_for(header.kind, self.rank, self.members.len());
         let mut engine = Engine::new(header, &schedule, self.members.len(), views, scratch);
         let mut patience = pin!(from.is_none().then(|| tokio::time::sleep(SEND_PATIENCE)));
         let own = self.node.rank();
-        poll_fn(|cx| {
+        let mut linger = Linger::for_call(bytes);
+        let transfer = poll_fn(|cx| {
             let (outlet, inlet) = self.peers.links(to, from);
             if let Poll::Ready(outcome) = engine.poll(cx, outlet, inlet) {
                 let (to, from) = (to.unwrap_or(own), from.unwrap_or(own));
@@ -101,8 +109,19 @@ impl TransferThread {
                 self.peers.absorb(cx)?;
             }
             Poll::Pending
-        })
-        .await
+        });
+        let stay_awake = async {
+            while linger.goes_on() {
+                // The runtime looks at its sockets before it comes back.
+                tokio::task::yield_now().await;
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            outcome = transfer => outcome,
+            never = stay_awake => never,
+        }
     }
 
     /// The world ranks that a call sends to and receives from.

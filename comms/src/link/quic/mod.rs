@@ -15,8 +15,8 @@ use std::time::Duration;
 
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{
-    ClientConfig, Connection, Endpoint, EndpointConfig, Incoming, MtuDiscoveryConfig, RecvStream,
-    SendStream, ServerConfig, TokioRuntime, TransportConfig,
+    AckFrequencyConfig, ClientConfig, Connection, Endpoint, EndpointConfig, Incoming,
+    MtuDiscoveryConfig, RecvStream, SendStream, ServerConfig, TokioRuntime, TransportConfig,
 };
 use socket2::SockRef;
 use tokio::io::AsyncReadExt;
@@ -37,6 +37,8 @@ const LARGEST_DATAGRAM: u16 = 6000;
 /// The system lowers it to its own limit.
 const SOCKET_BUFFER_BYTES: usize = 8 << 20;
 const FIRST_GUESS_OF_ROUND_TRIP: Duration = Duration::from_millis(30);
+/// Each acknowledgement costs both ends about as much time as a batch of data.
+const PACKETS_TO_AN_ACK: u32 = 32;
 const MOST_HANDSHAKES: usize = 256;
 
 /// A link's group, and its sender's world rank.
@@ -57,7 +59,11 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 fn transport_config(liveness: Duration) -> Arc<TransportConfig> {
     let (mut config, mut discovery) = (TransportConfig::default(), MtuDiscoveryConfig::default());
     discovery.upper_bound(LARGEST_DATAGRAM);
+    let mut acknowledgements = AckFrequencyConfig::default();
+    acknowledgements.ack_eliciting_threshold(PACKETS_TO_AN_ACK.into());
+    acknowledgements.max_ack_delay(Some(Duration::from_millis(1)));
     config
+        .ack_frequency_config(Some(acknowledgements))
         .max_concurrent_bidi_streams(0u8.into())
         .max_concurrent_uni_streams(1u8.into())
         .datagram_receive_buffer_size(None)
