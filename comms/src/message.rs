@@ -12,14 +12,17 @@ pub(crate) const GREETING_LIMIT: usize = 16 << 10;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Message {
-    /// A rank asks the coordinator for the others' addresses, and will wait `patience_ms`.
-    Join { rank: usize, size: usize, address: SocketAddr, patience_ms: u64, protocol: Protocol },
+    /// A rank asks the coordinator for the others' addresses, and will wait `patience_ms`. Its
+    /// `terms` are settings that all must share, a line for each.
+    Join { rank: usize, size: usize, address: SocketAddr, patience_ms: u64, terms: String },
     /// The message before was understood and acted on.
     Accepted,
     /// Every rank has joined.
     Roster { job: u64, addresses: Vec<SocketAddr> },
-    /// The job cannot start.
+    /// The job cannot start, since some did not arrive.
     Refusal(String),
+    /// The job cannot start with these settings.
+    Conflict(String),
     /// Asks for a link on which `from` sends within `group`. For TCP, it is this connection.
     Link { group: u64, from: usize, protocol: Protocol },
     /// Numbers that `from` passes to this rank's side of `group`, beside the group's links.
@@ -60,8 +63,8 @@ impl Message {
 
     fn to_text(&self) -> String {
         match self {
-            Self::Join { rank, size, address, patience_ms, protocol } => {
-                format!("join {rank} {size} {address} {patience_ms} {}", protocol.name())
+            Self::Join { rank, size, address, patience_ms, terms } => {
+                format!("join {rank} {size} {address} {patience_ms} {terms}")
             }
             Self::Accepted => "accepted".into(),
             Self::Roster { job, addresses } => format!("roster {job} {}", spaced(addresses)),
@@ -70,6 +73,7 @@ impl Message {
             Self::Link { group, from, protocol } => {
                 format!("link {group} {from} {}", protocol.name())
             }
+            Self::Conflict(reason) => format!("conflict {reason}"),
             Self::Watch { from } => format!("watch {from}"),
             Self::RankLost { rank, reason } => format!("lost {rank} {reason}"),
             Self::Mismatch(calls) => format!("mismatch {calls}"),
@@ -84,7 +88,7 @@ impl Message {
                 size: words.next()?,
                 address: words.next()?,
                 patience_ms: words.next()?,
-                protocol: Protocol::named(&words.next::<String>()?)?,
+                terms: words.0.into(),
             },
             "accepted" => Self::Accepted,
             "roster" => Self::Roster { job: words.next()?, addresses: words.rest()? },
@@ -97,6 +101,7 @@ impl Message {
                 from: words.next()?,
                 protocol: Protocol::named(&words.next::<String>()?)?,
             },
+            "conflict" => Self::Conflict(words.0.into()),
             "watch" => Self::Watch { from: words.next()? },
             "lost" => Self::RankLost { rank: words.next()?, reason: words.0.into() },
             "mismatch" => Self::Mismatch(words.0.into()),

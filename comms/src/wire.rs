@@ -73,12 +73,19 @@ mod tests {
         (numbers, ".*", address(), vec(address(), 1..4), vec(any::<u64>(), 1..9)).prop_flat_map(
             move |((group, from), text, address, addresses, words)| {
                 select(vec![
-                    Message::Join { rank: from, size: 3, address, patience_ms: group, protocol },
+                    Message::Join {
+                        rank: from,
+                        size: 3,
+                        address,
+                        patience_ms: group,
+                        terms: text.clone(),
+                    },
                     Message::Accepted,
                     Message::Roster { job: group, addresses },
                     Message::Refusal(text.clone()),
                     Message::Link { group, from, protocol },
                     Message::Note { group, from, words },
+                    Message::Conflict(text.clone()),
                     Message::Watch { from },
                     Message::RankLost { rank: from, reason: text.clone() },
                     Message::Mismatch(text),

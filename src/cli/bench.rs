@@ -75,6 +75,13 @@ pub(super) fn run(Command::Comms(options): &Command) -> Result<ExitCode> {
             return Err(Error::Input("a collective needs 2 ranks or more; raise --nproc".into()));
         }
         let sizes = options.bytes.map_or(SWEEP_BYTES.into(), |own| vec![own]);
+        let own = format!("{} {sizes:?}", options.op.name());
+        let all = Collective::<crate::accel::CpuBuffer>::exchange(ring, own.as_bytes())?;
+        if all.iter().any(|theirs| theirs != own.as_bytes()) {
+            return Err(Error::Input(
+                "the ranks differ in --op or --bytes; give each the same".into(),
+            ));
+        }
         let raw = |&whole: &u64| {
             Ok((whole, raw_seconds(ring, options.op.bus_bytes(whole, ring.size()))?))
         };

@@ -139,6 +139,9 @@ impl Launch {
         let (job, Cluster { nodes, node_rank, max_restarts, .. }) =
             (self.cluster.job()?, &self.cluster);
         let Some(job) = job else {
+            if *nodes == 1 && self.cluster.master_addr.is_some() {
+                complain("warning: without --nnodes, this machine runs the job alone");
+            }
             if (self.ranks, *nodes, *node_rank, *max_restarts) == (1, 1, 0, 0) {
                 return self.run_rank(None, program).map(|()| ExitCode::SUCCESS);
             }

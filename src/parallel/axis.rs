@@ -30,8 +30,9 @@ struct Inner {
 impl Axis {
     /// All ranks of the job, which all call it.
     pub(super) fn of_job(device: &Device, group: Group) -> Result<Self> {
-        let (system, version) = (std::env::consts::ARCH, env!("CARGO_PKG_VERSION"));
-        let own = format!("{} on {system}, {version}", device.kernels().arithmetic());
+        // The host's own mathematics gives a step's rate and a weight's first value.
+        let (processor, system) = (std::env::consts::ARCH, std::env::consts::OS);
+        let own = format!("{} on {processor}, {system}", device.kernels().arithmetic());
         let has_unlike_devices =
             group.exchange(own.as_bytes())?.iter().any(|other| other != own.as_bytes());
         let (name, device, members) = ("world".into(), device.clone(), (0..group.size()).collect());

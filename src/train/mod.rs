@@ -28,7 +28,7 @@ use std::process::ExitCode;
 
 pub(crate) use cluster_options::ClusterOptions;
 use consensus::Consensus;
-use gradmesh_comms::Collective;
+use gradmesh_comms::{Collective, Job};
 use layout::Layout;
 pub(crate) use options::Options;
 use run::Run;
@@ -56,9 +56,8 @@ pub(crate) fn train(options: &Options) -> Result<ExitCode> {
     let launch =
         Launch::new().ranks(local_ranks).devices(options.device.clone()).comms(options.comms);
     let launch = launch.threads(options.threads).allow_tf32(options.tf32).cluster(cluster);
-    let (failure_shared, launch_id) =
-        (&Cell::new(false), job.as_ref().and_then(|job| job.launch_id.as_deref()));
-    match launch.start(Rank { options, launch_id, failure_shared }) {
+    let failure_shared = &Cell::new(false);
+    match launch.start(Rank { options, job: job.as_ref(), failure_shared }) {
         Err(error) if failure_shared.get() => {
             if job.is_none_or(|job| job.local_rank == 0) {
                 note(format!("error: {error}"));
@@ -71,17 +70,17 @@ pub(crate) fn train(options: &Options) -> Result<ExitCode> {
 
 struct Rank<'a> {
     options: &'a Options,
-    launch_id: Option<&'a str>,
+    job: Option<&'a Job>,
     failure_shared: &'a Cell<bool>,
 }
 
 impl RankProgram for Rank<'_> {
     fn run<A: Accelerator, C: Collective<A::Buffer>>(self, accelerator: A, world: C) -> Result<()> {
-        let Self { options, launch_id, failure_shared } = self;
+        let Self { options, job, failure_shared } = self;
         let layout = Layout::choose(options, world.size(), "the launcher started")?;
         let mesh = &DeviceMesh::new(accelerator, world, layout.axes())?;
         let consensus = Consensus { world: mesh.world(), failure_shared };
-        Run { options, launch_id, layout, mesh, consensus }.carry_out().map_err(with_memory_advice)
+        Run { options, job, layout, mesh, consensus }.carry_out().map_err(with_memory_advice)
     }
 }
 

@@ -1,5 +1,7 @@
 //! One rank's part in a run, from its inputs to its export.
 
+use gradmesh_comms::Job;
+
 use super::Options;
 use super::consensus::Consensus;
 use super::course::{Course, Ending};
@@ -27,8 +29,7 @@ const SAMPLE_PROMPT_BYTES: usize = 16;
 
 pub(super) struct Run<'a> {
     pub options: &'a Options,
-    /// The same after a restart by our launcher.
-    pub launch_id: Option<&'a str>,
+    pub job: Option<&'a Job>,
     pub layout: Layout,
     pub mesh: &'a DeviceMesh,
     pub consensus: Consensus<'a>,
@@ -46,11 +47,12 @@ impl Run<'_> {
             return Ok(());
         };
         let (folder, is_first) = (&folder, mesh.rank() == 0);
-        let stop_request = consensus.agree(StopRequest::listen(is_first))?;
+        let stop_request =
+            consensus.agree(StopRequest::listen(self.job.is_none_or(|job| job.local_rank == 0)))?;
         let export = model.parameter_count() * size_of::<f32>() + source.companions.bytes();
         let export = if is_first { export as u64 } else { 0 };
         consensus.agree(folder.prepare(export, self.options.overwrite))?;
-        consensus.agree(folder.mark_as_started_by(self.launch_id.filter(|_| is_first)))?;
+        consensus.agree(folder.mark_as_started_by(self.launch_id().filter(|_| is_first)))?;
         let devices = self.describe_devices()?;
         if is_first {
             self.announce(inputs, folder, position, &devices);
@@ -90,6 +92,11 @@ impl Run<'_> {
         if shows_sample { self.show_sample(inputs, folder) } else { Ok(()) }
     }
 
+    /// The same after a restart by our launcher.
+    fn launch_id(&self) -> Option<&str> {
+        self.job?.launch_id.as_deref()
+    }
+
     /// Claims the folder, and gives the model its weights. `None` if there is nothing to do.
     fn find_start(
         &self,
@@ -108,7 +115,7 @@ impl Run<'_> {
         if !inputs.settings.resume {
             make_weights()?;
         }
-        let folder = RunFolder::claim(self.options, self.launch_id, consensus)?;
+        let folder = RunFolder::claim(self.options, self.launch_id(), consensus)?;
         if !folder.is_resumed() {
             return Ok(Some((folder, Position::default())));
         }

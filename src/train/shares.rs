@@ -64,9 +64,10 @@ impl Shares {
         is_worth_it.then(|| {
             format!(
                 "hint: data-parallel rank {slowest} keeps the others waiting; `--shares {}` should \
-                 cut a step's computing from {:.2} s to about {then:.2} s",
+                 cut a step's computing from {:.0} ms to about {:.0} ms",
                 Vec::from_iter(better.iter().map(usize::to_string)).join(","),
-                seconds(slowest)
+                1e3 * seconds(slowest),
+                1e3 * then
             )
         })
     }
@@ -103,7 +104,7 @@ mod tests {
         };
         let words = hint(&[4, 4, 0], &[400, 1200, 9]).unwrap();
         assert!(words.contains("rank 1 keeps") && words.contains("--shares 6,2,0`"), "{words}");
-        assert!(words.contains("from 1.20 s to about 0.60 s"), "{words}");
+        assert!(words.contains("from 1200 ms to about 600 ms"), "{words}");
         assert_eq!(
             [hint(&[6, 2], &[600, 640]), hint(&[2, 1], &[200, 100]), hint(&[4, 4], &[1, 3])],
             [None, None, None]

@@ -76,6 +76,7 @@ fn a_difference_between_machines_is_named_on_each_before_step_1() {
         ("--lr 0.5", "rank 1 has --lr 0.5"),
         ("--data other.txt", "differ in their data"),
         ("--model random --lr 5e-5", "differ in their model"),
+        ("--liveness-seconds 9", "rank 1 has --liveness-seconds 9"),
         ("--max-restarts 1", "differ in --max-restarts"),
     ] {
         for output in on_machines(&desk, "127.0.0.1", &["", flags]).unwrap() {
@@ -84,6 +85,18 @@ fn a_difference_between_machines_is_named_on_each_before_step_1() {
         }
     }
     assert!(!desk.path("out").exists());
+}
+
+#[test]
+fn bad_input_on_one_machine_restarts_none() {
+    let outputs =
+        on_machines(&Desk::new(), "127.0.0.1", &["--max-restarts 1 --tp 3", "--max-restarts 1"])
+            .unwrap();
+    let errors = String::from_utf8_lossy(&outputs[1].stderr);
+    assert!(
+        errors.contains("machine 0 ended with status 2") && !errors.contains("again"),
+        "{errors}"
+    );
 }
 
 #[test]

@@ -223,6 +223,50 @@ class Jobs(unittest.TestCase):
         self.assertIn("resume  from", self.finish(started)[0])
         self.assert_one_ranks_losses(*ENDLESS, "--stop-after", 200)
 
+    def test_the_first_host_rejoins_after_a_reboot(self):
+        flags = ["--max-restarts", 1, "--stop-after", 200, "--overwrite"]
+        first, *others = self.start_endless("tcp", *flags)
+        first.kill()
+        again = self.hosts.start(0, first.args[len(self.hosts.entry(0)) :])
+        self.assertIn("resume  from", self.finish([again, *others])[0])
+        self.assert_one_ranks_losses(*ENDLESS, "--stop-after", 200)
+
+    def test_a_launcher_that_waits_can_be_started_again(self):
+        def start(host):
+            cluster = ["--nnodes=3", "--master-addr=node01", f"--node-rank={host}"]
+            return self.hosts.start(host, [*TRAIN, *cluster])
+
+        started = [start(0), start(1)]
+        for host in 1, 0:
+            time.sleep(0.5)
+            started[host].kill()
+            started[host].wait()
+            started[host] = start(host)
+        time.sleep(0.5)
+        self.finish([*started, start(2)])
+
+    def test_a_job_that_is_suspended_as_a_whole_goes_on(self):
+        started = self.start_endless("quic", "--stop-after", 400)
+        everyone = [process for host in range(3) for process in self.hosts.processes(host)]
+        for number, seconds in (signal.SIGSTOP, LIVENESS + 1), (signal.SIGCONT, 0):
+            for process in everyone:
+                self.hosts.signal(process, number)
+            time.sleep(seconds)
+        self.finish(started)
+
+    def test_a_rank_that_wakes_too_late_names_itself(self):
+        started = self.start_endless("tcp")
+        frozen = self.hosts.process_of(2, 3)
+        self.hosts.signal(frozen, signal.SIGSTOP)
+        time.sleep(LIVENESS)
+        self.hosts.signal(frozen, signal.SIGCONT)
+        self.assert_named(started, "lost rank 3: it", LIVENESS)
+
+    def test_losing_only_udp_is_noticed(self):
+        started = self.start_endless("quic")
+        self.hosts.drop(2, "ip protocol udp")
+        self.assert_named(started, "the link to it failed", LIVENESS + 1)
+
     def lose_last_host(self, *flags):
         started = self.start_endless("tcp", "--tp", 1, *flags, ranks=(1, 1, 1))
         self.hosts.unplug(2)

@@ -1,13 +1,37 @@
-//! The launchers of a job's machines, which agree on the ranks' numbers and fail together.
+//! The launchers of a job's machines, which agree on the ranks' numbers and on each restart.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::{Duration, Instant};
 
 use socket2::Socket;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
 
-use super::reserve_port;
-use crate::link::Protocol;
+use super::ranks::{Ending, POLL_INTERVAL};
+use super::{complain, reserve_port};
+use crate::node::{Mailbox, Node};
 use crate::token::{Token, TokenSource};
-use crate::{Cluster, Error, Result, Ring};
+use crate::{Cluster, Error, Job, Result, Ring, worker};
+
+/// Where the launchers tell each other how their ranks have ended.
+const ENDINGS: u64 = u64::MAX;
+const SILENT_WAITING: Duration = Duration::from_secs(5);
+const NOTE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long the other machines get to end, after a failure and after none.
+const PATIENCE: [Duration; 2] = [Duration::from_secs(6), Duration::from_secs(300)];
+
+/// What lasts from one start of the ranks to the next.
+#[derive(Clone)]
+pub(super) struct History {
+    pub launch_id: String,
+    pub restarts: u32,
+    /// Kept, since a pipe can be read only once.
+    pub token: Option<Token>,
+}
 
 /// What one start of the ranks needs.
 pub(super) struct Meeting {
@@ -16,84 +40,160 @@ pub(super) struct Meeting {
     pub size: usize,
     pub master: (String, u16),
     pub token: Token,
-    pub launch_id: String,
-    /// The other machines' launchers.
-    others: Ring,
+    others: Option<Others>,
     _reservation: Option<Socket>,
 }
 
-/// How another machine's ranks ended.
-pub(super) struct News {
-    pub text: String,
-    /// Starting again would not help, or is not wanted.
-    pub is_final: bool,
+/// The other machines' launchers.
+struct Others {
+    node: Arc<Node>,
+    count: usize,
+    heard: RefCell<(Mailbox, BTreeMap<usize, Ending>)>,
 }
 
 impl Meeting {
-    /// `token` is that of the meeting before, since a pipe can be read only once.
-    pub fn hold(
-        cluster: &Cluster,
-        ranks: usize,
-        launch_id: &str,
-        token: Option<Token>,
-    ) -> Result<Self> {
+    /// A machine that has come back takes on the others' `history`.
+    pub fn hold(cluster: &Cluster, ranks: usize, history: &mut History) -> Result<Self> {
         if cluster.nodes == 1 {
             let (_reservation, port) =
                 reserve_port().map_err(|cause| Error::system("open a loopback socket", cause))?;
+            let (master, token) = ((Ipv4Addr::LOCALHOST.to_string(), port), Token::fresh()?);
             return Ok(Self {
                 first_rank: 0,
                 size: ranks,
-                master: (Ipv4Addr::LOCALHOST.to_string(), port),
-                token: Token::fresh()?,
-                launch_id: launch_id.into(),
-                others: Ring::single(),
+                master,
+                token,
+                others: None,
                 _reservation,
             });
         }
         let mut job = cluster.job_of_launchers()?;
-        let token = token.map_or_else(|| job.token.resolve(), Ok)?;
-        job.token = TokenSource::Given(token.clone());
-        let others = Ring::connect_over(Protocol::Tcp, &job)?;
-        let told = others
-            .host()
-            .exchange(format!("{ranks} {} {launch_id}", cluster.max_restarts).as_bytes())?;
-        let told: Vec<String> =
-            told.iter().map(|own| String::from_utf8_lossy(own).into()).collect();
+        let token = history.token.take().map_or_else(|| job.token.resolve(), Ok)?;
+        (job.token, history.token) = (TokenSource::Given(token.clone()), Some(token.clone()));
+        let own =
+            format!("{ranks} {} {} {}", cluster.max_restarts, history.restarts, history.launch_id);
+        let (others, told) = saying_if_slow(&job, || {
+            loop {
+                match Others::meet(&job, &own) {
+                    // It was stopped while it waited, and may be started again.
+                    Err(Error::RankLost { rank, .. }) => {
+                        complain(&format!("machine {rank} has left; waiting for it"))
+                    }
+                    outcome => return outcome,
+                }
+            }
+        })?;
+
         let word = |node: usize, index: usize| told[node].split(' ').nth(index).unwrap_or_default();
-        if let Some(node) = (0..told.len()).find(|&node| word(node, 1) != word(0, 1)) {
+        let number = |node: usize, index: usize| word(node, index).parse::<u32>().unwrap_or(0);
+        if let Some(node) = (0..told.len()).find(|&node| number(node, 1) != number(0, 1)) {
             let problem =
                 format!("machines 0 and {node} differ in --max-restarts; give each the same");
             return Err(Error::Config(problem));
         }
-        let before = |end: usize| {
-            (0..end).map(|node| word(node, 0).parse().unwrap_or(0)).fold(0, usize::saturating_add)
-        };
+        let eldest = (0..told.len()).rev().max_by_key(|&node| number(node, 2)).unwrap_or(0);
+        (history.restarts, history.launch_id) = (number(eldest, 2), word(eldest, 3).into());
+        let before = |end: usize| (0..end).map(|node| number(node, 0) as usize).sum();
         Ok(Self {
             first_rank: before(cluster.node_rank),
             size: before(cluster.nodes),
             master: (job.master_host, job.master_port),
             token,
-            launch_id: word(0, 2).into(),
-            others,
+            others: Some(others),
             _reservation: None,
         })
     }
 
-    /// Ends the other machines' ranks, which may be waiting for ours to arrive.
-    pub fn tell_failure(&self, status: u8, is_final: bool) {
-        let (Some(node), rank) = (self.others.node(), self.others.rank()) else { return };
-        let reason = format!("its ranks ended with status {status}");
-        // Of the two kinds of failure that travel between ranks, this one is no passing mishap.
-        let lasting = || Error::Mismatch(format!("machine {rank}: {reason}"));
-        node.fail(if is_final { lasting() } else { Error::RankLost { rank, reason } });
-    }
-
-    pub fn news(&self) -> Option<News> {
-        Some(match self.others.node()?.failure()? {
-            Error::RankLost { rank, reason } => {
-                News { text: format!("machine {rank}: {reason}"), is_final: false }
-            }
-            other => News { text: other.to_string(), is_final: true },
+    /// In words, a failure on another machine.
+    pub fn news(&self) -> Option<String> {
+        let others = self.others.as_ref()?;
+        let endings = others.endings();
+        let failed = endings.iter().find(|(_, ending)| ending.status != 0);
+        let failed = failed.map(|(node, own)| {
+            format!("the ranks of machine {node} ended with status {}", own.status)
+        });
+        failed.or_else(|| match others.node.failure()? {
+            Error::RankLost { rank, .. } if endings.contains_key(&rank) => None,
+            Error::RankLost { rank, .. } => Some(format!("the launcher of machine {rank} died")),
+            other => Some(other.to_string()),
         })
     }
+
+    /// How the whole job has ended, given how it has here.
+    pub fn conclude(&self, own: Ending) -> Ending {
+        let Some(others) = &self.others else { return own };
+        others.tell(own);
+        let (started, mut first_failure) = (Instant::now(), None);
+        while others.endings().len() < others.count
+            && started.elapsed() < PATIENCE[1]
+            && !(own.is_final && own.status != 0)
+        {
+            if own.status != 0 || self.news().is_some() {
+                first_failure.get_or_insert_with(Instant::now);
+            }
+            if first_failure.is_some_and(|since| since.elapsed() > PATIENCE[0]) {
+                break;
+            }
+            std::thread::sleep(POLL_INTERVAL);
+        }
+        let is_final = own.is_final || others.endings().values().any(|theirs| theirs.is_final);
+        let news =
+            self.news().inspect(|news| _ = (own.status == 0 || is_final).then(|| complain(news)));
+        Ending { status: own.status.max(news.is_some().into()), is_final }
+    }
+}
+
+impl Others {
+    /// Also gives what each machine has told.
+    fn meet(job: &Job, own: &str) -> Result<(Self, Vec<String>)> {
+        let ring = Ring::connect(job)?;
+        let node = ring
+            .node()
+            .cloned()
+            .ok_or_else(|| Error::Config("there is only one machine".into()))?;
+        let heard = RefCell::new((node.open_mailbox(ENDINGS), BTreeMap::new()));
+        let told = ring.host().exchange(own.as_bytes())?;
+        let told = told.iter().map(|own| String::from_utf8_lossy(own).into()).collect();
+        Ok((Self { node, count: job.size - 1, heard }, told))
+    }
+
+    fn endings(&self) -> BTreeMap<usize, Ending> {
+        let (mailbox, endings) = &mut *self.heard.borrow_mut();
+        while let Ok((node, words)) = mailbox.notes.try_recv() {
+            if let [status, is_final] = words[..] {
+                endings.insert(node, Ending { status: status as u8, is_final: is_final != 0 });
+            }
+        }
+        endings.clone()
+    }
+
+    /// One that cannot be told has failed, or will miss this one.
+    fn tell(&self, Ending { status, is_final }: Ending) {
+        let (node, count) = (self.node.clone(), self.count);
+        let _ = worker::block_on("gradmesh-notes", async move || {
+            let tell = |other: usize| {
+                let (node, words) = (node.clone(), vec![status.into(), is_final.into()]);
+                timeout(NOTE_TIMEOUT, async move { node.send_note(ENDINGS, other, words).await })
+            };
+            JoinSet::from_iter((0..=count).filter(|&other| other != node.rank()).map(tell))
+                .join_all()
+                .await;
+            Ok(())
+        });
+    }
+}
+
+fn saying_if_slow<T>(job: &Job, meet: impl FnOnce() -> T) -> T {
+    let (_meeting, over) = channel::<()>();
+    let reach = if job.is_local() { ", which only this machine can reach" } else { "" };
+    let line = format!(
+        "waiting for all {} machines at port {} of {}{reach}",
+        job.size, job.master_port, job.master_host
+    );
+    let say = move || {
+        (over.recv_timeout(SILENT_WAITING) == Err(RecvTimeoutError::Timeout))
+            .then(|| complain(&line))
+    };
+    let _ = std::thread::Builder::new().spawn(say);
+    meet()
 }

@@ -12,7 +12,7 @@ use std::process::Command;
 
 use socket2::{Domain, Socket, Type};
 
-use self::machines::Meeting;
+use self::machines::{History, Meeting};
 use self::os::{Interrupts, Process};
 use self::ranks::{Ending, Ranks};
 use crate::job::variables::Variables;
@@ -50,7 +50,8 @@ impl Cluster {
                 "--node-rank {node_rank} must be less than --nnodes {nodes}"
             )));
         }
-        let (launch_id, mut token, mut restarts) = (format!("{:016x}", fresh_id()), None, 0);
+        let mut history =
+            History { launch_id: format!("{:016x}", fresh_id()), restarts: 0, token: None };
         let liveness = self.checked_liveness(Variables::OF_PROCESS)?.as_secs_f64().to_string();
         let command = || {
             let mut command = command();
@@ -58,18 +59,18 @@ impl Cluster {
             command
         };
         loop {
-            let meeting = Meeting::hold(self, ranks, &launch_id, token)?;
-            let ending = run_ranks(&meeting, ranks, command);
-            let Ending { status, is_final } =
-                ending.inspect_err(|_| meeting.tell_failure(1, true))?;
-            if status != 0 {
-                meeting.tell_failure(status, is_final);
+            let meeting = Meeting::hold(self, ranks, &mut history)?;
+            let own = run_ranks(&meeting, &history.launch_id, ranks, command);
+            let hopeless = Ending { status: 1, is_final: true };
+            let Ending { status, is_final } = meeting.conclude(*own.as_ref().unwrap_or(&hopeless));
+            if own.is_err() || status == 0 || is_final || history.restarts >= max_restarts {
+                return own.map(|_| status);
             }
-            if status == 0 || is_final || restarts == max_restarts {
-                return Ok(status);
-            }
-            (token, restarts) = (Some(meeting.token), restarts + 1);
-            complain(&format!("starting the ranks again: restart {restarts} of {max_restarts}"));
+            history.restarts += 1;
+            complain(&format!(
+                "starting the ranks again: restart {} of {max_restarts}",
+                history.restarts
+            ));
         }
     }
 
@@ -87,8 +88,13 @@ impl Cluster {
     }
 }
 
-fn run_ranks(meeting: &Meeting, ranks: usize, command: impl Fn() -> Command) -> Result<Ending> {
-    let Meeting { first_rank, size, master: (host, port), token, launch_id, .. } = meeting;
+fn run_ranks(
+    meeting: &Meeting,
+    launch_id: &str,
+    ranks: usize,
+    command: impl Fn() -> Command,
+) -> Result<Ending> {
+    let Meeting { first_rank, size, master: (host, port), token, .. } = meeting;
     let (inbox, inbox_address) =
         open_inbox().map_err(|cause| Error::system("open a loopback socket", cause))?;
     let interrupts = Interrupts::catch().map_err(|cause| Error::system("catch signals", cause))?;

@@ -8,7 +8,7 @@ use super::machines::Meeting;
 use super::os::{self, Interrupts, Process};
 use super::{Exit, complain};
 
-const POLL_INTERVAL: Duration = Duration::from_millis(10);
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// After a rank fails, how long the rest get to exit unasked, and then again once asked.
 const FAILURE_GRACE: Duration = Duration::from_secs(2);
 /// One Ctrl-C can arrive twice within this, as from `timeout`.
@@ -16,6 +16,7 @@ const ECHO: Duration = Duration::from_millis(250);
 /// The status of a rank whose input is wrong.
 const BAD_INPUT: u8 = 2;
 
+#[derive(Clone, Copy)]
 pub(super) struct Ending {
     pub status: u8,
     /// Starting again would not help, or is not wanted.
@@ -53,7 +54,7 @@ impl Ranks {
             self.running.iter_mut().for_each(|(_, process)| process.signal(signal));
         }
         let late_signal = self.wait_for(FAILURE_GRACE)?;
-        let (signal, news) = (first_signal.map(|first| first.0).or(late_signal), meeting.news());
+        let signal = first_signal.map(|first| first.0).or(late_signal);
         if let Some(signal) = signal
             && self.failures.iter().any(|failure| failure.1 == Exit::Signal(signal))
         {
@@ -61,13 +62,13 @@ impl Ranks {
         }
         // Settled first, so that the launcher's own signals are not taken for failures.
         let mut status = self.status(first_blamed(inbox));
-        if let Some(news) = news.as_ref().filter(|_| status == 0 && !self.running.is_empty()) {
-            complain(&format!("ending the ranks here because of {}", news.text));
+        if let Some(news) = meeting.news().filter(|_| status == 0 && !self.running.is_empty()) {
+            complain(&format!("ending the ranks here, since {news}"));
             status = 1;
         }
         self.running.iter_mut().for_each(|(_, process)| process.terminate());
         let last_signal = self.wait_for(FAILURE_GRACE)?;
-        let is_unwanted = signal.or(last_signal).is_some() || news.is_some_and(|own| own.is_final);
+        let is_unwanted = signal.or(last_signal).is_some();
         Ok(Ending { status, is_final: status == BAD_INPUT || is_unwanted })
     }
 

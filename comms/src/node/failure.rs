@@ -46,6 +46,13 @@ impl State {
     }
 
     pub(super) async fn announce(self: &Arc<Self>, Finding { error, by_silence }: Finding) {
+        let error = match error {
+            Error::RankLost { .. } if self.has_just_woken() => {
+                let reason = "it was frozen or asleep for so long that the others gave it up";
+                Error::RankLost { rank: self.rank, reason: reason.into() }
+            }
+            other => other,
+        };
         let clip = |text: &str| text.chars().take(DESCRIPTION_LIMIT).collect();
         let notice = match &error {
             Error::Mismatch(calls) => Message::Mismatch(clip(calls)),

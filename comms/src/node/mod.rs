@@ -76,6 +76,7 @@ struct State {
     quic: Option<Arc<Quic>>,
     mailboxes: Mutex<HashMap<u64, Slot>>,
     watched: Mutex<HashSet<usize>>,
+    pulse: Mutex<watch::Pulse>,
     findings: mpsc::UnboundedSender<Finding>,
     /// The first failure that this rank met or was told of.
     cause: OnceLock<Error>,
@@ -224,6 +225,7 @@ impl State {
             runtime: Handle::current(),
             mailboxes: Mutex::new(HashMap::from([(WORLD, world)])),
             watched: Mutex::default(),
+            pulse: Mutex::new(watch::Pulse::new()),
             findings,
             cause: OnceLock::new(),
             failure: SetOnce::new(),
@@ -237,6 +239,7 @@ impl State {
 
     async fn work(self: &Arc<Self>, gate: Gate, mut findings: mpsc::UnboundedReceiver<Finding>) {
         tokio::spawn(self.clone().serve(gate));
+        tokio::spawn(self.clone().keep_pulse());
         self.watch((self.rank + 1) % self.roster.addresses.len());
         loop {
             tokio::select! {

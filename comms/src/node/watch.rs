@@ -5,7 +5,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -48,7 +48,28 @@ impl Silence {
     }
 }
 
+/// When this process was last seen to run, and when it last came back from a long stop.
+pub(super) struct Pulse {
+    last: Instant,
+    woke: Option<Instant>,
+}
+
+impl Pulse {
+    pub fn new() -> Self {
+        Self { last: Instant::now(), woke: None }
+    }
+}
+
 impl State {
+    /// Whether this process has just been stopped for so long that its peers will have given it up.
+    pub(super) fn has_just_woken(&self) -> bool {
+        let (mut pulse, now) = (lock(&self.pulse), Instant::now());
+        if now - std::mem::replace(&mut pulse.last, now) > self.liveness.mul_f64(SILENT_SHARE) {
+            pulse.woke = Some(now);
+        }
+        pulse.woke.is_some_and(|woke| now - woke < LONGEST_BEAT)
+    }
+
     /// Starts watching `peer`, unless it is watched already.
     pub(super) fn watch(self: &Arc<Self>, peer: usize) {
         if lock(&self.watched).insert(peer) {
@@ -80,6 +101,14 @@ impl State {
             // It has left, and is missed if a call needs it.
             Err(error) if tcp::is_departure(&error) => {}
             Err(error) => self.fail(Error::system(&format!("watch rank {peer}"), error)),
+        }
+    }
+
+    pub(super) async fn keep_pulse(self: Arc<Self>) {
+        let mut beats = Silence::new(self.liveness).beats;
+        loop {
+            beats.tick().await;
+            self.has_just_woken();
         }
     }
 

@@ -13,7 +13,7 @@ use super::{Applicant, REPLY_TIMEOUT, Roster, Words};
 use crate::gate::{Gate, Pass};
 use crate::job::variables::LONGEST_WAIT;
 use crate::message::Message;
-use crate::{Error, Protocol, Result};
+use crate::{Error, Result};
 
 /// How long a job that cannot start still waits, so that late ranks hear why.
 const LINGER: Duration = Duration::from_secs(1);
@@ -28,7 +28,8 @@ pub(super) async fn run(
 ) -> Result<()> {
     let mut lobby = Lobby {
         size: own.job.size,
-        protocol: own.protocol,
+        terms: own.terms(),
+        may_return: own.job.of_launchers,
         words: own.words(),
         deadline,
         addresses: BTreeMap::new(),
@@ -43,7 +44,7 @@ pub(super) async fn run(
     let verdict = lobby.verdict();
     let mut replies = JoinSet::new();
     let verdict = std::sync::Arc::new(verdict);
-    for mut stream in lobby.waiting {
+    for (_, mut stream) in lobby.waiting {
         let verdict = verdict.clone();
         replies.spawn(timeout(REPLY_TIMEOUT, async move { verdict.write(&mut stream).await }));
     }
@@ -51,18 +52,21 @@ pub(super) async fn run(
     replies.join_all().await;
     match &*verdict {
         Message::Refusal(reason) => Err(Error::Rendezvous(reason.clone())),
+        Message::Conflict(reason) => Err(Error::Config(reason.clone())),
         _ => Ok(()),
     }
 }
 
 struct Lobby {
     size: usize,
-    protocol: Protocol,
+    terms: String,
+    /// Whether one that leaves while it waits may be started again.
+    may_return: bool,
     words: Words,
     /// The earliest of the ranks' deadlines, so that each hears who is missing.
     deadline: Instant,
     addresses: BTreeMap<usize, SocketAddr>,
-    waiting: Vec<TcpStream>,
+    waiting: Vec<(usize, TcpStream)>,
     conflict: Option<String>,
     wrong_tokens: usize,
 }
@@ -81,18 +85,22 @@ impl Lobby {
     }
 
     async fn consider(&mut self, (request, mut stream): (Message, TcpStream)) {
-        let Message::Join { rank, size, address, patience_ms, protocol } = request else { return };
+        let Message::Join { rank, size, address, patience_ms, terms } = request else { return };
         if rank >= size || Message::Accepted.write(&mut stream).await.is_err() {
             return;
         }
-        self.waiting.push(stream);
+        if self.may_return {
+            self.forget_those_gone();
+        }
+        self.waiting.push((rank, stream));
         self.give_up_within(Duration::from_millis(patience_ms).min(LONGEST_WAIT));
         let Words { member, number, count, .. } = self.words;
         let conflict = if size != self.size {
             format!("{member} {rank} has {count}={size}, but {member} 0 has {count}={}", self.size)
-        } else if protocol != self.protocol {
-            let [theirs, ours] = [protocol, self.protocol].map(Protocol::name);
-            format!("rank {rank} uses {theirs}, but rank 0 uses {ours}; give each the same --comms")
+        } else if let Some((theirs, ours)) =
+            terms.lines().zip(self.terms.lines()).find(|(a, b)| a != b)
+        {
+            format!("{member} {rank} has {theirs}, but {member} 0 has {ours}; give each the same")
         } else if let Some(first) = self.addresses.insert(rank, address) {
             format!(
                 "two processes claim to be {member} {rank}, on {} and {}; give each its own \
@@ -107,13 +115,23 @@ impl Lobby {
         self.give_up_within(LINGER);
     }
 
+    fn forget_those_gone(&mut self) {
+        // One that waits sends nothing, so its connection is readable only at its end.
+        let is_gone = |(_, stream): &mut (usize, TcpStream)| {
+            !stream.try_read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+        };
+        for (rank, _) in self.waiting.extract_if(.., is_gone) {
+            self.addresses.remove(&rank);
+        }
+    }
+
     fn give_up_within(&mut self, patience: Duration) {
         self.deadline = self.deadline.min(Instant::now() + patience);
     }
 
     fn verdict(&self) -> Message {
         if let Some(conflict) = &self.conflict {
-            return Message::Refusal(conflict.clone());
+            return Message::Conflict(conflict.clone());
         }
         let missing = self.size - self.addresses.len();
         if missing == 0 {

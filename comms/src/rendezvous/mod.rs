@@ -103,6 +103,15 @@ impl Applicant {
         }
     }
 
+    /// What all must have in common.
+    fn terms(&self) -> String {
+        let (version, protocol) = (env!("CARGO_PKG_VERSION"), self.protocol.name());
+        format!(
+            "gradmesh {version}\n--comms {protocol}\n--liveness-seconds {}",
+            self.job.liveness.as_secs_f64()
+        )
+    }
+
     fn pass(&self, ticket: u64) -> Pass {
         Pass { token: self.token.clone(), ticket }
     }
@@ -155,6 +164,7 @@ impl Applicant {
                 return Ok((Roster { job, addresses: addresses.collect() }, sockets));
             }
             Ok(Message::Refusal(reason)) => return Err(Error::Rendezvous(reason)),
+            Ok(Message::Conflict(reason)) => return Err(Error::Config(reason)),
             Ok(_) => nonsense(),
             Err(cause) => cause,
         };
@@ -178,7 +188,8 @@ impl Applicant {
             (at_master, self.ticket_at_master())
         };
         let patience_ms = deadline.saturating_duration_since(Instant::now()).as_millis() as u64;
-        let request = Message::Join { rank: *rank, size: *size, address, patience_ms, protocol };
+        let request =
+            Message::Join { rank: *rank, size: *size, address, patience_ms, terms: self.terms() };
         let asking = async {
             self.pass(ticket).present(&mut coordinator).await?;
             request.deliver(&mut coordinator).await

@@ -61,7 +61,7 @@ fn roll_call(job: &Job) {
 
 fn assert_all_refused(jobs: &[Job], expected: &str) {
     for outcome in staggered(jobs, Ring::connect) {
-        let named = matches!(&outcome, Err(Error::Rendezvous(text)) if text.contains(expected));
+        let named = matches!(&outcome, Err(Error::Rendezvous(text) | Error::Config(text)) if text.contains(expected));
         assert!(named, "{outcome:?}");
     }
 }
@@ -194,7 +194,7 @@ fn a_different_protocol_is_named() {
     let (_held, port) = reserve("127.0.0.1").unwrap();
     let connect = |job: &Job| Ring::connect_over([Protocol::Tcp, Protocol::Quic][job.rank], job);
     for outcome in staggered(&[0, 1].map(|rank| job(rank, 2, "127.0.0.1", port)), connect) {
-        assert!(outcome.unwrap_err().to_string().contains("rank 1 uses quic, but rank 0 uses tcp"));
+        assert!(outcome.unwrap_err().to_string().contains("rank 1 has --comms quic, but"));
     }
 }
 

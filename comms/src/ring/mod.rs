@@ -98,8 +98,8 @@ impl Ring {
     }
 
     /// `None` in a group of one.
-    pub(crate) fn node(&self) -> Option<&Node> {
-        self.queue.as_ref().map(|queue| &*queue.node)
+    pub(crate) fn node(&self) -> Option<&Arc<Node>> {
+        self.queue.as_ref().map(|queue| &queue.node)
     }
 
     /// The ring, for the calls that take no buffer.
@@ -206,7 +206,7 @@ fn copy_alone(kind: Kind, mut array: Array<Loan>) -> Result<()> {
 
 impl<B: HostBuffer> Collective<B> for Ring {
     fn transport(&self) -> &'static str {
-        self.node().map_or(Protocol::Tcp, Node::protocol).name()
+        self.node().map_or(Protocol::Tcp, |node| node.protocol()).name()
     }
 
     fn rank(&self) -> usize {

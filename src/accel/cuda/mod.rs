@@ -91,7 +91,7 @@ impl Accelerator for Cuda {
     type Buffer = CudaBuffer;
 
     fn arithmetic(&self) -> String {
-        format!("cuda on {}", self.runtime.context.card.name)
+        format!("cuda on {}, TF32 {}", self.runtime.context.card.name, self.blas.tf32)
     }
 
     fn name(&self) -> String {

@@ -70,6 +70,10 @@ impl Accelerator for Wgpu {
         format!("wgpu ({})", self.adapter)
     }
 
+    fn arithmetic(&self) -> String {
+        format!("{}, {}", self.name(), self.adapter.details())
+    }
+
     fn allocate(&self, bytes: usize) -> Result<WgpuBuffer> {
         self.memory.allocate(bytes)
     }

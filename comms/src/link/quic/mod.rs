@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{
-    AckFrequencyConfig, ClientConfig, Connection, Endpoint, EndpointConfig, Incoming,
+    ClientConfig, Connection, ConnectionError, Endpoint, EndpointConfig, Incoming,
     MtuDiscoveryConfig, RecvStream, SendStream, ServerConfig, TokioRuntime, TransportConfig,
 };
 use socket2::SockRef;
@@ -37,8 +37,6 @@ const LARGEST_DATAGRAM: u16 = 6000;
 /// The system lowers it to its own limit.
 const SOCKET_BUFFER_BYTES: usize = 8 << 20;
 const FIRST_GUESS_OF_ROUND_TRIP: Duration = Duration::from_millis(30);
-/// Each acknowledgement costs both ends about as much time as a batch of data.
-const PACKETS_TO_AN_ACK: u32 = 32;
 const MOST_HANDSHAKES: usize = 256;
 
 /// A link's group, and its sender's world rank.
@@ -59,11 +57,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 fn transport_config(liveness: Duration) -> Arc<TransportConfig> {
     let (mut config, mut discovery) = (TransportConfig::default(), MtuDiscoveryConfig::default());
     discovery.upper_bound(LARGEST_DATAGRAM);
-    let mut acknowledgements = AckFrequencyConfig::default();
-    acknowledgements.ack_eliciting_threshold(PACKETS_TO_AN_ACK.into());
-    acknowledgements.max_ack_delay(Some(Duration::from_millis(1)));
     config
-        .ack_frequency_config(Some(acknowledgements))
         .max_concurrent_bidi_streams(0u8.into())
         .max_concurrent_uni_streams(1u8.into())
         .datagram_receive_buffer_size(None)
@@ -71,9 +65,9 @@ fn transport_config(liveness: Duration) -> Arc<TransportConfig> {
         .send_window(WINDOW_BYTES.into())
         .initial_rtt(FIRST_GUESS_OF_ROUND_TRIP)
         .mtu_discovery_config(Some(discovery))
-        // Heartbeats find a silent rank sooner. This finds a path that passes only TCP.
-        .max_idle_timeout(liveness.try_into().ok())
-        .keep_alive_interval(Some(liveness / 10));
+        // Its clock would run on while a whole job is suspended.
+        .max_idle_timeout(None)
+        .keep_alive_interval(Some(liveness / 20));
     Arc::new(config)
 }
 
@@ -128,13 +122,26 @@ impl Quic {
         to: SocketAddr,
     ) -> io::Result<(Connection, SendStream)> {
         let connecting = self.endpoint.connect(to, "gradmesh").map_err(io::Error::other)?;
-        let connection = connecting.await.map_err(|error| {
+        let connection =
+            timeout(self.liveness, connecting).await.unwrap_or(Err(ConnectionError::TimedOut));
+        let connection = connection.map_err(|error| {
             let problem = format!("QUIC to {to} failed ({error}); allow UDP, or use --comms tcp");
             io::Error::new(kind_of(&error), problem)
         })?;
         let mut stream = connection.open_uni().await?;
         stream.write_all(&[group.to_le_bytes(), (from as u64).to_le_bytes()].concat()).await?;
         Ok((connection, stream))
+    }
+
+    /// Heartbeats find a silent rank sooner. This finds a path that has come to pass only TCP.
+    async fn fallen_silent(&self, connection: &Connection) {
+        let (mut received, mut silent_tenths) = (0, 0);
+        while silent_tenths < 8 {
+            tokio::time::sleep(self.liveness / 10).await;
+            let now = connection.stats().udp_rx.datagrams;
+            silent_tenths =
+                if std::mem::replace(&mut received, now) == now { silent_tenths + 1 } else { 0 };
+        }
     }
 
     /// The life of a link's sending end, which goes to `report`. After that is dropped, or
@@ -168,6 +175,7 @@ impl Quic {
         let kind = tokio::select! {
             _ = lifeline.read_u8() => ErrorKind::UnexpectedEof,
             error = connection.closed() => kind_of(&error),
+            () = self.fallen_silent(&connection) => ErrorKind::TimedOut,
             _ = delivered => ErrorKind::BrokenPipe,
         };
         let _ = tell.send(kind);
@@ -186,7 +194,10 @@ impl Quic {
         Message::Accepted.write(&mut lifeline).await?;
         let (connection, stream) = tokio::select! {
             arrived = arrived => arrived.map_err(io::Error::other)?,
-            _ = lifeline.read_u8() => return Ok(drop(lock(&self.awaited).remove(&label))),
+            _ = lifeline.read_u8() => {
+                lock(&self.awaited).remove(&label);
+                return Ok(());
+            }
         };
         let (mut wanted, _presence) = oneshot::channel();
         if post(Box::new(|| Ok(Box::new(QuicInlet { stream, _presence }) as Box<dyn Inlet>))) {
