@@ -157,8 +157,14 @@ impl Node {
                 let lifeline = shared.greet(to, greeting).await;
                 let (label, address) = ((group, from), shared.roster.addresses[to]);
                 let leaving = async { _ = shared.leaving.wait().await };
+                let on_silence = async {
+                    let reason =
+                        format!("the link to it failed: no UDP passes between it and rank {from}");
+                    shared.fail(Error::RankLost { rank: to, reason });
+                    std::future::pending().await
+                };
                 tokio::select! {
-                    () = quic.send(label, address, lifeline, report, leaving) => {}
+                    () = quic.send(label, address, lifeline, report, leaving, on_silence) => {}
                     _ = shared.failure.wait() => {}
                 }
             });

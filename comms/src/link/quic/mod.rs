@@ -153,6 +153,7 @@ impl Quic {
         lifeline: io::Result<TcpStream>,
         report: oneshot::Sender<io::Result<QuicOutlet>>,
         leaving: impl Future<Output = ()>,
+        on_silence: impl Future<Output = ()>,
     ) {
         let opened = async {
             let mut lifeline = lifeline?;
@@ -178,6 +179,10 @@ impl Quic {
             () = self.fallen_silent(&connection) => ErrorKind::TimedOut,
             _ = delivered => ErrorKind::BrokenPipe,
         };
+        if kind == ErrorKind::TimedOut {
+            // With the lifeline closed first, the peer would take this rank for dead.
+            on_silence.await;
+        }
         let _ = tell.send(kind);
         connection.close(0u8.into(), &[]);
     }
