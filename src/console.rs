@@ -3,6 +3,8 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
+pub(crate) use crate::units::{bytes, quantity};
+
 /// Prints a line on standard output.
 pub(crate) fn say(line: impl AsRef<str>) {
     io::stdout().write_all(format!("{}\n", line.as_ref()).as_bytes()).ok();
@@ -20,26 +22,6 @@ pub(crate) fn show_text(text: &str) -> io::Result<()> {
     let text = if out.is_terminal() { text.replace(acts, "\u{fffd}") } else { text.to_owned() };
     out.write_all(text.as_bytes())?;
     out.flush()
-}
-
-fn scaled(value: f64, base: f64, units: &[&str]) -> String {
-    let mut steps = 0;
-    while steps + 1 < units.len() && value >= base.powi(steps as i32 + 1) {
-        steps += 1;
-    }
-    let value = value / base.powi(steps as i32);
-    let decimals = if steps > 0 && value < 100.0 { 1 } else { 0 };
-    format!("{value:.decimals$}{}", units[steps])
-}
-
-/// Such as `1.5 GiB`.
-pub(crate) fn bytes(count: u64) -> String {
-    scaled(count as f64, 1024.0, &[" B", " KiB", " MiB", " GiB", " TiB", " PiB", " EiB"])
-}
-
-/// Such as `135M`.
-pub(crate) fn quantity(count: f64) -> String {
-    scaled(count, 1000.0, &["", "k", "M", "B", "T"])
 }
 
 /// Such as `3m05s`.

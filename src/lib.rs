@@ -17,6 +17,7 @@ mod durable;
 mod error;
 #[cfg(feature = "cli")]
 mod generate;
+pub mod graph;
 #[cfg(feature = "cli")]
 mod hub;
 pub mod launch;
@@ -32,6 +33,7 @@ mod test_files;
 mod text_file;
 #[cfg(feature = "cli")]
 mod train;
+mod units;
 
 pub use accel::{DType, Device};
 pub use error::{Error, Result};

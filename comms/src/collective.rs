@@ -106,6 +106,12 @@ pub trait Collective<B>: 'static {
     /// The count of ranks.
     fn size(&self) -> usize;
 
+    /// The bytes of buffers that this rank has sent in the finished calls of all its groups, if the
+    /// transport counts them.
+    fn bytes_sent(&self) -> Option<u64> {
+        None
+    }
+
     /// Replaces each span with its reduction over all ranks.
     fn all_reduce(&self, spans: Vec<Span<B>>, op: ReduceOp) -> Result<Pending>;
 

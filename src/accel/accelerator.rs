@@ -30,6 +30,11 @@ pub trait Accelerator: 'static {
         self.name()
     }
 
+    /// The most bytes that it can hand out at once, if it knows.
+    fn capacity(&self) -> Option<usize> {
+        None
+    }
+
     /// A buffer of `bytes` bytes, which may be zero, with unspecified contents. If there is no
     /// room, the error is [`Error::OutOfMemory`](crate::Error::OutOfMemory).
     fn allocate(&self, bytes: usize) -> Result<Self::Buffer>;

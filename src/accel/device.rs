@@ -5,8 +5,10 @@ use std::fmt;
 use std::rc::Rc;
 
 use super::erased::Erased;
-use super::{Accelerator, AnyBuffer, MemoryStats};
+use super::tap::{Event, Tap, Tapped};
+use super::{Accelerator, AnyBuffer, MemoryStats, Trace};
 use crate::Result;
+use crate::error::ensure;
 use crate::random::Stream;
 
 /// A shared handle to an [`Accelerator`] of any type.
@@ -16,7 +18,8 @@ use crate::random::Stream;
 pub struct Device(Rc<Shared>);
 
 struct Shared {
-    kernels: Box<dyn Accelerator<Buffer = AnyBuffer>>,
+    kernels: Tapped,
+    holds_values: bool,
     seed: Cell<u64>,
     streams_drawn: Cell<u64>,
     dropout: Cell<DropoutState>,
@@ -35,9 +38,11 @@ pub(crate) struct DropoutState {
 impl Device {
     /// Takes over `accelerator`.
     pub fn new(accelerator: impl Accelerator) -> Self {
-        let kernels = Box::new(Erased(accelerator));
+        let holds_values = !(&accelerator as &dyn std::any::Any).is::<Trace>();
+        let (tap, tickets) = Default::default();
+        let kernels = Tapped { inner: Box::new(Erased(accelerator)), tap, tickets };
         let (seed, streams_drawn, dropout) = Default::default();
-        Self(Rc::new(Shared { kernels, seed, streams_drawn, dropout }))
+        Self(Rc::new(Shared { kernels, holds_values, seed, streams_drawn, dropout }))
     }
 
     /// A description for people, such as `cpu (AVX2, 8 threads)`.
@@ -60,6 +65,7 @@ impl Device {
     ///
     /// Without it, each pass draws new masks, and DDP and FSDP take the ranks' shares to be equal.
     pub fn start_batch(&self, number: u64, first_sample: usize) {
+        self.note(Event::BatchStarted);
         let seed = self.dropout_state().seed;
         self.0.dropout.set(DropoutState {
             seed,
@@ -86,7 +92,43 @@ impl Device {
 
     /// Its accelerator, with the buffer type hidden.
     pub fn kernels(&self) -> &dyn Accelerator<Buffer = AnyBuffer> {
-        &*self.0.kernels
+        if self.is_tapped() { &self.0.kernels } else { &*self.0.kernels.inner }
+    }
+
+    /// False if it holds only shapes.
+    pub(crate) fn holds_values(&self) -> bool {
+        self.0.holds_values
+    }
+
+    /// Shows `tap` all that the device is asked during `work`.
+    pub(crate) fn tapped<T>(
+        &self,
+        tap: Rc<dyn Tap>,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        struct Untap<'a>(&'a Tapped);
+        impl Drop for Untap<'_> {
+            fn drop(&mut self) {
+                self.0.tap.take();
+            }
+        }
+        ensure!(!self.is_tapped(), "capture", "the device is already in another capture");
+        self.0.kernels.tap.replace(Some(tap));
+        let _untap = Untap(&self.0.kernels);
+        work()
+    }
+
+    pub(crate) fn is_tapped(&self) -> bool {
+        self.0.kernels.tap.borrow().is_some()
+    }
+
+    pub(crate) fn note(&self, event: Event) {
+        self.0.kernels.note(event);
+    }
+
+    /// A number for a collective that no other has.
+    pub(crate) fn next_ticket(&self) -> u64 {
+        self.0.kernels.tickets.replace(self.0.kernels.tickets.get() + 1)
     }
 
     /// Has no effect once the program has called [`start_batch`](Self::start_batch).

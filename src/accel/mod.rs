@@ -13,12 +13,17 @@ pub(crate) mod cuda;
 mod device;
 mod dropout;
 mod erased;
+#[cfg(feature = "cli")]
+mod footprint;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod gpu;
 mod host;
+mod operands;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod pool;
 mod sliding;
+pub(crate) mod tap;
+mod trace;
 mod view;
 #[cfg(feature = "wgpu")]
 pub(crate) mod wgpu;
@@ -36,11 +41,14 @@ pub(crate) use device::DropoutState;
 pub use dropout::DropoutMask;
 pub use erased::AnyBuffer;
 pub(crate) use erased::downcast;
+#[cfg(feature = "cli")]
+pub(crate) use footprint::Footprint;
 pub(crate) use host::{available_host_memory, host_memory};
 pub(crate) use sliding::{Axis, Geometry};
 pub use sliding::{Convolution, PerAxis, Pooling};
+pub(crate) use trace::Trace;
 pub use view::{DType, View};
-pub(crate) use view::{is_contiguous, merge_dims, row_major_strides};
+pub(crate) use view::{is_contiguous, merge_dims, row_major_strides, size_class};
 
 #[cfg(feature = "wgpu")]
 pub use self::wgpu::{Wgpu, WgpuBuffer, WgpuProbe, WgpuRestrictions};

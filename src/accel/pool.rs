@@ -4,15 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::MemoryStats;
+pub(super) use super::view::size_class;
 
 /// Freed buffers are kept up to this, or up to twice the most that was ever in use if that is more.
 const LEAST_KEPT_BYTES: usize = 64 << 20;
-
-/// The size of the buffer that serves `bytes`: at most a sixteenth more, in whole vectors.
-pub(super) fn size_class(bytes: usize) -> Option<usize> {
-    let step = (bytes.checked_next_power_of_two()? / 32).max(256);
-    bytes.max(1).checked_next_multiple_of(step)
-}
 
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -61,6 +56,11 @@ impl<B> Pool<B> {
         self.stats.current_bytes -= size;
         self.free_bytes += size;
         self.free.entry(size).or_default().push(buffer);
+    }
+
+    /// The most that it hands out, if that is known.
+    pub fn limit(&self) -> Option<usize> {
+        Some(self.limit).filter(|&limit| limit < usize::MAX)
     }
 
     pub fn drop_free(&mut self) {

@@ -27,6 +27,10 @@ struct Cli {
 enum Command {
     /// Train or fine-tune a model. With no flags, a small one learns a built-in text
     Train(Box<train::Options>),
+    /// Predict a run's memory, traffic and time on any count of ranks, and find layouts that fit
+    Plan(Box<train::plan::PlanOptions>),
+    /// Show the operations of one training step, without running it
+    Graph(Box<train::plan::GraphOptions>),
     /// Continue a text with a model
     Generate(generate::Options),
     /// Inspect, verify or export a checkpoint
@@ -48,7 +52,13 @@ pub fn main() -> ExitCode {
 
 fn dispatch(arguments: Vec<OsString>) -> Result<ExitCode> {
     let mut command = Cli::parse_from(&arguments).command;
-    if let Command::Train(options) = &command
+    let training = match &command {
+        Command::Train(options) => Some(&**options),
+        Command::Plan(options) => Some(&options.train),
+        Command::Graph(options) => Some(&options.train),
+        _ => None,
+    };
+    if let Some(options) = training
         && let Some(path) = &options.config
     {
         // The file's flags go before the command line's, since the last of two wins.
@@ -61,6 +71,8 @@ fn dispatch(arguments: Vec<OsString>) -> Result<ExitCode> {
     }
     match command {
         Command::Train(options) => train::train(&options),
+        Command::Plan(options) => train::plan::plan(&options),
+        Command::Graph(options) => train::plan::graph(&options),
         Command::Generate(options) => generate::generate(&options),
         Command::Checkpoint(command) => checkpoint::run(&command),
         Command::Run(options) => run::run(&options),

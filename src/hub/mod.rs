@@ -12,4 +12,4 @@ mod settings;
 mod tests;
 
 pub(crate) use download::Download;
-pub(crate) use resolve::resolve_model;
+pub(crate) use resolve::{resolve_config, resolve_model};

@@ -22,6 +22,34 @@ pub(crate) fn resolve_model(name: &str, progress: &mut dyn FnMut(Download)) -> R
     resolve_with(name, Settings::from_environment, progress)
 }
 
+/// Like [`resolve_model`], but the folder need hold nothing besides the config.
+pub(crate) fn resolve_config(name: &str) -> Result<PathBuf> {
+    let repo = Repo::parse(name).filter(|_| !Path::new(name).exists());
+    repo.map_or_else(
+        || resolve_model(name, &mut |_| {}),
+        |repo| fetch_config(&repo, &Settings::from_environment()?),
+    )
+}
+
+pub(super) fn fetch_config(repo: &Repo, settings: &Settings) -> Result<PathBuf> {
+    let cache = RepoCache::new(&settings.cache, repo);
+    let cached = cache.commit_of(&repo.revision).map(|commit| cache.snapshot(&commit));
+    match cached.filter(|snapshot| snapshot.join(CONFIG_FILE).is_file()) {
+        Some(snapshot) => return Ok(snapshot),
+        None if settings.offline => return fetch(repo, settings, &mut |_| {}),
+        None => {}
+    }
+    let client = Client::new(settings, repo)?;
+    let listing =
+        client.retry(|| client.listing()).map_err(|own| client.give_up("the file list", own))?;
+    let commit = &listing.commit;
+    Downloader { client: &client, cache: &cache, commit, progress: &mut |_| {} }
+        .fetch(CONFIG_FILE)?;
+    // A snapshot that lacks its weights never passes for a whole one.
+    let _ = cache.record_commit(&repo.revision, commit);
+    Ok(cache.snapshot(commit))
+}
+
 /// Asks for the settings only if they are needed, so that a bad one cannot stop a local run.
 pub(super) fn resolve_with(
     name: &str,

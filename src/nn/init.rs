@@ -70,6 +70,9 @@ impl Recipe {
 
     pub fn make(&self, device: &Device, region: &Region) -> Result<Tensor> {
         let tensor = Tensor::uninitialized(device, DType::F32, &region.size)?;
+        if !device.holds_values() {
+            return Ok(tensor);
+        }
         let mut written = 0;
         (self.produce)(region, &mut |values| {
             written += values.len();

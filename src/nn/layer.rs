@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use super::{CallHook, Entry, InputKeeper, Module, Param, Parts};
 use crate::error::ensure;
-use crate::tensor::{is_grad_enabled, recomputed};
+use crate::tensor::{Scope, is_grad_enabled, recomputed};
 use crate::{Result, Tensor};
 
 /// A [`Module`] in a model. It dereferences to the module, and prints as the model's structure.
@@ -79,13 +79,18 @@ impl<M: Module + ?Sized> Layer<M> {
         input: &Tensor,
         method: impl FnOnce(&M, &Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
+        let _scope = Scope { layer: self.id(), ..Scope::current() }.enter();
         let hooks = self.shared.hooks.borrow().clone();
         let mut entered = hooks.len();
         let input = hooks.iter().rev().try_fold(input.clone(), |input, hook| {
             Rc::clone(hook).before(input).inspect(|_| entered -= 1)
         });
         let output = input.and_then(|input| method(&self.module, &input));
-        hooks.into_iter().skip(entered).fold(output, |output, hook| hook.after(output))
+        hooks
+            .into_iter()
+            .skip(entered)
+            .fold(output, |output, hook| hook.after(output))
+            .inspect(Tensor::note_cut)
     }
 
     /// The same layer, with its module's type forgotten.

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use crate::error::ensure;
 use crate::nn::{Param, unify};
+use crate::tensor::{Phase, Scope};
 use crate::{Result, Tensor};
 
 /// Parameters with a learning rate or weight decay of their own.
@@ -122,6 +123,7 @@ impl<R: Rule> Optimizer<R> {
     /// In a job of unlike devices every rank calls it, since it keeps their copies equal.
     pub fn step(&mut self) -> Result<()> {
         self.check()?;
+        let _scope = Scope::outside_layers(Phase::Update).enter();
         let mut calls: Vec<(Settings, Vec<Update>)> = Vec::new();
         let mut updated = Vec::new();
         for group in &self.groups {

@@ -14,7 +14,7 @@ pub(crate) fn first_failure(axis: &Axis, own: Option<&Error>) -> Result<Option<E
         };
         [&[kind], error.to_string().as_bytes()].concat()
     });
-    let all = axis.exchange(&report.unwrap_or_default())?;
+    let all = axis.group().exchange(&report.unwrap_or_default())?;
     let Some(rank) = all.iter().position(|report| !report.is_empty()) else { return Ok(None) };
     let message = String::from_utf8_lossy(&all[rank][1..]);
     let message = match rank {
@@ -30,12 +30,12 @@ fn differing(axis: &Axis, lines: &[String]) -> Result<Option<Vec<Vec<String>>>> 
     let text = lines.join("\0");
     let fnv = |digest: u64, byte: u8| (digest ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     let digest = text.bytes().fold(0xcbf2_9ce4_8422_2325, fnv).to_le_bytes();
-    if axis.exchange(&digest)?.iter().all(|other| *other == digest) {
+    if axis.group().exchange(&digest)?.iter().all(|other| *other == digest) {
         return Ok(None);
     }
     let parse =
         |text: &Vec<u8>| String::from_utf8_lossy(text).split('\0').map(Into::into).collect();
-    Ok(Some(axis.exchange(text.as_bytes())?.iter().map(parse).collect()))
+    Ok(Some(axis.group().exchange(text.as_bytes())?.iter().map(parse).collect()))
 }
 
 /// The first difference in `lines` among the ranks along `axis`, in words.
@@ -60,7 +60,7 @@ pub(super) fn check_same_across(axes: &[Axis], subject: &str, lines: &[String]) 
     let mut found = None;
     for axis in axes {
         // What was found along an earlier axis is news to the other ranks along this one.
-        let heard = axis.exchange(found.as_ref().map_or(&[], String::as_bytes))?;
+        let heard = axis.group().exchange(found.as_ref().map_or(&[], String::as_bytes))?;
         found = match heard.iter().find(|message| !message.is_empty()) {
             Some(message) => Some(String::from_utf8_lossy(message).into_owned()),
             None => difference(axis, lines)?,

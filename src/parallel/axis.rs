@@ -1,12 +1,18 @@
 //! One named group of ranks.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::fmt;
+use std::panic::Location;
 use std::rc::Rc;
 
 use gradmesh_comms::{Collective, ElementType, ReduceOp, Span};
 
+use super::observed::Observed;
+use crate::accel::tap::Event;
 use crate::accel::{AnyBuffer, DType, Device};
 use crate::error::ensure;
+use crate::tensor::chunk_sizes;
 use crate::{Result, Tensor};
 
 pub(super) type Group = Rc<dyn Collective<AnyBuffer>>;
@@ -18,9 +24,9 @@ pub(super) type Group = Rc<dyn Collective<AnyBuffer>>;
 pub struct Axis(Rc<Inner>);
 
 struct Inner {
-    name: String,
-    device: Device,
-    group: Group,
+    group: Observed,
+    /// The sizes of even cuts by their totals. Many parameters share one, and a large job's are long.
+    even_cuts: RefCell<HashMap<usize, Rc<[usize]>>>,
     /// Each rank's number in the whole job.
     members: Vec<usize>,
     /// Whether any two devices of the whole job round differently.
@@ -28,25 +34,44 @@ struct Inner {
 }
 
 impl Axis {
-    /// All ranks of the job, which all call it.
-    pub(super) fn of_job(device: &Device, group: Group) -> Result<Self> {
+    /// All ranks of the job, which all call it. Imagined ones can be said to be unlike.
+    pub(super) fn of_job(device: &Device, group: Group, are_unlike: bool) -> Result<Self> {
         // The host's own mathematics gives a step's rate and a weight's first value.
         let (processor, system) = (std::env::consts::ARCH, std::env::consts::OS);
         let own = format!("{} on {processor}, {system}", device.kernels().arithmetic());
         let has_unlike_devices =
             group.exchange(own.as_bytes())?.iter().any(|other| other != own.as_bytes());
-        let (name, device, members) = ("world".into(), device.clone(), (0..group.size()).collect());
-        Ok(Self(Rc::new(Inner { name, device, group, members, has_unlike_devices })))
+        let members = (0..group.size()).collect();
+        let group = Observed { axis: "world".into(), device: device.clone(), group };
+        let has_unlike_devices = has_unlike_devices || are_unlike;
+        Ok(Self(Rc::new(Inner {
+            group,
+            even_cuts: RefCell::default(),
+            members,
+            has_unlike_devices,
+        })))
     }
 
     /// Another axis of the same job.
     pub(super) fn sibling(&self, name: &str, group: Group, members: Vec<usize>) -> Self {
-        let (device, has_unlike_devices) = (self.device().clone(), self.has_unlike_devices());
-        Self(Rc::new(Inner { name: name.to_owned(), device, group, members, has_unlike_devices }))
+        let group = Observed { axis: name.into(), device: self.device().clone(), group };
+        Self(Rc::new(Inner { group, even_cuts: RefCell::default(), members, ..*self.0 }))
     }
 
-    pub(super) fn has_unlike_devices(&self) -> bool {
+    pub(crate) fn has_unlike_devices(&self) -> bool {
         self.0.has_unlike_devices
+    }
+
+    /// The length of each rank's piece of `len`.
+    pub(super) fn even_sizes(&self, len: usize) -> Rc<[usize]> {
+        let mut known = self.0.even_cuts.borrow_mut();
+        Rc::clone(known.entry(len).or_insert_with(|| chunk_sizes(len, self.size()).into()))
+    }
+
+    /// What this rank has sent along all axes, if the transport counts that.
+    #[cfg(feature = "cli")]
+    pub(crate) fn bytes_sent(&self) -> Option<u64> {
+        self.group().bytes_sent()
     }
 
     pub(super) fn address(&self) -> *const () {
@@ -55,7 +80,7 @@ impl Axis {
 
     /// Its name in the mesh.
     pub fn name(&self) -> &str {
-        &self.0.name
+        &self.0.group.axis
     }
 
     /// This rank's place along it, from 0.
@@ -74,7 +99,9 @@ impl Axis {
     }
 
     /// Gives every rank each rank's `message`, in rank order.
+    #[track_caller]
     pub fn exchange(&self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.device().note(Event::Break("ranks exchange host data", Location::caller()));
         Ok(self.group().exchange(message)?)
     }
 
@@ -127,15 +154,15 @@ impl Axis {
     }
 
     pub(super) fn group(&self) -> &dyn Collective<AnyBuffer> {
-        &*self.0.group
+        &self.0.group
     }
 
     pub(super) fn shared_group(&self) -> Group {
-        Rc::clone(&self.0.group)
+        Rc::clone(&self.0.group.group)
     }
 
     pub(super) fn device(&self) -> &Device {
-        &self.0.device
+        &self.0.group.device
     }
 
     /// The elements of a contiguous tensor.

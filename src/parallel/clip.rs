@@ -8,6 +8,7 @@ use super::Axis;
 use super::distribution::Distribution;
 use crate::error::ensure;
 use crate::nn::{Param, by_replicas};
+use crate::tensor::{Phase, Scope};
 use crate::{DType, Result, Tensor};
 
 /// Scales the gradients of `params` so that their L2 norm, as one vector over all ranks, is at most
@@ -15,8 +16,10 @@ use crate::{DType, Result, Tensor};
 ///
 /// If the norm is NaN or infinite, it is so on every rank, and the gradients are cleared, so that
 /// the optimizer's next step changes nothing. Every rank calls this with the same parameters.
+#[track_caller]
 pub fn clip_grad_norm(params: &[Param], limit: f32) -> Result<f32> {
     ensure!(limit > 0.0, "clip_grad_norm", "the limit is {limit}, and must be above 0");
+    let _scope = Scope::outside_layers(Phase::Update).enter();
     let mut seen = HashSet::new();
     let params: Vec<&Param> = params.iter().filter(|param| seen.insert(param.id())).collect();
     let norm = sum_of_squares(&params)?.sqrt();
@@ -31,6 +34,7 @@ pub fn clip_grad_norm(params: &[Param], limit: f32) -> Result<f32> {
     Ok(norm)
 }
 
+#[track_caller]
 fn sum_of_squares(params: &[&Param]) -> Result<f32> {
     let Some(device) = params.first().map(|param| param.device()) else { return Ok(0.0) };
     // A replicated gradient counts once, and a sharded one is summed over the axes that cut it.

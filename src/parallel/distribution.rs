@@ -6,7 +6,7 @@ use std::rc::Rc;
 use super::{Axis, DTensor};
 use crate::error::ensure;
 use crate::nn::{Param, Scattered};
-use crate::tensor::{Dims, Piece, chunk_sizes};
+use crate::tensor::{Dims, Piece};
 use crate::{Result, Tensor};
 
 /// What the ranks along one axis hold of a tensor.
@@ -26,7 +26,7 @@ pub enum Placement {
 pub(super) struct Cut {
     pub dim: usize,
     /// Each rank's length. They add up to what earlier cuts left of the dimension.
-    pub sizes: Vec<usize>,
+    pub sizes: Rc<[usize]>,
 }
 
 impl Cut {
@@ -37,7 +37,7 @@ impl Cut {
 
     /// The mark for a tensor that is this rank's piece.
     pub fn marking(&self, axis: &Axis) -> Piece {
-        let (sizes, peers) = (self.sizes[..].into(), Rc::new(axis.clone()));
+        let (sizes, peers) = (Rc::clone(&self.sizes), Rc::new(axis.clone()));
         Piece { dim: self.dim, sizes, index: axis.rank(), peers }
     }
 
@@ -110,7 +110,7 @@ impl Distribution {
     pub fn even_cut(&self, axis: &Axis, dim: usize) -> Result<Cut> {
         let shape = self.local_shape();
         ensure!(dim < shape.len(), "shard", "shape {:?} has no dimension {dim}", self.shape);
-        Ok(Cut { dim, sizes: chunk_sizes(shape[dim], axis.size()) })
+        Ok(Cut { dim, sizes: axis.even_sizes(shape[dim]) })
     }
 
     /// Applies `placement` along an axis that replicates so far.

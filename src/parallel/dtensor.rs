@@ -110,6 +110,13 @@ impl DTensor {
         Ok(Self::new(values, self.distribution.clone()))
     }
 
+    /// Such as `tp: Shard(0), dp: Shard(0)`.
+    pub(crate) fn placements(&self) -> String {
+        let each = self.distribution.spreads.iter();
+        Vec::from_iter(each.map(|(axis, own)| format!("{}: {:?}", axis.name(), own.placement())))
+            .join(", ")
+    }
+
     /// The global shape.
     pub fn shape(&self) -> &[usize] {
         &self.distribution.shape
@@ -208,10 +215,8 @@ fn check_distinct(operation: &'static str, placements: &[(&Axis, Placement)]) ->
 
 impl fmt::Debug for DTensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "DTensor({}, {:?}", self.local.dtype(), self.shape())?;
-        for (axis, spread) in &self.distribution.spreads {
-            write!(f, ", {}: {:?}", axis.name(), spread.placement())?;
-        }
-        f.write_str(")")
+        let (dtype, shape, placements) = (self.local.dtype(), self.shape(), self.placements());
+        let comma = if placements.is_empty() { "" } else { ", " };
+        write!(f, "DTensor({dtype}, {shape:?}{comma}{placements})")
     }
 }

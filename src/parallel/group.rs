@@ -50,6 +50,10 @@ impl<B: Clone + 'static, C: Collective<B>> Collective<AnyBuffer> for Erased<B, C
         self.collective.size()
     }
 
+    fn bytes_sent(&self) -> Option<u64> {
+        self.collective.bytes_sent()
+    }
+
     fn all_reduce(&self, spans: Vec<Span<AnyBuffer>>, op: ReduceOp) -> Result<Pending> {
         Ok(self.waits.watch(self.collective.all_reduce(Self::spans(spans)?, op)?))
     }

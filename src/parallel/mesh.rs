@@ -10,8 +10,9 @@ use super::Axis;
 use super::agreement::check_same;
 use super::axis::Group;
 use super::group::Erased;
+use super::imagined::Imagined;
 use super::waits::Waits;
-use crate::accel::{Accelerator, Device, row_major_strides};
+use crate::accel::{Accelerator, Device, Trace, row_major_strides, size_class};
 use crate::error::ensure;
 use crate::{Error, Result};
 
@@ -108,13 +109,50 @@ impl DeviceMesh {
         shape: impl IntoIterator<Item = (&'a str, usize)>,
         ranks: &[usize],
     ) -> Result<Self> {
+        Self::arrange(Self::job(accelerator, world, false)?, &Vec::from_iter(shape), ranks)
+    }
+
+    /// The mesh of `shape` as `rank` sees it, with no other process and no device.
+    ///
+    /// Its tensors have shapes and no values: kernels and collectives do nothing, and a read gives
+    /// zeros. It counts memory as a GPU would, so a step on it shows what that step needs. See
+    /// [`graph`](crate::graph).
+    pub fn traced<'a>(
+        rank: usize,
+        shape: impl IntoIterator<Item = (&'a str, usize)>,
+    ) -> Result<Self> {
+        Self::imagined(Trace::new(size_class), rank, &Vec::from_iter(shape), false)
+    }
+
+    pub(crate) fn imagined(
+        trace: Trace,
+        rank: usize,
+        shape: &Shape,
+        unlike_devices: bool,
+    ) -> Result<Self> {
+        const MOST_RANKS: usize = 1 << 24;
+        let size = shape.iter().fold(1usize, |places, &(_, size)| places.saturating_mul(size));
+        ensure!(size <= MOST_RANKS, "mesh", "{shape:?} is past the limit of {MOST_RANKS} ranks");
+        ensure!(rank < size, "mesh", "{shape:?} has no rank {rank}");
+        Self::arrange(
+            Self::job(trace, Imagined { rank, size }, unlike_devices)?,
+            shape,
+            &Vec::from_iter(0..size),
+        )
+    }
+
+    fn job<A: Accelerator, C: Collective<A::Buffer>>(
+        accelerator: A,
+        world: C,
+        unlike_devices: bool,
+    ) -> Result<Rc<Job>> {
         let device = Device::new(accelerator);
         let waits = Waits::new(&device);
         let world = Rc::new(Erased::new(world, &waits));
-        let everyone = Axis::of_job(&device, world.clone())?;
+        let everyone = Axis::of_job(&device, world.clone(), unlike_devices)?;
         let split =
             Box::new(move |groups: &[Vec<usize>]| Ok(Rc::new(world.split(groups)?) as Group));
-        Self::arrange(Rc::new(Job { everyone, split, waits }), &Vec::from_iter(shape), ranks)
+        Ok(Rc::new(Job { everyone, split, waits }))
     }
 
     fn arrange(job: Rc<Job>, shape: &Shape, order: &[usize]) -> Result<Self> {

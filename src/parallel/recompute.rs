@@ -87,7 +87,7 @@ impl Keeper {
             let saved = input.save();
             return Ok(Box::new(move || saved.get()));
         };
-        if !self.checked.get() && input.shape()[0] > 0 {
+        if !self.checked.get() && input.shape()[0] > 0 && input.device().holds_values() {
             check_replicated(input, &axis)?;
             self.checked.set(true);
         }

@@ -158,6 +158,10 @@ pub(super) fn with_summed_gradient(local: &Tensor, axis: &Axis) -> Tensor {
 }
 
 impl Peers for Axis {
+    fn name(&self) -> &str {
+        Axis::name(self)
+    }
+
     fn reduce(&self, own: Tensor, op: Reduction) -> Result<Tensor> {
         let op = match op {
             Reduction::Sum => ReduceOp::Sum,

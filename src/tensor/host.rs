@@ -1,8 +1,11 @@
 //! Making tensors from host values, and reading them back.
 
+use std::panic::Location;
+
 use super::layout::checked_numel;
 use super::{IGNORED_TARGET, Origin, Tensor};
 use crate::Result;
+use crate::accel::tap::Event;
 use crate::accel::{DType, Device};
 use crate::error::ensure;
 use crate::random::Stream;
@@ -68,6 +71,9 @@ impl Tensor {
     pub fn randn(device: &Device, seed: u64, shape: &[usize]) -> Result<Self> {
         let (stream, tensor) =
             (Stream::new(seed, 0), Self::uninitialized(device, DType::F32, shape)?);
+        if !device.holds_values() {
+            return Ok(tensor);
+        }
         let values: Vec<f32> =
             (0..tensor.numel() as u64).map(|index| stream.normal(index)).collect();
         tensor.write_values(0, &values)?;
@@ -75,6 +81,7 @@ impl Tensor {
     }
 
     /// Its values as f32, in row-major order. This waits for the device.
+    #[track_caller]
     pub fn to_vec(&self) -> Result<Vec<f32>> {
         let dense = self.detach().to_dtype(DType::F32)?.contiguous()?;
         let mut values = vec![0.0; self.numel()];
@@ -83,6 +90,7 @@ impl Tensor {
     }
 
     /// The values of a u32 tensor, in row-major order. This waits for the device.
+    #[track_caller]
     pub fn to_ids(&self) -> Result<Vec<u32>> {
         ensure!(self.dtype == DType::U32, "to_ids", "{self:?} does not hold ids");
         let dense = self.contiguous()?;
@@ -92,6 +100,7 @@ impl Tensor {
     }
 
     /// The value of a tensor with one element. This waits for the device.
+    #[track_caller]
     pub fn item(&self) -> Result<f32> {
         ensure!(self.numel() == 1, "item", "{self:?} does not have exactly one element");
         Ok(self.to_vec()?[0])
@@ -104,19 +113,23 @@ impl Tensor {
     }
 
     /// Reads elements of a contiguous f32 tensor, from element `first` on.
+    #[track_caller]
     pub(crate) fn read_values(&self, first: usize, values: &mut [f32]) -> Result<()> {
         self.read_bytes(first * size_of::<f32>(), bytemuck::cast_slice_mut(values))
     }
 
     /// Reads bytes of a contiguous tensor, from its byte `first` on.
+    #[track_caller]
     pub(crate) fn read_bytes(&self, first: usize, bytes: &mut [u8]) -> Result<()> {
         if bytes.is_empty() {
             return Ok(());
         }
+        self.device.note(Event::Break("a value is read back to the host", Location::caller()));
         self.kernels().read(&self.buffer, self.layout.offset * self.dtype.size() + first, bytes)
     }
 
     /// Checks that it holds ids below `count`, or [`IGNORED_TARGET`] where that is allowed.
+    #[track_caller]
     pub(crate) fn check_ids(
         &self,
         operation: &'static str,
@@ -124,6 +137,7 @@ impl Tensor {
         may_ignore: bool,
     ) -> Result<()> {
         ensure!(self.dtype == DType::U32, operation, "{self:?} does not hold ids; use from_ids");
+        self.device.note(Event::IdsChecked(&self.buffer, count, may_ignore));
         let fits = |ids: IdSummary| ids.end <= count && (may_ignore || !ids.any_ignored);
         if matches!(self.origin, Origin::Ids(summary) if fits(summary)) {
             return Ok(());

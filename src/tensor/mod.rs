@@ -11,10 +11,10 @@ use std::fmt;
 use std::rc::Rc;
 
 pub(crate) use autograd::{
-    BackwardObserver, KeptInput, Leaf, Source, is_grad_enabled, is_recomputing, recomputed,
+    BackwardObserver, KeptInput, Leaf, Scope, Source, is_grad_enabled, is_recomputing, recomputed,
     sum_gradients,
 };
-pub use autograd::{Gradients, Saved, no_grad};
+pub use autograd::{Gradients, Phase, Saved, no_grad};
 use layout::Layout;
 pub(crate) use layout::{Dims, chunk_sizes};
 pub use ops::IGNORED_TARGET;
@@ -107,6 +107,14 @@ impl Tensor {
     /// The index of dimension `dim`, which may count from the last.
     pub(crate) fn resolve_dim(&self, operation: &'static str, dim: isize) -> crate::Result<usize> {
         self.layout.resolve(operation, dim)
+    }
+
+    /// A tensor of what `view` shows.
+    pub(crate) fn from_view(device: &Device, view: View<AnyBuffer>) -> Self {
+        let layout =
+            Layout { offset: view.offset, shape: view.shape.into(), strides: view.strides.into() };
+        let (buffer, device, dtype) = (Rc::clone(view.buffer), device.clone(), view.dtype);
+        Self { buffer, device, dtype, layout, origin: Origin::Computed, piece: None, edge: None }
     }
 
     pub(crate) fn view(&self) -> View<'_, AnyBuffer> {

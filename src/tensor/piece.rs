@@ -11,6 +11,9 @@ use crate::accel::Reduction;
 
 /// Those that hold the other pieces.
 pub(crate) trait Peers {
+    /// The name of their axis.
+    fn name(&self) -> &str;
+
     /// The reduction of every holder's `own`, with no gradient.
     fn reduce(&self, own: Tensor, op: Reduction) -> Result<Tensor>;
 }
@@ -51,6 +54,18 @@ impl Piece {
 }
 
 impl Tensor {
+    /// Tells the device's tap which piece it is, if it is one.
+    pub(crate) fn note_cut(&self) {
+        if let Some(piece) = &self.piece {
+            self.device.note(crate::accel::tap::Event::Cut(
+                &self.buffer,
+                piece.dim,
+                piece.peers.name(),
+                self.shape(),
+            ));
+        }
+    }
+
     pub(crate) fn piece(&self) -> Option<&Piece> {
         self.piece.as_deref()
     }

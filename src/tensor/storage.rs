@@ -37,6 +37,12 @@ impl Tensor {
         self.copied_as(self.dtype)
     }
 
+    /// A [copy](Self::copied) that keeps what is known of its ids and of its cut.
+    pub(crate) fn twin(&self) -> Result<Self> {
+        let Self { origin, piece, .. } = self.detach();
+        Ok(Self { origin, piece: piece.or(self.piece.clone()), ..self.copied()? })
+    }
+
     /// A contiguous copy in `dtype`, with no gradient.
     pub(crate) fn copied_as(&self, dtype: DType) -> Result<Self> {
         let copy = Self::uninitialized(&self.device, dtype, self.shape())?;

@@ -8,7 +8,7 @@ use crate::data::{SampleOrder, TokenStream};
 use crate::{Device, Error, Result, Tensor};
 
 /// The most tokens that a rank takes at once. No device has room for more.
-const MOST_TOKENS: usize = 1 << 26;
+pub(super) const MOST_TOKENS: usize = 1 << 26;
 
 /// Inputs and targets, `[samples, positions]`.
 pub(super) struct MicroBatch {
@@ -33,8 +33,7 @@ impl Batches {
         let &Settings { batch_size, seq_len, micro_batch_size, .. } = settings;
         let order =
             SampleOrder::new(text.windows(seq_len)?, settings.shuffle.then_some(settings.seed));
-        let weights = if settings.shares.is_empty() { &vec![1; ranks] } else { &settings.shares };
-        let shares = Shares::divide(batch_size, weights);
+        let shares = settings.shares_among(ranks);
         let own = shares.micro_batches(rank, micro_batch_size);
         let samples = shares.largest().min(micro_batch_size.unwrap_or(batch_size));
         if samples.saturating_mul(seq_len) > MOST_TOKENS {
@@ -53,6 +52,25 @@ impl Batches {
     /// The count of targets in a step, over all ranks.
     pub fn targets(&self) -> usize {
         self.batch_size * self.seq_len
+    }
+
+    /// Keeps the first and the last micro-batch, and of the others one of each size. Gives how many
+    /// each stands for.
+    pub fn abridge(&mut self) -> Vec<u64> {
+        let (mut kept, last): (Vec<(Range<usize>, u64)>, _) = (Vec::new(), self.own.len() - 1);
+        for (index, range) in self.own.drain(..).enumerate() {
+            match kept
+                .iter_mut()
+                .skip(1)
+                .find(|(other, _)| index < last && other.len() == range.len())
+            {
+                Some((_, repeats)) => *repeats += 1,
+                None => kept.push((range, 1)),
+            }
+        }
+        let repeats;
+        (self.own, repeats) = kept.into_iter().unzip();
+        repeats
     }
 
     pub fn micro_batch_count(&self) -> usize {

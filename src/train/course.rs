@@ -5,6 +5,7 @@ use std::time::Instant;
 use super::consensus::Consensus;
 use super::journal::Journal;
 use super::position::Position;
+use super::profile::Profile;
 use super::record::Record;
 use super::saver::Saver;
 use super::signals::StopRequest;
@@ -32,6 +33,7 @@ pub(super) struct Course<'a> {
     pub stepper: Stepper<'a>,
     pub saver: Saver<'a>,
     pub journal: Journal,
+    pub profile: Option<Profile>,
     pub stop_request: StopRequest,
     pub position: Position,
     /// By this process.
@@ -47,6 +49,7 @@ impl Course<'_> {
         {
             ending = self.advance()?;
         }
+        self.write_profile()?;
         self.journal.sum_up();
         self.finish_saving()?;
         if let Ending::Stopped(step) = ending
@@ -64,7 +67,15 @@ impl Course<'_> {
         let settings = self.stepper.settings;
         let is_measured =
             self.stepper.batches.shares.count() > 1 && MEASURED_STEPS.contains(&self.steps_taken);
-        let mut report = self.stepper.take(self.position, is_measured)?;
+        let (mesh, model) = (self.stepper.mesh, self.stepper.model.erased());
+        let mut take = || self.stepper.take(self.position, is_measured);
+        let mut report = match &mut self.profile {
+            Some(profile) => profile.around((mesh, &model), self.position.step + 1, take)?,
+            None => take()?,
+        };
+        if self.profile.as_ref().is_some_and(|own| own.is_complete_after(report.step)) {
+            self.write_profile()?;
+        }
         self.steps_taken += 1;
         if is_measured && self.steps_taken == MEASURED_STEPS.end {
             self.stepper.hint()?.inspect(|hint| self.journal.say(hint));
@@ -99,6 +110,13 @@ impl Course<'_> {
         } else {
             Ending::Finished
         })
+    }
+
+    fn write_profile(&mut self) -> Result<()> {
+        let written =
+            self.profile.take().map(|mut own| own.write(self.stepper.mesh)).transpose()?;
+        written.flatten().inspect(|words| self.journal.say(words));
+        Ok(())
     }
 
     fn start_saving(&mut self, stops: bool) -> Result<()> {

@@ -6,7 +6,7 @@ use super::consensus::Consensus;
 use super::layout::Layout;
 use super::run_folder::moved_model;
 use super::settings::Settings;
-use super::source::{Origin, Source};
+use super::source::{Origin, Source, find_folder};
 use crate::Result;
 use crate::data::{BUILTIN_TEXT, TokenStream};
 use crate::models::Llama;
@@ -30,7 +30,7 @@ impl Inputs {
     ) -> Result<Self> {
         // Rank 0 goes first, so that the download shown is the one being waited for.
         let name = moved_model(options).or_else(|| options.model.clone());
-        let find = || Origin::find(name.as_deref(), mesh.rank() == 0);
+        let find = || Origin::find(name.as_deref(), |name| find_folder(name, mesh.rank() == 0));
         let first = consensus.agree((mesh.rank() == 0).then(find).transpose())?;
         let origin = first.map_or_else(find, Ok);
         let inputs =
@@ -40,9 +40,7 @@ impl Inputs {
     }
 
     fn read(options: &Options, layout: Layout, origin: Origin, mesh: &DeviceMesh) -> Result<Self> {
-        let mut source = Source::open(origin)?;
-        let dropout = &mut source.config.attention_dropout;
-        *dropout = options.dropout.map_or(*dropout, |given| given as f32);
+        let source = Source::open(origin)?.with_flags(options);
         let settings = Settings::new(options, &source);
         mesh.device().set_seed(settings.seed);
         let model = source.build(mesh.device())?;

@@ -4,8 +4,8 @@ use std::fmt;
 
 use super::Options;
 use super::options::Precision;
+use super::shares::Shares;
 use crate::console::counted;
-use crate::launch::Backend;
 use crate::models::Llama;
 use crate::nn::Layer;
 use crate::parallel::{
@@ -24,13 +24,16 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    /// The ranks to start on this one of `nodes` machines, unless they have been `launched`.
-    pub fn local_ranks(options: &Options, nodes: usize, launched: bool) -> Result<usize> {
+    /// The ranks to start on this one of `nodes` machines. `gpus` counts its GPUs.
+    pub fn local_ranks(
+        options: &Options,
+        nodes: usize,
+        gpus: impl FnOnce() -> Result<usize>,
+    ) -> Result<usize> {
         let (given, product) = given_axes(options);
         let shares = options.shares.len() * options.tp.unwrap_or(1);
         Ok(match (options.nproc, &options.device[..]) {
             (Some(ranks), _) => ranks,
-            _ if launched => 1,
             (None, each @ [_, _, ..]) => each.len(),
             _ if shares > 0
                 && options.dp.or(options.fsdp).is_none()
@@ -40,9 +43,7 @@ impl Layout {
             }
             _ if !given.is_empty() && product.is_multiple_of(nodes) => product / nodes,
             _ if options.is_built_in_run() && nodes == 1 => 2,
-            (None, only) => {
-                Backend::choose(only.first().copied().unwrap_or_default())?.gpus().max(1)
-            }
+            _ => gpus()?.max(1),
         })
     }
 
@@ -93,6 +94,45 @@ impl Layout {
     /// Which share of the batch `rank` works on, and the count of shares.
     pub fn share_of(self, rank: usize) -> (usize, usize) {
         (rank / self.tp, self.dp * self.fsdp)
+    }
+
+    /// The first of those with the most samples. Cuts give it the largest pieces too.
+    pub fn largest_rank(self, shares: &Shares) -> usize {
+        shares.index_of_largest() * self.tp
+    }
+
+    /// Every mesh of as many ranks, with no recomputation. Sequence parallelism only ever helps.
+    pub fn alternatives(self) -> Vec<Self> {
+        let divisors = |of: usize| (1..=of).filter(move |own| of.is_multiple_of(*own));
+        let with_tp = |tp: usize| {
+            let (rest, sequence_parallel) = (self.ranks() / tp, tp > 1);
+            divisors(rest).map(move |fsdp| Self {
+                dp: rest / fsdp,
+                fsdp,
+                tp,
+                sequence_parallel,
+                recompute: false,
+                ..self
+            })
+        };
+        divisors(self.ranks()).flat_map(with_tp).collect()
+    }
+
+    pub fn recomputing(self) -> Self {
+        Self { recompute: true, ..self }
+    }
+
+    /// On one rank, with no recomputation.
+    pub fn alone(self) -> Self {
+        Self { dp: 1, fsdp: 1, tp: 1, sequence_parallel: false, recompute: false, ..self }
+    }
+
+    /// Those that choose it.
+    pub fn flags(self) -> String {
+        let mut flags = Vec::from(self.axes().map(|(axis, size)| format!("--{axis} {size}")));
+        flags.extend(self.sequence_parallel.then(|| "--sequence-parallel".into()));
+        flags.extend(self.recompute.then(|| "--recompute".into()));
+        flags.join(" ")
     }
 
     /// Whether `rank` is the first of those that work on its share.

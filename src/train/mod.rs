@@ -9,7 +9,9 @@ mod journal;
 mod layout;
 mod metrics;
 pub(crate) mod options;
+pub(crate) mod plan;
 mod position;
+mod profile;
 mod progress;
 mod record;
 mod resume;
@@ -37,7 +39,7 @@ pub(crate) use source::find_folder;
 
 use crate::accel::Accelerator;
 use crate::console::{bytes, note};
-use crate::launch::{Launch, RankProgram};
+use crate::launch::{Backend, Launch, RankProgram};
 use crate::parallel::DeviceMesh;
 use crate::{Error, Result};
 
@@ -45,7 +47,11 @@ use crate::{Error, Result};
 pub(crate) fn train(options: &Options) -> Result<ExitCode> {
     let cluster = options.cluster.to_cluster();
     let job = cluster.job()?;
-    let local_ranks = Layout::local_ranks(options, cluster.nodes, job.is_some())?;
+    let gpus = || Backend::choose(options.device[0]).map(|own| own.gpus());
+    let local_ranks = job.as_ref().map_or_else(
+        || Layout::local_ranks(options, cluster.nodes, gpus),
+        |job| Ok(job.local_size),
+    )?;
     if job.is_none() && cluster.nodes == 1 {
         // Every rank would fail alike, and say so.
         Layout::choose(options, local_ranks, "--nproc is")?;

@@ -32,7 +32,7 @@ pub(crate) struct Options {
     /// A TOML file with the same names as these flags, which win over it
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// A Hugging Face folder, a Hub id, or a preset: tiny, small [default: tiny]
+    /// A Hugging Face folder, a Hub id, or a preset: tiny, small, llama3-8b, llama3-70b, llama3-405b [default: tiny]
     #[arg(long)]
     pub model: Option<String>,
     /// A text file [default: a built-in tale]
@@ -147,6 +147,15 @@ pub(crate) struct Options {
     /// On CUDA, round the factors of f32 matrix products to TF32, for speed
     #[arg(long, help_heading = "Hardware")]
     pub tf32: bool,
+    /// A device's memory, such as 80GiB, for the plan to fit [default: what the device says]
+    #[arg(long, help_heading = "Hardware", value_name = "SIZE", value_parser = memory_size)]
+    pub memory: Option<u64>,
+    /// Start even if the plan says that a step will not fit
+    #[arg(long, help_heading = "Hardware")]
+    pub ignore_plan: bool,
+    /// Write a timeline of three steps to profile.json in --out, for Perfetto
+    #[arg(long, help_heading = "Hardware")]
+    pub profile: bool,
 
     #[command(flatten)]
     pub cluster: ClusterOptions,
@@ -177,6 +186,29 @@ fn number_below(word: &str, end: f64, expected: &str) -> Result<f64, String> {
 
 pub(crate) fn not_negative(word: &str) -> Result<f64, String> {
     number_below(word, f32::MAX.into(), "a finite number, 0 or more, such as 0.5 or 3e-4")
+}
+
+fn memory_size(word: &str) -> Result<u64, String> {
+    let (number, unit) =
+        word.trim().split_at(word.trim().find(char::is_alphabetic).unwrap_or(word.trim().len()));
+    let unit = unit.to_lowercase();
+    let power = ["k", "m", "g", "t"]
+        .iter()
+        .position(|prefix| unit.starts_with(prefix))
+        .map(|own| own as i32 + 1);
+    let factor = match (power, unit.get(1..)) {
+        // A bare number this small is surely not meant as bytes.
+        (None, _) if matches!(&*unit, "" | "b") => Some(1.0).filter(|_| number.trim().len() > 5),
+        (Some(power), Some("" | "i" | "ib")) => Some(1024f64.powi(power)),
+        (Some(power), Some("b")) => Some(1000f64.powi(power)),
+        _ => None,
+    };
+    let bytes =
+        number.trim().parse::<f64>().ok().zip(factor).map(|(number, factor)| number * factor);
+    let bytes = bytes.filter(|own| (1.0..1e18).contains(own));
+    bytes
+        .map(|own| own as u64)
+        .ok_or("give a size with its unit, such as 80GiB, 24GB or 512MiB".into())
 }
 
 fn share(word: &str) -> Result<usize, String> {

@@ -8,7 +8,9 @@ use super::course::{Course, Ending};
 use super::inputs::Inputs;
 use super::journal::Journal;
 use super::layout::Layout;
+use super::plan::admit;
 use super::position::Position;
+use super::profile::{PROFILE_FILE, Profile};
 use super::record::Record;
 use super::resume::Resume;
 use super::run_folder::RunFolder;
@@ -40,10 +42,10 @@ impl Run<'_> {
         let (mesh, layout, consensus) = (self.mesh, self.layout, &self.consensus);
         let inputs = &Inputs::open(self.options, layout, mesh, consensus)?;
         let (Inputs { source, settings, batches, model }, record) = (inputs, &Record::of(inputs));
-        let wrapping = layout.apply(mesh, model)?;
-        let params = model.parameters();
-        let mut optimizer = settings.optimizer(&params);
-        let Some((folder, position)) = self.find_start(inputs, record, &mut optimizer)? else {
+        let plan = admit(self, inputs)?;
+        let mut stepper = Stepper::new(mesh, layout, settings, batches, model)?;
+        let Some((folder, position)) = self.find_start(inputs, record, &mut stepper.optimizer)?
+        else {
             return Ok(());
         };
         let (folder, is_first) = (&folder, mesh.rank() == 0);
@@ -55,24 +57,18 @@ impl Run<'_> {
         consensus.agree(folder.mark_as_started_by(self.launch_id().filter(|_| is_first)))?;
         let devices = self.describe_devices()?;
         if is_first {
-            self.announce(inputs, folder, position, &devices);
+            self.announce(inputs, folder, position, [&devices, &plan]);
         }
         let journal = Journal::open(is_first.then_some(folder), position.step, settings.steps);
-        let deferring = layout.holds_whole_gradients().then_some(wrapping);
+        let last = settings.stop_after.unwrap_or(u64::MAX).min(settings.steps);
+        let profile = settings
+            .profile
+            .then(|| Profile::new(folder.path().join(PROFILE_FILE), position.step, last));
         let mut course = Course {
             consensus,
             record,
-            stepper: Stepper {
-                mesh,
-                layout,
-                settings,
-                batches,
-                model,
-                params,
-                optimizer,
-                deferring,
-                busy_times: Vec::new(),
-            },
+            stepper,
+            profile,
             saver: Saver::new((mesh, consensus), (folder, source), settings.keep, position.step)
                 .leaving_room_for(export),
             journal: consensus.agree(journal)?,
@@ -181,7 +177,13 @@ impl Run<'_> {
         Ok(if kinds.len() == 1 { device.name() } else { Vec::from_iter(each).join(" and ") })
     }
 
-    fn announce(&self, inputs: &Inputs, folder: &RunFolder, position: Position, devices: &str) {
+    fn announce(
+        &self,
+        inputs: &Inputs,
+        folder: &RunFolder,
+        position: Position,
+        [devices, plan]: [&str; 2],
+    ) {
         let Inputs { source, settings, batches, model } = inputs;
         let start = if source.has_weights() { "its own weights" } else { "random weights" };
         let (name, count) = (model_name(self.options.model.as_deref()), model.parameter_count());
@@ -205,6 +207,7 @@ impl Run<'_> {
         ));
         let link = (self.mesh.size() > 1).then(|| format!(" over {}", self.mesh.transport()));
         say(format!("layout  {}{}, on {devices}", self.layout, link.unwrap_or_default()));
+        say(format!("plan    {plan}"));
         say(format!("out     {}", folder.path().display()));
         if position.step > 0 {
             say(format!("resume  from {}", folder.checkpoints().path(position.step).display()));

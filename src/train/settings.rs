@@ -1,6 +1,7 @@
 //! Everything that decides a run's course, with the defaults filled in.
 
 use super::options::{Options, ScheduleKind};
+use super::shares::Shares;
 use super::source::{Origin, Source};
 use crate::nn::Param;
 use crate::optim::{AdamW, ParamGroup, Schedule};
@@ -25,6 +26,7 @@ pub(super) struct Settings {
     pub keep: Option<usize>,
     pub stop_after: Option<u64>,
     pub resume: bool,
+    pub profile: bool,
 }
 
 impl Settings {
@@ -56,7 +58,14 @@ impl Settings {
             keep: options.keep,
             stop_after: options.stop_after,
             resume: options.resume,
+            profile: options.profile,
         }
+    }
+
+    /// For `count` data-parallel ranks.
+    pub fn shares_among(&self, count: usize) -> Shares {
+        let weights = if self.shares.is_empty() { &vec![1; count] } else { &self.shares };
+        Shares::divide(self.batch_size, weights)
     }
 
     pub fn schedule(&self) -> Schedule {
@@ -98,6 +107,7 @@ impl Settings {
         let others = [
             ("--micro-batch-size", self.micro_batch_size.unwrap_or(self.batch_size).to_string()),
             ("--shares", format!("{:?}", self.shares)),
+            ("--profile", if self.profile { "on" } else { "off" }.into()),
             ("--stop-after", given(self.stop_after)),
             ("--resume", if self.resume { "on" } else { "off" }.into()),
         ];

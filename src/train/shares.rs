@@ -28,6 +28,12 @@ impl Shares {
         self.0.len()
     }
 
+    /// The first of those with the most samples.
+    pub fn index_of_largest(&self) -> usize {
+        let largest = self.largest();
+        self.0.iter().position(|&own| own == largest).unwrap_or_default()
+    }
+
     pub fn largest(&self) -> usize {
         self.0.iter().copied().max().unwrap_or_default()
     }

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 
+use super::Options;
 use crate::console::{bytes, note};
 use crate::data::{Companions, Tokenizer};
-use crate::hub::{Download, resolve_model};
+use crate::hub::{Download, resolve_config, resolve_model};
 use crate::models::weights::WeightFiles;
 use crate::models::{Llama, LlamaConfig};
 use crate::nn::Layer;
@@ -19,21 +20,30 @@ pub(super) struct Preset {
     name: &'static str,
     /// Width, MLP width, layers, heads and key-value heads.
     shape: [usize; 5],
+    vocabulary: usize,
     pub seq_len: usize,
     pub lr: f64,
 }
 
 const PRESETS: &[Preset] = &[
-    Preset { name: "tiny", shape: [128, 352, 4, 4, 2], seq_len: 64, lr: 3e-3 },
-    Preset { name: "small", shape: [384, 1024, 8, 6, 2], seq_len: 256, lr: 1e-3 },
+    Preset { name: "tiny", shape: [128, 352, 4, 4, 2], vocabulary: 256, seq_len: 64, lr: 3e-3 },
+    Preset { name: "small", shape: [384, 1024, 8, 6, 2], vocabulary: 256, seq_len: 256, lr: 1e-3 },
+    Preset::llama3("llama3-8b", [4096, 14336, 32, 32, 8], 3e-4),
+    Preset::llama3("llama3-70b", [8192, 28672, 80, 64, 8], 1.5e-4),
+    Preset::llama3("llama3-405b", [16384, 53248, 126, 128, 8], 8e-5),
 ];
 
 impl Preset {
+    const fn llama3(name: &'static str, shape: [usize; 5], lr: f64) -> Self {
+        Self { name, shape, vocabulary: 128_256, seq_len: 8192, lr }
+    }
+
     fn config(&self) -> Result<LlamaConfig> {
         let [width, mlp_width, layers, heads, key_value_heads] = self.shape;
         let keys = json!({
             "model_type": "llama",
-            "vocab_size": 256,
+            "vocab_size": self.vocabulary,
+            "max_position_embeddings": self.seq_len.max(2048),
             "hidden_size": width,
             "intermediate_size": mlp_width,
             "num_hidden_layers": layers,
@@ -53,11 +63,14 @@ pub(super) enum Origin {
 
 impl Origin {
     /// A folder wins over a preset of its name, and a preset over the Hub.
-    pub fn find(name: Option<&str>, show_downloads: bool) -> Result<Self> {
+    pub fn find(
+        name: Option<&str>,
+        folder_of: impl FnOnce(&str) -> Result<PathBuf>,
+    ) -> Result<Self> {
         let Some(name) = name else { return Ok(Self::Preset(&PRESETS[0])) };
         match PRESETS.iter().find(|preset| preset.name == name) {
             Some(preset) if !Path::new(name).is_dir() => Ok(Self::Preset(preset)),
-            _ => find_folder(name, show_downloads).map(Self::Folder),
+            _ => folder_of(name).map(Self::Folder),
         }
     }
 }
@@ -71,16 +84,20 @@ pub(crate) fn find_folder(name: &str, show_downloads: bool) -> Result<PathBuf> {
         }
         shown.iter().for_each(|(_, bar)| bar.set_position(done));
     });
-    found.map_err(|error| match error {
+    found.map_err(|error| with_presets(name, error))
+}
+
+fn with_presets(name: &str, error: Error) -> Error {
+    match error {
         Error::Input(problem) if !name.contains('/') && !Path::new(name).exists() => {
             let presets: Vec<&str> = PRESETS.iter().map(|preset| preset.name).collect();
             Error::Input(format!(
-                "{problem} (`train` alone takes the presets {})",
+                "{problem} (`train`, `plan` and `graph` take the presets {})",
                 presets.join(", ")
             ))
         }
         error => error,
-    })
+    }
 }
 
 fn download_bar(file: &str, total: u64) -> ProgressBar {
@@ -116,6 +133,25 @@ impl Source {
             Self { origin, config, tokenizer, companions: Companions::default(), weights };
         source.companions = source.folder().map(Companions::read).transpose()?.unwrap_or_default();
         Ok(source)
+    }
+
+    /// Reads and fetches nothing but the config.
+    pub fn config_alone(options: &Options) -> Result<Self> {
+        let folder_of =
+            |name: &str| resolve_config(name).map_err(|error| with_presets(name, error));
+        let origin = Origin::find(options.model.as_deref(), folder_of)?;
+        let config = match &origin {
+            Origin::Preset(preset) => preset.config()?,
+            Origin::Folder(folder) => LlamaConfig::from_folder(folder)?,
+        };
+        let (tokenizer, companions) = (Tokenizer::bytes(), Companions::default());
+        Ok(Self { origin, config, tokenizer, companions, weights: None }.with_flags(options))
+    }
+
+    pub fn with_flags(mut self, options: &Options) -> Self {
+        let dropout = &mut self.config.attention_dropout;
+        *dropout = options.dropout.map_or(*dropout, |given| given as f32);
+        self
     }
 
     pub fn has_weights(&self) -> bool {

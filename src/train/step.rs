@@ -24,6 +24,9 @@ pub(super) struct StepReport {
     pub tokens: usize,
     pub step_seconds: f64,
     pub peak_bytes: u64,
+    /// What the largest rank sent, if its transport counts that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub comm_bytes: Option<u64>,
     /// The gradient was not finite, so nothing changed.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub skipped: bool,
@@ -46,10 +49,35 @@ pub(super) struct Stepper<'a> {
     pub busy_times: Vec<Duration>,
 }
 
-impl Stepper<'_> {
+impl<'a> Stepper<'a> {
+    /// Spreads `model` over `mesh`.
+    pub fn new(
+        mesh: &'a DeviceMesh,
+        layout: Layout,
+        settings: &'a Settings,
+        batches: &'a Batches,
+        model: &'a Layer<Llama>,
+    ) -> Result<Self> {
+        let deferring = Some(layout.apply(mesh, model)?).filter(|_| layout.holds_whole_gradients());
+        let params = model.parameters();
+        let (optimizer, busy_times) = (settings.optimizer(&params), Vec::new());
+        Ok(Self {
+            mesh,
+            layout,
+            settings,
+            batches,
+            model,
+            params,
+            optimizer,
+            deferring,
+            busy_times,
+        })
+    }
+
     /// Takes the step after `position`. Every rank gets the same report, but for the time.
     pub fn take(&mut self, position: Position, measures_busy: bool) -> Result<StepReport> {
         let (started, step) = (Instant::now(), position.step + 1);
+        let sent_before = self.mesh.world().bytes_sent();
         let pass = || self.accumulate_gradients(step, position.samples);
         let own_loss = if measures_busy {
             let (loss, busy) = self.mesh.busy_time(pass)?;
@@ -67,13 +95,15 @@ impl Stepper<'_> {
         // Reading the loss waits for the device, and so for the whole step.
         let own_loss = f64::from(own_loss.item()?);
         let counts = self.layout.leads_its_share(self.mesh.rank());
+        let sent =
+            self.mesh.world().bytes_sent().zip(sent_before).map(|(now, before)| now - before);
+        let peak_bytes = self.mesh.device().memory().peak_bytes;
         let own =
-            [if counts { own_loss } else { 0.0 }, self.mesh.device().memory().peak_bytes as f64];
-        let (mut loss, mut peak_bytes) = (0.0, 0);
-        for theirs in self.mesh.world().exchange(bytemuck::bytes_of(&own))? {
-            let [their_loss, their_peak]: [f64; 2] = bytemuck::pod_read_unaligned(&theirs);
-            (loss, peak_bytes) = (loss + their_loss, peak_bytes.max(their_peak as u64));
-        }
+            [if counts { own_loss } else { 0.0 }, peak_bytes as f64, sent.unwrap_or(0) as f64];
+        let all = self.mesh.world().exchange(bytemuck::bytes_of(&own))?;
+        let all: Vec<[f64; 3]> = all.iter().map(|own| bytemuck::pod_read_unaligned(own)).collect();
+        let (loss, peak_bytes) =
+            all.iter().fold((0.0, 0), |(loss, peak), own| (loss + own[0], peak.max(own[1] as u64)));
         Ok(StepReport {
             step,
             loss: loss as f32,
@@ -82,6 +112,7 @@ impl Stepper<'_> {
             tokens: self.batches.targets(),
             step_seconds: started.elapsed().as_secs_f64(),
             peak_bytes,
+            comm_bytes: sent.map(|_| all[self.layout.largest_rank(&self.batches.shares)][2] as u64),
             skipped: !grad_norm.is_finite(),
             checkpoint_seconds: None,
         })

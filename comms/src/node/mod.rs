@@ -10,6 +10,7 @@ mod watch;
 use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::SocketAddr;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -60,6 +61,8 @@ pub(crate) struct Membership {
 
 /// Dropping it leaves the job.
 pub(crate) struct Node {
+    /// Of callers' buffers, by all groups.
+    pub bytes_sent: AtomicU64,
     state: Arc<State>,
     _worker: Worker,
 }
@@ -112,7 +115,7 @@ impl Node {
         let state = started.recv().map_err(io::Error::other).flatten();
         let state = state.map_err(|cause| Error::system("open this rank's sockets", cause))?;
         exit::leave_at_exit(&state);
-        Ok((Arc::new(Self { state, _worker }), mailbox))
+        Ok((Arc::new(Self { bytes_sent: AtomicU64::new(0), state, _worker }), mailbox))
     }
 
     /// This rank's number in the whole job.

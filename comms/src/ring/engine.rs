@@ -41,6 +41,8 @@ pub(super) struct Engine<'a> {
     scratch: &'a mut [u8],
     /// The bytes at the start of `scratch` that are not yet a whole element.
     leftover: usize,
+    /// What the outlet has taken, besides the header.
+    pub bytes_sent: usize,
 }
 
 /// A place in one direction's stream.
@@ -94,6 +96,7 @@ impl<'a> Engine<'a> {
             peer_header,
             scratch,
             leftover,
+            bytes_sent: 0,
         }
     }
 
@@ -165,6 +168,7 @@ impl<'a> Engine<'a> {
         }
         let count = self.sent.pass_header(ready!(outlet.poll_write(cx, &slices))?);
         self.sent.offset += count;
+        self.bytes_sent += count;
         if let Some(piece) = piece.filter(|_| from_shard) {
             for (array, part) in parts(&mut self.arrays, piece, offset..offset + count) {
                 let source = &array.shard.bytes()[part.in_piece];

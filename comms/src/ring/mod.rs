@@ -217,6 +217,10 @@ impl<B: HostBuffer> Collective<B> for Ring {
         self.size
     }
 
+    fn bytes_sent(&self) -> Option<u64> {
+        Some(self.node().map_or(0, |node| node.bytes_sent.load(Ordering::Relaxed)))
+    }
+
     fn all_reduce(&self, spans: Vec<Span<B>>, op: ReduceOp) -> Result<Pending> {
         self.move_spans(self.begin(Kind::AllReduce(op))?, spans, self.size, Access::Update)
     }

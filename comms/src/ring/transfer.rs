@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc::SyncSender};
 use std::task::Poll;
 use std::time::Duration;
@@ -98,6 +99,9 @@ impl TransferThread {
         let transfer = poll_fn(|cx| {
             let (outlet, inlet) = self.peers.links(to, from);
             if let Poll::Ready(outcome) = engine.poll(cx, outlet, inlet) {
+                if !matches!(header.kind, Kind::Exchange | Kind::Barrier | Kind::Split) {
+                    self.node.bytes_sent.fetch_add(engine.bytes_sent as u64, Ordering::Relaxed);
+                }
                 let (to, from) = (to.unwrap_or(own), from.unwrap_or(own));
                 return Poll::Ready(outcome.map_err(|fault| match fault {
                     Fault::Outlet(error) => broken(to, error),

@@ -47,6 +47,18 @@ fn rows_per_task(width: usize) -> usize {
     (TASK_ELEMENTS / width.max(1)).max(1)
 }
 
+/// Where `ranks` ranks share this machine's cores.
+pub(super) fn threads_of_a_rank(ranks: usize) -> usize {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    (cores / ranks.max(1)).clamp(1, MOST_THREADS)
+}
+
+/// What each thread keeps for matrix products.
+#[cfg(feature = "cli")]
+pub(super) fn scratch_bytes() -> usize {
+    matmul::scratch_len(Tiles::new(Arch::new())) * size_of::<f32>()
+}
+
 /// The host's processor. It needs no driver, and picks AVX-512, AVX2 or NEON when it starts.
 ///
 /// Its results do not depend on the count of threads.
@@ -70,10 +82,8 @@ impl Cpu {
     }
 
     pub(crate) fn for_local_ranks(ranks: usize, threads: Option<usize>) -> Result<Self> {
-        let (ranks, cores) =
-            (ranks.max(1), std::thread::available_parallelism().map_or(1, usize::from));
-        let cpu = Self::with_threads(threads.unwrap_or((cores / ranks).clamp(1, MOST_THREADS)))?;
-        cpu.pool.set_limit(super::host_memory() / ranks);
+        let cpu = Self::with_threads(threads.unwrap_or_else(|| threads_of_a_rank(ranks)))?;
+        cpu.pool.set_limit(super::host_memory() / ranks.max(1));
         Ok(cpu)
     }
 
@@ -138,6 +148,10 @@ impl Accelerator for Cpu {
         };
         let threads = self.threads.count();
         format!("cpu ({instructions}, {threads} thread{})", if threads == 1 { "" } else { "s" })
+    }
+
+    fn capacity(&self) -> Option<usize> {
+        Some(self.pool.limit()).filter(|&limit| limit < usize::MAX)
     }
 
     fn allocate(&self, bytes: usize) -> Result<CpuBuffer> {

@@ -52,6 +52,10 @@ impl Pool {
         self.state().limit = limit;
     }
 
+    pub fn limit(&self) -> usize {
+        self.state().limit
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }

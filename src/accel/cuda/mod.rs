@@ -98,6 +98,10 @@ impl Accelerator for Cuda {
         self.runtime.context.card.to_string()
     }
 
+    fn capacity(&self) -> Option<usize> {
+        super::pool::lock(&self.runtime.memory.pool).limit()
+    }
+
     fn allocate(&self, bytes: usize) -> Result<CudaBuffer> {
         self.runtime.memory.allocate(bytes)
     }

@@ -74,6 +74,10 @@ impl Accelerator for Wgpu {
         format!("{}, {}", self.name(), self.adapter.details())
     }
 
+    fn capacity(&self) -> Option<usize> {
+        lock(&self.memory.pool).limit()
+    }
+
     fn allocate(&self, bytes: usize) -> Result<WgpuBuffer> {
         self.memory.allocate(bytes)
     }

@@ -18,7 +18,7 @@ const NAME: &str = "parallelize";
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Side {
     pub layout: Layout,
-    pub sizes: Option<Vec<usize>>,
+    pub sizes: Option<Rc<[usize]>>,
 }
 
 impl From<Layout> for Side {
@@ -51,7 +51,7 @@ impl Boundary {
         let marked = x.piece_along(dim).filter(|piece| piece.sizes.len() == self.axis.size());
         let sizes = match (known, marked) {
             (Some(sizes), _) => sizes.clone(),
-            (None, Some(piece)) => piece.sizes.to_vec(),
+            (None, Some(piece)) => piece.sizes.clone(),
             (None, None) => self.ask_sizes(x.shape()[dim])?,
         };
         ensure!(
@@ -64,8 +64,8 @@ impl Boundary {
         Ok(Spread::Shard(Cut { dim, sizes }))
     }
 
-    fn ask_sizes(&self, own: usize) -> Result<Vec<usize>> {
-        let all = self.axis.exchange(&(own as u64).to_le_bytes())?;
+    fn ask_sizes(&self, own: usize) -> Result<Rc<[usize]>> {
+        let all = self.axis.group().exchange(&(own as u64).to_le_bytes())?;
         Ok(all.iter().map(|size| bytemuck::pod_read_unaligned::<u64>(size) as usize).collect())
     }
 

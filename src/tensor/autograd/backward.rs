@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use super::gradients::{Gradients, Waiting};
 use super::graph::{BackwardObserver, Edge, Input, Leaf, Node};
-use super::no_grad;
+use super::{Phase, Scope, no_grad};
 use crate::error::ensure;
 use crate::tensor::Tensor;
 use crate::{Error, Result};
@@ -36,6 +36,7 @@ impl Tensor {
         let mut pass = Pass::discover(&root)?;
         let observers = pass.announce();
         let result = no_grad(|| {
+            let _scope = Scope::outside_layers(Phase::Backward).enter();
             observers.iter().try_for_each(|(observer, marks)| observer.begin(*marks))?;
             pass.run(&root, self, gradient)?;
             observers.iter().try_for_each(|(observer, _)| observer.finish())
@@ -113,6 +114,7 @@ impl Pass {
             .add(0, || Ok(gradient.clone()))?;
         self.complete_leaves(root)?;
         while let Some((sequence, node)) = self.nodes.pop_last() {
+            let _scope = Scope { layer: node.layer, phase: Phase::Backward }.enter();
             let taken = node.step.take().zip(waiting.remove(&sequence));
             let (step, gradient) = taken.ok_or_else(|| already_freed(&node))?;
             let mut gradients =

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use super::{Gradients, is_grad_enabled};
+use super::{Gradients, Scope, is_grad_enabled};
 use crate::Result;
 use crate::accel::DType;
 use crate::tensor::{Dims, Tensor};
@@ -68,6 +68,8 @@ pub(in crate::tensor) struct Node {
     /// Larger than that of every node it was computed from.
     pub(super) sequence: u64,
     pub(super) name: &'static str,
+    /// The id of the layer that made it.
+    pub(super) layer: *const (),
     /// Backward takes it, which frees what it saved.
     pub(super) step: RefCell<Option<Step>>,
     pub(super) mark_of: Option<Rc<dyn BackwardObserver>>,
@@ -158,5 +160,6 @@ fn node(
 ) -> Edge {
     let sequence = NODES_MADE.replace(NODES_MADE.get() + 1);
     let step = Step { inputs: inputs.iter().map(|input| input.as_input()).collect(), backward };
-    Edge::Node(Rc::new(Node { sequence, name, step: RefCell::new(Some(step)), mark_of }))
+    let layer = Scope::current().layer;
+    Edge::Node(Rc::new(Node { sequence, name, layer, step: RefCell::new(Some(step)), mark_of }))
 }

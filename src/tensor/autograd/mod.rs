@@ -5,6 +5,7 @@ mod gradients;
 mod graph;
 mod recompute;
 mod saved;
+mod scope;
 
 use std::cell::Cell;
 
@@ -16,6 +17,8 @@ pub(super) use recompute::stop_if_recomputed;
 pub(crate) use recompute::{KeptInput, is_recomputing, recomputed};
 pub use saved::Saved;
 pub(crate) use saved::Source;
+pub use scope::Phase;
+pub(crate) use scope::Scope;
 
 thread_local! {
     static GRAD_ENABLED: Cell<bool> = const { Cell::new(true) };

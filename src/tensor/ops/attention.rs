@@ -28,6 +28,7 @@ impl Tensor {
     }
 
     /// [`attention`](Self::attention) with [`dropout`](Self::dropout) on its weights.
+    #[track_caller]
     pub fn attention_with_dropout(
         &self,
         key: &Self,

@@ -3,6 +3,7 @@
 use super::check_floats;
 use crate::Result;
 use crate::accel::DropoutMask;
+use crate::accel::tap::Event;
 use crate::error::ensure;
 use crate::tensor::Tensor;
 
@@ -12,6 +13,7 @@ impl Tensor {
     /// The first dimension is taken for the samples. Which elements go depends on the seed, on
     /// [`Device::start_batch`](crate::Device::start_batch) and on their places in the whole batch,
     /// so it is the same on every device and layout.
+    #[track_caller]
     pub fn dropout(&self, probability: f32) -> Result<Self> {
         check_floats("dropout", &[self])?;
         let Some(mut mask) = self.next_mask("dropout", probability)? else {
@@ -37,6 +39,7 @@ impl Tensor {
     }
 
     /// A new mask for this tensor's samples, or `None` if nothing is to be dropped.
+    #[track_caller]
     pub(super) fn next_mask(
         &self,
         operation: &'static str,
@@ -44,7 +47,9 @@ impl Tensor {
     ) -> Result<Option<DropoutMask>> {
         let allowed = (0.0..=1.0).contains(&probability);
         ensure!(allowed, operation, "the probability {probability} is not from 0 to 1");
+        let location = std::panic::Location::caller();
         Ok((probability > 0.0).then(|| {
+            self.device.note(Event::Drawn(location));
             let (key, first_sample) = self.device.next_dropout();
             let first_sample = first_sample + self.piece_along(0).map_or(0, |piece| piece.start());
             DropoutMask {

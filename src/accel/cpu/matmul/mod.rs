@@ -29,6 +29,11 @@ pub(super) fn block_len(tiles: Tiles) -> usize {
     MOST_DEPTH * if tiles.lanes >= 16 { 384 } else { 192 }
 }
 
+/// The values that a thread needs for packing.
+pub(super) fn scratch_len(tiles: Tiles) -> usize {
+    block_len(tiles) + pack::left_len([LEFT_ROWS, MOST_DEPTH])
+}
+
 /// The size of the fewest equal pieces of `len` that are multiples of `unit` and at most `most`.
 pub(super) fn even_size(len: usize, most: usize, unit: usize) -> usize {
     len.div_ceil(len.div_ceil(most / unit * unit)).next_multiple_of(unit)
@@ -105,8 +110,7 @@ pub(super) fn matmul(cpu: &Cpu, a: CpuView, b: CpuView, out: Target<CpuBuffer>) 
             tasks.push((a.rows(row..row + rows), b.columns(column..column + columns), c, thin));
         }
     }
-    let scratch = block_len(tiles) + pack::left_len([LEFT_ROWS, MOST_DEPTH]);
-    cpu.each_with_scratch(scratch, tasks.into_iter(), |scratch, (a, b, c, thin)| {
+    cpu.each_with_scratch(scratch_len(tiles), tasks.into_iter(), |scratch, (a, b, c, thin)| {
         if thin {
             thin::multiply(tiles.arch, a, b, c, accumulate);
         } else {

@@ -1,0 +1,192 @@
+//! What is drawn of a graph: a node for each module's turn and each collective, with repeated
+//! blocks drawn once.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
+
+use super::folding::{Fold, folds, split_at_number};
+use super::text::plain;
+use super::{Graph, Operand, Operation, Phase};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Compute,
+    Collective,
+    /// An input or the output.
+    Terminal,
+    Break,
+}
+
+pub(super) struct Node {
+    pub kind: Kind,
+    pub phase: Phase,
+    pub title: String,
+    /// The type of its result, or its traffic.
+    pub aside: String,
+    pub detail: String,
+}
+
+#[derive(Default)]
+pub(super) struct Picture {
+    pub nodes: Vec<Node>,
+    /// Each goes to a later node of the same pass. What backward takes from forward is left out.
+    pub edges: BTreeSet<(usize, usize)>,
+    /// The nodes of each repeated block, and its title.
+    pub frames: Vec<(Range<usize>, String)>,
+    pub caption: String,
+}
+
+impl Kind {
+    pub fn colour(self) -> &'static str {
+        match self {
+            Self::Compute => "#eef3fb",
+            Self::Collective => "#fdeccf",
+            Self::Terminal => "#e3f3e3",
+            Self::Break => "#fbdcdc",
+        }
+    }
+}
+
+impl Node {
+    fn new(kind: Kind, phase: Phase, [title, aside, detail]: [String; 3]) -> Self {
+        Self { kind, phase, title: plain(&title), aside: plain(&aside), detail: plain(&detail) }
+    }
+
+    fn terminal(title: &str, operand: &Operand) -> Self {
+        Self::new(
+            Kind::Terminal,
+            Phase::Forward,
+            [title.into(), operand.type_text(), String::new()],
+        )
+    }
+
+    /// `turn` is one collective, or consecutive kernels of one module.
+    fn of(turn: &[&Operation], is_framed: bool) -> Self {
+        let (first, last) = (turn[0], turn[turn.len() - 1]);
+        if let Some(traffic) = first.traffic_text() {
+            let weights = Vec::from_iter(first.inputs.iter().filter(|own| own.is_weight));
+            let moved = match (&first.outputs[..], &weights[..]) {
+                (_, [_, ..]) => format!("weights {}", common_start(&weights)),
+                ([only], _) => only.type_text(),
+                ([], _) => String::new(),
+                (all, _) => format!("{} tensors", all.len()),
+            };
+            return Self::new(Kind::Collective, first.phase, [first.name.into(), moved, traffic]);
+        }
+        let inner = split_at_number(&first.module)
+            .filter(|_| is_framed)
+            .map(|(.., rest)| rest.trim_start_matches('.'));
+        let mut labels: Vec<String> = Vec::new();
+        for label in turn.iter().map(|own| own.label()) {
+            labels.extend((!labels.contains(&label)).then_some(label));
+        }
+        let result = last.outputs.first().filter(|_| last.outputs.len() <= 3);
+        let placement = result.map(|own| &own.placement).filter(|own| !own.is_empty());
+        let result = result.map(Operand::type_text).unwrap_or_default();
+        let placed = placement.map(|own| format!("result is {own}"));
+        let (title, listed) = match inner.unwrap_or(&first.module) {
+            "" => (labels.join(", "), None),
+            module => (module.into(), Some(labels.join(", "))),
+        };
+        let detail = Vec::from_iter(listed.into_iter().chain(placed)).join("; ");
+        Self::new(Kind::Compute, first.phase, [title, result, detail])
+    }
+}
+
+/// The dotted name that all start with, and a `*`.
+fn common_start(weights: &[&Operand]) -> String {
+    let shared = weights[0].name.match_indices('.').map(|(at, _)| &weights[0].name[..=at]);
+    let shared = shared.take_while(|start| weights.iter().all(|own| own.name.starts_with(start)));
+    match (weights, shared.last()) {
+        ([only], _) => only.name.clone(),
+        (_, Some(start)) => format!("{start}*"),
+        (_, None) => format!("({})", weights.len()),
+    }
+}
+
+impl Picture {
+    pub fn of(graph: &Graph) -> Self {
+        let (operations, folds) = (&graph.operations, folds(&graph.operations));
+        let mut picture = Self { caption: graph.totals(), ..Self::default() };
+        picture.nodes.extend(graph.inputs.iter().map(|own| Node::terminal(&own.name, own)));
+        let mut nodes = picture.add_nodes(graph, &folds);
+        for fold in &folds {
+            let drawn = Vec::from_iter(
+                fold.blocks[fold.shown].clone().filter_map(|own| nodes.get(&own).copied()),
+            );
+            picture.frames.push((drawn[0]..drawn[drawn.len() - 1] + 1, plain(&fold.title)));
+            for (operation, counterpart) in fold.counterparts(operations) {
+                nodes.extend(nodes.get(&counterpart).map(|&node| (operation, node)));
+            }
+        }
+        picture.add_edges(graph, &folds, &nodes);
+        picture
+    }
+
+    /// Gives the node of each operation that is drawn.
+    fn add_nodes(&mut self, graph: &Graph, folds: &[Fold]) -> HashMap<usize, usize> {
+        let operations = &graph.operations;
+        let fold_of = |index: usize| folds.iter().find(|fold| fold.span().contains(&index));
+        let is_drawn = |&index: &usize| {
+            operations[index].name != "wait"
+                && fold_of(index).is_none_or(|own| own.blocks[own.shown].contains(&index))
+        };
+        let drawn = Vec::from_iter((0..operations.len()).filter(is_drawn));
+        let together = |&a: &usize, &b: &usize| {
+            let [first, second] = [&operations[a], &operations[b]];
+            (first.phase, &first.module) == (second.phase, &second.module)
+                && first.axis.is_none()
+                && second.axis.is_none()
+                && !graph.breaks.iter().any(|own| (a + 1..=b).contains(&own.position))
+        };
+        let (mut nodes, mut breaks) = (HashMap::new(), graph.breaks.iter().peekable());
+        for turn in drawn.chunk_by(together).map(Some).chain([None]) {
+            let mut places = BTreeSet::new();
+            while let Some(own) =
+                breaks.next_if(|own| turn.is_none_or(|turn| own.position <= turn[0]))
+            {
+                let phase = self.nodes.last().map_or(Phase::Forward, |last| last.phase);
+                let texts = ["graph break".into(), own.location.to_string(), own.reason.into()];
+                self.nodes.extend(
+                    places.insert(own.location).then(|| Node::new(Kind::Break, phase, texts)),
+                );
+            }
+            let Some(turn) = turn else { break };
+            nodes.extend(turn.iter().map(|&index| (index, self.nodes.len())));
+            let members = Vec::from_iter(turn.iter().map(|&index| &operations[index]));
+            self.nodes.push(Node::of(&members, fold_of(turn[0]).is_some()));
+        }
+        nodes
+    }
+
+    fn add_edges(&mut self, graph: &Graph, folds: &[Fold], nodes: &HashMap<usize, usize>) {
+        let block_of = |index: usize| {
+            let fold = folds.iter().position(|fold| fold.span().contains(&index))?;
+            Some((fold, folds[fold].blocks.partition_point(|block| block.end <= index)))
+        };
+        // By value, the node and the block that wrote it last.
+        let mut writers: HashMap<usize, (usize, Option<(usize, usize)>)> =
+            graph.inputs.iter().enumerate().map(|(node, own)| (own.value, (node, None))).collect();
+        for (index, operation) in graph.operations.iter().enumerate() {
+            let (Some(&node), block) = (nodes.get(&index), block_of(index)) else { continue };
+            let data = operation.inputs.iter().filter(|own| !own.is_weight);
+            for &(from, source) in data.filter_map(|own| writers.get(&own.value)) {
+                let crosses_blocks = block.zip(source).is_some_and(|(a, b)| a.0 == b.0 && a != b);
+                let is_in_pass = from < node
+                    && self.nodes[from..node].iter().all(|own| own.phase == operation.phase);
+                self.edges.extend((is_in_pass && !crosses_blocks).then_some((from, node)));
+            }
+            writers.extend(operation.outputs.iter().map(|own| (own.value, (node, block))));
+        }
+        if let Some(output) = &graph.output {
+            self.edges.extend(writers.get(&output.value).map(|own| (own.0, self.nodes.len())));
+            self.nodes.push(Node::terminal("output", output));
+        }
+    }
+
+    /// The nodes of each pass, in order.
+    pub fn passes(&self) -> Vec<Range<usize>> {
+        let passes = self.nodes.chunk_by(|a, b| a.phase == b.phase);
+        passes.scan(0, |end, own| Some(std::mem::replace(end, *end + own.len())..*end)).collect()
+    }
+}

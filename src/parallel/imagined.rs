@@ -1,0 +1,61 @@
+//! A group whose other ranks are only imagined, for a mesh that holds only shapes.
+
+use gradmesh_comms::{Collective, Error, Pending, ReduceOp, Result, Sharded, Span};
+
+/// Its calls move nothing, and the other ranks say whatever this one does.
+pub(super) struct Imagined {
+    pub rank: usize,
+    pub size: usize,
+}
+
+impl<B> Collective<B> for Imagined {
+    fn transport(&self) -> &'static str {
+        "trace"
+    }
+
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn all_reduce(&self, _: Vec<Span<B>>, _: ReduceOp) -> Result<Pending> {
+        Ok(Pending::done())
+    }
+
+    fn all_gather(&self, _: Vec<Sharded<B>>) -> Result<Pending> {
+        Ok(Pending::done())
+    }
+
+    fn reduce_scatter(&self, _: Vec<Sharded<B>>, _: ReduceOp) -> Result<Pending> {
+        Ok(Pending::done())
+    }
+
+    fn broadcast(&self, _: Vec<Span<B>>, _: usize) -> Result<Pending> {
+        Ok(Pending::done())
+    }
+
+    fn send(&self, _: Vec<Span<B>>, _: usize) -> Result<Pending> {
+        Ok(Pending::done())
+    }
+
+    fn receive(&self, _: Vec<Span<B>>, _: usize) -> Result<Pending> {
+        Ok(Pending::done())
+    }
+
+    fn exchange(&self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
+        Ok(vec![message.to_vec(); self.size])
+    }
+
+    fn split(&self, groups: &[Vec<usize>]) -> Result<Self> {
+        let place = |group: &Vec<usize>| {
+            Some(Self { rank: group.iter().position(|&own| own == self.rank)?, size: group.len() })
+        };
+        groups
+            .iter()
+            .find_map(place)
+            .ok_or_else(|| Error::InvalidCall("this rank is in no group".into()))
+    }
+}

@@ -1,0 +1,57 @@
+//! A run's plan, made before it takes any memory.
+
+use super::rehearsal::Rehearsal;
+use super::search::best_layout;
+use crate::accel::Footprint;
+use crate::console::{bytes, quantity};
+use crate::train::inputs::Inputs;
+use crate::train::run::Run;
+use crate::{Error, Result};
+
+/// Refuses a run that some rank has no room for. Gives this rank's plan in words.
+pub(in crate::train) fn admit(run: &Run, inputs: &Inputs) -> Result<String> {
+    let Run { options, job, layout, mesh, consensus } = run;
+    let (kernels, local_ranks) = (mesh.device().kernels(), job.map_or(1, |job| job.local_size));
+    let is_cpu = kernels.name().starts_with("cpu");
+    let rehearsal = Rehearsal {
+        config: inputs.source.config.clone(),
+        settings: inputs.settings.clone(),
+        layout: *layout,
+        rank: Some(mesh.rank()),
+        footprint: if is_cpu {
+            Footprint::of_cpu(local_ranks, options.threads)
+        } else {
+            Footprint::Gpu
+        },
+        unlike_devices: mesh.world().has_unlike_devices(),
+    };
+    let forecast = consensus.agree(rehearsal.forecast())?;
+    let room = options.memory.or(kernels.capacity().map(|own| own as u64)).unwrap_or(u64::MAX);
+    let is_short = forecast.peak_bytes > room && !options.ignore_plan;
+    // Only one rank searches, for the smallest device that is short.
+    let own = if is_short { room } else { u64::MAX }.to_le_bytes();
+    let rooms = mesh.world().exchange(&own)?;
+    let smallest =
+        (0..rooms.len()).min_by_key(|&rank| bytemuck::pod_read_unaligned::<u64>(&rooms[rank]));
+    let refuse = || {
+        let mend = match best_layout(&rehearsal, room)? {
+            Some(best) => {
+                format!("`{}` would need {}", best.flags(), bytes(best.forecast.peak_bytes))
+            }
+            None => "no layout on so few ranks fits, so add ranks or lower --seq-len".into(),
+        };
+        Err(Error::Input(format!(
+            "a step needs {} on a rank, and {} has {}; {mend}. --ignore-plan starts the run anyway",
+            bytes(forecast.peak_bytes),
+            if options.memory.is_some() { "by --memory a device".into() } else { kernels.name() },
+            bytes(room)
+        )))
+    };
+    consensus.agree(if is_short && smallest == Some(mesh.rank()) { refuse() } else { Ok(()) })?;
+    Ok(format!(
+        "this rank holds up to {}, and in a step sends {} and does {} FLOPs",
+        bytes(forecast.peak_bytes),
+        bytes(forecast.sent_bytes()),
+        quantity(forecast.flops)
+    ))
+}

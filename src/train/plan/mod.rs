@@ -1,0 +1,141 @@
+//! `gradmesh plan` and `gradmesh graph`: the real training step, run on shapes alone.
+
+mod admission;
+mod forecast;
+mod rehearsal;
+mod report;
+mod search;
+mod timing;
+
+use std::process::ExitCode;
+
+use clap::{Args, ValueEnum};
+
+pub(super) use self::admission::admit;
+use self::rehearsal::Rehearsal;
+use self::report::Report;
+use self::timing::Speeds;
+use super::Options;
+use super::layout::Layout;
+use super::position::Position;
+use super::settings::Settings;
+use super::source::{Source, model_name};
+use crate::accel::Footprint;
+use crate::console::say;
+use crate::graph::Graph;
+use crate::launch::{Backend, DeviceChoice};
+use crate::{Error, Result};
+
+const MOST_RANKS: usize = 1 << 20;
+/// A graph has every micro-batch, and so many would be unreadable.
+const MOST_DRAWN_MICRO_BATCHES: usize = 16;
+
+#[derive(Args)]
+#[command(args_override_self = true, allow_negative_numbers = true)]
+pub(crate) struct PlanOptions {
+    #[command(flatten)]
+    pub train: Options,
+    /// The rank to plan for [default: the one that holds the most]
+    #[arg(long, help_heading = "Plan", value_name = "N")]
+    rank: Option<usize>,
+    #[command(flatten)]
+    speeds: Speeds,
+    /// Print JSON
+    #[arg(long, help_heading = "Plan")]
+    json: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Table,
+    /// Readable code
+    Text,
+    Dot,
+    Svg,
+}
+
+#[derive(Args)]
+#[command(args_override_self = true, allow_negative_numbers = true)]
+pub(crate) struct GraphOptions {
+    #[command(flatten)]
+    pub train: Options,
+    /// The rank whose step to show [default: the one that holds the most]
+    #[arg(long, help_heading = "Graph", value_name = "N")]
+    rank: Option<usize>,
+    /// How to show it
+    #[arg(long, help_heading = "Graph", value_enum, default_value_t = Format::Table)]
+    format: Format,
+}
+
+pub(crate) fn plan(options: &PlanOptions) -> Result<ExitCode> {
+    let rehearsal = rehearsal_of(&options.train, options.rank)?;
+    let forecast = rehearsal.forecast()?;
+    let search =
+        |memory| search::layouts_that_fit(&rehearsal, &options.train, memory, &options.speeds);
+    let report = Report {
+        name: model_name(options.train.model.as_deref()),
+        rehearsal: &rehearsal,
+        forecast,
+        speeds: &options.speeds,
+        fitting: options
+            .train
+            .memory
+            .map(|memory| Ok::<_, Error>((memory, search(memory)?)))
+            .transpose()?,
+    };
+    say(if options.json { report.to_json().to_string() } else { report.to_text() });
+    Ok(ExitCode::SUCCESS)
+}
+
+pub(crate) fn graph(options: &GraphOptions) -> Result<ExitCode> {
+    let graph = rehearsal_of(&options.train, options.rank)?.run(false, |stepper, _, repeats| {
+        if repeats.len() > MOST_DRAWN_MICRO_BATCHES {
+            return Err(Error::Input(format!(
+                "a step of {} micro-batches is past a graph's limit of {MOST_DRAWN_MICRO_BATCHES}; \
+                 lower --batch-size",
+                repeats.len()
+            )));
+        }
+        // The first step also makes the optimizer's state.
+        stepper.take(Position::default(), false)?;
+        Graph::of_step(&stepper.model.clone(), || {
+            stepper.take(Position::default(), false).map(drop)
+        })
+    })?;
+    let text = match options.format {
+        Format::Table => graph.to_table(),
+        Format::Text => graph.to_code(),
+        Format::Dot => graph.to_dot(),
+        Format::Svg => graph.to_svg(),
+    };
+    say(text.trim_end());
+    Ok(ExitCode::SUCCESS)
+}
+
+fn rehearsal_of(options: &Options, rank: Option<usize>) -> Result<Rehearsal> {
+    let nodes = options.cluster.to_cluster().nodes;
+    // The devices in question need not be on this machine.
+    let gpus = || Backend::choose(DeviceChoice::Auto).map(|own| own.gpus());
+    let is_on_gpus = match options.device[0] {
+        DeviceChoice::Auto => gpus()? > 0,
+        other => other != DeviceChoice::Cpu,
+    };
+    let local_ranks =
+        Layout::local_ranks(options, nodes, || if is_on_gpus { gpus() } else { Ok(0) })?;
+    let ranks = local_ranks.saturating_mul(nodes);
+    if ranks > MOST_RANKS {
+        return Err(Error::Input(format!("{ranks} ranks are past a plan's limit of {MOST_RANKS}")));
+    }
+    if let Some(rank) = rank.filter(|&rank| rank >= ranks) {
+        return Err(Error::Input(format!(
+            "--rank {rank} must be less than the count of ranks, {ranks}"
+        )));
+    }
+    let layout = Layout::choose(options, ranks, "the count of ranks is")?;
+    let source = Source::config_alone(options)?;
+    let footprint =
+        if is_on_gpus { Footprint::Gpu } else { Footprint::of_cpu(local_ranks, options.threads) };
+    let unlike_devices = options.device.iter().any(|own| *own != options.device[0]);
+    let settings = Settings::new(options, &source);
+    Ok(Rehearsal { config: source.config, settings, layout, rank, footprint, unlike_devices })
+}

@@ -1,0 +1,56 @@
+//! Sets up one rank of a run on a mesh that holds only shapes.
+
+use crate::Result;
+use crate::accel::{Footprint, Trace};
+use crate::data::{TokenStream, Tokenizer};
+use crate::models::{Llama, LlamaConfig};
+use crate::parallel::DeviceMesh;
+use crate::train::batches::Batches;
+use crate::train::layout::Layout;
+use crate::train::settings::Settings;
+use crate::train::shares::Shares;
+use crate::train::step::Stepper;
+
+/// All that decides a rank's memory, traffic and arithmetic.
+#[derive(Clone)]
+pub(super) struct Rehearsal {
+    pub config: LlamaConfig,
+    pub settings: Settings,
+    pub layout: Layout,
+    /// `None` for the largest.
+    pub rank: Option<usize>,
+    pub footprint: Footprint,
+    pub unlike_devices: bool,
+}
+
+impl Rehearsal {
+    pub fn shares(&self) -> Shares {
+        self.settings.shares_among(self.layout.share_of(0).1)
+    }
+
+    pub fn rank(&self) -> usize {
+        self.rank.unwrap_or_else(|| self.layout.largest_rank(&self.shares()))
+    }
+
+    /// Gives `work` the stepper, its device, and how many micro-batches each of its own stands for.
+    /// Those are all 1 unless it is `abridged`.
+    pub fn run<T>(
+        &self,
+        abridged: bool,
+        work: impl FnOnce(&mut Stepper, &Trace, Vec<u64>) -> Result<T>,
+    ) -> Result<T> {
+        let (Self { config, settings, layout, .. }, trace) =
+            (self, Trace::new(self.footprint.rounding()));
+        let mesh =
+            DeviceMesh::imagined(trace.clone(), self.rank(), &layout.axes(), self.unlike_devices)?;
+        let model = Llama::new(config, mesh.device())?;
+        let zeros = "\0".repeat(settings.seq_len + 1);
+        let text =
+            TokenStream::from_text(&zeros, "the text", &Tokenizer::bytes(), config.vocab_size)?;
+        let (share, shares) = layout.share_of(mesh.rank());
+        let mut batches = Batches::new(text, settings, share, shares)?;
+        let repeats =
+            if abridged { batches.abridge() } else { vec![1; batches.micro_batch_count()] };
+        work(&mut Stepper::new(&mesh, *layout, settings, &batches, &model)?, &trace, repeats)
+    }
+}
