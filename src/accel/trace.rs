@@ -29,7 +29,7 @@ struct Ledger {
 }
 
 #[derive(Clone)]
-pub(crate) struct TraceBuffer(Rc<Block>);
+pub(crate) struct TraceBuffer(#[cfg_attr(not(feature = "cli"), expect(dead_code))] Rc<Block>);
 
 struct Block {
     number: usize,

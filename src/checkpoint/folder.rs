@@ -10,9 +10,10 @@ use std::rc::Rc;
 use super::boxes::{Area, Run};
 use super::elements::width;
 use super::foreign;
+#[cfg(feature = "cli")]
+use super::manifest::TensorEntry;
 use super::manifest::{
-    BLOCK_BYTES, BoxEntry, FileEntry, MANIFEST_FILE, MANIFEST_LIMIT_BYTES, Manifest, TensorEntry,
-    damaged,
+    BLOCK_BYTES, BoxEntry, FileEntry, MANIFEST_FILE, MANIFEST_LIMIT_BYTES, Manifest, damaged,
 };
 use crate::safetensors_file::read_exact_at;
 use crate::text_file::{bad_file, is_listed, open_regular, read_text};
@@ -69,11 +70,6 @@ impl Folder {
         }
         names.sort();
         foreign::manifest_of(path, names)
-    }
-
-    /// Whether gradmesh wrote it, and not PyTorch.
-    pub fn has_checksums(&self) -> bool {
-        !self.manifest.id.is_empty()
     }
 
     /// What shows of the file at `index` without reading it: that it is missing, or its length.
@@ -167,6 +163,14 @@ impl Folder {
         }
         Ok(())
     }
+}
+
+#[cfg(feature = "cli")]
+impl Folder {
+    /// Whether gradmesh wrote it, and not PyTorch.
+    pub fn has_checksums(&self) -> bool {
+        !self.manifest.id.is_empty()
+    }
 
     /// Reads every byte, and gives the first problem of each file that has one.
     pub fn problems(&self) -> Vec<String> {
@@ -184,10 +188,7 @@ impl Folder {
         }
         found.into_iter().flatten().collect()
     }
-}
 
-#[cfg(feature = "cli")]
-impl Folder {
     /// The names and contents of the files that are no shards.
     pub fn attachments(&self) -> Result<Vec<(String, Vec<u8>)>> {
         let files = self.manifest.files.iter().enumerate();

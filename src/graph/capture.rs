@@ -191,10 +191,10 @@ impl Recording {
     fn add_wait(&mut self, ticket: u64) {
         // One that was started before the capture is not in the graph.
         let Some(started) = self.tickets.remove(&ticket) else { return };
-        let Recorded { operation: collective, operands } = &self.calls[started];
+        let operands = &self.calls[started].operands;
         let results = operands.iter().filter(|(_, usage)| *usage != Usage::Read);
         let operands = results.map(|(window, _)| (window.clone(), Usage::Read)).collect();
-        let operation = self.operation("wait", collective.name.into());
+        let operation = self.operation("wait", String::new());
         self.calls.push(Recorded { operation, operands });
         self.instruct(|_| Ok(Instruction::Wait(ticket)));
     }

@@ -43,8 +43,10 @@ impl<'a> Names<'a> {
         let mut shapes: HashMap<usize, Vec<usize>> = HashMap::new();
         for call in calls {
             for (window, _) in &call.operands {
+                let is_plain = is_contiguous(&window.shape, &window.strides);
+                let dims = window.strides.iter().zip(&window.shape);
                 let mut dims = Vec::from_iter(
-                    window.strides.iter().zip(&window.shape).filter(|(step, _)| **step > 0),
+                    dims.filter(|(step, size)| is_plain || **step > 0 && **size > 1),
                 );
                 dims.sort_by_key(|(step, _)| std::cmp::Reverse(**step));
                 let shape = without_batch(
@@ -101,7 +103,9 @@ impl<'a> Names<'a> {
 
     pub fn operation(&mut self, Recorded { mut operation, operands }: Recorded) -> Operation {
         match (operation.name, &operands[..]) {
-            ("copy", [(from, _), (to, _)]) => self.name_after(to, from, &to.dtype.to_string()),
+            ("copy", [(from, _), (to, _)]) if from.dtype != to.dtype => {
+                self.name_after(to, from, &to.dtype.to_string())
+            }
             ("all_gather", _) => {
                 operands
                     .as_chunks()

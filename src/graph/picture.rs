@@ -80,6 +80,8 @@ impl Node {
         for label in turn.iter().map(|own| own.label()) {
             labels.extend((!labels.contains(&label)).then_some(label));
         }
+        // In backward, the gradient of a layer's input comes before that of its weight.
+        let last = if first.phase == Phase::Backward { first } else { last };
         let result = last.outputs.first().filter(|_| last.outputs.len() <= 3);
         let placement = result.map(|own| &own.placement).filter(|own| !own.is_empty());
         let result = result.map(Operand::type_text).unwrap_or_default();
@@ -90,6 +92,16 @@ impl Node {
         };
         let detail = Vec::from_iter(listed.into_iter().chain(placed)).join("; ");
         Self::new(Kind::Compute, first.phase, [title, result, detail])
+    }
+}
+
+/// It would only hide the flow of the data.
+fn is_bookkeeping(operation: &Operation) -> bool {
+    let is_aside = |own: &Operand| own.is_weight || own.shape.contains(&0);
+    match operation.name {
+        "wait" | "exchange" => true,
+        "copy" | "fill" => operation.outputs.iter().all(is_aside),
+        _ => false,
     }
 }
 
@@ -128,7 +140,7 @@ impl Picture {
         let operations = &graph.operations;
         let fold_of = |index: usize| folds.iter().find(|fold| fold.span().contains(&index));
         let is_drawn = |&index: &usize| {
-            operations[index].name != "wait"
+            !is_bookkeeping(&operations[index])
                 && fold_of(index).is_none_or(|own| own.blocks[own.shown].contains(&index))
         };
         let drawn = Vec::from_iter((0..operations.len()).filter(is_drawn));
@@ -169,7 +181,9 @@ impl Picture {
             graph.inputs.iter().enumerate().map(|(node, own)| (own.value, (node, None))).collect();
         for (index, operation) in graph.operations.iter().enumerate() {
             let (Some(&node), block) = (nodes.get(&index), block_of(index)) else { continue };
-            let data = operation.inputs.iter().filter(|own| !own.is_weight);
+            // A unit's gradients come from every box above.
+            let is_bucket = operation.axis.is_some() && operation.inputs.len() > 2;
+            let data = operation.inputs.iter().filter(|own| !own.is_weight && !is_bucket);
             for &(from, source) in data.filter_map(|own| writers.get(&own.value)) {
                 let crosses_blocks = block.zip(source).is_some_and(|(a, b)| a.0 == b.0 && a != b);
                 let is_in_pass = from < node

@@ -325,3 +325,16 @@ fn variables_mean_what_they_mean_to_python() {
     assert_eq!(found.proxy.unwrap(), "http://secure.example");
     assert_refused(settings(&[("HF_HUB_ETAG_TIMEOUT", "soon")]), &["HF_HUB_ETAG_TIMEOUT"]);
 }
+
+#[test]
+fn a_plan_fetches_only_the_config_which_never_passes_for_the_model() {
+    let (hub, repo) = (Hub::new(MODEL), super::repo::Repo::parse("owner/name").unwrap());
+    let snapshot = super::resolve::fetch_config(&repo, &hub.settings()).unwrap();
+    assert!(snapshot.join("config.json").is_file() && !snapshot.join(WEIGHTS).exists());
+    let offline = || Settings { offline: true, ..hub.settings() };
+    assert_eq!(super::resolve::fetch_config(&repo, &offline()).unwrap(), snapshot);
+    assert_refused(
+        resolve_with("owner/name", || Ok(offline()), &mut |_| {}),
+        &["weights are not cached"],
+    );
+}

@@ -1,6 +1,6 @@
 //! A group whose other ranks are only imagined, for a mesh that holds only shapes.
 
-use gradmesh_comms::{Collective, Error, Pending, ReduceOp, Result, Sharded, Span};
+use gradmesh_comms::{Collective, Error, Pending, ReduceOp, Result, Sharded, Span, Transfer};
 
 /// Its calls move nothing, and the other ranks say whatever this one does.
 pub(super) struct Imagined {
@@ -8,7 +8,16 @@ pub(super) struct Imagined {
     pub size: usize,
 }
 
-impl<B> Collective<B> for Imagined {
+/// A call keeps its buffers until it is waited for, as a real one does.
+struct Held<T>(T);
+
+impl<T> Transfer for Held<T> {
+    fn wait(self: Box<Self>) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl<B: 'static> Collective<B> for Imagined {
     fn transport(&self) -> &'static str {
         "trace"
     }
@@ -21,28 +30,28 @@ impl<B> Collective<B> for Imagined {
         self.size
     }
 
-    fn all_reduce(&self, _: Vec<Span<B>>, _: ReduceOp) -> Result<Pending> {
-        Ok(Pending::done())
+    fn all_reduce(&self, buffers: Vec<Span<B>>, _: ReduceOp) -> Result<Pending> {
+        Ok(Pending::new(Held(buffers)))
     }
 
-    fn all_gather(&self, _: Vec<Sharded<B>>) -> Result<Pending> {
-        Ok(Pending::done())
+    fn all_gather(&self, buffers: Vec<Sharded<B>>) -> Result<Pending> {
+        Ok(Pending::new(Held(buffers)))
     }
 
-    fn reduce_scatter(&self, _: Vec<Sharded<B>>, _: ReduceOp) -> Result<Pending> {
-        Ok(Pending::done())
+    fn reduce_scatter(&self, buffers: Vec<Sharded<B>>, _: ReduceOp) -> Result<Pending> {
+        Ok(Pending::new(Held(buffers)))
     }
 
-    fn broadcast(&self, _: Vec<Span<B>>, _: usize) -> Result<Pending> {
-        Ok(Pending::done())
+    fn broadcast(&self, buffers: Vec<Span<B>>, _: usize) -> Result<Pending> {
+        Ok(Pending::new(Held(buffers)))
     }
 
-    fn send(&self, _: Vec<Span<B>>, _: usize) -> Result<Pending> {
-        Ok(Pending::done())
+    fn send(&self, buffers: Vec<Span<B>>, _: usize) -> Result<Pending> {
+        Ok(Pending::new(Held(buffers)))
     }
 
-    fn receive(&self, _: Vec<Span<B>>, _: usize) -> Result<Pending> {
-        Ok(Pending::done())
+    fn receive(&self, buffers: Vec<Span<B>>, _: usize) -> Result<Pending> {
+        Ok(Pending::new(Held(buffers)))
     }
 
     fn exchange(&self, message: &[u8]) -> Result<Vec<Vec<u8>>> {

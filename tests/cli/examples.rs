@@ -43,6 +43,25 @@ pub fn assert_parallel_examples_pass(hardware: &str) {
     let printed = example("checkpoint_2d", hardware).succeeds();
     assert_eq!(printed.matches("ok: ").count(), 3);
     assert!(printed.contains("> state > net1.weight > exp_avg: ["), "{printed}");
+    let folder = tempfile::tempdir().unwrap();
+    for mode in [
+        "",
+        "--mode replicate",
+        "--mode fully-shard --bf16",
+        "--mode fully-shard --no-reshard-after-forward",
+    ] {
+        let printed =
+            example("conv_graph", &format!("{hardware} {mode}")).current_dir(&folder).succeeds();
+        assert!(printed.contains("ok: graph break at examples/conv_graph.rs:"), "{printed}");
+        let picture = std::fs::read_to_string(folder.path().join("model_graph.svg")).unwrap();
+        assert_eq!(picture.contains("all_gather"), mode.contains("shard"));
+    }
+}
+
+#[test]
+fn when_one_rank_of_an_example_fails_its_error_is_printed_and_all_end() {
+    let words = ["error on rank 0: cannot write", "error on rank 1: lost rank 0"];
+    example("conv_graph", "--device cpu --svg no/such/folder.svg").fails(1, &words);
 }
 
 #[test]

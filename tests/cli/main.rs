@@ -9,6 +9,7 @@ mod cuda;
 mod examples;
 mod generate;
 mod parity;
+mod plans;
 mod refusals;
 mod runs;
 mod support;

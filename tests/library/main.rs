@@ -1,6 +1,7 @@
 //! The library, through its public interface.
 
 mod checkpoints;
+mod graphs;
 mod layouts;
 mod models;
 mod support;

@@ -161,3 +161,15 @@ fn work_that_the_driver_drops_without_a_word_is_an_error_at_the_next_read() -> R
     }
     Ok(())
 }
+
+#[test]
+fn a_replayed_graph_gives_the_eager_bits() {
+    if open(Default::default()).is_some() {
+        let each = run_local(2, |world| {
+            let mesh =
+                DeviceMesh::new(open(Default::default()).unwrap(), world, [("dp", 2), ("tp", 1)])?;
+            crate::graphs::assert_replays_give_the_eager_bits(&mesh)
+        });
+        each.unwrap().into_iter().for_each(Result::unwrap);
+    }
+}
