@@ -157,7 +157,8 @@ fn a_card_that_fails_in_mid_run_ends_every_rank_with_no_model() {
 #[test]
 fn a_steady_step_allocates_nothing_and_waits_only_for_its_norm_and_its_loss() {
     let Some(desk) = desk() else { return };
-    let [short, long] = [4, 14].map(|steps| {
+    // Both are past the steps in which ranks compare their speeds.
+    let [short, long] = [6, 16].map(|steps| {
         let counters = desk.path(&format!("counters-{steps}"));
         let mut run =
             desk.train(&format!("--overwrite --device cuda --comms nccl --fsdp 2 --steps {steps}"));
