@@ -18,10 +18,14 @@ pub(crate) fn note(line: impl AsRef<str>) {
 /// Prints a model's text as it comes. A terminal gets no control character to act on.
 pub(crate) fn show_text(text: &str) -> io::Result<()> {
     let mut out = io::stdout();
-    let acts = |c: char| c.is_control() && !matches!(c, '\n' | '\t');
-    let text = if out.is_terminal() { text.replace(acts, "\u{fffd}") } else { text.to_owned() };
+    let text = if out.is_terminal() { harmless(text) } else { text.to_owned() };
     out.write_all(text.as_bytes())?;
     out.flush()
+}
+
+/// With no control character but line ends and tabs.
+pub(crate) fn harmless(text: &str) -> String {
+    text.replace(|own: char| own.is_control() && !matches!(own, '\n' | '\t'), "\u{fffd}")
 }
 
 /// Such as `3m05s`.
@@ -36,6 +40,16 @@ pub(crate) fn duration(time: Duration) -> String {
 /// Such as `1 rank` or `2 ranks`.
 pub(crate) fn counted(count: usize, thing: &str) -> String {
     format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
+}
+
+/// The one of `known` that `word` may be a misspelling of.
+pub(crate) fn nearest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.to_lowercase();
+    let likeness = |other: &&str| {
+        let is_a_part = word.contains(other) || other.contains(&word);
+        strsim::normalized_damerau_levenshtein(&word, other) + if is_a_part { 0.3 } else { 0.0 }
+    };
+    known.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|own| likeness(own) > 0.55)
 }
 
 #[cfg(test)]

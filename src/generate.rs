@@ -1,8 +1,8 @@
 //! Continues a text with a model, one token at a time.
 
 use crate::data::Tokenizer;
-use crate::models::{KvCache, Llama};
-use crate::nn::Layer;
+use crate::models::KvCache;
+use crate::models::any::{AnyLanguageModel, Vocabulary};
 use crate::random::Stream;
 use crate::{Device, Error, Result, Tensor};
 
@@ -45,53 +45,66 @@ impl Sampling {
 
 /// A model with what it needs to read and write text.
 pub(crate) struct Writer<'a> {
-    pub model: &'a Layer<Llama>,
+    pub model: &'a AnyLanguageModel,
+    pub vocabulary: Vocabulary,
     pub tokenizer: &'a Tokenizer,
     pub device: &'a Device,
     pub sampling: Sampling,
+    /// Turns this rank's choice of a token into every rank's, or into `None` to stop.
+    pub agree: &'a dyn Fn(Result<u32>) -> Result<Option<u32>>,
 }
 
 impl Writer<'_> {
-    /// Gives `emit` the text that follows `prompt`, until an end token, `most_tokens`, or `emit`
-    /// returns `false`.
+    /// Gives `emit` the text that follows `prompt`, until an end token, `most_tokens`, the model's
+    /// last position, or `emit` returns `false`.
     pub fn write(
         &self,
-        prompt: &str,
+        prompt: &[u32],
         most_tokens: usize,
         emit: &mut dyn FnMut(&str) -> bool,
     ) -> Result<()> {
-        let mut ids = self.prompt_ids(prompt)?;
+        let (room, mut ids) = (self.room_after(prompt)?, prompt.to_vec());
         let (mut decoder, mut cache) = (self.tokenizer.decoder(), KvCache::default());
         decoder.prime(&ids)?;
         self.model.eval();
-        for _ in 0..most_tokens {
+        for _ in 0..most_tokens.min(room) {
             let input = Tensor::from_ids(self.device, &ids, &[1, ids.len()])?;
             let logits = self.model.next_logits(&input, &mut cache)?.to_vec()?;
-            let id = self.sampling.choose(&logits, cache.positions())?;
-            if self.model.config().eos_token_ids.contains(&id) || !emit(&decoder.push(id)?) {
-                break;
+            match (self.agree)(self.sampling.choose(&logits, cache.positions()))? {
+                Some(id) if !self.vocabulary.ends.contains(&id) && emit(&decoder.push(id)?) => {
+                    ids = vec![id]
+                }
+                _ => break,
             }
-            ids = vec![id];
         }
         emit(&decoder.finish());
         Ok(())
     }
 
-    fn prompt_ids(&self, prompt: &str) -> Result<Vec<u32>> {
-        let config = self.model.config();
+    pub fn prompt_ids(&self, prompt: &str) -> Result<Vec<u32>> {
         let mut ids = self.tokenizer.encode_prompt(prompt)?;
         if ids.is_empty() && !self.tokenizer.is_bytes() {
-            ids.extend(config.bos_token_id);
+            ids.extend(self.vocabulary.start);
         }
-        match ids.iter().max() {
-            None => Err(Error::Input("the prompt is empty; give --prompt some text".into())),
-            Some(&id) if id as usize >= config.vocab_size => Err(Error::Input(format!(
-                "the prompt gives the token id {id}, but the model's `vocab_size` is {}; use the \
-                 tokenizer.json that belongs to this model",
-                config.vocab_size
-            ))),
-            Some(_) => Ok(ids),
-        }
+        Ok(ids)
+    }
+
+    /// The most tokens that the model can add to `prompt`, if it can read that at all.
+    fn room_after(&self, prompt: &[u32]) -> Result<usize> {
+        let Vocabulary { size, positions, positions_are_fixed, .. } = self.vocabulary;
+        Err(Error::Input(match prompt.iter().max() {
+            None => "the prompt is empty; give --prompt some text".into(),
+            Some(&id) if id as usize >= size => format!(
+                "the prompt gives the token id {id}, but the model's `vocab_size` is {size}; use the \
+                 tokenizer.json that belongs to this model"
+            ),
+            _ if !positions_are_fixed => return Ok(usize::MAX),
+            _ if prompt.len() <= positions => return Ok(positions + 1 - prompt.len()),
+            _ => format!(
+                "the prompt has {} tokens, and the model reads at most {positions}; shorten it",
+                prompt.len()
+            ),
+        }))
     }
 }
 

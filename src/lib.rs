@@ -30,10 +30,13 @@ mod safetensors_file;
 mod tensor;
 #[cfg(test)]
 mod test_files;
+mod text_decoder;
 mod text_file;
 #[cfg(feature = "cli")]
 mod train;
 mod units;
+#[cfg(feature = "cli")]
+mod workers;
 
 pub use accel::{DType, Device};
 pub use error::{Error, Result};

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
+use crate::text_decoder::TextDecoder;
 use crate::{Error, Result};
 
 /// How the small stand-in for a large file starts, in a clone made without Git LFS.
@@ -17,7 +18,9 @@ pub(crate) const LFS_POINTER_PROBLEM: &str =
 /// Reads UTF-8, or UTF-16 with a BOM. The result has no BOM, and LF in place of CRLF.
 /// `what` names the file's role in messages, such as "config file".
 pub(crate) fn read_text(path: &Path, what: &str, limit_bytes: u64) -> Result<String> {
-    read_bytes(path, limit_bytes).and_then(decode).map_err(|problem| bad_file(what, path, problem))
+    let text =
+        read_bytes(path, limit_bytes).and_then(|own| TextDecoder::default().push(&own, true));
+    text.map_err(|problem| bad_file(what, path, problem))
 }
 
 /// Reads a JSON file as [`read_text`] does, and parses it.
@@ -84,62 +87,6 @@ fn read_bytes(path: &Path, limit: u64) -> std::result::Result<Vec<u8>, String> {
         ));
     }
     Ok(bytes)
-}
-
-fn decode(bytes: Vec<u8>) -> std::result::Result<String, String> {
-    let mut bytes = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16_to_utf8(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16_to_utf8(rest, u16::from_be_bytes)?,
-        _ => bytes,
-    };
-    if bytes.contains(&0) {
-        let line = last_line(bytes.split(|&byte| byte == 0).next().unwrap_or_default());
-        return Err(format!(
-            "line {line} has a zero byte, so it is binary, or UTF-16 without a BOM; \
-             save it as UTF-8 text"
-        ));
-    }
-    drop_bom_and_carriage_returns(&mut bytes);
-    if bytes.starts_with(LFS_POINTER_START.as_bytes()) {
-        return Err(LFS_POINTER_PROBLEM.into());
-    }
-    String::from_utf8(bytes).map_err(|error| {
-        let line = last_line(&error.as_bytes()[..error.utf8_error().valid_up_to()]);
-        format!("line {line} is not valid UTF-8; save the file as UTF-8")
-    })
-}
-
-fn utf16_to_utf8(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> std::result::Result<Vec<u8>, String> {
-    let broken = |before: &str| {
-        format!("line {} is not valid UTF-16; save the file as UTF-8", last_line(before.as_bytes()))
-    };
-    let (pairs, odd_byte) = bytes.as_chunks();
-    let mut text = String::with_capacity(pairs.len());
-    for character in char::decode_utf16(pairs.iter().map(|&pair| unit(pair))) {
-        text.push(character.map_err(|_| broken(&text))?);
-    }
-    if odd_byte.is_empty() { Ok(text.into_bytes()) } else { Err(broken(&text)) }
-}
-
-/// Works in place, so that a large corpus is never held twice.
-fn drop_bom_and_carriage_returns(bytes: &mut Vec<u8>) {
-    const BOM: &[u8] = "\u{feff}".as_bytes();
-    let start = if bytes.starts_with(BOM) { BOM.len() } else { 0 };
-    if start == 0 && !bytes.contains(&b'\r') {
-        return;
-    }
-    let mut kept = 0;
-    for index in start..bytes.len() {
-        if !bytes[index..].starts_with(b"\r\n") {
-            bytes[kept] = bytes[index];
-            kept += 1;
-        }
-    }
-    bytes.truncate(kept);
-}
-
-fn last_line(bytes: &[u8]) -> usize {
-    1 + bytes.iter().filter(|&&byte| byte == b'\n').count()
 }
 
 #[cfg(test)]

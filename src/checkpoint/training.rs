@@ -36,18 +36,24 @@ fn own_box(name: &str, param: &Param, value: &State) -> Result<Tensor> {
 ///
 /// It shares the model's memory, and later steps do not change it.
 pub fn model_state<M: Module + ?Sized>(model: &Layer<M>) -> Result<State> {
-    let params = model.named_parameters().into_iter();
-    let entries = params.map(|(name, param)| Ok((name, DTensor::from_param(&param)?.into())));
+    state_of_params(&model.named_parameters())
+}
+
+pub(crate) fn state_of_params(params: &[(String, Param)]) -> Result<State> {
+    let entries =
+        params.iter().map(|(name, own)| Ok((name.clone(), DTensor::from_param(own)?.into())));
     entries.collect::<Result<_>>().map(State::Map)
 }
 
 /// Gives each parameter its value in `state`, which is full, sharded or on disk, and has exactly
 /// those names. Every rank calls it. After an error, nothing has changed.
 pub fn load_model_state<M: Module + ?Sized>(model: &Layer<M>, state: &State) -> Result<()> {
-    let (params, mut left) =
-        (model.named_parameters(), state.as_map()?.iter().collect::<BTreeMap<_, _>>());
-    let mut values = Vec::new();
-    for (name, param) in &params {
+    load_params(&model.named_parameters(), state)
+}
+
+pub(crate) fn load_params(params: &[(String, Param)], state: &State) -> Result<()> {
+    let (mut left, mut values) = (state.as_map()?.iter().collect::<BTreeMap<_, _>>(), Vec::new());
+    for (name, param) in params {
         let value = left.remove(name).ok_or_else(|| mismatch(format!("it lacks `{name}`")))?;
         values.push(own_box(name, param, value)?);
     }

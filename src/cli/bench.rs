@@ -12,7 +12,7 @@ use crate::console::{bytes, counted, say};
 use crate::launch::{CommsChoice, DeviceChoice, Launch, RankProgram};
 use crate::tensor::chunk_sizes;
 use crate::train::ClusterOptions;
-use crate::train::options::size;
+use crate::train::flag_values::size;
 use crate::{Error, Result};
 
 const SWEEP_BYTES: [u64; 5] = [4, 16 << 10, 1 << 20, 16 << 20, 64 << 20];

@@ -12,6 +12,9 @@ use crate::checkpoint::staging::PARTIAL;
 use crate::console::{bytes, counted, note, quantity, say};
 use crate::data::COMPANION_FILES;
 use crate::durable::{create_folders, parent_of, publish_folder, write_file};
+use crate::models::Lora;
+use crate::models::any::Config;
+use crate::models::export::{Export, Sink};
 use crate::models::weights::WeightWriter;
 use crate::models::weights::naming::SINGLE_FILE;
 use crate::text_file::{bad_file, is_listed};
@@ -36,7 +39,7 @@ pub(super) enum Command {
         #[arg(value_name = "DIR")]
         folder: PathBuf,
     },
-    /// Write a checkpoint's model as a folder that transformers loads
+    /// Write a checkpoint's model as a folder that transformers loads, or its adapter for PEFT
     Export {
         /// A checkpoint, or a run's folder for its newest
         #[arg(value_name = "DIR")]
@@ -150,7 +153,11 @@ fn export(folder: &Folder, out: &Path) -> Result<()> {
         folder.path.display(),
         out.display()
     ));
-    if !is_listed(&out.join(CONFIG_FILE)) {
+    if is_listed(&out.join(Lora::CONFIG_FILE)) {
+        note(
+            "note: the run used LoRA, so this is its adapter, which PEFT loads onto the base model",
+        );
+    } else if !is_listed(&out.join(CONFIG_FILE)) {
         note("note: the checkpoint has no config.json; add the model's, and its tokenizer's files");
     }
     Ok(())
@@ -165,14 +172,24 @@ fn write_model(folder: &Folder, tensors: &[(String, Vec<usize>)], staged: &Path)
     };
     let attachments = folder.attachments().map_err(hint)?;
     create_folders(parent_of(staged))?;
-    let mut writer = WeightWriter::create(staged, tensors.to_vec())?;
-    for (name, _) in tensors {
-        let streamed =
-            folder.stream(&format!("{MODEL_PREFIX}{name}"), &mut |values| writer.write(values));
-        streamed.map_err(hint)?;
-    }
+    let attached = |file: &str| attachments.iter().find(|own| own.0 == file).map(|own| &own.1[..]);
+    let naming =
+        Config::naming_of(&String::from_utf8_lossy(attached(CONFIG_FILE).unwrap_or_default()));
+    let export = Export::new(tensors.iter().map(|(name, shape)| (&name[..], &shape[..])), naming);
+    let is_adapter = attached(Lora::CONFIG_FILE).is_some();
+    let mut writer = match is_adapter {
+        true => {
+            WeightWriter::single(staged, Lora::WEIGHTS_FILE, export.listed(Lora::TENSOR_PREFIX))?
+        }
+        false => WeightWriter::create(staged, export.listed(""))?,
+    };
+    let read = &mut |index: usize, sink: Sink| {
+        folder.stream(&format!("{MODEL_PREFIX}{}", tensors[index].0), sink)
+    };
+    export.stream(read, &mut |values| writer.write(values)).map_err(hint)?;
     writer.finish()?;
-    let belongs = |name: &str| name == CONFIG_FILE || COMPANION_FILES.contains(&name);
+    let config = if is_adapter { Lora::CONFIG_FILE } else { CONFIG_FILE };
+    let belongs = |name: &str| name == config || COMPANION_FILES.contains(&name);
     let mut attachments = attachments.iter().filter(|(name, _)| belongs(name));
     attachments.try_for_each(|(name, content)| write_file(&staged.join(name), content))
 }

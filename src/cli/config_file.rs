@@ -4,10 +4,11 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::Path;
 
-use clap::{Arg, Args, Command};
+use clap::{Arg, ArgAction, Args, Command};
 use toml::{Table, Value};
 
 use crate::Result;
+use crate::console::nearest;
 use crate::text_file::{bad_file, read_text};
 use crate::train::Options;
 
@@ -37,9 +38,8 @@ fn parse(text: &str) -> Checked<Vec<String>> {
         if value.is_table() {
             return Err(format!("it has a section `[{key}]`; put every key at the top"));
         }
-        let flag = flag(find(&command, key, &name)?, &name, value);
-        let flag = flag.map_err(|mend| format!("`{key}` has a wrong value; {mend}"))?;
-        if let Some(flag) = flag {
+        let own = flags_of(find(&command, key, &name)?, &name, value);
+        for flag in own.map_err(|mend| format!("`{key}` has a wrong value; {mend}"))? {
             check(&command, &flag).map_err(|cause| format!("`{key}`: {cause}"))?;
             flags.push(flag);
         }
@@ -56,33 +56,31 @@ fn find<'a>(command: &'a Command, key: &str, name: &str) -> Checked<&'a Arg> {
     if let Some(arg) = known().find(|arg| arg.get_long() == Some(name)) {
         return Ok(arg);
     }
-    let name = name.to_lowercase();
-    let likeness = |other: &&str| {
-        let is_a_part = name.contains(other) || other.contains(&name);
-        strsim::normalized_damerau_levenshtein(&name, other) + if is_a_part { 0.3 } else { 0.0 }
-    };
-    let nearest =
-        known().filter_map(Arg::get_long).max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    let mend = match nearest.filter(|nearest| likeness(nearest) > 0.55) {
+    let mend = match nearest(name, known().filter_map(Arg::get_long)) {
         Some(nearest) => format!("did you mean `{nearest}`?"),
         None => "`gradmesh train --help` lists them".into(),
     };
     Err(format!("`{}` is not a setting; {mend}", key.escape_debug()))
 }
 
-fn flag(arg: &Arg, name: &str, value: &Value) -> Checked<Option<String>> {
-    let text = match (arg.get_action().takes_values(), value) {
-        (false, Value::Boolean(false)) if name == "shuffle" => {
-            return Ok(Some("--no-shuffle".into()));
+fn flags_of(arg: &Arg, name: &str, value: &Value) -> Checked<Vec<String>> {
+    let words = |items: &[Value]| items.iter().map(word).collect::<Checked<Vec<_>>>();
+    let texts = match (arg.get_action(), value) {
+        (ArgAction::SetTrue, Value::Boolean(false)) if name == "shuffle" => {
+            return Ok(vec!["--no-shuffle".into()]);
         }
-        (false, Value::Boolean(set)) => return Ok(set.then(|| format!("--{name}"))),
-        (false, _) => return Err("write true or false, without quotes".into()),
-        (true, Value::Array(items)) if matches!(name, "device" | "shares") => {
-            items.iter().map(word).collect::<Checked<Vec<_>>>()?.join(",")
+        (ArgAction::SetTrue, Value::Boolean(set)) => {
+            return Ok(Vec::from_iter(set.then(|| format!("--{name}"))));
         }
-        (true, _) => word(value)?,
+        (ArgAction::SetTrue, _) => return Err("write true or false, without quotes".into()),
+        (_, Value::Array(items)) if items.is_empty() => return Err("list something".into()),
+        (ArgAction::Append, Value::Array(items)) => words(items)?,
+        (_, Value::Array(items)) if arg.get_value_delimiter().is_some() => {
+            vec![words(items)?.join(",")]
+        }
+        _ => vec![word(value)?],
     };
-    Ok(Some(format!("--{name}={text}")))
+    Ok(texts.iter().map(|text| format!("--{name}={text}")).collect())
 }
 
 fn word(value: &Value) -> Checked<String> {

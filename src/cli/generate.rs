@@ -1,19 +1,19 @@
 //! `gradmesh generate`.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind, IsTerminal};
 use std::process::ExitCode;
 
 use clap::Args;
 use gradmesh_comms::Collective;
+use serde_json::json;
 
 use crate::accel::Accelerator;
 use crate::console::{note, show_text};
-use crate::data::Tokenizer;
+use crate::data::ChatTemplate;
 use crate::generate::{Sampling, Writer};
 use crate::launch::{DeviceChoice, Launch, RankProgram};
-use crate::models::Llama;
-use crate::train::find_folder;
-use crate::train::options::{not_negative, size, thread_count};
+use crate::train::flag_values::{not_negative, size, thread_count};
+use crate::train::{Origin, Source, find_folder};
 use crate::{Device, Error, Result};
 
 #[derive(Args)]
@@ -22,9 +22,15 @@ pub(super) struct Options {
     /// A Hugging Face folder, such as a run's `model`, or a Hub id
     #[arg(long)]
     model: String,
-    /// The text to go on from
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    prompt: String,
+    /// The text to go on from, or with --chat the message to answer
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, required_unless_present = "chat")]
+    prompt: Option<String>,
+    /// Answer through the model's chat template. With no --prompt, answer each line of input
+    #[arg(long)]
+    chat: bool,
+    /// The chat's system message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, requires = "chat")]
+    system: Option<String>,
     /// The most tokens to add
     #[arg(long, value_name = "N", default_value_t = 100)]
     max_tokens: usize,
@@ -61,31 +67,89 @@ impl RankProgram for &Options {
 
 impl Options {
     fn write(&self, device: &Device) -> Result<()> {
-        let folder = find_folder(&self.model, true)?;
-        let (model, tokenizer) = (&Llama::load(&folder, device)?, &Tokenizer::for_model(&folder)?);
-        tokenizer.warning_for(model.config().vocab_size).into_iter().for_each(note);
+        let source = Source::open(Origin::Folder(find_folder(&self.model, true)?))?;
+        let model = source.build(device, None)?;
+        let refusal =
+            |problem: &str| Error::Input(format!("cannot use the model {}: {problem}", self.model));
+        let Some((model, mut vocabulary)) = model.language().zip(source.config.vocabulary()) else {
+            return Err(refusal("it classifies images; name a language model"));
+        };
+        if !source.has_weights() {
+            return Err(refusal("it has no weights; download its model.safetensors"));
+        }
+        let tokenizer = &source.tokenizer;
+        tokenizer.warning_for(vocabulary.size).into_iter().for_each(note);
+        let template = self.chat.then(|| ChatTemplate::of(&source.companions, tokenizer));
+        let template = template
+            .transpose()
+            .map_err(|why| refusal(why.split(';').next().unwrap_or_default()))?;
+        vocabulary.ends.extend(template.as_ref().and_then(|own| own.end_token));
         let &Self { temperature, top_k, seed, .. } = self;
         let sampling = Sampling { temperature: temperature as f32, top_k, seed };
-
-        // The prompt is shown with the first text, so that a refused one prints nothing.
-        let (mut prompt, mut shown) = (Some(self.prompt.as_str()), Ok(()));
-        let mut show = |text: &str| {
-            if shown.is_ok() {
-                shown = show_text(&[prompt.take().unwrap_or_default(), text].concat());
+        let writer =
+            Writer { model, vocabulary, tokenizer, device, sampling, agree: &|own| own.map(Some) };
+        match template {
+            Some(template) => self.converse(&writer, &template),
+            None => {
+                let prompt = self.prompt.as_deref().unwrap_or_default();
+                self.show(&writer, &writer.prompt_ids(prompt)?, prompt, "").map(drop)
             }
-            shown.is_ok()
+        }
+    }
+
+    /// Answers `--prompt`, or else each line of standard input.
+    fn converse(&self, writer: &Writer, template: &ChatTemplate) -> Result<()> {
+        let message = |role: &str, content: &str| json!({"role": role, "content": content});
+        let mut messages = Vec::from_iter(self.system.iter().map(|own| message("system", own)));
+        let mut answer = |question: &str| {
+            messages.push(message("user", question));
+            let prompt = template
+                .prompt(&messages)
+                .map_err(|why| Error::Input(format!("cannot use the prompt: {why}")))?;
+            let ending = if template.end_token.is_none() { &template.ending[..] } else { "" };
+            let answer = self.show(writer, &writer.tokenizer.encode_text(&prompt)?, "", ending)?;
+            messages.push(message("assistant", &answer));
+            Ok(())
         };
-        Writer { model, tokenizer, device, sampling }.write(
-            &self.prompt,
-            self.max_tokens,
-            &mut show,
-        )?;
-        show("\n");
-        match shown {
+        if let Some(prompt) = &self.prompt {
+            return answer(prompt);
+        }
+        if io::stdin().is_terminal() {
+            note("Type a message and press Enter. Ctrl-C ends the chat.");
+        }
+        io::stdin().lines().try_for_each(|line| {
+            let line =
+                line.map_err(|cause| Error::Input(format!("cannot read standard input: {cause}")))?;
+            let line = line.trim_start_matches('\u{feff}');
+            if line.trim().is_empty() { Ok(()) } else { answer(line) }
+        })
+    }
+
+    /// Prints `opening` and the model's text, up to any `ending` that is not empty. Gives that text.
+    fn show(&self, writer: &Writer, ids: &[u32], opening: &str, ending: &str) -> Result<String> {
+        // The opening is shown with the first text, so that a refused prompt prints nothing.
+        let (mut opening, mut outcome) = (Some(opening), Ok(()));
+        let mut show = |text: &str| {
+            if outcome.is_ok() {
+                outcome = show_text(&[opening.take().unwrap_or_default(), text].concat());
+            }
+            outcome.is_ok()
+        };
+        let (mut text, mut shown) = (String::new(), 0);
+        let end_of = |text: &str| text.find(ending).filter(|_| !ending.is_empty());
+        writer.write(ids, self.max_tokens, &mut |part| {
+            text.push_str(part);
+            let certain = end_of(&text)
+                .unwrap_or(text.floor_char_boundary(text.len().saturating_sub(ending.len())));
+            show(&text[std::mem::replace(&mut shown, certain)..certain]) && end_of(&text).is_none()
+        })?;
+        text.truncate(end_of(&text).unwrap_or(text.len()));
+        show(&format!("{}\n", &text[shown..]));
+        match outcome {
             Err(cause) if cause.kind() != ErrorKind::BrokenPipe => {
                 Err(Error::Io(format!("cannot write the text: {cause}")))
             }
-            _ => Ok(()),
+            _ => Ok(text),
         }
     }
 }

@@ -10,8 +10,9 @@ mod run;
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::console::say;
 use crate::launch::report;
 use crate::{Result, train};
 
@@ -31,7 +32,10 @@ enum Command {
     Plan(Box<train::plan::PlanOptions>),
     /// Show the operations of one training step, without running it
     Graph(Box<train::plan::GraphOptions>),
-    /// Continue a text with a model
+    /// Look at training data
+    #[command(subcommand)]
+    Data(DataCommand),
+    /// Continue a text, or chat, with a model
     Generate(generate::Options),
     /// Inspect, verify or export a checkpoint
     #[command(subcommand)]
@@ -43,6 +47,14 @@ enum Command {
     Bench(bench::Command),
     /// List the devices, drivers and networks found, and why any is missing
     Doctor,
+    /// Print the script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Subcommand)]
+enum DataCommand {
+    /// Show the first samples as the model will see them, and count what is cut or dropped
+    Preview(Box<train::preview::PreviewOptions>),
 }
 
 /// Runs the command that the process's arguments name.
@@ -56,16 +68,28 @@ fn dispatch(arguments: Vec<OsString>) -> Result<ExitCode> {
         Command::Train(options) => Some(&**options),
         Command::Plan(options) => Some(&options.train),
         Command::Graph(options) => Some(&options.train),
+        Command::Data(DataCommand::Preview(options)) => Some(&options.train),
         _ => None,
     };
     if let Some(options) = training
         && let Some(path) = &options.config
     {
         // The file's flags go before the command line's, since the last of two wins.
-        let (program_and_command, flags) = arguments.split_at(2);
+        let words = if matches!(command, Command::Data(_)) { 3 } else { 2 };
+        let (program_and_command, flags) = arguments.split_at(words);
         let mut from_file = config_file::flags(path)?;
-        if options.resume || options.overwrite {
-            from_file.retain(|flag| flag != "--resume" && flag != "--overwrite");
+        // These would clash with the command line's, or add to them.
+        for (is_given, names) in [
+            (options.resume || options.overwrite, &["--resume", "--overwrite"][..]),
+            (!options.data.is_empty(), &["--data="]),
+            (
+                !options.eval_data.is_empty() || options.eval_fraction.is_some(),
+                &["--eval-data=", "--eval-fraction="],
+            ),
+        ] {
+            from_file.retain(|flag| {
+                !(is_given && names.iter().any(|name| flag.to_string_lossy().starts_with(name)))
+            });
         }
         command = Cli::parse_from([program_and_command, &from_file, flags].concat()).command;
     }
@@ -78,5 +102,12 @@ fn dispatch(arguments: Vec<OsString>) -> Result<ExitCode> {
         Command::Run(options) => run::run(&options),
         Command::Bench(command) => bench::run(&command),
         Command::Doctor => doctor::doctor(),
+        Command::Data(DataCommand::Preview(options)) => train::preview::preview(&options),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "gradmesh", &mut script);
+            say(String::from_utf8_lossy(&script).trim_end());
+            Ok(ExitCode::SUCCESS)
+        }
     }
 }

@@ -3,12 +3,16 @@
 use std::io::Read;
 use std::path::Path;
 
+use serde_json::{Map, Value};
+
 use super::tokenizer::LIMIT_BYTES;
 use crate::Result;
 use crate::durable::write_file;
 use crate::text_file::{bad_file, is_listed, open_regular, read_text};
 
 const WHAT: &str = "tokenizer file";
+const TEMPLATE_FILE: &str = "chat_template.jinja";
+const TEMPLATE_LIMIT_BYTES: u64 = 1 << 20;
 
 /// The files that travel with a model's config and weights.
 pub(crate) const COMPANION_FILES: &[&str] = &[
@@ -17,7 +21,7 @@ pub(crate) const COMPANION_FILES: &[&str] = &[
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    TEMPLATE_FILE,
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
@@ -36,12 +40,54 @@ impl Companions {
             .map(Self)
     }
 
+    /// Takes the file at `path` for the model's chat template.
+    pub fn set_chat_template(&mut self, path: &Path) -> Result<()> {
+        let text = read_text(path, "chat template", TEMPLATE_LIMIT_BYTES)?;
+        self.0.retain(|(file, _)| *file != TEMPLATE_FILE);
+        self.0.push((TEMPLATE_FILE, text.into_bytes()));
+        Ok(())
+    }
+
+    /// The file wins over the tokenizer's config, as in transformers.
+    pub(super) fn chat_template(&self) -> std::result::Result<Option<String>, String> {
+        if let Some((_, text)) = self.files().find(|(file, _)| *file == TEMPLATE_FILE) {
+            return Ok(Some(String::from_utf8_lossy(text).into_owned()));
+        }
+        let given =
+            self.keys("tokenizer_config.json")?.shift_remove("chat_template").unwrap_or_default();
+        let named =
+            given.as_array().and_then(|all| all.iter().find(|own| own["name"] == "default"));
+        Ok(named.map_or(&given, |own| &own["template"]).as_str().map(String::from))
+    }
+
+    /// The text of `bos_token` and of the others like it.
+    pub(super) fn special_tokens(&self) -> std::result::Result<Map<String, Value>, String> {
+        let keys = self
+            .keys("special_tokens_map.json")?
+            .into_iter()
+            .chain(self.keys("tokenizer_config.json")?);
+        let text = |(key, value): (String, Value)| {
+            let text = value.get("content").unwrap_or(&value).as_str()?.into();
+            key.ends_with("_token").then_some((key, text))
+        };
+        Ok(keys.filter_map(text).collect())
+    }
+
+    fn keys(&self, name: &str) -> std::result::Result<Map<String, Value>, String> {
+        let Some((_, json)) = self.files().find(|(file, _)| *file == name) else {
+            return Ok(Map::new());
+        };
+        serde_json::from_slice(json).map_err(|cause| {
+            format!("the model's {name} is malformed ({cause}); download it again")
+        })
+    }
+
     pub fn bytes(&self) -> usize {
         self.0.iter().map(|(_, content)| content.len()).sum()
     }
 
     /// Their names and contents.
-    pub fn files(&self) -> impl Iterator<Item = (&str, &[u8])> {
+    pub fn files(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
         self.0.iter().map(|(file, content)| (*file, &content[..]))
     }
 
@@ -51,7 +97,7 @@ impl Companions {
 }
 
 fn read_one(path: &Path) -> Result<Vec<u8>> {
-    if path.extension().is_some_and(|extension| extension == "json") {
+    if path.extension().is_some_and(|extension| extension == "json" || extension == "jinja") {
         // transformers reads neither a BOM nor UTF-16.
         return read_text(path, WHAT, LIMIT_BYTES).map(String::into_bytes);
     }

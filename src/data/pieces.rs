@@ -3,78 +3,167 @@
 //! One call takes hundreds of bytes of memory for each byte of text. But a cut changes the tokens
 //! near it: a word is split, or a space is put in front. So neighbouring pieces overlap, and are
 //! joined in the middle of the overlap, only if both give the same tokens at the same places
-//! there. If they do not, the first piece grows, at worst to the end of the text.
+//! there. If they do not, the first piece grows.
 
 use std::ops::Range;
 
-use tokenizers::{Encoding, ModelWrapper, Result, Tokenizer};
+use tokenizers::ModelWrapper;
+
+use super::tokenizer::Learned;
+use crate::workers::in_parallel;
+use crate::{Error, Result};
 
 const PIECE_BYTES: usize = 16 << 10;
 const OVERLAP_BYTES: usize = 512;
+const PIECES_A_CORE: usize = 16;
+const MOST_PIECE_BYTES: usize = 4 << 20;
 
-pub(super) fn encode_in_pieces(rules: &Tokenizer, text: &str) -> Result<Vec<u32>> {
-    // A cut inside an added token spoils as many bytes as the token has.
-    let added = rules.get_added_vocabulary().get_vocab().keys();
-    let overlap = OVERLAP_BYTES.max(4 * added.map(String::len).max().unwrap_or(0));
-    Cutter { rules, text, piece_bytes: PIECE_BYTES.max(4 * overlap), overlap }.encode()
-}
-
-struct Cutter<'a> {
-    rules: &'a Tokenizer,
-    text: &'a str,
-    piece_bytes: usize,
-    overlap: usize,
+#[derive(Clone, PartialEq)]
+pub(super) struct Token {
+    pub id: u32,
+    /// Its place in the whole text.
+    pub bytes: Range<usize>,
+    starts_word: bool,
 }
 
 struct Piece {
     bytes: Range<usize>,
-    encoding: Encoding,
+    tokens: Vec<Token>,
+    /// The tokens that the pieces before and after it do not give.
+    own: Range<usize>,
 }
 
-#[derive(PartialEq)]
-struct Token {
-    id: u32,
-    /// Its place in the whole text.
-    bytes: Range<usize>,
-    starts_word: bool,
+type Sink<'a> = &'a mut dyn FnMut(&[Token]) -> Result<()>;
+
+/// Takes a text in parts, and holds only the latest.
+pub(super) struct Cutter<'a> {
+    /// `None` for bytes.
+    learned: Option<&'a Learned>,
+    /// What messages call the text.
+    name: &'a str,
+    cores: usize,
+    piece_bytes: usize,
+    overlap: usize,
+    /// From byte `first_held` of the whole on.
+    text: String,
+    first_held: usize,
+    /// Joined, and not yet given out.
+    pieces: Vec<Piece>,
 }
 
-impl Cutter<'_> {
-    fn encode(&self) -> Result<Vec<u32>> {
-        let mut ids = Vec::new();
-        let mut piece = self.piece(0, self.piece_bytes)?;
-        // The piece's tokens before this one are already in `ids`, from the piece before it.
-        let mut first = 0;
-        while piece.bytes.end < self.text.len() {
-            let next = self.piece(piece.bytes.end - self.overlap, self.piece_bytes)?;
-            match self.seam(&piece, &next) {
-                Some((end, next_first)) if end >= first => {
-                    ids.extend(&piece.encoding.get_ids()[first..end]);
-                    (piece, first) = (next, next_first);
-                }
-                _ => {
-                    let longer = self.piece(piece.bytes.start, 2 * piece.bytes.len())?;
-                    if first > 0 && longer.token(first) != piece.token(first) {
-                        // Distant text changed the last seam, so no cut can be trusted.
-                        return Ok(self.rules.encode_fast(self.text, false)?.get_ids().to_vec());
-                    }
-                    piece = longer;
-                }
-            }
-        }
-        ids.extend(&piece.encoding.get_ids()[first..]);
-        ids.shrink_to_fit();
-        Ok(ids)
+impl<'a> Cutter<'a> {
+    pub fn new(learned: Option<&'a Learned>, name: &'a str, cores: usize) -> Self {
+        // A cut inside an added token spoils as many bytes as the token has.
+        let overlap = OVERLAP_BYTES.max(4 * learned.map_or(0, |own| own.longest_added_token));
+        let (piece_bytes, text, pieces) = (PIECE_BYTES.max(4 * overlap), String::new(), Vec::new());
+        Self { learned, name, cores, piece_bytes, overlap, text, first_held: 0, pieces }
     }
 
-    fn piece(&self, start: usize, length: usize) -> Result<Piece> {
-        let bytes =
+    /// Gives `sink` the tokens that `text` makes certain.
+    pub fn push(&mut self, text: &str, is_end: bool, sink: Sink) -> Result<()> {
+        let Some(learned) = self.learned else {
+            let token = |(byte, at): (u8, usize)| Token {
+                id: byte.into(),
+                bytes: at..at + 1,
+                starts_word: false,
+            };
+            self.first_held += text.len();
+            return text
+                .as_bytes()
+                .chunks(PIECE_BYTES)
+                .zip((self.first_held - text.len()..).step_by(PIECE_BYTES))
+                .try_for_each(|(bytes, first)| {
+                    sink(&Vec::from_iter(bytes.iter().copied().zip(first..).map(token)))
+                });
+        };
+        self.text.push_str(text);
+        let (end, batch) = (self.first_held + self.text.len(), self.cores * PIECES_A_CORE);
+        loop {
+            let reached = self.pieces.last().map_or(0, |own| own.bytes.end);
+            if reached == end || !is_end && end - reached < 2 * batch * self.piece_bytes {
+                return self.give_out(if is_end { 0 } else { 2 }, sink);
+            }
+            let starts = (reached.saturating_sub(self.overlap)..end)
+                .step_by(self.piece_bytes - self.overlap);
+            let adds_text = |&start: &usize| start == 0 || start + self.overlap < end;
+            let starts = Vec::from_iter(starts.take(batch).take_while(adds_text));
+            let encode = |&start: &usize| self.piece(learned, start, self.piece_bytes);
+            for next in in_parallel(&starts, self.cores, encode)? {
+                if !self.join(learned, next) {
+                    self.grow(learned)?;
+                    break;
+                }
+            }
+            self.give_out(2, sink)?;
+        }
+    }
+
+    fn join(&mut self, learned: &Learned, mut next: Piece) -> bool {
+        if let Some(last) = self.pieces.len().checked_sub(1) {
+            let seam = self.seam(learned, &self.pieces[last], &next);
+            let Some((end, first)) = seam.filter(|own| own.0 >= self.pieces[last].own.start) else {
+                return false;
+            };
+            (self.pieces[last].own.end, next.own.start) = (end, first);
+        }
+        self.pieces.push(next);
+        true
+    }
+
+    /// Doubles the last piece. If distant text then changes its seam, the piece before takes it in.
+    fn grow(&mut self, learned: &Learned) -> Result<()> {
+        let end = self.pieces.last().map_or(0, |own| own.bytes.end + own.bytes.len());
+        while let Some(Piece { bytes, tokens, own }) = self.pieces.pop() {
+            if end - bytes.start > MOST_PIECE_BYTES {
+                break;
+            }
+            let longer = self.piece(learned, bytes.start, end - bytes.start)?;
+            if bytes.start == 0 || longer.tokens.get(own.start) == tokens.get(own.start) {
+                self.pieces.push(Piece { own: own.start..longer.own.end, ..longer });
+                return Ok(());
+            }
+        }
+        Err(Error::Input(format!(
+            "{} has a run of text before byte {end} in which the tokenizer allows no cut, past the \
+             limit of {} MiB; break it into words or lines",
+            self.name,
+            MOST_PIECE_BYTES >> 20
+        )))
+    }
+
+    /// All but the last `kept` pieces.
+    fn give_out(&mut self, kept: usize, sink: Sink) -> Result<()> {
+        let count = self.pieces.len().saturating_sub(kept);
+        self.pieces.drain(..count).try_for_each(|piece| sink(&piece.tokens[piece.own]))?;
+        // Only once it is most of the text, so that a long one is not moved again and again.
+        let unused = self.pieces.first().map_or(0, |own| own.bytes.start - self.first_held);
+        if 2 * unused > self.text.len() {
+            self.text.drain(..unused);
+            self.first_held += unused;
+        }
+        Ok(())
+    }
+
+    fn piece(&self, learned: &Learned, start: usize, length: usize) -> Result<Piece> {
+        let start = start - self.first_held;
+        let held =
             self.text.floor_char_boundary(start)..self.text.ceil_char_boundary(start + length);
-        Ok(Piece { encoding: self.rules.encode(&self.text[bytes.clone()], false)?, bytes })
+        let (first, encoding) =
+            (self.first_held + held.start, learned.encode(&self.text[held.clone()])?);
+        let words = encoding.get_word_ids();
+        let token = |(index, (&id, &(start, end))): (usize, (&u32, &(usize, usize)))| Token {
+            id,
+            bytes: first + start..first + end,
+            starts_word: index == 0 || words[index - 1] != words[index],
+        };
+        let tokens = Vec::from_iter(
+            encoding.get_ids().iter().zip(encoding.get_offsets()).enumerate().map(token),
+        );
+        Ok(Piece { bytes: first..first + held.len(), own: 0..tokens.len(), tokens })
     }
 
     /// The index, in each piece, of one token at which they can be joined.
-    fn seam(&self, left: &Piece, right: &Piece) -> Option<(usize, usize)> {
+    fn seam(&self, learned: &Learned, left: &Piece, right: &Piece) -> Option<(usize, usize)> {
         let margin = self.overlap / 4;
         let middle = right.bytes.start + margin..left.bytes.end - margin;
         let (left_first, shared) = left.tokens_starting_in(&middle);
@@ -84,10 +173,11 @@ impl Cutter<'_> {
         }
         // BPE's result is decided by neighbouring pairs, so a shared token joins it even inside
         // a word. Other models weigh a whole word at once.
-        let joins_in_words = matches!(self.rules.get_model(), ModelWrapper::BPE(_));
+        let joins_in_words = matches!(learned.rules.get_model(), ModelWrapper::BPE(_));
         // How a run of white space splits can depend on its far end.
-        let is_solid = |token: &Token| {
-            self.text.get(token.bytes.clone()).is_some_and(|text| !text.trim().is_empty())
+        let is_solid = |Token { bytes, .. }: &Token| {
+            let text = self.text.get(bytes.start - self.first_held..bytes.end - self.first_held);
+            text.is_some_and(|text| !text.trim().is_empty())
         };
         let index = shared
             .iter()
@@ -97,22 +187,11 @@ impl Cutter<'_> {
 }
 
 impl Piece {
-    fn token(&self, index: usize) -> Option<Token> {
-        let (start, end) = *self.encoding.get_offsets().get(index)?;
-        let words = self.encoding.get_word_ids();
-        Some(Token {
-            id: self.encoding.get_ids()[index],
-            bytes: self.bytes.start + start..self.bytes.start + end,
-            starts_word: index == 0 || words[index - 1] != words[index],
-        })
-    }
-
     /// The tokens, after the index of the first.
-    fn tokens_starting_in(&self, bytes: &Range<usize>) -> (usize, Vec<Token>) {
-        let offsets = self.encoding.get_offsets();
-        let first = offsets.partition_point(|(start, _)| self.bytes.start + start < bytes.start);
-        let tokens = (first..).map_while(|index| self.token(index));
-        (first, tokens.take_while(|token| token.bytes.start < bytes.end).collect())
+    fn tokens_starting_in(&self, bytes: &Range<usize>) -> (usize, &[Token]) {
+        let [first, end] = [bytes.start, bytes.end]
+            .map(|at| self.tokens.partition_point(|own| own.bytes.start < at));
+        (first, &self.tokens[first..end.max(first)])
     }
 }
 
@@ -121,7 +200,7 @@ mod tests {
     use super::*;
     use crate::data::BUILTIN_TEXT;
     use crate::data::order::mix;
-    use crate::data::test_tokenizers::{byte_level, every_kind, sentencepiece};
+    use crate::data::test_tokenizers::{byte_level, every_kind, load, sentencepiece};
 
     /// Prose, broken by runs that are often longer than a piece.
     fn awkward_text(seed: u64) -> String {
@@ -133,35 +212,51 @@ mod tests {
             state as usize % bound
         };
         let mut text = String::new();
-        for _ in 0..12 {
+        for _ in 0..60 {
             text += &BUILTIN_TEXT[below(4000)..][..below(3) * below(300)];
             text += &runs[below(runs.len())].repeat(below(3) * below(200));
         }
         text
     }
 
+    fn small_cutter(learned: &Learned) -> Cutter<'_> {
+        Cutter { piece_bytes: 256, overlap: 64, ..Cutter::new(Some(learned), "the text", 1) }
+    }
+
     #[test]
     fn pieces_give_the_ids_of_the_whole() {
-        for (kind, rules) in every_kind().iter().enumerate() {
-            let rules: Tokenizer = rules.to_string().parse().unwrap();
-            for seed in 0..12 {
-                let text = &awkward_text(seed);
-                let cutter = Cutter { rules: &rules, text, piece_bytes: 256, overlap: 64 };
-                let whole = rules.encode(text.as_str(), false).unwrap();
-                assert!(cutter.encode().unwrap() == whole.get_ids(), "kind {kind}, seed {seed}");
+        for (kind, tokenizer) in every_kind().iter().map(load).enumerate() {
+            let learned = tokenizer.learned.as_ref().unwrap();
+            for seed in 0..4 {
+                let (text, mut cutter, mut ids) =
+                    (awkward_text(seed), small_cutter(learned), Vec::new());
+                for (part, is_end) in
+                    text.split_inclusive(' ').map(|own| (own, false)).chain([("", true)])
+                {
+                    let mut keep = |tokens: &[Token]| {
+                        ids.extend(tokens.iter().map(|own| own.id));
+                        Ok(())
+                    };
+                    cutter.push(part, is_end, &mut keep).unwrap();
+                }
+                assert!(
+                    ids == learned.encode(&text).unwrap().get_ids(),
+                    "kind {kind}, seed {seed}"
+                );
             }
         }
     }
 
     #[test]
-    fn prose_is_joined_at_every_cut() {
-        for rules in [byte_level(), sentencepiece()] {
-            let rules: Tokenizer = rules.to_string().parse().unwrap();
-            let cutter =
-                Cutter { rules: &rules, text: BUILTIN_TEXT, piece_bytes: 256, overlap: 64 };
-            for start in (0..5000).step_by(97) {
-                let (left, right) = (cutter.piece(start, 256), cutter.piece(start + 192, 256));
-                assert!(cutter.seam(&left.unwrap(), &right.unwrap()).is_some());
+    fn prose_is_joined_at_every_cut_and_little_of_it_is_held() {
+        for tokenizer in [byte_level(), sentencepiece()].iter().map(load) {
+            let mut cutter = small_cutter(tokenizer.learned.as_ref().unwrap());
+            for _ in 0..20 {
+                cutter.push(BUILTIN_TEXT, false, &mut |_| Ok(())).unwrap();
+                assert!(
+                    cutter.pieces.iter().all(|own| own.bytes.len() <= 256)
+                        && cutter.text.len() < 30_000
+                );
             }
         }
     }

@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use serde::de::IgnoredAny;
-use tokenizers::ModelWrapper;
+use tokenizers::{Encoding, ModelWrapper};
 
 use super::decoder::Decoder;
-use super::pieces::encode_in_pieces;
+use super::pieces::Cutter;
 use crate::text_file::{bad_file, is_listed, parse_json, read_text};
 use crate::{Error, Result};
 
@@ -20,11 +20,12 @@ pub(super) const LIMIT_BYTES: u64 = 256 << 20;
 /// Turns text into token ids and back.
 pub(crate) struct Tokenizer {
     /// `None` for bytes.
-    learned: Option<Learned>,
+    pub(super) learned: Option<Learned>,
 }
 
 pub(super) struct Learned {
-    rules: tokenizers::Tokenizer,
+    pub rules: tokenizers::Tokenizer,
+    pub longest_added_token: usize,
     path: PathBuf,
 }
 
@@ -40,7 +41,9 @@ impl Tokenizer {
         if is_listed(&path) {
             let text = read_text(&path, WHAT, LIMIT_BYTES)?;
             let rules = parse(&text).map_err(|problem| bad_file(WHAT, &path, problem))?;
-            return Ok(Self { learned: Some(Learned { rules, path }) });
+            let added = rules.get_added_vocabulary().get_vocab().keys();
+            let longest_added_token = added.map(String::len).max().unwrap_or(0);
+            return Ok(Self { learned: Some(Learned { rules, longest_added_token, path }) });
         }
         let Some(file) = SIGNS_OF_A_TOKENIZER.iter().find(|file| is_listed(&folder.join(file)))
         else {
@@ -67,17 +70,52 @@ impl Tokenizer {
         })
     }
 
-    /// The ids of a prompt, with the special tokens that the tokenizer puts around a text.
+    /// The ids of a prompt, after the special tokens that the tokenizer puts before a text.
     pub(crate) fn encode_prompt(&self, prompt: &str) -> Result<Vec<u32>> {
-        let Some(learned) = &self.learned else { return self.encode_text(prompt) };
-        let encoding = learned.rules.encode_fast(prompt, true);
-        Ok(encoding.map_err(|cause| learned.failure(cause))?.get_ids().to_vec())
+        let (start, own) = (self.start_tokens()?, self.encode_text(prompt)?);
+        Ok(if own.starts_with(&start) { own } else { [start, own].concat() })
     }
 
-    /// The ids of a text of any length, with no special tokens added.
-    pub(super) fn encode_text(&self, text: &str) -> Result<Vec<u32>> {
-        let Some(learned) = &self.learned else { return Ok(text.bytes().map(u32::from).collect()) };
-        encode_in_pieces(&learned.rules, text).map_err(|cause| learned.failure(cause))
+    /// The ids of a text, with no special tokens added.
+    pub(crate) fn encode_text(&self, text: &str) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        self.cutter("the text", 1).push(text, true, &mut |tokens| {
+            ids.extend(tokens.iter().map(|own| own.id));
+            Ok(())
+        })?;
+        Ok(ids)
+    }
+
+    pub(super) fn cutter<'a>(&'a self, name: &'a str, cores: usize) -> Cutter<'a> {
+        Cutter::new(self.learned.as_ref(), name, cores)
+    }
+
+    pub(super) fn start_tokens(&self) -> Result<Vec<u32>> {
+        let Some(learned) = &self.learned else { return Ok(Vec::new()) };
+        let probe = learned.rules.encode_fast("a", true).map_err(|cause| learned.failure(cause))?;
+        let added = probe.get_special_tokens_mask().iter().take_while(|&&own| own == 1).count();
+        Ok(probe.get_ids()[..added].into())
+    }
+
+    pub(super) fn id_of(&self, token: &str) -> Option<u32> {
+        self.learned.as_ref()?.rules.token_to_id(token)
+    }
+
+    /// Its id, and where in `text` it ends.
+    pub(super) fn first_special_token(&self, text: &str) -> Option<(u32, usize)> {
+        let added = self.learned.as_ref()?.rules.get_added_vocabulary().get_vocab().iter();
+        let solid = added.filter(|(token, _)| !token.trim().is_empty());
+        let found = solid.filter_map(|(token, &id)| Some((text.find(token)?, token.len(), id)));
+        found.min_by_key(|&(start, len, _)| (start, !len)).map(|(start, len, id)| (id, start + len))
+    }
+
+    /// The text of `ids`, special tokens included.
+    pub(crate) fn spell(&self, ids: &[u32]) -> Result<String> {
+        let Some(learned) = &self.learned else {
+            let bytes = Vec::from_iter(ids.iter().map(|&id| u8::try_from(id).unwrap_or(u8::MAX)));
+            return Ok(String::from_utf8_lossy(&bytes).into_owned());
+        };
+        learned.rules.decode(ids, false).map_err(|cause| learned.failure(cause))
     }
 
     pub(crate) fn decoder(&self) -> Decoder<'_> {
@@ -86,6 +124,11 @@ impl Tokenizer {
 }
 
 impl Learned {
+    /// With each token's place, and no special tokens added.
+    pub(super) fn encode(&self, text: &str) -> Result<Encoding> {
+        self.rules.encode(text, false).map_err(|cause| self.failure(cause))
+    }
+
     /// The text of `ids`, without special tokens.
     pub(super) fn decode(&self, ids: &[u32]) -> Result<String> {
         self.rules.decode(ids, true).map_err(|cause| self.failure(cause))

@@ -220,10 +220,13 @@ impl Tap for RefCell<Option<Recording>> {
                 Ok(Instruction::CheckIds { value: values.number(buffer), count, may_ignore })
             }),
             Event::Cut(buffer, dim, axis, shape) => {
-                // Kernels see the leading dimensions as one, so the last is named from the end.
-                let dim = if dim + 1 == shape.len() { -1 } else { dim as isize };
+                // Kernels see the leading dimensions as one, so the last is named from the end,
+                // and any other with the shape that it is of.
                 let number = own.values.number(buffer);
-                own.values.list[number].placement = format!("{axis}: Shard({dim})");
+                own.values.list[number].placement = match dim + 1 == shape.len() {
+                    true => format!("{axis}: Shard(-1)"),
+                    false => format!("{axis}: Shard({dim}) of {shape:?}"),
+                };
             }
             Event::Drawn(_) | Event::Ended | Event::BatchStarted => {}
         }

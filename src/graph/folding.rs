@@ -54,7 +54,7 @@ pub(super) fn folds(operations: &[Operation]) -> Vec<Fold> {
         let (shown, count) = ((blocks.len() - 1) / 2, blocks.len());
         let [(_, parent, first), (.., middle), (.., last)] =
             [0, shown, count - 1].map(|own| block_of(blocks[own].start)).map(Option::unwrap);
-        let title = format!("{count} × {parent}{first} to {last}, drawn as {middle}");
+        let title = format!("{count} × {parent}{first} to {last} (number {middle} shown)");
         Fold { blocks: blocks.into(), shown, title }
     };
     runs.chunk_by(are_alike).filter(|blocks| blocks.len() > 1).map(fold).collect()

@@ -32,6 +32,8 @@ mod values;
 
 use std::fmt;
 use std::panic::Location;
+#[cfg(feature = "cli")]
+pub(crate) use svg::escaped;
 
 use crate::DType;
 pub use crate::tensor::Phase;

@@ -69,6 +69,7 @@ impl Node {
                 (_, [_, ..]) => format!("weights {}", common_start(&weights)),
                 ([only], _) => only.type_text(),
                 ([], _) => String::new(),
+                (all, _) if first.phase == Phase::Backward => format!("{} gradients", all.len()),
                 (all, _) => format!("{} tensors", all.len()),
             };
             return Self::new(Kind::Collective, first.phase, [first.name.into(), moved, traffic]);
@@ -112,7 +113,7 @@ fn common_start(weights: &[&Operand]) -> String {
     match (weights, shared.last()) {
         ([only], _) => only.name.clone(),
         (_, Some(start)) => format!("{start}*"),
-        (_, None) => format!("({})", weights.len()),
+        (_, None) => "outside the blocks".into(),
     }
 }
 

@@ -22,7 +22,8 @@ const STYLE: &str = "text{font:12px monospace;fill:#1c2430}.title{font-weight:bo
 const ARROW: &str = "<marker id=\"arrow\" viewBox=\"0 0 6 6\" refX=\"6\" refY=\"3\" markerWidth=\"6\" \
     markerHeight=\"6\" orient=\"auto\"><path d=\"M0 0L6 3L0 6z\" fill=\"#4a5568\"/></marker>";
 
-fn escaped(text: &str) -> String {
+/// As the text of an element or of an attribute, in SVG or HTML.
+pub(crate) fn escaped(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 

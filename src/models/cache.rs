@@ -1,6 +1,7 @@
 //! The keys and values that generation keeps, so that each new token costs one position's work.
 
 use crate::error::ensure;
+use crate::nn::{Layer, Module};
 use crate::{Result, Tensor};
 
 /// The attention keys and values of the tokens so far. It starts empty, and serves one model and
@@ -16,7 +17,18 @@ impl KvCache {
         self.layers.first().map_or(0, LayerCache::positions)
     }
 
-    pub(super) fn layers(&mut self, count: usize) -> Result<&mut [LayerCache]> {
+    /// Takes `x` through `blocks`, each with its part of the cache.
+    pub(super) fn pass_through<B: Module>(
+        &mut self,
+        blocks: &[Layer<B>],
+        x: Tensor,
+        decode: fn(&B, &Tensor, Option<&mut LayerCache>) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let mut layers = blocks.iter().zip(self.layers(blocks.len())?);
+        layers.try_fold(x, |x, (block, cache)| block.call(&x, |own, x| decode(own, x, Some(cache))))
+    }
+
+    fn layers(&mut self, count: usize) -> Result<&mut [LayerCache]> {
         if self.layers.is_empty() {
             self.layers.resize_with(count, LayerCache::default);
         }
@@ -41,7 +53,14 @@ impl LayerCache {
     }
 
     /// Appends keys and values, `[batch, positions, heads, width]`, and returns all so far.
-    pub fn extend(&mut self, new: [&Tensor; 2]) -> Result<[Tensor; 2]> {
+    pub fn with_earlier(cache: Option<&mut Self>, new: [Tensor; 2]) -> Result<[Tensor; 2]> {
+        match cache {
+            Some(cache) => cache.extend(new.each_ref()),
+            None => Ok(new),
+        }
+    }
+
+    fn extend(&mut self, new: [&Tensor; 2]) -> Result<[Tensor; 2]> {
         let (start, added) = (self.positions, new[0].shape()[1]);
         let room = self.room_for(new[0], start + added)?;
         for (room, new) in room.iter().zip(new) {

@@ -9,6 +9,7 @@ pub(crate) type Checked<T> = Result<T, String>;
 
 /// A JSON object whose keys are removed as they are read, which leaves the unknown ones.
 /// A null reads as a missing key.
+#[derive(Clone)]
 pub(crate) struct ConfigKeys {
     /// The path to this object, such as `rope_scaling.`, for messages.
     prefix: String,

@@ -1,10 +1,23 @@
 //! Model architectures, and the files that hold them.
 
+#[cfg(feature = "cli")]
+pub(crate) mod any;
 mod cache;
+#[cfg(feature = "cli")]
+mod cnn;
+mod config_file;
 mod config_keys;
+pub(crate) mod export;
+mod gpt2;
+mod heads;
+mod import;
+mod language;
 mod llama;
-mod pretrained;
+mod lora;
 pub(crate) mod weights;
 
 pub use cache::KvCache;
+pub use gpt2::{Gpt2, Gpt2Config};
+pub use language::LanguageModel;
 pub use llama::{Llama, LlamaConfig};
+pub use lora::Lora;

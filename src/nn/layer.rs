@@ -1,6 +1,6 @@
 //! The handle through which a module is called, named and parallelised.
 
-use std::any::{TypeId, type_name};
+use std::any::{Any, TypeId, type_name};
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::ops::Deref;
@@ -148,6 +148,17 @@ impl<M: Module + ?Sized> Layer<M> {
                 inner.set_mode(training);
             }
         }
+    }
+
+    pub(crate) fn downcast<N: Module>(&self) -> Option<Layer<N>> {
+        let module = (Rc::clone(&self.shared.module) as Rc<dyn Any>).downcast().ok()?;
+        Some(Layer { module, shared: Rc::clone(&self.shared) })
+    }
+
+    /// The same layer, with its module behind a trait.
+    #[cfg(feature = "cli")]
+    pub(crate) fn viewed<N: ?Sized>(self, view: impl FnOnce(Rc<M>) -> Rc<N>) -> Layer<N> {
+        Layer { module: view(self.module), shared: self.shared }
     }
 
     pub(crate) fn entries(&self) -> Vec<(String, Entry)> {

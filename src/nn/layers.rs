@@ -1,6 +1,6 @@
 //! The usual layers, initialised as PyTorch's are.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 
 use super::{Init, Layer, Module, Param, Parts};
 use crate::error::ensure;
@@ -11,12 +11,25 @@ fn optional_value(param: Option<&Param>) -> Result<Option<Tensor>> {
 }
 
 /// `x·weightᵀ + bias` over the last dimension.
-#[non_exhaustive]
 pub struct Linear {
     /// `[outputs, inputs]`
     pub weight: Param,
     /// `[outputs]`
     pub bias: Option<Param>,
+    adapter: OnceCell<Adapter>,
+}
+
+/// Adds `scale·up·down` to a [`Linear`]'s weight.
+#[derive(Clone)]
+pub(crate) struct Adapter {
+    pub down: Param,
+    pub up: Param,
+    pub scale: f32,
+}
+
+impl Adapter {
+    /// Those of `down` and `up` within their layer.
+    pub const NAMES: [&str; 2] = ["lora_A.weight", "lora_B.weight"];
 }
 
 impl Linear {
@@ -33,7 +46,16 @@ impl Linear {
 
     /// With the given parameters. Passing a clone of another layer's ties the two.
     pub fn from_params(weight: Param, bias: Option<Param>) -> Layer<Self> {
-        Layer::new(Self { weight, bias })
+        Layer::new(Self { weight, bias, adapter: OnceCell::new() })
+    }
+
+    /// It keeps the first that it is given.
+    pub(crate) fn adapt(&self, adapter: Adapter) {
+        self.adapter.get_or_init(|| adapter);
+    }
+
+    pub(crate) fn adapter(&self) -> Option<&Adapter> {
+        self.adapter.get()
     }
 
     fn init(inputs: usize) -> Init {
@@ -42,10 +64,19 @@ impl Linear {
 }
 
 impl Module for Linear {
-    parts!(weight, bias);
+    fn parts(&self, parts: &mut Parts) {
+        parts.add("weight", &self.weight);
+        parts.add("bias", &self.bias);
+        if let Some(Adapter { down, up, .. }) = self.adapter() {
+            Adapter::NAMES.iter().zip([down, up]).for_each(|(name, own)| parts.add(name, own));
+        }
+    }
 
     fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        input.linear(&self.weight.value()?, optional_value(self.bias.as_ref())?.as_ref())
+        let output =
+            input.linear(&self.weight.value()?, optional_value(self.bias.as_ref())?.as_ref())?;
+        let Some(Adapter { down, up, scale }) = self.adapter() else { return Ok(output) };
+        output.add(&input.linear(&down.value()?, None)?.scale(*scale)?.linear(&up.value()?, None)?)
     }
 
     fn settings(&self) -> String {

@@ -39,6 +39,7 @@ pub use image::{AvgPool2d, Conv2d, MaxPool2d};
 pub use init::Init;
 pub(crate) use init::{Recipe, Region};
 pub use layer::Layer;
+pub(crate) use layers::Adapter;
 pub use layers::{Activation, Dropout, Embedding, LayerNorm, Linear, RmsNorm, Sequential};
 pub(crate) use module::Entry;
 pub use module::{Module, Part, Parts};

@@ -1,10 +1,12 @@
 //! What a piece of a model defines: its parts, and its computation.
 
+use std::any::Any;
+
 use super::{Layer, Param};
 use crate::{Result, Tensor};
 
 /// A piece of a model. It is used through a [`Layer`].
-pub trait Module: 'static {
+pub trait Module: Any {
     /// Lists its parameters and inner layers, in the order that `forward` uses them.
     ///
     /// [`parts!`](crate::parts) writes this method.

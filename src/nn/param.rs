@@ -191,6 +191,11 @@ impl Param {
         self.0.reader.borrow().is_some()
     }
 
+    /// Whether no layout or precision has taken it over.
+    pub(crate) fn is_read_plainly(&self) -> bool {
+        !self.has_reader() && !self.has_steward() && self.precision().read == DType::F32
+    }
+
     pub(crate) fn set_reader(&self, reader: Rc<Reader>) {
         self.0.reader.replace(Some(reader));
     }

@@ -71,8 +71,8 @@ pub(super) fn by_layer(model: &Layer, selectors: &[Selector]) -> Vec<Members> {
     units
 }
 
-/// Runs of consecutive parameters, each closed once it holds `bytes`. They fill from the model's
-/// end, as gradients do, and are numbered from `first`.
+/// Runs of consecutive parameters, each closed once it has `bytes` of gradients. They fill from
+/// the model's end, as gradients do, and are numbered from `first`.
 pub(super) fn by_size(params: Vec<(String, Param)>, bytes: usize, first: usize) -> Vec<Members> {
     let (mut buckets, mut held) = (Vec::<Vec<(String, Param)>>::new(), usize::MAX);
     for (name, param) in params.into_iter().rev() {
@@ -80,7 +80,9 @@ pub(super) fn by_size(params: Vec<(String, Param)>, bytes: usize, first: usize) 
             buckets.push(Vec::new());
             held = 0;
         }
-        held += param.local_shape().iter().product::<usize>() * size_of::<f32>();
+        if param.is_trainable() {
+            held += param.local_shape().iter().product::<usize>() * size_of::<f32>();
+        }
         buckets
             .last_mut()
             .into_iter()

@@ -4,54 +4,58 @@ use std::ops::Range;
 
 use super::settings::Settings;
 use super::shares::Shares;
-use crate::data::{SampleOrder, TokenStream};
+use crate::data::{Sample, SampleOrder, Size, Subset, collate};
 use crate::{Device, Error, Result, Tensor};
 
 /// The most tokens that a rank takes at once. No device has room for more.
 pub(super) const MOST_TOKENS: usize = 1 << 26;
 
-/// Inputs and targets, `[samples, positions]`.
+/// The samples of all ranks in one step.
+pub(super) struct Batch {
+    /// The count of samples before it.
+    first: u64,
+    len: usize,
+    pub size: Size,
+}
+
 pub(super) struct MicroBatch {
     /// The place of its first sample in the whole batch.
     pub first_sample: usize,
-    pub ids: Tensor,
+    pub samples: Vec<Sample>,
+    pub inputs: Tensor,
     pub targets: Tensor,
 }
 
 pub(super) struct Batches {
-    text: TokenStream,
+    pub samples: Subset,
     order: SampleOrder,
-    batch_size: usize,
-    seq_len: usize,
+    pads_alike: bool,
     pub shares: Shares,
     own: Vec<Range<usize>>,
 }
 
 impl Batches {
     /// For rank `rank` of the `ranks` that work on different data.
-    pub fn new(text: TokenStream, settings: &Settings, rank: usize, ranks: usize) -> Result<Self> {
-        let &Settings { batch_size, seq_len, micro_batch_size, .. } = settings;
-        let order =
-            SampleOrder::new(text.windows(seq_len)?, settings.shuffle.then_some(settings.seed));
+    pub fn new(
+        samples: Subset,
+        settings: &Settings,
+        (rank, ranks): (usize, usize),
+    ) -> Result<Self> {
+        let &Settings { batch_size, micro_batch_size, pads_alike, .. } = settings;
+        let order = SampleOrder::new(samples.len, settings.shuffle.then_some(settings.seed));
         let shares = settings.shares_among(ranks);
         let own = shares.micro_batches(rank, micro_batch_size);
-        let samples = shares.largest().min(micro_batch_size.unwrap_or(batch_size));
-        if samples.saturating_mul(seq_len) > MOST_TOKENS {
+        let (held, longest) = (
+            shares.largest().min(micro_batch_size.unwrap_or(batch_size)),
+            samples.dataset.longest(),
+        );
+        if held.saturating_mul(longest) > MOST_TOKENS {
             return Err(Error::Input(format!(
-                "a rank would hold {samples} samples of {seq_len} tokens, past the limit of \
+                "a rank would hold {held} samples of {longest} tokens, past the limit of \
                  {MOST_TOKENS} tokens; lower --micro-batch-size"
             )));
         }
-        Ok(Self { text, order, batch_size, seq_len, shares, own })
-    }
-
-    pub fn text(&self) -> &TokenStream {
-        &self.text
-    }
-
-    /// The count of targets in a step, over all ranks.
-    pub fn targets(&self) -> usize {
-        self.batch_size * self.seq_len
+        Ok(Self { samples, order, pads_alike, shares, own })
     }
 
     /// Keeps the first and the last micro-batch, and of the others one of each size. Gives how many
@@ -77,20 +81,21 @@ impl Batches {
         self.own.len()
     }
 
-    /// Micro-batch `index` of the batch that follows the run's `first` samples.
-    pub fn micro_batch(&self, device: &Device, first: u64, index: usize) -> Result<MicroBatch> {
-        let own = self.own[index].clone();
-        let shape = [own.len(), self.seq_len];
-        let windows =
-            own.map(|at| self.text.window(self.order.sample(first + at as u64), shape[1]));
-        let shifted = |by: usize| {
-            let ids = windows.clone().flat_map(|window| &window[by..by + self.seq_len]);
-            Tensor::from_ids(device, &ids.copied().collect::<Vec<_>>(), &shape)
-        };
-        Ok(MicroBatch {
-            first_sample: self.own[index].start,
-            ids: shifted(0)?,
-            targets: shifted(1)?,
-        })
+    /// The `len` samples that follow the run's `first`. It is at most the batch size.
+    pub fn batch(&self, first: u64, len: usize) -> Result<Batch> {
+        Ok(Batch { first, len, size: self.samples.size(self.indices(first, 0..len))? })
+    }
+
+    pub fn micro_batch(&self, device: &Device, batch: &Batch, index: usize) -> Result<MicroBatch> {
+        let Range { start, end } = self.own[index];
+        let own = || self.indices(batch.first, start..end.min(batch.len));
+        let size = if self.pads_alike { batch.size } else { self.samples.size(own())? };
+        let samples = own().map(|index| self.samples.sample(index)).collect::<Result<Vec<_>>>()?;
+        let [inputs, targets] = collate(device, &samples, size.positions)?;
+        Ok(MicroBatch { first_sample: start, samples, inputs, targets })
+    }
+
+    fn indices(&self, first: u64, places: Range<usize>) -> impl ExactSizeIterator<Item = usize> {
+        places.map(move |at| self.order.sample(first + at as u64))
     }
 }

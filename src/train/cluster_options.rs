@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::Args;
 use gradmesh_comms::Cluster;
 
-use super::options::size;
+use super::flag_values::size;
 
 const LIVENESS_SECONDS: std::ops::RangeInclusive<f64> = 0.5..=1e7;
 

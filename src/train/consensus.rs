@@ -26,6 +26,12 @@ impl Consensus<'_> {
         }
     }
 
+    /// Every rank does `work`, and those that go `first` finish before the others start.
+    pub fn in_turn<T>(&self, first: bool, work: impl Fn() -> Result<T>) -> Result<T> {
+        let early = self.agree(first.then(&work).transpose())?;
+        self.agree(early.map_or_else(work, Ok))
+    }
+
     /// Lets the run go on after `error`, if all ranks have it and so are still in step.
     pub fn survive(&self, error: Error) -> Result<Error> {
         if self.failure_shared.replace(false) { Ok(error) } else { Err(error) }

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use super::batches::Batches;
 use super::consensus::Consensus;
 use super::journal::Journal;
 use super::position::Position;
@@ -21,8 +22,8 @@ const MEASURED_STEPS: std::ops::Range<u64> = 2..5;
 /// Every rank ends the same way.
 pub(super) enum Ending {
     Finished,
-    /// It has been saved after this step.
-    Stopped(u64),
+    /// Its last step has been saved.
+    Stopped,
     /// The weights are still worth exporting.
     Diverged(Error),
 }
@@ -31,6 +32,7 @@ pub(super) struct Course<'a> {
     pub consensus: &'a Consensus<'a>,
     pub record: &'a Record,
     pub stepper: Stepper<'a>,
+    pub evaluation: Option<&'a Batches>,
     pub saver: Saver<'a>,
     pub journal: Journal,
     pub profile: Option<Profile>,
@@ -52,7 +54,7 @@ impl Course<'_> {
         self.write_profile()?;
         self.journal.sum_up();
         self.finish_saving()?;
-        if let Ending::Stopped(step) = ending
+        if let (Ending::Stopped, step) = (&ending, self.position.step)
             && let Some(error) = self.unsaved.take()
         {
             let problem =
@@ -67,10 +69,10 @@ impl Course<'_> {
         let settings = self.stepper.settings;
         let is_measured =
             self.stepper.batches.shares.count() > 1 && MEASURED_STEPS.contains(&self.steps_taken);
-        let (mesh, model) = (self.stepper.mesh, self.stepper.model.erased());
+        let (mesh, model) = (self.stepper.mesh, &self.stepper.model.layer);
         let mut take = || self.stepper.take(self.position, is_measured);
         let mut report = match &mut self.profile {
-            Some(profile) => profile.around((mesh, &model), self.position.step + 1, take)?,
+            Some(profile) => profile.around((mesh, model), self.position.step + 1, take)?,
             None => take()?,
         };
         if self.profile.as_ref().is_some_and(|own| own.is_complete_after(report.step)) {
@@ -83,6 +85,9 @@ impl Course<'_> {
         let skipped_in_a_row = if report.skipped { self.position.skipped_in_a_row + 1 } else { 0 };
         let (step, samples) = (report.step, self.position.samples + settings.batch_size as u64);
         self.position = Position { step, samples, skipped_in_a_row };
+
+        let evaluation = self.evaluation.filter(|_| settings.evaluates_after(step));
+        report.evaluation = evaluation.map(|own| self.stepper.evaluate(own)).transpose()?;
 
         let [is_asked, is_writing] =
             self.consensus.any([self.stop_request.is_made(), self.saver.is_writing()])?;
@@ -106,7 +111,7 @@ impl Course<'_> {
                 step + 1 - skipped_in_a_row
             )))
         } else if stops {
-            Ending::Stopped(step)
+            Ending::Stopped
         } else {
             Ending::Finished
         })

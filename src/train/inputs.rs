@@ -3,68 +3,63 @@
 use super::Options;
 use super::batches::Batches;
 use super::consensus::Consensus;
+use super::data::Data;
 use super::layout::Layout;
 use super::run_folder::moved_model;
 use super::settings::Settings;
 use super::source::{Origin, Source, find_folder};
 use crate::Result;
-use crate::data::{BUILTIN_TEXT, TokenStream};
-use crate::models::Llama;
-use crate::nn::Layer;
+use crate::models::any::Model;
 use crate::parallel::{DeviceMesh, check_same};
 
 pub(super) struct Inputs {
     pub source: Source,
     pub settings: Settings,
     pub batches: Batches,
+    pub evaluation: Option<Batches>,
     /// Its weights have not been read or drawn yet.
-    pub model: Layer<Llama>,
+    pub model: Model,
 }
 
 impl Inputs {
+    /// One rank of each machine `is_first_here`.
     pub fn open(
         options: &Options,
         layout: Layout,
-        mesh: &DeviceMesh,
-        consensus: &Consensus,
+        (mesh, consensus): (&DeviceMesh, &Consensus),
+        is_first_here: bool,
     ) -> Result<Self> {
         // Rank 0 goes first, so that the download shown is the one being waited for.
         let name = moved_model(options).or_else(|| options.model.clone());
         let find = || Origin::find(name.as_deref(), |name| find_folder(name, mesh.rank() == 0));
-        let first = consensus.agree((mesh.rank() == 0).then(find).transpose())?;
-        let origin = first.map_or_else(find, Ok);
-        let inputs =
-            consensus.agree(origin.and_then(|own| Self::read(options, layout, own, mesh)))?;
-        consensus.agree(inputs.compare(layout, mesh))?;
-        Ok(inputs)
-    }
-
-    fn read(options: &Options, layout: Layout, origin: Origin, mesh: &DeviceMesh) -> Result<Self> {
-        let source = Source::open(origin)?.with_flags(options);
-        let settings = Settings::new(options, &source);
+        let origin = consensus.in_turn(mesh.rank() == 0, find)?;
+        let source =
+            consensus.agree(Source::open(origin).and_then(|own| own.with_flags(options)))?;
+        let mut settings = consensus.agree(Settings::new(options, &source))?;
         mesh.device().set_seed(settings.seed);
-        let model = source.build(mesh.device())?;
+        let model = consensus.agree(source.build(mesh.device(), settings.lora.as_ref()))?;
 
-        let (tokenizer, vocabulary) = (&source.tokenizer, source.config.vocab_size);
-        let text = match &options.data {
-            Some(path) => TokenStream::from_file(path, tokenizer, vocabulary)?,
-            None => {
-                TokenStream::from_text(BUILTIN_TEXT, "the built-in text", tokenizer, vocabulary)?
-            }
-        };
-        let (share, shares) = layout.share_of(mesh.rank());
-        let batches = Batches::new(text, &settings, share, shares)?;
-        Ok(Self { source, settings, batches, model })
+        // The others then find the tokens in the cache.
+        let data =
+            consensus.in_turn(is_first_here, || Data::open(options, &source, settings.seq_len))?;
+        consensus.agree(settings.fit_to(options, &data))?;
+        let (share, in_order) = (layout.share_of(mesh.rank()), settings.unshuffled());
+        let batches = consensus.agree(Batches::new(data.training, &settings, share))?;
+        let evaluation = data.evaluation.map(|own| Batches::new(own, &in_order, share));
+        let evaluation = consensus.agree(evaluation.transpose())?;
+        let inputs = Self { source, settings, batches, evaluation, model };
+        consensus.agree(inputs.compare(layout, mesh)).map(|()| inputs)
     }
 
     fn compare(&self, layout: Layout, mesh: &DeviceMesh) -> Result<()> {
-        let (world, text) = (mesh.world(), self.batches.text());
+        let world = mesh.world();
         check_same(world, "flags", &[self.settings.lines(), vec![layout.to_string()]].concat())?;
         let config = self.source.config.to_json();
         let config = config.lines().map(|line| line.trim().trim_end_matches(',').to_owned());
-        let weights = self.model.parameters();
+        let weights = self.model.layer.parameters();
         let weights = weights.iter().filter_map(|param| param.recipe_identity());
         check_same(world, "model", &config.chain(weights).collect::<Vec<_>>())?;
-        check_same(world, "data", &[text.description()])
+        let sets = [&self.batches].into_iter().chain(&self.evaluation);
+        check_same(world, "data", &Vec::from_iter(sets.map(|own| own.samples.dataset.identity())))
     }
 }

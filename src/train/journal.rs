@@ -1,5 +1,6 @@
 //! What rank 0 shows and records of each step. On the other ranks it does nothing.
 
+use super::events::Events;
 use super::metrics::{METRICS_FILE, Metrics};
 use super::progress::Progress;
 use super::run_folder::RunFolder;
@@ -8,23 +9,42 @@ use crate::Result;
 
 pub(super) struct Journal {
     kept: Option<(Metrics, Progress)>,
+    /// Until a write fails.
+    events: Option<Events>,
     /// Why the metrics are behind, if they are.
     pub outcome: Result<()>,
 }
 
 impl Journal {
-    /// For a run of `steps`, of which `taken` were taken before.
-    pub fn open(folder: Option<&RunFolder>, taken: u64, steps: u64) -> Result<Self> {
-        let Some(folder) = folder else { return Ok(Self { kept: None, outcome: Ok(()) }) };
+    /// For a run of `steps`, of which `taken` were taken before. Its targets are `unit`.
+    pub fn open(
+        folder: Option<&RunFolder>,
+        taken: u64,
+        steps: u64,
+        unit: &'static str,
+    ) -> Result<Self> {
+        let Some(folder) = folder else {
+            return Ok(Self { kept: None, events: None, outcome: Ok(()) });
+        };
         let (metrics, lines) = Metrics::continue_after(folder.path(), taken)?;
-        let journal = Self { kept: Some((metrics, Progress::new(taken, steps))), outcome: Ok(()) };
+        let kept = Some((metrics, Progress::new(taken, steps, unit)));
+        let mut journal = Self { kept, events: None, outcome: Ok(()) };
+        journal.keep_events(Events::create(folder.path(), taken));
         if lines < taken {
             journal.warn(&format!("{METRICS_FILE} has only {lines} of the {taken} steps so far"));
         }
         Ok(journal)
     }
 
+    fn keep_events(&mut self, events: Result<Events>) {
+        let warn = |error: &_| self.warn(&format!("{error}; TensorBoard gets no more of this run"));
+        self.events = events.inspect_err(warn).ok();
+    }
+
     pub fn record(&mut self, report: &StepReport) {
+        if let Some(mut events) = self.events.take() {
+            self.keep_events(events.record(report).map(|()| events));
+        }
         let Some((metrics, progress)) = &mut self.kept else { return };
         progress.show(report);
         if report.skipped {

@@ -6,8 +6,7 @@ use super::Options;
 use super::options::Precision;
 use super::shares::Shares;
 use crate::console::counted;
-use crate::models::Llama;
-use crate::nn::Layer;
+use crate::models::any::{Config, Model};
 use crate::parallel::{
     DataParallel, Ddp, DeviceMesh, Fsdp, MixedPrecision, Recompute, parallelize,
 };
@@ -127,11 +126,17 @@ impl Layout {
         Self { dp: 1, fsdp: 1, tp: 1, sequence_parallel: false, recompute: false, ..self }
     }
 
-    /// Those that choose it.
-    pub fn flags(self) -> String {
+    /// Those that choose it, when they follow the flags that chose `given`.
+    pub fn flags(self, given: Self) -> String {
         let mut flags = Vec::from(self.axes().map(|(axis, size)| format!("--{axis} {size}")));
-        flags.extend(self.sequence_parallel.then(|| "--sequence-parallel".into()));
-        flags.extend(self.recompute.then(|| "--recompute".into()));
+        for (name, is_on, was_on) in [
+            ("sequence-parallel", self.sequence_parallel, given.sequence_parallel),
+            ("recompute", self.recompute, given.recompute),
+        ] {
+            flags.extend(
+                (is_on || was_on).then(|| format!("--{}{name}", if is_on { "" } else { "no-" })),
+            );
+        }
         flags.join(" ")
     }
 
@@ -146,8 +151,8 @@ impl Layout {
     }
 
     /// What a user may not expect of it with this model.
-    pub fn warning_for(self, model: &Llama) -> Option<String> {
-        let groups = model.config().num_key_value_heads;
+    pub fn warning_for(self, config: &Config) -> Option<String> {
+        let groups = config.key_value_heads()?;
         (!groups.is_multiple_of(self.tp)).then(|| {
             let heads = counted(groups, "key-value head");
             format!(
@@ -158,10 +163,11 @@ impl Layout {
     }
 
     /// Gradients are summed, since each rank divides its loss by the whole batch's targets.
-    pub fn apply(self, mesh: &DeviceMesh, model: &Layer<Llama>) -> Result<DataParallel> {
-        parallelize(model, mesh.axis("tp")?, model.tp_plan(self.sequence_parallel))?;
+    pub fn apply(self, mesh: &DeviceMesh, whole: &Model) -> Result<DataParallel> {
+        let Model { layer: model, blocks, .. } = whole;
+        parallelize(model, mesh.axis("tp")?, whole.tp_plan(self.sequence_parallel))?;
         if self.recompute {
-            Recompute::new().layer(Llama::BLOCKS).reshard_inputs(mesh.axis("tp")?).apply(model)?;
+            Recompute::new().layer(blocks).reshard_inputs(mesh.axis("tp")?).apply(model)?;
         }
         if self.precision == Precision::Bf16 {
             MixedPrecision::new(DType::BF16).apply(model)?;
@@ -170,7 +176,7 @@ impl Layout {
         if self.fsdp == 1 {
             return Ddp::new(dp).sum_gradients().apply(model);
         }
-        Fsdp::new(fsdp).replicate(dp).unit(Llama::BLOCKS).sum_gradients().apply(model)
+        Fsdp::new(fsdp).replicate(dp).unit(blocks).sum_gradients().apply(model)
     }
 }
 

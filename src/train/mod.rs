@@ -1,19 +1,27 @@
 //! `gradmesh train`.
 
+mod announcement;
 mod batches;
 mod cluster_options;
 mod consensus;
 mod course;
+mod data;
+mod evaluation;
+mod events;
+mod export;
+pub(crate) mod flag_values;
 mod inputs;
 mod journal;
 mod layout;
 mod metrics;
-pub(crate) mod options;
+mod options;
 pub(crate) mod plan;
 mod position;
+pub(crate) mod preview;
 mod profile;
 mod progress;
 mod record;
+mod report;
 mod resume;
 mod run;
 mod run_folder;
@@ -35,7 +43,7 @@ use layout::Layout;
 pub(crate) use options::Options;
 use run::Run;
 pub(crate) use series::Series;
-pub(crate) use source::find_folder;
+pub(crate) use source::{Origin, Source, find_folder};
 
 use crate::accel::Accelerator;
 use crate::console::{bytes, note};

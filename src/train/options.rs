@@ -2,15 +2,14 @@
 
 use std::path::PathBuf;
 
-use clap::builder::RangedU64ValueParser;
 use clap::{ArgAction, Args, ValueEnum};
 
 use super::ClusterOptions;
+use super::flag_values::{
+    MOST_STEPS, fraction, memory_size, not_negative, positive, probability, share, size, steps,
+    thread_count,
+};
 use crate::launch::{CommsChoice, DeviceChoice};
-
-/// The most samples in a batch, and the most tokens in a sample.
-const LARGEST_SIZE: u64 = 1 << 24;
-const MOST_STEPS: u64 = 1 << 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum ScheduleKind {
@@ -32,12 +31,15 @@ pub(crate) struct Options {
     /// A TOML file with the same names as these flags, which win over it
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// A Hugging Face folder, a Hub id, or a preset: tiny, small, llama3-8b, llama3-70b, llama3-405b [default: tiny]
+    /// A Hugging Face folder, a Hub id, or a preset: tiny, small, cnn, llama3-8b, llama3-70b, llama3-405b [default: tiny]
     #[arg(long)]
     pub model: Option<String>,
-    /// A text file [default: a built-in tale]
+    /// Files or folders of text, JSON Lines, JSON or IDX images, gzipped or not [default: a built-in tale]
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    pub data: Vec<PathBuf>,
+    /// A Jinja file to use and export in place of the model's chat template
     #[arg(long, value_name = "FILE")]
-    pub data: Option<PathBuf>,
+    pub chat_template: Option<PathBuf>,
     /// The folder for metrics and the trained model [default: runs/<model>]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
@@ -58,20 +60,50 @@ pub(crate) struct Options {
     #[arg(long, help_heading = "Checkpoints")]
     pub resume: bool,
 
-    /// Optimizer steps
-    #[arg(long, help_heading = "Training", value_name = "N", default_value_t = 300)]
-    #[arg(value_parser = steps())]
-    pub steps: u64,
-    /// Samples in a step, over all ranks [default: 16 for a preset, else 4]
+    /// Train only adapters of this rank, beside frozen weights
+    #[arg(long, help_heading = "LoRA", value_name = "R")]
+    #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..=4096))]
+    pub lora_rank: Option<usize>,
+    /// The adapters are scaled by this over the rank [default: twice the rank]
+    #[arg(long, help_heading = "LoRA", value_name = "X", value_parser = positive)]
+    pub lora_alpha: Option<f64>,
+    /// The layers to adapt, such as q_proj,v_proj [default: every linear layer but the output]
+    #[arg(long, help_heading = "LoRA", value_name = "LIST", value_delimiter = ',')]
+    #[arg(action = ArgAction::Set)]
+    pub lora_targets: Vec<String>,
+
+    /// Data to evaluate on [default: the test set of a folder of images]
+    #[arg(long, help_heading = "Evaluation", value_name = "PATH", num_args = 1..)]
+    pub eval_data: Vec<PathBuf>,
+    /// Hold this share of --data out of training, and evaluate on it
+    #[arg(long, help_heading = "Evaluation", value_name = "X", value_parser = fraction)]
+    #[arg(conflicts_with = "eval_data")]
+    pub eval_fraction: Option<f64>,
+    /// Evaluate after every N steps, and after the last [default: a quarter of the steps]
+    #[arg(long, help_heading = "Evaluation", value_name = "N", value_parser = steps())]
+    pub eval_every: Option<u64>,
+    /// Samples that the trained model continues in report.html [default: 2, or 0 under 20 steps]
+    #[arg(long, help_heading = "Evaluation", value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u8).range(..=100))]
+    pub samples: Option<u8>,
+
+    /// Optimizer steps [default: 300]
+    #[arg(long, help_heading = "Training", value_name = "N", value_parser = steps())]
+    pub steps: Option<u64>,
+    /// As many steps as go through the data this often
+    #[arg(long, help_heading = "Training", value_name = "X", value_parser = positive)]
+    #[arg(overrides_with = "steps")]
+    pub epochs: Option<f64>,
+    /// Samples in a step, over all ranks [default: 64 images, 16 for a preset, else 4]
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = size())]
     pub batch_size: Option<usize>,
-    /// Tokens in a sample [default: 64 for tiny, else 256]
+    /// The most tokens in a sample [default: 1024 for records; for text, 64 for tiny, else 256]
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = size())]
     pub seq_len: Option<usize>,
     /// The most samples that a rank holds at once; gradients accumulate [default: its share]
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = size())]
     pub micro_batch_size: Option<usize>,
-    /// The learning rate [default: 5e-5 from trained weights, 3e-3 for tiny, else 1e-3]
+    /// The learning rate [default: 5e-5 from trained weights, 3e-4 with LoRA, else 1e-3 or the preset's]
     #[arg(long, help_heading = "Training", value_name = "X", value_parser = not_negative)]
     pub lr: Option<f64>,
     /// Steps over which the rate rises to --lr [default: a twentieth of --steps]
@@ -163,59 +195,6 @@ pub(crate) struct Options {
 
 impl Options {
     pub fn is_built_in_run(&self) -> bool {
-        self.model.is_none() && self.data.is_none()
+        self.model.is_none() && self.data.is_empty()
     }
-}
-
-fn steps() -> RangedU64ValueParser<u64> {
-    RangedU64ValueParser::new().range(1..=MOST_STEPS)
-}
-
-pub(crate) fn size() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=LARGEST_SIZE)
-}
-
-pub(crate) fn thread_count() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=1024)
-}
-
-fn number_below(word: &str, end: f64, expected: &str) -> Result<f64, String> {
-    let number = word.parse().ok().filter(|number| (0.0..end).contains(number));
-    number.ok_or_else(|| format!("give {expected}"))
-}
-
-pub(crate) fn not_negative(word: &str) -> Result<f64, String> {
-    number_below(word, f32::MAX.into(), "a finite number, 0 or more, such as 0.5 or 3e-4")
-}
-
-fn memory_size(word: &str) -> Result<u64, String> {
-    let (number, unit) =
-        word.trim().split_at(word.trim().find(char::is_alphabetic).unwrap_or(word.trim().len()));
-    let unit = unit.to_lowercase();
-    let power = ["k", "m", "g", "t"]
-        .iter()
-        .position(|prefix| unit.starts_with(prefix))
-        .map(|own| own as i32 + 1);
-    let factor = match (power, unit.get(1..)) {
-        // A bare number this small is surely not meant as bytes.
-        (None, _) if matches!(&*unit, "" | "b") => Some(1.0).filter(|_| number.trim().len() > 5),
-        (Some(power), Some("" | "i" | "ib")) => Some(1024f64.powi(power)),
-        (Some(power), Some("b")) => Some(1000f64.powi(power)),
-        _ => None,
-    };
-    let bytes =
-        number.trim().parse::<f64>().ok().zip(factor).map(|(number, factor)| number * factor);
-    let bytes = bytes.filter(|own| (1.0..1e18).contains(own));
-    bytes
-        .map(|own| own as u64)
-        .ok_or("give a size with its unit, such as 80GiB, 24GB or 512MiB".into())
-}
-
-fn share(word: &str) -> Result<usize, String> {
-    let share = word.trim().parse().ok().filter(|&share| share as u64 <= LARGEST_SIZE);
-    share.ok_or_else(|| format!("give whole numbers up to {LARGEST_SIZE}, such as 3,1"))
-}
-
-fn probability(word: &str) -> Result<f64, String> {
-    number_below(word, 1.0, "a number from 0 to less than 1")
 }

@@ -2,10 +2,9 @@
 
 use super::record::Record;
 use crate::checkpoint::{
-    State, load_model_state, load_optimizer_state, model_state, optimizer_state,
+    State, load_optimizer_state, load_params, optimizer_state, state_of_params,
 };
-use crate::models::Llama;
-use crate::nn::Layer;
+use crate::models::any::Model;
 use crate::optim::AdamW;
 use crate::{Error, Result};
 
@@ -21,17 +20,13 @@ pub(super) struct Position {
 }
 
 impl Position {
-    pub fn state_with(
-        self,
-        model: &Layer<Llama>,
-        optimizer: &AdamW,
-        run: &Record,
-    ) -> Result<State> {
+    /// Frozen weights are left out, since `--model` still has them.
+    pub fn state_with(self, model: &Model, optimizer: &AdamW, run: &Record) -> Result<State> {
         let Self { step, samples, skipped_in_a_row } = self;
         let counts = [("step", step), ("samples", samples), ("skipped_in_a_row", skipped_in_a_row)];
         Ok(State::map([
-            ("model", model_state(model)?),
-            ("optimizer", optimizer_state(model, optimizer)?),
+            ("model", state_of_params(&model.trained())?),
+            ("optimizer", optimizer_state(&model.layer, optimizer)?),
             ("position", State::map(counts.map(|(key, count)| (key, count.cast_signed().into())))),
             ("run", run.to_state()),
         ]))
@@ -48,10 +43,10 @@ impl Position {
 }
 
 /// The optimizer keeps its own rates and decays, which are those of the flags.
-pub(super) fn restore(state: &State, model: &Layer<Llama>, optimizer: &mut AdamW) -> Result<()> {
-    load_model_state(model, state.get("model")?)?;
-    let groups = optimizer_state(model, optimizer)?.get("param_groups")?.clone();
+pub(super) fn restore(state: &State, model: &Model, optimizer: &mut AdamW) -> Result<()> {
+    load_params(&model.trained(), state.get("model")?)?;
+    let groups = optimizer_state(&model.layer, optimizer)?.get("param_groups")?.clone();
     let histories = state.get("optimizer")?.get("state")?.clone();
     let merged = State::map([("state", histories), ("param_groups", groups)]);
-    load_optimizer_state(model, optimizer, &merged)
+    load_optimizer_state(&model.layer, optimizer, &merged)
 }

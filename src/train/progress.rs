@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use super::evaluation::Evaluation;
 use super::step::StepReport;
 use crate::console::{bytes, duration, note, quantity, say};
 
@@ -16,6 +17,7 @@ const NEWEST_SHARE: f64 = 0.2;
 pub(super) struct Progress {
     bar: Option<ProgressBar>,
     steps: u64,
+    unit: &'static str,
     started: Instant,
     last_line: Instant,
     step_seconds: Option<f64>,
@@ -24,7 +26,7 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    pub fn new(taken: u64, steps: u64) -> Self {
+    pub fn new(taken: u64, steps: u64, unit: &'static str) -> Self {
         let style = ProgressStyle::with_template("{bar:20} {pos}/{len}  {wide_msg}");
         let bar =
             ProgressBar::new(steps).with_position(taken).with_finish(ProgressFinish::AndClear);
@@ -34,6 +36,7 @@ impl Progress {
         Self {
             bar,
             steps,
+            unit,
             started: now,
             last_line: now,
             step_seconds: None,
@@ -48,8 +51,9 @@ impl Progress {
         let seconds = *self.step_seconds.insert(earlier + NEWEST_SHARE * (step_seconds - earlier));
         let left = Duration::try_from_secs_f64(seconds * (self.steps - step) as f64);
         let status = format!(
-            "loss {loss:.4}  {} tokens/s  {}  {} left",
+            "loss {loss:.4}  {} {}/s  {}  {} left",
             quantity(tokens as f64 / seconds),
+            self.unit,
             bytes(peak_bytes),
             duration(left.unwrap_or(Duration::MAX))
         );
@@ -62,6 +66,13 @@ impl Progress {
         } else if is_first || step == self.steps || self.last_line.elapsed() >= LINE_INTERVAL {
             say(format!("step {step}/{}  {status}", self.steps));
             self.last_line = Instant::now();
+        }
+        if let Some(Evaluation { eval_loss, eval_accuracy }) = report.evaluation {
+            let accuracy = eval_accuracy.map(|own| format!("  accuracy {:.2}%", 100.0 * own));
+            self.say(&format!(
+                "eval after step {step}  loss {eval_loss:.4}{}",
+                accuracy.unwrap_or_default()
+            ));
         }
     }
 

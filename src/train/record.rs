@@ -38,21 +38,23 @@ pub(super) struct Finished {
 
 impl Record {
     /// Before the model's weights have been made.
-    pub fn of(Inputs { source, settings, batches, model }: &Inputs) -> Self {
+    pub fn of(Inputs { source, settings, batches, model, .. }: &Inputs) -> Self {
         let config: BTreeMap<String, Value> =
             serde_json::from_str(&source.config.to_json()).unwrap_or_default();
         let config = config.into_iter().filter(|(key, _)| key != "transformers_version");
         let mut fixed: Facts =
             config.map(|(key, value)| (format!("the model's {key}"), value.to_string())).collect();
         let start = if source.has_weights() {
-            let rows: String =
-                model.parameters().iter().flat_map(|own| own.recipe_identity()).collect();
+            // An adapter's recipe follows from the seed and the flags, which have their own lines.
+            let mut params = model.layer.parameters();
+            params.retain(|own| settings.lora.is_none() || !own.is_trainable());
+            let rows: String = params.iter().flat_map(|own| own.recipe_identity()).collect();
             format!("weights with hash {:08x}", crc32fast::hash(rows.as_bytes()))
         } else {
             "random weights".into()
         };
         fixed.insert("the model's start".into(), start);
-        fixed.insert("the data".into(), batches.text().description());
+        fixed.insert("the data".into(), batches.samples.dataset.identity());
         let named = |(flag, value): (&str, String)| (flag.to_owned(), value);
         fixed.extend(settings.fixed_flags().map(named));
         let adjustable = settings.adjustable_flags().into_iter().chain(settings.saving_flags());

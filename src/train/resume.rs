@@ -20,14 +20,13 @@ pub(super) struct Resume<'a> {
 }
 
 impl Resume<'_> {
-    /// `None` if the run is finished.
-    pub fn load(&self, optimizer: &mut AdamW) -> Result<Option<Position>> {
-        let finished = self
-            .consensus
-            .agree((self.mesh.rank() == 0).then(|| self.is_finished()).transpose())?;
-        if self.consensus.any([finished == Some(true)])? == [true] {
-            return Ok(None);
-        }
+    /// Every rank gets rank 0's answer.
+    pub fn has_nothing_left(&self) -> Result<bool> {
+        let finished = (self.mesh.rank() == 0).then(|| self.is_finished()).transpose();
+        Ok(self.consensus.any([self.consensus.agree(finished)? == Some(true)])? == [true])
+    }
+
+    pub fn load(&self, optimizer: &mut AdamW) -> Result<Position> {
         let steps = self.consensus.union(self.folder.checkpoints().steps())?;
         for (index, &step) in steps.iter().enumerate().rev() {
             match self.consensus.agree(self.load_step(step, optimizer)) {
@@ -43,12 +42,12 @@ impl Resume<'_> {
                          with --overwrite"
                     )));
                 }
-                outcome => return outcome.map(Some),
+                outcome => return outcome,
             }
         }
         self.consensus.agree(self.check_nothing_is_lost())?;
         self.tell("note: there is no checkpoint to resume from, so the run starts at step 1");
-        Ok(Some(Position::default()))
+        Ok(Position::default())
     }
 
     fn is_finished(&self) -> Result<bool> {

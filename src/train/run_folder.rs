@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use super::Options;
 use super::consensus::Consensus;
 use super::metrics::METRICS_FILE;
+use super::profile::PROFILE_FILE;
+use super::report::REPORT_FILE;
 use super::series::{CHECKPOINTS, Series};
 use super::source::model_name;
 use crate::checkpoint::manifest::MANIFEST_FILE;
@@ -19,8 +21,8 @@ use crate::{Error, Result, console};
 const LOCK: &str = ".lock";
 /// Holds the id of the launch that has started a run here, so that its restarts resume that run.
 const LAUNCH: &str = ".launch";
-const MODEL: &str = "model";
-const UNFINISHED_MODEL: &str = "model.partial";
+pub(super) const MODEL: &str = "model";
+pub(super) const ADAPTER: &str = "adapter";
 /// Holds the run that `--overwrite` or a longer run replaces, until the new one has succeeded.
 const REPLACED: &str = "replaced";
 
@@ -84,11 +86,12 @@ impl RunFolder {
         let is_a_run = has(METRICS_FILE) || has(LOCK);
         if !is_a_run
             && (has(MODEL)
+                || has(ADAPTER)
                 || has(REPLACED)
                 || has(CHECKPOINTS) && Series::of_run(&path).is_foreign())
         {
             return Err(Error::Input(format!(
-                "{} has a `model`, `checkpoints` or `replaced` that no run wrote; choose another --out",
+                "{} has a `model`, `adapter`, `checkpoints` or `replaced` that no run wrote; choose another --out",
                 path.display()
             )));
         }
@@ -157,7 +160,7 @@ impl RunFolder {
             return Ok(());
         }
         self.checkpoints().remove_partials()?;
-        self.discard_staged_model()?;
+        self.discard_staged()?;
         if let Some(free) = self.free_bytes().filter(|&free| free < bytes) {
             let [needed, free] = [bytes, free].map(console::bytes);
             return Err(self.refusal(&format!(
@@ -165,8 +168,16 @@ impl RunFolder {
                  move the run to another disk"
             )));
         }
-        let replaced =
-            if overwrite && !self.is_resumed { &[MODEL, CHECKPOINTS][..] } else { &[MODEL] };
+        if !self.is_resumed {
+            [PROFILE_FILE, REPORT_FILE]
+                .iter()
+                .for_each(|name| drop(fs::remove_file(self.path.join(name))));
+        }
+        let replaced = if overwrite && !self.is_resumed {
+            &[MODEL, ADAPTER, CHECKPOINTS][..]
+        } else {
+            &[MODEL, ADAPTER]
+        };
         self.set_aside(replaced).map_err(|cause| unusable(&self.path, cause))
     }
 
@@ -177,7 +188,7 @@ impl RunFolder {
         }
         // A run that was set aside before stays too.
         let (mut aside, mut number) = (self.path.join(REPLACED), 1);
-        while [MODEL, CHECKPOINTS].iter().any(|name| is_listed(&aside.join(name))) {
+        while [MODEL, ADAPTER, CHECKPOINTS].iter().any(|name| is_listed(&aside.join(name))) {
             number += 1;
             aside = self.path.join(REPLACED).join(number.to_string());
         }
@@ -212,19 +223,23 @@ impl RunFolder {
         Series::of_run(&self.path)
     }
 
-    /// An empty folder for the model, which [`publish_model`](Self::publish_model) then renames.
-    pub fn stage_model(&self) -> Result<PathBuf> {
-        let staged = self.path.join(UNFINISHED_MODEL);
+    fn staged(&self, name: &str) -> PathBuf {
+        self.path.join(format!("{name}.partial"))
+    }
+
+    /// An empty folder for the model or the adapter, which [`publish`](Self::publish) then renames.
+    pub fn stage(&self, name: &str) -> Result<PathBuf> {
+        let staged = self.staged(name);
         fs::create_dir(&staged).map_err(|cause| Error::io("create", &staged, cause))?;
         Ok(staged)
     }
 
-    pub fn discard_staged_model(&self) -> Result<()> {
-        remove_folder(&self.path.join(UNFINISHED_MODEL))
+    pub fn discard_staged(&self) -> Result<()> {
+        [MODEL, ADAPTER].iter().try_for_each(|name| remove_folder(&self.staged(name)))
     }
 
-    pub fn publish_model(&self) -> Result<()> {
-        publish_folder(&self.path.join(UNFINISHED_MODEL), &self.model())
+    pub fn publish(&self, name: &str) -> Result<PathBuf> {
+        publish_folder(&self.staged(name), &self.path.join(name)).map(|()| self.path.join(name))
     }
 
     pub fn remove_replaced_run(&self) -> Result<()> {

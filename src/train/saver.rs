@@ -5,7 +5,6 @@ use std::thread::{self, JoinHandle};
 
 use super::consensus::Consensus;
 use super::run_folder::RunFolder;
-use super::source::Source;
 use crate::checkpoint::{Saving, State};
 use crate::console::bytes;
 use crate::durable::remove_folder;
@@ -17,7 +16,7 @@ pub(super) struct Saver<'a> {
     mesh: &'a DeviceMesh,
     consensus: &'a Consensus<'a>,
     folder: &'a RunFolder,
-    source: &'a Source,
+    attachments: Vec<(&'static str, Vec<u8>)>,
     keep: Option<usize>,
     /// The room that the final model will need on this disk.
     reserved_bytes: u64,
@@ -30,7 +29,7 @@ pub(super) struct Saver<'a> {
 impl<'a> Saver<'a> {
     pub fn new(
         (mesh, consensus): (&'a DeviceMesh, &'a Consensus<'a>),
-        (folder, source): (&'a RunFolder, &'a Source),
+        (folder, attachments): (&'a RunFolder, Vec<(&'static str, Vec<u8>)>),
         keep: Option<usize>,
         resumed_at: u64,
     ) -> Self {
@@ -39,7 +38,7 @@ impl<'a> Saver<'a> {
             mesh,
             consensus,
             folder,
-            source,
+            attachments,
             keep,
             reserved_bytes: 0,
             under_way,
@@ -80,10 +79,8 @@ impl<'a> Saver<'a> {
     /// Completes the one under way, and gives its folder.
     pub fn finish(&mut self) -> Result<Option<PathBuf>> {
         let Some((step, saving)) = self.under_way.take() else { return Ok(None) };
-        // With these, a checkpoint can be exported by itself.
-        let config = self.source.config.to_json();
-        let mut attachments = vec![("config.json", config.as_bytes())];
-        attachments.extend(self.source.companions.files());
+        let attachments =
+            Vec::from_iter(self.attachments.iter().map(|(name, own)| (*name, &own[..])));
         self.consensus.agree(saving.finish_with(&attachments))?;
         Ok(Some(self.folder.checkpoints().path(step)))
     }

@@ -1,16 +1,27 @@
 //! Everything that decides a run's course, with the defaults filled in.
 
+use super::data::Data;
+use super::flag_values::MOST_STEPS;
 use super::options::{Options, ScheduleKind};
 use super::shares::Shares;
 use super::source::{Origin, Source};
+use crate::data::{DataFiles, Format};
+use crate::models::Lora;
 use crate::nn::Param;
 use crate::optim::{AdamW, ParamGroup, Schedule};
+use crate::{Error, Result};
+
+/// A shorter run is a trial, and does not wait for the model to write samples.
+const LEAST_STEPS_FOR_SAMPLES: u64 = 20;
 
 #[derive(Clone, Debug)]
 pub(super) struct Settings {
     pub steps: u64,
     pub batch_size: usize,
+    /// 0 for images.
     pub seq_len: usize,
+    /// Whether each micro-batch is padded to the longest sample of the whole batch, and not its own.
+    pub pads_alike: bool,
     pub micro_batch_size: Option<usize>,
     /// Empty if they are equal.
     pub shares: Vec<usize>,
@@ -27,25 +38,38 @@ pub(super) struct Settings {
     pub stop_after: Option<u64>,
     pub resume: bool,
     pub profile: bool,
+    pub lora: Option<Lora>,
+    eval_fraction: Option<f64>,
+    /// `None` if there is nothing to evaluate.
+    eval_every: Option<u64>,
+    pub samples: usize,
 }
 
 impl Settings {
-    pub fn new(options: &Options, source: &Source) -> Self {
-        let (batch_size, seq_len, lr) = match source.origin {
-            Origin::Preset(preset) => (16, preset.seq_len, preset.lr),
-            Origin::Folder(_) => {
-                let lr = if source.has_weights() { 5e-5 } else { 1e-3 };
-                (4, source.config.max_position_embeddings.min(256), lr)
-            }
+    /// What depends on the data waits for [`fit_to`](Self::fit_to).
+    pub fn new(options: &Options, source: &Source) -> Result<Self> {
+        let lora = options.lora_rank.map(|rank| {
+            let lora = Lora::new(rank).targets(options.lora_targets.iter().map(|own| own.trim()));
+            options.lora_alpha.into_iter().fold(lora, Lora::alpha)
+        });
+        if lora.is_none() && (options.lora_alpha.is_some() || !options.lora_targets.is_empty()) {
+            return Err(Error::Input("--lora-alpha and --lora-targets need --lora-rank".into()));
+        }
+        let (batch_size, lr) = match source.origin {
+            Origin::Preset(preset) => (16, preset.lr),
+            Origin::Folder(_) if !source.has_weights() => (4, 1e-3),
+            Origin::Folder(_) => (4, if lora.is_some() { 3e-4 } else { 5e-5 }),
         };
-        Self {
-            steps: options.steps,
-            batch_size: options.batch_size.unwrap_or(batch_size),
-            seq_len: options.seq_len.unwrap_or(seq_len),
+        let seq_len = seq_len(options, source)?;
+        Ok(Self {
+            steps: options.steps.unwrap_or(300),
+            batch_size: options.batch_size.unwrap_or(if seq_len == 0 { 64 } else { batch_size }),
+            seq_len,
+            pads_alike: source.config.notices_padding(),
             micro_batch_size: options.micro_batch_size,
             shares: options.shares.clone(),
             lr: options.lr.unwrap_or(lr),
-            warmup: options.warmup.unwrap_or(options.steps / 20),
+            warmup: 0,
             schedule: options.schedule,
             weight_decay: options.weight_decay,
             clip: match options.clip {
@@ -59,7 +83,38 @@ impl Settings {
             stop_after: options.stop_after,
             resume: options.resume,
             profile: options.profile,
+            lora,
+            eval_fraction: options.eval_fraction,
+            eval_every: None,
+            samples: 0,
+        })
+    }
+
+    pub fn fit_to(&mut self, options: &Options, data: &Data) -> Result<()> {
+        if let Some(epochs) = options.epochs {
+            // Rounding must not add a step, as it would for 1.1 epochs of 50 samples.
+            let samples = (epochs * data.training.len as f64).round().max(1.0);
+            self.steps = (samples as u64).div_ceil(self.batch_size as u64);
+            if self.steps > MOST_STEPS {
+                return Err(Error::Input(format!(
+                    "--epochs {epochs} is past the limit of {MOST_STEPS} steps"
+                )));
+            }
         }
+        self.warmup = options.warmup.unwrap_or(self.steps / 20);
+        self.eval_every =
+            data.evaluation.as_ref().map(|_| options.eval_every.unwrap_or(self.steps.div_ceil(4)));
+        let writes = self.steps >= LEAST_STEPS_FOR_SAMPLES || options.is_built_in_run();
+        self.samples = options.samples.map_or(if writes { 2 } else { 0 }, usize::from);
+        Ok(())
+    }
+
+    pub fn unshuffled(&self) -> Self {
+        Self { shuffle: false, ..self.clone() }
+    }
+
+    pub fn evaluates_after(&self, step: u64) -> bool {
+        self.eval_every.is_some_and(|every| step.is_multiple_of(every) || step == self.steps)
     }
 
     /// For `count` data-parallel ranks.
@@ -76,9 +131,11 @@ impl Settings {
     }
 
     /// Those that a resume must keep, with their values.
-    pub fn fixed_flags(&self) -> [(&'static str, String); 3] {
+    pub fn fixed_flags(&self) -> [(&'static str, String); 5] {
         [
-            ("--seq-len", self.seq_len.to_string()),
+            ("--lora-rank", given(self.lora.as_ref())),
+            ("--eval-fraction", given(self.eval_fraction)),
+            ("--seq-len", given(Some(self.seq_len).filter(|&own| own > 0))),
             ("--seed", self.seed.to_string()),
             ("--shuffle", if self.shuffle { "on" } else { "off" }.into()),
         ]
@@ -108,6 +165,8 @@ impl Settings {
             ("--micro-batch-size", self.micro_batch_size.unwrap_or(self.batch_size).to_string()),
             ("--shares", format!("{:?}", self.shares)),
             ("--profile", if self.profile { "on" } else { "off" }.into()),
+            ("--eval-every", given(self.eval_every)),
+            ("--samples", self.samples.to_string()),
             ("--stop-after", given(self.stop_after)),
             ("--resume", if self.resume { "on" } else { "off" }.into()),
         ];
@@ -121,6 +180,36 @@ impl Settings {
             params.iter().cloned().partition(|param| param.shape().len() >= 2);
         (AdamW::new(matrices, self.lr).betas(0.9, 0.95).weight_decay(self.weight_decay))
             .group(ParamGroup::new(vectors).weight_decay(0.0))
+    }
+}
+
+fn seq_len(options: &Options, source: &Source) -> Result<usize> {
+    let Some(vocabulary) = source.config.vocabulary() else {
+        let for_text = [
+            ("--seq-len", options.seq_len.is_some()),
+            ("--lora-rank", options.lora_rank.is_some()),
+            ("--chat-template", options.chat_template.is_some()),
+            ("--dropout", options.dropout > Some(0.0)),
+        ];
+        let given = for_text.iter().find(|own| own.1);
+        return given.map_or(Ok(0), |(flag, _)| {
+            Err(Error::Input(format!("{flag} is for language models; drop it")))
+        });
+    };
+    let most = vocabulary.positions;
+    let holds_records =
+        || DataFiles::find(&options.data).is_ok_and(|own| own.format == Format::Records);
+    match (options.seq_len, &source.origin) {
+        (Some(given), _) if given > most && vocabulary.positions_are_fixed => {
+            Err(Error::Input(format!(
+                "--seq-len {given} is past the {most} positions that the model has embeddings for; lower it"
+            )))
+        }
+        (Some(given), _) => Ok(given),
+        (None, Origin::Preset(preset)) => {
+            Ok(preset.seq_len.max(if holds_records() { 1024 } else { 0 }))
+        }
+        (None, Origin::Folder(_)) => Ok(most.min(if holds_records() { 1024 } else { 256 })),
     }
 }
 

@@ -8,26 +8,39 @@ use serde_json::json;
 
 use super::Options;
 use crate::console::{bytes, note};
-use crate::data::{Companions, Tokenizer};
+use crate::data::{Companions, Encoder, Tokenizer};
 use crate::hub::{Download, resolve_config, resolve_model};
+use crate::models::any::{Config, Model};
 use crate::models::weights::WeightFiles;
-use crate::models::{Llama, LlamaConfig};
-use crate::nn::Layer;
+use crate::models::{LlamaConfig, Lora};
 use crate::{Device, Error, Result};
 
-/// A built-in shape, which reads bytes and starts from random weights.
-pub(super) struct Preset {
+/// A built-in shape, which starts from random weights and, if it reads text, reads bytes.
+pub(crate) struct Preset {
     name: &'static str,
-    /// Width, MLP width, layers, heads and key-value heads.
-    shape: [usize; 5],
+    /// Width, MLP width, layers, heads and key-value heads of a Llama. `None` is the classifier.
+    shape: Option<[usize; 5]>,
     vocabulary: usize,
     pub seq_len: usize,
     pub lr: f64,
 }
 
 const PRESETS: &[Preset] = &[
-    Preset { name: "tiny", shape: [128, 352, 4, 4, 2], vocabulary: 256, seq_len: 64, lr: 3e-3 },
-    Preset { name: "small", shape: [384, 1024, 8, 6, 2], vocabulary: 256, seq_len: 256, lr: 1e-3 },
+    Preset {
+        name: "tiny",
+        shape: Some([128, 352, 4, 4, 2]),
+        vocabulary: 256,
+        seq_len: 64,
+        lr: 3e-3,
+    },
+    Preset {
+        name: "small",
+        shape: Some([384, 1024, 8, 6, 2]),
+        vocabulary: 256,
+        seq_len: 256,
+        lr: 1e-3,
+    },
+    Preset { name: "cnn", shape: None, vocabulary: 0, seq_len: 0, lr: 1e-2 },
     Preset::llama3("llama3-8b", [4096, 14336, 32, 32, 8], 3e-4),
     Preset::llama3("llama3-70b", [8192, 28672, 80, 64, 8], 1.5e-4),
     Preset::llama3("llama3-405b", [16384, 53248, 126, 128, 8], 8e-5),
@@ -35,11 +48,13 @@ const PRESETS: &[Preset] = &[
 
 impl Preset {
     const fn llama3(name: &'static str, shape: [usize; 5], lr: f64) -> Self {
-        Self { name, shape, vocabulary: 128_256, seq_len: 8192, lr }
+        Self { name, shape: Some(shape), vocabulary: 128_256, seq_len: 8192, lr }
     }
 
-    fn config(&self) -> Result<LlamaConfig> {
-        let [width, mlp_width, layers, heads, key_value_heads] = self.shape;
+    fn config(&self) -> Result<Config> {
+        let Some([width, mlp_width, layers, heads, key_value_heads]) = self.shape else {
+            return Ok(Config::Cnn);
+        };
         let keys = json!({
             "model_type": "llama",
             "vocab_size": self.vocabulary,
@@ -52,11 +67,11 @@ impl Preset {
             "bos_token_id": null,
             "eos_token_id": null,
         });
-        LlamaConfig::from_json(&keys.to_string())
+        LlamaConfig::from_json(&keys.to_string()).map(Config::Llama)
     }
 }
 
-pub(super) enum Origin {
+pub(crate) enum Origin {
     Preset(&'static Preset),
     Folder(PathBuf),
 }
@@ -111,9 +126,9 @@ fn download_bar(file: &str, total: u64) -> ProgressBar {
 }
 
 /// A model's files, opened and checked.
-pub(super) struct Source {
+pub(crate) struct Source {
     pub origin: Origin,
-    pub config: LlamaConfig,
+    pub config: Config,
     pub tokenizer: Tokenizer,
     pub companions: Companions,
     weights: Option<WeightFiles>,
@@ -124,7 +139,7 @@ impl Source {
         let (config, tokenizer, weights) = match &origin {
             Origin::Preset(preset) => (preset.config()?, Tokenizer::bytes(), None),
             Origin::Folder(folder) => {
-                let config = LlamaConfig::from_folder(folder)?;
+                let config = Config::from_folder(folder)?;
                 let weights = WeightFiles::open(folder)?;
                 (config, Tokenizer::for_model(folder)?, weights)
             }
@@ -142,16 +157,25 @@ impl Source {
         let origin = Origin::find(options.model.as_deref(), folder_of)?;
         let config = match &origin {
             Origin::Preset(preset) => preset.config()?,
-            Origin::Folder(folder) => LlamaConfig::from_folder(folder)?,
+            Origin::Folder(folder) => Config::from_folder(folder)?,
         };
         let (tokenizer, companions) = (Tokenizer::bytes(), Companions::default());
-        Ok(Self { origin, config, tokenizer, companions, weights: None }.with_flags(options))
+        Self { origin, config, tokenizer, companions, weights: None }.with_flags(options)
     }
 
-    pub fn with_flags(mut self, options: &Options) -> Self {
-        let dropout = &mut self.config.attention_dropout;
-        *dropout = options.dropout.map_or(*dropout, |given| given as f32);
-        self
+    pub fn with_flags(mut self, options: &Options) -> Result<Self> {
+        options.dropout.into_iter().for_each(|given| self.config.set_dropout(given as f32));
+        options
+            .chat_template
+            .iter()
+            .try_for_each(|path| self.companions.set_chat_template(path))?;
+        Ok(self)
+    }
+
+    /// `None` unless it is a language model.
+    pub fn encoder(&self) -> Result<Option<Encoder<'_>>> {
+        let encoder = |vocabulary| Encoder::new(&self.tokenizer, &self.companions, &vocabulary);
+        self.config.vocabulary().map(encoder).transpose()
     }
 
     pub fn has_weights(&self) -> bool {
@@ -165,11 +189,12 @@ impl Source {
         }
     }
 
-    pub fn build(&self, device: &Device) -> Result<Layer<Llama>> {
-        let model = Llama::new(&self.config, device)?;
+    pub fn build(&self, device: &Device, lora: Option<&Lora>) -> Result<Model> {
+        let model = self.config.build(device)?;
         if let Some((folder, files)) = self.folder().zip(self.weights.as_ref()) {
             model.attach(folder, files)?;
         }
+        model.adapt(lora)?;
         Ok(model)
     }
 }

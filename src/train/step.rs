@@ -4,12 +4,13 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::batches::{Batches, MicroBatch};
+use super::batches::{Batch, Batches, MicroBatch};
+use super::evaluation::Evaluation;
 use super::layout::Layout;
 use super::position::Position;
 use super::settings::Settings;
-use crate::models::Llama;
-use crate::nn::{Layer, Param};
+use crate::models::any::Model;
+use crate::nn::Param;
 use crate::optim::AdamW;
 use crate::parallel::{DataParallel, DeviceMesh, clip_grad_norm};
 use crate::{Result, Tensor};
@@ -33,6 +34,8 @@ pub(super) struct StepReport {
     /// How long training stood still for checkpoints after this step.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub checkpoint_seconds: Option<f64>,
+    #[serde(flatten)]
+    pub evaluation: Option<Evaluation>,
 }
 
 pub(super) struct Stepper<'a> {
@@ -40,7 +43,8 @@ pub(super) struct Stepper<'a> {
     pub layout: Layout,
     pub settings: &'a Settings,
     pub batches: &'a Batches,
-    pub model: &'a Layer<Llama>,
+    pub model: &'a Model,
+    /// Those that train.
     pub params: Vec<Param>,
     pub optimizer: AdamW,
     /// The wrapping, if its reductions are to wait for the last micro-batch.
@@ -56,10 +60,10 @@ impl<'a> Stepper<'a> {
         layout: Layout,
         settings: &'a Settings,
         batches: &'a Batches,
-        model: &'a Layer<Llama>,
+        model: &'a Model,
     ) -> Result<Self> {
         let deferring = Some(layout.apply(mesh, model)?).filter(|_| layout.holds_whole_gradients());
-        let params = model.parameters();
+        let params = Vec::from_iter(model.trained().into_iter().map(|(_, own)| own));
         let (optimizer, busy_times) = (settings.optimizer(&params), Vec::new());
         Ok(Self {
             mesh,
@@ -78,7 +82,8 @@ impl<'a> Stepper<'a> {
     pub fn take(&mut self, position: Position, measures_busy: bool) -> Result<StepReport> {
         let (started, step) = (Instant::now(), position.step + 1);
         let sent_before = self.mesh.world().bytes_sent();
-        let pass = || self.accumulate_gradients(step, position.samples);
+        let batch = self.batches.batch(position.samples, self.settings.batch_size)?;
+        let pass = || self.accumulate_gradients(step, &batch);
         let own_loss = if measures_busy {
             let (loss, busy) = self.mesh.busy_time(pass)?;
             self.busy_times.push(busy);
@@ -109,12 +114,13 @@ impl<'a> Stepper<'a> {
             loss: loss as f32,
             grad_norm,
             lr: self.settings.lr * factor,
-            tokens: self.batches.targets(),
+            tokens: batch.size.targets,
             step_seconds: started.elapsed().as_secs_f64(),
             peak_bytes,
             comm_bytes: sent.map(|_| all[self.layout.largest_rank(&self.batches.shares)][2] as u64),
             skipped: !grad_norm.is_finite(),
             checkpoint_seconds: None,
+            evaluation: None,
         })
     }
 
@@ -130,18 +136,18 @@ impl<'a> Stepper<'a> {
     }
 
     /// Returns this rank's part of the batch's mean loss.
-    fn accumulate_gradients(&self, step: u64, samples_taken: u64) -> Result<Tensor> {
+    fn accumulate_gradients(&self, step: u64, batch: &Batch) -> Result<Tensor> {
         let (device, count) = (self.mesh.device(), self.batches.micro_batch_count());
         let mut total = Tensor::zeros(device, &[])?;
         for index in 0..count {
             if let Some(wrapping) = &self.deferring {
                 wrapping.defer_reduction(index + 1 < count);
             }
-            let MicroBatch { first_sample, ids, targets } =
-                self.batches.micro_batch(device, samples_taken, index)?;
+            let MicroBatch { first_sample, inputs, targets, .. } =
+                self.batches.micro_batch(device, batch, index)?;
             device.start_batch(step, first_sample);
-            let loss = self.model.loss_sum(&ids, &targets)?;
-            let loss = loss.scale((self.batches.targets() as f64).recip() as f32)?;
+            let (loss, _) = self.model.loss_sum(&inputs, &targets)?;
+            let loss = loss.scale((batch.size.targets as f64).recip() as f32)?;
             loss.backward()?;
             total = total.add(&loss.detach())?;
         }

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::checkpoints::disks::on_hosts;
 use crate::examples::{assert_parallel_examples_pass, example};
-use crate::parity::assert_trains_as_pytorch;
+use crate::parity::{OTHER_FAMILIES, assert_families_train_as_pytorch, assert_trains_as_pytorch};
 use crate::support::{Desk, Outcome, assert_relatively_close};
 
 /// `None` skips the test, and says so.
@@ -52,6 +52,15 @@ fn it_trains_as_pytorch_does_over_nccl_and_over_tcp() {
     let layouts = ["--nproc 1", "--dp 2", "--fsdp 3", "--tp 2 --fsdp 2", "--comms tcp --fsdp 2"];
     for layout in desk().map_or(&[][..], |_| &layouts) {
         assert_trains_as_pytorch(&format!("--device cuda --comms nccl {layout}"));
+    }
+}
+
+#[test]
+fn it_trains_every_family_adapters_and_images() {
+    if desk().is_some() {
+        assert_families_train_as_pytorch(OTHER_FAMILIES, "--device cuda --nproc 1");
+        crate::finetunes::assert_tunes_alike(&["qwen3"], &["--device cuda --comms nccl --fsdp 2"]);
+        crate::finetunes::assert_classifies_alike(&["--device cuda --comms nccl --dp 2"]);
     }
 }
 

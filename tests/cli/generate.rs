@@ -14,7 +14,7 @@ fn assert_writes_as_pytorch(desk: &Desk, model: &str) {
 
 #[test]
 fn greedy_text_is_pytorchs() {
-    for model in ["biased", "tied"] {
+    for model in ["biased", "tied"].iter().chain(crate::parity::OTHER_FAMILIES) {
         assert_writes_as_pytorch(&Desk::with_model(model), model);
     }
 }
@@ -38,6 +38,23 @@ fn every_form_of_a_tied_models_weights_gives_the_same_text() {
         desk.change_weights(form);
         assert_writes_as_pytorch(&desk, "tied");
     }
+}
+
+#[test]
+fn old_gpt2_files_give_the_same_text_up_to_the_last_position() {
+    let desk = Desk::with_model("gpt2");
+    desk.change_weights(|all| {
+        *all =
+            all.iter().map(|(name, own)| (name.replace("transformer.", ""), own.clone())).collect();
+        all.insert("h.0.attn.bias".into(), (vec![1, 1, 2, 2], vec![1.0; 4]));
+        all.insert("h.1.attn.masked_bias".into(), (vec![], vec![-1e4]));
+    });
+    assert_writes_as_pytorch(&desk, "gpt2");
+    let generate = |prompt: String| {
+        desk.command(&format!("generate --model start --device cpu --prompt {prompt}"))
+    };
+    assert_eq!(generate("a".repeat(39)).succeeds().chars().count(), 42);
+    generate("a".repeat(41)).fails(2, &["at most 40"]);
 }
 
 #[test]

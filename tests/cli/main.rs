@@ -7,6 +7,7 @@ mod clusters;
 #[cfg(all(feature = "cuda", unix))]
 mod cuda;
 mod examples;
+mod finetunes;
 mod generate;
 mod parity;
 mod plans;

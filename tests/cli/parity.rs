@@ -1,4 +1,4 @@
-//! Every layout gives the numbers that PyTorch gave in `tests/reference/llama.py`.
+//! Every layout gives the numbers that PyTorch gave in `tests/reference/models.py`.
 
 use crate::support::{Desk, Outcome, assert_relatively_close, read_json, read_tensors, reference};
 
@@ -8,7 +8,14 @@ fn distance(a: &[f32], b: &[f32]) -> f32 {
 
 #[track_caller]
 pub fn assert_trains_as_pytorch(layout: &str) {
-    for model in ["biased", "tied"] {
+    assert_families_train_as_pytorch(&["biased", "tied"], layout);
+}
+
+pub const OTHER_FAMILIES: &[&str] = &["mistral", "qwen2", "qwen3", "gpt2"];
+
+#[track_caller]
+pub fn assert_families_train_as_pytorch(models: &[&str], layout: &str) {
+    for &model in models {
         let (desk, folder) = (Desk::with_model(model), reference(model));
         let expected = read_json(&folder.join("expected.json"));
         desk.train(&format!("{} {layout}", expected["flags"].as_str().unwrap())).succeeds();
@@ -39,6 +46,15 @@ pub fn assert_trains_as_pytorch(layout: &str) {
 fn one_rank() {
     assert_trains_as_pytorch("");
     assert_trains_as_pytorch("--micro-batch-size 2 --threads 3");
+}
+
+#[test]
+fn the_other_families() {
+    for layout in
+        ["", "--tp 2 --fsdp 2", "--tp 4 --sequence-parallel --recompute --micro-batch-size 2"]
+    {
+        assert_families_train_as_pytorch(OTHER_FAMILIES, layout);
+    }
 }
 
 #[test]

@@ -145,3 +145,19 @@ fn a_profile_has_every_ranks_kernels_and_collectives_and_changes_no_result() {
     desk.train("--steps 1 --profile --out short").succeeds();
     assert!(desk.path("short/profile.json").exists());
 }
+
+#[test]
+fn the_flags_that_a_refusal_names_work_after_the_users_own() {
+    let desk = Desk::new();
+    for given in [
+        "--nproc 4 --tp 2 --sequence-parallel --recompute --batch-size 64 --micro-batch-size 32 --memory 20MiB",
+        "--nproc 2 --shares 3,1 --memory 10MiB",
+    ] {
+        let train = format!(
+            "train --device cpu --threads 1 --steps 1 --samples 0 --out out --overwrite {given}"
+        );
+        let refusal = desk.command(&train).fails(2, &["would need"]);
+        desk.command(&format!("{train} {}", refusal.split('`').nth(1).unwrap())).succeeds();
+    }
+    desk.command("train --device cpu --steps 1 --out out --resume --memory 1MiB").succeeds();
+}

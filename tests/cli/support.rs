@@ -83,7 +83,8 @@ impl Desk {
     /// A short run of the model in `start`. Later flags win over its own.
     pub fn train(&self, flags: &str) -> Command {
         let own = "--steps 3 --batch-size 4 --seq-len 8 --device cpu --threads 1 --out out";
-        self.command(&format!("train --model start --data text.txt {own} {flags}"))
+        let data = if flags.contains("--data") { "" } else { "--data text.txt" };
+        self.command(&format!("train --model start {data} {own} {flags}"))
     }
 
     pub fn metrics(&self, out: &str) -> Vec<Value> {

@@ -8,7 +8,8 @@ use gradmesh::accel::Accelerator;
 use crate::checkpoints::resuming::assert_resumes_on;
 use crate::checkpoints::{RUN, assert_unbroken, desk_with_whole_run};
 use crate::examples::{assert_parallel_examples_pass, example};
-use crate::parity::assert_trains_as_pytorch;
+use crate::finetunes::{assert_classifies_alike, assert_tunes_alike};
+use crate::parity::{OTHER_FAMILIES, assert_families_train_as_pytorch, assert_trains_as_pytorch};
 use crate::support::{Desk, Outcome};
 
 pub fn has_adapter() -> bool {
@@ -22,6 +23,15 @@ fn it_trains_as_pytorch_does() {
         .filter(|_| has_adapter())
     {
         assert_trains_as_pytorch(&format!("--device wgpu {layout}"));
+    }
+}
+
+#[test]
+fn it_trains_every_family_adapters_and_images() {
+    if has_adapter() {
+        assert_families_train_as_pytorch(OTHER_FAMILIES, "--device wgpu");
+        assert_tunes_alike(&["gpt2"], &["--device wgpu --fsdp 2"]);
+        assert_classifies_alike(&["--device wgpu --dp 2"]);
     }
 }
 

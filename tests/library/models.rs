@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use gradmesh::models::{KvCache, Llama};
+use gradmesh::models::{Gpt2, KvCache, Llama, Lora};
 use gradmesh::nn::{Layer, Linear, Sequential};
 use gradmesh::parallel::{Ddp, Fsdp};
 use gradmesh::{Device, Result, Tensor};
@@ -26,7 +26,7 @@ fn pytorchs_logits(name: &str) -> Vec<f32> {
 
 #[test]
 fn logits_are_pytorchs_with_and_without_a_cache() -> Result<()> {
-    for name in ["biased", "tied"] {
+    for name in ["biased", "tied", "mistral", "qwen2", "qwen3"] {
         let (device, expected) = (cpu(), pytorchs_logits(name));
         let model = Llama::load(reference(name), &device)?;
         let whole = model.forward(&ids(&device, "A ring has no")?)?;
@@ -41,6 +41,44 @@ fn logits_are_pytorchs_with_and_without_a_cache() -> Result<()> {
         let two_texts = Tensor::from_ids(&device, &[1, 2], &[2, 1])?;
         assert_fails(model.next_logits(&two_texts, &mut cache), &["KvCache"]);
     }
+    Ok(())
+}
+
+#[test]
+fn a_sliding_window_gives_the_same_logits_in_blocks_as_token_by_token() -> Result<()> {
+    let (device, text) = (cpu(), "A ring has no end. ".repeat(14));
+    let model = Llama::load(reference("mistral"), &device)?;
+    let (whole, mut cache) = (model.forward(&ids(&device, &text)?)?.to_vec()?, KvCache::default());
+    for (at, row) in whole.chunks(model.config().vocab_size).enumerate() {
+        assert_close(
+            "logits",
+            &model.next_logits(&ids(&device, &text[at..=at])?, &mut cache)?.to_vec()?,
+            row,
+            1e-4,
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn gpt2_gives_pytorchs_logits_with_new_adapters_too() -> Result<()> {
+    let device = cpu();
+    let model = Gpt2::load(reference("gpt2"), &device)?;
+    Lora::new(2).apply(&model)?;
+    assert_close(
+        "logits",
+        &model.forward(&ids(&device, "A ring has no")?)?.to_vec()?,
+        &pytorchs_logits("gpt2"),
+        1e-5,
+    );
+    assert!(
+        model
+            .named_parameters()
+            .iter()
+            .all(|(name, own)| own.is_trainable() == name.contains("lora"))
+    );
+    assert_fails(Lora::new(2).apply(&model), &["already"]);
+    assert_fails(model.forward(&ids(&device, &"a".repeat(41))?), &["n_positions"]);
     Ok(())
 }
 

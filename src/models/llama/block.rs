@@ -4,10 +4,13 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use super::LlamaConfig;
+use super::family::Family;
 use super::turns::Turns;
+use super::window::windowed_attention;
 use crate::models::cache::LayerCache;
+use crate::models::heads::heads;
 use crate::nn::{Init, Layer, Linear, Module, Param, RmsNorm};
-use crate::{Device, Error, Result, Tensor, parts};
+use crate::{Device, Result, Tensor, parts};
 
 /// Makes layers as transformers initialises them.
 #[derive(Clone, Copy)]
@@ -37,56 +40,65 @@ struct Attention {
     k_proj: Layer<Linear>,
     v_proj: Layer<Linear>,
     o_proj: Layer<Linear>,
+    q_norm: Option<Layer<RmsNorm>>,
+    k_norm: Option<Layer<RmsNorm>>,
     head_width: usize,
+    window: Option<usize>,
     turns: Rc<Turns>,
     dropout: f32,
     training: Cell<bool>,
 }
 
 impl Attention {
-    fn new(make: Maker, turns: &Rc<Turns>) -> Layer<Self> {
-        let &LlamaConfig { hidden_size, head_dim, attention_bias: bias, .. } = make.config;
+    fn new(make: Maker, turns: &Rc<Turns>, layer: usize) -> Layer<Self> {
+        let &LlamaConfig { hidden_size, head_dim, attention_bias: bias, family, .. } = make.config;
+        let head_norm = || RmsNorm::new(make.device, head_dim, make.config.rms_norm_eps);
         let queries = make.config.num_attention_heads * head_dim;
         let keys = make.config.num_key_value_heads * head_dim;
         Layer::new(Self {
             q_proj: make.linear(hidden_size, queries, bias),
             k_proj: make.linear(hidden_size, keys, bias),
             v_proj: make.linear(hidden_size, keys, bias),
-            o_proj: make.linear(queries, hidden_size, bias),
+            o_proj: make.linear(queries, hidden_size, bias && family != Family::Qwen2),
+            q_norm: (family == Family::Qwen3).then(head_norm),
+            k_norm: (family == Family::Qwen3).then(head_norm),
             head_width: head_dim,
+            window: make.config.window.as_ref().and_then(|own| own.of_layer(layer)),
             turns: Rc::clone(turns),
             dropout: make.config.attention_dropout,
             training: Cell::new(true),
         })
     }
 
-    /// The count of heads comes from the width, since a layout may give this rank only some.
-    fn heads(&self, projection: &Layer<Linear>, x: &Tensor) -> Result<Tensor> {
-        let flat = projection.forward(x)?;
-        let &[batch, positions, width] = flat.shape() else {
-            return Err(Error::invalid("attention", format!("{x:?} is not a batch of sequences")));
-        };
-        flat.reshape(&[batch, positions, width / self.head_width, self.head_width])
+    fn heads(
+        &self,
+        x: &Tensor,
+        by: &Layer<Linear>,
+        norm: Option<&Layer<RmsNorm>>,
+    ) -> Result<Tensor> {
+        let heads = heads(by, x, self.head_width)?;
+        norm.into_iter().try_fold(heads, |heads, norm| norm.forward(&heads))
     }
 
     fn attend(&self, x: &Tensor, cache: Option<&mut LayerCache>) -> Result<Tensor> {
         let dropout = if self.training.get() && cache.is_none() { self.dropout } else { 0.0 };
-        let query = self.heads(&self.q_proj, x)?;
+        let query = self.heads(x, &self.q_proj, self.q_norm.as_ref())?;
         let first = cache.as_ref().map_or(0, |cache| cache.positions());
         let turns = self.turns.of(x.device(), first..first + query.shape()[1])?;
         let query = query.rotary(&turns)?;
-        let key = self.heads(&self.k_proj, x)?.rotary(&turns)?;
-        let value = self.heads(&self.v_proj, x)?;
-        let [key, value] = match cache {
-            Some(cache) => cache.extend([&key, &value])?,
-            None => [key, value],
+        let key = self.heads(x, &self.k_proj, self.k_norm.as_ref())?.rotary(&turns)?;
+        let [key, value] =
+            LayerCache::with_earlier(cache, [key, self.heads(x, &self.v_proj, None)?])?;
+        let mixed = match self.window.filter(|&window| window < key.shape()[1]) {
+            Some(window) => windowed_attention([&query, &key, &value], window, dropout)?,
+            None => query.attention_with_dropout(&key, &value, true, dropout)?,
         };
-        self.o_proj.forward(&query.attention_with_dropout(&key, &value, true, dropout)?.flatten(2)?)
+        self.o_proj.forward(&mixed.flatten(2)?)
     }
 }
 
 impl Module for Attention {
-    parts!(q_proj, k_proj, v_proj, o_proj);
+    parts!(q_proj, q_norm, k_proj, k_norm, v_proj, o_proj);
 
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         self.attend(x, None)
@@ -130,10 +142,10 @@ pub(super) struct Block {
 }
 
 impl Block {
-    pub fn new(make: Maker, turns: &Rc<Turns>) -> Layer<Self> {
+    pub fn new(make: Maker, turns: &Rc<Turns>, layer: usize) -> Layer<Self> {
         Layer::new(Self {
             input_layernorm: make.norm(),
-            self_attn: Attention::new(make, turns),
+            self_attn: Attention::new(make, turns, layer),
             post_attention_layernorm: make.norm(),
             mlp: Mlp::new(make),
         })

@@ -4,32 +4,19 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
+use super::family::{Family, Window};
 use super::rope::{Rope, RopeFrequencies};
-use super::unsupported::refuse_unsupported;
+use crate::Result;
+use crate::models::config_file::{
+    MAX_LAYERS, MAX_WIDTH, NOT_CARRIED_OVER, add_end_tokens, bad_config, check_fractions,
+    check_parameter_count, check_sizes, read_config, shortest_decimal, to_json,
+};
 use crate::models::config_keys::{Checked, ConfigKeys};
-use crate::text_file::{bad_file, is_listed, read_text};
-use crate::{Error, Result};
 
-const CONFIG_LIMIT_BYTES: u64 = 1 << 20;
-const MAX_WIDTH: usize = 1 << 24;
-const MAX_LAYERS: usize = 1 << 12;
 const MAX_POSITIONS: usize = 1 << 31;
-const MAX_PARAMETERS: u128 = 1 << 41;
 
-/// Keys that an export sets itself, or that would be untrue of it.
-const NOT_CARRIED_OVER: &[&str] = &[
-    "_name_or_path",
-    "architectures",
-    "dtype",
-    "hidden_act",
-    "model_type",
-    "pretraining_tp",
-    "torch_dtype",
-    "transformers_version",
-    "transformers_weights",
-];
-
-/// The shape and settings of a Llama model, under the names that transformers uses.
+/// The shape and settings of a Llama, Mistral, Qwen2 or Qwen3 model, under the names that
+/// transformers uses.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LlamaConfig {
@@ -57,7 +44,7 @@ pub struct LlamaConfig {
     pub attention_dropout: f32,
     /// Whether the output layer shares the embedding's weight.
     pub tie_word_embeddings: bool,
-    /// Whether the four attention projections have biases.
+    /// Whether the attention projections have biases. Qwen2's last never has one.
     pub attention_bias: bool,
     /// Whether the three MLP projections have biases.
     pub mlp_bias: bool,
@@ -68,6 +55,8 @@ pub struct LlamaConfig {
     pub bos_token_id: Option<u32>,
     /// The tokens that end generation.
     pub eos_token_ids: Vec<u32>,
+    pub(super) family: Family,
+    pub(super) window: Option<Window>,
     rope: Rope,
     /// Keys with no effect on the arithmetic, kept for export.
     other_keys: Map<String, Value>,
@@ -82,61 +71,26 @@ impl LlamaConfig {
 
     /// Reads a folder's `config.json`, and adds the end tokens of its `generation_config.json`.
     pub fn from_folder(folder: &Path) -> Result<Self> {
-        const WHAT: &str = "model config";
-        let path = folder.join("config.json");
-        if folder.is_dir() && !is_listed(&path) {
-            return Err(bad_file("model folder", folder, missing_config_problem(folder)));
-        }
-        let mut config = Self::parse(&read_text(&path, WHAT, CONFIG_LIMIT_BYTES)?)
-            .map_err(|problem| bad_file(WHAT, &path, problem))?;
-
-        let path = folder.join("generation_config.json");
-        if is_listed(&path) {
-            let mut end_tokens = ConfigKeys::parse(&read_text(&path, WHAT, CONFIG_LIMIT_BYTES)?)
-                .and_then(|mut keys| keys.token_ids("eos_token_id", &[]))
-                .map_err(|problem| bad_file(WHAT, &path, problem))?;
-            end_tokens.retain(|id| !config.eos_token_ids.contains(id));
-            config.eos_token_ids.extend(end_tokens);
-        }
-        Ok(config)
+        let mut config = read_config(folder, Self::parse)?;
+        add_end_tokens(folder, &mut config.eos_token_ids).map(|()| config)
     }
 
     /// The `config.json` of an f32 export, in a form that transformers 4 and 5 both read.
     pub fn to_json(&self) -> String {
         let mut keys = json!({
-            "architectures": ["LlamaForCausalLM"],
-            "model_type": "llama",
-            "dtype": "float32",
-            "torch_dtype": "float32",
+            "architectures": [self.family.class()],
+            "model_type": self.family.model_type(),
             "hidden_act": "silu",
-            "vocab_size": self.vocab_size,
-            "hidden_size": self.hidden_size,
-            "intermediate_size": self.intermediate_size,
-            "num_hidden_layers": self.num_hidden_layers,
-            "num_attention_heads": self.num_attention_heads,
-            "num_key_value_heads": self.num_key_value_heads,
-            "head_dim": self.head_dim,
-            "max_position_embeddings": self.max_position_embeddings,
-            "rms_norm_eps": shortest_decimal(self.rms_norm_eps),
-            "initializer_range": shortest_decimal(self.initializer_range),
-            "attention_dropout": shortest_decimal(self.attention_dropout),
             "tie_word_embeddings": self.tie_word_embeddings,
-            "attention_bias": self.attention_bias,
-            "mlp_bias": self.mlp_bias,
             "pad_token_id": self.pad_token_id,
             "bos_token_id": self.bos_token_id,
-            "eos_token_id": match self.eos_token_ids.as_slice() {
-                [] => Value::Null,
-                [id] => json!(id),
-                ids => json!(ids),
-            },
         });
+        self.sizes().iter().for_each(|&(key, size, _)| keys[key] = json!(size));
+        self.fractions().iter().for_each(|&(key, own)| keys[key] = json!(shortest_decimal(own)));
+        let free_biases = self.biases().into_iter().filter(|(_, _, fixed)| fixed.is_none());
+        free_biases.for_each(|(key, own, _)| keys[key] = json!(own));
         self.rope.write_keys(&mut keys);
-        for (key, value) in &self.other_keys {
-            keys[key] = value.clone();
-        }
-        keys.sort_all_objects();
-        format!("{keys:#}\n")
+        to_json(keys, &self.eos_token_ids, &self.other_keys)
     }
 
     /// Checks the fields, which a caller may have changed since they were read.
@@ -150,35 +104,51 @@ impl LlamaConfig {
         Ok(self.rope.frequencies(self.head_dim, self.max_position_embeddings, positions))
     }
 
+    /// Whether a position's angles depend on the length of the whole text.
+    #[cfg(feature = "cli")]
+    pub(crate) fn rotates_by_length(&self) -> bool {
+        self.rope.depends_on_length()
+    }
+
     fn parse(text: &str) -> Checked<Self> {
         let mut keys = ConfigKeys::parse(text)?;
-        refuse_unsupported(&keys)?;
-        keys.discard(NOT_CARRIED_OVER);
-        let vocab_size = keys.count("vocab_size")?.unwrap_or(32000);
+        let family = Family::of(&keys)?;
+        let num_hidden_layers = keys.count("num_hidden_layers")?.unwrap_or(32);
+        let window = family.window(keys.clone(), num_hidden_layers)?;
+        keys.discard(&[NOT_CARRIED_OVER, &["hidden_act"]].concat());
+        let ([vocabulary, mlp_width, positions], [starts, ends]) =
+            (family.default_sizes(), family.default_tokens());
+        let vocab_size = keys.count("vocab_size")?.unwrap_or(vocabulary);
         let hidden_size = keys.count("hidden_size")?.unwrap_or(4096);
         let heads = keys.count("num_attention_heads")?.unwrap_or(32);
-        let max_position_embeddings = keys.count("max_position_embeddings")?.unwrap_or(2048);
+        let key_heads =
+            family.default_key_value_heads().filter(|_| !keys.contains("num_key_value_heads"));
+        let head_dim = keys.count("head_dim")?.or((family == Family::Qwen3).then_some(128));
+        let max_position_embeddings = keys.count("max_position_embeddings")?.unwrap_or(positions);
+        let [attention_bias, mlp_bias] = family.fixed_biases();
         let config = Self {
             vocab_size,
             hidden_size,
-            intermediate_size: keys.count("intermediate_size")?.unwrap_or(11008),
-            num_hidden_layers: keys.count("num_hidden_layers")?.unwrap_or(32),
+            intermediate_size: keys.count("intermediate_size")?.unwrap_or(mlp_width),
+            num_hidden_layers,
             num_attention_heads: heads,
-            num_key_value_heads: keys.count("num_key_value_heads")?.unwrap_or(heads),
-            head_dim: keys.count("head_dim")?.map_or_else(|| even_split(hidden_size, heads), Ok)?,
+            num_key_value_heads: keys.count("num_key_value_heads")?.or(key_heads).unwrap_or(heads),
+            head_dim: head_dim.map_or_else(|| even_split(hidden_size, heads), Ok)?,
             max_position_embeddings,
             rms_norm_eps: keys.number("rms_norm_eps")?.unwrap_or(1e-6) as f32,
             initializer_range: keys.number("initializer_range")?.unwrap_or(0.02) as f32,
             attention_dropout: keys.number("attention_dropout")?.unwrap_or(0.0) as f32,
             tie_word_embeddings: keys.flag("tie_word_embeddings")?.unwrap_or(false),
-            attention_bias: keys.flag("attention_bias")?.unwrap_or(false),
-            mlp_bias: keys.flag("mlp_bias")?.unwrap_or(false),
+            attention_bias: attention_bias.or(keys.flag("attention_bias")?).unwrap_or(false),
+            mlp_bias: mlp_bias.or(keys.flag("mlp_bias")?).unwrap_or(false),
             pad_token_id: keys
                 .integer("pad_token_id")?
                 .map(|id| padding_row(id, vocab_size))
                 .transpose()?,
-            bos_token_id: keys.token_ids("bos_token_id", &[1])?.first().copied(),
-            eos_token_ids: keys.token_ids("eos_token_id", &[2])?,
+            bos_token_id: keys.token_ids("bos_token_id", starts)?.first().copied(),
+            eos_token_ids: keys.token_ids("eos_token_id", ends)?,
+            family,
+            window,
             rope: Rope::take_from(&mut keys, max_position_embeddings)?,
             other_keys: keys.into_unread(),
         };
@@ -186,41 +156,42 @@ impl LlamaConfig {
         Ok(config)
     }
 
-    fn check(&self) -> Checked<()> {
-        self.check_sizes()?;
-        for (key, value) in [
-            ("rms_norm_eps", self.rms_norm_eps),
-            ("initializer_range", self.initializer_range),
-            ("attention_dropout", self.attention_dropout),
-        ] {
-            if !(0.0..=1.0).contains(&value) {
-                return Err(format!("`{key}` is {value}; make it a number from 0 to 1"));
-            }
-        }
-        if self.attention_dropout == 1.0 {
-            return Err("`attention_dropout` is 1, which drops everything; make it smaller".into());
-        }
-        if let Some(id) = self.pad_token_id {
-            padding_row(id.into(), self.vocab_size)?;
-        }
-        self.rope.check(self.head_dim)
-    }
-
-    fn check_sizes(&self) -> Checked<()> {
-        let (heads, key_heads) = (self.num_attention_heads, self.num_key_value_heads);
-        for (key, value, limit) in [
+    fn sizes(&self) -> [(&'static str, usize, usize); 8] {
+        [
             ("vocab_size", self.vocab_size, MAX_WIDTH),
             ("hidden_size", self.hidden_size, MAX_WIDTH),
             ("intermediate_size", self.intermediate_size, MAX_WIDTH),
             ("num_hidden_layers", self.num_hidden_layers, MAX_LAYERS),
-            ("num_attention_heads", heads, MAX_WIDTH),
-            ("num_key_value_heads", key_heads, MAX_WIDTH),
+            ("num_attention_heads", self.num_attention_heads, MAX_WIDTH),
+            ("num_key_value_heads", self.num_key_value_heads, MAX_WIDTH),
             ("head_dim", self.head_dim, MAX_WIDTH),
             ("max_position_embeddings", self.max_position_embeddings, MAX_POSITIONS),
-        ] {
-            if !(1..=limit).contains(&value) {
-                return Err(format!("`{key}` is {value}; make it a number from 1 to {limit}"));
-            }
+        ]
+    }
+
+    fn fractions(&self) -> [(&'static str, f32); 3] {
+        [
+            ("rms_norm_eps", self.rms_norm_eps),
+            ("initializer_range", self.initializer_range),
+            ("attention_dropout", self.attention_dropout),
+        ]
+    }
+
+    /// Each with the value that the family fixes, if any.
+    fn biases(&self) -> [(&'static str, bool, Option<bool>); 2] {
+        let [attention, mlp] = self.family.fixed_biases();
+        [("attention_bias", self.attention_bias, attention), ("mlp_bias", self.mlp_bias, mlp)]
+    }
+
+    fn check(&self) -> Checked<()> {
+        let (heads, key_heads) = (self.num_attention_heads, self.num_key_value_heads);
+        check_sizes(&self.sizes())?;
+        check_fractions(&self.fractions())?;
+        if let Some((key, own, _)) = self.biases().into_iter().find(|own| own.2 == Some(!own.1)) {
+            return Err(format!("`{key}` is {own}, which no {:?} model has", self.family));
+        }
+        if let Some(id) = self.pad_token_id {
+            padding_row(id.into(), self.vocab_size)?;
         }
         if !heads.is_multiple_of(key_heads) {
             return Err(format!(
@@ -230,29 +201,8 @@ impl LlamaConfig {
         let attention = 2 * (heads + key_heads) as u128 * self.head_dim as u128;
         let layer = attention + 3 * self.intermediate_size as u128;
         let rows = layer * self.num_hidden_layers as u128 + self.vocab_size as u128;
-        let parameters = rows * self.hidden_size as u128;
-        if parameters > MAX_PARAMETERS {
-            return Err(format!(
-                "its sizes make {parameters} parameters, past the limit of {MAX_PARAMETERS}; \
-                 check them for a typing mistake"
-            ));
-        }
-        Ok(())
-    }
-}
-
-fn bad_config(problem: String) -> Error {
-    Error::Input(format!("cannot use the model config: {problem}"))
-}
-
-fn missing_config_problem(folder: &Path) -> String {
-    let exported = folder.join("model");
-    if exported.join("config.json").is_file() {
-        format!("it has no config.json; did you mean {}?", exported.display())
-    } else if folder.join("adapter_config.json").is_file() {
-        "it holds an adapter and no config.json; merge the adapter into its base model".into()
-    } else {
-        "it has no config.json; name a folder in the form that transformers saves".into()
+        check_parameter_count(rows * self.hidden_size as u128)?;
+        self.rope.check(self.head_dim)
     }
 }
 
@@ -270,11 +220,6 @@ fn padding_row(id: i64, vocab_size: usize) -> Checked<u32> {
     u32::try_from(row).ok().filter(|&row| (row as usize) < vocab_size).ok_or_else(|| {
         format!("`pad_token_id` is {id}; make it null, or less than `vocab_size` ({vocab_size})")
     })
-}
-
-/// Writes `1e-5` where a plain cast would write `9.999999747378752e-6`.
-fn shortest_decimal(value: f32) -> f64 {
-    value.to_string().parse().unwrap_or(value.into())
 }
 
 #[cfg(test)]

@@ -1,13 +1,13 @@
-//! The Llama family.
+//! Llama, and its variations Mistral, Qwen2 and Qwen3.
 
 mod block;
 mod config;
-mod files;
+mod family;
 mod model;
 mod plan;
 mod rope;
 mod turns;
-mod unsupported;
+mod window;
 
 pub use config::LlamaConfig;
 pub use model::Llama;

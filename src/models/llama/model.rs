@@ -1,14 +1,18 @@
 //! The whole model: embedding, decoder layers and output layer.
 
+use std::path::Path;
 use std::rc::Rc;
 
 use super::LlamaConfig;
 use super::block::{Block, Maker};
 use super::turns::Turns;
 use crate::error::ensure;
-use crate::models::KvCache;
+use crate::models::export::Naming;
+use crate::models::language::Architecture;
+use crate::models::{KvCache, LanguageModel};
 use crate::nn::{Embedding, Layer, Linear, Module, RmsNorm};
-use crate::{Device, Result, Tensor, no_grad, parts};
+use crate::parallel::Style;
+use crate::{Device, Result, Tensor, parts};
 
 struct Decoder {
     embed_tokens: Layer<Embedding>,
@@ -23,11 +27,7 @@ impl Decoder {
     }
 
     fn continue_from(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
-        let mut layers = self.layers.iter().zip(cache.layers(self.layers.len())?);
-        let hidden = layers.try_fold(self.embed(ids)?, |x, (layer, cache)| {
-            layer.call(&x, |block, x| block.decode(x, Some(cache)))
-        })?;
-        self.norm.forward(&hidden)
+        self.norm.forward(&cache.pass_through(&self.layers, self.embed(ids)?, Block::decode)?)
     }
 }
 
@@ -40,10 +40,8 @@ impl Module for Decoder {
     }
 }
 
-/// A Llama language model, with the parameter names and the arithmetic of transformers.
-///
-/// `forward` takes ids, `[batch, positions]`, and gives logits, `[batch, positions, vocabulary]`.
-/// Its [`Layer`] also has `loss`, `loss_sum`, `next_logits` and `save`.
+/// A Llama, Mistral, Qwen2 or Qwen3 [`LanguageModel`], with the parameter names and the arithmetic
+/// of transformers.
 pub struct Llama {
     model: Layer<Decoder>,
     lm_head: Layer<Linear>,
@@ -61,7 +59,7 @@ impl Llama {
         let table = make.matrix(config.vocab_size, config.hidden_size);
         let model = Layer::new(Decoder {
             embed_tokens: Embedding::from_param(table.clone(), config.pad_token_id),
-            layers: (0..config.num_hidden_layers).map(|_| Block::new(make, &turns)).collect(),
+            layers: (0..config.num_hidden_layers).map(|at| Block::new(make, &turns, at)).collect(),
             norm: make.norm(),
         });
         let head = match config.tie_word_embeddings {
@@ -70,6 +68,15 @@ impl Llama {
         };
         let lm_head = Linear::from_params(head, None);
         Ok(Layer::new(Self { model, lm_head, config: config.clone() }))
+    }
+
+    /// The model in a folder that transformers saved.
+    ///
+    /// Names and shapes are checked now. Values are read at their first use, so after a layout has
+    /// been applied each rank reads only its own part.
+    pub fn load(folder: impl AsRef<Path>, device: &Device) -> Result<Layer<Self>> {
+        let folder = folder.as_ref();
+        Self::new(&LlamaConfig::from_folder(folder)?, device)?.with_weights_of(folder)
     }
 
     /// Its shape and settings.
@@ -86,34 +93,29 @@ impl Module for Llama {
     }
 }
 
-impl Layer<Llama> {
-    /// The mean cross-entropy of predicting `targets` from `ids`, both `[batch, positions]`.
-    /// Targets that are [`IGNORED_TARGET`](crate::IGNORED_TARGET) do not count.
-    pub fn loss(&self, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        self.loss_sum(ids, targets)?.mean_over_targets(targets)
+impl LanguageModel for Llama {}
+
+impl Architecture for Llama {
+    fn hidden(&self, ids: &Tensor, cache: Option<&mut KvCache>) -> Result<Tensor> {
+        match cache {
+            Some(cache) => self.model.call(ids, |own, ids| own.continue_from(ids, cache)),
+            None => self.model.forward(ids),
+        }
     }
 
-    /// Like [`loss`](Self::loss), but the sum. The logits never exist whole.
-    pub fn loss_sum(&self, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        self.call(ids, |llama, ids| {
-            llama.lm_head.call(&llama.model.forward(ids)?, |head, hidden| {
-                hidden.linear_cross_entropy_sum(&head.weight.value()?, targets)
-            })
-        })
+    fn naming(&self) -> Naming {
+        Naming { base_prefix: "model.", buffers: &[".rotary_emb.inv_freq"], ..Naming::PLAIN }
     }
 
-    /// The logits, `[batch, vocabulary]`, of the token that follows those in `cache` and then
-    /// `ids`, which are added to it. There is no gradient.
-    pub fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
-        let positions = ids.shape().last().copied().unwrap_or_default();
-        ensure!(positions > 0, "next_logits", "the ids {ids:?} hold no token to go on from");
-        no_grad(|| {
-            self.call(ids, |llama, ids| {
-                let hidden = llama.model.call(ids, |own, ids| own.continue_from(ids, cache))?;
-                let whole = hidden.piece_along(1).is_none();
-                ensure!(whole, "next_logits", "it cannot run under a sequence-parallel plan");
-                llama.lm_head.forward(&hidden.narrow(1, positions - 1, 1)?.squeeze(1)?)
-            })
-        })
+    fn config_json(&self) -> String {
+        self.config.to_json()
+    }
+
+    fn head(&self) -> &Layer<Linear> {
+        &self.lm_head
+    }
+
+    fn plan(&self, sequence_parallel: bool) -> Vec<(String, Style)> {
+        self.tp_plan(sequence_parallel)
     }
 }

@@ -1,10 +1,9 @@
 //! How a Llama is spread over a tensor-parallel axis.
 
 use super::Llama;
+use super::family::Family;
+use crate::models::language::{SEQUENCE, stream_styles};
 use crate::parallel::{Layout, Style};
-
-/// The dimension of the positions in an activation.
-const SEQUENCE: isize = 1;
 
 impl Llama {
     /// Its plan for [`parallelize`](crate::parallel::parallelize).
@@ -14,9 +13,7 @@ impl Llama {
     /// `sequence_parallel`, each rank holds only some positions of the residual stream.
     pub fn tp_plan(&self, sequence_parallel: bool) -> Vec<(String, Style)> {
         let config = self.config();
-        let stream = if sequence_parallel { Layout::Shard(SEQUENCE) } else { Layout::Replicate };
-        let (columns, rows) =
-            (Style::column_wise().input(stream), Style::row_wise().output(stream));
+        let [columns, rows] = stream_styles(sequence_parallel);
         let group = config.num_attention_heads / config.num_key_value_heads * config.head_dim;
         let mut plan = vec![
             ("model.embed_tokens", rows),
@@ -29,6 +26,9 @@ impl Llama {
             ("model.layers.*.mlp.down_proj", rows),
             ("lm_head", columns.output(Layout::Replicate)),
         ];
+        if config.family == Family::Qwen3 {
+            plan.push(("model.layers.*.self_attn.*_norm", Style::on_shards()));
+        }
         if sequence_parallel {
             let norms = ["model.layers.*.*_layernorm", "model.norm"];
             plan.extend(norms.map(|name| (name, Style::sequence_parallel(SEQUENCE))));

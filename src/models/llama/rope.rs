@@ -87,6 +87,11 @@ impl Rope {
         }
     }
 
+    #[cfg(feature = "cli")]
+    pub(super) fn depends_on_length(&self) -> bool {
+        matches!(self.scaling, Some(Scaling::Dynamic { .. } | Scaling::LongRope(_)))
+    }
+
     pub(super) fn check(&self, head_dim: usize) -> Checked<()> {
         if !head_dim.is_multiple_of(2) {
             return Err(format!("`head_dim` is {head_dim}; make it even, for rotary positions"));

@@ -21,6 +21,8 @@ const SHARD_LIMIT_BYTES: u64 = 5_000_000_000;
 pub(crate) struct WeightWriter {
     folder: PathBuf,
     shards: Vec<Shard>,
+    /// An earlier export's entry files, which would hide this one's, or list a mixture of the two.
+    stale: &'static [&'static str],
     /// The shard being written.
     current: usize,
     output: Option<BufWriter<File>>,
@@ -46,10 +48,24 @@ impl WeightWriter {
         tensors: Vec<(String, Vec<usize>)>,
         limit_bytes: u64,
     ) -> Result<Self> {
-        let shards = plan_shards(tensors, limit_bytes)?;
+        Self::start(folder, plan_shards(tensors, limit_bytes)?, &[SINGLE_FILE, INDEX_FILE])
+    }
+
+    /// For one `file` of any size, which leaves a model in the same folder alone.
+    pub(crate) fn single(
+        folder: &Path,
+        file: &str,
+        tensors: Vec<(String, Vec<usize>)>,
+    ) -> Result<Self> {
+        let mut shards = plan_shards(tensors, u64::MAX)?;
+        shards[0].file = file.into();
+        Self::start(folder, shards, &[])
+    }
+
+    fn start(folder: &Path, shards: Vec<Shard>, stale: &'static [&'static str]) -> Result<Self> {
         fs::create_dir_all(folder).map_err(|cause| Error::io("create", folder, cause))?;
         let mut writer =
-            Self { folder: folder.into(), shards, current: 0, output: None, missing: 0 };
+            Self { folder: folder.into(), shards, stale, current: 0, output: None, missing: 0 };
         writer.open_shard().map_err(|cause| writer.failure(cause))?;
         Ok(writer)
     }
@@ -123,8 +139,7 @@ impl WeightWriter {
             index.write_all(format!("{:#}\n", self.index()).as_bytes())?;
             index.sync_all()?;
         }
-        // An earlier export's entry file would hide this one's, or list a mixture of the two.
-        for stale in [SINGLE_FILE, INDEX_FILE] {
+        for stale in self.stale {
             match fs::remove_file(self.folder.join(stale)) {
                 Err(cause) if cause.kind() != ErrorKind::NotFound => return Err(cause),
                 _ => {}

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use super::boundary::Side;
 use super::style::{Kind, Layout, Style};
 use crate::error::ensure;
-use crate::nn::{Embedding, Entry, Layer, Linear, Param};
+use crate::nn::{Adapter, Embedding, Entry, Layer, Linear, Param};
 use crate::parallel::distribution::Cut;
 use crate::parallel::selection::{name_matches, some_names};
 use crate::tensor::chunk_sizes;
@@ -231,6 +231,12 @@ impl Assignment {
         let (given, wanted) =
             (style.input.unwrap_or(needed.layout), style.output.unwrap_or(natural));
         set_once(&mut self.edges, layer, Edges { given, needed, made, wanted })?;
+        let [down, up] = Adapter::NAMES.map(|name| joined(layer, name));
+        if self.find(&down).is_some() {
+            let (follows, whole) = if dim == 0 { (up, down) } else { (down, up) };
+            set_once(&mut self.roles, &follows, Role::Sharded(cut.clone()))?;
+            set_once(&mut self.roles, &whole, Role::OnShards)?;
+        }
         set_once(&mut self.roles, &weight, Role::Sharded(cut))?;
         if self.find(&bias).is_some() {
             set_once(&mut self.roles, &bias, bias_role)

@@ -9,7 +9,7 @@ use std::rc::{Rc, Weak};
 use super::with_grad_mode;
 use crate::accel::DropoutState;
 use crate::error::ensure;
-use crate::tensor::{Dims, Tensor};
+use crate::tensor::{Dims, Scope, Tensor};
 use crate::{Error, Result};
 
 const NAME: &str = "recomputation";
@@ -123,7 +123,9 @@ pub(crate) fn recomputed(
     let (device, tracked, again) =
         (input.device().clone(), input.requires_grad(), Rc::clone(&function));
     let dropout: DropoutState = device.dropout_state();
+    let layer = Scope::current().layer;
     let rerun = move || {
+        let _scope = Scope { layer, ..Scope::current() }.enter();
         let input = if tracked { kept()?.with_dead_end() } else { kept()? };
         let later = device.replace_dropout_state(dropout);
         let outcome = with_grad_mode(true, || again(&input));

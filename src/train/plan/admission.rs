@@ -3,7 +3,7 @@
 use super::rehearsal::Rehearsal;
 use super::search::best_layout;
 use crate::accel::Footprint;
-use crate::console::{bytes, quantity};
+use crate::console::bytes;
 use crate::train::inputs::Inputs;
 use crate::train::run::Run;
 use crate::{Error, Result};
@@ -13,9 +13,11 @@ pub(in crate::train) fn admit(run: &Run, inputs: &Inputs) -> Result<String> {
     let Run { options, job, layout, mesh, consensus } = run;
     let (kernels, local_ranks) = (mesh.device().kernels(), job.map_or(1, |job| job.local_size));
     let is_cpu = kernels.name().starts_with("cpu");
+    let mut settings = inputs.settings.clone();
+    settings.seq_len = inputs.batches.samples.dataset.longest();
     let rehearsal = Rehearsal {
         config: inputs.source.config.clone(),
-        settings: inputs.settings.clone(),
+        settings,
         layout: *layout,
         rank: Some(mesh.rank()),
         footprint: if is_cpu {
@@ -36,22 +38,30 @@ pub(in crate::train) fn admit(run: &Run, inputs: &Inputs) -> Result<String> {
     let refuse = || {
         let mend = match best_layout(&rehearsal, room)? {
             Some(best) => {
-                format!("`{}` would need {}", best.flags(), bytes(best.forecast.peak_bytes))
+                format!(
+                    "`{}` would need {}",
+                    best.flags(&rehearsal),
+                    bytes(best.forecast.peak_bytes)
+                )
             }
             None => "no layout on so few ranks fits, so add ranks or lower --seq-len".into(),
         };
         Err(Error::Input(format!(
             "a step needs {} on a rank, and {} has {}; {mend}. --ignore-plan starts the run anyway",
             bytes(forecast.peak_bytes),
-            if options.memory.is_some() { "by --memory a device".into() } else { kernels.name() },
+            if options.memory.is_some() {
+                "a device of this --memory".into()
+            } else {
+                kernels.name()
+            },
             bytes(room)
         )))
     };
     consensus.agree(if is_short && smallest == Some(mesh.rank()) { refuse() } else { Ok(()) })?;
     Ok(format!(
-        "this rank holds up to {}, and in a step sends {} and does {} FLOPs",
+        "this rank holds up to {}, and in a step sends {} and does {:.1e} FLOPs",
         bytes(forecast.peak_bytes),
         bytes(forecast.sent_bytes()),
-        quantity(forecast.flops)
+        forecast.flops
     ))
 }

@@ -96,7 +96,7 @@ impl Rehearsal {
                 books: RefCell::default(),
             });
             let scratch = device.kernels().allocate(self.footprint.lasting_bytes())?;
-            for param in &stepper.params {
+            for param in stepper.model.layer.parameters() {
                 accountant.mark(param.local_value()?.view(), Purpose::Parameter);
             }
             // Only the second has the optimizer's state from its start.
@@ -111,7 +111,7 @@ impl Rehearsal {
                 forecast.parts[purpose as usize] += bytes as u64;
             }
             let (parameters, peak_bytes) =
-                (stepper.model.parameter_count(), trace.memory().peak_bytes as u64);
+                (stepper.model.layer.parameter_count(), trace.memory().peak_bytes as u64);
             Ok(Forecast { parameters, peak_bytes, micro_batches, ..forecast })
         })
     }

@@ -21,7 +21,7 @@ use super::position::Position;
 use super::settings::Settings;
 use super::source::{Source, model_name};
 use crate::accel::Footprint;
-use crate::console::say;
+use crate::console::{note, say};
 use crate::graph::Graph;
 use crate::launch::{Backend, DeviceChoice};
 use crate::{Error, Result};
@@ -35,7 +35,7 @@ const MOST_DRAWN_MICRO_BATCHES: usize = 16;
 pub(crate) struct PlanOptions {
     #[command(flatten)]
     pub train: Options,
-    /// The rank to plan for [default: the one that holds the most]
+    /// The rank to plan for [default: the first with the most samples]
     #[arg(long, help_heading = "Plan", value_name = "N")]
     rank: Option<usize>,
     #[command(flatten)]
@@ -59,7 +59,7 @@ enum Format {
 pub(crate) struct GraphOptions {
     #[command(flatten)]
     pub train: Options,
-    /// The rank whose step to show [default: the one that holds the most]
+    /// The rank whose step to show [default: the first with the most samples]
     #[arg(long, help_heading = "Graph", value_name = "N")]
     rank: Option<usize>,
     /// How to show it
@@ -68,7 +68,13 @@ pub(crate) struct GraphOptions {
 }
 
 pub(crate) fn plan(options: &PlanOptions) -> Result<ExitCode> {
-    let rehearsal = rehearsal_of(&options.train, options.rank)?;
+    let mut rehearsal = rehearsal_of(&options.train, options.rank)?;
+    let most = rehearsal.largest_micro_batch();
+    if options.train.memory.is_some() && most < rehearsal.shares().largest() {
+        // The search is to find the micro-batch, so its absence is no reason to stop.
+        rehearsal.settings.micro_batch_size.get_or_insert(most);
+    }
+    rehearsal.layout.warning_for(&rehearsal.config).into_iter().for_each(note);
     let forecast = rehearsal.forecast()?;
     let search =
         |memory| search::layouts_that_fit(&rehearsal, &options.train, memory, &options.speeds);
@@ -98,7 +104,7 @@ pub(crate) fn graph(options: &GraphOptions) -> Result<ExitCode> {
         }
         // The first step also makes the optimizer's state.
         stepper.take(Position::default(), false)?;
-        Graph::of_step(&stepper.model.clone(), || {
+        Graph::of_step(&stepper.model.layer.clone(), || {
             stepper.take(Position::default(), false).map(drop)
         })
     })?;
@@ -116,12 +122,13 @@ fn rehearsal_of(options: &Options, rank: Option<usize>) -> Result<Rehearsal> {
     let nodes = options.cluster.to_cluster().nodes;
     // The devices in question need not be on this machine.
     let gpus = || Backend::choose(DeviceChoice::Auto).map(|own| own.gpus());
-    let is_on_gpus = match options.device[0] {
-        DeviceChoice::Auto => gpus()? > 0,
-        other => other != DeviceChoice::Cpu,
+    let is_a_gpu = |device: DeviceChoice| match device {
+        DeviceChoice::Auto => gpus().map(|count| count > 0),
+        other => Ok(other != DeviceChoice::Cpu),
     };
-    let local_ranks =
-        Layout::local_ranks(options, nodes, || if is_on_gpus { gpus() } else { Ok(0) })?;
+    let local_ranks = Layout::local_ranks(options, nodes, || {
+        if is_a_gpu(options.device[0])? { gpus() } else { Ok(0) }
+    })?;
     let ranks = local_ranks.saturating_mul(nodes);
     if ranks > MOST_RANKS {
         return Err(Error::Input(format!("{ranks} ranks are past a plan's limit of {MOST_RANKS}")));
@@ -133,9 +140,19 @@ fn rehearsal_of(options: &Options, rank: Option<usize>) -> Result<Rehearsal> {
     }
     let layout = Layout::choose(options, ranks, "the count of ranks is")?;
     let source = Source::config_alone(options)?;
-    let footprint =
-        if is_on_gpus { Footprint::Gpu } else { Footprint::of_cpu(local_ranks, options.threads) };
-    let unlike_devices = options.device.iter().any(|own| *own != options.device[0]);
-    let settings = Settings::new(options, &source);
-    Ok(Rehearsal { config: source.config, settings, layout, rank, footprint, unlike_devices })
+    let (devices, settings) = (&options.device, Settings::new(options, &source)?);
+    if ![1, local_ranks].contains(&devices.len()) {
+        return Err(Error::Input(format!(
+            "--device lists {} devices for the {local_ranks} ranks of a machine; give one for all, or one for each",
+            devices.len()
+        )));
+    }
+    let unlike_devices = devices.iter().any(|own| *own != devices[0]);
+    let footprint = Footprint::of_cpu(local_ranks, options.threads);
+    let mut rehearsal =
+        Rehearsal { config: source.config, settings, layout, rank, footprint, unlike_devices };
+    if is_a_gpu(devices[rehearsal.rank() % devices.len()])? {
+        rehearsal.footprint = Footprint::Gpu;
+    }
+    Ok(rehearsal)
 }

@@ -2,10 +2,10 @@
 
 use crate::Result;
 use crate::accel::{Footprint, Trace};
-use crate::data::{TokenStream, Tokenizer};
-use crate::models::{Llama, LlamaConfig};
+use crate::data::{Dataset, Subset};
+use crate::models::any::Config;
 use crate::parallel::DeviceMesh;
-use crate::train::batches::Batches;
+use crate::train::batches::{Batches, MOST_TOKENS};
 use crate::train::layout::Layout;
 use crate::train::settings::Settings;
 use crate::train::shares::Shares;
@@ -14,7 +14,7 @@ use crate::train::step::Stepper;
 /// All that decides a rank's memory, traffic and arithmetic.
 #[derive(Clone)]
 pub(super) struct Rehearsal {
-    pub config: LlamaConfig,
+    pub config: Config,
     pub settings: Settings,
     pub layout: Layout,
     /// `None` for the largest.
@@ -26,6 +26,11 @@ pub(super) struct Rehearsal {
 impl Rehearsal {
     pub fn shares(&self) -> Shares {
         self.settings.shares_among(self.layout.share_of(0).1)
+    }
+
+    /// The largest micro-batch that is of any use, and allowed.
+    pub fn largest_micro_batch(&self) -> usize {
+        self.shares().largest().min(MOST_TOKENS / self.settings.seq_len.max(1))
     }
 
     pub fn rank(&self) -> usize {
@@ -43,12 +48,10 @@ impl Rehearsal {
             (self, Trace::new(self.footprint.rounding()));
         let mesh =
             DeviceMesh::imagined(trace.clone(), self.rank(), &layout.axes(), self.unlike_devices)?;
-        let model = Llama::new(config, mesh.device())?;
-        let zeros = "\0".repeat(settings.seq_len + 1);
-        let text =
-            TokenStream::from_text(&zeros, "the text", &Tokenizer::bytes(), config.vocab_size)?;
-        let (share, shares) = layout.share_of(mesh.rank());
-        let mut batches = Batches::new(text, settings, share, shares)?;
+        let model = config.build(mesh.device())?;
+        model.adapt(settings.lora.as_ref())?;
+        let blank = Subset::whole(Dataset::Blank(settings.seq_len));
+        let mut batches = Batches::new(blank, settings, layout.share_of(mesh.rank()))?;
         let repeats =
             if abridged { batches.abridge() } else { vec![1; batches.micro_batch_count()] };
         work(&mut Stepper::new(&mesh, *layout, settings, &batches, &model)?, &trace, repeats)

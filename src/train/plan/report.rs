@@ -18,7 +18,11 @@ pub(super) struct Report<'a> {
 }
 
 fn seconds(time: f64) -> String {
-    if time < 1.0 { format!("{:.1} ms", time * 1e3) } else { format!("{time:.2} s") }
+    match time {
+        ..1e-3 => format!("{:.1} µs", time * 1e6),
+        ..1.0 => format!("{:.1} ms", time * 1e3),
+        _ => format!("{time:.2} s"),
+    }
 }
 
 impl Report<'_> {
@@ -28,9 +32,13 @@ impl Report<'_> {
             format!("model    {}: {} parameters", self.name, quantity(forecast.parameters as f64)),
             format!("layout   {layout}"),
             format!(
-                "batch    {} x {} tokens; rank {} takes {} in {}",
+                "batch    {} {}; rank {} takes {} in {}",
                 settings.batch_size,
-                settings.seq_len,
+                if settings.seq_len == 0 {
+                    "images".into()
+                } else {
+                    format!("x {} tokens", settings.seq_len)
+                },
                 self.rehearsal.rank(),
                 counted(self.own_samples(), "sample"),
                 if forecast.micro_batches == 1 {
@@ -108,7 +116,9 @@ impl Report<'_> {
                 seconds(alone)
             ));
         }
-        if times.data_parallel > times.compute + times.tensor_parallel {
+        if times.data_parallel > times.compute + times.tensor_parallel
+            || times.tensor_parallel > times.compute
+        {
             lines.push(
                 "  the links set the pace, so more machines cannot help at this batch size".into(),
             );
@@ -134,12 +144,13 @@ impl Report<'_> {
                 format!("{:.2}", time / least)
             };
             let [memory, sent] = [own.forecast.peak_bytes, own.forecast.sent_bytes()].map(bytes);
-            lines.push(format!("{memory:>10} {sent:>10} {time:>10}  {}", own.flags()));
+            lines
+                .push(format!("{memory:>10} {sent:>10} {time:>10}  {}", own.flags(self.rehearsal)));
         }
         if !self.speeds.are_given() {
             lines.push("The times take 1,000 FLOPs to cost as much as a byte; --tflops and --link-gbits set that.".into());
         }
-        lines.push(format!("\nbest: {}", best.flags()));
+        lines.push(format!("\nbest: {}", best.flags(self.rehearsal)));
         lines.join("\n")
     }
 
@@ -166,7 +177,7 @@ impl Report<'_> {
         if let Some((memory, candidates)) = &self.fitting {
             let described = |own: &Candidate| {
                 let mut layout = self.figures(&own.forecast);
-                layout["flags"] = own.flags().into();
+                layout["flags"] = own.flags(self.rehearsal).into();
                 layout
             };
             plan["fits"] = (self.forecast.peak_bytes <= *memory).into();

@@ -1,21 +1,20 @@
 //! Finds the layouts that fit a device, best first.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use super::forecast::Forecast;
 use super::rehearsal::Rehearsal;
 use super::timing::Speeds;
+use crate::Result;
 use crate::train::Options;
-use crate::train::batches::MOST_TOKENS;
 use crate::train::layout::Layout;
-use crate::{Error, Result};
+use crate::workers::in_parallel;
 
 const MOST_LISTED: usize = 4;
+const MOST_THREADS: usize = 8;
+/// A `--tp` that does not divide the key-value heads is a last resort, and is tried up to here.
+const MOST_UNEVEN_TP: usize = 16;
 /// Layouts are compared on models of this many layers and of one fewer. Those listed are then
 /// rehearsed whole.
 const SAMPLED_LAYERS: usize = 4;
-/// A weight and its two averages, which no layout holds in less.
-const LEAST_BYTES_A_PARAMETER: f64 = 12.0;
 
 pub(super) struct Candidate {
     pub rehearsal: Rehearsal,
@@ -23,11 +22,19 @@ pub(super) struct Candidate {
 }
 
 impl Candidate {
-    pub fn flags(&self) -> String {
-        let micro =
-            self.rehearsal.settings.micro_batch_size.filter(|_| self.forecast.micro_batches > 1);
-        self.rehearsal.layout.flags()
-            + &micro.map(|own| format!(" --micro-batch-size {own}")).unwrap_or_default()
+    /// Those that choose it, when they follow the flags that chose `given`.
+    pub fn flags(&self, given: &Rehearsal) -> String {
+        let Rehearsal { layout, settings, .. } = &self.rehearsal;
+        let mut flags = layout.flags(given.layout);
+        let is_limited =
+            self.forecast.micro_batches > 1 || given.settings.micro_batch_size.is_some();
+        if let Some(size) = settings.micro_batch_size.filter(|_| is_limited) {
+            flags += &format!(" --micro-batch-size {size}");
+        }
+        if settings.shares != given.settings.shares {
+            flags += &format!(" --shares {}", vec!["1"; layout.share_of(0).1].join(","));
+        }
+        flags
     }
 }
 
@@ -52,17 +59,41 @@ fn search(
     speeds: &Speeds,
     count: usize,
 ) -> Result<Vec<Candidate>> {
-    let parameters = given.run(true, |stepper, _, _| Ok(stepper.model.parameter_count()))? as f64;
+    // A weight, and if it trains its two averages, which no layout holds in less.
+    let least_bytes = given.run(true, |stepper, _, _| {
+        let trained: usize = stepper.params.iter().map(|own| own.numel()).sum();
+        Ok(4.0 * stepper.model.layer.parameter_count() as f64 + 8.0 * trained as f64)
+    })?;
     let is_possible = |layout: &Layout| {
         let [dp, fsdp, tp] = layout.axes().map(|(_, size)| size);
         fixed.iter().zip([dp, fsdp, tp]).all(|(fixed, own)| fixed.is_none_or(|fixed| fixed == own))
-            && (fixed[2].is_some() || given.config.num_key_value_heads.is_multiple_of(tp))
-            && [0, dp * fsdp].contains(&given.settings.shares.len())
-            && parameters * LEAST_BYTES_A_PARAMETER / (fsdp * tp) as f64 <= memory as f64
+            && least_bytes / (fsdp * tp) as f64 <= memory as f64
     };
-    let meshes = Vec::from_iter(given.layout.alternatives().into_iter().filter(is_possible));
+    let keeps_shares =
+        |layout: &Layout| [0, layout.share_of(0).1].contains(&given.settings.shares.len());
+    let is_usual =
+        |layout: &Layout| layout.warning_for(&given.config).is_none() && keeps_shares(layout);
+    let (usual, mut others): (Vec<_>, Vec<_>) =
+        given.layout.alternatives().into_iter().filter(is_possible).partition(is_usual);
+    let found = best_of(given, &usual, memory, speeds, count)?;
+    if !found.is_empty() {
+        return Ok(found);
+    }
+    others.retain(|own| fixed[2].is_some() || own.axes()[2].1 <= MOST_UNEVEN_TP);
+    let mut equal = given.clone();
+    equal.settings.shares.clear();
+    best_of(&equal, &others, memory, speeds, count)
+}
+
+fn best_of(
+    given: &Rehearsal,
+    meshes: &[Layout],
+    memory: u64,
+    speeds: &Speeds,
+    count: usize,
+) -> Result<Vec<Candidate>> {
     let mut found: Vec<Candidate> =
-        in_parallel(&meshes, |&layout| variants(given, layout, memory))?
+        in_parallel(meshes, MOST_THREADS, |&layout| variants(given, layout, memory))?
             .into_iter()
             .flatten()
             .collect();
@@ -74,7 +105,7 @@ fn search(
     let (mut listed, mut rest) = (Vec::new(), &found[..]);
     while listed.len() < count && !rest.is_empty() {
         let (next, later) = rest.split_at(rest.len().min(count - listed.len()));
-        let confirmed = in_parallel(next, |own| {
+        let confirmed = in_parallel(next, MOST_THREADS, |own| {
             largest_that_fits(own.rehearsal.clone(), memory, Rehearsal::forecast)
         })?;
         listed.extend(confirmed.into_iter().flatten());
@@ -89,8 +120,7 @@ fn variants(given: &Rehearsal, layout: Layout, memory: u64) -> Result<Vec<Candid
     let mut found = Vec::new();
     for layout in [layout, layout.recomputing()] {
         let mut rehearsal = Rehearsal { layout, rank: None, ..given.clone() };
-        let most = rehearsal.shares().largest().min(MOST_TOKENS / rehearsal.settings.seq_len);
-        rehearsal.settings.micro_batch_size = Some(most);
+        rehearsal.settings.micro_batch_size = Some(rehearsal.largest_micro_batch());
         found.extend(largest_that_fits(rehearsal, memory, sampled_forecast)?);
         if found.first().is_some_and(|own| own.forecast.micro_batches == 1) {
             break;
@@ -100,12 +130,13 @@ fn variants(given: &Rehearsal, layout: Layout, memory: u64) -> Result<Vec<Candid
 }
 
 fn sampled_forecast(rehearsal: &Rehearsal) -> Result<Forecast> {
-    let Some(more) = rehearsal.config.num_hidden_layers.checked_sub(SAMPLED_LAYERS + 1) else {
+    let layers = rehearsal.config.clone().layers_mut().map_or(0, |own| *own);
+    let Some(more) = layers.checked_sub(SAMPLED_LAYERS + 1) else {
         return rehearsal.forecast();
     };
     let with_layers = |count: usize| {
         let mut smaller = rehearsal.clone();
-        smaller.config.num_hidden_layers = count;
+        smaller.config.layers_mut().into_iter().for_each(|own| *own = count);
         smaller.forecast()
     };
     Ok(with_layers(SAMPLED_LAYERS)?.extended(&with_layers(SAMPLED_LAYERS - 1)?, more + 1))
@@ -139,31 +170,4 @@ fn largest_that_fits(
         let room = (memory - of_one) as f64 / (own.peak_bytes - of_one) as f64;
         size = 1 + (room * (size - 1) as f64) as usize;
     }
-}
-
-/// In the order of `items`.
-fn in_parallel<T: Sync, R: Send>(
-    items: &[T],
-    work: impl Fn(&T) -> Result<R> + Sync,
-) -> Result<Vec<R>> {
-    let (next, threads) =
-        (AtomicUsize::new(0), std::thread::available_parallelism().map_or(1, usize::from));
-    let take_turns = || {
-        let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        Vec::from_iter(indices.map_while(|index| Some((index, work(items.get(index)?)))))
-    };
-    let mut results = std::thread::scope(|scope| {
-        let start = |_| std::thread::Builder::new().spawn_scoped(scope, take_turns).ok();
-        let helpers = Vec::from_iter((1..threads.min(8)).filter_map(start));
-        let own = take_turns();
-        let theirs = helpers.into_iter().map(|helper| {
-            helper.join().map_err(|_| Error::Io("a thread of the plan failed".into()))
-        });
-        theirs.chain([Ok(own)]).collect::<Result<Vec<_>>>()
-    })?
-    .into_iter()
-    .flatten()
-    .collect::<Vec<_>>();
-    results.sort_by_key(|own| own.0);
-    results.into_iter().map(|own| own.1).collect()
 }

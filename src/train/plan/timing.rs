@@ -3,6 +3,7 @@
 use clap::Args;
 
 use super::forecast::Forecast;
+use crate::train::flag_values::{not_negative, positive};
 
 /// With no speeds given, layouts are ranked as if these were: 1,000 FLOPs take as long as a byte.
 const ASSUMED_TFLOPS: f64 = 100.0;
@@ -21,13 +22,8 @@ pub(super) struct Speeds {
     #[arg(long, value_name = "X", value_parser = positive, requires = "tflops")]
     tp_link_gbits: Option<f64>,
     /// The microseconds from one rank to the next [default: none]
-    #[arg(long, value_name = "X", value_parser = positive, requires = "tflops")]
+    #[arg(long, value_name = "X", value_parser = not_negative, requires = "tflops")]
     latency_us: Option<f64>,
-}
-
-fn positive(word: &str) -> Result<f64, String> {
-    let number = word.parse().ok().filter(|number| (1e-9..=1e9).contains(number));
-    number.ok_or("give a number from 1e-9 to 1e9".into())
 }
 
 /// Seconds.

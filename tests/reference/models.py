@@ -1,4 +1,4 @@
-"""Trains small Llamas with PyTorch, and writes the results that the tests compare with.
+"""Trains small models with PyTorch, and writes the results that the tests compare with.
 
 Run it from any folder, with torch, transformers and safetensors installed. For each model it
 writes, beside itself, a Hugging Face folder with the first weights, and in that:
@@ -14,13 +14,22 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 HERE = Path(__file__).resolve().parent
 STEPS, WARMUP, BATCH, LENGTH = 6, 2, 5, 13
 RATE, DECAY, CLIP = 2e-3, 1.0, 0.8
 PROMPT, NEW_TOKENS = "A ring has no", 24
 COMMON: dict[str, Any] = {"bos_token_id": None, "eos_token_id": None, "num_hidden_layers": 2}
+SMALL: dict[str, Any] = {
+    "vocab_size": 128,
+    "hidden_size": 12,
+    "intermediate_size": 10,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
+GPT2: dict[str, Any] = {"vocab_size": 129, "n_embd": 12, "n_head": 3, "n_positions": 40}
 MODELS: dict[str, dict[str, Any]] = {
     # Every option that adds arithmetic: biases, scaled rotation, heads wider than their share.
     "biased": {
@@ -50,6 +59,13 @@ MODELS: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
         "pad_token_id": 32,
     },
+    "mistral": SMALL | {"model_type": "mistral", "sliding_window": 5},
+    # Only its second layer has the window.
+    "qwen2": SMALL
+    | {"model_type": "qwen2", "num_attention_heads": 3}
+    | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    "qwen3": SMALL | {"model_type": "qwen3", "head_dim": 4},
+    "gpt2": GPT2 | {"model_type": "gpt2", "embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0},
 }
 
 
@@ -96,11 +112,12 @@ def greedy_text(model: torch.nn.Module) -> str:
 def write(name: str, settings: dict[str, Any]) -> None:
     torch.manual_seed(0)
     folder = HERE / name
-    model: Any = LlamaForCausalLM(LlamaConfig(**COMMON, **settings))
+    config = AutoConfig.for_model(**{"model_type": "llama"} | COMMON | settings)
+    model: Any = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         # Far from the defaults, so that a skipped bias or a wrong rotation changes the result.
         for key, param in model.named_parameters():
-            param += (0.4 if "proj" in key else 0.2) * torch.randn_like(param)
+            param += (0.4 if "proj" in key or ".c_" in key else 0.2) * torch.randn_like(param)
         logits = model(torch.tensor([list(PROMPT.encode())])).logits[0]
     model.save_pretrained(folder)
     flags = (

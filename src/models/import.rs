@@ -1,36 +1,26 @@
-//! Matches a model's parameters with the tensors of a Hugging Face folder, in both directions.
+//! Matches a model's parameters with the tensors of a Hugging Face folder.
 
 use std::collections::HashSet;
 use std::path::Path;
 
-use super::weights::{StoredTensor, WeightFiles, WeightWriter};
-use crate::durable::write_file;
-use crate::nn::{Entry, Layer, Param, Recipe};
+use super::export::{Naming, PIECE, Place, Sink, transposed_rows};
+use super::weights::{StoredTensor, WeightFiles};
+use crate::Result;
+use crate::nn::{Entry, Layer, Param, Recipe, Region};
 use crate::text_file::bad_file;
-use crate::{Result, Tensor};
-
-/// The values that pass through the host at once.
-const PIECE: usize = 1 << 20;
-
-/// How a family's files may differ from its parameters' names.
-#[derive(Clone, Copy)]
-pub(super) struct FileNames {
-    /// Absent from a file that was saved from the model without its output layer.
-    pub base_prefix: &'static str,
-    /// The endings of tensors that old files hold and that are not weights.
-    pub buffers: &'static [&'static str],
-}
 
 /// Makes each parameter of `model` start from its tensor in `files`.
 pub(super) fn attach_weights(
     model: &Layer,
     folder: &Path,
     files: &WeightFiles,
-    naming: FileNames,
+    naming: Naming,
 ) -> Result<()> {
     let refuse = |problem: String| bad_file("model folder", folder, problem);
     let mut claimed = HashSet::new();
     for (param, names) in all_names(model) {
+        let place = (naming.place)(&names[0]);
+        let names = Vec::from_iter(names.iter().map(|name| (naming.place)(name).name));
         let bare = names.iter().filter_map(|name| name.strip_prefix(naming.base_prefix));
         let found: Vec<(&str, StoredTensor)> = (names.iter().map(String::as_str).chain(bare))
             .filter_map(|name| Some((name, files.get(name)?)))
@@ -39,7 +29,7 @@ pub(super) fn attach_weights(
             return Err(refuse(missing(&names[0])));
         };
         for (other_name, other) in &found {
-            check_shape(other_name, other, &param)?;
+            check_shape(other_name, other, &place.shape(param.shape()))?;
             if *other_name != name && !hold_same_values(&stored, other)? {
                 return Err(refuse(format!(
                     "its config ties `{other_name}` to `{name}`, but their weights differ; set \
@@ -49,7 +39,7 @@ pub(super) fn attach_weights(
             claimed.insert(other_name.to_string());
         }
         param.set_recipe(Recipe::new(identity(name, &stored)?, move |region, sink| {
-            stored.read_box(&region.offset, &region.size, sink)
+            read_part(&stored, &place, region, sink)
         }));
     }
     let is_buffer = |name: &str| naming.buffers.iter().any(|ending| name.ends_with(ending));
@@ -61,6 +51,26 @@ pub(super) fn attach_weights(
         ))),
         None => Ok(()),
     }
+}
+
+/// Gives `sink` a box of the parameter that is at `place` in `stored`.
+fn read_part(stored: &StoredTensor, place: &Place, region: &Region, sink: Sink) -> Result<()> {
+    let (mut offset, size) = (region.offset.clone(), &region.size);
+    if place.parts > 1 {
+        offset[0] += stored.shape()[usize::from(place.transposed)] / place.parts * place.part;
+    }
+    if !place.transposed {
+        return stored.read_box(&offset, size, sink);
+    }
+    let most_rows = (PIECE / size[1].max(1)).max(1);
+    (0..size[0]).step_by(most_rows).try_for_each(|first| {
+        let (rows, mut slab) = (most_rows.min(size[0] - first), Vec::new());
+        stored.read_box(&[offset[1], offset[0] + first], &[size[1], rows], &mut |values| {
+            slab.extend_from_slice(values);
+            Ok(())
+        })?;
+        sink(&transposed_rows(&slab, rows))
+    })
 }
 
 /// Each parameter, with every name that it has.
@@ -87,8 +97,8 @@ fn missing(name: &str) -> String {
     format!("its weights lack `{name}`, which its config needs; {mend}")
 }
 
-fn check_shape(name: &str, stored: &StoredTensor, param: &Param) -> Result<()> {
-    let (found, needed) = (stored.shape(), param.shape());
+fn check_shape(name: &str, stored: &StoredTensor, needed: &[usize]) -> Result<()> {
+    let found = stored.shape();
     if found == needed {
         return Ok(());
     }
@@ -124,38 +134,8 @@ fn hold_same_values(a: &StoredTensor, b: &StoredTensor) -> Result<bool> {
 }
 
 /// Tells the tensor from another model's by its first row, wherever the file lies on each machine.
-/// Checkpoints record it, so it cannot change. Reading that also finds an unusable type before training starts.
+/// Checkpoints record it, so it cannot change. Reading it also finds an unusable type early.
 fn identity(name: &str, stored: &StoredTensor) -> Result<String> {
     let fold = |digest: u64, &bits: &u32| (digest ^ u64::from(bits)).wrapping_mul(0x100_0000_01b3);
     Ok(format!("{name} {:016x}", read_rows(stored, 0, 1)?.iter().fold(1, fold)))
-}
-
-/// Gathers each parameter in turn, and writes it if there is a `folder`.
-pub(super) fn save_folder(model: &Layer, config: &str, folder: Option<&Path>) -> Result<()> {
-    let params = model.named_parameters();
-    let listed = || params.iter().map(|(name, own)| (name.clone(), own.shape().to_vec())).collect();
-    let mut writer = folder.map(|folder| WeightWriter::create(folder, listed())).transpose();
-    for (_, param) in &params {
-        // After a failed write the gathers go on, since the other ranks wait for them.
-        let whole = param.full_value()?;
-        if let Ok(Some(open)) = &mut writer
-            && let Err(error) = write_tensor(open, &whole)
-        {
-            writer = Err(error);
-        }
-    }
-    let Some((writer, folder)) = writer?.zip(folder) else { return Ok(()) };
-    writer.finish()?;
-    write_file(&folder.join("config.json"), config.as_bytes())
-}
-
-fn write_tensor(writer: &mut WeightWriter, whole: &Tensor) -> Result<()> {
-    let (whole, len) = (whole.contiguous()?, whole.numel());
-    let mut values = vec![0.0; len.min(PIECE)];
-    for first in (0..len).step_by(PIECE) {
-        let values = &mut values[..PIECE.min(len - first)];
-        whole.read_values(first, values)?;
-        writer.write(values)?;
-    }
-    Ok(())
 }

@@ -1,0 +1,418 @@
+//! From files on disk to the samples that a model sees.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use flate2::write::GzEncoder;
+use proptest::prelude::*;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::test_tokenizers::{byte_level, sentencepiece};
+use super::*;
+use crate::accel::Cpu;
+use crate::models::any::Vocabulary;
+use crate::test_files::{assert_refused, folder, saved_forms, write};
+use crate::{Device, IGNORED_TARGET, Result};
+
+const TURNS: &str = "{% for m in messages %}{{ m.role }}: {{ m.content }}<s>\n{% endfor %}\
+                     {% if add_generation_prompt %}assistant: {% endif %}";
+
+/// A model's files and some data in one folder. `<s>`, id 0, both starts and ends a text.
+struct Bench {
+    folder: TempDir,
+    tokenizer: Tokenizer,
+    vocabulary_size: usize,
+}
+
+impl Bench {
+    fn new(rules: Option<Value>, template: &str) -> Self {
+        let folder = folder();
+        write(&folder, "chat_template.jinja", template);
+        if let Some(rules) = rules {
+            write(&folder, "tokenizer.json", rules.to_string());
+            write(
+                &folder,
+                "tokenizer_config.json",
+                r#"{"bos_token": {"content": "<s>"}, "eos_token": "<s>"}"#,
+            );
+        }
+        Self {
+            tokenizer: Tokenizer::for_model(folder.path()).unwrap(),
+            folder,
+            vocabulary_size: 400,
+        }
+    }
+
+    fn bytes() -> Self {
+        Self::new(None, TURNS)
+    }
+
+    fn open_all(&self, paths: &[PathBuf], seq_len: usize) -> Result<Subset> {
+        let size = self.vocabulary_size;
+        let vocabulary = Vocabulary {
+            size,
+            start: None,
+            ends: vec![],
+            positions: 99,
+            positions_are_fixed: false,
+        };
+        let encoder =
+            Encoder::new(&self.tokenizer, &Companions::read(self.folder.path())?, &vocabulary)?;
+        let corpus = Corpus::open(&DataFiles::find(paths)?, &encoder)?;
+        Ok(Subset::whole(Dataset::Text(Samples::new(corpus, seq_len)?)))
+    }
+
+    fn open(&self, name: &str, content: impl AsRef<[u8]>, seq_len: usize) -> Result<Subset> {
+        self.open_all(&[write(&self.folder, name, content)], seq_len)
+    }
+
+    /// Each sample's text, with its targets in brackets.
+    fn shown(&self, samples: &Subset) -> Vec<String> {
+        let show = |index| {
+            let Ok(Sample::Text(tokens)) = samples.sample(index) else { panic!("no text") };
+            let runs = tokens.runs(&self.tokenizer).unwrap().into_iter();
+            runs.map(|(text, is_target)| if is_target { format!("[{text}]") } else { text })
+                .collect()
+        };
+        (0..samples.len).map(show).collect()
+    }
+
+    fn record(&self, record: Value) -> String {
+        self.shown(&self.open("a.jsonl", record.to_string(), 999).unwrap()).remove(0)
+    }
+}
+
+fn chat(turns: &[(&str, &str)]) -> Value {
+    json!({"messages": Vec::from_iter(turns.iter().map(|(role, text)| json!({"role": role, "content": text})))})
+}
+
+fn two_turns() -> Value {
+    chat(&[
+        ("system", "be"),
+        ("user", "the otter?"),
+        ("assistant", "the otter"),
+        ("user", "é"),
+        ("assistant", " no\n"),
+    ])
+}
+
+fn gzipped(bytes: &[u8]) -> Vec<u8> {
+    let mut packer = GzEncoder::new(Vec::new(), Default::default());
+    packer.write_all(bytes).unwrap();
+    packer.finish().unwrap()
+}
+
+#[test]
+fn a_window_starts_at_the_last_target_of_the_one_before() {
+    let bench = Bench::bytes();
+    assert_eq!(bench.shown(&bench.open("a.txt", "abcdefgh", 3).unwrap()), ["a[bcd]", "d[efg]"]);
+    assert_refused(
+        bench.open("a.txt", "abcdefg", 7),
+        &["a.txt", "8 tokens", "has 7", "--seq-len 6"],
+    );
+    let identity = |text| bench.open("a.txt", text, 1).unwrap().dataset.identity();
+    assert_eq!(identity("abc"), format!("3 tokens with hash {:016x}", 2288267609076171107u64));
+    assert_ne!(identity("abc"), identity("acb"));
+}
+
+#[test]
+fn every_saved_form_gives_the_clean_files_samples() {
+    let bench = Bench::new(Some(byte_level()), TURNS);
+    let records = [
+        two_turns(),
+        json!({"text": "a \"}\" \\ [é", "id": 7}),
+        json!({"prompt": "a", "completion": "b"}),
+    ];
+    let lines = records.each_ref().map(Value::to_string);
+    let spread = records.each_ref().map(|own| format!("{own:#}"));
+    let record_forms = [
+        ("d'été.jsonl", lines.join("\n") + "\n"),
+        ("blank.JSONL", format!("\n{}\n \n", lines.join("\n\n"))),
+        ("joined.ndjson", lines.join("\n\u{feff}")),
+        ("mac.jsonl.txt", lines.join("\r")),
+        ("lines.json", lines.join("\n")),
+        ("array.json", format!("{:#}", json!(records))),
+        ("array.jsonl", json!(records).to_string()),
+        ("spread.json", spread.join("\n")),
+    ];
+    for forms in [&record_forms[..], &[("contes d'été.txt", "the café\n\nthe otter\n".repeat(30))]]
+    {
+        let clean = bench.open(forms[0].0, &forms[0].1, 99).unwrap().dataset.identity();
+        for (name, text) in forms {
+            for bytes in saved_forms(text) {
+                for (name, bytes) in
+                    [(format!("{name}.gz"), gzipped(&bytes)), (name.to_string(), bytes)]
+                {
+                    assert_eq!(
+                        bench.open(&name, bytes, 99).unwrap().dataset.identity(),
+                        clean,
+                        "{name}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn the_loss_covers_exactly_the_answers_and_their_end_markers() {
+    let expected = "system: be<s>\nuser: the otter?<s>\nassistant: [the otter<s>]\nuser: é<s>\nassistant: [ no\n<s>]\n";
+    // These tokens hold no space before an answer.
+    let template = TURNS.replace(": ", ":|");
+    assert_eq!(
+        Bench::new(Some(byte_level()), &template).record(two_turns()),
+        expected.replace(": ", ":|")
+    );
+    // With no special token, all that follows an answer ends it.
+    assert_eq!(Bench::bytes().record(two_turns()), expected.replace("<s>]\n", "<s>\n]"));
+}
+
+#[test]
+fn answers_are_found_whatever_the_template_does_around_them() {
+    let shown = |template: &str, record| Bench::new(Some(byte_level()), template).record(record);
+    let trims = "{% for m in messages %}{%- generation -%}|{{ m.content | trim }}<s>{%- endgeneration %}{% endfor %}";
+    assert_eq!(shown(trims, two_turns()), "|be<s>|the otter?<s>|[the otter<s>]|é<s>|[no<s>]");
+    // No prefix of this conversation renders as a prefix of its text.
+    let counts = "{{ messages | length }}{% for m in messages %}|{{ m.content }}<s>{% endfor %}!";
+    assert_eq!(
+        shown(counts, chat(&[("user", "a"), ("assistant", "a<s>a"), ("user", "a")])),
+        "3|a<s>|[a<s>a<s>]|a<s>!"
+    );
+
+    let calls = "{{ tools | tojson }}{% for m in messages %}|{{ (m.content or '').split('</think>')[-1] }}\
+        {% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}<s>{% endfor %}{{ '|' if add_generation_prompt }}";
+    let mut record = chat(&[
+        ("user", "a"),
+        ("assistant", ""),
+        ("tool", "b"),
+        ("assistant", "hm</think>c"),
+        ("assistant", "d"),
+    ]);
+    record["messages"][1] =
+        json!({"role": "assistant", "content": null, "tool_calls": {"x": [1, "<é>"]}});
+    (record["messages"][4]["weight"], record["tools"]) = (json!(0), json!({"f": 1}));
+    assert_eq!(shown(calls, record), r#"{"f": 1}|a<s>|[{"x": [1, "<é>"]}<s>]|b<s>|[c<s>]|d<s>"#);
+}
+
+#[test]
+fn a_start_token_is_never_doubled() {
+    let bench = Bench::new(
+        Some(sentencepiece()),
+        "{{ bos_token }}{% for m in messages %}{{ m.content }}.{% endfor %}",
+    );
+    for record in
+        [chat(&[("user", "a"), ("assistant", "b")]), json!({"text": "<s>a"}), json!({"text": "a"})]
+    {
+        let Ok(Sample::Text(tokens)) =
+            bench.open("a.jsonl", record.to_string(), 99).unwrap().sample(0)
+        else {
+            panic!()
+        };
+        assert_eq!(tokens.ids().take_while(|&id| id == 0).count(), 1, "{record}");
+    }
+}
+
+#[test]
+fn prompts_are_read_and_not_learnt() {
+    let bench = Bench::new(Some(byte_level()), &TURNS.replace(": ", ":"));
+    assert_eq!(
+        bench.record(json!({"prompt": "Q: x\n", "completion": "y", "text": null})),
+        "Q: x\n[y<s>]"
+    );
+    assert_eq!(bench.record(json!({"text": "xyz<s>"})), "x[yz<s>]");
+    let turns = chat(&[("user", "a"), ("assistant", "b"), ("user", "c")]);
+    let answer = json!([{"role": "assistant", "content": [{"type": "text", "text": "d"}]}]);
+    let shown = bench.record(json!({"prompt": turns["messages"], "completion": answer}));
+    assert!(shown.ends_with("assistant:b<s>\nuser:c<s>\nassistant:[d<s>]\n"), "{shown}");
+}
+
+#[test]
+fn an_end_token_is_a_target_though_padding_has_its_id() -> Result<()> {
+    let bench = Bench::new(Some(byte_level()), TURNS);
+    let set = bench.open("a.jsonl", "{\"text\": \"xy\"}\n{\"text\": \"wxyz\"}", 99)?;
+    assert_eq!(set.size(0..1)?, Size { positions: 2, targets: 2 });
+    assert_eq!(set.size(0..2)?, Size { positions: 4, targets: 6 });
+    let [ids, targets] =
+        collate(&Device::new(Cpu::with_threads(1)?), &[set.sample(0)?, set.sample(1)?], 4)?;
+    assert_eq!(ids.to_ids()?[2..4], [0, 0]);
+    assert_eq!(targets.to_ids()?[1..4], [0, IGNORED_TARGET, IGNORED_TARGET]);
+    Ok(())
+}
+
+#[test]
+fn long_records_are_split_or_cut_and_counted() {
+    let (bench, pair) =
+        (Bench::bytes(), |prompt, completion| json!({"prompt": prompt, "completion": completion}));
+    let records = [
+        json!({"text": "abcdef"}),
+        pair("ab", "cdef"),
+        pair("abcd", "e"),
+        json!({"text": " "}),
+        chat(&[("user", "a")]),
+    ];
+    let set = bench.open("a.json", json!(records).to_string(), 3).unwrap();
+    assert_eq!(bench.shown(&set), ["a[bcd]", "d[ef]", "ab[cd]"]);
+    let changes = Vec::from_iter(set.dataset.changes().into_iter().map(|own| own.0)).join("; ");
+    for words in [
+        "1 record split",
+        "1 record cut",
+        "out 2 tokens",
+        "1 record dropped, with no answer",
+        "2 records dropped",
+    ] {
+        assert!(changes.contains(words), "{changes}");
+    }
+    assert_refused(
+        bench.open("a.jsonl", records[2].to_string(), 3),
+        &["no answer within the first 3", "--seq-len"],
+    );
+    assert_refused(bench.open("a.jsonl", records[4].to_string(), 3), &["nothing to learn"]);
+}
+
+#[test]
+fn a_bad_record_is_named_by_its_line() {
+    let bench = Bench::new(
+        None,
+        &format!("{{{{ raise_exception('no x') if messages[0].content == 'x' }}}}{TURNS}"),
+    );
+    let (deep, long) = (
+        format!("{{\"text\": {}", "[".repeat(9999)),
+        format!("{{\"text\": \"{}\"}}", "a".repeat(17 << 20)),
+    );
+    for (line, words) in [
+        (r#"{"text": "a"#, "malformed"),
+        (r#"{'text': 'a'}"#, "malformed"),
+        (r#""text""#, "not a JSON object"),
+        (r#"{"txet": "a"}"#, "did you mean `text`"),
+        (r#"{"prompt": "a", "completon": "b"}"#, "did you mean `completion`"),
+        (r#"{"conversations": []}"#, "did you mean `messages`"),
+        (r#"{"text": 3}"#, "not a string"),
+        (r#"{"messages": [{"role": "asistant", "content": "a"}]}"#, "did you mean `assistant`"),
+        (r#"{"messages": [{"role": "user", "contnet": "a"}]}"#, "message 1: it has `contnet`"),
+        (r#"{"messages": [{"role": "assistant", "content": "x"}]}"#, "refuses it (no x)"),
+        (&deep, "limit of 128"),
+        (&long, "limit of 16 MiB"),
+    ] {
+        let good = r#"{"text": "fine"}"#;
+        assert_refused(
+            bench.open("a.jsonl", format!("{good}\n\n{line}\n{good}\n"), 99),
+            &["a.jsonl", "line 3", words],
+        );
+        assert_refused(
+            bench.open("a.json", format!("[\n{good},\n{line},\n{good}]"), 99),
+            &["a.json", words],
+        );
+    }
+    assert_refused(bench.open("a.json", "[{\"text\": \"fine\"},\n", 99), &["closing `]`"]);
+    assert_refused(bench.open("a.json", "[{\"text\":\n\n fine}]", 99), &["line 3"]);
+}
+
+#[test]
+fn a_template_that_cannot_work_stops_only_conversations() {
+    let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
+    for (template, words) in
+        [("{% if", "cannot be read"), ("none", "leaves the answers out"), (endless, "fuel")]
+    {
+        let bench = Bench::new(None, template);
+        assert_refused(bench.open("a.jsonl", two_turns().to_string(), 99), &[words]);
+        assert_eq!(bench.record(json!({"text": "ab"})), "a[b]");
+    }
+}
+
+#[test]
+fn files_that_are_no_data_are_refused() {
+    let mut bench = Bench::bytes();
+    for (name, content, words) in [
+        ("a.txt", &b""[..], "is empty"),
+        ("b.txt", b"\xef\xbb\xbf\r\n", "is empty"),
+        ("b.jsonl", b"\n", "is empty"),
+        ("c.txt", b"\x89PNG\0\0", "binary"),
+        ("d.txt", b"one\ncaf\xe9", "line 2"),
+        ("g.txt.gz", &gzipped(b"some text")[..20], "cut short"),
+        ("g.tar.gz", b"x", "unpack"),
+        ("h.parquet", b"PAR1", "JSON Lines"),
+    ] {
+        assert_refused(bench.open(name, content, 1), &[name, words]);
+    }
+    bench.vocabulary_size = 122;
+    assert_refused(bench.open("a.txt", "the z", 1), &["id 122", "reads bytes"]);
+}
+
+#[test]
+fn a_folder_gives_its_files_of_one_kind_in_order() {
+    let (bench, data) = (Bench::new(Some(byte_level()), TURNS), folder());
+    let open = |seq_len| bench.open_all(&[data.path().into()], seq_len);
+    assert_refused(open(1), &["no .jsonl"]);
+    std::fs::create_dir(data.path().join("c")).unwrap();
+    let texts = [("c/a.txt", "z"), ("b.txt", "xy"), (".hidden.txt", "q"), ("README.md", "q")]
+        .map(|own| write(&data, own.0, own.1));
+    assert_eq!(bench.shown(&open(3).unwrap()), ["x[y<s>z]"]);
+    let records = write(&data, "d.jsonl", r#"{"text": "w"}"#);
+    assert_eq!(bench.shown(&open(3).unwrap()), ["w[<s>]"]);
+    assert_refused(bench.open_all(&[records, texts[0].clone()], 3), &["of one kind"]);
+}
+
+#[test]
+fn images_are_read_gzipped_or_not_and_flaws_are_named() -> Result<()> {
+    let idx = |sizes: &[u32], bytes: &[u8]| {
+        [
+            &[0, 0, 8, sizes.len() as u8],
+            &Vec::from_iter(sizes.iter().flat_map(|own| own.to_be_bytes()))[..],
+            bytes,
+        ]
+        .concat()
+    };
+    let (data, pixels) = (folder(), Vec::from_iter((0..2 * 784).map(|at| (at / 7) as u8)));
+    let open = |role| {
+        Images::open(&[data.path().into()], role).map(|own| Subset::whole(Dataset::Images(own)))
+    };
+    assert_refused(open(Role::Training), &["no IDX images"]);
+    write(&data, "train-images-idx3-ubyte.gz", gzipped(&idx(&[2, 28, 28], &pixels)));
+    assert_refused(open(Role::Training), &["labels are missing"]);
+    write(&data, "train-labels.idx1-ubyte", idx(&[2], &[3, 9]));
+    assert!(Images::with_test_sets(&[data.path().into()]).is_empty());
+    write(&data, "t10k-labels-idx1-ubyte", idx(&[1], &[5]));
+    for (content, words) in [
+        (idx(&[1, 28, 28], &pixels[..783]), "fewer bytes"),
+        (idx(&[u32::MAX, 28, 28], &pixels), "fewer bytes"),
+        (idx(&[1, 28, 28], &pixels), "more bytes"),
+        (idx(&[2, 28, 28], &pixels), "1 labels for the 2 images"),
+        (idx(&[1, 32, 32], &pixels), "[32, 32]"),
+        (b"text".into(), "not an IDX file"),
+    ] {
+        write(&data, "t10k-images-idx3-ubyte", content);
+        assert_refused(open(Role::Test), &["t10k", words]);
+    }
+    assert_eq!(
+        open(Role::Training)?.sample(1)?,
+        Sample::Image { pixels: pixels[784..].into(), label: 9 }
+    );
+    write(&data, "train-labels.idx1-ubyte", idx(&[2], &[3, 10]));
+    assert_refused(open(Role::Training), &["label 2 is 10"]);
+    Ok(())
+}
+
+#[test]
+fn the_builtin_text_is_plain_ascii_on_every_checkout() {
+    assert!(BUILTIN_TEXT.starts_with("The "));
+    assert!(BUILTIN_TEXT.bytes().all(|byte| matches!(byte, b'\n' | b' '..=b'~')));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 200, rng_seed: prop::test_runner::RngSeed::Fixed(9), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn records_are_cut_apart_wherever_the_text_breaks(texts in prop::collection::vec(r#"[\]\[{}",\\é\n a]{0,9}"#, 0..5), size in 1..9usize) {
+        let records = Vec::from_iter(texts.iter().map(|own| json!({"text": own, "more": [{own: []}]})));
+        let lines = records.iter().map(|own| format!("{own}\n")).collect();
+        for (name, text) in [("a.json", format!("{:#}", json!(records))), ("a.jsonl", lines)] {
+            let (mut stream, mut found) = (json_stream::JsonStream::new(name.as_ref()), Vec::new());
+            for part in Vec::from_iter(text.chars()).chunks(size) {
+                stream.push(&String::from_iter(part), false, &mut found).unwrap();
+            }
+            stream.push("", true, &mut found).unwrap();
+            prop_assert_eq!(&Vec::from_iter(found.iter().map(|own| serde_json::from_slice::<Value>(&own.json).unwrap())), &records);
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! A small classifier of grey images.
+
+use crate::nn::{Conv2d, Convolution, Layer, Linear, Module};
+use crate::parallel::{Layout, Style};
+use crate::{Device, Result, Tensor, parts};
+
+/// It takes `[batch, 1, SIDE, SIDE]`, and gives the logarithm of each class's probability.
+pub(crate) struct Cnn {
+    conv1: Layer<Conv2d>,
+    conv2: Layer<Conv2d>,
+    fc: Layer<Linear>,
+}
+
+impl Cnn {
+    pub const SIDE: usize = 28;
+    pub const CLASSES: usize = 10;
+    pub const MODEL_TYPE: &str = "gradmesh-cnn";
+    pub const BLOCKS: &str = "conv*";
+
+    pub fn new(device: &Device) -> Result<Layer<Self>> {
+        let halving = |from, to| Conv2d::new(device, from, to, 2, Convolution::new().stride(2));
+        let (conv1, conv2) = (halving(1, 16)?, halving(16, 32)?);
+        let fc = Linear::new(device, 32 * (Self::SIDE / 4).pow(2), Self::CLASSES);
+        Ok(Layer::new(Self { conv1, conv2, fc }))
+    }
+
+    /// The last layer has nearly all the parameters.
+    pub fn tp_plan() -> Vec<(String, Style)> {
+        vec![("fc".into(), Style::row_wise().input(Layout::Replicate))]
+    }
+}
+
+impl Module for Cnn {
+    parts!(conv1, conv2, fc);
+
+    fn forward(&self, images: &Tensor) -> Result<Tensor> {
+        let features = self.conv2.forward(&self.conv1.forward(images)?.relu()?)?.relu()?;
+        self.fc.forward(&features.flatten(1)?)?.log_softmax(-1)
+    }
+}

@@ -1,0 +1,110 @@
+//! What a run says of itself at its start.
+
+use super::inputs::Inputs;
+use super::preview::{data_changes, data_lines};
+use super::run::Run;
+use super::run_folder::RunFolder;
+use super::source::model_name;
+use crate::Result;
+use crate::console::{bytes, quantity};
+
+/// Each with its label.
+pub(super) type Facts = Vec<(&'static str, String)>;
+
+impl Run<'_> {
+    /// Every rank calls it.
+    pub fn facts(&self, inputs: &Inputs, plan: String) -> Result<Facts> {
+        let Inputs { source, settings, batches, evaluation, model } = inputs;
+        let start = if source.has_weights() { "its own weights" } else { "random weights" };
+        let (name, [all, trained]) =
+            (model_name(self.options.model.as_deref()), parameter_counts(inputs));
+        let mut facts =
+            vec![("model", format!("{name}: {} parameters, from {start}", quantity(all)))];
+        facts.extend(self.options.lora_rank.map(|rank| {
+            ("lora", format!("adapters of rank {rank} train {} of them", quantity(trained)))
+        }));
+        facts.extend(data_lines(&batches.samples, evaluation.as_ref().map(|own| &own.samples)));
+        if source.tokenizer.is_bytes() && model.language().is_some() {
+            facts.push(("tokens", "one for each byte".into()));
+        }
+        let samples =
+            match (batches.samples.dataset.common_size(), batches.samples.dataset.longest()) {
+                (_, 0) => "images".into(),
+                (Some(_), length) => format!("x {length} tokens"),
+                (None, longest) => format!("x up to {longest} tokens"),
+            };
+        let (steps, size, rate) = (settings.steps, settings.batch_size, settings.lr);
+        let epochs = steps as f64 * size as f64 / batches.samples.len as f64;
+        facts.push((
+            "steps",
+            format!("{steps} of {size} {samples} ({epochs:.2} epochs), at a rate of {rate:e}"),
+        ));
+        let link = (self.mesh.size() > 1).then(|| format!(" over {}", self.mesh.transport()));
+        let layout =
+            format!("{}{}, on {}", self.layout, link.unwrap_or_default(), self.describe_devices()?);
+        facts.extend([("layout", layout), ("plan", plan)]);
+        Ok(facts)
+    }
+
+    /// Names each kind, if the ranks' differ.
+    fn describe_devices(&self) -> Result<String> {
+        let device = self.mesh.device();
+        let own = format!("{}\0{}", device.kernels().arithmetic(), device.name());
+        let mut kinds: Vec<(String, String, usize)> = Vec::new();
+        for told in self.mesh.world().exchange(own.as_bytes())? {
+            let told = String::from_utf8_lossy(&told);
+            let (kind, name) = told.split_once('\0').unwrap_or_default();
+            match kinds.iter_mut().find(|known| known.0 == kind) {
+                Some(known) => known.2 += 1,
+                None => kinds.push((kind.into(), name.into(), 1)),
+            }
+        }
+        let each = kinds.iter().map(|(_, name, count)| format!("{count} x {name}"));
+        Ok(if kinds.len() == 1 { device.name() } else { Vec::from_iter(each).join(" and ") })
+    }
+
+    /// For a run that has `taken` steps.
+    pub fn warnings(&self, inputs: &Inputs, folder: &RunFolder, taken: u64) -> Vec<String> {
+        let Inputs { source, settings, batches, evaluation, .. } = inputs;
+        let changes = data_changes(&batches.samples, evaluation.as_ref().map(|own| &own.samples));
+        let mut all = Vec::from_iter(
+            changes.into_iter().filter(|own| own.1).map(|own| format!("warning: {}", own.0)),
+        );
+        if let Some(vocabulary) = source.config.vocabulary() {
+            all.extend(
+                source.tokenizer.warning_for(vocabulary.size).filter(|_| source.has_weights()),
+            );
+            let most = vocabulary.positions;
+            let too_long =
+                format!("warning: --seq-len is past the {most} positions of the model's config");
+            all.extend((batches.samples.dataset.longest() > most).then_some(too_long));
+        }
+        all.extend(self.layout.warning_for(&source.config));
+        if self.options.warmup > Some(settings.steps) {
+            all.push("warning: --warmup is past --steps, so the rate never reaches --lr".into());
+        }
+        if settings.stop_after > Some(settings.steps) {
+            all.push("warning: --stop-after is past --steps, so it has no effect".into());
+        }
+        // A checkpoint has each trained weight and its two averages. One more exists while it is written.
+        let saves =
+            settings.checkpoint_every.map_or(0, |every| settings.steps / every - taken / every);
+        let kept = settings.keep.map_or(saves, |keep| saves.min(keep as u64 + 1));
+        let [weights, trained] = parameter_counts(inputs);
+        let needed = (4.0 * (weights + 3.0 * trained * kept as f64)) as u64;
+        if let Some(free) = folder.free_bytes().filter(|&free| free < needed) {
+            let [needed, free] = [needed, free].map(bytes);
+            all.push(format!(
+                "warning: the checkpoints and the model will take {needed}, and this disk has \
+                 {free} free; --keep limits them"
+            ));
+        }
+        all
+    }
+}
+
+/// Of all, and of those that train.
+fn parameter_counts(Inputs { model, .. }: &Inputs) -> [f64; 2] {
+    let trained: usize = model.trained().iter().map(|(_, own)| own.numel()).sum();
+    [model.layer.parameter_count() as f64, trained as f64]
+}
