@@ -18,6 +18,8 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+TORCHRUN += ["--local-addr=127.0.0.1"]
 SMALL = {"model": "small", "batch": 4, "length": 256, "steps": 16, "rate": 1e-4}
 SMOL = {"model": "HuggingFaceTB/SmolLM2-135M", "batch": 2, "length": 256, "steps": 8, "rate": 5e-5}
 LINEAR = {"width": 4096, "layers": 4, "steps": 12}
@@ -67,11 +69,8 @@ def ranks_of(work: dict[str, Any]) -> int:
 
 
 def measure_pytorch(work: dict[str, Any]) -> Measured:
-    launcher = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
-    before = launcher.split() if ranks_of(work) > 1 else []
-    (row,), resident = run(
-        sys.executable, *before, Path(__file__).with_name("peer.py"), json.dumps(work)
-    )
+    python = TORCHRUN if ranks_of(work) > 1 else [sys.executable]
+    (row,), resident = run(*python, Path(__file__).with_name("peer.py"), json.dumps(work))
     return Measured(
         row["seconds"], row["losses"], row["device_bytes"] or resident - row["idle_bytes"]
     )

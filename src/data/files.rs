@@ -57,7 +57,10 @@ impl DataFiles {
             ([only], 1) if *only != paths[0] => paths[0].display().to_string(),
             (_, 1) => names.concat(),
             ([_], count) => format!("{} ({count} files)", names[0]),
-            (_, count) => format!("{} and more ({count} files)", names[0]),
+            (_, count) => format!(
+                "{} ({count} files)",
+                Vec::from_iter(names.into_iter().take(1).chain(["…".into()])).join(", ")
+            ),
         };
         Ok(Self { format, paths, name })
     }

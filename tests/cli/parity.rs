@@ -30,7 +30,12 @@ pub fn assert_families_train_as_pytorch(models: &[&str], layout: &str) {
             .map(|name| read_tensors(&folder.join(format!("{name}.safetensors"))));
         let found = desk.weights("out");
         assert!(found.keys().eq(first.keys()));
-        for (name, (shape, values)) in found {
+        for (name, (shape, mut values)) in found {
+            // A bias on the keys has no gradient but rounding, which Adam makes into whole steps.
+            if name.ends_with("c_attn.bias") {
+                let keys = shape[0] / 3..shape[0] / 3 * 2;
+                values[keys.clone()].copy_from_slice(&last[&name].1[keys]);
+            }
             assert_eq!(shape, last[&name].0);
             let share =
                 distance(&values, &last[&name].1) / distance(&first[&name].1, &last[&name].1);

@@ -67,7 +67,7 @@ fn an_unsupported_config() {
     assert_model_refused(|desk| desk.set_config("hidden_act", "gelu"), &["hidden_act", "silu"]);
     assert_model_refused(
         |desk| desk.set_config("model_type", "mamba"),
-        &["mamba", "LlamaForCausalLM"],
+        &["mamba", "llama, mistral"],
     );
 }
 
