@@ -72,8 +72,14 @@ fn connect(protocol: Protocol, ranks: usize) -> Result<(Vec<Arc<Node>>, Vec<Ring
     let (roster, token) = (Roster::new(addresses), Token::fresh()?);
     let start = |(rank, sockets)| {
         let (roster, token) = (roster.clone(), token.clone());
-        let membership =
-            Membership { rank, roster, token, liveness: DEFAULT_LIVENESS, launcher: None };
+        let membership = Membership {
+            rank,
+            roster,
+            token,
+            liveness: DEFAULT_LIVENESS,
+            launcher: None,
+            protocol,
+        };
         let (node, mailbox) = Node::start(membership, sockets)?;
         Ok((node.clone(), Ring::world(node, mailbox, ranks)?))
     };

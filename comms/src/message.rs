@@ -25,6 +25,8 @@ pub(crate) enum Message {
     Conflict(String),
     /// Asks for a link on which `from` sends within `group`. For TCP, it is this connection.
     Link { group: u64, from: usize, protocol: Protocol },
+    /// The same, through the shared memory called `name`.
+    SharedLink { group: u64, from: usize, name: u64 },
     /// Numbers that `from` passes to this rank's side of `group`, beside the group's links.
     Note { group: u64, from: usize, words: Vec<u64> },
     /// The rest of this connection is heartbeats, both ways.
@@ -73,6 +75,7 @@ impl Message {
             Self::Link { group, from, protocol } => {
                 format!("link {group} {from} {}", protocol.name())
             }
+            Self::SharedLink { group, from, name } => format!("shared {group} {from} {name}"),
             Self::Conflict(reason) => format!("conflict {reason}"),
             Self::Watch { from } => format!("watch {from}"),
             Self::RankLost { rank, reason } => format!("lost {rank} {reason}"),
@@ -101,6 +104,9 @@ impl Message {
                 from: words.next()?,
                 protocol: Protocol::named(&words.next::<String>()?)?,
             },
+            "shared" => {
+                Self::SharedLink { group: words.next()?, from: words.next()?, name: words.next()? }
+            }
             "conflict" => Self::Conflict(words.0.into()),
             "watch" => Self::Watch { from: words.next()? },
             "lost" => Self::RankLost { rank: words.next()?, reason: words.0.into() },

@@ -84,6 +84,7 @@ mod tests {
                     Message::Roster { job: group, addresses },
                     Message::Refusal(text.clone()),
                     Message::Link { group, from, protocol },
+                    Message::SharedLink { group, from, name: group },
                     Message::Note { group, from, words },
                     Message::Conflict(text.clone()),
                     Message::Watch { from },

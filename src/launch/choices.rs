@@ -47,7 +47,8 @@ choice! {
 choice! {
     /// Which transport joins the ranks.
     CommsChoice, "a transport" {
-        /// NCCL if every rank has a CUDA device of its own, and else TCP.
+        /// NCCL if every rank has a CUDA device of its own. Else the ring, through shared memory
+        /// within a machine and TCP between machines.
         #[default]
         Auto = "auto",
         /// The ring over TCP.

@@ -182,7 +182,11 @@ impl Launch {
         job: Option<&Job>,
         program: impl FnOnce(&Ring) -> Result<P>,
     ) -> Result<()> {
-        let protocol = if self.comms == CommsChoice::Quic { Protocol::Quic } else { Protocol::Tcp };
+        let protocol = match self.comms {
+            CommsChoice::Quic => Protocol::Quic,
+            CommsChoice::Auto => Protocol::SharedMemory,
+            CommsChoice::Tcp | CommsChoice::Nccl => Protocol::Tcp,
+        };
         let world = job.map_or(Ok(Ring::single()), |job| Ring::connect_over(protocol, job))?;
         // The rank's own thread may be deep in a long step.
         world.on_failure(|error| _ = report(&error.clone().into()));

@@ -39,7 +39,7 @@ fn give_up_nccl(choice: CommsChoice, world: &Ring, why: &str) -> Result<()> {
         )));
     }
     if world.rank() == 0 {
-        complain(&format!("note: using TCP, which is slower than NCCL: {why}"));
+        complain(&format!("note: using the ring, which is slower than NCCL: {why}"));
     }
     Ok(())
 }

@@ -223,6 +223,10 @@ impl Param {
         self.0.gradient.borrow().clone()
     }
 
+    pub(crate) fn take_local_grad(&self) -> Result<Option<Tensor>> {
+        self.0.take_stored_gradient()
+    }
+
     pub(crate) fn scale_grad(&self, factor: f32) {
         if let Some((_, scale)) = &mut *self.0.gradient.borrow_mut() {
             *scale *= factor;

@@ -167,7 +167,7 @@ pub(crate) struct Options {
     #[arg(long, help_heading = "Hardware", default_value = "auto", value_delimiter = ',')]
     #[arg(action = ArgAction::Set)]
     pub device: Vec<DeviceChoice>,
-    /// auto, nccl, tcp or quic; auto takes NCCL if each rank has its own CUDA device
+    /// auto, nccl, tcp or quic; auto takes NCCL if each rank has its own CUDA device, else shared memory and TCP
     #[arg(long, help_heading = "Hardware", default_value = "auto")]
     pub comms: CommsChoice,
     /// CPU threads for each rank [default: cores / local ranks]

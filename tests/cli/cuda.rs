@@ -120,7 +120,10 @@ fn with_a_library_missing_auto_says_why_and_a_request_is_refused() {
             .fails(2, &["--device cuda", name.trim_start_matches("NVIDIA ")]);
     }
     let printed = all_output(&mut without("nccl", &desk.train("--overwrite --device cuda --dp 2")));
-    assert!(printed.contains("note: using TCP") && printed.contains("over tcp"), "{printed}");
+    assert!(
+        printed.contains("using the ring") && printed.contains("over shared memory"),
+        "{printed}"
+    );
     without("nccl", &desk.train("--device cuda --comms nccl --dp 2"))
         .fails(2, &["NCCL", "--comms tcp"]);
     desk.train("--device cpu --comms nccl").fails(2, &["rank 0 is not on CUDA"]);
@@ -143,7 +146,10 @@ fn ranks_on_one_card_cannot_use_nccl_but_those_shown_only_their_own_can() {
         .envs([one_card])
         .fails(2, &["GPU-", "--comms tcp"]);
     let printed = all_output(desk.train("--device cuda --dp 2").envs([one_card]));
-    assert!(printed.contains("note: using TCP") && printed.contains("over tcp"), "{printed}");
+    assert!(
+        printed.contains("using the ring") && printed.contains("over shared memory"),
+        "{printed}"
+    );
 
     let inner = desk.train("--overwrite --device cuda --comms nccl");
     let mut launcher = desk.command("run --nproc 2 -- sh -c");

@@ -9,8 +9,12 @@ use crate::support::{Desk, Outcome, assert_relatively_close};
 fn the_built_in_run_learns_on_two_ranks_and_prints_a_sample() {
     let desk = Desk::new();
     let printed = desk.command("train --steps 30 --batch-size 4 --device cpu").succeeds();
-    for words in ["2 ranks with FSDP over tcp", "random weights", "step 30/30", "The little otter"]
-    {
+    for words in [
+        if cfg!(unix) { "FSDP over shared memory" } else { "FSDP over tcp" },
+        "random weights",
+        "step 30/30",
+        "The little otter",
+    ] {
         assert!(printed.contains(words), "{words:?} is not in: {printed}");
     }
     let losses = desk.column("runs/tiny", "loss");

@@ -4,6 +4,8 @@
 pub(crate) mod memory;
 #[cfg(feature = "quic")]
 pub(crate) mod quic;
+#[cfg(unix)]
+pub(crate) mod shared;
 pub(crate) mod tcp;
 
 use std::io::{self, IoSlice, IoSliceMut};
@@ -20,6 +22,8 @@ pub enum Protocol {
     Tcp,
     /// Encrypted, with keys that only the holders of the token have. It needs the feature `quic`.
     Quic,
+    /// Shared memory between the ranks of one machine, on Unix, and else TCP.
+    SharedMemory,
 }
 
 impl Protocol {
@@ -27,6 +31,7 @@ impl Protocol {
         match self {
             Self::Tcp => "tcp",
             Self::Quic => "quic",
+            Self::SharedMemory => "auto",
         }
     }
 
@@ -79,6 +84,14 @@ pub(crate) trait Outlet {
 pub(crate) trait Inlet {
     /// Fills at least one byte at the front of `parts`. The end of the stream is an error.
     fn poll_read(&mut self, cx: &mut Context, parts: &mut [IoSliceMut]) -> Poll<io::Result<usize>>;
+
+    /// The next bytes, if they can be used where they are.
+    fn peek(&self) -> &[u8] {
+        &[]
+    }
+
+    /// Passes over `count` of those.
+    fn skip(&mut self, _count: usize) {}
 }
 
 /// A receiving end that has yet to join the runtime of the thread that will read it.

@@ -5,6 +5,7 @@
 
 mod exit;
 mod failure;
+mod links;
 mod watch;
 
 use std::collections::{HashMap, HashSet};
@@ -22,7 +23,7 @@ use self::failure::{Finding, Listener};
 use crate::gate::{Gate, Pass};
 #[cfg(feature = "quic")]
 use crate::link::quic::Quic;
-use crate::link::{Arrival, Inlet, Outlet, Protocol, Sockets};
+use crate::link::{Arrival, Protocol, Sockets};
 use crate::message::Message;
 use crate::rendezvous::Roster;
 use crate::token::Token;
@@ -57,12 +58,15 @@ pub(crate) struct Membership {
     pub token: Token,
     pub liveness: Duration,
     pub launcher: Option<SocketAddr>,
+    pub protocol: Protocol,
 }
 
 /// Dropping it leaves the job.
 pub(crate) struct Node {
     /// Of callers' buffers, by all groups.
     pub bytes_sent: AtomicU64,
+    /// What carries the job's data.
+    pub protocol: Protocol,
     state: Arc<State>,
     _worker: Worker,
 }
@@ -101,6 +105,7 @@ impl Node {
     /// Starts answering on `sockets`, and gives the mailbox of the [`WORLD`] group.
     pub fn start(membership: Membership, sockets: Sockets) -> Result<(Arc<Self>, Mailbox)> {
         let ((world, mailbox), (report, started)) = (mailbox(), std::sync::mpsc::sync_channel(1));
+        let protocol = membership.protocol;
         #[expect(clippy::await_holding_lock, reason = "only other threads wait for it")]
         let _worker = Worker::spawn("gradmesh-node", async move || {
             match State::new(membership, sockets, world) {
@@ -115,21 +120,12 @@ impl Node {
         let state = started.recv().map_err(io::Error::other).flatten();
         let state = state.map_err(|cause| Error::system("open this rank's sockets", cause))?;
         exit::leave_at_exit(&state);
-        Ok((Arc::new(Self { bytes_sent: AtomicU64::new(0), state, _worker }), mailbox))
+        Ok((Arc::new(Self { bytes_sent: AtomicU64::new(0), protocol, state, _worker }), mailbox))
     }
 
     /// This rank's number in the whole job.
     pub fn rank(&self) -> usize {
         self.state.rank
-    }
-
-    /// What carries the job's data.
-    pub fn protocol(&self) -> Protocol {
-        #[cfg(feature = "quic")]
-        if self.state.quic.is_some() {
-            return Protocol::Quic;
-        }
-        Protocol::Tcp
     }
 
     /// Starts taking links for `group`. Until then, and once the mailbox is dropped, they are
@@ -140,41 +136,6 @@ impl Node {
         mailboxes.retain(|_, slot| !slot.links.is_closed());
         mailboxes.insert(group, slot);
         mailbox
-    }
-
-    /// Opens a link to world rank `to`. When this returns, the link is in that rank's mailbox.
-    pub async fn dial(
-        &self,
-        group: u64,
-        to: usize,
-        protocol: Protocol,
-    ) -> io::Result<Box<dyn Outlet>> {
-        let (state, from) = (&self.state, self.rank());
-        state.watch(to);
-        let greeting = Message::Link { group, from, protocol };
-        #[cfg(feature = "quic")]
-        if let Some(quic) = state.quic.clone().filter(|_| protocol == Protocol::Quic) {
-            let (report, opened) = tokio::sync::oneshot::channel();
-            let shared = state.clone();
-            state.spawn_duty(async move {
-                let lifeline = shared.greet(to, greeting).await;
-                let (label, address) = ((group, from), shared.roster.addresses[to]);
-                let leaving = async { _ = shared.leaving.wait().await };
-                let on_silence = async {
-                    let reason =
-                        format!("the link to it failed: no UDP passes between it and rank {from}");
-                    shared.fail(Error::RankLost { rank: to, reason });
-                    std::future::pending().await
-                };
-                tokio::select! {
-                    () = quic.send(label, address, lifeline, report, leaving, on_silence) => {}
-                    _ = shared.failure.wait() => {}
-                }
-            });
-            let outlet = opened.await.map_err(|_| io::ErrorKind::ConnectionAborted)??;
-            return Ok(Box::new(outlet));
-        }
-        Ok(Box::new(state.greet(to, greeting).await?))
     }
 
     /// Puts `words` in the mailbox of world rank `to`.
@@ -216,7 +177,7 @@ impl Drop for Node {
 impl State {
     /// On the node's thread.
     fn new(
-        Membership { rank, roster, token, liveness, launcher }: Membership,
+        Membership { rank, roster, token, liveness, launcher, .. }: Membership,
         sockets: Sockets,
         world: Slot,
     ) -> io::Result<(Arc<Self>, Gate, mpsc::UnboundedReceiver<Finding>)> {
@@ -292,7 +253,11 @@ impl State {
     async fn answer(self: Arc<Self>, greeting: Message, mut stream: TcpStream) -> io::Result<()> {
         match greeting {
             Message::Link { group, from, protocol } => {
-                self.post(stream, group, from, protocol).await?
+                self.post(stream, (group, from), protocol).await?
+            }
+            #[cfg(unix)]
+            Message::SharedLink { group, from, name } => {
+                self.post_shared(stream, (group, from), name).await?
             }
             Message::Note { group, from, words } => {
                 if let Some(slot) = lock(&self.mailboxes).get(&group) {
@@ -310,32 +275,6 @@ impl State {
             }
             Message::Mismatch(calls) => self.hear(Error::Mismatch(calls), stream).await,
             _ => {}
-        }
-        Ok(())
-    }
-
-    /// Posts a link before accepting it: its sender may then finish and exit at any moment.
-    async fn post(
-        &self,
-        stream: TcpStream,
-        group: u64,
-        from: usize,
-        protocol: Protocol,
-    ) -> io::Result<()> {
-        let slot = lock(&self.mailboxes).get(&group).cloned();
-        let post =
-            |arrival: Arrival| slot.is_some_and(|slot| slot.links.send((from, arrival)).is_ok());
-        if protocol != Protocol::Tcp {
-            #[cfg(feature = "quic")]
-            if let Some(quic) = &self.quic {
-                quic.receive((group, from), stream, post).await?;
-            }
-            return Ok(());
-        }
-        let stream = stream.into_std()?;
-        let mut reply = TcpStream::from_std(stream.try_clone()?)?;
-        if post(Box::new(|| Ok(Box::new(TcpStream::from_std(stream)?) as Box<dyn Inlet>))) {
-            Message::Accepted.write(&mut reply).await?;
         }
         Ok(())
     }

@@ -173,9 +173,18 @@ fn strays_do_a_running_job_no_harm() {
         let start = |(rank, sockets)| {
             let (roster, token, liveness) =
                 (roster.clone(), token.clone(), Duration::from_secs(30));
-            let (node, mailbox) =
-                Node::start(Membership { rank, roster, token, liveness, launcher: None }, sockets)
-                    .unwrap();
+            let (node, mailbox) = Node::start(
+                Membership {
+                    rank,
+                    roster,
+                    token,
+                    liveness,
+                    launcher: None,
+                    protocol: Protocol::Tcp,
+                },
+                sockets,
+            )
+            .unwrap();
             Ring::world(node, mailbox, 2).unwrap()
         };
         let rings: Vec<_> = sockets.into_iter().enumerate().map(start).collect();

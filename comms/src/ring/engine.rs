@@ -183,6 +183,14 @@ impl<'a> Engine<'a> {
     fn poll_receive(&mut self, cx: &mut Context, inlet: &mut dyn Inlet) -> Poll<Result<(), Fault>> {
         let Cursor { header, step, offset } = self.received;
         let receive = self.schedule.receives.get(step).copied();
+        if let Some((piece, action)) = receive.filter(|own| own.1 != Action::Store)
+            && (header, self.leftover) == (Header::LEN, 0)
+            && let used @ 1.. = self.reduce(piece, action, inlet.peek())
+        {
+            inlet.skip(used);
+            self.received.offset += used;
+            return Poll::Ready(Ok(()));
+        }
         let mut slices = Vec::with_capacity(self.arrays.len() + 1);
         if header < Header::LEN {
             slices.push(IoSliceMut::new(&mut self.peer_header[header..]));
@@ -218,6 +226,15 @@ impl<'a> Engine<'a> {
 
     /// Reduces the whole elements among the first `filled` bytes of scratch, and counts their bytes.
     fn reduce_scratch(&mut self, piece: usize, action: Action, filled: usize) -> usize {
+        let scratch = std::mem::take(&mut self.scratch);
+        let used = self.reduce(piece, action, &scratch[..filled]);
+        scratch.copy_within(used..filled, 0);
+        (self.scratch, self.leftover) = (scratch, filled - used);
+        used
+    }
+
+    /// Reduces the whole elements of this step that `received` starts with, and counts their bytes.
+    fn reduce(&mut self, piece: usize, action: Action, received: &[u8]) -> usize {
         let op = match self.header.kind {
             Kind::AllReduce(op) | Kind::ReduceScatter(op) => op,
             _ => ReduceOp::Sum,
@@ -225,7 +242,7 @@ impl<'a> Engine<'a> {
         let ranks = if action == Action::Accumulate { 1 } else { self.ranks };
         let start = self.received.offset;
         let mut used = 0;
-        for (array, part) in parts(&mut self.arrays, piece, start..start + filled) {
+        for (array, part) in parts(&mut self.arrays, piece, start..start + received.len()) {
             let len = part.in_whole.len() - part.in_whole.len() % array.element.size();
             let operands = if action == Action::CompleteIntoShard {
                 let own = &array.whole.bytes()[part.in_whole][..len];
@@ -233,11 +250,9 @@ impl<'a> Engine<'a> {
             } else {
                 Operands::InPlace(&mut array.whole.bytes_mut()[part.in_whole][..len])
             };
-            reduce(array.element, op, ranks, &self.scratch[used..used + len], operands);
+            reduce(array.element, op, ranks, &received[used..used + len], operands);
             used += len;
         }
-        self.scratch.copy_within(used..filled, 0);
-        self.leftover = filled - used;
         used
     }
 }

@@ -28,7 +28,7 @@ use crate::node::{Mailbox, Membership, Node, WORLD};
 use crate::{Access, Collective, ElementType, HostBuffer, Pending, ReduceOp, Sharded, Span};
 use crate::{Error, Job, Protocol, Result, Staged, rendezvous, worker};
 
-/// A group of ranks joined in a ring over TCP or QUIC, for any buffer that the host can reach.
+/// A group of ranks joined in a ring over TCP, QUIC or shared memory, for any buffer that the host can reach.
 ///
 /// Calls run on a thread of the group's own. Any error but [`Error::InvalidCall`] fails every group
 /// of every rank for good. Dropping the ring leaves the group, once its calls have been waited for.
@@ -70,7 +70,7 @@ impl Ring {
         let (roster, sockets) =
             worker::block_on("gradmesh-meet", async move || applicant.meet().await)?;
         let (node, mailbox) =
-            Node::start(Membership { rank, roster, token, liveness, launcher }, sockets)?;
+            Node::start(Membership { rank, roster, token, liveness, launcher, protocol }, sockets)?;
         Self::world(node, mailbox, size)
     }
 
@@ -206,7 +206,7 @@ fn copy_alone(kind: Kind, mut array: Array<Loan>) -> Result<()> {
 
 impl<B: HostBuffer> Collective<B> for Ring {
     fn transport(&self) -> &'static str {
-        self.node().map_or(Protocol::Tcp, |node| node.protocol()).name()
+        self.node().map_or(Protocol::Tcp.name(), |node| node.transport())
     }
 
     fn rank(&self) -> usize {

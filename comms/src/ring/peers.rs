@@ -33,7 +33,7 @@ impl Peers {
         if !self.outlets.contains_key(&to) {
             let outlet = self
                 .node
-                .dial(self.group, to, self.node.protocol())
+                .dial(self.group, to, self.node.protocol)
                 .await
                 .map_err(|error| broken(to, error))?;
             self.outlets.insert(to, outlet);
@@ -145,5 +145,13 @@ impl Inlet for Backlogged {
             Some(kind) => Poll::Ready(Err(kind.into())),
             None => self.link.poll_read(cx, parts),
         }
+    }
+
+    fn peek(&self) -> &[u8] {
+        if self.backlog.is_empty() { self.link.peek() } else { &[] }
+    }
+
+    fn skip(&mut self, count: usize) {
+        self.link.skip(count);
     }
 }

@@ -11,21 +11,25 @@ mod processes;
 
 use gradmesh_comms::{Protocol, Ring, run_local_over};
 
-struct Over<const QUIC: bool>;
+struct Over<const PROTOCOL: usize>;
 
-impl<const QUIC: bool> conformance::Transport for Over<QUIC> {
+impl<const PROTOCOL: usize> conformance::Transport for Over<PROTOCOL> {
     type Buffer = buffer::Buffer;
     type Group = Ring;
 
     fn run<T: Send>(ranks: usize, body: impl Fn(Ring) -> T + Sync) -> Vec<T> {
-        run_local_over(PROTOCOLS[usize::from(QUIC)], ranks, body).unwrap()
+        run_local_over(PROTOCOLS[PROTOCOL], ranks, body).unwrap()
     }
 }
 
-conformance::suite!(tcp, crate::Over<false>);
+conformance::suite!(tcp, crate::Over<0>);
+conformance::suite!(shared_memory, crate::Over<1>);
 #[cfg(feature = "quic")]
-conformance::suite!(quic, crate::Over<true>);
+conformance::suite!(quic, crate::Over<2>);
 
 /// Those that this build has.
-const PROTOCOLS: &[Protocol] =
-    if cfg!(feature = "quic") { &[Protocol::Tcp, Protocol::Quic] } else { &[Protocol::Tcp] };
+const PROTOCOLS: &[Protocol] = if cfg!(feature = "quic") {
+    &[Protocol::Tcp, Protocol::SharedMemory, Protocol::Quic]
+} else {
+    &[Protocol::Tcp, Protocol::SharedMemory]
+};

@@ -206,7 +206,7 @@ impl BackwardObserver for Schedule {
         ensure!(idle, "backward", "it cannot start inside a pass of a data-parallel model");
         state.phase = Phase::Backward { calls: marks, entered: 0 };
         self.start_backward_sweep(&mut state, marks <= 1);
-        Ok(())
+        if self.deferring.get() { Ok(()) } else { state.reductions.adopt_stored(&self.plan) }
     }
 
     fn cross_mark(&self) -> Result<()> {

@@ -3,9 +3,13 @@
 use gradmesh_comms::ReduceOp;
 
 use super::plan::Plan;
+use crate::accel::Binary;
 use crate::error::ensure;
 use crate::nn::Param;
+use crate::parallel::Axis;
+use crate::parallel::distribution::Cut;
 use crate::parallel::redistribute::Moving;
+use crate::tensor::sum_gradients;
 use crate::{DType, Result, Tensor};
 
 /// One unit's gradients in a collective.
@@ -51,6 +55,23 @@ impl Reductions {
         self.awaited[unit] == 0
     }
 
+    /// Lets backward add to the stored gradients of whole parameters, which then travel themselves.
+    /// Every rank has the same, so the mean keeps them.
+    pub fn adopt_stored(&mut self, plan: &Plan) -> Result<()> {
+        let whole =
+            plan.units.iter().zip(&mut self.fresh).filter(|(own, _)| own.sharding.is_none());
+        for ((_, param), fresh) in
+            whole.flat_map(|(own, fresh)| own.members.params.iter().zip(fresh))
+        {
+            if plan.op == ReduceOp::Mean
+                && let Some(stored) = take_if_it_can_travel(param)?
+            {
+                *fresh = Some(fresh.take().into_iter().try_fold(stored, sum_gradients)?);
+            }
+        }
+        Ok(())
+    }
+
     /// Sends `unit`'s gradients, with zeros for the missing, and takes the earlier ones a step on.
     pub fn start(&mut self, plan: &Plan, unit: usize) -> Result<()> {
         let own = &plan.units[unit];
@@ -77,8 +98,19 @@ impl Reductions {
             Some((axis, cuts)) => {
                 // A scatter takes memory for its result, so the earlier unit frees its own first.
                 self.advance(plan)?;
+                let mut folded = Vec::new();
+                for (term, &(member, used)) in terms.into_iter().zip(&members) {
+                    let can_fold = used && own.copies.is_empty();
+                    let stored = can_fold.then(|| take_if_it_can_travel(param(plan, unit, member)));
+                    folded.push(match stored.transpose()?.flatten() {
+                        Some(stored) => {
+                            with_stored_piece(term, stored, (axis, &cuts[member]), plan.op)?
+                        }
+                        None => term,
+                    });
+                }
                 let cuts = members.iter().map(|&(member, _)| &cuts[member]);
-                (Moving::scatter(axis, terms.into_iter().zip(cuts), plan.op)?, 0)
+                (Moving::scatter(axis, folded.into_iter().zip(cuts), plan.op)?, 0)
             }
             None => {
                 let moving = Moving::reduce(&own.copies[0], terms, plan.op)?;
@@ -138,6 +170,27 @@ impl Reductions {
 
 fn param(plan: &Plan, unit: usize, member: usize) -> &Param {
     &plan.units[unit].members.params[member].1
+}
+
+/// The stored gradient, unless a reduction would round it.
+fn take_if_it_can_travel(param: &Param) -> Result<Option<Tensor>> {
+    if param.precision().reduced == DType::F32 { param.take_local_grad() } else { Ok(None) }
+}
+
+/// Adds a stored gradient to this rank's piece of `term`, so that the result of their scatter can
+/// take its memory.
+fn with_stored_piece(
+    term: Tensor,
+    stored: Tensor,
+    (axis, cut): (&Axis, &Cut),
+    op: ReduceOp,
+) -> Result<Tensor> {
+    let (term, stored) = (term.into_exclusive()?, stored.into_exclusive()?);
+    if op == ReduceOp::Mean {
+        stored.update(Binary::Mul, &Tensor::full(axis.device(), axis.size() as f32, &[])?)?;
+    }
+    let (dim, start, len) = cut.piece(axis.rank());
+    term.narrow(dim as isize, start, len)?.update(Binary::Add, &stored).map(|()| term)
 }
 
 /// Zeros in the shape in which the model reads a parameter.

@@ -1,0 +1,132 @@
+//! Links through shared memory, between ranks of one machine.
+//!
+//! The link's TCP connection stays open. A byte on it wakes a side that sleeps, and its end shows
+//! that a side is gone.
+
+mod region;
+
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
+use std::sync::atomic::Ordering::SeqCst;
+use std::task::{Context, Poll, ready};
+
+use socket2::SockRef;
+use tokio::net::TcpStream;
+
+use self::region::{CAPACITY, Region};
+use super::{Arrival, Inlet, Outlet};
+
+/// Handed over at once, so that the reader starts while the writer goes on.
+const MOST_AT_ONCE: usize = 256 << 10;
+const WRITER: usize = 0;
+const READER: usize = 1;
+
+/// A link's memory, before the other rank has taken it.
+pub(crate) struct Offer(Region, region::Name);
+
+impl Offer {
+    pub fn new() -> io::Result<Self> {
+        Region::create().map(|(region, name)| Self(region, name))
+    }
+
+    pub fn name(&self) -> u64 {
+        self.1.0
+    }
+
+    pub fn into_outlet(self, bell: TcpStream) -> Box<dyn Outlet> {
+        Box::new(End::<WRITER> { region: self.0, bell, count: 0 })
+    }
+}
+
+/// The receiving end of the offer called `name`. It fails on another machine.
+pub(crate) fn take_offer(name: u64, bell: std::net::TcpStream) -> io::Result<Arrival> {
+    let region = Region::open(name)?;
+    Ok(Box::new(move || {
+        Ok(Box::new(End::<READER> { region, bell: TcpStream::from_std(bell)?, count: 0 }))
+    }))
+}
+
+struct End<const SIDE: usize> {
+    region: Region,
+    bell: TcpStream,
+    /// The bytes that this side has written or read.
+    count: usize,
+}
+
+impl<const SIDE: usize> End<SIDE> {
+    /// The bytes that this side may use now. The other side touches none of them.
+    fn usable(&self) -> (*mut u8, usize) {
+        let ahead = self.region.sides()[1 - SIDE].count.load(SeqCst).wrapping_sub(self.count);
+        let all = if SIDE == WRITER { ahead.wrapping_add(CAPACITY) } else { ahead };
+        self.region.stretch(self.count, all.min(MOST_AT_ONCE))
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.count = self.count.wrapping_add(count);
+        let sides = self.region.sides();
+        sides[SIDE].count.store(self.count, SeqCst);
+        if sides[1 - SIDE].waits.load(SeqCst) && sides[1 - SIDE].waits.swap(false, SeqCst) {
+            // If it fails, the other side is gone, or has earlier rings to wake it.
+            SockRef::from(&self.bell).send(&[0]).ok();
+        }
+    }
+
+    /// Ready once the bell has rung.
+    fn poll_bell(&mut self, cx: &mut Context) -> Poll<io::Result<usize>> {
+        Inlet::poll_read(&mut self.bell, cx, &mut [IoSliceMut::new(&mut [0; 64])])
+    }
+
+    fn poll_usable(&mut self, cx: &mut Context) -> Poll<io::Result<(*mut u8, usize)>> {
+        while self.usable().1 == 0 {
+            // Either the other side sees this, or this side sees what it has just done.
+            self.region.sides()[SIDE].waits.store(true, SeqCst);
+            // What it wrote just before it left still counts.
+            if self.usable().1 == 0
+                && let Err(error) = ready!(self.poll_bell(cx))
+                && self.usable().1 == 0
+            {
+                return Poll::Ready(Err(error));
+            }
+        }
+        Poll::Ready(Ok(self.usable()))
+    }
+}
+
+impl Outlet for End<WRITER> {
+    fn poll_write(&mut self, cx: &mut Context, parts: &[IoSlice]) -> Poll<io::Result<usize>> {
+        let (start, len) = ready!(self.poll_usable(cx))?;
+        // SAFETY: the bytes are mapped, and the reader leaves them alone until `advance`.
+        let mut room = unsafe { std::slice::from_raw_parts_mut(start, len) };
+        Poll::Ready(
+            io::Write::write_vectored(&mut room, parts).inspect(|&count| self.advance(count)),
+        )
+    }
+
+    fn poll_closed(&mut self, cx: &mut Context) -> Poll<io::Error> {
+        loop {
+            match ready!(self.poll_bell(cx)) {
+                Err(error) if error.kind() != ErrorKind::Interrupted => return Poll::Ready(error),
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Inlet for End<READER> {
+    fn poll_read(&mut self, cx: &mut Context, parts: &mut [IoSliceMut]) -> Poll<io::Result<usize>> {
+        ready!(self.poll_usable(cx))?;
+        Poll::Ready(
+            io::Read::read_vectored(&mut self.peek(), parts).inspect(|&count| self.advance(count)),
+        )
+    }
+
+    fn peek(&self) -> &[u8] {
+        let (start, len) = self.usable();
+        // SAFETY: the bytes are mapped, and the writer leaves them alone until `advance`, which
+        // this borrow rules out.
+        unsafe { std::slice::from_raw_parts(start, len) }
+    }
+
+    fn skip(&mut self, count: usize) {
+        self.advance(count.min(self.usable().1));
+    }
+}

@@ -1,0 +1,155 @@
+//! Opening a link to another rank, and taking one from it, over each protocol.
+
+use std::io;
+
+use tokio::net::TcpStream;
+
+use super::{Node, State, lock};
+#[cfg(unix)]
+use crate::link::shared::{Offer, take_offer};
+use crate::link::{Arrival, Inlet, Outlet, Protocol};
+use crate::message::Message;
+
+impl Node {
+    /// What carries this rank's data, for people.
+    pub fn transport(&self) -> &'static str {
+        let ranks = self.state.roster.addresses.len();
+        match (self.protocol, (0..ranks).filter(|&rank| self.is_beside(rank)).count()) {
+            (Protocol::SharedMemory, 1) => Protocol::Tcp.name(),
+            (Protocol::SharedMemory, here) if here == ranks => "shared memory",
+            (Protocol::SharedMemory, _) => "shared memory and tcp",
+            (other, _) => other.name(),
+        }
+    }
+
+    /// Whether the two could share memory, going by their addresses.
+    fn is_beside(&self, rank: usize) -> bool {
+        let address = |rank: usize| self.state.roster.addresses[rank].ip();
+        rank == self.rank() || cfg!(unix) && address(rank) == address(self.rank())
+    }
+
+    /// Opens a link to world rank `to`. When this returns, the link is in that rank's mailbox.
+    pub async fn dial(
+        &self,
+        group: u64,
+        to: usize,
+        protocol: Protocol,
+    ) -> io::Result<Box<dyn Outlet>> {
+        let (state, from) = (&self.state, self.rank());
+        state.watch(to);
+        #[cfg(unix)]
+        if protocol == Protocol::SharedMemory
+            && self.is_beside(to)
+            && let Some(outlet) = self.dial_shared(group, to).await?
+        {
+            return Ok(outlet);
+        }
+        let protocol = if protocol == Protocol::Quic { protocol } else { Protocol::Tcp };
+        let greeting = Message::Link { group, from, protocol };
+        #[cfg(feature = "quic")]
+        if let Some(quic) = state.quic.clone().filter(|_| protocol == Protocol::Quic) {
+            let (report, opened) = tokio::sync::oneshot::channel();
+            let shared = state.clone();
+            state.spawn_duty(async move {
+                let lifeline = shared.greet(to, greeting).await;
+                let (label, address) = ((group, from), shared.roster.addresses[to]);
+                let leaving = async { _ = shared.leaving.wait().await };
+                let on_silence = async {
+                    let reason =
+                        format!("the link to it failed: no UDP passes between it and rank {from}");
+                    shared.fail(crate::Error::RankLost { rank: to, reason });
+                    std::future::pending().await
+                };
+                tokio::select! {
+                    () = quic.send(label, address, lifeline, report, leaving, on_silence) => {}
+                    _ = shared.failure.wait() => {}
+                }
+            });
+            let outlet = opened.await.map_err(|_| io::ErrorKind::ConnectionAborted)??;
+            return Ok(Box::new(outlet));
+        }
+        Ok(Box::new(state.greet(to, greeting).await?))
+    }
+
+    /// `None`, after a warning, if the two cannot share memory after all.
+    #[cfg(unix)]
+    async fn dial_shared(&self, group: u64, to: usize) -> io::Result<Option<Box<dyn Outlet>>> {
+        static WARNING: std::sync::Once = std::sync::Once::new();
+        let (from, cause) = (
+            self.rank(),
+            match Offer::new() {
+                Err(cause) => cause.to_string(),
+                Ok(offer) => {
+                    let greeting =
+                        Message::SharedLink { group, from: self.rank(), name: offer.name() };
+                    match self.state.greet(to, greeting).await {
+                        Ok(bell) => return Ok(Some(offer.into_outlet(bell))),
+                        Err(error) if error.kind() != io::ErrorKind::InvalidData => {
+                            return Err(error);
+                        }
+                        Err(_) => "it cannot open this one's".into(),
+                    }
+                }
+            },
+        );
+        let warning =
+            format!("warning: rank {from} uses TCP to rank {to}, and not shared memory: {cause}\n");
+        WARNING.call_once(|| drop(io::Write::write_all(&mut io::stderr(), warning.as_bytes())));
+        Ok(None)
+    }
+}
+
+/// A link's group, and the rank that sends on it.
+type Label = (u64, usize);
+
+impl State {
+    pub(super) async fn post(
+        &self,
+        stream: TcpStream,
+        label: Label,
+        protocol: Protocol,
+    ) -> io::Result<()> {
+        if protocol == Protocol::Tcp {
+            let inlet = |own| Ok(Box::new(TcpStream::from_std(own)?) as Box<dyn Inlet>);
+            let arrival = |own| Ok(Box::new(move || inlet(own)) as Arrival);
+            return self.accept(stream, label, arrival).await;
+        }
+        #[cfg(feature = "quic")]
+        if let Some(quic) = &self.quic {
+            quic.receive(label, stream, |arrival| self.deliver(label, arrival)).await?;
+        }
+        Ok(())
+    }
+
+    #[cfg(unix)]
+    pub(super) async fn post_shared(
+        &self,
+        stream: TcpStream,
+        label: Label,
+        name: u64,
+    ) -> io::Result<()> {
+        self.accept(stream, label, |own| take_offer(name, own)).await
+    }
+
+    /// Posts a link before accepting it: its sender may then finish and exit at any moment.
+    async fn accept(
+        &self,
+        stream: TcpStream,
+        label: Label,
+        arrival: impl FnOnce(std::net::TcpStream) -> io::Result<Arrival>,
+    ) -> io::Result<()> {
+        let stream = stream.into_std()?;
+        let mut reply = TcpStream::from_std(stream.try_clone()?)?;
+        match arrival(stream).map(|own| self.deliver(label, own)) {
+            Ok(true) => Message::Accepted.write(&mut reply).await,
+            Ok(false) => Ok(()),
+            Err(cause) => Message::Refusal(cause.to_string()).write(&mut reply).await,
+        }
+    }
+
+    /// False if the group takes no links.
+    fn deliver(&self, (group, from): Label, arrival: Arrival) -> bool {
+        let slot = lock(&self.mailboxes).get(&group).cloned();
+        slot.is_some_and(|slot| slot.links.send((from, arrival)).is_ok())
+    }
+}
