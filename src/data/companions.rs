@@ -11,12 +11,13 @@ use crate::durable::write_file;
 use crate::text_file::{bad_file, is_listed, open_regular, read_text};
 
 const WHAT: &str = "tokenizer file";
+const GENERATION_FILE: &str = "generation_config.json";
 const TEMPLATE_FILE: &str = "chat_template.jinja";
 const TEMPLATE_LIMIT_BYTES: u64 = 1 << 20;
 
 /// The files that travel with a model's config and weights.
 pub(crate) const COMPANION_FILES: &[&str] = &[
-    "generation_config.json",
+    GENERATION_FILE,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -46,6 +47,15 @@ impl Companions {
         self.0.retain(|(file, _)| *file != TEMPLATE_FILE);
         self.0.push((TEMPLATE_FILE, text.into_bytes()));
         Ok(())
+    }
+
+    /// In `generation_config.json`, if there is one, since that wins over the model's config.
+    pub fn set_end_tokens(&mut self, ids: &[u32]) {
+        let mut keys = self.keys(GENERATION_FILE).unwrap_or_default();
+        keys.insert("eos_token_id".into(), ids.into());
+        let file = self.0.iter_mut().find(|(file, _)| *file == GENERATION_FILE);
+        file.into_iter()
+            .for_each(|own| own.1 = format!("{:#}\n", Value::from(keys.clone())).into());
     }
 
     /// The file wins over the tokenizer's config, as in transformers.

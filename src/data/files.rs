@@ -12,6 +12,7 @@ use crate::text_file::{bad_file, open_regular};
 use crate::{Error, Result};
 
 const CHUNK_BYTES: usize = 256 << 10;
+const MOST_NAMED: usize = 4;
 const GZIP_START: &[u8] = &[0x1f, 0x8b];
 const TABLES: &[&str] = &["arrow", "csv", "ods", "parquet", "tsv", "xls", "xlsx"];
 const ARCHIVES: &[&str] = &["7z", "bz2", "tar", "tgz", "xz", "zip", "zst"];
@@ -32,12 +33,12 @@ pub(crate) struct DataFiles {
 }
 
 impl DataFiles {
-    /// Each of `given` is a file or a folder.
-    pub fn find(given: &[PathBuf]) -> Result<Self> {
+    /// Each of `given` is a file or a folder. A folder's files that are within `apart` are left out.
+    pub fn find(given: &[PathBuf], apart: &[PathBuf]) -> Result<Self> {
         let mut paths = Vec::new();
         for path in given {
             match path.is_dir() {
-                true => paths.extend(files_of_folder(path)?),
+                true => paths.extend(files_of_folder(path, apart)?),
                 false => paths.push(refuse_other_formats(path).map(|()| path.clone())?),
             }
         }
@@ -52,16 +53,11 @@ impl DataFiles {
             (_, None) => Format::Text,
             (None, _) => Format::Records,
         };
-        let names = Vec::from_iter(given.iter().map(|own| own.display().to_string()));
-        let name = match (given, paths.len()) {
-            ([only], 1) if *only != paths[0] => paths[0].display().to_string(),
-            (_, 1) => names.concat(),
-            ([_], count) => format!("{} ({count} files)", names[0]),
-            (_, count) => format!(
-                "{} ({count} files)",
-                Vec::from_iter(names.into_iter().take(1).chain(["…".into()])).join(", ")
-            ),
-        };
+        let shown =
+            Vec::from_iter(paths.iter().take(MOST_NAMED).map(|own| own.display().to_string()));
+        let more =
+            paths.len().checked_sub(MOST_NAMED + 1).map(|own| format!(" and {} more", own + 1));
+        let name = shown.join(", ") + &more.unwrap_or_default();
         Ok(Self { format, paths, name })
     }
 }
@@ -81,7 +77,7 @@ pub(super) fn extension(path: &Path) -> String {
 }
 
 fn format_of(path: &Path) -> Format {
-    let holds_records = matches!(&*extension(path), "json" | "jsonl" | "ndjson");
+    let holds_records = matches!(&*extension(path), "json" | "jsonl" | "jsonlines" | "ndjson");
     if holds_records { Format::Records } else { Format::Text }
 }
 
@@ -99,9 +95,14 @@ fn refuse_other_formats(path: &Path) -> Result<()> {
 }
 
 /// The files of the first kind that it has, so that a README beside the records is not read.
-fn files_of_folder(folder: &Path) -> Result<Vec<PathBuf>> {
-    let all = visible_files(folder)?;
-    for kind in [&["jsonl", "ndjson"][..], &["json"], &["txt", "text"], &["md"]] {
+fn files_of_folder(folder: &Path, apart: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let (mut all, mut apart) =
+        (visible_files(folder)?, Vec::from_iter(apart.iter().flat_map(|own| own.canonicalize())));
+    apart.retain(|own| folder.canonicalize().is_ok_and(|whole| whole != *own));
+    all.retain(|path| {
+        !path.canonicalize().is_ok_and(|path| apart.iter().any(|own| path.starts_with(own)))
+    });
+    for kind in [&["jsonl", "jsonlines", "ndjson"][..], &["json"], &["txt", "text"], &["md"]] {
         let found =
             Vec::from_iter(all.iter().filter(|own| kind.contains(&&*extension(own))).cloned());
         if !found.is_empty() {
@@ -116,7 +117,8 @@ fn files_of_folder(folder: &Path) -> Result<Vec<PathBuf>> {
     ))
 }
 
-/// Those in it and in its folders, sorted. Links to folders are not followed, since they can loop.
+/// Those in it and in its folders, sorted, but for those of runs. Links to folders are not
+/// followed, since they can loop.
 pub(super) fn visible_files(folder: &Path) -> Result<Vec<PathBuf>> {
     let (mut files, mut folders) = (Vec::new(), vec![folder.to_owned()]);
     while let Some(folder) = folders.pop() {
@@ -127,7 +129,9 @@ pub(super) fn visible_files(folder: &Path) -> Result<Vec<PathBuf>> {
             if entry.file_name().as_encoded_bytes().starts_with(b".") {
                 continue;
             } else if entry.file_type().map_err(unread)?.is_dir() {
-                folders.push(entry.path());
+                let is_a_run =
+                    [".lock", "metrics.jsonl"].iter().all(|own| entry.path().join(own).exists());
+                folders.extend((!is_a_run).then(|| entry.path()));
             } else if !entry.path().is_dir() {
                 files.push(entry.path());
             }

@@ -65,7 +65,19 @@ impl Record {
     fn of(mut keys: Object) -> Checked<Self> {
         // A table of mixed records has nulls in the columns that a row does not use.
         keys.retain(|_, value| !value.is_null());
-        let tools = keys.get("tools").cloned().unwrap_or_default();
+        let tools = match keys.shift_remove("tools").unwrap_or_default() {
+            // Tables keep nested values as text.
+            Value::String(text) if text.trim().is_empty() => Value::Null,
+            Value::String(text) => serde_json::from_str(&text)
+                .map_err(|_| "`tools` is text that is not JSON; give a list")?,
+            tools => tools,
+        };
+        let system = keys.shift_remove("system").filter(|own| own != "");
+        if let (Some(system), Some(Value::Array(messages))) = (system, keys.get_mut("messages"))
+            && messages.first().is_none_or(|first| first["role"] != "system")
+        {
+            messages.insert(0, serde_json::json!({"role": "system", "content": system}));
+        }
         let mut take = |key: &str| keys.shift_remove(key);
         match (take("messages"), take("prompt"), take("completion"), take("text")) {
             (Some(Value::Array(messages)), ..) => Chat::new(messages, 0, tools).map(Self::Chat),
@@ -79,6 +91,11 @@ impl Record {
             }
             (_, Some(_), Some(_), _) => {
                 Err("make `prompt` and `completion` both text, or both lists of messages".into())
+            }
+            (_, Some(_), None, _)
+                if keys.keys().any(|key| nearest(key, ["completion"].into_iter()).is_some()) =>
+            {
+                Err(lacking(&keys, &["completion"], FORMS))
             }
             (.., Some(Value::String(text))) => Ok(Self::Text(text)),
             (.., Some(_)) => Err("`text` is not a string; put it in quotes".into()),
@@ -112,7 +129,8 @@ fn tidy(message: &mut Value) -> Checked<bool> {
         let mend = meant(role, &ROLES).map_or_else(known, |own| format!("did you mean `{own}`?"));
         return Err(format!("`{}` is no role; {mend}", shortened(role)));
     }
-    let is_answer = role == "assistant" && keys.get("weight").and_then(Value::as_f64) != Some(0.0);
+    let is_answer =
+        role == "assistant" && keys.get("weight").is_none_or(|own| own != 0.0 && own != false);
     match keys.get("content") {
         Some(Value::String(_)) => {}
         Some(Value::Array(parts)) => {

@@ -59,7 +59,7 @@ impl Bench {
         };
         let encoder =
             Encoder::new(&self.tokenizer, &Companions::read(self.folder.path())?, &vocabulary)?;
-        let corpus = Corpus::open(&DataFiles::find(paths)?, &encoder)?;
+        let corpus = Corpus::open(&DataFiles::find(paths, &[])?, &encoder)?;
         Ok(Subset::whole(Dataset::Text(Samples::new(corpus, seq_len)?)))
     }
 
@@ -180,7 +180,7 @@ fn answers_are_found_whatever_the_template_does_around_them() {
         "3|a<s>|[a<s>a<s>]|a<s>!"
     );
 
-    let calls = "{{ tools | tojson }}{% for m in messages %}|{{ (m.content or '').split('</think>')[-1] }}\
+    let calls = "{{ tools | tojson if not add_generation_prompt }}{% for m in messages %}|{{ (m.content or '').split('</think>')[-1] }}\
         {% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}<s>{% endfor %}{{ '|' if add_generation_prompt }}";
     let mut record = chat(&[
         ("user", "a"),
@@ -190,9 +190,26 @@ fn answers_are_found_whatever_the_template_does_around_them() {
         ("assistant", "d"),
     ]);
     record["messages"][1] =
-        json!({"role": "assistant", "content": null, "tool_calls": {"x": [1, "<é>"]}});
-    (record["messages"][4]["weight"], record["tools"]) = (json!(0), json!({"f": 1}));
-    assert_eq!(shown(calls, record), r#"{"f": 1}|a<s>|[{"x": [1, "<é>"]}<s>]|b<s>|[c<s>]|d<s>"#);
+        json!({"role": "assistant", "content": null, "tool_calls": [{"name": "<é>", "x": 1e-7}]});
+    (record["messages"][4]["weight"], record["tools"]) = (json!(0), json!(r#"{"f":1}"#));
+    assert_eq!(
+        shown(calls, record),
+        r#"{"f": 1}|a<s>|[[{"name": "<é>", "x": 1e-07}]<s>]|b<s>|[c<s>]|d<s>"#
+    );
+}
+
+#[test]
+fn an_ending_never_takes_in_the_next_turn_and_a_lost_tool_call_is_refused() {
+    let bench =
+        Bench::new(Some(byte_level()), "{% for m in messages %}<{{ m.content }}>\n{% endfor %}<s>");
+    let mut record = chat(&[("user", "a"), ("assistant", "b"), ("user", "c"), ("assistant", "d")]);
+    record["system"] = json!("z");
+    assert_eq!(bench.record(record.clone()), "<z>\n<a>\n<[b>\n]<c>\n<[d>\n<s>]");
+    record["messages"][1]["tool_calls"] = json!([{"function": {"name": "f"}}]);
+    assert_refused(
+        bench.open("a.jsonl", record.to_string(), 99),
+        &["does not write the tool call"],
+    );
 }
 
 #[test]

@@ -105,6 +105,14 @@ impl Config {
         }
     }
 
+    pub fn end_tokens_mut(&mut self) -> Option<&mut Vec<u32>> {
+        match self {
+            Self::Llama(own) => Some(&mut own.eos_token_ids),
+            Self::Gpt2(own) => Some(&mut own.eos_token_ids),
+            Self::Cnn => None,
+        }
+    }
+
     /// The count of its like blocks, if it has any.
     pub fn layers_mut(&mut self) -> Option<&mut usize> {
         match self {

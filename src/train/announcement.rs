@@ -7,6 +7,7 @@ use super::run_folder::RunFolder;
 use super::source::model_name;
 use crate::Result;
 use crate::console::{bytes, quantity};
+use crate::data::ChatTemplate;
 
 /// Each with its label.
 pub(super) type Facts = Vec<(&'static str, String)>;
@@ -78,6 +79,14 @@ impl Run<'_> {
             let too_long =
                 format!("warning: --seq-len is past the {most} positions of the model's config");
             all.extend((batches.samples.dataset.longest() > most).then_some(too_long));
+        }
+        let template = self
+            .options
+            .chat_template
+            .as_ref()
+            .and_then(|_| ChatTemplate::of(&source.companions, &source.tokenizer).ok());
+        if template.is_some_and(|own| own.end_token.is_none()) && !source.tokenizer.is_bytes() {
+            all.push("warning: the chat template ends no answer with a special token, such as {{ eos_token }}, so the model will not learn to stop".into());
         }
         all.extend(self.layout.warning_for(&source.config));
         if self.options.warmup > Some(settings.steps) {

@@ -15,7 +15,7 @@ pub(super) struct Data {
 impl Data {
     pub fn open(options: &Options, source: &Source, seq_len: usize) -> Result<Self> {
         let encoder = source.encoder()?;
-        let open = |paths: &[PathBuf], role: Role| match (&encoder, paths) {
+        let open = |paths: &[PathBuf], apart: &[PathBuf], role: Role| match (&encoder, paths) {
             (None, []) => {
                 Err(Error::Input("a classifier needs --data, a folder of IDX images".into()))
             }
@@ -24,11 +24,11 @@ impl Data {
                 Samples::new(Corpus::built_in(encoder)?, seq_len).map(Dataset::Text)
             }
             (Some(encoder), _) => {
-                Samples::new(Corpus::open(&DataFiles::find(paths)?, encoder)?, seq_len)
+                Samples::new(Corpus::open(&DataFiles::find(paths, apart)?, encoder)?, seq_len)
                     .map(Dataset::Text)
             }
         };
-        let training = open(&options.data, Role::Training)?;
+        let training = open(&options.data, &options.eval_data, Role::Training)?;
         if let Some(fraction) = options.eval_fraction {
             return Self::holding_out(training, fraction);
         }
@@ -36,7 +36,7 @@ impl Data {
             (None, []) => &Images::with_test_sets(&options.data),
             (_, given) => given,
         };
-        let evaluation = (!others.is_empty()).then(|| open(others, Role::Test)).transpose()?;
+        let evaluation = (!others.is_empty()).then(|| open(others, &[], Role::Test)).transpose()?;
         if evaluation.is_none() && options.eval_every.is_some() {
             return Err(Error::Input(
                 "--eval-every has nothing to evaluate; add --eval-data or --eval-fraction".into(),

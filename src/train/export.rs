@@ -6,10 +6,10 @@ use super::inputs::Inputs;
 use super::record::Record;
 use super::run::Run;
 use super::run_folder::{ADAPTER, MODEL, RunFolder};
-use super::source::Origin;
-use crate::Result;
+use super::source::{Origin, model_name};
 use crate::console::say;
 use crate::models::Lora;
+use crate::{Error, Result};
 
 impl Run<'_> {
     /// With a `record`, the model is marked as that of a finished run. One rank has the `folder`.
@@ -54,6 +54,17 @@ impl Run<'_> {
     /// The files by which a checkpoint can be exported alone.
     pub fn attachments(&self, inputs: &Inputs) -> Result<Vec<(&'static str, Vec<u8>)>> {
         let Inputs { source, settings, model, .. } = inputs;
+        let exported =
+            self.options.out.as_ref().and_then(|own| own.join(MODEL).canonicalize().ok());
+        if settings.lora.is_some()
+            && exported.is_some()
+            && exported == Path::new(&self.base_name(inputs)).canonicalize().ok()
+        {
+            return Err(Error::Input(
+                "the run would replace the model that its adapter needs; choose another --out"
+                    .into(),
+            ));
+        }
         let mut files = vec![("config.json", source.config.to_json().into_bytes())];
         match settings.lora.as_ref().zip(model.language()) {
             Some((lora, language)) => files.push((
@@ -67,7 +78,7 @@ impl Run<'_> {
 
     /// A Hub id, or a folder in a form that holds from anywhere.
     fn base_name(&self, inputs: &Inputs) -> String {
-        let name = self.options.model.clone().unwrap_or_default();
+        let name = model_name(self.options.model.as_deref()).to_owned();
         let is_local =
             matches!(&inputs.source.origin, Origin::Folder(own) if own == Path::new(&name));
         let whole = std::path::absolute(&name).ok().filter(|_| is_local);

@@ -86,6 +86,11 @@ impl Resume<'_> {
             let problem = format!("it is of step {}; give it that name", position.step);
             return Err(bad_file("checkpoint", &path, problem));
         }
+        let settings = &self.inputs.settings;
+        if settings.counts_epochs && position.samples != step * settings.batch_size as u64 {
+            let problem = "it had another --batch-size, so --epochs would miscount; give that size, or --steps";
+            return Err(bad_file("checkpoint", &path, problem));
+        }
         if step > last {
             return Err(bad_file(
                 "checkpoint",

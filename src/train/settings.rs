@@ -17,6 +17,8 @@ const LEAST_STEPS_FOR_SAMPLES: u64 = 20;
 #[derive(Clone, Debug)]
 pub(super) struct Settings {
     pub steps: u64,
+    /// Whether `--epochs` gave that count.
+    pub counts_epochs: bool,
     pub batch_size: usize,
     /// 0 for images.
     pub seq_len: usize,
@@ -63,6 +65,7 @@ impl Settings {
         let seq_len = seq_len(options, source)?;
         Ok(Self {
             steps: options.steps.unwrap_or(300),
+            counts_epochs: options.epochs.is_some(),
             batch_size: options.batch_size.unwrap_or(if seq_len == 0 { 64 } else { batch_size }),
             seq_len,
             pads_alike: source.config.notices_padding(),
@@ -197,8 +200,10 @@ fn seq_len(options: &Options, source: &Source) -> Result<usize> {
         });
     };
     let most = vocabulary.positions;
-    let holds_records =
-        || DataFiles::find(&options.data).is_ok_and(|own| own.format == Format::Records);
+    let holds_records = || {
+        DataFiles::find(&options.data, &options.eval_data)
+            .is_ok_and(|own| own.format == Format::Records)
+    };
     match (options.seq_len, &source.origin) {
         (Some(given), _) if given > most && vocabulary.positions_are_fixed => {
             Err(Error::Input(format!(

@@ -8,11 +8,12 @@ use serde_json::json;
 
 use super::Options;
 use crate::console::{bytes, note};
-use crate::data::{Companions, Encoder, Tokenizer};
+use crate::data::{ChatTemplate, Companions, Encoder, Tokenizer};
 use crate::hub::{Download, resolve_config, resolve_model};
 use crate::models::any::{Config, Model};
 use crate::models::weights::WeightFiles;
 use crate::models::{LlamaConfig, Lora};
+use crate::text_file::bad_file;
 use crate::{Device, Error, Result};
 
 /// A built-in shape, which starts from random weights and, if it reads text, reads bytes.
@@ -165,11 +166,20 @@ impl Source {
 
     pub fn with_flags(mut self, options: &Options) -> Result<Self> {
         options.dropout.into_iter().for_each(|given| self.config.set_dropout(given as f32));
-        options
-            .chat_template
-            .iter()
-            .try_for_each(|path| self.companions.set_chat_template(path))?;
+        options.chat_template.iter().try_for_each(|path| self.set_chat_template(path))?;
         Ok(self)
+    }
+
+    /// The export must stop where the template ends an answer, whoever runs it.
+    fn set_chat_template(&mut self, path: &Path) -> Result<()> {
+        self.companions.set_chat_template(path)?;
+        let template = ChatTemplate::of(&self.companions, &self.tokenizer);
+        let template = template.map_err(|why| bad_file("--chat-template", path, why))?;
+        if let Some((id, ends)) = template.end_token.zip(self.config.end_tokens_mut()) {
+            ends.extend(Some(id).filter(|id| !ends.contains(id)));
+            self.companions.set_end_tokens(ends);
+        }
+        Ok(())
     }
 
     /// `None` unless it is a language model.

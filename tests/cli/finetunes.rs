@@ -292,3 +292,17 @@ fn flags_that_cannot_work_are_refused() {
     }
     assert!(!desk.path("out").exists());
 }
+
+#[test]
+fn a_data_folder_gives_neither_the_evaluation_file_nor_the_run_and_epochs_never_miscount() {
+    let desk = chat_desk("tied");
+    fs::copy(desk.path("chats.jsonl"), desk.path("test.jsonl")).unwrap();
+    let train = "train --model start --device cpu --data . --eval-data test.jsonl --chat-template turns.jinja --epochs 2 --out out";
+    desk.command(&format!("{train} --batch-size 7 --stop-after 1")).succeeds();
+    desk.command(&format!("{train} --batch-size 2 --resume"))
+        .fails(2, &["--epochs would miscount"]);
+    desk.command(&format!("{train} --batch-size 7 --resume")).succeeds();
+    assert_eq!(desk.column("out", "tokens"), [46.0; 2]);
+    desk.train("--model out/model --lora-rank 2 --overwrite").fails(2, &["its adapter needs"]);
+    desk.train("--chat-template text.txt --overwrite").fails(2, &["--chat-template text.txt"]);
+}

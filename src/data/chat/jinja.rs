@@ -91,7 +91,13 @@ impl Dump {
                 ('[', items.iter().map(inner).collect(), ']')
             }
             Json::Object(keys) if !keys.is_empty() => ('{', keys.iter().map(entry).collect(), '}'),
-            other => return other.to_string(),
+            other => {
+                return other
+                    .as_f64()
+                    .filter(|_| other.is_f64())
+                    .and_then(with_exponent)
+                    .unwrap_or(other.to_string());
+            }
         };
         let line = |depth: usize| {
             self.indent.map_or(String::new(), |own| format!("\n{}", " ".repeat(own * depth)))
@@ -99,4 +105,12 @@ impl Dump {
         let items = items.join(&format!("{comma}{}", line(depth + 1)));
         format!("{open}{}{items}{}{close}", line(depth + 1), line(depth))
     }
+}
+
+/// As Python writes it, if that is with an exponent.
+fn with_exponent(number: f64) -> Option<String> {
+    let text = format!("{number:e}");
+    let (digits, exponent) = text.split_once('e')?;
+    let exponent: i32 = exponent.parse().ok().filter(|own| !(-4..16).contains(own))?;
+    Some(format!("{digits}e{exponent:+03}"))
 }

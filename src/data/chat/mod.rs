@@ -18,7 +18,9 @@ pub(crate) struct ChatTemplate {
     special_tokens: Map<String, Value>,
     /// What follows each answer, up to its first special token.
     pub ending: String,
-    /// That token.
+    /// The same after the last answer, where some templates write more.
+    last_ending: String,
+    /// That one's special token.
     pub end_token: Option<u32>,
 }
 
@@ -32,12 +34,21 @@ impl ChatTemplate {
             format!("the chat template cannot be read ({cause}); give another with --chat-template")
         })?;
         let special_tokens = files.special_tokens()?;
+        let (ending, last_ending) = Default::default();
         let mut template =
-            Self { environment, special_tokens, ending: String::new(), end_token: None };
-        let ending = template.text_after_an_answer()?;
-        let end = tokenizer.first_special_token(&ending);
-        template.ending = ending[..end.map_or(ending.len(), |own| own.1)].into();
-        template.end_token = end.map(|own| own.0);
+            Self { environment, special_tokens, ending, last_ending, end_token: None };
+        let [earlier, last] = template.texts_after_answers()?;
+        let end = tokenizer.first_special_token(&last);
+        let last = &last[..end.map_or(last.len(), |own| own.1)];
+        // The two may also share the first signs of different markers.
+        let shared = answers::common_start(last, &earlier);
+        let ending = if shared == last {
+            shared
+        } else {
+            shared.trim_end_matches(|own: char| !own.is_whitespace())
+        };
+        (template.ending, template.last_ending, template.end_token) =
+            (ending.into(), last.into(), end.map(|own| own.0));
         Ok(template)
     }
 
