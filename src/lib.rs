@@ -38,6 +38,10 @@ mod units;
 #[cfg(feature = "cli")]
 mod workers;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/tutorial.md")]
+struct Tutorial;
+
 pub use accel::{DType, Device};
 pub use error::{Error, Result};
 pub use gradmesh_comms as comms;

@@ -1,7 +1,8 @@
-//! Benchmarks every back end and transport present, and ends with tables that compare them.
+//! Benchmarks every back end and transport present, and ends with a table that compares them.
 
-mod collectives;
+mod peaks;
 mod table;
+mod transports;
 mod work;
 
 use std::time::{Duration, Instant};
@@ -57,17 +58,31 @@ fn main() -> Result<()> {
         .measurement_time(Duration::from_secs(2))
         .configure_from_args();
     let devices = devices()?;
-    let mut table = Table::new(devices.iter().map(|(backend, device)| (*backend, device.name())));
-    for work in work::all() {
-        let each = devices.iter().map(|(name, own)| measure(&mut criterion, &work, name, own));
-        table.add(&work, each.collect());
+    let (mut table, cpu_peak) = (Table::default(), peaks::cpu_flops());
+    for (backend, device) in &devices {
+        // A GPU does not tell its peak, so its fastest product stands for that.
+        let mut peak = (*backend == "cpu").then_some(cpu_peak);
+        for work in work::all() {
+            let mut seconds = measure(&mut criterion, &work, backend, device);
+            seconds.sort_by(f64::total_cmp);
+            let Some(speed) = seconds.get(seconds.len() / 2).map(|own| work.flops / own) else {
+                continue;
+            };
+            peak = peak.or((work.name == "matmul").then_some(speed));
+            table.add_flops(work.description, backend, speed, peak);
+        }
+        let source =
+            if *backend == "cpu" { "multiply-adds in registers" } else { "its own matmul" };
+        table.notes.extend(peak.map(|own| {
+            format!("{}: the peak is {:.0} GFLOP/s, of {source}.", device.name(), own / 1e9)
+        }));
     }
     criterion.final_summary();
-    print!("{table}");
-    // As criterion does, it runs with no filter or with one that its name holds.
+    // As criterion's do, they run with no filter or with one that their name holds.
     let mut words = std::env::args().skip(1).filter(|word| word != "--bench");
-    if words.all(|word| "collectives".contains(&word)) {
-        collectives::report();
+    if words.all(|word| "transports".contains(&word)) {
+        transports::measure(&mut table, cpu_peak);
     }
+    print!("{table}");
     Ok(())
 }

@@ -2,53 +2,36 @@
 
 use std::fmt;
 
-use crate::work::Work;
-
+#[derive(Default)]
 pub struct Table {
-    /// Each back end's short name and description.
-    backends: Vec<(&'static str, String)>,
-    /// GFLOP/s by back end, where it was not filtered out.
-    rows: Vec<(&'static str, Vec<Option<f64>>)>,
+    rows: Vec<[String; 4]>,
+    /// What the shares are of.
+    pub notes: Vec<String>,
 }
 
 impl Table {
-    pub fn new(backends: impl Iterator<Item = (&'static str, String)>) -> Self {
-        Self { backends: backends.collect(), rows: Vec::new() }
+    /// Rows of the same work stay together.
+    pub fn add(&mut self, work: &str, on: &str, speed: String, share: Option<f64>) {
+        let share = share.map(|own| format!("{:.0}%", 100.0 * own)).unwrap_or_default();
+        let place =
+            self.rows.iter().rposition(|row| row[0] == work).map_or(self.rows.len(), |at| at + 1);
+        self.rows.insert(place, [work.into(), on.into(), speed, share]);
     }
 
-    /// `samples` has, for each back end, the seconds of a run in each sample.
-    pub fn add(&mut self, work: &Work, samples: Vec<Vec<f64>>) {
-        let speed = |mut seconds: Vec<f64>| {
-            seconds.sort_by(f64::total_cmp);
-            seconds.get(seconds.len() / 2).map(|median| work.flops / median / 1e9)
-        };
-        let speeds: Vec<_> = samples.into_iter().map(speed).collect();
-        if speeds.iter().any(Option::is_some) {
-            self.rows.push((work.description, speeds));
-        }
+    pub fn add_flops(&mut self, work: &str, on: &str, speed: f64, peak: Option<f64>) {
+        self.add(work, on, format!("{:.1} GFLOP/s", speed / 1e9), peak.map(|own| speed / own));
     }
 }
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Some(width) = self.rows.iter().map(|(name, _)| name.chars().count()).max() else {
-            return Ok(());
-        };
-        write!(f, "\n| {:width$} |", "GFLOP/s")?;
-        self.backends.iter().try_for_each(|(name, _)| write!(f, " {name:>9} |"))?;
-        writeln!(f, "\n| {:-<width$} |{}", "", " --------: |".repeat(self.backends.len()))?;
-        for (name, speeds) in &self.rows {
-            write!(f, "| {name:width$} |")?;
-            for speed in speeds {
-                write!(
-                    f,
-                    " {:>9} |",
-                    speed.map(|speed| format!("{speed:.1}")).unwrap_or_default()
-                )?;
+        writeln!(f, "\n| Work | On | Speed | Share of peak |\n| --- | --- | ---: | ---: |")?;
+        for alike in self.rows.chunk_by(|a, b| a[0] == b[0]) {
+            for (index, [work, rest @ ..]) in alike.iter().enumerate() {
+                writeln!(f, "| {} | {} |", if index == 0 { work } else { "" }, rest.join(" | "))?;
             }
-            writeln!(f)?;
         }
-        writeln!(f)?;
-        self.backends.iter().try_for_each(|(_, description)| writeln!(f, "- {description}"))
+        self.notes.iter().try_for_each(|note| write!(f, "\n- {note}"))?;
+        writeln!(f)
     }
 }

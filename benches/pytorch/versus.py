@@ -128,6 +128,27 @@ def compare(name: str, rounds: int, built: Path, scratch: Path) -> list[str]:
     return cells
 
 
+def chart(speeds: dict[str, float]) -> str:
+    """A bar for each case, across a line at PyTorch's speed."""
+    left, unit, bottom = 120, 440 / max(*speeds.values(), 1), 36 + 28 * len(speeds)
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="620" height="{bottom + 26}" '
+        'font-family="sans-serif" font-size="14"><rect width="100%" height="100%" fill="#fff"/>',
+        f'<text x="{left}" y="22" font-weight="bold">Steps a second, against PyTorch</text>',
+    ]
+    for top, (name, speed) in zip(range(36, bottom, 28), speeds.items(), strict=True):
+        parts += [
+            f'<text x="{left - 8}" y="{top + 15}" text-anchor="end">{name}</text>',
+            f'<rect x="{left}" y="{top}" width="{unit * speed:.0f}" height="20" fill="#7ba3f5"/>',
+            f'<text x="{left + unit * speed + 6:.0f}" y="{top + 15}">{speed:.1f}x</text>',
+        ]
+    parts += [
+        f'<path d="M{left + unit:.0f} 32V{bottom}" stroke="#000" stroke-dasharray="4"/>',
+        f'<text x="{left + unit:.0f}" y="{bottom + 16}" text-anchor="middle">PyTorch</text>',
+    ]
+    return "\n".join([*parts, "</svg>\n"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     names = [*CASES, *GPU_CASES]
@@ -135,6 +156,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--built", type=Path, default=ROOT / "target" / "release")
     parser.add_argument("--brief", action="store_true", help="a sentence for each case, no table")
+    parser.add_argument("--chart", type=Path, help="also draw the speeds in this SVG file")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(names):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
@@ -143,10 +165,14 @@ def main() -> None:
         form = "|" + " {} |" * 7
         print("| Case | Step | PyTorch's | Speed | Memory | PyTorch's | Share |")
         print("| --- |" + " ---: |" * 6)
+    speeds = {}
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.cases or CASES:
             cells = compare(name, options.rounds, options.built, Path(scratch))
             print(form.format(*cells), flush=True)
+            speeds[name] = float(cells[3].removesuffix("x"))
+    if options.chart:
+        options.chart.write_text(chart(speeds))
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ pub(super) fn threads_of_a_rank(ranks: usize) -> usize {
 /// What each thread keeps for matrix products.
 #[cfg(feature = "cli")]
 pub(super) fn scratch_bytes() -> usize {
-    matmul::scratch_len(Tiles::new(Arch::new())) * size_of::<f32>()
+    matmul::SCRATCH_LEN * size_of::<f32>()
 }
 
 /// The host's processor. It needs no driver, and picks AVX-512, AVX2 or NEON when it starts.

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::accel::cpu::Cpu;
 use crate::accel::cpu::math::simd;
 use crate::accel::cpu::matmul::{
-    MOST_DEPTH, Matrix, MatrixMut, TASK_WORK, TILE_ROWS, Tiles, block_len, even_size, pieces,
+    MOST_DEPTH, Matrix, MatrixMut, TASK_WORK, TILE_ROWS, Tiles, cached_len, even_size, pieces,
 };
 
 const MOST_OUTPUTS: usize = 44 * TILE_ROWS;
@@ -46,7 +46,7 @@ impl Product<'_> {
         let sharers = groups.div_ceil(task_groups) * self.outputs.div_ceil(outputs);
         let share = positions.div_ceil(cpu.threads.count().div_ceil(sharers));
         let worth = TASK_WORK / (task_groups * outputs).saturating_mul(patches.depth());
-        let most = patches.most_positions(depth + outputs, block_len(tiles));
+        let most = patches.most_positions(depth + outputs, cached_len(tiles));
         let most = most.min(share.max(worth).next_multiple_of(tiles.width));
         let block = Block { depth, positions: even_size(positions, most, tiles.width) };
 

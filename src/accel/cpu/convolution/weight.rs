@@ -11,7 +11,7 @@ use crate::Result;
 use crate::accel::cpu::Cpu;
 use crate::accel::cpu::math::{self, simd};
 use crate::accel::cpu::matmul::{
-    MOST_DEPTH, Matrix, MatrixMut, TASK_WORK, TILE_ROWS, Tiles, block_len, even_size, pieces, thin,
+    MOST_DEPTH, Matrix, MatrixMut, TASK_WORK, TILE_ROWS, Tiles, cached_len, even_size, pieces, thin,
 };
 use crate::accel::cpu::reduce::sum_rows;
 
@@ -53,7 +53,7 @@ pub(super) fn add_gradient(
     let rows = even_size(depth, MOST_DEPTH, TILE_ROWS).min(depth);
     let columns = even_size(outputs, MOST_OUTPUTS, tiles.width).min(outputs);
     let groups = even_size(patches.groups, ROWS_FOR_A_PLAN.div_ceil(rows.max(columns)), 1);
-    let most = patches.most_positions(rows + 2 * columns, block_len(tiles) * 3 / 4);
+    let most = patches.most_positions(rows + 2 * columns, cached_len(tiles) * 3 / 4);
     let positions = even_size(all_positions, most, 16);
     let gradient =
         Gradient { tiles, patches, outputs, dy, block: [groups, rows, columns], positions };

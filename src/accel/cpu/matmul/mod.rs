@@ -1,6 +1,6 @@
 //! Matrix products.
 //!
-//! A block of the right operand is packed to stay in the second-level cache, and the left operand
+//! A block of the right operand is packed to stay in the caches, and the left operand
 //! passes over it six rows at a time. Each sum is split by the depth alone, so the result does not
 //! depend on the count of threads.
 
@@ -24,14 +24,15 @@ const LEFT_ROWS: usize = 16 * TILE_ROWS;
 /// Below this many multiplications, waking another thread costs more than it saves.
 pub(super) const TASK_WORK: usize = 1 << 18;
 
-/// The values in a packed block of the right operand: about half a second-level cache.
-pub(super) fn block_len(tiles: Tiles) -> usize {
-    MOST_DEPTH * if tiles.lanes >= 16 { 384 } else { 192 }
-}
-
+/// The values in a packed block of the right operand. One that spills from the second-level cache
+/// costs less than packing the left operand more often does.
+pub(super) const BLOCK_LEN: usize = MOST_DEPTH * 384;
 /// The values that a thread needs for packing.
-pub(super) fn scratch_len(tiles: Tiles) -> usize {
-    block_len(tiles) + pack::left_len([LEFT_ROWS, MOST_DEPTH])
+pub(super) const SCRATCH_LEN: usize = BLOCK_LEN + pack::left_len([LEFT_ROWS, MOST_DEPTH]);
+
+/// The values in about half a second-level cache.
+pub(super) fn cached_len(tiles: Tiles) -> usize {
+    if tiles.lanes >= 16 { BLOCK_LEN } else { BLOCK_LEN / 2 }
 }
 
 /// The size of the fewest equal pieces of `len` that are multiples of `unit` and at most `most`.
@@ -43,8 +44,8 @@ pub(super) fn even_size(len: usize, most: usize, unit: usize) -> usize {
 fn multiply(tiles: Tiles, a: Matrix, b: Matrix, mut c: MatrixMut, add: bool, scratch: &mut [f32]) {
     let ([rows, depth], [_, columns]) = (a.shape(), b.shape());
     let block_depth = even_size(depth, MOST_DEPTH, 8);
-    let block_columns = even_size(columns, block_len(tiles) / block_depth, tiles.width);
-    let (right_room, left_room) = scratch.split_at_mut(block_len(tiles));
+    let block_columns = even_size(columns, BLOCK_LEN / block_depth, tiles.width);
+    let (right_room, left_room) = scratch.split_at_mut(BLOCK_LEN);
     for own_columns in pieces(columns, block_columns) {
         for steps in pieces(depth, block_depth) {
             let panels = tiles.pack(b.rows(steps.clone()).columns(own_columns.clone()), right_room);
@@ -110,7 +111,7 @@ pub(super) fn matmul(cpu: &Cpu, a: CpuView, b: CpuView, out: Target<CpuBuffer>) 
             tasks.push((a.rows(row..row + rows), b.columns(column..column + columns), c, thin));
         }
     }
-    cpu.each_with_scratch(scratch_len(tiles), tasks.into_iter(), |scratch, (a, b, c, thin)| {
+    cpu.each_with_scratch(SCRATCH_LEN, tasks.into_iter(), |scratch, (a, b, c, thin)| {
         if thin {
             thin::multiply(tiles.arch, a, b, c, accumulate);
         } else {

@@ -1,8 +1,10 @@
 //! Copies blocks of the operands into the order in which tiles read them.
 
 use super::matrix::{Matrix, MatrixMut, pieces};
-use super::tile::{TILE_ROWS, Tiles};
+use super::tile::{TILE_ROWS, Tiles, prefetch};
 use crate::accel::cpu::math::simd;
+
+const ROWS_AHEAD: usize = 6;
 
 /// A right operand as panels one tile wide, each with its rows one after another.
 #[derive(Clone, Copy)]
@@ -16,9 +18,11 @@ impl Panels<'_> {
     /// `c = a·self` or `c += a·self`, using as many rows and columns of `self` as `a` and `c` need.
     pub fn multiply(&self, a: Matrix, mut c: MatrixMut, accumulate: bool) {
         let (width, [rows, columns]) = (self.tiles.width, c.shape());
-        for own in pieces(columns, width) {
-            let panel = &self.values[own.start * self.depth..][..width * self.depth];
-            self.tiles.multiply(a, panel, width, c.block(0..rows, own), accumulate);
+        let whole = columns / width * width;
+        for own in [0..whole, whole..columns].into_iter().filter(|own| !own.is_empty()) {
+            let (panels, steps) =
+                (&self.values[own.start * self.depth..], [width, width * self.depth]);
+            self.tiles.multiply_across(a, panels, steps, c.block(0..rows, own), accumulate);
         }
     }
 }
@@ -89,6 +93,7 @@ impl Tiles {
             if columns.has_contiguous_rows() { rows.saturating_sub(2) / TILE_ROWS } else { 0 };
         simd!(self.arch, {
             for column in (0..depth).filter(|_| wide > 0) {
+                prefetch_row(columns, column + ROWS_AHEAD);
                 let from = columns.row(column);
                 for group in 0..wide {
                     let to = &mut room[group * pitch + column * TILE_ROWS..][..8];
@@ -106,11 +111,11 @@ impl Tiles {
 }
 
 /// Leaves room for the last wide copy, and keeps groups from sharing cache sets.
-fn left_pitch(depth: usize) -> usize {
+const fn left_pitch(depth: usize) -> usize {
     depth * TILE_ROWS + 16
 }
 
-pub(super) fn left_len([rows, depth]: [usize; 2]) -> usize {
+pub(super) const fn left_len([rows, depth]: [usize; 2]) -> usize {
     rows.div_ceil(TILE_ROWS) * left_pitch(depth)
 }
 
@@ -119,10 +124,18 @@ pub(super) fn left_group(room: &[f32], first_row: usize, shape: [usize; 2]) -> M
     Matrix::new(&room[first_row / TILE_ROWS * left_pitch(shape[1])..], shape, [1, TILE_ROWS])
 }
 
+/// The processor does not foresee the start of each short row.
+#[inline(always)]
+fn prefetch_row(matrix: Matrix, row: usize) {
+    let start = matrix.values().as_ptr().wrapping_add(row * matrix.strides()[0]);
+    (0..matrix.shape()[1]).step_by(16).for_each(|column| prefetch(start.wrapping_add(column)));
+}
+
 #[inline(always)]
 fn copy_rows(b: Matrix, width: usize, panels: &mut [f32]) {
     let depth = b.shape()[0];
     for row in 0..depth {
+        prefetch_row(b, row + ROWS_AHEAD);
         for (panel, from) in b.row(row).chunks(width).enumerate() {
             let to = &mut panels[(panel * depth + row) * width..][..from.len()];
             // A length known to the compiler gives vector moves instead of a call.
@@ -172,7 +185,11 @@ mod avx {
             for row in (0..rows).step_by(4) {
                 // SAFETY: the block of 4 rows and 8 columns is among the caller's elements.
                 unsafe {
-                    let at = |index: usize| from.add((column + index) * from_pitch + row);
+                    let at = |index: usize| from.wrapping_add((column + index) * from_pitch + row);
+                    // The next 8 columns, at the pace at which these are read.
+                    (0..2).for_each(|half| {
+                        super::prefetch(at(8 + row % 16 / 2 + half).wrapping_sub(row % 16))
+                    });
                     let pair = |index: usize| _mm256_loadu2_m128(at(index + 4), at(index));
                     let turned = transpose_halves([pair(0), pair(1), pair(2), pair(3)]);
                     for (index, vector) in turned.into_iter().enumerate() {

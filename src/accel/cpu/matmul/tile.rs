@@ -33,21 +33,40 @@ impl Tiles {
     /// `c = a·b` or `c += a·b`, where `c` is at most [`width`](Self::width) columns wide.
     ///
     /// Row `i` of `b` starts at `b[i·pitch]`, and is readable up to a whole number of vectors.
-    pub fn multiply(&self, a: Matrix, b: &[f32], pitch: usize, mut c: MatrixMut, accumulate: bool) {
-        let ([rows, depth], [_, columns]) = (a.shape(), c.shape());
-        let vectors = columns.div_ceil(self.lanes);
-        assert!(c.shape()[0] == rows && (1..=self.width).contains(&columns));
-        assert!(depth == 0 || (depth - 1) * pitch + vectors * self.lanes <= b.len());
+    pub fn multiply(&self, a: Matrix, b: &[f32], pitch: usize, c: MatrixMut, accumulate: bool) {
+        assert!(c.shape()[1] <= self.width);
+        self.multiply_across(a, b, [pitch, 0], c, accumulate);
+    }
+
+    /// The same for one narrow tile or any count of full ones, whose `b` are `step` apart.
+    pub(super) fn multiply_across(
+        &self,
+        a: Matrix,
+        b: &[f32],
+        [pitch, step]: [usize; 2],
+        mut c: MatrixMut,
+        accumulate: bool,
+    ) {
+        let ([rows, depth], [_, all_columns]) = (a.shape(), c.shape());
+        let columns = all_columns.min(self.width);
+        let (vectors, tiles) = (columns.div_ceil(self.lanes), all_columns / columns);
+        assert!(c.shape()[0] == rows && tiles * columns == all_columns);
+        assert!(
+            depth == 0
+                || (tiles - 1) * step + (depth - 1) * pitch + vectors * self.lanes <= b.len()
+        );
         for own in pieces(rows, TILE_ROWS) {
             let operands = Operands {
                 a: a.rows(own.clone()).values().as_ptr(),
                 a_strides: a.strides(),
                 b: b.as_ptr(),
                 b_pitch: pitch,
+                b_step: step,
                 c: c.rows(own.clone()).as_mut_ptr(),
                 c_pitch: c.pitch(),
                 depth,
                 columns,
+                tiles,
                 accumulate,
             };
             macro_rules! by_shape {
@@ -75,10 +94,12 @@ struct Operands {
     a_strides: [usize; 2],
     b: *const f32,
     b_pitch: usize,
+    b_step: usize,
     c: *mut f32,
     c_pitch: usize,
     depth: usize,
     columns: usize,
+    tiles: usize,
     accumulate: bool,
 }
 
@@ -100,10 +121,21 @@ impl<const ROWS: usize, const VECTORS: usize> WithSimd for Tile<'_, ROWS, VECTOR
     type Output = ();
 
     #[inline(always)]
-    #[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Operands { mut a, a_strides, mut b, b_pitch, c, c_pitch, depth, columns, accumulate } =
+        for tile in 0..self.0.tiles {
+            self.multiply(simd, tile);
+        }
+    }
+}
+
+impl<const ROWS: usize, const VECTORS: usize> Tile<'_, ROWS, VECTORS> {
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
+    fn multiply<S: Simd>(&self, simd: S, tile: usize) {
+        let Operands { mut a, a_strides, b_pitch, c_pitch, depth, columns, accumulate, .. } =
             *self.0;
+        let (mut b, c) =
+            (self.0.b.wrapping_add(tile * self.0.b_step), self.0.c.wrapping_add(tile * columns));
         let lanes = S::F32_LANES;
         for row in 0..ROWS {
             for column in (0..VECTORS * lanes).step_by(16) {
