@@ -97,7 +97,7 @@ impl Pending {
 /// once, and runs after the group's earlier calls. Reductions add in a fixed order, and give every
 /// rank the same bits. Ranks in arguments are numbered within this group.
 pub trait Collective<B>: 'static {
-    /// The transport's name, such as `tcp`.
+    /// A description for people, such as `tcp`.
     fn transport(&self) -> &'static str;
 
     /// This rank's number, from 0.

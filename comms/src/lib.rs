@@ -8,6 +8,7 @@
 //! # Ok::<(), gradmesh_comms::Error>(())
 //! ```
 
+mod cache;
 mod collective;
 mod error;
 mod gate;
@@ -15,6 +16,7 @@ mod job;
 mod launch;
 mod link;
 mod local;
+mod locking;
 mod message;
 mod node;
 #[cfg(feature = "nvidia")]
@@ -27,6 +29,8 @@ mod token;
 mod wire;
 mod worker;
 
+#[doc(hidden)]
+pub use cache::cache_folder;
 pub use collective::{Collective, ElementType, Pending, ReduceOp, Sharded, Span, Transfer};
 pub use error::{Error, Result};
 pub use job::{Cluster, Job};
@@ -34,7 +38,5 @@ pub use link::Protocol;
 pub use local::{run_local, run_local_over};
 pub use ring::Ring;
 pub use staging::{Access, HostBuffer, Staged};
-#[doc(hidden)]
-pub use token::cache_folder;
 #[cfg(fuzzing)]
 pub use wire::parse_everything;

@@ -1,14 +1,14 @@
 //! The secret that a job's ranks share, and by which they know each other.
 
+use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
-use std::{env, fmt};
 
 use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
 
-use crate::{Error, Result};
+use crate::{Error, Result, cache_folder};
 
 pub(crate) const TOKEN_VARIABLE: &str = "GRADMESH_TOKEN";
 /// Whoever sees a handshake can try guesses at leisure.
@@ -151,22 +151,6 @@ fn write_privately(path: &Path, text: &str) -> io::Result<()> {
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
     let mut file = options.write(true).create_new(true).open(path)?;
     file.write_all(text.as_bytes()).and_then(|()| file.sync_all())
-}
-
-/// gradmesh's cache folder, if the user has any.
-#[doc(hidden)]
-pub fn cache_folder() -> Option<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let of_user = || {
-        if cfg!(windows) {
-            variable("LOCALAPPDATA")
-        } else if cfg!(target_os = "macos") {
-            Some(env::home_dir()?.join("Library/Caches"))
-        } else {
-            variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))
-        }
-    };
-    variable("GRADMESH_CACHE_DIR").or_else(|| Some(of_user()?.join("gradmesh")))
 }
 
 #[cfg(test)]

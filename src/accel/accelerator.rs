@@ -18,6 +18,9 @@ use crate::Result;
 ///
 /// A kernel changes no byte outside its outputs' elements. It rounds bf16 results to the nearest,
 /// ties to even, and passes NaN and infinities on as IEEE 754 does. It may flush subnormals to 0.
+///
+/// A later release may add to [`Unary`] and its like, and a back end answers an operation that it
+/// does not know with [`Error::invalid`](crate::Error::invalid).
 pub trait Accelerator: 'static {
     /// A handle to device memory. Clones share it, and the last one to drop frees it.
     type Buffer: Clone + 'static;

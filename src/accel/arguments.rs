@@ -4,6 +4,7 @@ use super::{DropoutMask, View};
 
 /// A function of one element. Each gives NaN for NaN, except the power 0.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Unary {
     /// `x·scale + shift`
     Affine {
@@ -70,6 +71,7 @@ impl Unary {
 
 /// A function of two elements. Comparisons give 1 or 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Binary {
     /// `a + b`
     Add,
@@ -93,6 +95,7 @@ pub enum Binary {
 
 /// A way to combine many elements into one. A NaN among them gives NaN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Reduction {
     /// The sum; 0 for no elements.
     Sum,
@@ -168,6 +171,7 @@ pub struct AttentionGradients<'a, B> {
 
 /// How the elements of a pooling window become one.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Pooler<'a, B> {
     /// The largest that is not padding. As in PyTorch, the last NaN wins if there is one, and
     /// otherwise the first of equals, in row-major order.
@@ -243,8 +247,10 @@ pub struct SgdTensors<'a, B> {
     pub velocity: Option<View<'a, B>>,
 }
 
-/// The bytes that a device has handed out, kernel scratch included.
+/// The bytes that a device has handed out, kernel scratch included. A back end starts from the
+/// default, and sets the fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct MemoryStats {
     /// In use now.
     pub current_bytes: usize,

@@ -15,12 +15,15 @@ mod dropout;
 mod erased;
 #[cfg(feature = "cli")]
 mod footprint;
+mod geometry;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod gpu;
 mod host;
 mod operands;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod pool;
+mod shapes;
+mod size_class;
 mod sliding;
 pub(crate) mod tap;
 mod trace;
@@ -43,12 +46,13 @@ pub use erased::AnyBuffer;
 pub(crate) use erased::downcast;
 #[cfg(feature = "cli")]
 pub(crate) use footprint::Footprint;
+pub(crate) use geometry::{Axis, Geometry};
 pub(crate) use host::{available_host_memory, host_memory};
-pub(crate) use sliding::{Axis, Geometry};
+pub(crate) use size_class::size_class;
 pub use sliding::{Convolution, PerAxis, Pooling};
 pub(crate) use trace::Trace;
 pub use view::{DType, View};
-pub(crate) use view::{is_contiguous, merge_dims, row_major_strides, size_class};
+pub(crate) use view::{is_contiguous, merge_dims, row_major_strides};
 
 #[cfg(feature = "wgpu")]
 pub use self::wgpu::{Wgpu, WgpuBuffer, WgpuProbe, WgpuRestrictions};

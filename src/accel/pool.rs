@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::MemoryStats;
-pub(super) use super::view::size_class;
+pub(super) use super::size_class;
 
 /// Freed buffers are kept up to this, or up to twice the most that was ever in use if that is more.
 const LEAST_KEPT_BYTES: usize = 64 << 20;

@@ -134,7 +134,7 @@ impl Stored {
     }
 
     /// It with the type, device and layout of `like`. Only this rank's box is read.
-    pub fn read_like(&self, like: &DTensor) -> Result<DTensor> {
+    fn read_like(&self, like: &DTensor) -> Result<DTensor> {
         let fits = match self.shape() == like.shape() {
             true => Ok(()),
             false => {

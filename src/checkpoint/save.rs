@@ -76,7 +76,8 @@ impl Saving {
             let boxes = writers.into_iter().map(unwritten).collect();
             entries.insert(name, TensorEntry { dtype, shape: tensor.shape().into(), boxes });
         }
-        let staging = ranks.agree(Staging::create(folder, &id))?;
+        let mut staging = ranks.agree(Staging::beside(folder, &id))?;
+        ranks.agree(staging.create())?;
         let path = staging.path.join(format!("shard-{:05}.safetensors", ranks.rank() + 1));
         let writer = (!own_boxes.is_empty())
             .then(|| ShardWriter::start(path, &id, own_boxes, budget_bytes))

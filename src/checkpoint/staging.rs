@@ -22,7 +22,7 @@ pub(super) struct Staging {
 }
 
 impl Staging {
-    pub fn create(target: &Path, id: &str) -> Result<Self> {
+    pub fn beside(target: &Path, id: &str) -> Result<Self> {
         let is_empty = || target.read_dir().is_ok_and(|mut entries| entries.next().is_none());
         let name = target.file_name().filter(|_| !is_listed(target) || is_empty());
         let mut name = name.map(OsString::from).ok_or_else(|| {
@@ -30,15 +30,20 @@ impl Staging {
         })?;
         name.push(format!("{PARTIAL}{id}"));
         let (path, target) = (target.with_file_name(name), target.components().collect());
-        let mut staging = Self { path, target, leads: false };
-        create_folders(parent_of(&staging.path))?;
-        let claim = staging.path.join(MANIFEST_FILE);
-        match fs::create_dir_all(&staging.path).and_then(|()| File::create_new(&claim)) {
-            Ok(_) => staging.leads = true,
+        Ok(Self { path, target, leads: false })
+    }
+
+    /// A rank that fails keeps `self` until all have tried. Its drop would take the folder from
+    /// under another rank, whose error would then hide the cause.
+    pub fn create(&mut self) -> Result<()> {
+        create_folders(parent_of(&self.path))?;
+        let claim = self.path.join(MANIFEST_FILE);
+        match fs::create_dir_all(&self.path).and_then(|()| File::create_new(&claim)) {
+            Ok(_) => self.leads = true,
             Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
             Err(cause) => return Err(Error::io("create", &claim, cause)),
         }
-        Ok(staging)
+        Ok(())
     }
 
     pub fn write(&self, name: &str, content: &[u8]) -> Result<()> {

@@ -69,7 +69,7 @@ pub(super) fn run(Command::Comms(options): &Command) -> Result<ExitCode> {
     let device =
         options.device.unwrap_or(if is_nccl { DeviceChoice::Cuda } else { DeviceChoice::Cpu });
     let ranks = options.nproc.unwrap_or(if cluster.nodes > 1 { 1 } else { 2 });
-    let launch = Launch::new().ranks(ranks).device(device).comms(options.comms).threads(Some(1));
+    let launch = Launch::new().ranks(ranks).device(device).comms(options.comms).threads(1);
     launch.cluster(cluster).start_with(|ring| {
         if ring.size() < 2 {
             return Err(Error::Input("a collective needs 2 ranks or more; raise --nproc".into()));

@@ -111,8 +111,8 @@ impl Launch {
 
     /// Sets each rank's CPU threads. With `None`, the ranks of a machine share its cores.
     #[must_use]
-    pub fn threads(self, threads: Option<usize>) -> Self {
-        Self { threads, ..self }
+    pub fn threads(self, threads: impl Into<Option<usize>>) -> Self {
+        Self { threads: threads.into(), ..self }
     }
 
     /// Lets CUDA round the factors of f32 matrix products to TF32, which runs on tensor cores.

@@ -23,14 +23,19 @@ pub trait LanguageModel: Architecture {}
 
 pub trait Architecture: Module {
     /// The output layer's input, for the `ids` that follow those in `cache`.
+    #[doc(hidden)]
     fn hidden(&self, ids: &Tensor, cache: Option<&mut KvCache>) -> Result<Tensor>;
 
+    #[doc(hidden)]
     fn head(&self) -> &Layer<Linear>;
 
+    #[doc(hidden)]
     fn plan(&self, sequence_parallel: bool) -> Vec<(String, Style)>;
 
+    #[doc(hidden)]
     fn config_json(&self) -> String;
 
+    #[doc(hidden)]
     fn naming(&self) -> Naming;
 }
 

@@ -9,7 +9,7 @@ mod schedule;
 mod sgd;
 
 pub use adam::{Adam, AdamW};
-pub(crate) use optimizer::{History, Rule};
-pub use optimizer::{Optimizer, ParamGroup};
+pub(crate) use optimizer::History;
+pub use optimizer::{Optimizer, ParamGroup, Rule};
 pub use schedule::Schedule;
 pub use sgd::Sgd;

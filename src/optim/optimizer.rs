@@ -54,14 +54,18 @@ pub struct Settings {
     pub step: u64,
 }
 
-/// The arithmetic of one kind of optimizer.
+/// The arithmetic of one kind of optimizer. It is for bounds, as in `Optimizer<impl Rule>`: no other
+/// crate can implement it.
 pub trait Rule {
+    #[doc(hidden)]
     fn check(&self) -> Result<()>;
 
     /// PyTorch's names for its running averages.
+    #[doc(hidden)]
     fn moment_names(&self) -> &'static [&'static str];
 
     /// `updates` are on one device, and there is at least one.
+    #[doc(hidden)]
     fn apply(&self, settings: Settings, updates: &[Update]) -> Result<()>;
 }
 

@@ -35,13 +35,6 @@ impl Recompute {
         self
     }
 
-    /// Chooses each layer that is an `M`.
-    #[must_use]
-    pub fn layer_of_type<M: Module>(mut self) -> Self {
-        self.selectors.push(Selector::of_type::<M>());
-        self
-    }
-
     /// Keeps only this rank's part of the first dimension of each input, and gathers it again for
     /// backward. The ranks along `axis` have the same inputs, unless a
     /// [`Style`](super::Style) has sharded them already. The first call checks that.

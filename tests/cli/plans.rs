@@ -150,7 +150,7 @@ fn a_profile_has_every_ranks_kernels_and_collectives_and_changes_no_result() {
 fn the_flags_that_a_refusal_names_work_after_the_users_own() {
     let desk = Desk::new();
     for given in [
-        "--nproc 4 --tp 2 --sequence-parallel --recompute --batch-size 64 --micro-batch-size 32 --memory 20MiB",
+        "--nproc 4 --tp 2 --sequence-parallel --recompute --batch-size 64 --micro-batch-size 32 --memory 15MiB",
         "--nproc 2 --shares 3,1 --memory 10MiB",
     ] {
         let train = format!(

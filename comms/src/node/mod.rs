@@ -12,7 +12,7 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use tokio::net::TcpStream;
@@ -24,6 +24,7 @@ use crate::gate::{Gate, Pass};
 #[cfg(feature = "quic")]
 use crate::link::quic::Quic;
 use crate::link::{Arrival, Protocol, Sockets};
+use crate::locking::lock;
 use crate::message::Message;
 use crate::rendezvous::Roster;
 use crate::token::Token;
@@ -95,10 +96,6 @@ struct State {
     duties: Arc<RwLock<()>>,
     /// Held by the node's thread for as long as it works.
     at_work: Mutex<()>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Node {

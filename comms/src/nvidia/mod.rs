@@ -7,7 +7,9 @@ mod stream;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
 
+#[doc(hidden)]
 pub use load::{Loaded, load};
 pub use nccl::Nccl;
+#[doc(hidden)]
 pub use search::{LIBRARY_PATH, Library};
 pub use stream::{ComputeStream, CudaMemory};

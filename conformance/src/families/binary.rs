@@ -21,6 +21,7 @@ fn reference(op: Binary, a: Real, b: Real) -> Real {
         Less => Real::indicator(x < y),
         Mask if y == 0.0 => Real::ZERO,
         Mask => a,
+        _ => unreachable!("{op:?} is not among the operations checked"),
     }
 }
 

@@ -12,6 +12,7 @@ fn reference(op: Reduction, terms: impl Iterator<Item = Real> + Clone) -> Real {
         _ if values.clone().any(f64::is_nan) => f64::NAN.into(),
         Max => values.fold(f64::NEG_INFINITY, f64::max).into(),
         Min => values.fold(f64::INFINITY, f64::min).into(),
+        _ => unreachable!("{op:?} is not among the operations checked"),
     }
 }
 

@@ -68,6 +68,7 @@ fn value(op: Unary, x: Real) -> Real {
         Silu => x * sigmoid(x),
         Gelu => x * normal_cdf(x),
         GeluTanh => x * (gelu_tanh(x) + 1.0) * 0.5,
+        _ => unreachable!("{op:?} is not among the operations checked"),
     }
 }
 
@@ -96,6 +97,7 @@ fn slope(op: Unary, x: Real) -> Real {
                 (gelu_tanh(x), (one + x * x * (3.0 * GELU_CUBIC)) * FRAC_2_PI.sqrt());
             (one + tanh + x * (one - tanh) * (one + tanh) * inner) * 0.5
         }
+        _ => unreachable!("{op:?} is not among the operations checked"),
     }
 }
 

@@ -8,11 +8,11 @@ use std::ops::Range;
 use super::dropout::drop_in_row;
 use super::math::{self, LANES, probability, simd};
 use super::matmul::{Matrix, MatrixMut, TILE_ROWS, Tiles, pieces};
-use super::operands::{Input, dims};
+use super::operands::Input;
 use super::{Cpu, CpuBuffer};
 use crate::Result;
+use crate::accel::shapes::{attention_sizes, dims};
 use crate::accel::{Attention, AttentionGradients, DropoutMask};
-use crate::error::ensure;
 
 const QUERY_BLOCK: usize = 8 * TILE_ROWS;
 
@@ -34,11 +34,7 @@ impl Problem {
     fn new(cpu: &Cpu, operands: &Attention<CpuBuffer>) -> Result<(Self, [Input; 3])> {
         let &Attention { query, key, value, scale, causal, dropout, .. } = operands;
         let ([batch, queries, heads, width], [_, keys, kv_heads, _]) = (dims(query)?, dims(key)?);
-        ensure!(width > 0, "attention", "the heads of {:?} have no width", query.shape);
-        ensure!(scale > 0.0, "attention", "the scale {scale} is not positive");
-        let seen = query.numel() == 0 || keys >= if causal { queries } else { 1 };
-        let fits = seen && heads.is_multiple_of(kv_heads);
-        ensure!(fits, "attention", "keys {:?} cannot serve queries {:?}", key.shape, query.shape);
+        attention_sizes(operands)?;
         let tiles = cpu.tiles;
         let problem =
             Self { tiles, batch, queries, keys, heads, kv_heads, width, scale, causal, dropout };

@@ -1,10 +1,10 @@
 //! Dropout.
 
 use super::math::simd;
-use super::operands::dims;
 use super::{Cpu, CpuView};
 use crate::Result;
 use crate::accel::DropoutMask;
+use crate::accel::shapes::dims;
 
 /// Applies `mask` to one row.
 #[inline(always)]

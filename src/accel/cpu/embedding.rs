@@ -1,10 +1,10 @@
 //! Looking up rows of a table, and adding to them.
 
 use super::math::{self, simd};
-use super::operands::dims;
 use super::softmax::local_index;
 use super::{Cpu, CpuView, TASK_ELEMENTS};
 use crate::Result;
+use crate::accel::shapes::dims;
 
 pub(super) fn gather_rows(cpu: &Cpu, [table, ids, out]: [CpuView; 3], first_id: u32) -> Result<()> {
     let ([entries, width], count) = (dims(table)?, ids.numel());

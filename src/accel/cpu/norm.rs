@@ -1,10 +1,10 @@
 //! RMS norm and layer norm.
 
 use super::math::{self, simd};
-use super::operands::dims;
 use super::reduce::sum_rows;
 use super::{Cpu, CpuBuffer, CpuView, rows_per_task};
 use crate::Result;
+use crate::accel::shapes::dims;
 use crate::accel::{Norm, Target};
 
 /// The value subtracted from a row, and the factor that then normalises it.

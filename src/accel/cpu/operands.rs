@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut};
 
 use super::buffer::Claim;
 use super::{Cpu, CpuBuffer, CpuView};
+use crate::accel::shapes::dims;
 use crate::accel::{Accelerator, DType, View, row_major_strides};
 use crate::error::ensure;
 use crate::{Error, Result};
@@ -16,12 +17,6 @@ pub(super) fn claim(view: CpuView, write: bool) -> Result<Claim> {
     let malformed =
         || Error::invalid("cpu", format!("shape {shape:?} cannot have strides {strides:?}"));
     view.buffer.claim(view.byte_range().ok_or_else(malformed)?, write)
-}
-
-pub(super) fn dims<const RANK: usize>(view: CpuView) -> Result<[usize; RANK]> {
-    let shape = view.shape;
-    let problem = |_| Error::invalid("cpu", format!("shape {shape:?} is not of rank {RANK}"));
-    shape.try_into().map_err(problem)
 }
 
 fn check_len(view: CpuView, len: usize) -> Result<()> {
@@ -109,7 +104,7 @@ impl Cpu {
         &self,
         view: CpuView,
     ) -> Result<(Input, [usize; RANK])> {
-        let shape = dims::<RANK>(view)?;
+        let shape = dims::<_, RANK>(view)?;
         if view.dtype == DType::F32 {
             let values = Input(claim(view, false)?);
             return Ok((values, std::array::from_fn(|dim| view.strides[dim])));

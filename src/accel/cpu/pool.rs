@@ -16,6 +16,8 @@ use crate::{Error, Result};
 const ALIGNMENT: usize = 64;
 /// Pages that are never touched cost nothing, and few large segments fragment least.
 const SEGMENT_BYTES: usize = 1 << 30;
+/// Smaller blocks have segments of their own, since one that stays would split a large hole.
+const LARGE_BYTES: usize = 64 << 10;
 
 /// Bytes that the pool has handed out.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +29,7 @@ pub(super) struct Extent {
 
 struct Segment {
     mapping: MmapRaw,
+    is_for_small: bool,
     /// Offset to length. No two entries touch.
     free: BTreeMap<usize, usize>,
 }
@@ -106,7 +109,9 @@ impl Pool {
 
 impl State {
     fn cut(&mut self, len: usize) -> Option<Extent> {
-        self.segments.iter_mut().enumerate().find_map(|(segment, Segment { free, .. })| {
+        let segments = self.segments.iter_mut().enumerate();
+        let mut suited = segments.filter(|(_, own)| own.is_for_small == (len < LARGE_BYTES));
+        suited.find_map(|(segment, Segment { free, .. })| {
             let (&offset, &room) = free.iter().find(|&(_, &room)| room >= len)?;
             free.remove(&offset);
             if room > len {
@@ -124,7 +129,11 @@ impl State {
         #[cfg(target_os = "linux")]
         mapping.advise(memmap2::Advice::HugePage).ok();
         let free = BTreeMap::from([(0, mapping.len())]);
-        self.segments.push(Segment { mapping: mapping.into(), free });
+        self.segments.push(Segment {
+            mapping: mapping.into(),
+            is_for_small: len < LARGE_BYTES,
+            free,
+        });
         Some(())
     }
 }
@@ -142,6 +151,16 @@ mod tests {
         }
         assert_eq!(pool.take(3000).unwrap().1, blocks[0].1);
         assert_eq!(pool.stats(), MemoryStats { current_bytes: 1024 + 3008, peak_bytes: 4096 });
+    }
+
+    #[test]
+    fn a_small_block_does_not_split_the_room_of_large_ones() {
+        let pool = Pool::new(usize::MAX);
+        let [first, _small, second] =
+            [LARGE_BYTES, 4, LARGE_BYTES].map(|len| pool.take(len).unwrap());
+        pool.release(first.0);
+        pool.release(second.0);
+        assert_eq!(pool.take(2 * LARGE_BYTES).unwrap().1, first.1);
     }
 
     #[test]

@@ -3,10 +3,10 @@
 use pulp::Arch;
 
 use super::math::{self, simd};
-use super::operands::dims;
 use super::{Cpu, CpuView, TASK_ELEMENTS, rows_per_task};
 use crate::Result;
 use crate::accel::Reduction;
+use crate::accel::shapes::dims;
 
 /// Longer runs are reduced in pieces and then again, which keeps a sum's rounding error small.
 const LONGEST_ROW: usize = 4096;

@@ -1,10 +1,9 @@
 //! Rotary position embedding.
 
 use super::math::{LANES, simd};
-use super::operands::dims;
 use super::{Cpu, CpuView};
 use crate::Result;
-use crate::error::ensure;
+use crate::accel::shapes::rotary_sizes;
 
 /// Turns each pair `(x[0][i], x[1][i])` by the angle whose cosine and sine are in `turns`.
 #[inline(always)]
@@ -38,8 +37,7 @@ fn turn_head(sign: f32, x: &[f32], turns: &[f32], out: &mut [f32]) {
 }
 
 pub(super) fn rotary(cpu: &Cpu, inverse: bool, [x, turns, out]: [CpuView; 3]) -> Result<()> {
-    let (arch, len, [_, positions, heads, width]) = (cpu.arch, x.numel(), dims(x)?);
-    ensure!(width % 2 == 0, "rotary", "the head width {width} is odd");
+    let (arch, len, [_, positions, heads, width]) = (cpu.arch, x.numel(), rotary_sizes(x)?);
     let (x, turns) = (cpu.input(x, len)?, cpu.input(turns, positions * width)?);
     let mut out = cpu.output(out, len, false)?;
     let sign = if inverse { -1.0 } else { 1.0 };

@@ -1,9 +1,9 @@
 //! Softmax and cross-entropy over rows.
 
 use super::math::{self, exp, probability, simd};
-use super::operands::dims;
 use super::{Cpu, CpuView, rows_per_task};
 use crate::Result;
+use crate::accel::shapes::dims;
 
 pub(super) fn softmax(cpu: &Cpu, log: bool, x: CpuView, out: CpuView) -> Result<()> {
     let (arch, [rows, width]) = (cpu.arch, dims(x)?);

@@ -12,7 +12,7 @@ use super::operand::{Argument, Mask};
 use super::runtime::{Grid, launch};
 use super::{Cuda, CudaBuffer, CudaView};
 use crate::Result;
-use crate::accel::gpu::attention::{check_gradients, sizes};
+use crate::accel::shapes::{attention_sizes, check_attention_gradients};
 use crate::accel::{Accelerator, Attention, AttentionGradients, DType};
 use crate::error::ensure;
 
@@ -47,7 +47,8 @@ impl<'a> Call<'a> {
         operands: &'a Attention<CudaBuffer>,
         factors: &[DType],
     ) -> Result<Option<Self>> {
-        let Some(sizes @ [batch, kv_heads, group, queries, keys]) = sizes(operands)? else {
+        let Some(sizes @ [batch, kv_heads, group, queries, keys]) = attention_sizes(operands)?
+        else {
             return Ok(None);
         };
         let Attention { query, log_sum_exp, causal, dropout, .. } = *operands;
@@ -161,7 +162,7 @@ pub(super) fn attention_backward(
         gpu.fill(0.0, gradients.key)?;
         return gpu.fill(0.0, gradients.value);
     };
-    check_gradients(&operands, &gradients)?;
+    check_attention_gradients(&operands, &gradients)?;
     let (query, key, value) = (call.read(query)?, call.read(key)?, call.read(value)?);
     let (doutput, dquery) = (call.read(gradients.output)?, call.room(gradients.query, false)?);
     let dkey = call.room(gradients.key, call.plan.splits_queries())?;

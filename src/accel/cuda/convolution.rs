@@ -59,11 +59,6 @@ impl Patcher for Cuda {
     }
 }
 
-/// With one channel in each group, a patch would be used once, so none is made.
-fn is_depthwise(geometry: Geometry) -> bool {
-    (geometry.inputs, geometry.outputs) == (1, 1)
-}
-
 /// Whether each image is its own matrix of patches, and is wide enough for a product of its own.
 fn is_pointwise(geometry: Geometry) -> bool {
     let mut axes = geometry.axes.iter();
@@ -97,7 +92,7 @@ pub(super) fn forward(
     let geometry = options.geometry(x.shape, weight.shape)?.giving(out.shape)?;
     let bias = bias.map(|bias| Operand::dense(bias, &weight.shape[..1])).transpose()?;
     let (x, weight, out) = (dense(x)?, by_group(weight, geometry)?, dense(out)?);
-    if is_depthwise(geometry) {
+    if geometry.is_depthwise() {
         let (axes, channels, count) = (Axes::whole(geometry), geometry.groups, out.numel());
         let ([x, weight, out], grid) = (arrays(gpu, [&x, &weight, &out])?, Grid::items(count));
         let bias = bias.map_or(Ok(Array::NONE), |bias| gpu.strided(bias.view()))?;
@@ -135,7 +130,7 @@ pub(super) fn input_gradient(
 ) -> Result<()> {
     let geometry = options.geometry(dx.shape, weight.shape)?.giving(dy.shape)?;
     let (weight, dy, dx) = (by_group(weight, geometry)?, dense(dy)?, dense(dx)?);
-    if is_depthwise(geometry) {
+    if geometry.is_depthwise() {
         let (axes, channels, count) = (Axes::whole(geometry), geometry.groups, dx.numel());
         let [weight, dy, dx] = arrays(gpu, [&weight, &dy, &dx])?;
         let (name, grid) = ("depthwise_input_gradient", Grid::items(count));
@@ -155,7 +150,7 @@ pub(super) fn weight_gradient(
 ) -> Result<()> {
     let geometry = options.geometry(x.shape, dweight.shape)?.giving(dy.shape)?;
     let (x, dy, dweight) = (dense(x)?, dense(dy)?, by_group(dweight, geometry)?);
-    if !is_depthwise(geometry) {
+    if !geometry.is_depthwise() {
         return convolution::weight_gradient(gpu, geometry, [&x, &dy, &dweight], accumulate);
     }
     let sums = Operand::scratch(gpu, DType::F32, &[geometry.batch, dweight.numel()])?;

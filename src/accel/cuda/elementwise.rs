@@ -2,13 +2,13 @@
 
 use smallvec::SmallVec;
 
-use super::operand::{Argument, Mask, dims};
+use super::operand::{Argument, Mask};
 use super::runtime::{kernel, launch};
 use super::strided::{map, walk};
 use super::{Cuda, CudaView};
 use crate::Result;
+use crate::accel::shapes::{dims, rotary_sizes};
 use crate::accel::{Binary, DType, DropoutMask, Unary, View};
-use crate::error::ensure;
 
 pub(super) fn fill(gpu: &Cuda, value: f32, out: CudaView) -> Result<()> {
     map(gpu, [out], &|shape, [out]| launch!(gpu, "copy", "fill", shape.grid(), shape, out, value))
@@ -62,8 +62,7 @@ pub(super) fn dropout(gpu: &Cuda, mask: DropoutMask, x: CudaView, out: CudaView)
 }
 
 pub(super) fn rotary(gpu: &Cuda, inverse: bool, [x, turns, out]: [CudaView; 3]) -> Result<()> {
-    let [batch, positions, heads, width] = dims(x)?;
-    ensure!(width % 2 == 0, "rotary", "the head width {width} is odd");
+    let [batch, positions, heads, width] = rotary_sizes(x)?;
     let (strides, half) = ([positions * heads * width, heads * width, width, 1], width / 2);
     let operands = [
         (gpu.dense(x, x.numel())?, &strides[..]),

@@ -1,9 +1,10 @@
 //! Looking up rows of a table, and adding to them.
 
-use super::operand::{Argument, Array, dims, lanes};
+use super::operand::{Argument, Array, lanes};
 use super::runtime::{Grid, launch};
 use super::{Cuda, CudaView};
 use crate::Result;
+use crate::accel::shapes::dims;
 use crate::accel::{Accelerator, DType, View};
 use crate::error::ensure;
 

@@ -5,7 +5,8 @@ use gradmesh_comms::nvidia::CudaMemory;
 use super::blas::{LONGEST, Matrices};
 use super::{Cuda, CudaBuffer, CudaView};
 use crate::Result;
-use crate::accel::gpu::operand::{self, GpuBuffer, dims};
+use crate::accel::gpu::operand::{self, GpuBuffer};
+use crate::accel::shapes::matmul_sizes;
 use crate::accel::{Accelerator, Binary, DType, Target};
 use crate::error::ensure;
 
@@ -28,9 +29,7 @@ pub(super) fn matmul(
     b: CudaView,
     Target { view: out, accumulate }: Target<CudaBuffer>,
 ) -> Result<()> {
-    let ([batch, rows, depth], right @ [_, _, columns]) = (dims(a)?, dims(b)?);
-    let fits = right == [batch, depth, columns];
-    ensure!(fits, "matmul", "cannot multiply shape {:?} by {right:?}", a.shape);
+    let [batch, rows, _depth, columns] = matmul_sizes(a, b)?;
     let (mut a, mut b) = (Operand::strided(a)?, Operand::strided(b)?);
     let mut out = Operand::dense(out, &[batch, rows, columns])?;
     let stacks = batch > 1 && b.strides[0] == 0 && a.strides[0] == rows * a.strides[1];

@@ -1,10 +1,11 @@
 //! RMS norm and layer norm.
 
-use super::operand::{Argument, Array, dims, lanes};
+use super::operand::{Argument, Array, lanes};
 use super::reduce::{cut_columns, reduce_array};
 use super::runtime::{Grid, launch};
 use super::{Cuda, CudaBuffer, CudaView};
 use crate::Result;
+use crate::accel::shapes::dims;
 use crate::accel::{DType, Norm, Reduction, Target};
 
 /// `Norm` of `norm.cu`.

@@ -77,13 +77,6 @@ pub(super) struct Scratch {
     pub array: Array,
 }
 
-/// The shape of a view that has `N` dimensions.
-pub(super) fn dims<const N: usize>(view: CudaView) -> Result<[usize; N]> {
-    let wrong =
-        |_| Error::invalid("cuda", format!("shape {:?} has not {N} dimensions", view.shape));
-    view.shape.try_into().map_err(wrong)
-}
-
 impl Cuda {
     /// A view with any strides, checked to lie within a buffer of this device.
     pub(super) fn strided(&self, view: CudaView) -> Result<Array> {

@@ -1,10 +1,11 @@
 //! Reductions. Their order depends on the operands alone, and not on the card.
 
 use super::list::List;
-use super::operand::{Array, WIDE, dims, lanes};
+use super::operand::{Array, WIDE, lanes};
 use super::runtime::{Grid, WARP, launch};
 use super::{Cuda, CudaView};
 use crate::Result;
+use crate::accel::shapes::dims;
 use crate::accel::{DType, Reduction};
 
 /// About what keeps a large card busy.

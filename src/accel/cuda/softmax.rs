@@ -1,9 +1,10 @@
 //! Softmax and cross-entropy.
 
-use super::operand::{dims, lanes};
+use super::operand::lanes;
 use super::runtime::{Grid, launch};
 use super::{Cuda, CudaView};
 use crate::Result;
+use crate::accel::shapes::dims;
 
 pub(super) fn softmax(gpu: &Cuda, log: bool, x: CudaView, out: CudaView) -> Result<()> {
     let [rows, width] = dims(x)?;

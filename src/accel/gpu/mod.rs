@@ -1,6 +1,5 @@
 //! Host logic that the GPU back ends share.
 
-pub(crate) mod attention;
 pub(crate) mod convolution;
 pub(crate) mod frame;
 pub(crate) mod operand;

@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use crate::Result;
 use crate::accel::{Accelerator, DType, View, is_contiguous, row_major_strides};
 use crate::error::ensure;
-use crate::{Error, Result};
 
 pub(crate) type Dims = SmallVec<[usize; 4]>;
 
@@ -118,10 +118,4 @@ impl<B: GpuBuffer> Operand<B> {
         update(&wide)?;
         gpu.copy(wide.view(), self.view())
     }
-}
-
-pub(crate) fn dims<const RANK: usize>(view: View<impl GpuBuffer>) -> Result<[usize; RANK]> {
-    let problem =
-        |_| Error::invalid("kernel", format!("shape {:?} is not of rank {RANK}", view.shape));
-    view.shape.try_into().map_err(problem)
 }

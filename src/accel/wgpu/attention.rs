@@ -10,7 +10,7 @@ use super::operand::Operand;
 use super::source::{Form, shader};
 use super::{Wgpu, WgpuBuffer, WgpuView};
 use crate::Result;
-use crate::accel::gpu::attention::{check_gradients, sizes};
+use crate::accel::shapes::{attention_sizes, check_attention_gradients};
 use crate::accel::{Accelerator, Attention, AttentionGradients, DType, DropoutMask};
 use crate::error::ensure;
 
@@ -73,7 +73,7 @@ pub(super) fn attention_backward(
         return gpu.fill(0.0, gradients.value);
     };
     let Attention { query, key, value, output, log_sum_exp, .. } = operands;
-    check_gradients(&operands, &gradients)?;
+    check_attention_gradients(&operands, &gradients)?;
     let inputs = call.inputs([query, key, value, output, gradients.output])?;
     let [query, key, value, output, doutput] = inputs.map(|own| call.by_head(&own));
     let logs = call.statistics(log_sum_exp)?;
@@ -136,7 +136,7 @@ struct Call<'a> {
 impl<'a> Call<'a> {
     /// `None` if there is no query.
     fn new(gpu: &'a Wgpu, operands: &Attention<WgpuBuffer>) -> Result<Option<Self>> {
-        let Some(sizes) = sizes(operands)? else { return Ok(None) };
+        let Some(sizes) = attention_sizes(operands)? else { return Ok(None) };
         let Attention { query, scale, causal, dropout, .. } = *operands;
         let width = query.shape[3];
         ensure!(

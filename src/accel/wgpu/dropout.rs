@@ -1,11 +1,12 @@
 //! Dropout.
 
 use super::kernel::Kernel;
-use super::operand::{Operand, dims, lanes_for};
+use super::operand::{Operand, lanes_for};
 use super::source::shader;
 use super::{Wgpu, WgpuView};
 use crate::Result;
 use crate::accel::DropoutMask;
+use crate::accel::shapes::dims;
 
 impl Kernel<'_> {
     /// Gives `include/mask.wgsl` its parameters, for a window that starts at `corner` of the mask.

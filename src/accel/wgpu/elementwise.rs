@@ -1,10 +1,11 @@
 //! Kernels that compute each element from the same element of strided operands.
 
 use super::kernel::Kernel;
-use super::operand::{Dims, Operand, dims};
+use super::operand::{Dims, Operand};
 use super::source::{Form, Shader, shader};
 use super::{Wgpu, WgpuView};
 use crate::Result;
+use crate::accel::shapes::rotary_sizes;
 use crate::accel::{Binary, DType, Unary, merge_dims};
 use crate::error::ensure;
 
@@ -133,8 +134,7 @@ pub(super) fn unary<const N: usize>(
 }
 
 pub(super) fn rotary(gpu: &Wgpu, inverse: bool, [x, turns, out]: [WgpuView; 3]) -> Result<()> {
-    let shape @ [_, positions, _, width] = dims(x)?;
-    ensure!(width % 2 == 0, "rotary", "the head width {width} is odd");
+    let shape @ [_, positions, _, width] = rotary_sizes(x)?;
     let halves = |own: Operand| [0..width / 2, width / 2..width].map(|half| own.narrow(3, &half));
     let turns = Operand::dense(turns, &[positions, width])?;
     let [cosines, sines] =

@@ -1,10 +1,11 @@
 //! Looking up rows of a table, and adding to them.
 
 use super::kernel::Kernel;
-use super::operand::{Operand, dims, lanes_for};
+use super::operand::{Operand, lanes_for};
 use super::source::{Form, shader};
 use super::{Wgpu, WgpuView};
 use crate::Result;
+use crate::accel::shapes::dims;
 use crate::accel::{Accelerator, DType};
 
 /// The rows that are chained at once. Each is compared with all the others.

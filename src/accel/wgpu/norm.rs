@@ -1,11 +1,12 @@
 //! RMS norm and layer norm.
 
 use super::kernel::Kernel;
-use super::operand::{Operand, dims, lanes_for};
+use super::operand::{Operand, lanes_for};
 use super::reduce::{covered, reduce_operand};
 use super::source::{Form, shader};
 use super::{Wgpu, WgpuBuffer, WgpuView};
 use crate::Result;
+use crate::accel::shapes::dims;
 use crate::accel::{DType, Norm, Reduction, Target};
 
 /// The rows that one thread sums for the weight's gradient.

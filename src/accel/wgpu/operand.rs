@@ -5,8 +5,8 @@ use std::ops::Range;
 use super::{Wgpu, WgpuBuffer};
 use crate::Result;
 use crate::accel::DType;
+pub(super) use crate::accel::gpu::operand::Dims;
 use crate::accel::gpu::operand::{self, GpuBuffer};
-pub(super) use crate::accel::gpu::operand::{Dims, dims};
 
 pub(super) type Operand = operand::Operand<WgpuBuffer>;
 

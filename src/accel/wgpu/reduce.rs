@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use super::kernel::Kernel;
-use super::operand::{Operand, dims, lanes_for};
+use super::operand::{Operand, lanes_for};
 use super::source::{Form, shader};
 use super::{Wgpu, WgpuView};
 use crate::Result;
+use crate::accel::shapes::dims;
 use crate::accel::{Accelerator, Binary, DType, Reduction};
 
 /// The elements that one team reduces, and that one thread does.

@@ -1,11 +1,12 @@
 //! Softmax and cross-entropy over rows.
 
 use super::kernel::Kernel;
-use super::operand::{Operand, dims, lanes_for};
+use super::operand::{Operand, lanes_for};
 use super::source::{Form, shader};
 use super::{Wgpu, WgpuView};
 use crate::Result;
 use crate::accel::Accelerator;
+use crate::accel::shapes::dims;
 
 /// A kernel over `matrices`, which have one shape.
 fn kernel<'a>(gpu: &'a Wgpu, name: &'static str, matrices: &[&Operand]) -> Kernel<'a> {

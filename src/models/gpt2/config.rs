@@ -76,7 +76,8 @@ impl Gpt2Config {
     }
 
     /// Reads a folder's `config.json`, and adds the end tokens of its `generation_config.json`.
-    pub fn from_folder(folder: &Path) -> Result<Self> {
+    pub fn from_folder(folder: impl AsRef<Path>) -> Result<Self> {
+        let folder = folder.as_ref();
         let mut config = read_config(folder, Self::parse)?;
         add_end_tokens(folder, &mut config.eos_token_ids).map(|()| config)
     }

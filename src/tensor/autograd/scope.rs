@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 /// A part of a training step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Phase {
     /// The model and its loss.
     Forward,

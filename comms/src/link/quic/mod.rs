@@ -10,7 +10,7 @@ mod tls;
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, UdpSocket};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
@@ -28,6 +28,7 @@ use tokio::time::timeout;
 use self::ends::{QuicInlet, QuicOutlet, kind_of};
 use super::{Arrival, Inlet};
 use crate::gate::Pass;
+use crate::locking::lock;
 use crate::message::{GREETING_LIMIT, Message};
 
 /// The bytes in flight on a link. quinn's defaults suit 100 Mbit/s.
@@ -48,10 +49,6 @@ pub(crate) struct Quic {
     liveness: Duration,
     /// The links that have been asked for.
     awaited: Mutex<HashMap<Label, oneshot::Sender<(Connection, RecvStream)>>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn transport_config(liveness: Duration) -> Arc<TransportConfig> {

@@ -10,7 +10,7 @@ mod plan;
 mod watchdog;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use self::api::Api;
@@ -21,6 +21,7 @@ use self::launcher::Launcher;
 use self::plan::Operation;
 use self::watchdog::Watchdog;
 use super::{ComputeStream, CudaMemory, Library};
+use crate::locking::lock;
 use crate::ring::NoBuffer;
 use crate::ring::announce::{Announcer, Checked, Kind};
 use crate::{Collective, Error, Pending, ReduceOp, Result, Ring, Sharded, Span, Transfer};
@@ -227,8 +228,4 @@ impl<T> Drop for InFlight<T> {
         // An error has failed the job, so the next call gives it.
         let _ = self.hold_compute();
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

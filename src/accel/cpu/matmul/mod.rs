@@ -12,11 +12,10 @@ mod tile;
 pub(super) use matrix::{Matrix, MatrixMut, pieces};
 pub(super) use tile::{TILE_ROWS, Tiles, prefetch};
 
-use super::operands::dims;
 use super::{Cpu, CpuBuffer, CpuView};
 use crate::Result;
 use crate::accel::Target;
-use crate::error::ensure;
+use crate::accel::shapes::matmul_sizes;
 
 pub(super) const MOST_DEPTH: usize = 384;
 /// The rows of the left operand that are packed at once, when it needs packing.
@@ -84,9 +83,7 @@ fn task_block(tiles: Tiles, [rows, columns]: [usize; 2], tasks: usize) -> [usize
 }
 
 pub(super) fn matmul(cpu: &Cpu, a: CpuView, b: CpuView, out: Target<CpuBuffer>) -> Result<()> {
-    let ([batch, rows, depth], [b_batch, b_depth, columns]) = (dims(a)?, dims(b)?);
-    let agree = (batch, depth) == (b_batch, b_depth);
-    ensure!(agree, "matmul", "shapes {:?} and {:?} do not agree", a.shape, b.shape);
+    let [batch, rows, depth, columns] = matmul_sizes(a, b)?;
     let accumulate = out.accumulate;
     let mut out = cpu.output(out.view, batch * rows * columns, accumulate)?;
     if out.is_empty() || depth == 0 {

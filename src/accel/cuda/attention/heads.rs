@@ -6,7 +6,7 @@
 use crate::Result;
 use crate::accel::cuda::matmul::Operand;
 use crate::accel::cuda::{Cuda, CudaView};
-use crate::accel::gpu::operand::dims;
+use crate::accel::shapes::dims;
 use crate::accel::{Accelerator, DType, is_contiguous};
 
 pub(super) struct Heads {

@@ -14,7 +14,7 @@ const MOST_AREA: usize = 1 << 20;
 
 pub(super) fn suits(gpu: &Wgpu, geometry: Geometry) -> bool {
     let area = geometry.input_area().max(geometry.output_area());
-    (geometry.inputs, geometry.outputs) == (1, 1)
+    geometry.is_depthwise()
         && geometry.taps() <= MOST_TAPS
         && area <= MOST_AREA.min(gpu.window_bytes() / size_of::<f32>())
 }

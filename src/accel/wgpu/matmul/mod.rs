@@ -8,13 +8,13 @@ use product::Product;
 pub(super) use tuning::Tuner;
 
 use super::memory::lock;
-use super::operand::{Operand, dims, lanes_for};
+use super::operand::{Operand, lanes_for};
 use super::reduce::reduce_operand;
 use super::source::{Form, shader};
 use super::{Wgpu, WgpuBuffer, WgpuView};
 use crate::Result;
+use crate::accel::shapes::matmul_sizes;
 use crate::accel::{Accelerator, Binary, DType, Reduction, Target};
-use crate::error::ensure;
 
 /// The most rows that `matmul_columns` takes, and the least depth that keeps its teams busy.
 const FEW_ROWS: usize = 4;
@@ -31,13 +31,7 @@ pub(super) fn matmul(
     b: WgpuView,
     Target { view: out, accumulate }: Target<WgpuBuffer>,
 ) -> Result<()> {
-    let ([batch, rows, depth], right @ [_, _, columns]) = (dims(a)?, dims(b)?);
-    ensure!(
-        right == [batch, depth, columns],
-        "matmul",
-        "cannot multiply shape {:?} by {right:?}",
-        a.shape
-    );
+    let [batch, rows, depth, columns] = matmul_sizes(a, b)?;
     let out = Operand::dense(out, &[batch, rows, columns])?;
     if out.numel() == 0 || depth == 0 {
         return if accumulate { Ok(()) } else { gpu.fill(0.0, out.view()) };

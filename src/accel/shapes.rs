@@ -1,13 +1,18 @@
-//! The checks of attention's shapes.
+//! The checks of kernels' shapes that every back end makes.
 
-use super::operand::{GpuBuffer, dims};
-use crate::Result;
-use crate::accel::{Attention, AttentionGradients};
+use super::{Attention, AttentionGradients, View};
 use crate::error::ensure;
+use crate::{Error, Result};
+
+pub(crate) fn dims<B, const RANK: usize>(view: View<B>) -> Result<[usize; RANK]> {
+    let problem =
+        |_| Error::invalid("kernel", format!("shape {:?} is not of rank {RANK}", view.shape));
+    view.shape.try_into().map_err(problem)
+}
 
 /// The batch, the key heads, the query heads for each of them, the queries and the keys. `None`
 /// if there is no query.
-pub(crate) fn sizes<B: GpuBuffer>(operands: &Attention<B>) -> Result<Option<[usize; 5]>> {
+pub(crate) fn attention_sizes<B>(operands: &Attention<B>) -> Result<Option<[usize; 5]>> {
     let Attention { query, key, value, output, scale, causal, .. } = *operands;
     let ([batch, queries, heads, width], [_, keys, kv_heads, _]) = (dims(query)?, dims(key)?);
     ensure!(width > 0, "attention", "its heads have no width");
@@ -24,7 +29,7 @@ pub(crate) fn sizes<B: GpuBuffer>(operands: &Attention<B>) -> Result<Option<[usi
     Ok(Some([batch, kv_heads, heads / kv_heads, queries, keys]))
 }
 
-pub(crate) fn check_gradients<B>(
+pub(crate) fn check_attention_gradients<B>(
     operands: &Attention<B>,
     gradients: &AttentionGradients<B>,
 ) -> Result<()> {
@@ -34,4 +39,19 @@ pub(crate) fn check_gradients<B>(
     let fits = [like_query, like_key] == [[true; 2]; 2];
     ensure!(fits, "attention", "each gradient must have the shape of its operand");
     Ok(())
+}
+
+/// The batch, the rows, the depth and the columns.
+pub(crate) fn matmul_sizes<B>(a: View<B>, b: View<B>) -> Result<[usize; 4]> {
+    let ([batch, rows, depth], right @ [_, _, columns]) = (dims(a)?, dims(b)?);
+    let fits = right == [batch, depth, columns];
+    ensure!(fits, "matmul", "cannot multiply shape {:?} by {right:?}", a.shape);
+    Ok([batch, rows, depth, columns])
+}
+
+/// The batch, the positions, the heads and their width.
+pub(crate) fn rotary_sizes<B>(x: View<B>) -> Result<[usize; 4]> {
+    let shape @ [_, _, _, width] = dims(x)?;
+    ensure!(width % 2 == 0, "rotary", "the head width {width} is odd");
+    Ok(shape)
 }

@@ -1,19 +1,13 @@
-//! A model of whichever family its config names.
+//! The config of whichever family a folder names.
 
 use std::path::Path;
 
-pub(crate) use super::cnn::Cnn;
-use super::config_file::read_config;
-use super::config_keys::ConfigKeys;
-use super::export::{Naming, save_folder};
-use super::import::attach_weights;
-use super::weights::WeightFiles;
-use super::{Gpt2, Gpt2Config, LanguageModel, Llama, LlamaConfig, Lora, gpt2};
-use crate::nn::{Layer, Param};
-use crate::parallel::Style;
-use crate::{Device, Result, Tensor};
-
-pub(crate) type AnyLanguageModel = Layer<dyn LanguageModel>;
+use super::Cnn;
+use crate::Result;
+use crate::models::config_file::read_config;
+use crate::models::config_keys::ConfigKeys;
+use crate::models::export::Naming;
+use crate::models::{Gpt2Config, LlamaConfig, gpt2};
 
 #[derive(Clone)]
 pub(crate) enum Config {
@@ -119,79 +113,6 @@ impl Config {
             Self::Llama(own) => Some(&mut own.num_hidden_layers),
             Self::Gpt2(own) => Some(&mut own.n_layer),
             Self::Cnn => None,
-        }
-    }
-
-    /// With random weights.
-    pub fn build(&self, device: &Device) -> Result<Model> {
-        let (network, blocks) = match self {
-            Self::Llama(own) => {
-                (Network::Language(Llama::new(own, device)?.viewed(|own| own as _)), Llama::BLOCKS)
-            }
-            Self::Gpt2(own) => {
-                (Network::Language(Gpt2::new(own, device)?.viewed(|own| own as _)), Gpt2::BLOCKS)
-            }
-            Self::Cnn => (Network::Images(Cnn::new(device)?), Cnn::BLOCKS),
-        };
-        let layer = match &network {
-            Network::Language(own) => own.erased(),
-            Network::Images(own) => own.erased(),
-        };
-        Ok(Model { layer, blocks, network })
-    }
-}
-
-pub(crate) struct Model {
-    pub layer: Layer,
-    /// The pattern that names the units of FSDP and of recomputation.
-    pub blocks: &'static str,
-    network: Network,
-}
-
-enum Network {
-    Language(AnyLanguageModel),
-    Images(Layer<Cnn>),
-}
-
-impl Model {
-    pub fn language(&self) -> Option<&AnyLanguageModel> {
-        if let Network::Language(own) = &self.network { Some(own) } else { None }
-    }
-
-    /// The parameters that are not frozen.
-    pub fn trained(&self) -> Vec<(String, Param)> {
-        self.layer.named_parameters().into_iter().filter(|(_, own)| own.is_trainable()).collect()
-    }
-
-    pub fn attach(&self, folder: &Path, files: &WeightFiles) -> Result<()> {
-        let naming = self.language().map_or(Naming::PLAIN, |own| own.naming());
-        attach_weights(&self.layer, folder, files, naming)
-    }
-
-    pub fn adapt(&self, lora: Option<&Lora>) -> Result<()> {
-        lora.zip(self.language()).map_or(Ok(()), |(lora, own)| lora.apply(own))
-    }
-
-    pub fn tp_plan(&self, sequence_parallel: bool) -> Vec<(String, Style)> {
-        self.language().map_or_else(Cnn::tp_plan, |own| own.plan(sequence_parallel))
-    }
-
-    /// The sum of the targets' losses, and a classifier's score for each class.
-    pub fn loss_sum(&self, inputs: &Tensor, targets: &Tensor) -> Result<(Tensor, Option<Tensor>)> {
-        match &self.network {
-            Network::Language(own) => Ok((own.loss_sum(inputs, targets)?, None)),
-            Network::Images(own) => {
-                let scores = own.forward(inputs)?;
-                Ok((scores.cross_entropy_each(targets)?.sum()?, Some(scores.detach())))
-            }
-        }
-    }
-
-    /// Every rank calls it, and one has a `folder`.
-    pub fn save(&self, folder: Option<&Path>) -> Result<()> {
-        match self.language() {
-            Some(own) => own.save(folder),
-            None => save_folder(&self.layer, Naming::PLAIN, &Config::Cnn.to_json(), folder),
         }
     }
 }
