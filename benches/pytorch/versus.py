@@ -132,8 +132,9 @@ def chart(speeds: dict[str, float]) -> str:
     """A bar for each case, across a line at PyTorch's speed."""
     left, unit, bottom = 120, 440 / max(*speeds.values(), 1), 36 + 28 * len(speeds)
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="620" height="{bottom + 26}" '
-        'font-family="sans-serif" font-size="14"><rect width="100%" height="100%" fill="#fff"/>',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="620" height="{bottom + 26}">',
+        '<rect width="100%" height="100%" fill="#fff"/>',
+        '<g font-family="sans-serif" font-size="14">',
         f'<text x="{left}" y="22" font-weight="bold">Steps a second, against PyTorch</text>',
     ]
     for top, (name, speed) in zip(range(36, bottom, 28), speeds.items(), strict=True):
@@ -146,7 +147,7 @@ def chart(speeds: dict[str, float]) -> str:
         f'<path d="M{left + unit:.0f} 32V{bottom}" stroke="#000" stroke-dasharray="4"/>',
         f'<text x="{left + unit:.0f}" y="{bottom + 16}" text-anchor="middle">PyTorch</text>',
     ]
-    return "\n".join([*parts, "</svg>\n"])
+    return "\n".join([*parts, "</g></svg>\n"])
 
 
 def main() -> None:
