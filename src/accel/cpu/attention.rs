@@ -11,7 +11,7 @@ use super::matmul::{Matrix, MatrixMut, TILE_ROWS, Tiles, pieces};
 use super::operands::Input;
 use super::{Cpu, CpuBuffer};
 use crate::Result;
-use crate::accel::shapes::{attention_sizes, dims};
+use crate::accel::shapes::{attention_sizes, check_attention_gradients, dims};
 use crate::accel::{Attention, AttentionGradients, DropoutMask};
 
 const QUERY_BLOCK: usize = 8 * TILE_ROWS;
@@ -267,6 +267,7 @@ pub(super) fn attention_backward(
     operands: Attention<CpuBuffer>,
     gradients: AttentionGradients<CpuBuffer>,
 ) -> Result<()> {
+    check_attention_gradients(&operands, &gradients)?;
     let (problem, [query, key, value]) = Problem::new(cpu, &operands)?;
     let Problem { batch, queries, keys, heads, width, .. } = problem;
     let mut dquery = cpu.output(gradients.query, query.len(), false)?;
