@@ -43,6 +43,9 @@ impl Footprint {
         }
         // The CPU's other kernels work on f32 copies of their bf16 operands.
         let narrow = call.operands.iter().filter(|own| own.view.dtype == DType::BF16);
-        narrow.map(|own| own.view.numel() * size_of::<f32>()).sum()
+        // A strided convolution, the only kind in the built-in models, splits its image into phases.
+        let is_image = |role| call.name.starts_with("convolution") && matches!(role, "x" | "dx");
+        let images = call.operands.iter().filter(|own| is_image(own.role));
+        narrow.chain(images).map(|own| own.view.numel() * size_of::<f32>()).sum()
     }
 }

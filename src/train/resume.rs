@@ -63,7 +63,7 @@ impl Resume<'_> {
                 "the run is finished, after {steps} steps; its model is in {}",
                 model.display()
             ));
-        } else {
+        } else if !self.folder.checkpoints().steps()?.is_empty() {
             note(format!(
                 "note: the model of step {steps} waits in `replaced` until this run is finished; \
                  the steps after the newest checkpoint are taken again"

@@ -258,6 +258,16 @@ fn one_right_answer_of_five_is_20_percent_on_every_layout() {
 }
 
 #[test]
+fn a_classifiers_plan_counts_the_scratch_of_its_convolutions() {
+    let (desk, flags) = (image_desk(), "--model cnn --device cpu --nproc 1 --batch-size 512");
+    let planned = desk.command(&format!("plan --json {flags}")).succeeds();
+    let planned: serde_json::Value = serde_json::from_str(&planned).unwrap();
+    desk.command(&format!("train {flags} --data images --steps 2 --out out")).succeeds();
+    let share = planned["peak_bytes"].as_f64().unwrap() / last(&desk, "out", "peak_bytes");
+    assert!((share - 1.0).abs() < 0.05, "{share}");
+}
+
+#[test]
 fn a_trained_classifier_loads_again() {
     let (desk, data) = (image_desk(), "--data images --device cpu --precision bf16");
     desk.command(&format!("train --model cnn {data} --steps 9 --out out")).succeeds();

@@ -1,6 +1,8 @@
 //! Opening a link to another rank, and taking one from it, over each protocol.
 
 use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::net::TcpStream;
 
@@ -10,13 +12,31 @@ use crate::link::shared::{Offer, take_offer};
 use crate::link::{Arrival, Inlet, Outlet, Protocol};
 use crate::message::Message;
 
+/// How this rank's links through shared memory have fared.
+#[derive(Default)]
+pub(super) struct Sharing {
+    has_worked: AtomicBool,
+    has_failed: AtomicBool,
+    is_over: AtomicBool,
+}
+
 impl Node {
+    /// Later links are TCP. NCCL needs the shared memory, and leaves its rings little to carry.
+    #[cfg(feature = "nvidia")]
+    pub fn stop_sharing_memory(&self) {
+        self.sharing.is_over.store(true, Relaxed);
+    }
+
     /// What carries this rank's data, for people.
     pub fn transport(&self) -> &'static str {
         let ranks = self.state.roster.addresses.len();
+        let [worked, failed] =
+            [&self.sharing.has_worked, &self.sharing.has_failed].map(|own| own.load(Relaxed));
         match (self.protocol, (0..ranks).filter(|&rank| self.is_beside(rank)).count()) {
-            (Protocol::SharedMemory, 1) => Protocol::Tcp.name(),
-            (Protocol::SharedMemory, here) if here == ranks => "shared memory",
+            (Protocol::SharedMemory, here) if here == 1 || failed && !worked => {
+                Protocol::Tcp.name()
+            }
+            (Protocol::SharedMemory, here) if here == ranks && !failed => "shared memory",
             (Protocol::SharedMemory, _) => "shared memory and tcp",
             (other, _) => other.name(),
         }
@@ -40,6 +60,7 @@ impl Node {
         #[cfg(unix)]
         if protocol == Protocol::SharedMemory
             && self.is_beside(to)
+            && !self.sharing.is_over.load(Relaxed)
             && let Some(outlet) = self.dial_shared(group, to).await?
         {
             return Ok(outlet);
@@ -83,7 +104,10 @@ impl Node {
                     let greeting =
                         Message::SharedLink { group, from: self.rank(), name: offer.name() };
                     match self.state.greet(to, greeting).await {
-                        Ok(bell) => return Ok(Some(offer.into_outlet(bell))),
+                        Ok(bell) => {
+                            self.sharing.has_worked.store(true, Relaxed);
+                            return Ok(Some(offer.into_outlet(bell)));
+                        }
                         Err(error) if error.kind() != io::ErrorKind::InvalidData => {
                             return Err(error);
                         }
@@ -92,6 +116,7 @@ impl Node {
                 }
             },
         );
+        self.sharing.has_failed.store(true, Relaxed);
         let warning =
             format!("warning: rank {from} uses TCP to rank {to}, and not shared memory: {cause}\n");
         WARNING.call_once(|| drop(io::Write::write_all(&mut io::stderr(), warning.as_bytes())));

@@ -68,6 +68,7 @@ pub(crate) struct Node {
     pub bytes_sent: AtomicU64,
     /// What carries the job's data.
     pub protocol: Protocol,
+    sharing: links::Sharing,
     state: Arc<State>,
     _worker: Worker,
 }
@@ -117,7 +118,8 @@ impl Node {
         let state = started.recv().map_err(io::Error::other).flatten();
         let state = state.map_err(|cause| Error::system("open this rank's sockets", cause))?;
         exit::leave_at_exit(&state);
-        Ok((Arc::new(Self { bytes_sent: AtomicU64::new(0), protocol, state, _worker }), mailbox))
+        let (bytes_sent, sharing) = Default::default();
+        Ok((Arc::new(Self { bytes_sent, protocol, sharing, state, _worker }), mailbox))
     }
 
     /// This rank's number in the whole job.

@@ -32,7 +32,7 @@ impl ComputeStream {
     /// # Safety
     ///
     /// `context` is a `CUcontext` and `stream` a `CUstream` in it, both from the driver that
-    /// [`load`](super::load) finds. They stay valid for as long as `owner` lives.
+    /// this crate finds. They stay valid for as long as `owner` lives.
     pub unsafe fn new(
         context: *mut c_void,
         stream: *mut c_void,

@@ -28,7 +28,8 @@ use crate::node::{Mailbox, Membership, Node, WORLD};
 use crate::{Access, Collective, ElementType, HostBuffer, Pending, ReduceOp, Sharded, Span};
 use crate::{Error, Job, Protocol, Result, Staged, rendezvous, worker};
 
-/// A group of ranks joined in a ring over TCP, QUIC or shared memory, for any buffer that the host can reach.
+/// A group of ranks joined in a ring over TCP, QUIC or shared memory, for any buffer that the host
+/// can reach.
 ///
 /// Calls run on a thread of the group's own. Any error but [`Error::InvalidCall`] fails every group
 /// of every rank for good. Dropping the ring leaves the group, once its calls have been waited for.

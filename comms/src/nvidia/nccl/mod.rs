@@ -58,6 +58,7 @@ impl Nccl {
         }
         let device = Device { api: Api::get().map_err(Error::Config)?, compute: stream };
         let watchdog = Watchdog::start(Launcher::new(device, Fate::of(&world)))?;
+        world.node().inspect(|node| node.stop_sharing_memory());
         let everyone = [(0..world.size()).collect()];
         Self::form(Collective::<NoBuffer>::split(&world, &everyone)?, Arc::new(watchdog))
     }
