@@ -91,14 +91,25 @@ impl<const SIDE: usize> End<SIDE> {
     }
 }
 
+/// Copies as much as fits. For more than 2 KiB at once glibc takes `rep movsb`, which on AMD's cores
+/// can run at half the speed, depending on how the two addresses are aligned.
+fn copy(from: &[u8], to: &mut [u8]) -> usize {
+    const PIECE: usize = 2048;
+    let len = from.len().min(to.len());
+    for (from, to) in from[..len].chunks(PIECE).zip(to[..len].chunks_mut(PIECE)) {
+        to.copy_from_slice(from);
+    }
+    len
+}
+
 impl Outlet for End<WRITER> {
     fn poll_write(&mut self, cx: &mut Context, parts: &[IoSlice]) -> Poll<io::Result<usize>> {
         let (start, len) = ready!(self.poll_usable(cx))?;
         // SAFETY: the bytes are mapped, and the reader leaves them alone until `advance`.
-        let mut room = unsafe { std::slice::from_raw_parts_mut(start, len) };
-        Poll::Ready(
-            io::Write::write_vectored(&mut room, parts).inspect(|&count| self.advance(count)),
-        )
+        let room = unsafe { std::slice::from_raw_parts_mut(start, len) };
+        let count = parts.iter().fold(0, |done, part| done + copy(part, &mut room[done..]));
+        self.advance(count);
+        Poll::Ready(Ok(count))
     }
 
     fn poll_closed(&mut self, cx: &mut Context) -> Poll<io::Error> {
@@ -114,9 +125,10 @@ impl Outlet for End<WRITER> {
 impl Inlet for End<READER> {
     fn poll_read(&mut self, cx: &mut Context, parts: &mut [IoSliceMut]) -> Poll<io::Result<usize>> {
         ready!(self.poll_usable(cx))?;
-        Poll::Ready(
-            io::Read::read_vectored(&mut self.peek(), parts).inspect(|&count| self.advance(count)),
-        )
+        let arrived = self.peek();
+        let count = parts.iter_mut().fold(0, |done, part| done + copy(&arrived[done..], part));
+        self.advance(count);
+        Poll::Ready(Ok(count))
     }
 
     fn peek(&self) -> &[u8] {
