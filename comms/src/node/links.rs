@@ -96,26 +96,21 @@ impl Node {
     #[cfg(unix)]
     async fn dial_shared(&self, group: u64, to: usize) -> io::Result<Option<Box<dyn Outlet>>> {
         static WARNING: std::sync::Once = std::sync::Once::new();
-        let (from, cause) = (
-            self.rank(),
-            match Offer::new() {
-                Err(cause) => cause.to_string(),
-                Ok(offer) => {
-                    let greeting =
-                        Message::SharedLink { group, from: self.rank(), name: offer.name() };
-                    match self.state.greet(to, greeting).await {
-                        Ok(bell) => {
-                            self.sharing.has_worked.store(true, Relaxed);
-                            return Ok(Some(offer.into_outlet(bell)));
-                        }
-                        Err(error) if error.kind() != io::ErrorKind::InvalidData => {
-                            return Err(error);
-                        }
-                        Err(_) => "it cannot open this one's".into(),
+        let from = self.rank();
+        let cause = match Offer::new() {
+            Err(cause) => cause.to_string(),
+            Ok(offer) => {
+                let greeting = Message::SharedLink { group, from, name: offer.name() };
+                match self.state.greet(to, greeting).await {
+                    Ok(bell) => {
+                        self.sharing.has_worked.store(true, Relaxed);
+                        return Ok(Some(offer.into_outlet(bell)));
                     }
+                    Err(error) if error.kind() != io::ErrorKind::InvalidData => return Err(error),
+                    Err(_) => "it cannot open this one's".into(),
                 }
-            },
-        );
+            }
+        };
         self.sharing.has_failed.store(true, Relaxed);
         let warning =
             format!("warning: rank {from} uses TCP to rank {to}, and not shared memory: {cause}\n");
