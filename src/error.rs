@@ -43,6 +43,16 @@ pub enum Error {
     /// Forming a group, or a collective, failed.
     #[error(transparent)]
     Comms(#[from] gradmesh_comms::Error),
+    /// A back end lacks a kernel that is newer than it, and has done nothing. Tensor operations
+    /// then compose the result from older kernels.
+    #[error("{device} has no kernel `{kernel}`")]
+    #[non_exhaustive]
+    Unsupported {
+        /// The device's name.
+        device: String,
+        /// The method of [`Accelerator`](crate::accel::Accelerator).
+        kernel: &'static str,
+    },
 }
 
 impl Error {
@@ -54,6 +64,11 @@ impl Error {
     /// An [`Error::Invalid`].
     pub fn invalid(operation: &'static str, problem: impl Into<String>) -> Self {
         Self::Invalid { operation, problem: problem.into() }
+    }
+
+    /// An [`Error::Unsupported`].
+    pub fn unsupported(device: String, kernel: &'static str) -> Self {
+        Self::Unsupported { device, kernel }
     }
 
     /// 2 if the user's input was wrong, else 1.

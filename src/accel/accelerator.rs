@@ -1,10 +1,11 @@
 //! The trait that every back end implements.
 
 use super::{
-    AdamStep, AdamTensors, Attention, AttentionGradients, Binary, Convolution, DropoutMask,
-    MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep, SgdTensors, Target, Unary, View,
+    AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary, Blocks,
+    Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep, SgdTensors,
+    Target, Unary, View,
 };
-use crate::Result;
+use crate::{Error, Result};
 
 /// A device that owns buffers and runs kernels on them.
 ///
@@ -20,7 +21,8 @@ use crate::Result;
 /// ties to even, and passes NaN and infinities on as IEEE 754 does. It may flush subnormals to 0.
 ///
 /// A later release may add to [`Unary`] and its like, and a back end answers an operation that it
-/// does not know with [`Error::invalid`](crate::Error::invalid).
+/// does not know with [`Error::invalid`]. It may also add kernels, whose default is
+/// [`Error::Unsupported`]. Tensor operations then compose their result from the older kernels.
 pub trait Accelerator: 'static {
     /// A handle to device memory. Clones share it, and the last one to drop frees it.
     type Buffer: Clone + 'static;
@@ -39,7 +41,7 @@ pub trait Accelerator: 'static {
     }
 
     /// A buffer of `bytes` bytes, which may be zero, with unspecified contents. If there is no
-    /// room, the error is [`Error::OutOfMemory`](crate::Error::OutOfMemory).
+    /// room, the error is [`Error::OutOfMemory`].
     fn allocate(&self, bytes: usize) -> Result<Self::Buffer>;
 
     /// Copies `bytes` from the host to `buffer`, from byte `offset` on.
@@ -102,6 +104,27 @@ pub trait Accelerator: 'static {
         b: View<Self::Buffer>,
         out: Target<Self::Buffer>,
     ) -> Result<()>;
+
+    /// Writes the values of `blocks` to `out`, `[rows, columns]`.
+    fn dequantize(&self, blocks: Blocks<Self::Buffer>, out: View<Self::Buffer>) -> Result<()> {
+        let _ = (blocks, out);
+        Err(Error::unsupported(self.name(), "dequantize"))
+    }
+
+    /// Multiplies `a`, `[m, k]`, by `weight`, `[k, n]`. If `transposed`, `weight` is `[n, k]`, and
+    /// its transpose is used. The weight's values never exist whole.
+    ///
+    /// If `a` is bf16, it may round the weight's values to bf16, as tensor cores need.
+    fn quantized_matmul(
+        &self,
+        transposed: bool,
+        a: View<Self::Buffer>,
+        weight: Blocks<Self::Buffer>,
+        out: Target<Self::Buffer>,
+    ) -> Result<()> {
+        let _ = (transposed, a, weight, out);
+        Err(Error::unsupported(self.name(), "quantized_matmul"))
+    }
 
     /// The softmax of each row of `x`, `[rows, width]`, or its logarithm.
     fn softmax(&self, log: bool, x: View<Self::Buffer>, out: View<Self::Buffer>) -> Result<()>;
@@ -190,6 +213,29 @@ pub trait Accelerator: 'static {
         operands: Attention<Self::Buffer>,
         gradients: AttentionGradients<Self::Buffer>,
     ) -> Result<()>;
+
+    /// [`attention`](Self::attention) with `options`, for heads up to 512 wide. It spends no work
+    /// on blocks of keys that a block of queries does not see.
+    fn attention_with_options(
+        &self,
+        operands: Attention<Self::Buffer>,
+        options: AttentionOptions,
+    ) -> Result<()> {
+        let _ = (operands, options);
+        Err(Error::unsupported(self.name(), "attention_with_options"))
+    }
+
+    /// The gradients of [`attention_with_options`](Self::attention_with_options). A back end has
+    /// both kernels or neither.
+    fn attention_with_options_backward(
+        &self,
+        operands: Attention<Self::Buffer>,
+        options: AttentionOptions,
+        gradients: AttentionGradients<Self::Buffer>,
+    ) -> Result<()> {
+        let _ = (operands, options, gradients);
+        Err(Error::unsupported(self.name(), "attention_with_options_backward"))
+    }
 
     /// Correlates `x`, `[batch, channels, height, width]`, with `weight`, `[outputs,
     /// channels/groups, rows, columns]`, and adds `bias`, `[outputs]`. `out` is `[batch, outputs,

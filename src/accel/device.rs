@@ -122,6 +122,11 @@ impl Device {
         self.0.kernels.tap.borrow().is_some()
     }
 
+    /// Whether a graph is being captured to run on other values, so that no call may depend on one.
+    pub(crate) fn is_recorded_for_replay(&self) -> bool {
+        self.0.kernels.tap.borrow().as_ref().is_some_and(|tap| tap.replays())
+    }
+
     pub(crate) fn note(&self, event: Event) {
         self.0.kernels.note(event);
     }

@@ -3,11 +3,12 @@
 use std::any::Any;
 use std::rc::Rc;
 
-use super::operands::{Role, Views, argument, with_kernels};
+use super::kernels::{argument, with_kernels};
+use super::operands::{Usage, Views};
 use super::{
-    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, Convolution,
-    DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep, SgdTensors, Target, Unary,
-    View,
+    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
+    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep,
+    SgdTensors, Target, Unary, View,
 };
 use crate::{Error, Result};
 
@@ -18,14 +19,14 @@ pub(crate) fn downcast<B: 'static>(buffer: &AnyBuffer) -> Result<&B> {
     buffer.downcast_ref().ok_or_else(|| Error::invalid("kernel", "a tensor is on another device"))
 }
 
-fn restore<B: 'static>(_: Role, view: View<'_, AnyBuffer>) -> Result<View<'_, B>> {
+fn restore<B: 'static>(_: Usage, view: View<'_, AnyBuffer>) -> Result<View<'_, B>> {
     Ok(view.on(downcast(view.buffer)?))
 }
 
 macro_rules! forward {
-    ($($kernel:ident($($argument:tt: $type:ty),+);)+) => {$(
+    ($($kernel:ident($($usage:ident $argument:tt: $type:ty),+) => $cost:expr;)+) => {$(
         fn $kernel(&self, $(argument!(name $argument): $type),+) -> Result<()> {
-            self.0.$kernel($(argument!(passed $argument, &mut restore)),+)
+            self.0.$kernel($(argument!(passed $usage $argument, &mut restore)),+)
         }
     )+};
 }

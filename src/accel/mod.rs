@@ -5,8 +5,10 @@
 
 mod accelerator;
 mod arguments;
+mod attention_options;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod cache;
+pub(crate) mod cost;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
@@ -19,9 +21,11 @@ mod geometry;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod gpu;
 mod host;
+mod kernels;
 mod operands;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod pool;
+mod quantization;
 mod shapes;
 mod size_class;
 mod sliding;
@@ -36,6 +40,7 @@ pub use arguments::{
     AdamStep, AdamTensors, Attention, AttentionGradients, Binary, MemoryStats, Norm, Pooler,
     Reduction, SgdStep, SgdTensors, Target, Unary,
 };
+pub use attention_options::{AttentionOptions, SampleBounds};
 pub use cpu::{Cpu, CpuBuffer};
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, CudaBuffer};
@@ -48,6 +53,7 @@ pub(crate) use erased::downcast;
 pub(crate) use footprint::Footprint;
 pub(crate) use geometry::{Axis, Geometry};
 pub(crate) use host::{available_host_memory, host_memory};
+pub use quantization::{Blocks, Quantization};
 pub(crate) use size_class::size_class;
 pub use sliding::{Convolution, PerAxis, Pooling};
 pub(crate) use trace::Trace;

@@ -1,100 +1,18 @@
-//! The list of kernels, and a way to visit the views in their arguments. Whatever wraps or imitates
-//! a back end is written once from these.
+//! Visits the views in kernels' arguments.
 
-use super::{AdamTensors, Attention, AttentionGradients, Pooler, SgdTensors, Target, View};
+use super::{AdamTensors, Attention, AttentionGradients, Blocks, Pooler, SgdTensors, Target, View};
 use crate::Result;
 
-/// Calls `$with!` on the signatures, where `$buffer` is the buffer type. An argument in brackets
-/// holds no view.
-macro_rules! with_kernels {
-    ($with:ident, $buffer:ty) => {
-        $with! {
-            fill([value]: f32, out: View<$buffer>);
-            copy(x: View<$buffer>, out: View<$buffer>);
-            unary([op]: Unary, x: View<$buffer>, out: View<$buffer>);
-            unary_backward([op]: Unary, x: View<$buffer>, dy: View<$buffer>, dx: View<$buffer>);
-            binary([op]: Binary, a: View<$buffer>, b: View<$buffer>, out: View<$buffer>);
-            reduce([op]: Reduction, x: View<$buffer>, out: View<$buffer>);
-            sum_squares({views}: &[View<$buffer>], out: View<$buffer>);
-            matmul(a: View<$buffer>, b: View<$buffer>, out: Target<$buffer>);
-            softmax([log]: bool, x: View<$buffer>, out: View<$buffer>);
-            softmax_backward([log]: bool, y: View<$buffer>, dy: View<$buffer>, dx: View<$buffer>);
-            norm(
-                [norm]: Norm, x: View<$buffer>, weight: View<$buffer>, bias: Option<View<$buffer>>,
-                out: View<$buffer>
-            );
-            norm_backward(
-                [norm]: Norm, x: View<$buffer>, weight: View<$buffer>, dy: View<$buffer>,
-                dx: Target<$buffer>, dweight: View<$buffer>
-            );
-            gated([activation]: Unary, gate: View<$buffer>, up: View<$buffer>, out: View<$buffer>);
-            gated_backward(
-                [activation]: Unary, gate: View<$buffer>, up: View<$buffer>, dy: View<$buffer>,
-                dgate: View<$buffer>, dup: View<$buffer>
-            );
-            dropout([mask]: DropoutMask, x: View<$buffer>, out: View<$buffer>);
-            rotary([inverse]: bool, x: View<$buffer>, turns: View<$buffer>, out: View<$buffer>);
-            attention(operands: Attention<$buffer>);
-            attention_backward(operands: Attention<$buffer>, gradients: AttentionGradients<$buffer>);
-            convolution(
-                [options]: Convolution, x: View<$buffer>, weight: View<$buffer>,
-                bias: Option<View<$buffer>>, out: View<$buffer>
-            );
-            convolution_input_gradient(
-                [options]: Convolution, weight: View<$buffer>, dy: View<$buffer>, dx: Target<$buffer>
-            );
-            convolution_weight_gradient(
-                [options]: Convolution, x: View<$buffer>, dy: View<$buffer>, dweight: Target<$buffer>
-            );
-            pool(op: Pooler<$buffer>, [options]: Pooling, x: View<$buffer>, out: View<$buffer>);
-            pool_backward(
-                op: Pooler<$buffer>, [options]: Pooling, dy: View<$buffer>, dx: Target<$buffer>
-            );
-            gather_rows(table: View<$buffer>, ids: View<$buffer>, [first_id]: u32, out: View<$buffer>);
-            scatter_add_rows(
-                rows: View<$buffer>, ids: View<$buffer>, [first_id]: u32, table: View<$buffer>
-            );
-            cross_entropy_statistics(
-                logits: View<$buffer>, targets: View<$buffer>, [first_class]: u32,
-                statistics: View<$buffer>
-            );
-            cross_entropy_gradient(
-                logits: View<$buffer>, targets: View<$buffer>, [first_class]: u32,
-                log_sum_exp: View<$buffer>, weights: View<$buffer>
-            );
-            adam([step]: AdamStep, {parameters}: &[AdamTensors<$buffer>]);
-            sgd([step]: SgdStep, {parameters}: &[SgdTensors<$buffer>]);
-        }
-    };
-}
-
-/// What the macros that [`with_kernels`] calls do with one of its arguments.
-macro_rules! argument {
-    (name [$name:ident]) => { $name };
-    (name {$name:ident}) => { $name };
-    (name $name:ident) => { $name };
-    // With `$change` applied to each view.
-    (mapped [$name:ident], $change:expr) => { $name };
-    (mapped {$name:ident}, $change:expr) => { $name[..].map_views(stringify!($name), $change)? };
-    (mapped $name:ident, $change:expr) => { $name.map_views(stringify!($name), $change)? };
-    // As a kernel takes what is mapped.
-    (passed {$name:ident}, $change:expr) => { &argument!(mapped {$name}, $change) };
-    (passed $other:tt, $change:expr) => { argument!(mapped $other, $change) };
-}
-pub(super) use {argument, with_kernels};
-
-/// What a kernel's signature calls a view.
-#[derive(Clone, Copy)]
-pub(super) struct Role {
-    pub argument: &'static str,
-    /// The field of the argument, or the argument itself.
-    pub name: &'static str,
-    /// The result is added to it.
-    pub accumulates: bool,
+/// What a kernel does with a view.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Usage {
+    Read,
+    Write,
+    Update,
 }
 
 pub(super) type Change<'f, 'a, 'b, B, C> =
-    &'f mut dyn FnMut(Role, View<'a, B>) -> Result<View<'b, C>>;
+    &'f mut dyn FnMut(Usage, View<'a, B>) -> Result<View<'b, C>>;
 
 /// An argument that holds views.
 pub(super) trait Views<'a, B: 'a> {
@@ -102,7 +20,7 @@ pub(super) trait Views<'a, B: 'a> {
 
     fn map_views<'b, C>(
         &self,
-        argument: &'static str,
+        usage: Usage,
         change: Change<'_, 'a, 'b, B, C>,
     ) -> Result<Self::On<'b, C>>;
 
@@ -117,10 +35,10 @@ impl<'a, B> Views<'a, B> for View<'a, B> {
 
     fn map_views<'b, C>(
         &self,
-        argument: &'static str,
+        usage: Usage,
         change: Change<'_, 'a, 'b, B, C>,
     ) -> Result<View<'b, C>> {
-        change(Role { argument, name: argument, accumulates: false }, *self)
+        change(usage, *self)
     }
 }
 
@@ -129,11 +47,11 @@ impl<'a, B> Views<'a, B> for Target<'a, B> {
 
     fn map_views<'b, C>(
         &self,
-        argument: &'static str,
+        usage: Usage,
         change: Change<'_, 'a, 'b, B, C>,
     ) -> Result<Target<'b, C>> {
-        let role = Role { argument, name: argument, accumulates: self.accumulate };
-        Ok(Target { view: change(role, self.view)?, accumulate: self.accumulate })
+        let usage = if self.accumulate { Usage::Update } else { usage };
+        Ok(Target { view: change(usage, self.view)?, accumulate: self.accumulate })
     }
 }
 
@@ -142,11 +60,11 @@ impl<'a, B> Views<'a, B> for Pooler<'a, B> {
 
     fn map_views<'b, C>(
         &self,
-        _: &'static str,
+        usage: Usage,
         change: Change<'_, 'a, 'b, B, C>,
     ) -> Result<Pooler<'b, C>> {
         Ok(match self {
-            Self::Max { winners } => Pooler::Max { winners: winners.map_views("winners", change)? },
+            Self::Max { winners } => Pooler::Max { winners: change(usage, *winners)? },
             Self::Average => Pooler::Average,
         })
     }
@@ -161,10 +79,10 @@ impl<'a, B: 'a, T: Views<'a, B>> Views<'a, B> for Option<T> {
 
     fn map_views<'b, C>(
         &self,
-        argument: &'static str,
+        usage: Usage,
         change: Change<'_, 'a, 'b, B, C>,
     ) -> Result<Self::On<'b, C>> {
-        self.as_ref().map(|own| own.map_views(argument, change)).transpose()
+        self.as_ref().map(|own| own.map_views(usage, change)).transpose()
     }
 }
 
@@ -173,26 +91,27 @@ impl<'a, B: 'a, T: Views<'a, B>> Views<'a, B> for [T] {
 
     fn map_views<'b, C>(
         &self,
-        argument: &'static str,
+        usage: Usage,
         change: Change<'_, 'a, 'b, B, C>,
     ) -> Result<Self::On<'b, C>> {
-        self.iter().map(|own| own.map_views(argument, change)).collect()
+        self.iter().map(|own| own.map_views(usage, change)).collect()
     }
 }
 
 macro_rules! views_in_fields {
-    ($($name:ident { $($view:ident),+ $(; $($plain:ident),+)? } $($flag:ident)?,)+) => {$(
+    (@usage read $usage:ident) => { Usage::Read };
+    (@usage result $usage:ident) => { $usage };
+    ($($name:ident { $($use:ident $view:ident),+ $(; $($plain:ident),+)? } $($flag:ident)?,)+) => {$(
         impl<'a, B> Views<'a, B> for $name<'a, B> {
             type On<'b, C: 'b> = $name<'b, C>;
 
             fn map_views<'b, C>(
                 &self,
-                argument: &'static str,
+                usage: Usage,
                 change: Change<'_, 'a, 'b, B, C>,
             ) -> Result<$name<'b, C>> {
-                let mut in_field = |role, view| change(Role { argument, ..role }, view);
                 Ok($name {
-                    $($view: self.$view.map_views(stringify!($view), &mut in_field)?,)+
+                    $($view: self.$view.map_views(views_in_fields!(@usage $use usage), change)?,)+
                     $($($plain: self.$plain,)+)?
                 })
             }
@@ -205,8 +124,11 @@ macro_rules! views_in_fields {
 }
 
 views_in_fields! {
-    Attention { query, key, value, output, log_sum_exp; scale, causal, dropout } causal,
-    AttentionGradients { output, query, key, value },
-    AdamTensors { value, gradient, mean, mean_square },
-    SgdTensors { value, gradient, velocity },
+    Attention {
+        read query, read key, read value, result output, result log_sum_exp; scale, causal, dropout
+    } causal,
+    AttentionGradients { read output, result query, result key, result value },
+    Blocks { result words; format, columns },
+    AdamTensors { result value, read gradient, result mean, result mean_square },
+    SgdTensors { result value, read gradient, result velocity },
 }

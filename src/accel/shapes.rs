@@ -1,6 +1,6 @@
 //! The checks of kernels' shapes that every back end makes.
 
-use super::{Attention, AttentionGradients, View};
+use super::{Attention, AttentionGradients, AttentionOptions, Blocks, View};
 use crate::error::ensure;
 use crate::{Error, Result};
 
@@ -29,6 +29,31 @@ pub(crate) fn attention_sizes<B>(operands: &Attention<B>) -> Result<Option<[usiz
     Ok(Some([batch, kv_heads, heads / kv_heads, queries, keys]))
 }
 
+/// Checks `options` for a `batch` of `queries` and `keys`.
+pub(crate) fn check_attention_options(
+    options: &AttentionOptions,
+    [batch, queries, keys]: [usize; 3],
+    causal: bool,
+) -> Result<()> {
+    const NAME: &str = "attention";
+    if let Some(window) = options.window {
+        ensure!(window > 0, NAME, "a window of 0 holds no key");
+        ensure!(causal, NAME, "a window needs causal attention");
+    }
+    if let Some(cap) = options.soft_cap {
+        ensure!(cap > 0.0 && cap.is_finite(), NAME, "the soft cap {cap} is not a positive number");
+    }
+    if let Some(samples) = &options.samples {
+        ensure!(
+            [batch, queries, keys] == [1, samples.tokens(), samples.tokens()],
+            NAME,
+            "{samples:?} need a batch of 1 with as many queries and keys, not a batch of {batch} \
+             with {queries} and {keys}"
+        );
+    }
+    Ok(())
+}
+
 pub(crate) fn check_attention_gradients<B>(
     operands: &Attention<B>,
     gradients: &AttentionGradients<B>,
@@ -47,6 +72,23 @@ pub(crate) fn matmul_sizes<B>(a: View<B>, b: View<B>) -> Result<[usize; 4]> {
     let fits = right == [batch, depth, columns];
     ensure!(fits, "matmul", "cannot multiply shape {:?} by {right:?}", a.shape);
     Ok([batch, rows, depth, columns])
+}
+
+/// The rows, the depth and the columns.
+pub(crate) fn quantized_matmul_sizes<B>(
+    transposed: bool,
+    a: View<B>,
+    weight: &Blocks<B>,
+    out: View<B>,
+) -> Result<[usize; 3]> {
+    let ([rows, depth], mut right) = (dims(a)?, weight.shape()?);
+    if transposed {
+        right.reverse();
+    }
+    let fits = right[0] == depth && out.shape == [rows, right[1]];
+    let (left, out) = (a.shape, out.shape);
+    ensure!(fits, "quantized_matmul", "shape {left:?} times {right:?} is not {out:?}");
+    Ok([rows, depth, right[1]])
 }
 
 /// The batch, the positions, the heads and their width.

@@ -6,11 +6,14 @@ use std::rc::Rc;
 
 use gradmesh_comms::Pending;
 
-use super::operands::{Role, Views, argument, with_kernels};
+use super::cost::{Cost, Kind, filter_len, size};
+use super::kernels::{argument, with_kernels};
+pub(crate) use super::operands::Usage;
+use super::operands::Views;
 use super::{
-    Accelerator, AdamStep, AdamTensors, AnyBuffer, Attention, AttentionGradients, Binary,
-    Convolution, DType, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep,
-    SgdTensors, Target, Unary, View,
+    Accelerator, AdamStep, AdamTensors, AnyBuffer, Attention, AttentionGradients, AttentionOptions,
+    Binary, Blocks, Convolution, DType, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction,
+    SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::{Error, Result};
 
@@ -19,15 +22,7 @@ pub(crate) type Kernels = dyn Accelerator<Buffer = AnyBuffer>;
 /// Makes a call again, on other views in the order of its operands.
 pub(crate) type Replay = Box<dyn Fn(&Kernels, &[View<AnyBuffer>]) -> Result<Option<Pending>>>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Usage {
-    Read,
-    Write,
-    Update,
-}
-
 pub(crate) struct Operand<'a> {
-    pub role: &'static str,
     pub view: View<'a, AnyBuffer>,
     pub usage: Usage,
 }
@@ -37,6 +32,7 @@ pub(crate) struct Call<'a> {
     pub name: &'static str,
     pub settings: String,
     pub operands: Vec<Operand<'a>>,
+    pub cost: Cost,
     pub traffic: Option<Traffic<'a>>,
     pub replay: &'a dyn Fn() -> Result<Replay>,
 }
@@ -60,6 +56,8 @@ pub(crate) enum Event<'a> {
     Waiting(u64),
     /// The call or the wait has returned.
     Ended,
+    /// The back end lacks the kernel that began last, so the call did nothing.
+    Unsupported,
     /// Something that a graph cannot hold, in words.
     Break(&'static str, &'static Location<'static>),
     /// A new mask of dropout.
@@ -73,46 +71,10 @@ pub(crate) enum Event<'a> {
 
 pub(crate) trait Tap {
     fn note(&self, event: Event);
-}
 
-impl Call<'_> {
-    pub fn operand(&self, role: &str) -> Option<View<'_, AnyBuffer>> {
-        self.operands.iter().find(|own| own.role == role).map(|own| own.view)
-    }
-
-    /// Of matrix products, with a multiplication and an addition as two. The backward pass of
-    /// attention counts as twice its forward pass, and a causal query sees half of the keys.
-    pub fn flops(&self) -> f64 {
-        let size = |role: &str| self.operand(role).map_or(0.0, |view| view.numel() as f64);
-        let dim =
-            |role: &str, dim: usize| self.operand(role).map_or(0.0, |view| view.shape[dim] as f64);
-        let window = |role: &str| size(role) / dim(role, 0).max(1.0);
-        let attention =
-            || size("query") * dim("key", 1) * if self.settings.is_empty() { 2.0 } else { 1.0 };
-        2.0 * match self.name {
-            "matmul" => size("out") * dim("a", 2),
-            "attention" => attention(),
-            "attention_backward" => 2.0 * attention(),
-            "convolution" => size("out") * window("weight"),
-            "convolution_input_gradient" => size("dy") * window("weight"),
-            "convolution_weight_gradient" => size("dy") * window("dweight"),
-            _ => 0.0,
-        }
-    }
-}
-
-/// What `kernel` does with a view, as [`Accelerator`] describes it.
-fn usage(kernel: &str, Role { argument, name, accumulates }: Role) -> Usage {
-    match (kernel, argument, name) {
-        _ if accumulates => Usage::Update,
-        (_, _, "out" | "dx" | "dweight" | "dgate" | "dup" | "statistics")
-        | ("attention", _, "output" | "log_sum_exp")
-        | (_, "gradients", "query" | "key" | "value")
-        | ("pool", _, "winners") => Usage::Write,
-        ("scatter_add_rows", _, "table")
-        | ("cross_entropy_gradient", _, "logits")
-        | (_, "parameters", "value" | "mean" | "mean_square" | "velocity") => Usage::Update,
-        _ => Usage::Read,
+    /// Whether the calls will be made again on other values, so that none may depend on a value.
+    fn replays(&self) -> bool {
+        false
     }
 }
 
@@ -154,26 +116,33 @@ fn describe(name: &str, value: &dyn std::fmt::Debug) -> String {
 }
 
 macro_rules! tapped {
-    ($($kernel:ident($($argument:tt: $type:ty),+);)+) => {$(
+    ($($kernel:ident($($usage:ident $argument:tt: $type:ty),+) => $cost:expr;)+) => {$(
         fn $kernel(&self, $(argument!(name $argument): $type),+) -> Result<()> {
             let (name, mut operands) = (stringify!($kernel), Vec::new());
-            let mut list = |role: Role, view| {
-                operands.push(Operand { role: role.name, view, usage: usage(name, role) });
+            let mut list = |usage: Usage, view| {
+                operands.push(Operand { view, usage });
                 Ok(BLANK)
             };
-            $(let _ = argument!(mapped $argument, &mut list);)+
+            $(let _ = argument!(mapped $usage $argument, &mut list);)+
             let replay = || -> Result<Replay> {
-                $(let argument!(name $argument) = argument!(mapped $argument, &mut |_, _| Ok(BLANK));)+
+                $(let argument!(name $argument) = argument!(mapped $usage $argument, &mut |_, _| Ok(BLANK));)+
                 Ok(Box::new(move |kernels, views| {
                     let mut views = views.iter().copied();
                     let mut next = |_, _| views.next().ok_or_else(|| Error::invalid(name, "an operand is missing"));
-                    kernels.$kernel($(argument!(passed $argument, &mut next)),+).map(|()| None)
+                    kernels.$kernel($(argument!(passed $usage $argument, &mut next)),+).map(|()| None)
                 }))
             };
             let settings: &[Option<String>] = &[$(setting!($argument)),+];
             let settings = Vec::from_iter(settings.iter().flatten().cloned()).join(", ");
-            self.note(Event::Began(&Call { name, settings, operands, traffic: None, replay: &replay }));
-            self.inner.$kernel($(argument!(name $argument)),+).inspect(|()| self.note(Event::Ended))
+            let cost = $cost;
+            self.note(Event::Began(&Call { name, settings, operands, cost, traffic: None, replay: &replay }));
+            self.inner.$kernel($(argument!(name $argument)),+).inspect_err(|error| {
+                if let Error::Unsupported { .. } = error {
+                    self.note(Event::Unsupported);
+                }
+            })?;
+            self.note(Event::Ended);
+            Ok(())
         }
     )+};
 }

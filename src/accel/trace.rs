@@ -3,11 +3,11 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use super::operands::with_kernels;
+use super::kernels::with_kernels;
 use super::{
-    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, Convolution,
-    DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep, SgdTensors, Target, Unary,
-    View,
+    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
+    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep,
+    SgdTensors, Target, Unary, View,
 };
 use crate::{Error, Result};
 
@@ -68,7 +68,7 @@ impl Trace {
 }
 
 macro_rules! idle {
-    ($($kernel:ident($($argument:tt: $type:ty),+);)+) => {$(
+    ($($kernel:ident($($usage:ident $argument:tt: $type:ty),+) => $cost:expr;)+) => {$(
         fn $kernel(&self, $(_: $type),+) -> Result<()> {
             Ok(())
         }

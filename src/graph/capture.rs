@@ -9,6 +9,7 @@ use super::naming::{Names, Recorded, module_names};
 use super::replay::{Instruction, Program};
 use super::values::{Origin, Values, Window};
 use super::{Break, Graph, Operation, Phase};
+use crate::accel::cost::Kind;
 use crate::accel::tap::{Call, Event, Tap, Usage};
 use crate::error::ensure;
 use crate::nn::{Layer, Module};
@@ -163,8 +164,10 @@ impl Recording {
     }
 
     fn add_call(&mut self, call: &Call) {
-        let mut operation =
-            Operation { flops: call.flops(), ..self.operation(call.name, call.settings.clone()) };
+        let mut operation = Operation {
+            flops: call.cost.flops,
+            ..self.operation(call.name, call.settings.clone())
+        };
         let ticket = call.traffic.as_ref().and_then(|traffic| {
             (operation.axis, operation.sent_bytes) =
                 (Some(traffic.axis.into()), traffic.sent_bytes);
@@ -185,7 +188,14 @@ impl Recording {
         self.instruct(|_| {
             Ok(Instruction::Call { replay: (call.replay)()?, windows: windows(), ticket })
         });
-        self.calls.push(Recorded { operation, operands });
+        self.calls.push(Recorded { operation, kind: call.cost.kind, operands });
+    }
+
+    fn forget_last_call(&mut self) {
+        self.calls.pop();
+        if let Some(Ok(instructions)) = &mut self.instructions {
+            instructions.pop();
+        }
     }
 
     fn add_wait(&mut self, ticket: u64) {
@@ -195,7 +205,7 @@ impl Recording {
         let results = operands.iter().filter(|(_, usage)| *usage != Usage::Read);
         let operands = results.map(|(window, _)| (window.clone(), Usage::Read)).collect();
         let operation = self.operation("wait", String::new());
-        self.calls.push(Recorded { operation, operands });
+        self.calls.push(Recorded { operation, kind: Kind::Other, operands });
         self.instruct(|_| Ok(Instruction::Wait(ticket)));
     }
 }
@@ -211,6 +221,7 @@ impl Tap for RefCell<Option<Recording>> {
                 Ok(Instruction::Write { value: values.number(buffer), offset, bytes: bytes.into() })
             }),
             Event::Began(call) => own.add_call(call),
+            Event::Unsupported => own.forget_last_call(),
             Event::Waiting(ticket) => own.add_wait(ticket),
             Event::Break(reason, location) => own.add_break(reason, location),
             Event::Drawn(location) if own.instructions.is_some() => {
@@ -230,5 +241,9 @@ impl Tap for RefCell<Option<Recording>> {
             }
             Event::Drawn(_) | Event::Ended | Event::BatchStarted => {}
         }
+    }
+
+    fn replays(&self) -> bool {
+        self.borrow().as_ref().is_some_and(|own| own.instructions.is_some())
     }
 }

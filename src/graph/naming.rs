@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use super::values::{Origin, Value, Window};
 use super::{Operand, Operation};
+use crate::accel::cost::Kind;
 use crate::accel::is_contiguous;
 use crate::accel::tap::Usage;
 use crate::nn::{Entry, Layer};
@@ -11,6 +12,7 @@ use crate::nn::{Entry, Layer};
 /// An operation whose operands have no names yet.
 pub(super) struct Recorded {
     pub operation: Operation,
+    pub kind: Kind,
     pub operands: Vec<(Window, Usage)>,
 }
 
@@ -49,10 +51,8 @@ impl<'a> Names<'a> {
                     dims.filter(|(step, size)| is_plain || **step > 0 && **size > 1),
                 );
                 dims.sort_by_key(|(step, _)| std::cmp::Reverse(**step));
-                let shape = without_batch(
-                    call.operation.name,
-                    dims.into_iter().map(|(_, &size)| size).collect(),
-                );
+                let shape =
+                    without_batch(call.kind, dims.into_iter().map(|(_, &size)| size).collect());
                 let known = shapes.entry(window.value).or_insert_with(|| shape.clone());
                 // A collective sees any tensor as flat.
                 if numel(&shape) > numel(known) || numel(&shape) == numel(known) && known.len() == 1
@@ -101,12 +101,12 @@ impl<'a> Names<'a> {
         Operand { name, dtype: *dtype, shape: shape.clone(), placement, value: *value, is_weight }
     }
 
-    pub fn operation(&mut self, Recorded { mut operation, operands }: Recorded) -> Operation {
-        match (operation.name, &operands[..]) {
-            ("copy", [(from, _), (to, _)]) if from.dtype != to.dtype => {
+    pub fn operation(&mut self, Recorded { mut operation, kind, operands }: Recorded) -> Operation {
+        match &operands[..] {
+            [(from, _), (to, _)] if kind == Kind::Conversion && from.dtype != to.dtype => {
                 self.name_after(to, from, &to.dtype.to_string())
             }
-            ("all_gather", _) => {
+            _ if operation.name == "all_gather" => {
                 operands
                     .as_chunks()
                     .0
@@ -126,7 +126,7 @@ impl<'a> Names<'a> {
                     .get(&window.value)
                     .filter(|own| is_flat && numel(own) == numel(&window.shape));
                 operand.shape =
-                    whole.cloned().unwrap_or_else(|| without_batch(operation.name, operand.shape));
+                    whole.cloned().unwrap_or_else(|| without_batch(kind, operand.shape));
                 if wanted == Usage::Read { &mut operation.inputs } else { &mut operation.outputs }
                     .push(operand);
             }
@@ -143,8 +143,8 @@ impl<'a> Names<'a> {
 }
 
 /// The kernel takes a plain product as a batch of one.
-fn without_batch(operation: &str, mut shape: Vec<usize>) -> Vec<usize> {
-    if let ("matmul", [1, _, _]) = (operation, &shape[..]) {
+fn without_batch(kind: Kind, mut shape: Vec<usize>) -> Vec<usize> {
+    if let (Kind::BatchedProduct, [1, _, _]) = (kind, &shape[..]) {
         shape.remove(0);
     }
     shape

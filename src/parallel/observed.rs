@@ -8,6 +8,7 @@ use gradmesh_comms::{
 
 use super::axis::Group;
 use crate::Device;
+use crate::accel::cost::Cost;
 use crate::accel::tap::{Call, Event, Operand, Replay, Traffic, Usage};
 use crate::accel::{AnyBuffer, DType, View};
 
@@ -25,7 +26,7 @@ struct Request<F> {
     name: &'static str,
     settings: String,
     /// The spans take these in turn.
-    roles: &'static [(&'static str, Usage)],
+    usages: &'static [Usage],
     sent_bytes: usize,
     hops: usize,
     start: F,
@@ -53,13 +54,13 @@ impl Observed {
     where
         F: Fn(&dyn Collective<AnyBuffer>, Spans) -> Result<Pending> + Clone + 'static,
     {
-        let Request { name, settings, roles, sent_bytes, hops, start } = request;
+        let Request { name, settings, usages, sent_bytes, hops, start } = request;
         let ticket = self.device.next_ticket();
-        let operands = spans.iter().zip(roles.iter().cycle()).map(|(span, &(role, usage))| {
+        let operands = spans.iter().zip(usages.iter().cycle()).map(|(span, &usage)| {
             let (dtype, shape) = (dtype_of(span.element), std::slice::from_ref(&span.len));
             let view =
                 View { buffer: &span.buffer, dtype, offset: span.offset, shape, strides: &[1] };
-            Operand { role, view, usage }
+            Operand { view, usage }
         });
         let replay = || -> crate::Result<Replay> {
             let (group, start) = (Rc::clone(&self.group), start.clone());
@@ -80,6 +81,7 @@ impl Observed {
             name,
             settings,
             operands: operands.collect(),
+            cost: Cost::NONE,
             traffic: Some(traffic),
             replay: &replay,
         };
@@ -95,7 +97,7 @@ impl Observed {
     where
         F: Fn(&dyn Collective<AnyBuffer>, Arrays) -> Result<Pending> + Clone + 'static,
     {
-        let Request { name, settings, roles, hops, start, .. } = request;
+        let Request { name, settings, usages, hops, start, .. } = request;
         let (mut spans, mut all_counts, mut sent_bytes) = (Vec::new(), Vec::new(), 0);
         for Sharded { whole, shard, counts } in arrays {
             let unsent = counts.get(kept % self.size()).copied().unwrap_or_default();
@@ -111,7 +113,7 @@ impl Observed {
                 };
                 start(group, spans.as_chunks().0.iter().zip(&*all_counts).map(array).collect())
             };
-        self.start(spans, Request { name, settings, roles, sent_bytes, hops, start })
+        self.start(spans, Request { name, settings, usages, sent_bytes, hops, start })
     }
 }
 
@@ -142,7 +144,7 @@ impl Collective<AnyBuffer> for Observed {
         let request = Request {
             name: "all_reduce",
             settings: format!("{op:?}"),
-            roles: &[("whole", Usage::Update)],
+            usages: &[Usage::Update],
             sent_bytes: bytes_of(&spans, |len| 2 * len - piece(len, rank) - piece(len, rank + 1)),
             hops: 2 * (size - 1),
             start: move |group: &dyn Collective<AnyBuffer>, spans| group.all_reduce(spans, op),
@@ -157,7 +159,7 @@ impl Collective<AnyBuffer> for Observed {
         let request = Request {
             name: "all_gather",
             settings: String::new(),
-            roles: &[("whole", Usage::Write), ("shard", Usage::Read)],
+            usages: &[Usage::Write, Usage::Read],
             sent_bytes: 0,
             hops: self.size() - 1,
             start: |group: &dyn Collective<AnyBuffer>, arrays| group.all_gather(arrays),
@@ -172,7 +174,7 @@ impl Collective<AnyBuffer> for Observed {
         let request = Request {
             name: "reduce_scatter",
             settings: format!("{op:?}"),
-            roles: &[("whole", Usage::Read), ("shard", Usage::Write)],
+            usages: &[Usage::Read, Usage::Write],
             sent_bytes: 0,
             hops: self.size() - 1,
             start: move |group: &dyn Collective<AnyBuffer>, arrays| {
@@ -190,7 +192,7 @@ impl Collective<AnyBuffer> for Observed {
         let request = Request {
             name: "broadcast",
             settings: format!("root={root}"),
-            roles: &[("whole", Usage::Update)],
+            usages: &[Usage::Update],
             sent_bytes: if is_last { 0 } else { bytes_of(&spans, |len| len) },
             hops: self.size() - 1,
             start: move |group: &dyn Collective<AnyBuffer>, spans| group.broadcast(spans, root),
@@ -217,8 +219,14 @@ impl Collective<AnyBuffer> for Observed {
         };
         let (settings, hops) = (format!("host_bytes={}", message.len()), 2 * (self.size() - 1));
         let traffic = Some(Traffic { axis: &self.axis, sent_bytes: 0, hops, ticket: None });
-        let call =
-            Call { name: "exchange", settings, operands: Vec::new(), traffic, replay: &replay };
+        let call = Call {
+            name: "exchange",
+            settings,
+            operands: Vec::new(),
+            cost: Cost::NONE,
+            traffic,
+            replay: &replay,
+        };
         self.device.note(Event::Began(&call));
         self.group.exchange(message).inspect(|_| self.device.note(Event::Ended))
     }

@@ -6,7 +6,8 @@ use std::rc::Rc;
 
 use super::rehearsal::Rehearsal;
 use crate::Result;
-use crate::accel::tap::{Call, Event, Tap};
+use crate::accel::cost::Kind;
+use crate::accel::tap::{Call, Event, Tap, Usage};
 use crate::accel::{Accelerator, Footprint, Trace, View};
 use crate::tensor::{Phase, Scope};
 use crate::train::position::Position;
@@ -139,11 +140,11 @@ impl Accountant {
             })
         };
         let moves_weights = call.traffic.as_ref().is_some_and(|own| own.axis != "tp")
-            || call.name == "copy" && call.operand("x").is_some_and(is_weight);
+            || call.cost.kind == Kind::Conversion && is_weight(call.operands[0].view);
         for operand in &call.operands {
-            match (call.name, operand.role) {
-                ("adam", "gradient") => self.mark(operand.view, Purpose::Gradient),
-                ("adam", _) => self.mark(operand.view, Purpose::Optimizer),
+            match (call.cost.kind, operand.usage) {
+                (Kind::Optimizer, Usage::Read) => self.mark(operand.view, Purpose::Gradient),
+                (Kind::Optimizer, _) => self.mark(operand.view, Purpose::Optimizer),
                 _ if moves_weights => self.mark(operand.view, Purpose::Buffer),
                 _ => {}
             }
@@ -164,7 +165,7 @@ impl Accountant {
             Phase::Update => 1,
             _ => self.repeats[batches_started.saturating_sub(1) % self.repeats.len()],
         };
-        forecast.flops += call.flops() * repeats as f64;
+        forecast.flops += call.cost.flops * repeats as f64;
         if let Some(traffic) = call.traffic.as_ref().filter(|own| own.ticket.is_some()) {
             let axis = forecast.traffic.entry(traffic.axis.into()).or_default();
             axis.sent_bytes += traffic.sent_bytes * repeats;

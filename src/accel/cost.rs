@@ -1,0 +1,96 @@
+//! What a kernel's call takes. [`kernels`](super::kernels) declares each beside its signature.
+
+use super::{Attention, AttentionOptions, DType, View};
+
+/// What a kernel is for, as far as plans and graphs tell kernels apart.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Kind {
+    #[default]
+    Other,
+    /// Its result is its input, perhaps in another dtype.
+    Conversion,
+    /// It takes matrices as batches of one.
+    BatchedProduct,
+    /// It reads gradients, and updates parameters and their state.
+    Optimizer,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Cost {
+    pub kind: Kind,
+    /// Of matrix products, with a multiplication and an addition as two.
+    pub flops: f64,
+    /// What the CPU's kernel holds while it runs, besides its threads' lasting scratch.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
+    pub cpu_scratch_bytes: usize,
+}
+
+impl Cost {
+    /// No products and no scratch.
+    pub(crate) const NONE: Self = Self::of_kind(Kind::Other);
+
+    pub(super) const fn of_kind(kind: Kind) -> Self {
+        Self { kind, flops: 0.0, cpu_scratch_bytes: 0 }
+    }
+
+    /// Each element of `result` is a sum of `depth` products.
+    pub(super) fn products<B>(self, result: View<B>, depth: usize) -> Self {
+        Self { flops: 2.0 * result.numel() as f64 * depth as f64, ..self }
+    }
+
+    /// The CPU's kernel holds so many f32 values.
+    pub(super) fn holding(self, values: usize) -> Self {
+        Self { cpu_scratch_bytes: self.cpu_scratch_bytes + values * size_of::<f32>(), ..self }
+    }
+
+    /// The CPU's kernel works on f32 copies of those `views` that are bf16.
+    pub(super) fn widening<B>(self, views: &[View<B>]) -> Self {
+        let narrow = views.iter().filter(|view| view.dtype == DType::BF16);
+        self.holding(narrow.map(View::numel).sum())
+    }
+
+    /// A pass of attention that makes `products` for each score: two forward, and four backward,
+    /// where computing the scores again does not count.
+    pub(super) fn attention<B>(
+        products: usize,
+        operands: &Attention<B>,
+        options: &AttentionOptions,
+    ) -> Self {
+        // A causal query sees half of the keys, or all of a window once that is full.
+        let mean_keys = |keys: usize| match (operands.causal, options.window) {
+            (false, _) => keys as f64,
+            (true, window) => {
+                let window = window.unwrap_or(keys).min(keys) as f64;
+                window - window * window / (2.0 * keys.max(1) as f64)
+            }
+        };
+        let mean_keys = match &options.samples {
+            Some(samples) => {
+                let scores = samples.ranges().map(|own| own.len() as f64 * mean_keys(own.len()));
+                scores.sum::<f64>() / samples.tokens().max(1) as f64
+            }
+            None => mean_keys(size(operands.key, 1)),
+        };
+        let flops = 2.0 * products as f64 * operands.query.numel() as f64 * mean_keys;
+        Self { flops, ..Self::NONE }
+    }
+
+    /// At most, the CPU holds the gradients of the keys and values once for each query head.
+    pub(super) fn attention_backward<B>(
+        operands: &Attention<B>,
+        options: &AttentionOptions,
+    ) -> Self {
+        let group = size(operands.query, 2) / size(operands.key, 2).max(1);
+        Self::attention(4, operands, options).holding(2 * operands.key.numel() * group)
+    }
+}
+
+/// Dimension `dim` of `view`, or 0 if it has none, which the kernel then refuses.
+pub(super) fn size<B>(view: View<B>, dim: usize) -> usize {
+    view.shape.get(dim).copied().unwrap_or_default()
+}
+
+/// The weights of one output channel of a convolution.
+pub(super) fn filter_len<B>(weight: View<B>) -> usize {
+    weight.shape.iter().skip(1).product()
+}
