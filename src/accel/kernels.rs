@@ -22,7 +22,7 @@ macro_rules! with_kernels {
                 Write out: View<$buffer>
             ) => Cost::NONE;
             reduce(Read [op]: Reduction, Read x: View<$buffer>, Write out: View<$buffer>)
-                => Cost::NONE;
+                => Cost::NONE.widening(&[out]);
             sum_squares(Read {views}: &[View<$buffer>], Write out: View<$buffer>) => Cost::NONE;
             matmul(Read a: View<$buffer>, Read b: View<$buffer>, Write out: Target<$buffer>)
                 => Cost::of_kind(Kind::BatchedProduct).products(out.view, size(a, 2));

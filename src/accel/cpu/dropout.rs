@@ -1,6 +1,7 @@
 //! Dropout.
 
 use super::math::simd;
+use super::rows::Rows;
 use super::{Cpu, CpuView};
 use crate::Result;
 use crate::accel::DropoutMask;
@@ -17,10 +18,9 @@ pub(super) fn drop_in_row(mask: DropoutMask, [sample, row]: [usize; 2], values: 
 
 pub(super) fn dropout(cpu: &Cpu, mask: DropoutMask, x: CpuView, out: CpuView) -> Result<()> {
     let (arch, len, [_, rows, width]) = (cpu.arch, x.numel(), dims(x)?);
-    let (x, mut out) = (cpu.input(x, len)?, cpu.output(out, len, false)?);
-    cpu.each_row(&mut out, width, |index, out| {
-        out.copy_from_slice(&x[index * width..][..width]);
+    let (x, mut out) = (cpu.floats(x, len)?, cpu.floats_mut(out, len)?);
+    Rows::new([x.floats()], out.floats_mut(), width).each(cpu, |index, [x], out| {
+        out.copy_from_slice(x);
         simd!(arch, drop_in_row(mask, [index / rows, index % rows], out));
-    });
-    out.finish()
+    })
 }

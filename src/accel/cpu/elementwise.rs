@@ -2,6 +2,7 @@
 
 use pulp::Arch;
 
+use super::floats::{RUN_LEN, carve};
 use super::math::{self, exp, normal_cdf, sigmoid, simd, tanh};
 use super::{Cpu, CpuView, TASK_ELEMENTS};
 use crate::Result;
@@ -158,21 +159,42 @@ pub(super) fn gated_backward(
     [dgate, dup]: [CpuView; 2],
 ) -> Result<()> {
     let (arch, len) = (cpu.arch, gate.numel());
-    let (gate, up, dy) = (cpu.input(gate, len)?, cpu.input(up, len)?, cpu.input(dy, len)?);
-    let (mut dgate, mut dup) = (cpu.output(dgate, len, false)?, cpu.output(dup, len, false)?);
-    let tasks = dgate.chunks_mut(TASK_ELEMENTS).zip(dup.chunks_mut(TASK_ELEMENTS)).enumerate();
-    cpu.threads.each(tasks, |(task, (dgate, dup))| {
-        let first = task * TASK_ELEMENTS;
-        let inputs = gate[first..].iter().zip(&up[first..]).zip(&dy[first..]);
-        simd!(arch, {
-            specialized!(op, {
-                for ((dgate, dup), ((&gate, &up), &dy)) in dgate.iter_mut().zip(dup).zip(inputs) {
-                    *dgate = dy * up * slope(op, gate);
-                    *dup = dy * value(op, gate);
-                }
-            })
-        });
+    let (gate, up, dy) = (cpu.floats(gate, len)?, cpu.floats(up, len)?, cpu.floats(dy, len)?);
+    let (mut dgate, mut dup) = (cpu.floats_mut(dgate, len)?, cpu.floats_mut(dup, len)?);
+    let [gate, up, dy] = [&gate, &up, &dy].map(|own| own.floats());
+    let tasks =
+        dgate.floats_mut().chunks(TASK_ELEMENTS).zip(dup.floats_mut().chunks(TASK_ELEMENTS));
+    cpu.each_with_scratch(5 * RUN_LEN, tasks.enumerate(), |scratch, (task, (dgate, dup))| {
+        let [gate_room, up_room, dy_room, dgate_room, dup_room] = carve(scratch, [RUN_LEN; 5]);
+        let runs = dgate.chunks(RUN_LEN).zip(dup.chunks(RUN_LEN));
+        for (first, (dgate, dup)) in (task * TASK_ELEMENTS..).step_by(RUN_LEN).zip(runs) {
+            let run = first..first + dgate.len();
+            let inputs = [
+                gate.slice(run.clone()).read(arch, gate_room),
+                up.slice(run.clone()).read(arch, up_room),
+                dy.slice(run).read(arch, dy_room),
+            ];
+            let (mut dgate, mut dup) =
+                (dgate.open(arch, dgate_room, false), dup.open(arch, dup_room, false));
+            gated_gradients(arch, op, inputs, &mut dgate, &mut dup);
+        }
+    })
+}
+
+fn gated_gradients(
+    arch: Arch,
+    op: Unary,
+    [gate, up, dy]: [&[f32]; 3],
+    dgate: &mut [f32],
+    dup: &mut [f32],
+) {
+    let inputs = gate.iter().zip(up).zip(dy);
+    simd!(arch, {
+        specialized!(op, {
+            for ((dgate, dup), ((&gate, &up), &dy)) in dgate.iter_mut().zip(dup).zip(inputs) {
+                *dgate = dy * up * slope(op, gate);
+                *dup = dy * value(op, gate);
+            }
+        })
     });
-    dgate.finish()?;
-    dup.finish()
 }

@@ -2,19 +2,32 @@
 
 use super::math::{self, simd};
 use super::softmax::local_index;
-use super::{Cpu, CpuView, TASK_ELEMENTS};
+use super::{Cpu, CpuView, TASK_ELEMENTS, rows_per_task};
 use crate::Result;
 use crate::accel::shapes::dims;
 
 pub(super) fn gather_rows(cpu: &Cpu, [table, ids, out]: [CpuView; 3], first_id: u32) -> Result<()> {
     let ([entries, width], count) = (dims(table)?, ids.numel());
-    let (table, ids) = (cpu.input(table, entries * width)?, cpu.ids(ids, count)?);
-    let mut out = cpu.output(out, count * width, false)?;
-    cpu.each_row(&mut out, width, |row, out| match local_index(ids[row], first_id, entries) {
-        Some(entry) => out.copy_from_slice(&table[entry * width..][..width]),
-        None => out.fill(0.0),
-    });
-    out.finish()
+    let (table, ids) = (cpu.floats(table, entries * width)?, cpu.ids(ids, count)?);
+    let (arch, table, mut out) = (cpu.arch, table.floats(), cpu.floats_mut(out, count * width)?);
+    if width == 0 {
+        return Ok(());
+    }
+    let group = rows_per_task(width);
+    cpu.threads.each(
+        out.floats_mut().chunks(group * width).zip(ids.chunks(group)),
+        |(out, ids)| {
+            for (out, &id) in out.chunks(width).zip(ids) {
+                match local_index(id, first_id, entries) {
+                    Some(entry) => {
+                        out.assign(arch, table.slice(entry * width..(entry + 1) * width))
+                    }
+                    None => out.fill_with_zeros(),
+                }
+            }
+        },
+    );
+    Ok(())
 }
 
 pub(super) fn scatter_add_rows(
@@ -23,21 +36,25 @@ pub(super) fn scatter_add_rows(
     first_id: u32,
 ) -> Result<()> {
     let (arch, [entries, width], count) = (cpu.arch, dims(table)?, ids.numel());
-    let (rows, ids) = (cpu.input(rows, count * width)?, cpu.ids(ids, count)?);
+    let (rows, ids) = (cpu.floats(rows, count * width)?, cpu.ids(ids, count)?);
+    // In f32, so that the sum of a repeated id's rows is rounded once.
     let mut table = cpu.output(table, entries * width, true)?;
-    if !rows.is_empty() && entries > 0 {
+    let rows = rows.floats();
+    if rows.len() > 0 && entries > 0 {
         // Each task owns a range of entries, so repeated ids add in order with no locks.
         let tasks = cpu.threads.count().min(rows.len().div_ceil(TASK_ELEMENTS));
         let share = entries.div_ceil(tasks);
-        cpu.threads.each(table.chunks_mut(share * width).enumerate(), |(task, own)| {
-            for (&id, row) in ids.iter().zip(rows.chunks_exact(width)) {
+        let shares = table.chunks_mut(share * width).enumerate();
+        cpu.each_with_scratch(width, shares, |room, (task, own)| {
+            for (index, &id) in ids.iter().enumerate() {
                 let entry =
                     local_index(id, first_id, entries).filter(|entry| entry / share == task);
                 if let Some(entry) = entry {
+                    let row = rows.slice(index * width..(index + 1) * width).read(arch, room);
                     simd!(arch, math::add_to(&mut own[entry % share * width..][..width], row));
                 }
             }
-        });
+        })?;
     }
     table.finish()
 }

@@ -6,6 +6,7 @@ mod convolution;
 mod dropout;
 mod elementwise;
 mod embedding;
+mod floats;
 mod math;
 mod matmul;
 mod norm;
@@ -15,6 +16,7 @@ mod pool;
 mod pooling;
 mod reduce;
 mod rotary;
+mod rows;
 mod softmax;
 mod strided;
 mod threads;
@@ -30,9 +32,9 @@ use pulp::Arch;
 use threads::Threads;
 
 use super::{
-    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, Convolution, DType,
-    DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep, SgdTensors, Target, Unary,
-    View,
+    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
+    Blocks, Convolution, DType, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction,
+    SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::Result;
 use crate::error::ensure;
@@ -60,11 +62,14 @@ pub(super) fn scratch_bytes() -> usize {
 }
 
 /// The host's processor. It needs no driver, and picks AVX-512, AVX2 or NEON when it starts.
+/// AMD's processors with `avx512_bf16` multiply bf16 with that.
 ///
 /// Its results do not depend on the count of threads.
 pub struct Cpu {
     arch: Arch,
     tiles: Tiles,
+    /// For factors that are both bf16, if they have an instruction of their own.
+    bf16_tiles: Option<Tiles>,
     threads: Threads,
     pool: Arc<Pool>,
     scratch: RefCell<CpuBuffer>,
@@ -89,10 +94,13 @@ impl Cpu {
 
     /// A CPU that computes on `threads` threads, from 1 to 1024, the calling one included.
     pub fn with_threads(threads: usize) -> Result<Self> {
-        Self::with_instructions(Arch::new(), threads)
+        let arch = Arch::new();
+        let bf16_tiles = Tiles::of_bf16_dot(arch).filter(|&(_, is_fast)| is_fast);
+        Self::with_instructions(arch, bf16_tiles.map(|(tiles, _)| tiles), threads)
     }
 
-    /// One CPU for each instruction set that this processor has, so that tests reach them all.
+    /// One CPU for each instruction set that this processor has, and one that emulates
+    /// `vdpbf16ps`, so that tests reach them all. The default is first, and the plainest is last.
     #[doc(hidden)]
     pub fn for_each_instruction_set(threads: usize) -> Result<Vec<Self>> {
         #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
@@ -101,15 +109,35 @@ impl Cpu {
         #[cfg(not(any(target_arch = "x86", target_arch = "x86_64")))]
         let vectors = [Some(Arch::new()).filter(|arch| !matches!(arch, Arch::Scalar))];
         let sets = vectors.into_iter().flatten().chain([Arch::Scalar]);
-        sets.map(|arch| Self::with_instructions(arch, threads)).collect()
+        let (mut sets, best) = (Vec::from_iter(sets.map(|arch| (arch, None))), Arch::new());
+        if let Some((tiles, is_fast)) = Tiles::of_bf16_dot(best) {
+            sets.insert(usize::from(!is_fast), (best, Some(tiles)));
+        }
+        sets.insert((sets.len() - 1).max(1), (best, Some(Tiles::of_emulated_bf16_dot(best))));
+        sets.into_iter().map(|(arch, bf16)| Self::with_instructions(arch, bf16, threads)).collect()
     }
 
-    fn with_instructions(arch: Arch, threads: usize) -> Result<Self> {
+    fn with_instructions(arch: Arch, bf16_tiles: Option<Tiles>, threads: usize) -> Result<Self> {
         let allowed = (1..=MOST_THREADS).contains(&threads);
         ensure!(allowed, "Cpu", "{threads} threads is not between 1 and {MOST_THREADS}");
         let pool = Arc::new(Pool::new(super::host_memory()));
         let scratch = RefCell::new(CpuBuffer::new(&pool, 0)?);
-        Ok(Self { arch, tiles: Tiles::new(arch), threads: Threads::new(threads)?, pool, scratch })
+        let (tiles, threads) = (Tiles::new(arch), Threads::new(threads)?);
+        Ok(Self { arch, tiles, bf16_tiles, threads, pool, scratch })
+    }
+
+    /// The tiles of a product, which may round its factors to bf16 if `is_bf16`.
+    fn tiles_for(&self, is_bf16: bool) -> Tiles {
+        self.bf16_tiles.filter(|_| is_bf16).unwrap_or(self.tiles)
+    }
+
+    /// What its name says of bf16.
+    fn bf16_words(&self) -> &'static str {
+        match self.bf16_tiles {
+            Some(tiles) if tiles.is_emulated() => " with emulated BF16",
+            Some(_) => " with BF16",
+            None => "",
+        }
     }
 
     /// Runs `run` on each row of `out` and its number, in parallel.
@@ -136,7 +164,7 @@ impl Accelerator for Cpu {
     type Buffer = CpuBuffer;
 
     fn arithmetic(&self) -> String {
-        format!("cpu with {} lanes", self.tiles.lanes)
+        format!("cpu with {} lanes{}", self.tiles.lanes, self.bf16_words())
     }
 
     fn name(&self) -> String {
@@ -146,8 +174,11 @@ impl Accelerator for Cpu {
             4 => "128-bit vectors",
             _ => "no vectors",
         };
-        let threads = self.threads.count();
-        format!("cpu ({instructions}, {threads} thread{})", if threads == 1 { "" } else { "s" })
+        let (bf16, threads) = (self.bf16_words(), self.threads.count());
+        format!(
+            "cpu ({instructions}{bf16}, {threads} thread{})",
+            if threads == 1 { "" } else { "s" }
+        )
     }
 
     fn capacity(&self) -> Option<usize> {
@@ -221,6 +252,20 @@ impl Accelerator for Cpu {
         matmul::matmul(self, a, b, out)
     }
 
+    fn dequantize(&self, blocks: Blocks<CpuBuffer>, out: CpuView) -> Result<()> {
+        matmul::dequantize(self, blocks, out)
+    }
+
+    fn quantized_matmul(
+        &self,
+        transposed: bool,
+        a: CpuView,
+        weight: Blocks<CpuBuffer>,
+        out: Target<CpuBuffer>,
+    ) -> Result<()> {
+        matmul::quantized_matmul(self, transposed, (a, weight), out)
+    }
+
     fn softmax(&self, log: bool, x: CpuView, out: CpuView) -> Result<()> {
         softmax::softmax(self, log, x, out)
     }
@@ -278,7 +323,7 @@ impl Accelerator for Cpu {
     }
 
     fn attention(&self, operands: Attention<CpuBuffer>) -> Result<()> {
-        attention::attention(self, operands)
+        attention::forward(self, operands, &AttentionOptions::default())
     }
 
     fn attention_backward(
@@ -286,7 +331,24 @@ impl Accelerator for Cpu {
         operands: Attention<CpuBuffer>,
         gradients: AttentionGradients<CpuBuffer>,
     ) -> Result<()> {
-        attention::attention_backward(self, operands, gradients)
+        attention::backward(self, operands, &AttentionOptions::default(), gradients)
+    }
+
+    fn attention_with_options(
+        &self,
+        operands: Attention<CpuBuffer>,
+        options: AttentionOptions,
+    ) -> Result<()> {
+        attention::forward(self, operands, &options)
+    }
+
+    fn attention_with_options_backward(
+        &self,
+        operands: Attention<CpuBuffer>,
+        options: AttentionOptions,
+        gradients: AttentionGradients<CpuBuffer>,
+    ) -> Result<()> {
+        attention::backward(self, operands, &options, gradients)
     }
 
     fn convolution(

@@ -2,6 +2,7 @@
 
 use super::math::{self, simd};
 use super::reduce::sum_rows;
+use super::rows::Rows;
 use super::{Cpu, CpuBuffer, CpuView, rows_per_task};
 use crate::Result;
 use crate::accel::shapes::dims;
@@ -23,12 +24,11 @@ pub(super) fn norm(
     bias: Option<CpuView>,
 ) -> Result<()> {
     let (arch, [rows, width]) = (cpu.arch, dims(x)?);
-    let (x, weight) = (cpu.input(x, rows * width)?, cpu.input(weight, width)?);
+    let (x, weight) = (cpu.floats(x, rows * width)?, cpu.input(weight, width)?);
     let bias = bias.map(|bias| cpu.input(bias, width)).transpose()?;
-    let (x, weight, bias) = (&*x, &*weight, bias.as_deref());
-    let mut out = cpu.output(out, rows * width, false)?;
-    cpu.each_row(&mut out, width, |row, out| {
-        let x = &x[row * width..][..width];
+    let (weight, bias) = (&*weight, bias.as_deref());
+    let mut out = cpu.floats_mut(out, rows * width)?;
+    Rows::new([x.floats()], out.floats_mut(), width).each(cpu, |_, [x], out| {
         simd!(arch, {
             let (mean, scale) = shift_and_scale(norm, x);
             for ((out, &x), &weight) in out.iter_mut().zip(x).zip(weight) {
@@ -38,8 +38,7 @@ pub(super) fn norm(
                 math::add_to(out, bias);
             }
         });
-    });
-    out.finish()
+    })
 }
 
 /// Writes or adds one row's input gradient, and adds its part of the weight's.
@@ -74,22 +73,23 @@ pub(super) fn norm_backward(
     if width == 0 {
         return Ok(());
     }
-    let (x, dy) = (cpu.input(x, rows * width)?, cpu.input(dy, rows * width)?);
+    let (x, dy) = (cpu.floats(x, rows * width)?, cpu.floats(dy, rows * width)?);
     let weight = cpu.input(weight, width)?;
-    let mut dx = cpu.output(dx, rows * width, accumulate)?;
+    let mut dx = cpu.floats_mut(dx, rows * width)?;
     let mut dweight = cpu.output(dweight, width, false)?;
 
     let group = rows_per_task(width).max(16);
     let mut partials = cpu.temporary(rows.div_ceil(group) * width)?;
-    let tasks = dx.chunks_mut(group * width).zip(partials.chunks_mut(width)).enumerate();
-    cpu.threads.each(tasks, |(task, (dx, partial))| {
-        partial.fill(0.0);
-        for (row, dx) in (task * group..).zip(dx.chunks_exact_mut(width)) {
-            let inputs = [&x[row * width..][..width], &weight, &dy[row * width..][..width]];
-            simd!(arch, row_backward(norm, inputs, accumulate, dx, partial));
-        }
-    });
+    partials.fill(0.0);
+    let rows = Rows {
+        inputs: [x.floats(), dy.floats()],
+        out: dx.floats_mut(),
+        width,
+        updates: accumulate,
+    };
+    rows.each_in_groups(cpu, (group, partials.chunks_mut(width)), |partial, _, [x, dy], dx| {
+        simd!(arch, row_backward(norm, [x, &weight, dy], accumulate, dx, partial));
+    })?;
     sum_rows(cpu, &partials, &mut dweight)?;
-    dx.finish()?;
     dweight.finish()
 }

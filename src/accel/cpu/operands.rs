@@ -1,12 +1,13 @@
-//! Turns views into the plain f32 slices that kernels are written for.
+//! Turns views into the slices that kernels are written for.
 //!
-//! A contiguous f32 view is used in place. Any other passes through a copy from the pool.
+//! [`Stored`] values are used in place, in either float type. An [`Input`] or an [`Output`] is plain
+//! f32, for small operands and for images; in bf16 it passes through a copy from the pool.
 
 use std::ops::{Deref, DerefMut};
 
 use super::buffer::Claim;
+use super::floats::{Floats, FloatsMut};
 use super::{Cpu, CpuBuffer, CpuView};
-use crate::accel::shapes::dims;
 use crate::accel::{Accelerator, DType, View, row_major_strides};
 use crate::error::ensure;
 use crate::{Error, Result};
@@ -22,6 +23,43 @@ pub(super) fn claim(view: CpuView, write: bool) -> Result<Claim> {
 fn check_len(view: CpuView, len: usize) -> Result<()> {
     ensure!(view.numel() == len, "cpu", "shape {:?} does not have {len} elements", view.shape);
     Ok(())
+}
+
+pub(super) struct Stored {
+    claim: Claim,
+    is_bf16: bool,
+}
+
+impl Stored {
+    fn new(view: CpuView, write: bool) -> Result<Self> {
+        let is_bf16 = match view.dtype {
+            DType::F32 => false,
+            DType::BF16 => true,
+            DType::U32 => return Err(Error::invalid("cpu", "a kernel for floats was given ids")),
+        };
+        Ok(Self { claim: claim(view, write)?, is_bf16 })
+    }
+
+    fn contiguous(view: CpuView, len: usize, write: bool) -> Result<Self> {
+        check_len(view, len)?;
+        let View { shape, strides, .. } = view;
+        ensure!(view.is_contiguous(), "cpu", "shape {shape:?} is not contiguous with {strides:?}");
+        Self::new(view, write)
+    }
+
+    pub fn floats(&self) -> Floats<'_> {
+        match self.is_bf16 {
+            true => Floats::Bf16(self.claim.elements()),
+            false => Floats::F32(self.claim.elements()),
+        }
+    }
+
+    pub fn floats_mut(&mut self) -> FloatsMut<'_> {
+        match self.is_bf16 {
+            true => FloatsMut::Bf16(self.claim.elements_mut()),
+            false => FloatsMut::F32(self.claim.elements_mut()),
+        }
+    }
 }
 
 pub(super) struct Input(Claim);
@@ -79,12 +117,12 @@ fn is_dense(view: CpuView) -> bool {
 }
 
 impl Cpu {
-    fn floats(&self, len: usize) -> Result<CpuBuffer> {
+    fn allocate_floats(&self, len: usize) -> Result<CpuBuffer> {
         self.allocate(len.saturating_mul(size_of::<f32>()))
     }
 
     fn dense_copy(&self, view: CpuView) -> Result<CpuBuffer> {
-        let copy = self.floats(view.numel())?;
+        let copy = self.allocate_floats(view.numel())?;
         with_dense(&copy, view.shape, |copy| self.copy(view, copy))?;
         Ok(copy)
     }
@@ -99,24 +137,19 @@ impl Cpu {
         copy.claim(0..copy.len(), false).map(Input)
     }
 
-    /// The values of `view` from its first element on, and the strides that address them.
-    pub(super) fn strided_input<const RANK: usize>(
-        &self,
-        view: CpuView,
-    ) -> Result<(Input, [usize; RANK])> {
-        let shape = dims::<_, RANK>(view)?;
-        if view.dtype == DType::F32 {
-            let values = Input(claim(view, false)?);
-            return Ok((values, std::array::from_fn(|dim| view.strides[dim])));
-        }
-        // Widening in the order of storage is much faster than gathering a transposed view.
-        let span = view.byte_range().map_or(usize::MAX, |bytes| bytes.len() / view.dtype.size());
-        if span <= view.numel() {
-            let values = self.input(View { shape: &[span], strides: &[1], ..view }, span)?;
-            return Ok((values, std::array::from_fn(|dim| view.strides[dim])));
-        }
-        let strides = row_major_strides(&shape);
-        Ok((self.input(view, view.numel())?, std::array::from_fn(|dim| strides[dim])))
+    /// The `len` values of a contiguous `view`, to read.
+    pub(super) fn floats(&self, view: CpuView, len: usize) -> Result<Stored> {
+        Stored::contiguous(view, len, false)
+    }
+
+    /// The `len` values of a contiguous `view`, to write.
+    pub(super) fn floats_mut(&self, view: CpuView, len: usize) -> Result<Stored> {
+        Stored::contiguous(view, len, true)
+    }
+
+    /// The values from the first element of `view` to its last.
+    pub(super) fn strided_floats(&self, view: CpuView) -> Result<Stored> {
+        Stored::new(view, false)
     }
 
     pub(super) fn ids(&self, view: CpuView, len: usize) -> Result<Ids> {
@@ -136,13 +169,13 @@ impl Cpu {
         if is_dense(view) {
             return Ok(Output { values: claim(view, true)?, detour: None });
         }
-        let copy = if keep { self.dense_copy(view)? } else { self.floats(len)? };
+        let copy = if keep { self.dense_copy(view)? } else { self.allocate_floats(len)? };
         Ok(Output { values: copy.claim(0..copy.len(), true)?, detour: Some((self, copy, view)) })
     }
 
     /// `len` values for a kernel's own use, with unspecified contents.
     pub(super) fn temporary(&self, len: usize) -> Result<Output<'_>> {
-        let buffer = self.floats(len)?;
+        let buffer = self.allocate_floats(len)?;
         Ok(Output { values: buffer.claim(0..buffer.len(), true)?, detour: None })
     }
 
@@ -159,7 +192,7 @@ impl Cpu {
         let mut scratch = self.scratch.borrow_mut();
         let needed = len.max(1).next_multiple_of(16) * threads;
         if scratch.len() < needed * size_of::<f32>() {
-            *scratch = self.floats(needed)?;
+            *scratch = self.allocate_floats(needed)?;
         }
         let mut claim = scratch.claim(0..scratch.len(), true)?;
         let values = claim.elements_mut::<f32>();

@@ -1,6 +1,8 @@
 //! The optimizers' updates, each one pass over a parameter.
 
+use super::floats::carve;
 use super::math::simd;
+use super::matmul::pieces;
 use super::{Cpu, CpuBuffer, TASK_ELEMENTS};
 use crate::Result;
 use crate::accel::{AdamStep, AdamTensors, SgdStep, SgdTensors};
@@ -26,18 +28,21 @@ fn adam_piece(step: AdamStep, gradient: &[f32], [value, mean, mean_square]: [&mu
 
 pub(super) fn adam(cpu: &Cpu, step: AdamStep, tensors: &AdamTensors<CpuBuffer>) -> Result<()> {
     let (arch, len) = (cpu.arch, tensors.value.numel());
-    let gradient = cpu.input(tensors.gradient, len)?;
-    let mut value = cpu.output(tensors.value, len, true)?;
-    let mut mean = cpu.output(tensors.mean, len, true)?;
-    let mut mean_square = cpu.output(tensors.mean_square, len, true)?;
-    let moments = mean.chunks_mut(TASK_ELEMENTS).zip(mean_square.chunks_mut(TASK_ELEMENTS));
-    let tasks = value.chunks_mut(TASK_ELEMENTS).zip(gradient.chunks(TASK_ELEMENTS)).zip(moments);
-    cpu.threads.each(tasks, |((value, gradient), (mean, mean_square))| {
-        simd!(arch, adam_piece(step, gradient, [value, mean, mean_square]));
-    });
-    value.finish()?;
-    mean.finish()?;
-    mean_square.finish()
+    let gradient = cpu.floats(tensors.gradient, len)?;
+    let mut value = cpu.floats_mut(tensors.value, len)?;
+    let mut mean = cpu.floats_mut(tensors.mean, len)?;
+    let mut mean_square = cpu.floats_mut(tensors.mean_square, len)?;
+    let [values, means, mean_squares] =
+        [&mut value, &mut mean, &mut mean_square].map(|own| own.floats_mut().chunks(TASK_ELEMENTS));
+    let gradients = pieces(len, TASK_ELEMENTS).map(|own| gradient.floats().slice(own));
+    let tasks = values.zip(gradients).zip(means.zip(mean_squares));
+    cpu.each_with_scratch(4 * TASK_ELEMENTS, tasks, |scratch, ((value, gradient), (m, v))| {
+        let [gradient_room, value_room, m_room, v_room] = carve(scratch, [TASK_ELEMENTS; 4]);
+        let gradient = gradient.read(arch, gradient_room);
+        let [mut value, mut m, mut v] = [(value, value_room), (m, m_room), (v, v_room)]
+            .map(|(own, room)| own.open(arch, room, true));
+        simd!(arch, adam_piece(step, gradient, [&mut value, &mut m, &mut v]));
+    })
 }
 
 #[inline(always)]
@@ -59,15 +64,18 @@ fn sgd_piece(step: SgdStep, gradient: &[f32], value: &mut [f32], velocity: Optio
 
 pub(super) fn sgd(cpu: &Cpu, step: SgdStep, tensors: &SgdTensors<CpuBuffer>) -> Result<()> {
     let (arch, len) = (cpu.arch, tensors.value.numel());
-    let gradient = cpu.input(tensors.gradient, len)?;
-    let mut value = cpu.output(tensors.value, len, true)?;
-    let mut velocity = tensors.velocity.map(|view| cpu.output(view, len, true)).transpose()?;
-    let mut velocities = velocity.as_mut().map(|velocity| velocity.chunks_mut(TASK_ELEMENTS));
-    let tasks = (value.chunks_mut(TASK_ELEMENTS).zip(gradient.chunks(TASK_ELEMENTS)))
+    let gradient = cpu.floats(tensors.gradient, len)?;
+    let mut value = cpu.floats_mut(tensors.value, len)?;
+    let mut velocity = tensors.velocity.map(|view| cpu.floats_mut(view, len)).transpose()?;
+    let mut velocities = velocity.as_mut().map(|own| own.floats_mut().chunks(TASK_ELEMENTS));
+    let gradients = pieces(len, TASK_ELEMENTS).map(|own| gradient.floats().slice(own));
+    let tasks = (value.floats_mut().chunks(TASK_ELEMENTS).zip(gradients))
         .map(|piece| (piece, velocities.as_mut().and_then(Iterator::next)));
-    cpu.threads.each(tasks, |((value, gradient), velocity)| {
-        simd!(arch, sgd_piece(step, gradient, value, velocity));
-    });
-    value.finish()?;
-    velocity.map_or(Ok(()), |velocity| velocity.finish())
+    cpu.each_with_scratch(3 * TASK_ELEMENTS, tasks, |scratch, ((value, gradient), velocity)| {
+        let [gradient_room, value_room, velocity_room] = carve(scratch, [TASK_ELEMENTS; 3]);
+        let gradient = gradient.read(arch, gradient_room);
+        let mut value = value.open(arch, value_room, true);
+        let mut velocity = velocity.map(|own| own.open(arch, velocity_room, true));
+        simd!(arch, sgd_piece(step, gradient, &mut value, velocity.as_deref_mut()));
+    })
 }

@@ -1,6 +1,7 @@
 //! Rotary position embedding.
 
 use super::math::{LANES, simd};
+use super::rows::Rows;
 use super::{Cpu, CpuView};
 use crate::Result;
 use crate::accel::shapes::rotary_sizes;
@@ -38,17 +39,15 @@ fn turn_head(sign: f32, x: &[f32], turns: &[f32], out: &mut [f32]) {
 
 pub(super) fn rotary(cpu: &Cpu, inverse: bool, [x, turns, out]: [CpuView; 3]) -> Result<()> {
     let (arch, len, [_, positions, heads, width]) = (cpu.arch, x.numel(), rotary_sizes(x)?);
-    let (x, turns) = (cpu.input(x, len)?, cpu.input(turns, positions * width)?);
-    let mut out = cpu.output(out, len, false)?;
+    let (x, turns) = (cpu.floats(x, len)?, cpu.input(turns, positions * width)?);
+    let mut out = cpu.floats_mut(out, len)?;
     let sign = if inverse { -1.0 } else { 1.0 };
-    cpu.each_row(&mut out, heads * width, |token, out| {
+    Rows::new([x.floats()], out.floats_mut(), heads * width).each(cpu, |token, [x], out| {
         let turns = &turns[token % positions * width..][..width];
-        let x = x[token * heads * width..].chunks_exact(width);
         simd!(arch, {
-            for (x, out) in x.zip(out.chunks_exact_mut(width)) {
+            for (x, out) in x.chunks_exact(width).zip(out.chunks_exact_mut(width)) {
                 turn_head(sign, x, turns, out);
             }
         });
-    });
-    out.finish()
+    })
 }

@@ -1,8 +1,10 @@
 //! Walks strided views of any dtype in tiles, so that elementwise kernels see plain f32 slices.
 
+use pulp::Arch;
 use smallvec::SmallVec;
 
 use super::buffer::Claim;
+use super::floats::{from_bf16, narrow, to_bf16, widen};
 use super::operands::claim;
 use super::{Cpu, CpuView, TASK_ELEMENTS};
 use crate::Result;
@@ -46,7 +48,7 @@ impl Operand {
 
     /// # Safety
     /// `tile.len()` elements from `address` on must be claimed, and not be written meanwhile.
-    unsafe fn load(&self, address: *const u8, tile: &mut [f32]) {
+    unsafe fn load(&self, arch: Arch, address: *const u8, tile: &mut [f32]) {
         unsafe fn each<T: Copy>(
             from: *const T,
             step: usize,
@@ -66,9 +68,10 @@ impl Operand {
         unsafe {
             match self.dtype {
                 DType::F32 => each(address.cast(), step, tile, |x: f32| x),
-                DType::BF16 => {
-                    each(address.cast(), step, tile, |x: u16| f32::from_bits(u32::from(x) << 16))
+                DType::BF16 if step == 1 => {
+                    widen(arch, std::slice::from_raw_parts(address.cast(), tile.len()), tile);
                 }
+                DType::BF16 => each(address.cast(), step, tile, from_bf16),
                 DType::U32 => each(address.cast(), step, tile, |x: u32| x as f32),
             }
         }
@@ -76,7 +79,7 @@ impl Operand {
 
     /// # Safety
     /// `tile.len()` elements from `address` on must be claimed for this task alone.
-    unsafe fn store(&self, address: *mut u8, tile: &[f32]) {
+    unsafe fn store(&self, arch: Arch, address: *mut u8, tile: &[f32]) {
         unsafe fn each<T>(to: *mut T, step: usize, tile: &[f32], f: impl Fn(f32) -> T) {
             // SAFETY: the caller vouches for every element that is written.
             let write = |index: usize, value: f32| unsafe { to.add(index).write(f(value)) };
@@ -90,19 +93,14 @@ impl Operand {
         unsafe {
             match self.dtype {
                 DType::F32 => each(address.cast(), step, tile, |x| x),
+                DType::BF16 if step == 1 => {
+                    narrow(arch, tile, std::slice::from_raw_parts_mut(address.cast(), tile.len()));
+                }
                 DType::BF16 => each(address.cast(), step, tile, to_bf16),
                 DType::U32 => each(address.cast(), step, tile, |x| x as u32),
             }
         }
     }
-}
-
-/// With no branch, so that a loop of it becomes vector instructions.
-#[inline(always)]
-fn to_bf16(value: f32) -> u16 {
-    let bits = value.to_bits();
-    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
-    ((if value.is_nan() { bits | 0x40_0000 } else { rounded }) >> 16) as u16
 }
 
 fn is_same(a: CpuView, b: CpuView) -> bool {
@@ -149,12 +147,12 @@ impl Cpu {
             })
             .collect();
 
-        let total = out.numel();
+        let (arch, total) = (self.arch, out.numel());
         self.threads.each((0..total).step_by(TASK_ELEMENTS), |first| {
             let end = total.min(first + TASK_ELEMENTS);
             // SAFETY: `claims` covers every operand, tasks take disjoint ranges of distinct output
             // elements, and an input that is the output is copied before its tile is written.
-            unsafe { walk(&operands, &merged, first..end, kernel) };
+            unsafe { walk(arch, &operands, &merged, first..end, kernel) };
         });
         Ok(())
     }
@@ -163,6 +161,7 @@ impl Cpu {
 /// # Safety
 /// Every element of each operand must be claimed, and the output's `elements` for this call alone.
 unsafe fn walk(
+    arch: Arch,
     operands: &[Operand],
     shape: &[usize],
     elements: std::ops::Range<usize>,
@@ -184,7 +183,7 @@ unsafe fn walk(
                 *tile = if input.direct {
                     std::slice::from_raw_parts(address.cast(), len)
                 } else {
-                    input.load(address, &mut copy[..len]);
+                    input.load(arch, address, &mut copy[..len]);
                     &copy[..len]
                 };
             }
@@ -193,7 +192,7 @@ unsafe fn walk(
                 kernel(&tiles, std::slice::from_raw_parts_mut(address.cast(), len));
             } else {
                 kernel(&tiles, &mut result[..len]);
-                out.store(address, &result[..len]);
+                out.store(arch, address, &result[..len]);
             }
         }
         next += len;

@@ -63,19 +63,19 @@ impl<'a> Matrix<'a> {
 }
 
 /// A matrix to write, with contiguous rows. Blocks of it can go to different threads.
-pub(in crate::accel::cpu) struct MatrixMut<'a> {
-    start: *mut f32,
+pub(in crate::accel::cpu) struct MatrixMut<'a, T = f32> {
+    start: *mut T,
     shape: [usize; 2],
     pitch: usize,
-    borrowed: PhantomData<&'a mut [f32]>,
+    borrowed: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: it is the only way to its elements, as a `&mut [f32]` is.
-unsafe impl Send for MatrixMut<'_> {}
+// SAFETY: it is the only way to its elements, as a `&mut [T]` is.
+unsafe impl<T: Send> Send for MatrixMut<'_, T> {}
 
-impl<'a> MatrixMut<'a> {
+impl<'a, T> MatrixMut<'a, T> {
     /// `pitch` is the step from one row to the next.
-    pub fn new(values: &'a mut [f32], shape: [usize; 2], pitch: usize) -> Self {
+    pub fn new(values: &'a mut [T], shape: [usize; 2], pitch: usize) -> Self {
         assert!(shape[1] <= pitch);
         assert!(shape.contains(&0) || (shape[0] - 1) * pitch + shape[1] <= values.len());
         Self { start: values.as_mut_ptr(), shape, pitch, borrowed: PhantomData }
@@ -89,7 +89,7 @@ impl<'a> MatrixMut<'a> {
         self.pitch
     }
 
-    pub fn as_mut_ptr(&mut self) -> *mut f32 {
+    pub fn as_mut_ptr(&mut self) -> *mut T {
         self.start
     }
 
@@ -101,24 +101,32 @@ impl<'a> MatrixMut<'a> {
         Self { start, shape: [rows.len(), columns.len()], ..*self }
     }
 
-    pub fn block(&mut self, rows: Range<usize>, columns: Range<usize>) -> MatrixMut<'_> {
+    pub fn block(&mut self, rows: Range<usize>, columns: Range<usize>) -> MatrixMut<'_, T> {
         self.alias(rows, columns)
     }
 
-    pub fn rows(&mut self, rows: Range<usize>) -> MatrixMut<'_> {
+    pub fn rows(&mut self, rows: Range<usize>) -> MatrixMut<'_, T> {
         self.alias(rows, 0..self.shape[1])
     }
 
-    /// Cuts it into blocks of at most `size`, row by row, each with the place of its first element.
-    pub fn into_blocks(self, size: [usize; 2]) -> impl Iterator<Item = ([usize; 2], Self)> {
-        let [rows, columns] = self.shape;
-        let places = pieces(rows, size[0])
-            .flat_map(move |rows| pieces(columns, size[1]).map(move |own| (rows.clone(), own)));
-        places.map(move |(rows, columns)| ([rows.start, columns.start], self.alias(rows, columns)))
+    /// Cuts it into a block for each of the ascending `rows` and `columns`, row by row, each with
+    /// the place of its first element.
+    pub fn into_grid(
+        self,
+        rows: &[Range<usize>],
+        columns: &[Range<usize>],
+    ) -> impl Iterator<Item = ([usize; 2], Self)> {
+        for ranges in [rows, columns] {
+            assert!(ranges.windows(2).all(|pair| pair[0].end <= pair[1].start));
+        }
+        let places = rows.iter().flat_map(move |rows| columns.iter().map(move |own| (rows, own)));
+        places.map(move |(rows, columns)| {
+            ([rows.start, columns.start], self.alias(rows.clone(), columns.clone()))
+        })
     }
 
     #[inline(always)]
-    pub fn row(&mut self, row: usize) -> &mut [f32] {
+    pub fn row(&mut self, row: usize) -> &mut [T] {
         assert!(row < self.shape[0]);
         // SAFETY: the row is within this matrix, which is borrowed mutably.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(row * self.pitch), self.shape[1]) }

@@ -1,33 +1,39 @@
-//! Matrix products.
-//!
-//! A block of the right operand is packed to stay in the caches, and the left operand
-//! passes over it six rows at a time. Each sum is split by the depth alone, so the result does not
-//! depend on the count of threads.
+//! Matrix products, of f32, bf16 and quantised factors. Factors are converted only as they are
+//! packed, so none is ever copied whole.
 
+mod blocked;
+mod factor;
+mod instruction;
 mod matrix;
 mod pack;
+mod stage;
 pub(super) mod thin;
 mod tile;
 
+pub(super) use blocked::SCRATCH_LEN;
+use factor::BlockRows;
+pub(super) use factor::{Factor, Product};
 pub(super) use matrix::{Matrix, MatrixMut, pieces};
+pub(super) use pack::Panels;
+pub(super) use stage::staged_len;
 pub(super) use tile::{TILE_ROWS, Tiles, prefetch};
 
+use super::floats::FloatsMut;
+use super::operands::claim;
+use super::rows::Rows;
 use super::{Cpu, CpuBuffer, CpuView};
 use crate::Result;
-use crate::accel::Target;
-use crate::accel::shapes::matmul_sizes;
+use crate::accel::shapes::{matmul_sizes, quantized_matmul_sizes};
+use crate::accel::{Blocks, DType, Target};
 
+/// In words.
 pub(super) const MOST_DEPTH: usize = 384;
-/// The rows of the left operand that are packed at once, when it needs packing.
-const LEFT_ROWS: usize = 16 * TILE_ROWS;
 /// Below this many multiplications, waking another thread costs more than it saves.
 pub(super) const TASK_WORK: usize = 1 << 18;
 
-/// The values in a packed block of the right operand. One that spills from the second-level cache
+/// The words in a packed block of the right operand. One that spills from the second-level cache
 /// costs less than packing the left operand more often does.
 pub(super) const BLOCK_LEN: usize = MOST_DEPTH * 384;
-/// The values that a thread needs for packing.
-pub(super) const SCRATCH_LEN: usize = BLOCK_LEN + pack::left_len([LEFT_ROWS, MOST_DEPTH]);
 
 /// The values in about half a second-level cache.
 pub(super) fn cached_len(tiles: Tiles) -> usize {
@@ -37,35 +43,6 @@ pub(super) fn cached_len(tiles: Tiles) -> usize {
 /// The size of the fewest equal pieces of `len` that are multiples of `unit` and at most `most`.
 pub(super) fn even_size(len: usize, most: usize, unit: usize) -> usize {
     len.div_ceil(len.div_ceil(most / unit * unit)).next_multiple_of(unit)
-}
-
-/// `c = a·b` or `c += a·b` on one thread.
-fn multiply(tiles: Tiles, a: Matrix, b: Matrix, mut c: MatrixMut, add: bool, scratch: &mut [f32]) {
-    let ([rows, depth], [_, columns]) = (a.shape(), b.shape());
-    let block_depth = even_size(depth, MOST_DEPTH, 8);
-    let block_columns = even_size(columns, BLOCK_LEN / block_depth, tiles.width);
-    let (right_room, left_room) = scratch.split_at_mut(BLOCK_LEN);
-    for own_columns in pieces(columns, block_columns) {
-        for steps in pieces(depth, block_depth) {
-            let panels = tiles.pack(b.rows(steps.clone()).columns(own_columns.clone()), right_room);
-            let add = add || steps.start > 0;
-            for own_rows in pieces(rows, LEFT_ROWS) {
-                let left = a.rows(own_rows.clone()).columns(steps.clone());
-                let mut c = c.block(own_rows.clone(), own_columns.clone());
-                if !left.has_contiguous_rows() {
-                    tiles.pack_left(left, left_room);
-                }
-                for group in pieces(own_rows.len(), TILE_ROWS) {
-                    let left = if left.has_contiguous_rows() {
-                        left.rows(group.clone())
-                    } else {
-                        pack::left_group(left_room, group.start, [group.len(), steps.len()])
-                    };
-                    panels.multiply(left, c.rows(group), add);
-                }
-            }
-        }
-    }
 }
 
 /// The block size that gives each of `tasks` threads one block, and the least to read and pack.
@@ -82,38 +59,85 @@ fn task_block(tiles: Tiles, [rows, columns]: [usize; 2], tasks: usize) -> [usize
     grids.min_by_key(time).unwrap_or([rows, columns])
 }
 
-pub(super) fn matmul(cpu: &Cpu, a: CpuView, b: CpuView, out: Target<CpuBuffer>) -> Result<()> {
-    let [batch, rows, depth, columns] = matmul_sizes(a, b)?;
-    let accumulate = out.accumulate;
-    let mut out = cpu.output(out.view, batch * rows * columns, accumulate)?;
-    if out.is_empty() || depth == 0 {
+/// Writes or adds a batch of products of `sizes`: rows, depth and columns.
+fn multiply_batch<'a>(
+    cpu: &Cpu,
+    tiles: Tiles,
+    [rows, depth, columns]: [usize; 3],
+    factors: impl Fn(usize) -> [Factor<'a>; 2],
+    (out, accumulate): (FloatsMut, bool),
+) -> Result<()> {
+    if out.len() == 0 || depth == 0 {
         if !accumulate {
-            out.fill(0.0);
+            out.fill_with_zeros();
         }
-        return out.finish();
+        return Ok(());
     }
-    let (a, [a_step, a_strides @ ..]) = cpu.strided_input::<3>(a)?;
-    let (b, [b_step, b_strides @ ..]) = cpu.strided_input::<3>(b)?;
-
-    let tiles = cpu.tiles;
+    let batch = out.len() / (rows * columns);
     let worth = (rows.max(8) * columns * depth).div_ceil(TASK_WORK);
     let block = task_block(tiles, [rows, columns], cpu.threads.count().div_ceil(batch).min(worth));
+    let grid = [(rows, block[0]), (columns, block[1])]
+        .map(|(len, size)| Vec::from_iter(pieces(len, size)));
     let mut tasks = Vec::new();
-    for (index, out) in out.chunks_exact_mut(rows * columns).enumerate() {
-        let a = Matrix::new(&a[index * a_step..], [rows, depth], a_strides);
-        let b = Matrix::new(&b[index * b_step..], [depth, columns], b_strides);
-        let thin = thin::suits(a, b);
-        for ([row, column], c) in MatrixMut::new(out, [rows, columns], columns).into_blocks(block) {
+    for (index, out) in out.chunks(rows * columns).enumerate() {
+        let [a, b] = factors(index);
+        for ([row, column], c) in Product::new(out, [rows, columns]).into_grid(&grid[0], &grid[1]) {
             let [rows, columns] = c.shape();
-            tasks.push((a.rows(row..row + rows), b.columns(column..column + columns), c, thin));
+            tasks.push(([a.rows(row..row + rows), b.columns(column..column + columns)], c));
         }
     }
-    cpu.each_with_scratch(SCRATCH_LEN, tasks.into_iter(), |scratch, (a, b, c, thin)| {
-        if thin {
-            thin::multiply(tiles.arch, a, b, c, accumulate);
+    let f32_tiles = cpu.tiles;
+    cpu.each_with_scratch(SCRATCH_LEN, tasks.into_iter(), |scratch, (factors, c)| {
+        if rows <= thin::MOST_ROWS {
+            thin::multiply_factors(f32_tiles, factors, c, accumulate, scratch);
         } else {
-            multiply(tiles, a, b, c, accumulate, scratch);
+            blocked::multiply(tiles, factors, c, accumulate, scratch);
         }
-    })?;
-    out.finish()
+    })
+}
+
+pub(super) fn matmul(cpu: &Cpu, a: CpuView, b: CpuView, out: Target<CpuBuffer>) -> Result<()> {
+    let [batch, rows, depth, columns] = matmul_sizes(a, b)?;
+    let tiles = cpu.tiles_for(a.dtype == DType::BF16 && b.dtype == DType::BF16);
+    let (left, right) = (cpu.strided_floats(a)?, cpu.strided_floats(b)?);
+    let factors = |index: usize| {
+        [(&left, a, [rows, depth]), (&right, b, [depth, columns])].map(|(values, view, shape)| {
+            let strides = [view.strides[1], view.strides[2]];
+            Factor::new(values.floats(), index * view.strides[0], shape, strides)
+        })
+    };
+    let mut result = cpu.floats_mut(out.view, batch * rows * columns)?;
+    multiply_batch(
+        cpu,
+        tiles,
+        [rows, depth, columns],
+        factors,
+        (result.floats_mut(), out.accumulate),
+    )
+}
+
+pub(super) fn quantized_matmul(
+    cpu: &Cpu,
+    transposed: bool,
+    (a, weight): (CpuView, Blocks<CpuBuffer>),
+    out: Target<CpuBuffer>,
+) -> Result<()> {
+    let sizes @ [rows, depth, columns] = quantized_matmul_sizes(transposed, a, &weight, out.view)?;
+    let (left, words) = (cpu.floats(a, rows * depth)?, claim(weight.words, false)?);
+    let left = Factor::new(left.floats(), 0, [rows, depth], [depth, 1]);
+    let blocks =
+        BlockRows { bytes: words.elements(), format: weight.format, columns: weight.columns };
+    let right = Factor::of_blocks(blocks, weight.words.shape[0]);
+    let factors = |_| [left, if transposed { right.transposed() } else { right }];
+    let mut result = cpu.floats_mut(out.view, rows * columns)?;
+    let tiles = cpu.tiles_for(left.is_bf16());
+    multiply_batch(cpu, tiles, sizes, factors, (result.floats_mut(), out.accumulate))
+}
+
+pub(super) fn dequantize(cpu: &Cpu, blocks: Blocks<CpuBuffer>, out: CpuView) -> Result<()> {
+    let (arch, [rows, columns]) = (cpu.arch, blocks.shape()?);
+    let (words, mut out) = (claim(blocks.words, false)?, cpu.floats_mut(out, rows * columns)?);
+    let blocks = BlockRows { bytes: words.elements(), format: blocks.format, columns };
+    Rows::new([], out.floats_mut(), columns)
+        .each(cpu, |row, [], out| blocks.read(arch, row * columns, out))
 }

@@ -1,20 +1,31 @@
 //! Copies blocks of the operands into the order in which tiles read them.
 
+use super::factor::Factor;
 use super::matrix::{Matrix, MatrixMut, pieces};
+use super::stage::ROWS_AHEAD;
 use super::tile::{TILE_ROWS, Tiles, prefetch};
 use crate::accel::cpu::math::simd;
 
-const ROWS_AHEAD: usize = 6;
+/// A factor that needs converting passes through the first-level cache in slabs of so many lines,
+/// each of so many words.
+const SLAB: [usize; 2] = [8, 512];
 
 /// A right operand as panels one tile wide, each with its rows one after another.
 #[derive(Clone, Copy)]
 pub(in crate::accel::cpu) struct Panels<'a> {
     tiles: Tiles,
     values: &'a [f32],
+    /// In words.
     depth: usize,
 }
 
 impl Panels<'_> {
+    /// Without its first `rows`, which are whole words, and `columns`, which are whole panels.
+    pub fn skipping(self, [rows, columns]: [usize; 2]) -> Self {
+        let first = columns * self.depth + self.tiles.steps(rows) * self.tiles.width;
+        Self { values: &self.values[first..], ..self }
+    }
+
     /// `c = a·self` or `c += a·self`, using as many rows and columns of `self` as `a` and `c` need.
     pub fn multiply(&self, a: Matrix, mut c: MatrixMut, accumulate: bool) {
         let (width, [rows, columns]) = (self.tiles.width, c.shape());
@@ -28,27 +39,50 @@ impl Panels<'_> {
 }
 
 impl Tiles {
-    /// The values that the panels of a matrix of this shape take.
+    /// The words that the panels of a matrix of this shape take.
     pub fn panels_len(&self, [depth, columns]: [usize; 2]) -> usize {
-        depth * columns.next_multiple_of(self.width)
+        self.steps(depth) * columns.next_multiple_of(self.width)
     }
 
     /// Copies `b` into the start of `room`, padding its last panel with zeros.
-    pub fn pack<'a>(&self, b: Matrix, room: &'a mut [f32]) -> Panels<'a> {
-        let (width, [depth, columns]) = (self.width, b.shape());
-        let values = &mut room[..self.panels_len(b.shape())];
+    pub fn pack<'a, 'b>(&self, b: impl Into<Factor<'b>>, room: &'a mut [f32]) -> Panels<'a> {
+        let by_column = b.into().transposed();
+        let (width, [columns, depth]) = (self.width, by_column.shape());
+        let (values, steps) = (&mut room[..self.panels_len([depth, columns])], self.steps(depth));
         if columns % width != 0 {
-            values[columns / width * width * depth..].fill(0.0);
+            values[columns / width * width * steps..].fill(0.0);
         }
-        if b.has_contiguous_rows() {
-            simd!(self.arch, copy_rows(b, width, values));
-        } else {
-            for own in pieces(columns, width) {
-                let panel = &mut values[own.start * depth..][..width * depth];
-                self.transpose(b.columns(own), panel);
+        self.each_slab(by_column, |[column, step], words| {
+            let first = (column / width * steps + step) * width + column % width;
+            let (words, panels) = (words.transposed(), &mut values[first..]);
+            if words.has_contiguous_rows() {
+                return simd!(self.arch, copy_rows(words, [width, steps], panels));
+            }
+            for own in pieces(words.shape()[1], width) {
+                self.transpose(words.columns(own.clone()), &mut panels[own.start * steps..]);
+            }
+        });
+        Panels { tiles: *self, values, depth: steps }
+    }
+
+    /// Gives `work` the words of a factor `[outer, depth]`, with the place of each slab's first.
+    /// A slab starts at a panel's edge, or lies within one panel.
+    fn each_slab(&self, factor: Factor, mut work: impl FnMut([usize; 2], Matrix)) {
+        if let Some(words) = self.in_place(factor) {
+            return work([0, 0], words);
+        }
+        let ([outer, depth], [lines, line_len]) = (factor.shape(), SLAB);
+        let (slab_outer, slab_steps) = match factor.is_row_major() {
+            true => (lines.min(self.width), line_len),
+            false => (line_len, lines),
+        };
+        let mut room = CacheLines([0.0; SLAB[0] * SLAB[1]]);
+        for own in pieces(outer, slab_outer) {
+            for values in pieces(depth, slab_steps * self.values_in_a_word()) {
+                let first = [own.start, self.steps(values.start)];
+                work(first, self.stage(factor.rows(own.clone()).columns(values), &mut room.0));
             }
         }
-        Panels { tiles: *self, values, depth }
     }
 
     /// Fills one panel from a matrix whose rows are not contiguous.
@@ -70,7 +104,7 @@ impl Tiles {
             return [0, 0];
         }
         let done = b.shape().map(|size| size / 8 * 8);
-        assert!(done[1] <= self.width && done[0] * self.width <= panel.len());
+        assert!(done.contains(&0) || (done[0] - 1) * self.width + done[1] <= panel.len());
         let (from, to) = (b.values().as_ptr(), panel.as_mut_ptr());
         // SAFETY: AVX is present, and `done` is within both `b` and the panel.
         unsafe { avx::transpose(from, b.strides()[1], to, self.width, done) };
@@ -85,9 +119,16 @@ impl Tiles {
     /// Copies a left operand into groups of [`TILE_ROWS`] rows, each stored column by column.
     ///
     /// `room` holds [`left_len`] values. [`left_group`] reads it.
-    pub fn pack_left(&self, a: Matrix, room: &mut [f32]) {
-        let [rows, depth] = a.shape();
-        let (columns, pitch) = (a.transposed(), left_pitch(depth));
+    pub fn pack_left(&self, a: Factor, room: &mut [f32]) {
+        assert!(!a.is_row_major() && a.shape()[0] <= SLAB[1], "each slab holds all rows");
+        let pitch = left_pitch(self.steps(a.shape()[1]));
+        self.each_slab(a, |[_, step], words| {
+            self.pack_left_words(words, pitch, &mut room[step * TILE_ROWS..]);
+        });
+    }
+
+    fn pack_left_words(&self, a: Matrix, pitch: usize, room: &mut [f32]) {
+        let ([rows, depth], columns) = (a.shape(), a.transposed());
         // Each copy moves a whole vector; the next column's overwrites what is too much.
         let wide =
             if columns.has_contiguous_rows() { rows.saturating_sub(2) / TILE_ROWS } else { 0 };
@@ -109,6 +150,9 @@ impl Tiles {
         }
     }
 }
+
+#[repr(align(64))]
+struct CacheLines<T>(T);
 
 /// Leaves room for the last wide copy, and keeps groups from sharing cache sets.
 const fn left_pitch(depth: usize) -> usize {
@@ -132,9 +176,8 @@ fn prefetch_row(matrix: Matrix, row: usize) {
 }
 
 #[inline(always)]
-fn copy_rows(b: Matrix, width: usize, panels: &mut [f32]) {
-    let depth = b.shape()[0];
-    for row in 0..depth {
+fn copy_rows(b: Matrix, [width, depth]: [usize; 2], panels: &mut [f32]) {
+    for row in 0..b.shape()[0] {
         prefetch_row(b, row + ROWS_AHEAD);
         for (panel, from) in b.row(row).chunks(width).enumerate() {
             let to = &mut panels[(panel * depth + row) * width..][..from.len()];

@@ -2,7 +2,10 @@
 
 use pulp::{Arch, Simd, WithSimd};
 
+use super::factor::{Factor, Product};
 use super::matrix::{Matrix, MatrixMut, pieces};
+use super::tile::Tiles;
+use crate::accel::cpu::floats::{Floats, FloatsMut, carve};
 use crate::accel::cpu::math::simd;
 
 pub(in crate::accel::cpu) const MOST_ROWS: usize = 4;
@@ -13,8 +16,58 @@ fn suits_dots(a: Matrix, b: Matrix) -> bool {
     a.strides()[1] == 1 && b.strides()[0] == 1
 }
 
-pub(super) fn suits(a: Matrix, b: Matrix) -> bool {
+fn suits(a: Matrix, b: Matrix) -> bool {
     a.shape()[0] <= MOST_ROWS && (suits_dots(a, b) || b.has_contiguous_rows())
+}
+
+/// `c = a·b` or `c += a·b` for at most [`MOST_ROWS`], with `tiles` of f32.
+pub(super) fn multiply_factors(
+    tiles: Tiles,
+    [a, b]: [Factor; 2],
+    mut c: Product,
+    accumulate: bool,
+    scratch: &mut [f32],
+) {
+    let (arch, [rows, depth], [_, columns]) = (tiles.arch, a.shape(), b.shape());
+    if let (Some(a), Some(b), Product::F32(c)) = (a.as_f32(), b.as_f32(), &mut c)
+        && suits(a, b)
+    {
+        return multiply(arch, a, b, c.rows(0..rows), accumulate);
+    }
+    // `b` is converted in slabs of a few of its stored lines.
+    const LINE: usize = 1024;
+    let by_column = b.transposed();
+    let [slab_depth, slab_columns] =
+        if by_column.is_row_major() { [LINE, STREAMS] } else { [STREAMS, LINE] };
+    let [left_room, right_room, sums] =
+        carve(scratch, [MOST_ROWS * LINE, STREAMS * LINE, MOST_ROWS * LINE]);
+    for band in pieces(columns, LINE) {
+        let (by_column, mut c) = (by_column.rows(band.clone()), c.block(0..rows, band.clone()));
+        let mut sums = MatrixMut::new(sums, [rows, band.len()], LINE);
+        for row in (0..rows).filter(|_| accumulate) {
+            FloatsMut::F32(sums.row(row)).assign(arch, c.row(row).as_floats());
+        }
+        for steps in pieces(depth, slab_depth) {
+            for (row, room) in (0..rows).zip(left_room.chunks_exact_mut(LINE)) {
+                a.columns(steps.clone()).read_row(arch, row, &mut room[..steps.len()]);
+            }
+            let left = Matrix::new(left_room, [rows, steps.len()], [LINE, 1]);
+            for own in pieces(band.len(), slab_columns) {
+                let slab = by_column.rows(own.clone()).columns(steps.clone());
+                let right = tiles.stage_copy(slab, right_room).transposed();
+                multiply(
+                    arch,
+                    left,
+                    right,
+                    sums.block(0..rows, own),
+                    accumulate || steps.start > 0,
+                );
+            }
+        }
+        for row in 0..rows {
+            c.row(row).assign(arch, Floats::F32(sums.row(row)));
+        }
+    }
 }
 
 /// `c = a·b` or `c += a·b`, for operands that [`suits`] accepts.

@@ -2,10 +2,21 @@
 
 use pulp::{Arch, Simd, WithSimd};
 
+#[cfg(target_arch = "x86_64")]
+use super::instruction::Bf16Dot;
+use super::instruction::{EmulatedBf16Dot, Fma, Vectors};
 use super::matrix::{Matrix, MatrixMut, pieces};
 
 /// With 4 vectors a row this fills 24 of 32 registers, and with 2 it fills 12 of 16.
 pub(in crate::accel::cpu) const TILE_ROWS: usize = 6;
+
+#[derive(Clone, Copy)]
+enum Instruction {
+    Fma,
+    #[cfg(target_arch = "x86_64")]
+    Bf16Dot(Bf16Dot),
+    EmulatedBf16Dot,
+}
 
 /// The tile shape of one instruction set.
 #[derive(Clone, Copy)]
@@ -15,6 +26,7 @@ pub(in crate::accel::cpu) struct Tiles {
     pub lanes: usize,
     /// The columns of a full tile.
     pub width: usize,
+    instruction: Instruction,
 }
 
 impl Tiles {
@@ -27,10 +39,44 @@ impl Tiles {
             }
         }
         let (lanes, vectors) = arch.dispatch(Shape);
-        Self { arch, lanes, width: lanes * vectors }
+        Self { arch, lanes, width: lanes * vectors, instruction: Instruction::Fma }
     }
 
-    /// `c = a·b` or `c += a·b`, where `c` is at most [`width`](Self::width) columns wide.
+    /// Tiles of `vdpbf16ps`, if the processor has it, and whether it is faster than f32 there.
+    pub fn of_bf16_dot(arch: Arch) -> Option<(Self, bool)> {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(dot) = Bf16Dot::detect() {
+            let instruction = Instruction::Bf16Dot(dot);
+            return Some((Self { instruction, ..Self::of_emulated_bf16_dot(arch) }, dot.is_fast()));
+        }
+        let _ = arch;
+        None
+    }
+
+    pub fn of_emulated_bf16_dot(arch: Arch) -> Self {
+        let lanes = EmulatedBf16Dot::LANES;
+        Self { arch, lanes, width: 4 * lanes, instruction: Instruction::EmulatedBf16Dot }
+    }
+
+    pub fn is_emulated(&self) -> bool {
+        matches!(self.instruction, Instruction::EmulatedBf16Dot)
+    }
+
+    /// Whether a word is two bf16 values, and not an f32.
+    pub(super) fn multiplies_pairs(&self) -> bool {
+        !matches!(self.instruction, Instruction::Fma)
+    }
+
+    pub(super) fn values_in_a_word(&self) -> usize {
+        if self.multiplies_pairs() { 2 } else { 1 }
+    }
+
+    /// The words that hold `depth` values.
+    pub(super) fn steps(&self, depth: usize) -> usize {
+        if self.multiplies_pairs() { depth.div_ceil(2) } else { depth }
+    }
+
+    /// `c = a·b` or `c += a·b` for factors of words, where `c` is at most [`width`](Self::width) columns wide.
     ///
     /// Row `i` of `b` starts at `b[i·pitch]`, and is readable up to a whole number of vectors.
     pub fn multiply(&self, a: Matrix, b: &[f32], pitch: usize, c: MatrixMut, accumulate: bool) {
@@ -73,16 +119,28 @@ impl Tiles {
                 ($($rows:literal)+) => {
                     match (own.len(), vectors) {
                         $(
-                            ($rows, 1) => self.arch.dispatch(Tile::<$rows, 1>(&operands)),
-                            ($rows, 2) => self.arch.dispatch(Tile::<$rows, 2>(&operands)),
-                            ($rows, 3) => self.arch.dispatch(Tile::<$rows, 3>(&operands)),
-                            ($rows, 4) => self.arch.dispatch(Tile::<$rows, 4>(&operands)),
+                            ($rows, 1) => self.run(Tile::<$rows, 1>(&operands)),
+                            ($rows, 2) => self.run(Tile::<$rows, 2>(&operands)),
+                            ($rows, 3) => self.run(Tile::<$rows, 3>(&operands)),
+                            ($rows, 4) => self.run(Tile::<$rows, 4>(&operands)),
                         )+
                         _ => unreachable!("a tile has at most 6 rows of 4 vectors"),
                     }
                 };
             }
             by_shape!(1 2 3 4 5 6);
+        }
+    }
+
+    fn run<const ROWS: usize, const VECTORS: usize>(&self, tile: Tile<ROWS, VECTORS>) {
+        match self.instruction {
+            Instruction::Fma => self.arch.dispatch(tile),
+            #[cfg(target_arch = "x86_64")]
+            Instruction::Bf16Dot(dot) => dot.enabled(
+                #[inline(always)]
+                move || tile.multiply_all(dot),
+            ),
+            Instruction::EmulatedBf16Dot => tile.multiply_all(EmulatedBf16Dot),
         }
     }
 }
@@ -122,37 +180,42 @@ impl<const ROWS: usize, const VECTORS: usize> WithSimd for Tile<'_, ROWS, VECTOR
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        for tile in 0..self.0.tiles {
-            self.multiply(simd, tile);
-        }
+        self.multiply_all(Fma(simd));
     }
 }
 
 impl<const ROWS: usize, const VECTORS: usize> Tile<'_, ROWS, VECTORS> {
     #[inline(always)]
+    fn multiply_all<S: Vectors>(self, simd: S) {
+        for tile in 0..self.0.tiles {
+            self.multiply(simd, tile);
+        }
+    }
+
+    #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-    fn multiply<S: Simd>(&self, simd: S, tile: usize) {
+    fn multiply<S: Vectors>(&self, simd: S, tile: usize) {
         let Operands { mut a, a_strides, b_pitch, c_pitch, depth, columns, accumulate, .. } =
             *self.0;
         let (mut b, c) =
             (self.0.b.wrapping_add(tile * self.0.b_step), self.0.c.wrapping_add(tile * columns));
-        let lanes = S::F32_LANES;
+        let lanes = S::LANES;
         for row in 0..ROWS {
             for column in (0..VECTORS * lanes).step_by(16) {
                 prefetch(c.wrapping_add(row * c_pitch + column));
             }
         }
 
-        let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
+        let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
         for _ in 0..depth {
             // SAFETY: `a` is in a matrix of `ROWS` × `depth`, and `b` has `depth` rows of `VECTORS`.
             unsafe {
-                let right = b.cast::<[S::f32s; VECTORS]>().read_unaligned();
+                let right = b.cast::<[S::Vector; VECTORS]>().read_unaligned();
                 for row in 0..ROWS {
-                    let left = simd.splat_f32s(*a.add(row * a_strides[0]));
+                    let left = simd.splat(*a.add(row * a_strides[0]));
                     for vector in 0..VECTORS {
                         let sum = &mut sums[row][vector];
-                        *sum = simd.mul_add_e_f32s(left, right[vector], *sum);
+                        *sum = simd.mul_add(left, right[vector], *sum);
                     }
                 }
             }
@@ -175,10 +238,9 @@ impl<const ROWS: usize, const VECTORS: usize> Tile<'_, ROWS, VECTORS> {
             for vector in 0..VECTORS {
                 // SAFETY: as above, and each row is `VECTORS` whole vectors.
                 unsafe {
-                    let out = c.add(row * c_pitch + vector * lanes).cast::<S::f32s>();
+                    let out = c.add(row * c_pitch + vector * lanes).cast::<S::Vector>();
                     let sum = sums[row][vector];
-                    let sum =
-                        if accumulate { simd.add_f32s(out.read_unaligned(), sum) } else { sum };
+                    let sum = if accumulate { simd.add(out.read_unaligned(), sum) } else { sum };
                     out.write_unaligned(sum);
                 }
             }

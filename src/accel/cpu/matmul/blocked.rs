@@ -1,0 +1,132 @@
+//! One thread's part of a product.
+//!
+//! A block of the right operand is packed to stay in the caches, and the left operand passes over
+//! it six rows at a time. Each sum is split by the depth alone, so the result does not depend on
+//! the count of threads. A bf16 result is rounded once, when its sums are complete.
+
+use std::ops::Range;
+
+use super::factor::{Factor, Product};
+use super::matrix::{Matrix, MatrixMut, pieces};
+use super::pack::{self, Panels};
+use super::stage::staged_len;
+use super::tile::{TILE_ROWS, Tiles};
+use super::{BLOCK_LEN, MOST_DEPTH, even_size};
+use crate::accel::cpu::floats::{carve, narrow, widen};
+use crate::accel::cpu::math::LANES;
+
+/// The rows of the left operand that are packed at once, when it needs packing.
+pub(super) const LEFT_ROWS: usize = 16 * TILE_ROWS;
+/// The f32 sums of a bf16 result that are held at once. The right operand is packed again for each
+/// such band of rows.
+const SUMS_LEN: usize = 11 * LEFT_ROWS * 384;
+
+/// The packed right operand, the left one packed and staged, and the sums.
+const ROOMS: [usize; 4] = [
+    BLOCK_LEN,
+    pack::left_len([LEFT_ROWS, MOST_DEPTH]),
+    staged_len([TILE_ROWS, MOST_DEPTH]),
+    SUMS_LEN,
+];
+/// The values that a thread needs.
+pub(in crate::accel::cpu) const SCRATCH_LEN: usize = ROOMS[0] + ROOMS[1] + ROOMS[2] + ROOMS[3];
+
+/// What one block of the depth does to the result.
+#[derive(Clone, Copy)]
+struct Pass {
+    is_first: bool,
+    is_last: bool,
+    /// Whether the product is added to the result's present values.
+    accumulates: bool,
+}
+
+/// `c = a·b` or `c += a·b`.
+pub(super) fn multiply(
+    tiles: Tiles,
+    [a, b]: [Factor; 2],
+    mut c: Product,
+    accumulates: bool,
+    scratch: &mut [f32],
+) {
+    let ([rows, depth], [_, columns]) = (a.shape(), b.shape());
+    let [right_room, left_room, staging_room, sums] = carve(scratch, ROOMS);
+    // A multiple of 32, so that no quantised block is cut.
+    let block_steps = even_size(tiles.steps(depth), MOST_DEPTH, 32);
+    let block_depth = block_steps * tiles.values_in_a_word();
+    let block_columns = even_size(columns, BLOCK_LEN / block_steps, tiles.width);
+    let holds_sums = matches!(c, Product::Bf16(_)) && block_depth < depth;
+    let most_rows = SUMS_LEN / block_columns.next_multiple_of(LANES);
+    let band_rows = if holds_sums { even_size(rows, most_rows, TILE_ROWS) } else { rows };
+
+    for own_columns in pieces(columns, block_columns) {
+        for band in pieces(rows, band_rows) {
+            let (a, mut c) = (a.rows(band.clone()), c.block(band.clone(), own_columns.clone()));
+            for own in pieces(depth, block_depth) {
+                let pass =
+                    Pass { is_first: own.start == 0, is_last: own.end == depth, accumulates };
+                let right = b.rows(own.clone()).columns(own_columns.clone());
+                let panels = tiles.pack(right, right_room);
+                each_group(tiles, a.columns(own), [left_room, staging_room], |group, left| {
+                    pass.apply(tiles, (left, panels), (&mut c, group), sums);
+                });
+            }
+        }
+    }
+}
+
+/// Gives `work` each tile's worth of rows of `a`, as words that a tile reads at full speed.
+fn each_group(
+    tiles: Tiles,
+    a: Factor,
+    [packed_room, staging_room]: [&mut [f32]; 2],
+    mut work: impl FnMut(Range<usize>, Matrix),
+) {
+    let ([rows, _], steps) = (a.shape(), tiles.steps(a.shape()[1]));
+    if a.is_row_major() {
+        for group in pieces(rows, TILE_ROWS) {
+            work(group.clone(), tiles.stage(a.rows(group), staging_room));
+        }
+        return;
+    }
+    for own in pieces(rows, LEFT_ROWS) {
+        tiles.pack_left(a.rows(own.clone()), packed_room);
+        for group in pieces(own.len(), TILE_ROWS) {
+            let left = pack::left_group(packed_room, group.start, [group.len(), steps]);
+            work(own.start + group.start..own.start + group.end, left);
+        }
+    }
+}
+
+impl Pass {
+    /// Adds the product of `left` and `panels` to `rows` of `c`, or to their `sums`.
+    fn apply(
+        self,
+        tiles: Tiles,
+        (left, panels): (Matrix, Panels),
+        (c, rows): (&mut Product, Range<usize>),
+        sums: &mut [f32],
+    ) {
+        let adds = self.accumulates || !self.is_first;
+        let mut c = match c {
+            Product::F32(c) => return panels.multiply(left, c.rows(rows), adds),
+            Product::Bf16(c) => c.rows(rows.clone()),
+        };
+        let columns = c.shape()[1];
+        let pitch = columns.next_multiple_of(LANES);
+        // With one pass, every group takes the same few cache lines.
+        let first = if self.is_first && self.is_last { 0 } else { rows.start * pitch };
+        let shape = [rows.len(), columns.next_multiple_of(tiles.lanes)];
+        let mut sums = MatrixMut::new(&mut sums[first..], shape, pitch);
+        if self.is_first && self.accumulates {
+            for row in 0..rows.len() {
+                widen(tiles.arch, c.row(row), sums.row(row));
+            }
+        }
+        panels.multiply(left, sums.rows(0..rows.len()), adds);
+        if self.is_last {
+            for row in 0..rows.len() {
+                narrow(tiles.arch, sums.row(row), c.row(row));
+            }
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! A product's operands and result, in whatever form they are stored.
+
+use std::ops::Range;
+
+use pulp::Arch;
+
+use super::matrix::{Matrix, MatrixMut};
+use super::tile::prefetch;
+use crate::accel::Quantization;
+use crate::accel::cpu::floats::{Floats, FloatsMut, narrow};
+use crate::accel::cpu::math::simd;
+
+/// No format has longer blocks, and no staged line is cut finer.
+const SHORT_RUN: usize = 256;
+const CACHE_LINE: usize = 64;
+
+/// Rows of blocks. Element `row·columns + column` is in row `row`.
+#[derive(Clone, Copy)]
+pub(in crate::accel::cpu) struct BlockRows<'a> {
+    pub bytes: &'a [u8],
+    pub format: Quantization,
+    pub columns: usize,
+}
+
+impl BlockRows<'_> {
+    /// The first byte of the block that holds element `index`.
+    fn block_start(&self, index: usize) -> usize {
+        let row_bytes = self.format.row_words(self.columns) * size_of::<u32>();
+        let block = index % self.columns / self.format.block_len();
+        index / self.columns * row_bytes + block * self.format.block_bytes()
+    }
+
+    /// Fills `out` from element `first` on, within one row.
+    pub fn read(&self, arch: Arch, first: usize, out: &mut [f32]) {
+        let (format, block_len) = (self.format, self.format.block_len());
+        let head_len = (first.next_multiple_of(block_len) - first).min(out.len());
+        let (head, rest) = out.split_at_mut(head_len);
+        let (whole, tail) = rest.split_at_mut(rest.len() / block_len * block_len);
+        for (start, part) in [(first, head), (first + head_len + whole.len(), tail)] {
+            if !part.is_empty() {
+                let mut block = [0.0; SHORT_RUN];
+                format.dequantize(&self.bytes[self.block_start(start)..], &mut block[..block_len]);
+                part.copy_from_slice(&block[start % block_len..][..part.len()]);
+            }
+        }
+        if !whole.is_empty() {
+            let bytes = &self.bytes[self.block_start(first + head_len)..];
+            simd!(arch, format.dequantize(bytes, whole));
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Elements<'a> {
+    Floats(Floats<'a>),
+    Blocks(BlockRows<'a>),
+}
+
+/// A matrix to multiply: f32 or bf16 with any strides, or blocks.
+#[derive(Clone, Copy)]
+pub(in crate::accel::cpu) struct Factor<'a> {
+    elements: Elements<'a>,
+    first: usize,
+    shape: [usize; 2],
+    strides: [usize; 2],
+}
+
+impl<'a> From<Matrix<'a>> for Factor<'a> {
+    fn from(matrix: Matrix<'a>) -> Self {
+        Self::new(Floats::F32(matrix.values()), 0, matrix.shape(), matrix.strides())
+    }
+}
+
+impl<'a> Factor<'a> {
+    /// It starts at `values[first]`.
+    pub fn new(values: Floats<'a>, first: usize, shape: [usize; 2], strides: [usize; 2]) -> Self {
+        Self { elements: Elements::Floats(values), first, shape, strides }
+    }
+
+    pub fn of_blocks(blocks: BlockRows<'a>, rows: usize) -> Self {
+        let (shape, strides) = ([rows, blocks.columns], [blocks.columns, 1]);
+        Self { elements: Elements::Blocks(blocks), first: 0, shape, strides }
+    }
+
+    pub fn shape(&self) -> [usize; 2] {
+        self.shape
+    }
+
+    pub fn transposed(self) -> Self {
+        let ([rows, columns], [row_stride, column_stride]) = (self.shape, self.strides);
+        Self { shape: [columns, rows], strides: [column_stride, row_stride], ..self }
+    }
+
+    pub fn rows(self, rows: Range<usize>) -> Self {
+        assert!(rows.start <= rows.end && rows.end <= self.shape[0]);
+        let first = self.first + rows.start * self.strides[0];
+        Self { first, shape: [rows.len(), self.shape[1]], ..self }
+    }
+
+    pub fn columns(self, columns: Range<usize>) -> Self {
+        self.transposed().rows(columns).transposed()
+    }
+
+    /// Whether its rows are read faster than its columns. Blocks can be read only the fast way.
+    pub fn is_row_major(&self) -> bool {
+        self.strides[1] == 1 || self.strides[0] != 1
+    }
+
+    pub fn is_bf16(&self) -> bool {
+        matches!(self.elements, Elements::Floats(Floats::Bf16(_)))
+    }
+
+    pub fn as_f32(&self) -> Option<Matrix<'a>> {
+        let Elements::Floats(Floats::F32(values)) = self.elements else { return None };
+        Some(Matrix::new(values.get(self.first..).unwrap_or_default(), self.shape, self.strides))
+    }
+
+    /// Each pair of neighbours in a row as one word, if the bf16 values lie so in memory.
+    pub fn as_pairs(&self) -> Option<Matrix<'a>> {
+        let Elements::Floats(Floats::Bf16(bits)) = self.elements else { return None };
+        let ([rows, columns], [pitch, step]) = (self.shape, self.strides);
+        if step != 1 || pitch % 2 != 0 || columns % 2 != 0 {
+            return None;
+        }
+        let bits = bits.get(self.first..)?;
+        let words = bytemuck::try_cast_slice(&bits[..bits.len() / 2 * 2]).ok()?;
+        Some(Matrix::new(words, [rows, columns / 2], [pitch / 2, 1]))
+    }
+
+    /// Fills `out` with the start of a row.
+    pub fn read_row(&self, arch: Arch, row: usize, out: &mut [f32]) {
+        let (first, step) = (self.first + row * self.strides[0], self.strides[1]);
+        match self.elements {
+            Elements::Blocks(blocks) => blocks.read(arch, first, out),
+            Elements::Floats(values) if step == 1 => {
+                let values = values.slice(first..first + out.len());
+                FloatsMut::F32(out).assign(arch, values);
+            }
+            Elements::Floats(values) => {
+                for (column, out) in out.iter_mut().enumerate() {
+                    *out = values.at(first + column * step);
+                }
+            }
+        }
+    }
+
+    /// A row, if it lies in memory as a run of floats.
+    pub fn stored_row(&self, row: usize) -> Option<Floats<'a>> {
+        let (Elements::Floats(values), 1) = (self.elements, self.strides[1]) else { return None };
+        let first = self.first + row * self.strides[0];
+        Some(values.slice(first..first + self.shape[1]))
+    }
+
+    /// Fills `out` with a row, rounded to bf16.
+    pub fn read_rounded_row(&self, arch: Arch, row: usize, out: &mut [u16]) {
+        if let Some(values) = self.stored_row(row) {
+            return FloatsMut::Bf16(out).assign(arch, values);
+        }
+        let mut room = [0.0; SHORT_RUN];
+        for (index, out) in out.chunks_mut(SHORT_RUN).enumerate() {
+            let values = &mut room[..out.len()];
+            self.columns(index * SHORT_RUN..self.shape[1]).read_row(arch, row, values);
+            narrow(arch, values, out);
+        }
+    }
+
+    /// Asks for a row, which may be past the last: the processor does not foresee short rows.
+    pub fn prefetch_row(&self, row: usize) {
+        let (first, len) = (self.first + row * self.strides[0], self.shape[1]);
+        let (base, bytes): (*const u8, _) = match self.elements {
+            Elements::Floats(Floats::F32(own)) => {
+                (own.as_ptr().cast(), 4 * first..4 * (first + len))
+            }
+            Elements::Floats(Floats::Bf16(own)) => {
+                (own.as_ptr().cast(), 2 * first..2 * (first + len))
+            }
+            Elements::Blocks(own) => {
+                let (start, format) = (own.block_start(first), own.format);
+                (own.bytes.as_ptr(), start..start + len / format.block_len() * format.block_bytes())
+            }
+        };
+        for byte in (bytes.start..bytes.end + CACHE_LINE - 1).step_by(CACHE_LINE) {
+            prefetch(base.wrapping_add(byte).cast());
+        }
+    }
+}
+
+/// A matrix to write, in f32 or bf16. Blocks of it can go to different threads.
+pub(in crate::accel::cpu) enum Product<'a> {
+    F32(MatrixMut<'a>),
+    Bf16(MatrixMut<'a, u16>),
+}
+
+impl<'a> Product<'a> {
+    pub fn new(values: FloatsMut<'a>, shape: [usize; 2]) -> Self {
+        match values {
+            FloatsMut::F32(values) => Self::F32(MatrixMut::new(values, shape, shape[1])),
+            FloatsMut::Bf16(bits) => Self::Bf16(MatrixMut::new(bits, shape, shape[1])),
+        }
+    }
+
+    pub fn shape(&self) -> [usize; 2] {
+        match self {
+            Self::F32(own) => own.shape(),
+            Self::Bf16(own) => own.shape(),
+        }
+    }
+
+    pub fn block(&mut self, rows: Range<usize>, columns: Range<usize>) -> Product<'_> {
+        match self {
+            Self::F32(own) => Product::F32(own.block(rows, columns)),
+            Self::Bf16(own) => Product::Bf16(own.block(rows, columns)),
+        }
+    }
+
+    pub fn row(&mut self, row: usize) -> FloatsMut<'_> {
+        match self {
+            Self::F32(own) => FloatsMut::F32(own.row(row)),
+            Self::Bf16(own) => FloatsMut::Bf16(own.row(row)),
+        }
+    }
+
+    /// As [`MatrixMut::into_grid`].
+    pub fn into_grid(
+        self,
+        rows: &[Range<usize>],
+        columns: &[Range<usize>],
+    ) -> Vec<([usize; 2], Self)> {
+        match self {
+            Self::F32(own) => {
+                own.into_grid(rows, columns).map(|(at, own)| (at, Self::F32(own))).collect()
+            }
+            Self::Bf16(own) => {
+                own.into_grid(rows, columns).map(|(at, own)| (at, Self::Bf16(own))).collect()
+            }
+        }
+    }
+}
