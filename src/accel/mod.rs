@@ -54,6 +54,7 @@ pub(crate) use footprint::Footprint;
 pub(crate) use geometry::{Axis, Geometry};
 pub(crate) use host::{available_host_memory, host_memory};
 pub use quantization::{Blocks, Quantization};
+pub(crate) use shapes::check_attention_options;
 pub(crate) use size_class::size_class;
 pub use sliding::{Convolution, PerAxis, Pooling};
 pub(crate) use trace::Trace;

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use super::images::PIXELS;
 use super::{Format, Images, Samples, Tokens};
 use crate::models::any::Cnn;
+use crate::nn::{Context, SampleBounds};
 use crate::{Device, IGNORED_TARGET, Result, Tensor};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -135,40 +136,49 @@ fn spread(index: usize, count: usize, total: usize, from_the_end: bool) -> usize
         as usize
 }
 
-/// The inputs and the targets. Texts are padded to `positions`, which is 0 for images.
-pub(crate) fn collate(
-    device: &Device,
-    samples: &[Sample],
-    positions: usize,
-) -> Result<[Tensor; 2]> {
-    let (mut ids, mut values, mut targets) = (Vec::new(), Vec::new(), Vec::new());
-    for (row, sample) in (1..).zip(samples) {
+/// Samples as a model takes them.
+pub(crate) struct Collated {
+    pub inputs: Tensor,
+    pub targets: Tensor,
+    pub context: Context,
+}
+
+/// `positions` are those of the longest text in the whole batch, and 0 for images. Texts of that
+/// length are the rows of a matrix; if any is shorter, all lie end to end in one row.
+pub(crate) fn collate(device: &Device, samples: &[Sample], positions: usize) -> Result<Collated> {
+    let (mut ids, mut lengths, mut pixel_values, mut targets) = (vec![], vec![], vec![], vec![]);
+    for sample in samples {
         match sample {
             Sample::Text(tokens) => {
                 let learnt = tokens.ids().zip(tokens.are_targets()).skip(1);
                 targets.extend(learnt.map(|(id, counts)| if counts { id } else { IGNORED_TARGET }));
-                ids.extend(tokens.ids().take(tokens.ids().len() - 1));
-                // No token sees those after it, so any id will do.
-                ids.resize(row * positions, 0);
-                targets.resize(row * positions, IGNORED_TARGET);
+                let len = tokens.ids().len() - 1;
+                ids.extend(tokens.ids().take(len));
+                lengths.push(len);
             }
             Sample::Image { pixels, label } => {
-                values.extend(pixels.iter().map(|&own| f32::from(own) / 255.0));
+                pixel_values.extend(pixels.iter().map(|&own| f32::from(own) / 255.0));
                 targets.push((*label).into());
             }
         }
     }
-    let rows = samples.len();
-    Ok(match positions {
-        0 => [
-            Tensor::from_slice(device, &values, &[rows, 1, Cnn::SIDE, Cnn::SIDE])?,
-            Tensor::from_ids(device, &targets, &[rows])?,
-        ],
-        _ => [
-            Tensor::from_ids(device, &ids, &[rows, positions])?,
-            Tensor::from_ids(device, &targets, &[rows, positions])?,
-        ],
-    })
+    let (rows, context) = (samples.len(), Context::new());
+    if positions == 0 {
+        let inputs = Tensor::from_slice(device, &pixel_values, &[rows, 1, Cnn::SIDE, Cnn::SIDE])?;
+        return Ok(Collated {
+            inputs,
+            targets: Tensor::from_ids(device, &targets, &[rows])?,
+            context,
+        });
+    }
+    let (shape, context) = if lengths.iter().all(|&len| len == positions) {
+        ([rows, positions], context)
+    } else {
+        let bounds = SampleBounds::from_lengths(lengths)?.padded_to(positions);
+        ([1, ids.len()], context.with_samples(bounds))
+    };
+    let [inputs, targets] = [ids, targets].map(|own| Tensor::from_ids(device, &own, &shape));
+    Ok(Collated { inputs: inputs?, targets: targets?, context })
 }
 
 #[cfg(test)]

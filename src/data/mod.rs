@@ -25,7 +25,7 @@ mod tokens;
 pub(crate) use chat::ChatTemplate;
 pub(crate) use companions::{COMPANION_FILES, Companions};
 pub(crate) use corpus::Corpus;
-pub(crate) use dataset::{Dataset, Sample, Size, Subset, collate};
+pub(crate) use dataset::{Collated, Dataset, Sample, Size, Subset, collate};
 pub(crate) use encoder::Encoder;
 pub(crate) use files::{DataFiles, Format};
 pub(crate) use images::{Images, Role};

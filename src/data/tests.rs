@@ -13,7 +13,7 @@ use super::*;
 use crate::accel::Cpu;
 use crate::models::any::Vocabulary;
 use crate::test_files::{assert_refused, folder, saved_forms, write};
-use crate::{Device, IGNORED_TARGET, Result};
+use crate::{Device, Result};
 
 const TURNS: &str = "{% for m in messages %}{{ m.role }}: {{ m.content }}<s>\n{% endfor %}\
                      {% if add_generation_prompt %}assistant: {% endif %}";
@@ -245,15 +245,17 @@ fn prompts_are_read_and_not_learnt() {
 }
 
 #[test]
-fn an_end_token_is_a_target_though_padding_has_its_id() -> Result<()> {
+fn records_of_unequal_length_lie_end_to_end_with_their_end_tokens_as_targets() -> Result<()> {
     let bench = Bench::new(Some(byte_level()), TURNS);
     let set = bench.open("a.jsonl", "{\"text\": \"xy\"}\n{\"text\": \"wxyz\"}", 99)?;
     assert_eq!(set.size(0..1)?, Size { positions: 2, targets: 2 });
     assert_eq!(set.size(0..2)?, Size { positions: 4, targets: 6 });
-    let [ids, targets] =
+    let Collated { inputs, targets, context } =
         collate(&Device::new(Cpu::with_threads(1)?), &[set.sample(0)?, set.sample(1)?], 4)?;
-    assert_eq!(ids.to_ids()?[2..4], [0, 0]);
-    assert_eq!(targets.to_ids()?[1..4], [0, IGNORED_TARGET, IGNORED_TARGET]);
+    let (inputs, targets) = (inputs.to_ids()?, targets.to_ids()?);
+    assert_eq!(inputs[..2], inputs[3..5]);
+    assert_eq!(targets, [inputs[1], 0, inputs[3], inputs[4], inputs[5], 0]);
+    assert_eq!(context.positions(), Some(vec![0, 1, 0, 1, 2, 3]));
     Ok(())
 }
 

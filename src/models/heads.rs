@@ -1,6 +1,7 @@
 //! The part of attention that the families share.
 
-use crate::nn::{Layer, Linear};
+use crate::error::ensure;
+use crate::nn::{AttentionConfig, Context, Layer, Linear};
 use crate::{Error, Result, Tensor};
 
 /// The projection of `x` as `[batch, positions, heads, head_width]`. The count of heads comes from
@@ -11,4 +12,20 @@ pub(super) fn heads(projection: &Layer<Linear>, x: &Tensor, head_width: usize) -
         return Err(Error::invalid("attention", format!("{x:?} is not a batch of sequences")));
     };
     flat.reshape(&[batch, positions, width / head_width, head_width])
+}
+
+/// Causal attention, within each sample of the current context.
+pub(super) fn causal_attention(dropout: f32) -> AttentionConfig {
+    AttentionConfig::new(true).samples(Context::current().samples()).dropout(dropout)
+}
+
+/// Checks that `ids` are a batch of sequences, and the one that the current context describes.
+pub(super) fn check_ids(model: &'static str, ids: &Tensor, has_cache: bool) -> Result<()> {
+    ensure!(ids.ndim() == 2, model, "the ids {ids:?} are not [batch, positions]");
+    if let Some(samples) = Context::current().samples() {
+        ensure!(!has_cache, model, "a cache cannot continue samples that lie end to end");
+        let fits = ids.shape() == [1, samples.tokens()];
+        ensure!(fits, model, "the ids {ids:?} are not one row of the context's {samples:?}");
+    }
+    Ok(())
 }

@@ -27,7 +27,13 @@ struct Shared {
     /// The innermost first.
     hooks: RefCell<Vec<Rc<dyn CallHook>>>,
     /// Present if backward is to run `forward` again.
-    keeper: RefCell<Option<Rc<InputKeeper>>>,
+    recomputation: RefCell<Option<Recomputation>>,
+}
+
+#[derive(Clone)]
+struct Recomputation {
+    keep: Rc<InputKeeper>,
+    is_pure: bool,
 }
 
 impl<M: Module> Layer<M> {
@@ -40,7 +46,7 @@ impl<M: Module> Layer<M> {
             type_name: type_name::<M>(),
             training: Cell::new(true),
             hooks: RefCell::default(),
-            keeper: RefCell::default(),
+            recomputation: RefCell::default(),
         };
         Self { module, shared: Rc::new(shared) }
     }
@@ -49,12 +55,14 @@ impl<M: Module> Layer<M> {
 impl<M: Module + ?Sized> Layer<M> {
     /// Runs the module's `forward`, with whatever a parallel layout has put around it.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        let Some(keep) = self.shared.keeper.borrow().clone().filter(|_| is_grad_enabled()) else {
+        let recomputation = self.shared.recomputation.borrow().clone();
+        let Some(Recomputation { keep, is_pure }) = recomputation.filter(|_| is_grad_enabled())
+        else {
             return self.hooked(input, M::forward);
         };
         let module = Rc::clone(&self.shared.module);
         self.hooked(input, |_, input| {
-            recomputed(input, keep(input)?, Rc::new(move |x| module.forward(x)))
+            recomputed(input, keep(input)?, Rc::new(move |x| module.forward(x)), is_pure)
         })
     }
 
@@ -190,12 +198,12 @@ impl<M: Module + ?Sized> Layer<M> {
         Rc::as_ptr(&self.shared).cast()
     }
 
-    pub(crate) fn set_recomputed(&self, keeper: Rc<InputKeeper>) {
-        self.shared.keeper.replace(Some(keeper));
+    pub(crate) fn set_recomputed(&self, keep: Rc<InputKeeper>, is_pure: bool) {
+        self.shared.recomputation.replace(Some(Recomputation { keep, is_pure }));
     }
 
     pub(crate) fn is_recomputed(&self) -> bool {
-        self.shared.keeper.borrow().is_some()
+        self.shared.recomputation.borrow().is_some()
     }
 
     /// Puts `hook` around all that is already there.

@@ -48,4 +48,5 @@ pub(crate) use seams::{
     CallHook, InputKeeper, Precision, Reader, Replicas, Scattered, Steward, by_replicas, unify,
 };
 
-pub use crate::accel::{Convolution, PerAxis, Pooling};
+pub use crate::accel::{Convolution, PerAxis, Pooling, SampleBounds};
+pub use crate::tensor::{AttentionConfig, Context};

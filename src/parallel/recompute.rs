@@ -15,11 +15,15 @@ use crate::{Result, Tensor};
 /// Trades time for memory: a chosen layer keeps only its input for backward, which then runs its
 /// `forward` again. The gradients have the same bits, dropout included.
 ///
+/// The second run has the first one's [`Context`](crate::nn::Context). If it computes other values
+/// all the same, since something else that it reads has changed, backward fails and says so.
+///
 /// Apply it before [`Fsdp`](super::Fsdp), which then makes no unit inside a recomputed layer.
 #[derive(Clone, Debug, Default)]
 pub struct Recompute {
     selectors: Vec<Selector>,
     reshard: Option<Axis>,
+    is_pure: bool,
 }
 
 impl Recompute {
@@ -35,12 +39,20 @@ impl Recompute {
         self
     }
 
-    /// Keeps only this rank's part of the first dimension of each input, and gathers it again for
-    /// backward. The ranks along `axis` have the same inputs, unless a
+    /// Keeps only this rank's part of the samples of each input, or of the positions if the batch
+    /// is one row, and gathers it again for backward. The ranks along `axis` have the same inputs, unless a
     /// [`Style`](super::Style) has sharded them already. The first call checks that.
     #[must_use]
     pub fn reshard_inputs(self, axis: Axis) -> Self {
         Self { reshard: Some(axis), ..self }
+    }
+
+    /// Promises that the chosen layers read only their input, their parameters and the context, and
+    /// pass every error on with `?`, as the library's models do. The two runs' values are then not
+    /// compared, which saves a wait for the device, and the second ends before its last product.
+    #[must_use]
+    pub fn assume_pure(self) -> Self {
+        Self { is_pure: true, ..self }
     }
 
     /// Marks the layers of `model`.
@@ -52,7 +64,7 @@ impl Recompute {
         let mark = |layer: &Layer| {
             let reshard = self.reshard.clone().filter(|axis| axis.size() > 1);
             let keeper = Keeper { reshard, checked: Cell::new(false) };
-            layer.set_recomputed(Rc::new(move |input| keeper.keep(input)));
+            layer.set_recomputed(Rc::new(move |input| keeper.keep(input)), self.is_pure);
         };
         if self.selectors.is_empty() {
             mark(&model);
@@ -84,7 +96,8 @@ impl Keeper {
             check_replicated(input, &axis)?;
             self.checked.set(true);
         }
-        let shard = Spread::Shard(Distribution::replicated(input.shape()).even_cut(&axis, 0)?);
+        let dim = usize::from(matches!(input.shape(), [1, _, _, ..]));
+        let shard = Spread::Shard(Distribution::replicated(input.shape()).even_cut(&axis, dim)?);
         let saved = moved(input.detach(), &axis, &Spread::Replicate, &shard)?.save();
         Ok(Box::new(move || moved(saved.get()?, &axis, &shard, &Spread::Replicate)))
     }

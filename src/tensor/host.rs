@@ -1,6 +1,8 @@
 //! Making tensors from host values, and reading them back.
 
+use std::any::Any;
 use std::panic::Location;
+use std::rc::{Rc, Weak};
 
 use super::layout::checked_numel;
 use super::{IGNORED_TARGET, Origin, Tensor};
@@ -10,18 +12,20 @@ use crate::accel::{DType, Device};
 use crate::error::ensure;
 use crate::random::Stream;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct IdSummary {
     /// One more than the largest id that is not [`IGNORED_TARGET`].
     end: usize,
     any_ignored: bool,
+    /// If any is ignored: the ids, and the buffer that has them in this order, which a copy is not.
+    host_copy: Option<(Rc<[u32]>, Weak<dyn Any>)>,
 }
 
 impl IdSummary {
     fn of(ids: &[u32]) -> Self {
         let counted = ids.iter().filter(|&&id| id != IGNORED_TARGET);
         let end = counted.max().map_or(0, |&largest| largest as usize + 1);
-        Self { end, any_ignored: ids.contains(&IGNORED_TARGET) }
+        Self { end, any_ignored: ids.contains(&IGNORED_TARGET), host_copy: None }
     }
 }
 
@@ -34,7 +38,20 @@ impl Tensor {
     /// A u32 tensor of token ids or class labels, in row-major order.
     pub fn from_ids(device: &Device, ids: &[u32], shape: &[usize]) -> Result<Self> {
         let tensor = Self::from_words(device, DType::U32, ids, shape)?;
-        Ok(Self { origin: Origin::Ids(IdSummary::of(ids)), ..tensor })
+        let mut summary = IdSummary::of(ids);
+        summary.host_copy =
+            summary.any_ignored.then(|| (ids.into(), Rc::downgrade(&tensor.buffer)));
+        Ok(Self { origin: Origin::Ids(summary), ..tensor })
+    }
+
+    /// Its targets, if some may be ignored and they are known with no read from the device.
+    pub(super) fn targets_on_host(&self) -> Option<&[u32]> {
+        let Origin::Ids(IdSummary { host_copy: Some((ids, buffer)), .. }) = &self.origin else {
+            return None;
+        };
+        let is_in_order =
+            buffer.ptr_eq(&Rc::downgrade(&self.buffer)) && self.layout.is_contiguous();
+        ids.get(self.layout.offset..)?.get(..self.numel()).filter(|_| is_in_order)
     }
 
     fn from_words(device: &Device, dtype: DType, words: &[u32], shape: &[usize]) -> Result<Self> {
@@ -138,13 +155,13 @@ impl Tensor {
     ) -> Result<()> {
         ensure!(self.dtype == DType::U32, operation, "{self:?} does not hold ids; use from_ids");
         self.device.note(Event::IdsChecked(&self.buffer, count, may_ignore));
-        let fits = |ids: IdSummary| ids.end <= count && (may_ignore || !ids.any_ignored);
-        if matches!(self.origin, Origin::Ids(summary) if fits(summary)) {
+        let fits = |ids: &IdSummary| ids.end <= count && (may_ignore || !ids.any_ignored);
+        if matches!(&self.origin, Origin::Ids(summary) if fits(summary)) {
             return Ok(());
         }
         let summary = IdSummary::of(&self.to_ids()?);
         let id = if summary.end > count { summary.end - 1 } else { IGNORED_TARGET as usize };
-        ensure!(fits(summary), operation, "id {id} in {self:?} is not below {count}");
+        ensure!(fits(&summary), operation, "id {id} in {self:?} is not below {count}");
         Ok(())
     }
 }

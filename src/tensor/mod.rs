@@ -1,6 +1,7 @@
 //! Tensors, their operations, and reverse-mode differentiation.
 
 mod autograd;
+mod context;
 mod host;
 mod layout;
 mod ops;
@@ -15,9 +16,10 @@ pub(crate) use autograd::{
     sum_gradients,
 };
 pub use autograd::{Gradients, Phase, Saved, no_grad};
+pub use context::Context;
 use layout::Layout;
 pub(crate) use layout::{Dims, chunk_sizes};
-pub use ops::IGNORED_TARGET;
+pub use ops::{AttentionConfig, IGNORED_TARGET};
 pub(crate) use piece::{Peers, Piece};
 
 use crate::accel::{AnyBuffer, DType, Device, View};

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::settings::Settings;
 use super::shares::Shares;
-use crate::data::{Sample, SampleOrder, Size, Subset, collate};
+use crate::data::{Collated, Sample, SampleOrder, Size, Subset, collate};
+use crate::models::any::Model;
 use crate::{Device, Error, Result, Tensor};
 
 /// The most tokens that a rank takes at once. No device has room for more.
@@ -22,14 +23,20 @@ pub(super) struct MicroBatch {
     /// The place of its first sample in the whole batch.
     pub first_sample: usize,
     pub samples: Vec<Sample>,
-    pub inputs: Tensor,
-    pub targets: Tensor,
+    tensors: Collated,
+}
+
+impl MicroBatch {
+    /// The sum of its targets' losses, and a classifier's score for each class.
+    pub fn loss_sum(&self, model: &Model) -> Result<(Tensor, Option<Tensor>)> {
+        let Collated { inputs, targets, context } = &self.tensors;
+        context.scope(|| model.loss_sum(inputs, targets))
+    }
 }
 
 pub(super) struct Batches {
     pub samples: Subset,
     order: SampleOrder,
-    pads_alike: bool,
     pub shares: Shares,
     own: Vec<Range<usize>>,
 }
@@ -41,7 +48,7 @@ impl Batches {
         settings: &Settings,
         (rank, ranks): (usize, usize),
     ) -> Result<Self> {
-        let &Settings { batch_size, micro_batch_size, pads_alike, .. } = settings;
+        let &Settings { batch_size, micro_batch_size, .. } = settings;
         let order = SampleOrder::new(samples.len, settings.shuffle.then_some(settings.seed));
         let shares = settings.shares_among(ranks);
         let own = shares.micro_batches(rank, micro_batch_size);
@@ -55,7 +62,7 @@ impl Batches {
                  {MOST_TOKENS} tokens; lower --micro-batch-size"
             )));
         }
-        Ok(Self { samples, order, pads_alike, shares, own })
+        Ok(Self { samples, order, shares, own })
     }
 
     /// Keeps the first and the last micro-batch, and of the others one of each size. Gives how many
@@ -88,11 +95,10 @@ impl Batches {
 
     pub fn micro_batch(&self, device: &Device, batch: &Batch, index: usize) -> Result<MicroBatch> {
         let Range { start, end } = self.own[index];
-        let own = || self.indices(batch.first, start..end.min(batch.len));
-        let size = if self.pads_alike { batch.size } else { self.samples.size(own())? };
-        let samples = own().map(|index| self.samples.sample(index)).collect::<Result<Vec<_>>>()?;
-        let [inputs, targets] = collate(device, &samples, size.positions)?;
-        Ok(MicroBatch { first_sample: start, samples, inputs, targets })
+        let own = self.indices(batch.first, start..end.min(batch.len));
+        let samples = own.map(|index| self.samples.sample(index)).collect::<Result<Vec<_>>>()?;
+        let tensors = collate(device, &samples, batch.size.positions)?;
+        Ok(MicroBatch { first_sample: start, samples, tensors })
     }
 
     fn indices(&self, first: u64, places: Range<usize>) -> impl ExactSizeIterator<Item = usize> {

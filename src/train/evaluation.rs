@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::batches::{Batches, MicroBatch};
+use super::batches::Batches;
 use super::step::Stepper;
 use crate::data::Sample;
 use crate::{Result, Tensor, no_grad};
@@ -43,14 +43,13 @@ impl Stepper<'_> {
             let batch = batches.batch(first as u64, batch_size.min(count - first))?;
             all_targets += batch.size.targets;
             for index in 0..batches.micro_batch_count() {
-                let MicroBatch { samples, inputs, targets, .. } =
-                    batches.micro_batch(self.mesh.device(), &batch, index)?;
-                let (loss, scores) = self.model.loss_sum(&inputs, &targets)?;
+                let micro_batch = batches.micro_batch(self.mesh.device(), &batch, index)?;
+                let (loss, scores) = micro_batch.loss_sum(self.model)?;
                 let chosen =
                     scores.as_ref().map(likeliest_classes).transpose()?.unwrap_or_default();
                 let is_right = |(sample, class): &(&Sample, usize)| matches!(sample, Sample::Image { label, .. } if usize::from(*label) == *class);
                 sums[0] += f64::from(loss.item()?);
-                sums[1] += samples.iter().zip(chosen).filter(is_right).count() as f64;
+                sums[1] += micro_batch.samples.iter().zip(chosen).filter(is_right).count() as f64;
             }
         }
         Ok((sums, all_targets))

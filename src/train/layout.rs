@@ -167,7 +167,11 @@ impl Layout {
         let Model { layer: model, blocks, .. } = whole;
         parallelize(model, mesh.axis("tp")?, whole.tp_plan(self.sequence_parallel))?;
         if self.recompute {
-            Recompute::new().layer(blocks).reshard_inputs(mesh.axis("tp")?).apply(model)?;
+            Recompute::new()
+                .layer(blocks)
+                .assume_pure()
+                .reshard_inputs(mesh.axis("tp")?)
+                .apply(model)?;
         }
         if self.precision == Precision::Bf16 {
             MixedPrecision::new(DType::BF16).apply(model)?;

@@ -22,8 +22,6 @@ pub(super) struct Settings {
     pub batch_size: usize,
     /// 0 for images.
     pub seq_len: usize,
-    /// Whether each micro-batch is padded to the longest sample of the whole batch, and not its own.
-    pub pads_alike: bool,
     pub micro_batch_size: Option<usize>,
     /// Empty if they are equal.
     pub shares: Vec<usize>,
@@ -68,7 +66,6 @@ impl Settings {
             counts_epochs: options.epochs.is_some(),
             batch_size: options.batch_size.unwrap_or(if seq_len == 0 { 64 } else { batch_size }),
             seq_len,
-            pads_alike: source.config.notices_padding(),
             micro_batch_size: options.micro_batch_size,
             shares: options.shares.clone(),
             lr: options.lr.unwrap_or(lr),

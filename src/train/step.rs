@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::batches::{Batch, Batches, MicroBatch};
+use super::batches::{Batch, Batches};
 use super::evaluation::Evaluation;
 use super::layout::Layout;
 use super::position::Position;
@@ -143,10 +143,9 @@ impl<'a> Stepper<'a> {
             if let Some(wrapping) = &self.deferring {
                 wrapping.defer_reduction(index + 1 < count);
             }
-            let MicroBatch { first_sample, inputs, targets, .. } =
-                self.batches.micro_batch(device, batch, index)?;
-            device.start_batch(step, first_sample);
-            let (loss, _) = self.model.loss_sum(&inputs, &targets)?;
+            let micro_batch = self.batches.micro_batch(device, batch, index)?;
+            device.start_batch(step, micro_batch.first_sample);
+            let (loss, _) = micro_batch.loss_sum(self.model)?;
             let loss = loss.scale((batch.size.targets as f64).recip() as f32)?;
             loss.backward()?;
             total = total.add(&loss.detach())?;

@@ -1,5 +1,6 @@
 //! The library, through its public interface.
 
+mod bf16_products;
 mod checkpoints;
 mod graphs;
 mod layouts;

@@ -81,15 +81,6 @@ impl Config {
         }
     }
 
-    /// Whether padding a sample changes the results for its tokens.
-    pub fn notices_padding(&self) -> bool {
-        match self {
-            Self::Llama(own) => own.attention_dropout > 0.0 || own.rotates_by_length(),
-            Self::Gpt2(own) => own.attn_pdrop > 0.0,
-            Self::Cnn => false,
-        }
-    }
-
     /// The pieces that tensor parallelism cannot cut, if it has attention.
     pub fn key_value_heads(&self) -> Option<usize> {
         match self {

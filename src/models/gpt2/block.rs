@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use super::config::{Activation, Gpt2Config};
 use crate::models::cache::LayerCache;
-use crate::models::heads::heads;
+use crate::models::heads::{causal_attention, heads};
 use crate::nn::{Dropout, Init, Layer, LayerNorm, Linear, Module, Param};
 use crate::{Device, Result, Tensor, parts};
 
@@ -31,7 +31,8 @@ impl Attention {
         let (query, new) =
             (project(&self.q_proj)?, [project(&self.k_proj)?, project(&self.v_proj)?]);
         let [key, value] = LayerCache::with_earlier(cache, new)?;
-        self.c_proj.forward(&query.attention_with_dropout(&key, &value, true, dropout)?.flatten(2)?)
+        self.c_proj
+            .forward(&query.attention_with(&key, &value, &causal_attention(dropout))?.flatten(2)?)
     }
 }
 

@@ -8,9 +8,10 @@ use super::files::NAMING;
 use crate::error::ensure;
 use crate::models::config_file::bad_config;
 use crate::models::export::Naming;
+use crate::models::heads::check_ids;
 use crate::models::language::{Architecture, SEQUENCE, stream_styles};
 use crate::models::{KvCache, LanguageModel};
-use crate::nn::{Dropout, Embedding, Init, Layer, LayerNorm, Linear, Module, Param};
+use crate::nn::{Context, Dropout, Embedding, Init, Layer, LayerNorm, Linear, Module, Param};
 use crate::parallel::{Layout, Style};
 use crate::{Device, Result, Tensor, parts};
 
@@ -23,17 +24,20 @@ struct Decoder {
 }
 
 impl Decoder {
-    fn embed(&self, ids: &Tensor, first: usize) -> Result<Tensor> {
-        ensure!(ids.ndim() == 2, "Gpt2", "the ids {ids:?} are not [batch, positions]");
-        let (end, most) = (first + ids.shape()[1], self.wpe.weight.shape()[0]);
+    fn embed(&self, ids: &Tensor, cache: Option<&KvCache>) -> Result<Tensor> {
+        check_ids("Gpt2", ids, cache.is_some())?;
+        let (first, len) = (cache.map_or(0, KvCache::positions), ids.shape()[1]);
+        let positions = Context::current().positions();
+        let positions = positions.unwrap_or_else(|| (first as u32..(first + len) as u32).collect());
+        let end = positions.iter().max().map_or(0, |&last| last as usize + 1);
+        let most = self.wpe.weight.shape()[0];
         ensure!(end <= most, "Gpt2", "{end} tokens are past its `n_positions` of {most}");
-        let positions = Vec::from_iter(first as u32..end as u32);
-        let positions = Tensor::from_ids(ids.device(), &positions, &[1, end - first])?;
+        let positions = Tensor::from_ids(ids.device(), &positions, &[1, len])?;
         self.wte.forward(ids)?.add(&self.wpe.forward(&positions)?)
     }
 
     fn continue_from(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
-        let embedded = self.embed(ids, cache.positions())?;
+        let embedded = self.embed(ids, Some(cache))?;
         self.ln_f.forward(&cache.pass_through(&self.h, embedded, Block::decode)?)
     }
 }
@@ -42,7 +46,7 @@ impl Module for Decoder {
     parts!(wte, wpe, drop, h, ln_f);
 
     fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        let embedded = self.drop.forward(&self.embed(ids, 0)?)?;
+        let embedded = self.drop.forward(&self.embed(ids, None)?)?;
         self.ln_f.forward(&self.h.iter().try_fold(embedded, |x, block| block.forward(&x))?)
     }
 }

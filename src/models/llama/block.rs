@@ -6,9 +6,8 @@ use std::rc::Rc;
 use super::LlamaConfig;
 use super::family::Family;
 use super::turns::Turns;
-use super::window::windowed_attention;
 use crate::models::cache::LayerCache;
-use crate::models::heads::heads;
+use crate::models::heads::{causal_attention, heads};
 use crate::nn::{Init, Layer, Linear, Module, Param, RmsNorm};
 use crate::{Device, Result, Tensor, parts};
 
@@ -89,10 +88,8 @@ impl Attention {
         let key = self.heads(x, &self.k_proj, self.k_norm.as_ref())?.rotary(&turns)?;
         let [key, value] =
             LayerCache::with_earlier(cache, [key, self.heads(x, &self.v_proj, None)?])?;
-        let mixed = match self.window.filter(|&window| window < key.shape()[1]) {
-            Some(window) => windowed_attention([&query, &key, &value], window, dropout)?,
-            None => query.attention_with_dropout(&key, &value, true, dropout)?,
-        };
+        let mixed =
+            query.attention_with(&key, &value, &causal_attention(dropout).window(self.window))?;
         self.o_proj.forward(&mixed.flatten(2)?)
     }
 }

@@ -106,7 +106,6 @@ impl LlamaConfig {
     }
 
     /// Whether a position's angles depend on the length of the whole text.
-    #[cfg(feature = "cli")]
     pub(crate) fn rotates_by_length(&self) -> bool {
         self.rope.depends_on_length()
     }

@@ -7,7 +7,6 @@ mod model;
 mod plan;
 mod rope;
 mod turns;
-mod window;
 
 pub use config::LlamaConfig;
 pub use model::Llama;

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use super::LlamaConfig;
 use super::block::{Block, Maker};
 use super::turns::Turns;
-use crate::error::ensure;
 use crate::models::export::Naming;
+use crate::models::heads::check_ids;
 use crate::models::language::Architecture;
 use crate::models::{KvCache, LanguageModel};
 use crate::nn::{Embedding, Layer, Linear, Module, RmsNorm};
@@ -21,13 +21,10 @@ struct Decoder {
 }
 
 impl Decoder {
-    fn embed(&self, ids: &Tensor) -> Result<Tensor> {
-        ensure!(ids.ndim() == 2, "Llama", "the ids {ids:?} are not [batch, positions]");
-        self.embed_tokens.forward(ids)
-    }
-
     fn continue_from(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
-        self.norm.forward(&cache.pass_through(&self.layers, self.embed(ids)?, Block::decode)?)
+        check_ids("Llama", ids, true)?;
+        let embedded = self.embed_tokens.forward(ids)?;
+        self.norm.forward(&cache.pass_through(&self.layers, embedded, Block::decode)?)
     }
 }
 
@@ -35,7 +32,9 @@ impl Module for Decoder {
     parts!(embed_tokens, layers, norm);
 
     fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        let hidden = self.layers.iter().try_fold(self.embed(ids)?, |x, layer| layer.forward(&x))?;
+        check_ids("Llama", ids, false)?;
+        let embedded = self.embed_tokens.forward(ids)?;
+        let hidden = self.layers.iter().try_fold(embedded, |x, layer| layer.forward(&x))?;
         self.norm.forward(&hidden)
     }
 }

@@ -87,7 +87,6 @@ impl Rope {
         }
     }
 
-    #[cfg(feature = "cli")]
     pub(super) fn depends_on_length(&self) -> bool {
         matches!(self.scaling, Some(Scaling::Dynamic { .. } | Scaling::LongRope(_)))
     }

@@ -4,21 +4,49 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::LlamaConfig;
+use crate::nn::{Context, SampleBounds};
 use crate::{Device, Result, Tensor};
 
 pub(super) struct Turns {
     config: LlamaConfig,
     /// Every layer and every step asks for the same positions.
     last: RefCell<Option<(Range<usize>, Tensor)>>,
+    /// Every layer asks for the same samples.
+    last_packed: RefCell<Option<(SampleBounds, Tensor)>>,
 }
 
 impl Turns {
     pub fn new(config: &LlamaConfig) -> Self {
-        Self { config: config.clone(), last: RefCell::default() }
+        Self { config: config.clone(), last: RefCell::default(), last_packed: RefCell::default() }
     }
 
-    /// The table that [`Tensor::rotary`] takes, for the last `positions` of a text.
+    /// The table that [`Tensor::rotary`] takes: for the samples of the current context, or else for
+    /// the last `positions` of a text.
     pub fn of(&self, device: &Device, positions: Range<usize>) -> Result<Tensor> {
+        let context = Context::current();
+        let Some(samples) = context.samples() else { return self.of_run(device, positions) };
+        if let Some((known, table)) = &*self.last_packed.borrow()
+            && known == samples
+        {
+            return Ok(table.clone());
+        }
+        // Few lengths, so that batches find their angles made already.
+        let len = match self.config.rotates_by_length() {
+            true => samples.padded_len(),
+            false => samples.padded_len().next_power_of_two(),
+        };
+        let (run, positions) =
+            (self.of_run(device, 0..len)?, context.positions().unwrap_or_default());
+        let table = run.flatten(1)?.gather_rows(&positions)?.reshape(&[
+            positions.len(),
+            2,
+            run.shape()[2],
+        ])?;
+        self.last_packed.replace(Some((samples.clone(), table.clone())));
+        Ok(table)
+    }
+
+    fn of_run(&self, device: &Device, positions: Range<usize>) -> Result<Tensor> {
         if let Some((known, table)) = &*self.last.borrow()
             && *known == positions
         {

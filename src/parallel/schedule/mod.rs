@@ -18,7 +18,7 @@ use sweep::Sweep;
 
 use crate::error::ensure;
 use crate::nn::{CallHook, Steward};
-use crate::tensor::{BackwardObserver, is_grad_enabled};
+use crate::tensor::{BackwardObserver, Context, is_grad_enabled};
 use crate::{Result, Tensor};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -129,7 +129,9 @@ impl CallHook for Schedule {
                 .iter()
                 .rev()
                 .fold(0, |share, axis| share * axis.size() + axis.rank());
-            input.device().assume_first_sample(share * input.shape().first().unwrap_or(&1));
+            let rows = input.shape().first().copied().unwrap_or(1);
+            let samples = Context::current().samples().map_or(rows, |own| own.ranges().len());
+            input.device().assume_first_sample(share * samples);
         }
         self.depth.set(self.depth.get() + 1);
         Ok(input)

@@ -2,6 +2,9 @@
 //!
 //! Backward still goes through the first run's graph. The second run only supplies the tensors, in
 //! the order in which they were saved, so parameters and layouts see one pass.
+//!
+//! A function that reads other state, such as a mask in a cell, may save other values the second
+//! time. Unless it is known to be pure, checksums of the two runs' tensors are therefore compared.
 
 use std::cell::{OnceCell, RefCell};
 use std::rc::{Rc, Weak};
@@ -9,7 +12,7 @@ use std::rc::{Rc, Weak};
 use super::with_grad_mode;
 use crate::accel::DropoutState;
 use crate::error::ensure;
-use crate::tensor::{Dims, Scope, Tensor};
+use crate::tensor::{Context, Dims, Scope, Tensor};
 use crate::{Error, Result};
 
 const NAME: &str = "recomputation";
@@ -24,6 +27,7 @@ struct Call {
     rerun: RefCell<Option<Rerun>>,
     /// Weak, so that each tensor is freed as soon as backward has used it.
     slots: RefCell<Vec<Weak<Slot>>>,
+    is_pure: bool,
 }
 
 /// Stands for a saved tensor.
@@ -32,13 +36,18 @@ pub(super) struct Slot {
     /// What the second run must repeat.
     shape: Dims,
     dropout: DropoutState,
+    /// That of the first run's tensor, if it is to be checked.
+    checksum: Option<Result<Tensor>>,
     value: OnceCell<Tensor>,
 }
 
 enum Run {
     First(Rc<Call>),
     /// The slots that are yet to be filled, the next one last.
-    Second(Vec<Weak<Slot>>),
+    Second {
+        slots: Vec<Weak<Slot>>,
+        is_pure: bool,
+    },
 }
 
 thread_local! {
@@ -61,38 +70,47 @@ fn during<T>(run: Run, body: impl FnOnce() -> T) -> (T, bool) {
 
 /// Whether backward is running a function again.
 pub(crate) fn is_recomputing() -> bool {
-    RUNS.with_borrow(|runs| runs.iter().any(|run| matches!(run, Run::Second(_))))
+    RUNS.with_borrow(|runs| runs.iter().any(|run| matches!(run, Run::Second { .. })))
 }
 
 fn has_all_it_needs() -> bool {
-    RUNS.with_borrow(|runs| matches!(runs.last(), Some(Run::Second(slots)) if slots.is_empty()))
+    RUNS.with_borrow(
+        |runs| matches!(runs.last(), Some(Run::Second { slots, .. }) if slots.is_empty()),
+    )
 }
 
-/// Ends a second run that has nothing more to supply. A costly operation calls it once it has
-/// saved its inputs.
+/// Ends a pure function's second run, with an error that it passes on, once it has nothing more to
+/// supply. A costly operation calls it when it has saved its inputs.
 pub(in crate::tensor) fn stop_if_recomputed() -> Result<()> {
-    ensure!(!has_all_it_needs(), NAME, "it is complete");
+    let is_pure =
+        RUNS.with_borrow(|runs| matches!(runs.last(), Some(Run::Second { is_pure: true, .. })));
+    ensure!(
+        !(is_pure && has_all_it_needs()),
+        NAME,
+        "this error only ends a second run early; pass it on with `?`, or leave out assume_pure"
+    );
     Ok(())
 }
 
 /// The slot that stands for `tensor`, if it is saved in a first run.
 pub(super) fn intercept(tensor: &Tensor) -> Option<Rc<Slot>> {
-    let dropout = tensor.device().dropout_state();
+    let (device, dropout) = (tensor.device(), tensor.device().dropout_state());
     let repeats = |slot: &Rc<Slot>| (&slot.shape[..], slot.dropout) == (tensor.shape(), dropout);
-    RUNS.with_borrow_mut(|runs| match runs.last_mut()? {
-        Run::First(call) => {
-            let (shape, value) = (tensor.shape().into(), OnceCell::new());
-            let slot = Rc::new(Slot { call: Rc::clone(call), shape, dropout, value });
-            call.slots.borrow_mut().push(Rc::downgrade(&slot));
-            Some(slot)
-        }
-        Run::Second(slots) => {
+    let call = RUNS.with_borrow_mut(|runs| match runs.last_mut()? {
+        Run::First(call) => Some(Rc::clone(call)),
+        Run::Second { slots, .. } => {
             if let Some(slot) = slots.pop()?.upgrade().filter(repeats) {
                 slot.value.get_or_init(|| tensor.detach());
             }
             None
         }
-    })
+    })?;
+    // Comparing reads the device, which a graph that is to run again cannot hold.
+    let is_checked = !call.is_pure && device.holds_values() && !device.is_recorded_for_replay();
+    let (shape, checksum) = (tensor.shape().into(), is_checked.then(|| tensor.checksum()));
+    let slot = Rc::new(Slot { call, shape, dropout, checksum, value: OnceCell::new() });
+    slot.call.slots.borrow_mut().push(Rc::downgrade(&slot));
+    Some(slot)
 }
 
 impl Slot {
@@ -101,10 +119,13 @@ impl Slot {
             let mut slots = self.call.slots.take();
             slots.reverse();
             let unused = slots.iter().take_while(|slot| slot.strong_count() == 0).count();
-            let (outcome, complete) = during(Run::Second(slots.split_off(unused)), rerun);
+            let (slots, is_pure) = (slots.split_off(unused), self.call.is_pure);
+            let needed = Vec::from_iter(slots.iter().filter_map(Weak::upgrade));
+            let (outcome, complete) = during(Run::Second { slots, is_pure }, rerun);
             if !complete {
                 outcome?;
             }
+            check_same_values(&needed)?;
         }
         self.value.get().cloned().ok_or_else(|| {
             let problem = "a layer did something else when it ran again; leave its mode and \
@@ -114,25 +135,50 @@ impl Slot {
     }
 }
 
+/// Compares the checksums of both runs, with one read from the device.
+fn check_same_values(slots: &[Rc<Slot>]) -> Result<()> {
+    let mut checksums = Vec::new();
+    for slot in slots {
+        if let (Some(first), Some(value)) = (&slot.checksum, slot.value.get()) {
+            checksums.extend([first.clone()?, value.checksum()?]);
+        }
+    }
+    if checksums.is_empty() {
+        return Ok(());
+    }
+    let checksums = Tensor::cat(&checksums, 0)?.to_vec()?;
+    let is_same =
+        |&[first, second]: &[f32; 2]| first == second || first.is_nan() && second.is_nan();
+    ensure!(
+        checksums.as_chunks().0.iter().all(is_same),
+        NAME,
+        "a layer computed other values when it ran again, so its gradients would be wrong. \
+         Something that it reads has changed since forward; pass that in a `Context`"
+    );
+    Ok(())
+}
+
 /// `function(input)`, of whose work only `kept` stays in memory until backward.
 pub(crate) fn recomputed(
     input: &Tensor,
     kept: KeptInput,
     function: Rc<Function>,
+    is_pure: bool,
 ) -> Result<Tensor> {
     let (device, tracked, again) =
         (input.device().clone(), input.requires_grad(), Rc::clone(&function));
     let dropout: DropoutState = device.dropout_state();
-    let layer = Scope::current().layer;
+    let (layer, context) = (Scope::current().layer, Context::current());
     let rerun = move || {
         let _scope = Scope { layer, ..Scope::current() }.enter();
         let input = if tracked { kept()?.with_dead_end() } else { kept()? };
         let later = device.replace_dropout_state(dropout);
-        let outcome = with_grad_mode(true, || again(&input));
+        let outcome = with_grad_mode(true, || context.scope(|| again(&input)));
         device.replace_dropout_state(later);
         outcome.map(drop)
     };
-    let call = Call { rerun: RefCell::new(Some(Box::new(rerun))), slots: RefCell::default() };
+    let call =
+        Call { rerun: RefCell::new(Some(Box::new(rerun))), slots: RefCell::default(), is_pure };
     // The second run's input is a plain tensor, and both must save the same ones.
     during(Run::First(Rc::new(call)), || function(&input.without_source())).0
 }

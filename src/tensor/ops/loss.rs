@@ -127,12 +127,43 @@ impl Tensor {
     }
 
     /// The sum of the cross-entropies of `self.linear(weight, None)`, computed in chunks of rows so
-    /// that the logits never exist whole.
+    /// that the logits never exist whole. Rows with an [`IGNORED_TARGET`] get no logits at all.
     pub fn linear_cross_entropy_sum(&self, weight: &Self, targets: &Self) -> Result<Self> {
         // The holders of a weight's pieces must all cut the same chunks.
         let sizes = weight.piece_along(0).map_or(weight.shape(), |piece| &piece.sizes);
         let classes = sizes.first().map_or(1, |&classes| classes.max(1));
-        self.chunked_cross_entropy(weight, targets, FEWEST_ROWS.max(MOST_LOGITS / classes))
+        let most_rows = FEWEST_ROWS.max(MOST_LOGITS / classes);
+        match self.rows_with_targets(targets)? {
+            Some([rows, targets]) => rows.chunked_cross_entropy(weight, &targets, most_rows),
+            None => self.chunked_cross_entropy(weight, targets, most_rows),
+        }
+    }
+
+    /// The rows whose targets count, and those targets. `None` if all rows are to be used: a graph
+    /// runs again on other targets, and operands that do not fit are the loss's to refuse.
+    fn rows_with_targets(&self, targets: &Self) -> Result<Option<[Self; 2]>> {
+        let fits = self.shape().split_last().is_some_and(|(_, leading)| leading == targets.shape())
+            && self.dtype.is_float()
+            && self.device == targets.device;
+        let ids =
+            targets.targets_on_host().filter(|_| fits && !self.device.is_recorded_for_replay());
+        let Some(ids) = ids else { return Ok(None) };
+        // An ignored row's place is in no table, so gathering by places gives it a gradient of 0.
+        let (mut rows, mut counted, mut places) = (Vec::new(), Vec::new(), Vec::new());
+        for (row, &id) in (0..).zip(ids) {
+            places.push(if id == IGNORED_TARGET { u32::MAX } else { rows.len() as u32 });
+            if id != IGNORED_TARGET {
+                rows.push(row);
+                counted.push(id);
+            }
+        }
+        let shape = self.shape().to_vec();
+        let kept = self.gather_rows(&rows)?.with_gradient(
+            "rows_with_targets",
+            &[self],
+            move |dy, inputs| inputs.add(0, || dy.gather_rows(&places)?.reshape(&shape)),
+        );
+        Ok(Some([kept, Self::from_ids(&self.device, &counted, &[counted.len()])?]))
     }
 
     fn chunked_cross_entropy(

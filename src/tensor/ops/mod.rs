@@ -2,6 +2,7 @@
 
 mod attention;
 mod binary;
+mod checksum;
 mod convolution;
 mod dropout;
 mod embedding;
@@ -10,10 +11,12 @@ mod matmul;
 mod norm;
 mod pooling;
 mod reduce;
+mod rotary;
 mod shape;
 mod softmax;
 mod unary;
 
+pub use attention::AttentionConfig;
 pub use loss::IGNORED_TARGET;
 
 use super::Tensor;
@@ -47,6 +50,16 @@ impl Tensor {
     /// Contiguous [`as_rows`](Self::as_rows).
     fn as_dense_rows(&self) -> Result<Self> {
         self.as_rows()?.contiguous()
+    }
+
+    /// Those of its [rows](Self::as_rows) that `indices` name, or zeros for an index past the last.
+    /// It has no gradient and saves nothing, so a recomputed layer may cache the result.
+    pub(crate) fn gather_rows(&self, indices: &[u32]) -> Result<Self> {
+        let table = self.detach().as_dense_rows()?;
+        let ids = Self::from_ids(&self.device, indices, &[indices.len()])?;
+        let out = self.sibling(&[indices.len(), table.shape()[1]])?;
+        self.kernels().gather_rows(table.view(), ids.view(), 0, out.view())?;
+        Ok(out)
     }
 
     fn target(&self, accumulate: bool) -> Target<'_, AnyBuffer> {

@@ -48,7 +48,7 @@ pub(in crate::train) fn exhibits(
         }),
         Sample::Image { pixels, label } => {
             let classify = || {
-                let [image, _] = collate(mesh.device(), &[samples.sample(index)?], 0)?;
+                let image = collate(mesh.device(), &[samples.sample(index)?], 0)?.inputs;
                 Ok::<_, crate::Error>(
                     likeliest_classes(&no_grad(|| inputs.model.layer.forward(&image))?)?[0],
                 )

@@ -15,6 +15,7 @@ mod meshes;
 mod metered;
 mod net;
 mod order;
+mod packing;
 mod passes;
 mod precision;
 mod recomputation;

@@ -1,9 +1,9 @@
 //! Activation recomputation.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use gradmesh::nn::{Activation, Dropout, Init, Layer, Linear, Param, Sequential};
+use gradmesh::nn::{Activation, Context, Dropout, Init, Layer, Linear, Param, Sequential};
 use gradmesh::optim::Sgd;
 use gradmesh::parallel::Recompute;
 use gradmesh::{Device, Result, Tensor, no_grad};
@@ -104,5 +104,70 @@ fn a_parameter_can_be_the_input() -> Result<()> {
         gradients(&model)
     };
     assert_eq!(gradients_with(true)?, gradients_with(false)?);
+    Ok(())
+}
+
+/// The gradients of two passes with different masks, which `mask` finds, and then one backward.
+fn masked_gradients(
+    recompute: Option<Recompute>,
+    mask: fn(&RefCell<Tensor>) -> Result<Tensor>,
+) -> Result<Vec<f32>> {
+    let device = cpu();
+    let cell = Rc::new(RefCell::new(Tensor::zeros(&device, &[2])?));
+    let held = Rc::clone(&cell);
+    let masked = Activation::new("mask", move |x| x.mul(&mask(&held)?));
+    let model = Sequential::new([Linear::new(&device, 2, 2).erased(), masked.erased()]);
+    recompute.iter().try_for_each(|own| own.apply(&model))?;
+    let mut total = Tensor::zeros(&device, &[])?;
+    // The masks have the same sum and the same norm.
+    for (seed, values) in [(0, [1.0, 0.0]), (1, [0.0, 1.0])] {
+        cell.replace(Tensor::from_slice(&device, &values, &[2])?);
+        let context = Context::new().with_input("mask", cell.borrow().clone());
+        let input = Tensor::randn(&device, seed, &[3, 2])?;
+        total = total.add(&context.scope(|| model.forward(&input))?.sum()?)?;
+    }
+    total.backward()?;
+    gradients(&model)
+}
+
+#[test]
+fn a_mask_in_the_context_is_found_again_and_one_in_a_changed_cell_is_an_error() -> Result<()> {
+    let from_context = |_: &RefCell<Tensor>| Context::current().input("mask").cloned();
+    let expected = masked_gradients(None, from_context)?;
+    assert!(expected.iter().all(|&gradient| gradient != 0.0));
+    for recompute in [Recompute::new(), Recompute::new().assume_pure()] {
+        assert_eq!(masked_gradients(Some(recompute), from_context)?, expected);
+    }
+    let from_cells: [fn(&RefCell<Tensor>) -> Result<Tensor>; 3] = [
+        |cell| Ok(cell.borrow().clone()),
+        |cell| cell.borrow().scale(2.0),
+        |cell| Tensor::from_slice(cell.borrow().device(), &cell.borrow().to_vec()?, &[2]),
+    ];
+    for from_cell in from_cells {
+        let outcome = masked_gradients(Some(Recompute::new()), from_cell);
+        assert_fails(outcome, &["recomputation", "other values", "Context"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_forward_may_unwrap_and_only_a_pure_one_ends_before_its_last_product() -> Result<()> {
+    let run = |recompute: Option<Recompute>, unwraps: bool| {
+        let (device, ends) = (cpu(), Rc::new(Cell::new(0)));
+        let (linear, counted) = (Linear::new(&device, 4, 4), Rc::clone(&ends));
+        let inner = linear.clone();
+        let model = Activation::new("twice", move |x| {
+            let output = inner.forward(&inner.forward(x)?.tanh()?);
+            let output = if unwraps { output.expect("the product fits") } else { output? };
+            counted.set(counted.get() + 1);
+            Ok(output)
+        });
+        recompute.iter().try_for_each(|own| own.apply(&model))?;
+        model.forward(&Tensor::randn(&device, 0, &[3, 4])?)?.sum()?.backward()?;
+        Ok::<_, gradmesh::Error>((gradients(&linear)?, ends.get()))
+    };
+    let (expected, _) = run(None, true)?;
+    assert_eq!(run(Some(Recompute::new()), true)?, (expected.clone(), 2));
+    assert_eq!(run(Some(Recompute::new().assume_pure()), false)?, (expected, 1));
     Ok(())
 }
