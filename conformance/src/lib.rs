@@ -26,18 +26,24 @@
 //!
 //! A [`Failure`] names the accelerator, the method, its operands and the first wrong element. A
 //! random case is first shrunk to a simpler one that still fails.
+//!
+//! # Optional kernels
+//!
+//! A back end may keep the default of a kernel that has one, and so answer
+//! [`Error::Unsupported`](gradmesh::Error::Unsupported). Its checks then pass, and say `SKIPPED` on
+//! stderr. For a back end that is meant to have every kernel, [`check_complete`] and
+//! `conformance_tests!(complete: …)` make that answer a failure.
 
 mod families;
 mod harness;
 
 use std::fmt;
-use std::io::Write;
 
 use gradmesh::Device;
 use gradmesh::accel::Accelerator;
 
 pub use families::Family;
-use harness::Suite;
+use harness::{Skips, Suite, print_skipped};
 
 /// The first way in which an accelerator broke the contract.
 pub struct Failure(String);
@@ -59,13 +65,24 @@ impl std::error::Error for Failure {}
 
 /// Checks one family of kernels on each of `devices`.
 pub fn check(family: Family, devices: &[Device]) -> Result<(), Failure> {
-    let pairs: Vec<_> = devices.iter().map(|device| [device.clone(), device.clone()]).collect();
-    check_same_bits(family, &pairs)
+    check_same_bits(family, &each_twice(devices))
+}
+
+/// Like [`check`], but a device that lacks an optional kernel fails.
+pub fn check_complete(family: Family, devices: &[Device]) -> Result<(), Failure> {
+    family.check(&Suite::new(&each_twice(devices), Skips::new(false)))
 }
 
 /// Checks one family on the first device of each pair, and that the second gives the same bits.
 pub fn check_same_bits(family: Family, pairs: &[[Device; 2]]) -> Result<(), Failure> {
-    family.check(&Suite::new(pairs))
+    let suite = Suite::new(pairs, Skips::new(family.is_optional()));
+    let outcome = family.check(&suite);
+    suite.skips.report();
+    outcome
+}
+
+fn each_twice(devices: &[Device]) -> Vec<[Device; 2]> {
+    devices.iter().map(|device| [device.clone(), device.clone()]).collect()
 }
 
 /// The body of each test that [`conformance_tests!`] makes.
@@ -74,14 +91,13 @@ pub fn run_test<A: Accelerator, E: fmt::Display>(
     test: &str,
     family: Family,
     accelerators: Result<Vec<A>, E>,
+    check: fn(Family, &[Device]) -> Result<(), Failure>,
 ) {
     let accelerators =
         accelerators.unwrap_or_else(|error| panic!("no accelerator opened: {error}"));
     let devices: Vec<_> = accelerators.into_iter().map(Device::new).collect();
     if devices.is_empty() {
-        // The test harness captures `eprintln!`, and would hide it for a test that passes.
-        let notice = format!("SKIPPED {test}: there is no accelerator to check\n");
-        std::io::stderr().write_all(notice.as_bytes()).ok();
+        print_skipped(test, "there is no accelerator to check");
     } else if let Err(failure) = check(family, &devices) {
         panic!("{failure}");
     }
@@ -91,23 +107,30 @@ pub fn run_test<A: Accelerator, E: fmt::Display>(
 ///
 /// Its argument is a `Result<Vec<impl Accelerator>, impl Display>`, which each test evaluates anew
 /// on its own thread. An error fails the test. An empty `Vec` passes it, and says on stderr that
-/// it was skipped.
+/// it was skipped. With `complete:` before the argument, the tests use [`check_complete`].
 #[macro_export]
 macro_rules! conformance_tests {
-    (@each $accelerators:expr, $($test:ident: $family:ident),+) => {$(
+    (@each $check:ident, $accelerators:expr, $($test:ident: $family:ident),+) => {$(
         #[test]
         fn $test() {
             let name = concat!(module_path!(), "::", stringify!($test));
-            $crate::run_test(name, $crate::Family::$family, $accelerators);
+            $crate::run_test(name, $crate::Family::$family, $accelerators, $crate::$check);
         }
     )+};
-    ($accelerators:expr $(,)?) => {
+    (@all $check:ident, $accelerators:expr) => {
         $crate::conformance_tests!(
-            @each $accelerators,
+            @each $check, $accelerators,
             memory: Memory, copy: Copy, unary: Unary, binary: Binary, reduce: Reduce,
             matmul: Matmul, softmax: Softmax, norm: Norm, dropout: Dropout, rotary: Rotary, attention: Attention,
             convolution: Convolution, pooling: Pooling,
-            embedding: Embedding, cross_entropy: CrossEntropy, optimizer: Optimizer
+            embedding: Embedding, cross_entropy: CrossEntropy, optimizer: Optimizer,
+            attention_options: AttentionOptions, quantized: Quantized
         );
+    };
+    (complete: $accelerators:expr $(,)?) => {
+        $crate::conformance_tests!(@all check_complete, $accelerators);
+    };
+    ($accelerators:expr $(,)?) => {
+        $crate::conformance_tests!(@all check, $accelerators);
     };
 }

@@ -1,23 +1,28 @@
 //! `attention` and its gradients.
 
+use std::ops::Range;
+
 use gradmesh::DType;
-use gradmesh::accel::{AnyBuffer, Attention, AttentionGradients, DropoutMask, View};
+use gradmesh::accel::{
+    AnyBuffer, Attention, AttentionGradients, AttentionOptions, DropoutMask, SampleBounds, View,
+};
 
 use crate::harness::{Case, LONG, Layout, Operand, Outcome, Real, Suite, dot, largest, sum};
 
-#[derive(Clone, Copy)]
-struct Problem {
-    batch: usize,
-    queries: usize,
-    keys: usize,
-    heads: usize,
-    kv_heads: usize,
-    width: usize,
-    scale: f32,
-    causal: bool,
-    dropout: Option<DropoutMask>,
+pub(super) struct Problem {
+    pub batch: usize,
+    pub queries: usize,
+    pub keys: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub width: usize,
+    pub scale: f32,
+    pub causal: bool,
+    pub dropout: Option<DropoutMask>,
     /// Of every operand but the statistics. Without it, each is chosen by chance.
-    dtype: Option<DType>,
+    pub dtype: Option<DType>,
+    /// With these, the kernels that take options are checked.
+    pub options: Option<AttentionOptions>,
 }
 
 /// One query of one head, and its place in each operand.
@@ -26,12 +31,12 @@ struct Query {
     row: usize,
     /// Its element of the log-sum-exp.
     statistic: usize,
-    /// The rows of the keys and values that it sees.
-    seen: Vec<usize>,
+    /// The rows of the keys and values that it sees, each with dropout's factor on its weight.
+    seen: Vec<(usize, f32)>,
 }
 
 impl Problem {
-    fn new([batch, queries, keys, heads, kv_heads, width]: [usize; 6], causal: bool) -> Self {
+    pub fn new([batch, queries, keys, heads, kv_heads, width]: [usize; 6], causal: bool) -> Self {
         let scale = 1.0 / (width as f32).sqrt();
         Self {
             batch,
@@ -44,46 +49,78 @@ impl Problem {
             causal,
             dropout: None,
             dtype: None,
+            options: None,
         }
     }
 
-    /// What dropout multiplies the weight of `key` by, for the query with this `statistic`.
-    fn factor(self, statistic: usize, key: usize) -> f32 {
-        let rows = self.heads * self.queries;
-        let [sample, row, column] = [statistic / rows, statistic % rows, key].map(|at| at as u32);
-        self.dropout
-            .map_or(1.0, |mask| if mask.keeps(sample, row, column) { mask.scale } else { 0.0 })
+    pub fn samples(&self) -> Option<&SampleBounds> {
+        self.options.as_ref()?.samples.as_ref()
+    }
+
+    /// The keys that the query at `position` sees, among those of its `sample`.
+    fn visible(&self, position: usize, sample: &Range<usize>) -> Range<usize> {
+        let end = if self.causal { position + 1 + self.keys - self.queries } else { sample.end };
+        let window = self.options.as_ref().and_then(|options| options.window);
+        end.saturating_sub(window.unwrap_or(end)).max(sample.start)..end
+    }
+
+    /// What dropout multiplies a weight by. The query and the key count from their sample's start.
+    fn factor(&self, [sample, head, query, key]: [usize; 4]) -> f32 {
+        let Some(mask) = self.dropout else { return 1.0 };
+        let padded = if self.samples().is_some() { mask.row_pitch as usize } else { self.queries };
+        let kept = mask.keeps(sample as u32, (head * padded + query) as u32, key as u32);
+        if kept { mask.scale } else { 0.0 }
     }
 
     /// Every query, in the order of their rows.
-    fn each_query(self) -> impl Iterator<Item = Query> {
-        let Self { batch, queries, keys, heads, kv_heads, causal, .. } = self;
+    fn each_query(&self) -> impl Iterator<Item = Query> {
+        let Self { batch, queries, keys, heads, kv_heads, .. } = *self;
+        let packed = self.samples().map(|samples| Vec::from_iter(samples.ranges()));
         (0..batch * queries * heads).map(move |row| {
-            let (sample, position, head) =
+            let (entry, position, head) =
                 (row / heads / queries, row / heads % queries, row % heads);
-            let visible = if causal { position + 1 + keys - queries } else { keys };
+            let (sample, tokens) = match &packed {
+                Some(samples) => {
+                    let sample = samples.partition_point(|tokens| tokens.end <= position);
+                    (sample, samples[sample].clone())
+                }
+                None => (entry, 0..keys),
+            };
             let kv_head = head / (heads / kv_heads);
-            let seen = (0..visible).map(|key| (sample * keys + key) * kv_heads + kv_head).collect();
-            Query { row, statistic: (sample * heads + head) * queries + position, seen }
+            let seen = self.visible(position, &tokens).map(|key| {
+                let weight = [sample, head, position - tokens.start, key - tokens.start];
+                ((entry * keys + key) * kv_heads + kv_head, self.factor(weight))
+            });
+            let statistic = (entry * heads + head) * queries + position;
+            Query { row, statistic, seen: seen.collect() }
         })
     }
 
+    /// A score, and its derivative by the dot product.
+    fn score(&self, query: &[Real], key: &[Real]) -> [Real; 2] {
+        let scaled = dot(query, key) * self.scale;
+        let Some(cap) = self.options.as_ref().and_then(|options| options.soft_cap) else {
+            return [scaled, self.scale.into()];
+        };
+        let tanh = (scaled / cap).tanh();
+        [tanh * cap, (Real::ONE - tanh * tanh) * self.scale]
+    }
+
     /// The output and the log-sum-exp.
-    fn reference(self, [query, key, value]: [&Operand; 3]) -> [Vec<Real>; 2] {
+    fn reference(&self, [query, key, value]: [&Operand; 3]) -> [Vec<Real>; 2] {
         let as_factor = rounding(&[query, key, value]);
         let mut output = Vec::new();
         let mut log_sum_exp = vec![Real::ZERO; self.batch * self.heads * self.queries];
         for Query { row, statistic, seen } in self.each_query() {
             let scores: Vec<_> =
-                seen.iter().map(|&at| dot(query.row(row), key.row(at)) * self.scale).collect();
+                seen.iter().map(|&(at, _)| self.score(query.row(row), key.row(at))[0]).collect();
             let shift = largest(&scores);
             let weights: Vec<_> = scores.iter().map(|&score| (score - shift).exp()).collect();
             let total = sum(weights.iter().copied());
             let terms: Vec<_> = weights
                 .iter()
-                .zip(0..)
-                .map(|(&weight, key)| as_factor(weight / total * self.factor(statistic, key)))
                 .zip(seen)
+                .map(|(&weight, (at, factor))| (as_factor(weight / total * factor), at))
                 .collect();
             output.extend(mixture(&terms, value));
             log_sum_exp[statistic] = shift + total.ln();
@@ -92,7 +129,7 @@ impl Problem {
     }
 
     /// The gradients of the queries, the keys and the values.
-    fn reference_gradients(self, operands: &[Operand; 6]) -> [Vec<Real>; 3] {
+    fn reference_gradients(&self, operands: &[Operand; 6]) -> [Vec<Real>; 3] {
         let [query, key, value, output, log_sum_exp, doutput] = operands;
         let as_factor = rounding(&[query, key, value, doutput]);
         let mut dquery = Vec::new();
@@ -102,12 +139,11 @@ impl Problem {
         for Query { row, statistic, seen } in self.each_query() {
             let mean = dot(output.row(row), doutput.row(row));
             let mut query_terms = Vec::new();
-            for (position, at) in seen.into_iter().enumerate() {
-                let factor = self.factor(statistic, position);
-                let score = dot(query.row(row), key.row(at)) * self.scale;
+            for (at, factor) in seen {
+                let [score, slope] = self.score(query.row(row), key.row(at));
                 let weight = (score - log_sum_exp.values[statistic]).exp();
                 let dscore =
-                    weight * (dot(doutput.row(row), value.row(at)) * factor - mean) * self.scale;
+                    weight * (dot(doutput.row(row), value.row(at)) * factor - mean) * slope;
                 query_terms.push((as_factor(dscore), at));
                 key_terms[at].push((as_factor(dscore), row));
                 value_terms[at].push((as_factor(weight * factor), row));
@@ -119,9 +155,22 @@ impl Problem {
         [dquery, dkey, dvalue]
     }
 
-    fn arguments<'a>(self, views: &[View<'a, AnyBuffer>]) -> Attention<'a, AnyBuffer> {
-        let [query, key, value, output, log_sum_exp] = std::array::from_fn(|index| views[index]);
+    /// The forward kernel's name, and the arguments that are not views.
+    fn describe(&self) -> (&'static str, String) {
         let Self { scale, causal, dropout, .. } = self;
+        let mut settings = format!("scale: {scale}, causal: {causal}, dropout: {dropout:?}");
+        let Some(options) = &self.options else { return ("attention", settings) };
+        settings += &format!(", {options:?}");
+        if let Some(samples) = self.samples() {
+            let lengths: Vec<_> = samples.ranges().map(|sample| sample.len()).take(10).collect();
+            settings += &format!(", first lengths: {lengths:?}");
+        }
+        ("attention_with_options", settings)
+    }
+
+    fn arguments<'a>(&self, views: &[View<'a, AnyBuffer>]) -> Attention<'a, AnyBuffer> {
+        let [query, key, value, output, log_sum_exp] = std::array::from_fn(|index| views[index]);
+        let Self { scale, causal, dropout, .. } = *self;
         Attention { query, key, value, output, log_sum_exp, scale, causal, dropout }
     }
 }
@@ -161,6 +210,8 @@ pub(super) fn check(suite: &Suite) -> Outcome {
         ([1, 100, 131, 1, 1, 128], true),
         ([2, 1, 300, 6, 2, 64], true),
         ([1, 5, 100, 1, 1, 256], true),
+        ([1, 3, 40, 1, 1, 509], false),
+        ([1, 18, 37, 2, 1, 512], true),
     ] {
         suite.fixed(&|case| both(case, Problem::new(sizes, causal), &case.uniform(-2.0, 2.0)))?;
     }
@@ -175,8 +226,8 @@ pub(super) fn check(suite: &Suite) -> Outcome {
     }
     // Scores in the hundreds, of which a hidden one is often the largest.
     for causal in [false, true] {
-        let problem = Problem::new([1, 70, 100, 2, 1, 6], causal);
-        suite.fixed(&|case| both(case, problem, &case.uniform(-14.0, 14.0)))?;
+        let problem = || Problem::new([1, 70, 100, 2, 1, 6], causal);
+        suite.fixed(&|case| both(case, problem(), &case.uniform(-14.0, 14.0)))?;
     }
     // A NaN spoils its own head, and no other.
     let one_nan = |index| if index == 0 { f64::NAN } else { (index % 7) as f64 / 4.0 };
@@ -187,6 +238,7 @@ pub(super) fn check(suite: &Suite) -> Outcome {
         ([2, 270, 275, 2, 1, 3], true, true),
         ([1, 1, 1100, 4, 2, 8], true, false),
         ([2, 9, 21, 3, 3, 5], false, true),
+        ([1, 17, 35, 2, 1, 512], true, false),
     ] {
         suite.fixed(&|case| {
             let (dropout, dtype) =
@@ -199,9 +251,8 @@ pub(super) fn check(suite: &Suite) -> Outcome {
 }
 
 /// Checks both directions, on queries and keys from `source`.
-fn both(case: &Case, problem: Problem, source: &dyn Fn(usize) -> f64) -> Outcome {
-    let Problem { batch, queries, keys, heads, kv_heads, width, scale, causal, dropout, dtype } =
-        problem;
+pub(super) fn both(case: &Case, problem: Problem, source: &dyn Fn(usize) -> f64) -> Outcome {
+    let Problem { batch, queries, keys, heads, kv_heads, width, dtype, .. } = problem;
     let dense = |shape: [usize; 4]| {
         let layout = case.dense(&shape);
         Layout { dtype: dtype.unwrap_or(layout.dtype), ..layout }
@@ -218,9 +269,13 @@ fn both(case: &Case, problem: Problem, source: &dyn Fn(usize) -> f64) -> Outcome
     let saved_log = statistics().holding("log_sum_exp", |index| log_sum_exp[index].value);
     let output = like_query().output("output", output);
     let forward = [query, key, value, output, statistics().output("log_sum_exp", log_sum_exp)];
-    let settings = format!("(scale: {scale}, causal: {causal}, dropout: {dropout:?})");
-    case.verify_list(&format!("attention{settings}"), &forward, &|kernels, views| {
-        kernels.attention(problem.arguments(views))
+    let (kernel, settings) = problem.describe();
+    case.verify_list(&format!("{kernel}({settings})"), &forward, &|kernels, views| {
+        let operands = problem.arguments(views);
+        match problem.options.clone() {
+            Some(options) => kernels.attention_with_options(operands, options),
+            None => kernels.attention(operands),
+        }
     })?;
 
     let [query, key, value, ..] = forward;
@@ -230,9 +285,13 @@ fn both(case: &Case, problem: Problem, source: &dyn Fn(usize) -> f64) -> Outcome
     let mut backward = Vec::from(inputs);
     backward.push(like_query().output("dquery", dquery));
     backward.extend([like_key().output("dkey", dkey), like_key().output("dvalue", dvalue)]);
-    case.verify_list(&format!("attention_backward{settings}"), &backward, &|kernels, views| {
+    case.verify_list(&format!("{kernel}_backward({settings})"), &backward, &|kernels, views| {
         let [output, query, key, value] = std::array::from_fn(|index| views[5 + index]);
         let gradients = AttentionGradients { output, query, key, value };
-        kernels.attention_backward(problem.arguments(views), gradients)
+        let operands = problem.arguments(views);
+        match problem.options.clone() {
+            Some(options) => kernels.attention_with_options_backward(operands, options, gradients),
+            None => kernels.attention_backward(operands, gradients),
+        }
     })
 }

@@ -1,5 +1,6 @@
 //! `matmul`.
 
+use gradmesh::DType;
 use gradmesh::accel::Target;
 
 use crate::harness::{Case, LONG, Layout, Operand, Outcome, Real, Suite, dot};
@@ -48,6 +49,15 @@ pub(super) fn check(suite: &Suite) -> Outcome {
     for accumulate in [false, true] {
         suite.fixed(&|case| random(case, stored(case, [2, 3, 0, 5], FORMS[0]), accumulate))?;
     }
+    // Chance seldom makes all three bf16, which is how a model has them. A kernel may take the
+    // depth in pairs, and must round each result once, however many blocks the depth has.
+    for (index, form) in FORMS.into_iter().enumerate() {
+        for shape in [[1, 1, 1025, 37], [1, 13, 803, 67], [2, 17, 1600, 33], [1, 805, 35, 19]] {
+            suite.fixed(&|case| all_bf16(case, shape, form, case.one_in(2)))?;
+        }
+        suite.plain(&|case| all_bf16(case, [1, 803, 801 + index, 5], form, index < 2))?;
+        suite.plain(&|case| all_bf16(case, [1, 7, 809, 130], form, true))?;
+    }
     Ok(())
 }
 
@@ -60,7 +70,13 @@ fn stored(case: &Case, [batch, m, k, n]: [usize; 4], form: [bool; 2]) -> [Layout
 
 fn random(case: &Case, [a, b]: [Layout; 2], accumulate: bool) -> Outcome {
     let source = case.uniform(-1.0, 1.0);
-    matmul(case, a.holding("a", &source), b.holding("b", &source), accumulate)
+    matmul(case, [a.holding("a", &source), b.holding("b", &source)], None, accumulate)
+}
+
+fn all_bf16(case: &Case, shape: [usize; 4], form: [bool; 2], accumulate: bool) -> Outcome {
+    let [a, b] = stored(case, shape, form).map(|layout| layout.of(DType::BF16));
+    let source = case.uniform(-1.0, 1.0);
+    matmul(case, [a.holding("a", &source), b.holding("b", &source)], Some(DType::BF16), accumulate)
 }
 
 /// A NaN spoils one row of the result and an infinity one column, whatever a tile is padded with.
@@ -69,12 +85,15 @@ fn special_values_stay_in_their_lines(case: &Case, m: usize, form: [bool; 2]) ->
     let [a, b] = stored(case, [2, m, k, n], form);
     let a = a.holding("a", |index| if index == m * k { f64::NAN } else { 0.5 });
     let b = b.holding("b", |index| if index == k * n - 1 { f64::INFINITY } else { 2.0 });
-    matmul(case, a, b, false)
+    matmul(case, [a, b], None, false)
 }
 
-fn matmul(case: &Case, a: Operand, b: Operand, accumulate: bool) -> Outcome {
+/// Without a `dtype`, the result's is chosen by chance.
+fn matmul(case: &Case, [a, b]: [Operand; 2], dtype: Option<DType>, accumulate: bool) -> Outcome {
     let shape = [a.layout.shape[0], a.layout.shape[1], b.layout.shape[2]];
-    let out = case.dense(&shape).target("out", accumulate, reference(&a, &b));
+    let layout = case.dense(&shape);
+    let layout = Layout { dtype: dtype.unwrap_or(layout.dtype), ..layout };
+    let out = layout.target("out", accumulate, reference(&a, &b));
     case.verify(
         format!("matmul(accumulate: {accumulate})"),
         [a, b, out],

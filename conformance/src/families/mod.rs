@@ -3,6 +3,7 @@
 use crate::harness::{Outcome, Suite};
 
 mod attention;
+mod attention_options;
 mod binary;
 mod convolution;
 mod copy;
@@ -14,6 +15,7 @@ mod memory;
 mod norm;
 mod optimizer;
 mod pooling;
+mod quantized;
 mod reduce;
 mod rotary;
 mod softmax;
@@ -75,4 +77,15 @@ families! {
     CrossEntropy => cross_entropy,
     /// `adam` and `sgd`.
     Optimizer => optimizer,
+    /// `attention_with_options` and its gradients, which a back end may lack.
+    AttentionOptions => attention_options,
+    /// `dequantize` and `quantized_matmul`, which a back end may lack.
+    Quantized => quantized,
+}
+
+impl Family {
+    /// Whether its kernels have defaults, which answer that they are unsupported.
+    pub(crate) fn is_optional(self) -> bool {
+        matches!(self, Self::AttentionOptions | Self::Quantized)
+    }
 }

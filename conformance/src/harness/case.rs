@@ -4,21 +4,21 @@
 
 use std::cell::Cell;
 
-use gradmesh::{DType, Device};
+use gradmesh::DType;
 
-use super::Layout;
+use super::{Layout, Suite};
 
 pub(crate) struct Case<'a> {
-    pub(super) pairs: &'a [[Device; 2]],
+    pub(super) suite: &'a Suite<'a>,
     choices: Vec<u8>,
     choices_made: Cell<usize>,
     noise: Cell<u64>,
 }
 
 impl<'a> Case<'a> {
-    pub(super) fn new(pairs: &'a [[Device; 2]], seed: u64, choices: Vec<u8>) -> Self {
+    pub(super) fn new(suite: &'a Suite<'a>, seed: u64, choices: Vec<u8>) -> Self {
         let noise = Cell::new(seed << 8 | u64::from(choices[0]));
-        Self { pairs, choices, choices_made: Cell::new(1), noise }
+        Self { suite, choices, choices_made: Cell::new(1), noise }
     }
 
     /// A choice from `0..count`, where `count` is at most 256.

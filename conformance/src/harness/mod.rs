@@ -3,6 +3,7 @@
 mod case;
 mod operand;
 mod real;
+mod skips;
 mod verify;
 
 use std::cell::Cell;
@@ -15,6 +16,7 @@ use proptest::test_runner::{Config, RngSeed, TestError, TestRunner};
 pub(crate) use case::Case;
 pub(crate) use operand::{Layout, Operand};
 pub(crate) use real::{Real, dot, largest, sum};
+pub(crate) use skips::{Skips, print_skipped};
 
 use crate::Failure;
 
@@ -30,13 +32,14 @@ const SHRINK_STEPS: u32 = 20 * CHOICES as u32;
 
 pub(crate) struct Suite<'a> {
     pairs: &'a [[Device; 2]],
+    pub skips: Skips,
     /// Gives each group of cases a seed of its own.
     seeds_used: Cell<u64>,
 }
 
 impl<'a> Suite<'a> {
-    pub fn new(pairs: &'a [[Device; 2]]) -> Self {
-        Self { pairs, seeds_used: Cell::new(0) }
+    pub fn new(pairs: &'a [[Device; 2]], skips: Skips) -> Self {
+        Self { pairs, skips, seeds_used: Cell::new(0) }
     }
 
     fn next_seed(&self) -> u64 {
@@ -57,7 +60,7 @@ impl<'a> Suite<'a> {
 
     /// Runs `check` with the first of every choice: f32 views that are contiguous and aligned.
     pub fn plain(&self, check: &dyn Fn(&Case) -> Outcome) -> Outcome {
-        check(&Case::new(self.pairs, self.next_seed(), vec![0]))
+        check(&Case::new(self, self.next_seed(), vec![0]))
     }
 
     /// Runs `check` plainly, and then once with random choices.
@@ -108,8 +111,7 @@ impl<'a> Suite<'a> {
         };
         let lists = proptest::collection::vec(any::<u8>(), CHOICES);
         let result = TestRunner::new(config).run(&lists, |choices| {
-            check(&Case::new(self.pairs, seed, choices))
-                .map_err(|failure| TestCaseError::fail(failure.0))
+            check(&Case::new(self, seed, choices)).map_err(|failure| TestCaseError::fail(failure.0))
         });
         result.map_err(|(TestError::Fail(reason, _) | TestError::Abort(reason))| {
             Failure(reason.to_string())

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use gradmesh::Device;
 use gradmesh::accel::{AnyBuffer, View};
 
-use super::{Case, Kernels, Layout, Operand, Outcome};
+use super::{Case, Kernels, Layout, Operand, Outcome, Skips};
 use crate::Failure;
 
 type Call<'a> = &'a dyn Fn(Kernels, &[View<AnyBuffer>]) -> gradmesh::Result<()>;
@@ -29,8 +29,9 @@ impl Case<'_> {
     /// Like [`verify`](Self::verify), for any count of operands.
     pub fn verify_list(&self, method: &dyn Display, operands: &[Operand], call: Call) -> Outcome {
         let before: Vec<_> = operands.iter().map(Operand::bytes).collect();
-        let trial = Trial { operands, before, one_buffer: self.one_in(5), call };
-        self.pairs.iter().try_for_each(|pair| {
+        let skips = &self.suite.skips;
+        let trial = Trial { operands, before, one_buffer: self.one_in(5), call, skips };
+        self.suite.pairs.iter().try_for_each(|pair| {
             trial.judge(pair).map_err(|problem| {
                 let mut report = format!("{method} on {}: {problem}", pair[0].name());
                 for (index, operand) in operands.iter().enumerate() {
@@ -51,11 +52,14 @@ struct Trial<'a> {
     /// Whether the operands lie one after another in one buffer, as sharded parameters do.
     one_buffer: bool,
     call: Call<'a>,
+    skips: &'a Skips,
 }
 
 impl Trial<'_> {
     fn judge(&self, [device, twin]: &[Device; 2]) -> Result<(), String> {
-        let (first, second) = (self.run(device)?, self.run(twin)?);
+        let (Some(first), Some(second)) = (self.run(device)?, self.run(twin)?) else {
+            return Ok(());
+        };
         for (index, operand) in self.operands.iter().enumerate() {
             let repeats = || {
                 operand.same(&first[index], &second[index]).map_err(|change| {
@@ -69,10 +73,12 @@ impl Trial<'_> {
         Ok(())
     }
 
-    /// Each operand's bytes after the call.
-    fn run(&self, device: &Device) -> Result<Vec<Vec<u8>>, String> {
+    /// Each operand's bytes after the call, or `None` if the check is skipped.
+    fn run(&self, device: &Device) -> Result<Option<Vec<Vec<u8>>>, String> {
         match catch_unwind(AssertUnwindSafe(|| self.call_and_read(device.kernels()))) {
-            Ok(result) => result.map_err(|error| format!("it failed: {error}")),
+            Ok(Ok(bytes)) => Ok(Some(bytes)),
+            Ok(Err(error)) if self.skips.excuses(device, &error) => Ok(None),
+            Ok(Err(error)) => Err(format!("it failed: {error}")),
             Err(_) => Err("it panicked".into()),
         }
     }

@@ -9,7 +9,7 @@ fn on_one_and_three_threads() -> Result<Vec<[Cpu; 2]>> {
     Ok(one.into_iter().zip(three).map(Into::into).collect())
 }
 
-conformance_tests!(on_one_and_three_threads().map(Vec::into_flattened));
+conformance_tests!(complete: on_one_and_three_threads().map(Vec::into_flattened));
 
 #[test]
 fn results_do_not_depend_on_the_count_of_threads() {

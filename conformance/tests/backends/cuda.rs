@@ -5,4 +5,4 @@ mod card;
 
 pub use card::{open, skip};
 
-gradmesh_conformance::conformance_tests!(gradmesh::Result::Ok(Vec::from_iter(open())));
+gradmesh_conformance::conformance_tests!(complete: gradmesh::Result::Ok(Vec::from_iter(open())));

@@ -3,12 +3,12 @@
 use std::cell::Cell;
 
 use gradmesh::accel::{
-    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, Convolution, Cpu,
-    CpuBuffer, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep, SgdTensors,
-    Target, Unary, View,
+    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
+    Blocks, Convolution, Cpu, CpuBuffer, DropoutMask, MemoryStats, Norm, Pooler, Pooling,
+    Reduction, SgdStep, SgdTensors, Target, Unary, View,
 };
-use gradmesh::{DType, Device, Result};
-use gradmesh_conformance::{Family, check};
+use gradmesh::{DType, Device, Error, Result};
+use gradmesh_conformance::{Family, check, check_complete};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
@@ -31,6 +31,14 @@ enum Fault {
     GatherIgnoresFirstId,
     StatisticsIgnoreFirstClass,
     AdamHasNoEps,
+    WindowIsOneTooLong,
+    SamplesAreIgnored,
+    BackwardIgnoresTheSoftCap,
+    OnlyForwardTakesOptions,
+    DequantizeRepeatsTheFirstRow,
+    QuantizedMatmulNeverAccumulates,
+    OptionalKernelsAreUnsupported,
+    RotaryIsUnsupported,
 }
 use Fault::*;
 
@@ -56,11 +64,16 @@ fn planted_faults_are_caught_and_named() {
         (GatherIgnoresFirstId, Family::Embedding, "gather_rows(", "out["),
         (StatisticsIgnoreFirstClass, Family::CrossEntropy, "cross_entropy_s", "statistics[2, "),
         (AdamHasNoEps, Family::Optimizer, "adam(", "value"),
+        (WindowIsOneTooLong, Family::AttentionOptions, "attention_with_options(", "output["),
+        (SamplesAreIgnored, Family::AttentionOptions, "attention_with_options(", "output["),
+        (BackwardIgnoresTheSoftCap, Family::AttentionOptions, "attention_with_options_b", ", not"),
+        (OnlyForwardTakesOptions, Family::AttentionOptions, "cpu", "has only one of"),
+        (DequantizeRepeatsTheFirstRow, Family::Quantized, "dequantize(", "out[1, "),
+        (QuantizedMatmulNeverAccumulates, Family::Quantized, "quantized_matmul(", "out[0, 0] is"),
+        (RotaryIsUnsupported, Family::Rotary, "rotary(", "has no kernel"),
     ];
     for (fault, family, method, symptom) in faults {
-        let faulty =
-            Faulty { cpu: Cpu::with_threads(1).unwrap(), fault, odd_call: Cell::new(false) };
-        let Err(failure) = check(family, &[Device::new(faulty)]) else {
+        let Err(failure) = check(family, &[Faulty::device(fault)]) else {
             panic!("{fault:?} was not caught");
         };
         let report = failure.to_string();
@@ -70,6 +83,16 @@ fn planted_faults_are_caught_and_named() {
     assert!(Family::ALL.iter().all(|family| faults.iter().any(|fault| fault.1 == *family)));
 }
 
+#[test]
+fn a_back_end_may_lack_optional_kernels_unless_it_is_checked_as_complete() {
+    let devices = [Faulty::device(OptionalKernelsAreUnsupported)];
+    for family in [Family::AttentionOptions, Family::Quantized] {
+        check(family, &devices).unwrap();
+        let report = check_complete(family, &devices).unwrap_err().to_string();
+        assert!(report.contains("has no kernel"), "{report}");
+    }
+}
+
 struct Faulty {
     cpu: Cpu,
     fault: Fault,
@@ -77,6 +100,15 @@ struct Faulty {
 }
 
 impl Faulty {
+    fn device(fault: Fault) -> Device {
+        Device::new(Self { cpu: Cpu::with_threads(1).unwrap(), fault, odd_call: Cell::new(false) })
+    }
+
+    /// Answers that `kernel` is unsupported, if this is the planted fault.
+    fn lacks(&self, fault: Fault, kernel: &'static str) -> Result<()> {
+        self.choose(fault, Err(Error::unsupported(self.name(), kernel)), Ok(()))
+    }
+
     /// `wrong` if this is the planted fault, and otherwise `right`.
     fn choose<T>(&self, fault: Fault, wrong: T, right: T) -> T {
         if self.fault == fault { wrong } else { right }
@@ -158,12 +190,59 @@ impl Accelerator for Faulty {
     }
 
     fn rotary(&self, inverse: bool, x: V, turns: V, out: V) -> Result<()> {
+        self.lacks(RotaryIsUnsupported, "rotary")?;
         self.cpu.rotary(self.choose(RotaryIsNeverInverse, false, inverse), x, turns, out)
     }
 
     fn attention(&self, operands: Attention<CpuBuffer>) -> Result<()> {
         let scale = operands.scale * self.choose(AttentionScaleIsSlightlyOff, 1.00002, 1.0);
         self.cpu.attention(Attention { scale, ..operands })
+    }
+
+    fn attention_with_options(
+        &self,
+        operands: Attention<CpuBuffer>,
+        mut options: AttentionOptions,
+    ) -> Result<()> {
+        self.lacks(OptionalKernelsAreUnsupported, "attention_with_options")?;
+        let excess = self.choose(WindowIsOneTooLong, 1, 0);
+        options.window = options.window.map(|window| window.saturating_add(excess));
+        options.samples = self.choose(SamplesAreIgnored, None, options.samples);
+        self.cpu.attention_with_options(operands, options)
+    }
+
+    fn attention_with_options_backward(
+        &self,
+        operands: Attention<CpuBuffer>,
+        mut options: AttentionOptions,
+        gradients: AttentionGradients<CpuBuffer>,
+    ) -> Result<()> {
+        self.lacks(OptionalKernelsAreUnsupported, "attention_with_options_backward")?;
+        self.lacks(OnlyForwardTakesOptions, "attention_with_options_backward")?;
+        options.soft_cap = self.choose(BackwardIgnoresTheSoftCap, None, options.soft_cap);
+        self.cpu.attention_with_options_backward(operands, options, gradients)
+    }
+
+    fn dequantize(&self, blocks: Blocks<CpuBuffer>, out: V) -> Result<()> {
+        self.lacks(OptionalKernelsAreUnsupported, "dequantize")?;
+        self.cpu.dequantize(blocks, out)?;
+        if self.fault == DequantizeRepeatsTheFirstRow && out.shape[0] > 1 {
+            let first = View { shape: &out.shape[1..], strides: &[1], ..out };
+            self.cpu.copy(first, View { offset: out.offset + out.shape[1], ..first })?;
+        }
+        Ok(())
+    }
+
+    fn quantized_matmul(
+        &self,
+        transposed: bool,
+        a: V,
+        weight: Blocks<CpuBuffer>,
+        out: Target<CpuBuffer>,
+    ) -> Result<()> {
+        self.lacks(OptionalKernelsAreUnsupported, "quantized_matmul")?;
+        let accumulate = self.choose(QuantizedMatmulNeverAccumulates, false, out.accumulate);
+        self.cpu.quantized_matmul(transposed, a, weight, Target { accumulate, ..out })
     }
 
     fn convolution(&self, options: Convolution, x: V, w: V, bias: Option<V>, out: V) -> Result<()> {

@@ -9,11 +9,11 @@ use std::path::Path;
 pub use adapter::open;
 use gradmesh::accel::{Wgpu, WgpuProbe, WgpuRestrictions};
 use gradmesh::{Device, Tensor};
-use gradmesh_conformance::{Family, check, conformance_tests};
+use gradmesh_conformance::{Family, check, check_complete, conformance_tests};
 
 use crate::translation::assert_translates;
 
-conformance_tests!(gradmesh::Result::Ok(Vec::from_iter(open(Default::default()))));
+conformance_tests!(complete: gradmesh::Result::Ok(Vec::from_iter(open(Default::default()))));
 
 /// Returns the names of the kernels.
 fn translate_all(probe: &WgpuProbe) -> BTreeSet<String> {
@@ -37,7 +37,7 @@ fn every_kernel_conforms_with_no_optional_feature_and_translates_to_msl_and_hlsl
         WgpuRestrictions { baseline: true, binding_bytes: Some(320 << 10), ..Default::default() };
     let Some(wgpu) = open(least) else { return };
     let (probe, device) = (wgpu.probe(), [Device::new(wgpu)]);
-    Family::ALL.iter().for_each(|&family| check(family, &device).unwrap());
+    Family::ALL.iter().for_each(|&family| check_complete(family, &device).unwrap());
     let mut translated = translate_all(&probe);
 
     // The suite reaches only the tiles that this adapter likes.
