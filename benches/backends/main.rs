@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode, Throughput};
 use gradmesh::accel::Cpu;
-use gradmesh::{Device, Result};
+use gradmesh::{DType, Device, Result};
 use table::Table;
 use work::Work;
 
@@ -36,7 +36,7 @@ fn measure(criterion: &mut Criterion, work: &Work, backend: &str, device: &Devic
     group.bench_function(backend, |bencher| {
         let run = prepared.get_or_insert_with(|| {
             // The first run compiles and tunes.
-            let mut run = (work.prepare)(device).expect(work.name);
+            let mut run = (work.prepare)(device, work.dtype).expect(work.name);
             run().and_then(|()| device.synchronize()).expect(work.name);
             run
         });
@@ -62,6 +62,7 @@ fn main() -> Result<()> {
     for (backend, device) in &devices {
         // A GPU does not tell its peak, so its fastest product stands for that.
         let mut peak = (*backend == "cpu").then_some(cpu_peak);
+        let bf16_peak = device.name().contains("with BF16").then(peaks::cpu_bf16_flops).flatten();
         for work in work::all() {
             let mut seconds = measure(&mut criterion, &work, backend, device);
             seconds.sort_by(f64::total_cmp);
@@ -69,12 +70,16 @@ fn main() -> Result<()> {
                 continue;
             };
             peak = peak.or((work.name == "matmul").then_some(speed));
-            table.add_flops(work.description, backend, speed, peak);
+            let own_peak = bf16_peak.filter(|_| work.dtype == DType::BF16).or(peak);
+            table.add_flops(work.description, backend, speed, own_peak);
         }
         let source =
             if *backend == "cpu" { "multiply-adds in registers" } else { "its own matmul" };
         table.notes.extend(peak.map(|own| {
             format!("{}: the peak is {:.0} GFLOP/s, of {source}.", device.name(), own / 1e9)
+        }));
+        table.notes.extend(bf16_peak.map(|own| {
+            format!("In bf16 it is {:.0} GFLOP/s, of `vdpbf16ps` in registers.", own / 1e9)
         }));
     }
     criterion.final_summary();

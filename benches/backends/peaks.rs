@@ -41,10 +41,40 @@ impl WithSimd for MultiplyAdds {
     }
 }
 
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
 /// Of all cores together.
 pub fn cpu_flops() -> f64 {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    per_second(cores, || Arch::new().dispatch(MultiplyAdds))
+    per_second(cores(), || Arch::new().dispatch(MultiplyAdds))
+}
+
+/// The same for `vdpbf16ps`, if the processor has it.
+pub fn cpu_bf16_flops() -> Option<f64> {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bf16") {
+        // SAFETY: the processor has both features.
+        return Some(per_second(cores(), || unsafe { bf16_dots() }));
+    }
+    None
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f,avx512bf16")]
+fn bf16_dots() -> usize {
+    use std::arch::x86_64::{_mm512_cvtne2ps_pbh, _mm512_dpbf16_ps, _mm512_set1_ps};
+
+    let half = black_box(_mm512_set1_ps(0.5));
+    let (pairs, mut sums) = (_mm512_cvtne2ps_pbh(half, half), black_box([half; 2 * SUMS]));
+    for _ in 0..ROUNDS / 2 {
+        for sum in &mut sums {
+            *sum = _mm512_dpbf16_ps(*sum, pairs, pairs);
+        }
+    }
+    black_box(sums);
+    // Each instruction makes 32 products.
+    2 * ROUNDS * SUMS * 32
 }
 
 /// The bytes a second that each of two threads copies, between buffers of `bytes`.

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -28,7 +28,8 @@ Work = dict[str, Any]
 Step = Callable[[int], torch.Tensor]
 
 
-def spread(model: Any, units: Iterable[Any], layout: str) -> Any:
+def spread(model: Any, units: Iterable[Any], work: Work) -> Any:
+    layout = work["layout"]
     if layout == "dp":
         return DistributedDataParallel(model, gradient_as_bucket_view=True)
     if layout == "tp":
@@ -40,15 +41,15 @@ def spread(model: Any, units: Iterable[Any], layout: str) -> Any:
             parallelize_module(unit, mesh, plan)
     if layout == "fsdp":
         mesh = init_device_mesh("cpu", (RANKS,))
-        for unit in units:
-            fully_shard(unit, mesh=mesh)
-        fully_shard(model, mesh=mesh)
+        gathered = torch.bfloat16 if work["precision"] == "bf16" else None
+        for unit in [*units, model]:
+            fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(gathered, torch.float32))
     return model
 
 
 def linear_step(work: Work) -> Step:
     layers = [torch.nn.Linear(work["width"], work["width"]) for _ in range(work["layers"])]
-    model = spread(torch.nn.Sequential(*layers), layers, work["layout"])
+    model = spread(torch.nn.Sequential(*layers), layers, work)
     row = torch.randn(1, work["width"])
 
     def step(_: int) -> torch.Tensor:
@@ -68,13 +69,28 @@ def token_ids(model: Path, text: Path) -> list[int]:
     return list(text.read_bytes())
 
 
+def load_llama(work: Work) -> Any:
+    is_frozen_in_bf16 = "lora_rank" in work and work["precision"] == "bf16"
+    dtype = torch.bfloat16 if is_frozen_in_bf16 else torch.float32
+    llama: Any = LlamaForCausalLM.from_pretrained(work["model"], dtype=dtype)
+    if rank := work.get("lora_rank"):
+        from peft import LoraConfig, inject_adapter_in_model
+
+        lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        llama = inject_adapter_in_model(lora, llama)
+    if work.get("compile"):
+        for layer in llama.model.layers:
+            layer.compile()
+    return llama
+
+
 def llama_step(work: Work) -> Step:
     batch, length = work["batch"], work["length"]
     ids = torch.tensor(token_ids(Path(work["model"]), Path(work["text"])), device=work["device"])
     samples = (len(ids) - 1) // length
-    llama: Any = LlamaForCausalLM.from_pretrained(work["model"], dtype=torch.float32)
-    model = spread(llama.to(work["device"]).train(), llama.model.layers, work["layout"])
-    params = list(llama.parameters())
+    llama = load_llama(work)
+    model = spread(llama.to(work["device"]).train(), llama.model.layers, work)
+    params = [p for p in llama.parameters() if p.requires_grad]
     # A fused call takes only plain tensors, or only distributed ones.
     kinds = [[p for p in params if isinstance(p, DTensor) == spread] for spread in (False, True)]
     kinds = [kind for kind in kinds if kind]

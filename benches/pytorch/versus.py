@@ -1,7 +1,8 @@
 """Times gradmesh beside PyTorch, and prints a Markdown table.
 
-It needs Linux, torch, transformers and `cargo build --release --bins --examples`. The two take
-turns. A figure is the median step of a side's fastest run, without the first quarter of its steps.
+It needs Linux, torch, transformers, PEFT and `cargo build --release --bins --examples`. PyTorch is
+tried eager and compiled, and in a bf16 case also in f32, which is faster on most CPUs. The quickest
+of those then takes turns with gradmesh. A figure is the median step of a side's fastest run, without the first quarter of its steps.
 Memory is the resident peak of the largest process; PyTorch's is less what it holds when idle.
 On a GPU it is the peak of device memory in use.
 """
@@ -23,7 +24,11 @@ TORCHRUN += ["--local-addr=127.0.0.1"]
 SMALL = {"model": "small", "batch": 4, "length": 256, "steps": 16, "rate": 1e-4}
 SMOL = {"model": "HuggingFaceTB/SmolLM2-135M", "batch": 2, "length": 256, "steps": 8, "rate": 5e-5}
 LINEAR = {"width": 4096, "layers": 4, "steps": 12}
+BF16 = {"precision": "bf16"}
 CASES: dict[str, dict[str, Any]] = {
+    "small-single-bf16": SMALL | BF16 | {"layout": "single"},
+    "small-fsdp-bf16": SMALL | BF16 | {"layout": "fsdp"},
+    "smollm2-lora-bf16": SMOL | BF16 | {"layout": "single", "batch": 4, "lora_rank": 8},
     "small-single": SMALL | {"layout": "single"},
     "small-dp": SMALL | {"layout": "dp"},
     "small-fsdp": SMALL | {"layout": "fsdp"},
@@ -76,6 +81,26 @@ def measure_pytorch(work: dict[str, Any]) -> Measured:
     )
 
 
+def fastest_for_pytorch(work: dict[str, Any]) -> dict[str, Any]:
+    """The work with the settings in which PyTorch takes its shortest step."""
+    if "model" not in work or work["device"] != "cpu":
+        return work
+    precisions = ["f32"]
+    if work["precision"] == "bf16" and has_bf16_instructions():
+        precisions.append("bf16")
+    trials = [
+        work | {"precision": precision, "compile": compiles}
+        for precision in precisions
+        for compiles in (False, True)
+    ]
+    return min(trials, key=lambda trial: min(measure_pytorch(trial | {"steps": 4}).seconds))
+
+
+def has_bf16_instructions() -> bool:
+    """Without them, a bf16 step of PyTorch's takes many times as long as an f32 step."""
+    return "bf16" in Path("/proc/cpuinfo").read_text()
+
+
 def measure_gradmesh(work: dict[str, Any], built: Path, out: Path) -> Measured:
     hardware = [f"--device={work['device']}", f"--nproc={ranks_of(work)}"]
     if "model" not in work:
@@ -87,6 +112,7 @@ def measure_gradmesh(work: dict[str, Any], built: Path, out: Path) -> Measured:
     names |= {"steps": "steps", "rate": "lr", "threads": "threads", "precision": "precision"}
     flags = [f"--{flag}={work[key]}" for key, flag in names.items()]
     flags += [f"--{work['layout']}=2"] if ranks_of(work) > 1 else []
+    flags += [f"--lora-rank={work['lora_rank']}"] if "lora_rank" in work else []
     flags += ["--schedule=constant", "--warmup=0", "--no-shuffle", f"--out={out}", "--overwrite"]
     _, resident = run(built / "gradmesh", "train", *hardware, *flags)
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
@@ -113,10 +139,10 @@ def compare(name: str, rounds: int, built: Path, scratch: Path) -> list[str]:
     if "model" in work:
         work["model"] = str(shared_start(work["model"], built, scratch))
         work["text"] = str(ROOT / "src" / "data" / "builtin.txt")
-    ours, theirs = [], []
+    ours, theirs, peer_work = [], [], fastest_for_pytorch(work)
     for _ in range(rounds):
         ours.append(measure_gradmesh(work, built, scratch / "run"))
-        theirs.append(measure_pytorch(work))
+        theirs.append(measure_pytorch(peer_work))
     own, peer = (min(side, key=Measured.step_seconds) for side in (ours, theirs))
     tolerance = 1e-3 if work["precision"] == "f32" else 2e-2
     if any(abs(a - b) > tolerance * b for a, b in zip(own.losses, peer.losses, strict=False)):
@@ -125,12 +151,13 @@ def compare(name: str, rounds: int, built: Path, scratch: Path) -> list[str]:
     cells.append(f"{peer.step_seconds() / own.step_seconds():.2f}x")
     cells.extend(f"{side.memory_bytes / 2**20:.0f} MiB" for side in (own, peer))
     cells.append(f"{own.memory_bytes / peer.memory_bytes:.2f}x")
-    return cells
+    mode = "compiled" if peer_work.get("compile") else "eager"
+    return [*cells, f"{peer_work['precision']}, {mode}"]
 
 
 def chart(speeds: dict[str, float]) -> str:
     """A bar for each case, across a line at PyTorch's speed."""
-    left, unit, bottom = 120, 440 / max(*speeds.values(), 1), 36 + 28 * len(speeds)
+    left, unit, bottom = 150, 410 / max(*speeds.values(), 1), 36 + 28 * len(speeds)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="620" height="{bottom + 26}">',
         '<rect width="100%" height="100%" fill="#fff"/>',
@@ -163,9 +190,9 @@ def main() -> None:
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     form = "{1} a step against {2}, or {3} the speed, in {4} against {5}"
     if not options.brief:
-        form = "|" + " {} |" * 7
-        print("| Case | Step | PyTorch's | Speed | Memory | PyTorch's | Share |")
-        print("| --- |" + " ---: |" * 6)
+        form = "|" + " {} |" * 8
+        print("| Case | Step | PyTorch's | Speed | Memory | PyTorch's | Share | PyTorch ran |")
+        print("| --- |" + " ---: |" * 6 + " --- |")
     speeds = {}
     with tempfile.TemporaryDirectory() as scratch:
         for name in options.cases or CASES:

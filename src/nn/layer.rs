@@ -27,13 +27,9 @@ struct Shared {
     /// The innermost first.
     hooks: RefCell<Vec<Rc<dyn CallHook>>>,
     /// Present if backward is to run `forward` again.
-    recomputation: RefCell<Option<Recomputation>>,
-}
-
-#[derive(Clone)]
-struct Recomputation {
-    keep: Rc<InputKeeper>,
-    is_pure: bool,
+    keeper: RefCell<Option<Rc<InputKeeper>>>,
+    /// See [`Recompute::assume_pure`](crate::parallel::Recompute::assume_pure).
+    is_pure: Cell<bool>,
 }
 
 impl<M: Module> Layer<M> {
@@ -46,21 +42,27 @@ impl<M: Module> Layer<M> {
             type_name: type_name::<M>(),
             training: Cell::new(true),
             hooks: RefCell::default(),
-            recomputation: RefCell::default(),
+            keeper: RefCell::default(),
+            is_pure: Cell::new(false),
         };
         Self { module, shared: Rc::new(shared) }
+    }
+
+    /// Wraps one of the library's own modules, which recomputation may take for pure.
+    pub(crate) fn pure(module: M) -> Self {
+        let layer = Self::new(module);
+        layer.assume_pure();
+        layer
     }
 }
 
 impl<M: Module + ?Sized> Layer<M> {
     /// Runs the module's `forward`, with whatever a parallel layout has put around it.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        let recomputation = self.shared.recomputation.borrow().clone();
-        let Some(Recomputation { keep, is_pure }) = recomputation.filter(|_| is_grad_enabled())
-        else {
+        let Some(keep) = self.shared.keeper.borrow().clone().filter(|_| is_grad_enabled()) else {
             return self.hooked(input, M::forward);
         };
-        let module = Rc::clone(&self.shared.module);
+        let (module, is_pure) = (Rc::clone(&self.shared.module), self.shared.is_pure.get());
         self.hooked(input, |_, input| {
             recomputed(input, keep(input)?, Rc::new(move |x| module.forward(x)), is_pure)
         })
@@ -198,12 +200,16 @@ impl<M: Module + ?Sized> Layer<M> {
         Rc::as_ptr(&self.shared).cast()
     }
 
-    pub(crate) fn set_recomputed(&self, keep: Rc<InputKeeper>, is_pure: bool) {
-        self.shared.recomputation.replace(Some(Recomputation { keep, is_pure }));
+    pub(crate) fn set_recomputed(&self, keeper: Rc<InputKeeper>) {
+        self.shared.keeper.replace(Some(keeper));
+    }
+
+    pub(crate) fn assume_pure(&self) {
+        self.shared.is_pure.set(true);
     }
 
     pub(crate) fn is_recomputed(&self) -> bool {
-        self.shared.recomputation.borrow().is_some()
+        self.shared.keeper.borrow().is_some()
     }
 
     /// Puts `hook` around all that is already there.

@@ -48,8 +48,9 @@ impl Recompute {
     }
 
     /// Promises that the chosen layers read only their input, their parameters and the context, and
-    /// pass every error on with `?`, as the library's models do. The two runs' values are then not
-    /// compared, which saves a wait for the device, and the second ends before its last product.
+    /// pass every error on with `?`. The two runs' values are then not compared, which saves a wait
+    /// for the device, and the second ends before its last product. The blocks of the library's
+    /// language models are always taken for pure.
     #[must_use]
     pub fn assume_pure(self) -> Self {
         Self { is_pure: true, ..self }
@@ -64,7 +65,10 @@ impl Recompute {
         let mark = |layer: &Layer| {
             let reshard = self.reshard.clone().filter(|axis| axis.size() > 1);
             let keeper = Keeper { reshard, checked: Cell::new(false) };
-            layer.set_recomputed(Rc::new(move |input| keeper.keep(input)), self.is_pure);
+            layer.set_recomputed(Rc::new(move |input| keeper.keep(input)));
+            if self.is_pure {
+                layer.assume_pure();
+            }
         };
         if self.selectors.is_empty() {
             mark(&model);

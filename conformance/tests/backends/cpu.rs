@@ -26,8 +26,10 @@ fn the_checked_instruction_sets_run_from_the_default_down_to_scalar() {
     let names: Vec<_> = cpus.iter().map(|cpu| format!("{cpu:?}")).collect();
     assert_eq!(names[0], format!("{:?}", Cpu::with_threads(1).unwrap()));
     assert_eq!(names[names.len() - 1], "cpu (no vectors, 1 thread)");
+    assert!(names[names.len() - 2].contains("emulated BF16"));
     if names[0].contains("AVX-512") {
-        assert_eq!(names[1], "cpu (AVX2, 1 thread)");
+        assert!(names.contains(&"cpu (AVX-512, 1 thread)".into()));
+        assert!(names.contains(&"cpu (AVX2, 1 thread)".into()));
     }
 }
 

@@ -76,7 +76,7 @@ impl Block {
         // Smaller, so that the stream's variance does not grow with the depth.
         let into_stream = spread / (2.0 * config.n_layer as f32).sqrt();
         let norm = || LayerNorm::new(device, width, config.layer_norm_epsilon);
-        Layer::new(Self {
+        Layer::pure(Self {
             ln_1: norm(),
             attn: Layer::new(Attention {
                 q_proj: linear(device, width, width, spread),

@@ -140,7 +140,7 @@ pub(super) struct Block {
 
 impl Block {
     pub fn new(make: Maker, turns: &Rc<Turns>, layer: usize) -> Layer<Self> {
-        Layer::new(Self {
+        Layer::pure(Self {
             input_layernorm: make.norm(),
             self_attn: Attention::new(make, turns, layer),
             post_attention_layernorm: make.norm(),

@@ -74,7 +74,9 @@ fn check<M: LanguageModel>(
             let (model, axis) = (build(mesh.device())?, mesh.axis("tp")?);
             parallelize(&model, axis.clone(), plan(&model, sequence_parallel))?;
             if recomputes {
-                Recompute::new().layer(blocks).reshard_inputs(axis).apply(&model)?;
+                // The layers inside a block are not taken for pure, so their values are compared too.
+                let inner = format!("{blocks}.*attn");
+                Recompute::new().layer(blocks).layer(&inner).reshard_inputs(axis).apply(&model)?;
             }
             loss_and_gradients(&model, true)
         };
