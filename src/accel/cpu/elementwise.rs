@@ -110,6 +110,15 @@ fn combine(op: Binary, a: f32, b: f32) -> f32 {
     }
 }
 
+/// Copies contiguous floats in one pass, as each cast of a weight does.
+pub(super) fn convert(cpu: &Cpu, x: CpuView, out: CpuView) -> Result<()> {
+    let (arch, len) = (cpu.arch, x.numel());
+    let (x, mut out) = (cpu.floats(x, len)?, cpu.floats_mut(out, len)?);
+    let tasks = out.floats_mut().chunks(TASK_ELEMENTS).zip(x.floats().chunks(TASK_ELEMENTS));
+    cpu.threads.each(tasks, |(out, x)| out.assign(arch, x));
+    Ok(())
+}
+
 pub(super) fn unary(arch: Arch, op: Unary, x: &[f32], out: &mut [f32]) {
     simd!(arch, {
         specialized!(op, {

@@ -22,12 +22,16 @@ pub(super) fn to_bf16(value: f32) -> u16 {
     ((if value.is_nan() { bits | 0x40_0000 } else { rounded }) >> 16) as u16
 }
 
+/// [`widen`] for a caller that has enabled the vector instructions.
+#[inline(always)]
+pub(super) fn widen_inline(from: &[u16], to: &mut [f32]) {
+    for (to, &bits) in to.iter_mut().zip(from) {
+        *to = from_bf16(bits);
+    }
+}
+
 pub(super) fn widen(arch: Arch, from: &[u16], to: &mut [f32]) {
-    simd!(arch, {
-        for (to, &bits) in to.iter_mut().zip(from) {
-            *to = from_bf16(bits);
-        }
-    });
+    simd!(arch, widen_inline(from, to));
 }
 
 pub(super) fn narrow(arch: Arch, from: &[f32], to: &mut [u16]) {
@@ -62,6 +66,13 @@ impl<'a> Floats<'a> {
             Self::F32(values) => Self::F32(&values[range]),
             Self::Bf16(bits) => Self::Bf16(&bits[range]),
         }
+    }
+
+    /// Runs of `len` values, of which the last may be shorter.
+    pub fn chunks(self, len: usize) -> impl ExactSizeIterator<Item = Self> + Send {
+        (0..self.len())
+            .step_by(len)
+            .map(move |first| self.slice(first..self.len().min(first + len)))
     }
 
     pub fn at(self, index: usize) -> f32 {

@@ -222,6 +222,10 @@ impl Accelerator for Cpu {
             // Moved as the floats that have their bits, since large ones would round in conversion.
             (x.dtype, out.dtype) = (DType::F32, DType::F32);
         }
+        let is_plain = |view: CpuView| view.dtype.is_float() && view.is_contiguous();
+        if is_plain(x) && is_plain(out) && x.shape == out.shape && !x.buffer.is(out.buffer) {
+            return elementwise::convert(self, x, out);
+        }
         self.map(&[x], out, &|inputs, out| out.copy_from_slice(inputs[0]))
     }
 

@@ -2,7 +2,6 @@
 
 use super::floats::carve;
 use super::math::simd;
-use super::matmul::pieces;
 use super::{Cpu, CpuBuffer, TASK_ELEMENTS};
 use crate::Result;
 use crate::accel::{AdamStep, AdamTensors, SgdStep, SgdTensors};
@@ -34,7 +33,7 @@ pub(super) fn adam(cpu: &Cpu, step: AdamStep, tensors: &AdamTensors<CpuBuffer>) 
     let mut mean_square = cpu.floats_mut(tensors.mean_square, len)?;
     let [values, means, mean_squares] =
         [&mut value, &mut mean, &mut mean_square].map(|own| own.floats_mut().chunks(TASK_ELEMENTS));
-    let gradients = pieces(len, TASK_ELEMENTS).map(|own| gradient.floats().slice(own));
+    let gradients = gradient.floats().chunks(TASK_ELEMENTS);
     let tasks = values.zip(gradients).zip(means.zip(mean_squares));
     cpu.each_with_scratch(4 * TASK_ELEMENTS, tasks, |scratch, ((value, gradient), (m, v))| {
         let [gradient_room, value_room, m_room, v_room] = carve(scratch, [TASK_ELEMENTS; 4]);
@@ -68,7 +67,7 @@ pub(super) fn sgd(cpu: &Cpu, step: SgdStep, tensors: &SgdTensors<CpuBuffer>) -> 
     let mut value = cpu.floats_mut(tensors.value, len)?;
     let mut velocity = tensors.velocity.map(|view| cpu.floats_mut(view, len)).transpose()?;
     let mut velocities = velocity.as_mut().map(|own| own.floats_mut().chunks(TASK_ELEMENTS));
-    let gradients = pieces(len, TASK_ELEMENTS).map(|own| gradient.floats().slice(own));
+    let gradients = gradient.floats().chunks(TASK_ELEMENTS);
     let tasks = (value.floats_mut().chunks(TASK_ELEMENTS).zip(gradients))
         .map(|piece| (piece, velocities.as_mut().and_then(Iterator::next)));
     cpu.each_with_scratch(3 * TASK_ELEMENTS, tasks, |scratch, ((value, gradient), velocity)| {

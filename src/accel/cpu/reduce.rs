@@ -4,8 +4,6 @@ use pulp::Arch;
 
 use super::floats::Floats;
 use super::math::{self, simd};
-use super::matmul::pieces;
-use super::operands::Stored;
 use super::{Cpu, CpuView, TASK_ELEMENTS, rows_per_task};
 use crate::Result;
 use crate::accel::Reduction;
@@ -32,8 +30,8 @@ fn reduce_piece(arch: Arch, op: Reduction, x: Floats, out: &mut [f32], room: &mu
     out.fill(op.identity());
     // A piece with one result is one run, so `fold` starts from the identity.
     let run_len = (LONGEST_ROW / out.len()).max(1) * out.len();
-    for first in (0..x.len()).step_by(run_len) {
-        let x = x.slice(first..x.len().min(first + run_len)).read(arch, room);
+    for run in x.chunks(run_len) {
+        let x = run.read(arch, room);
         simd!(
             arch,
             match op {
@@ -101,10 +99,8 @@ pub(super) fn sum_squares(cpu: &Cpu, views: &[CpuView], out: CpuView) -> Result<
     let arch = cpu.arch;
     let inputs = views.iter().map(|&view| cpu.floats(view, view.numel()));
     let inputs = inputs.collect::<Result<Vec<_>>>()?;
-    let mut sums: Vec<(Floats, f32)> = Vec::new();
-    for input in inputs.iter().map(Stored::floats) {
-        sums.extend(pieces(input.len(), TASK_ELEMENTS).map(|own| (input.slice(own), 0.0)));
-    }
+    let pieces = inputs.iter().flat_map(|input| input.floats().chunks(TASK_ELEMENTS));
+    let mut sums: Vec<(Floats, f32)> = pieces.map(|piece| (piece, 0.0)).collect();
     cpu.each_with_scratch(TASK_ELEMENTS, sums.iter_mut(), |room, (piece, sum)| {
         let piece = piece.read(arch, room);
         *sum = simd!(arch, math::sum_of([piece], |[x]| x * x));

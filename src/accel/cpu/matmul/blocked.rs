@@ -8,11 +8,12 @@ use std::ops::Range;
 
 use super::factor::{Factor, Product};
 use super::matrix::{Matrix, MatrixMut, pieces};
-use super::pack::{self, Panels};
+use super::pack;
+use super::prefetch::Upcoming;
 use super::stage::staged_len;
-use super::tile::{TILE_ROWS, Tiles};
+use super::tile::{Destination, Rounded, TILE_ROWS, Tiles};
 use super::{BLOCK_LEN, MOST_DEPTH, even_size};
-use crate::accel::cpu::floats::{carve, narrow, widen};
+use crate::accel::cpu::floats::carve;
 use crate::accel::cpu::math::LANES;
 
 /// The rows of the left operand that are packed at once, when it needs packing.
@@ -66,25 +67,32 @@ pub(super) fn multiply(
                     Pass { is_first: own.start == 0, is_last: own.end == depth, accumulates };
                 let right = b.rows(own.clone()).columns(own_columns.clone());
                 let panels = tiles.pack(right, right_room);
-                each_group(tiles, a.columns(own), [left_room, staging_room], |group, left| {
-                    pass.apply(tiles, (left, panels), (&mut c, group), sums);
-                });
+                each_group(
+                    tiles,
+                    a.columns(own),
+                    [left_room, staging_room],
+                    |group, left, next| {
+                        panels.multiply_into(left, pass.destination(&mut c, group, sums), next);
+                    },
+                );
             }
         }
     }
 }
 
-/// Gives `work` each tile's worth of rows of `a`, as words that a tile reads at full speed.
+/// Gives `work` each tile's worth of rows of `a`, as words that a tile reads at full speed, and
+/// where the next rows are.
 fn each_group(
     tiles: Tiles,
     a: Factor,
     [packed_room, staging_room]: [&mut [f32]; 2],
-    mut work: impl FnMut(Range<usize>, Matrix),
+    mut work: impl FnMut(Range<usize>, Matrix, Upcoming),
 ) {
     let ([rows, _], steps) = (a.shape(), tiles.steps(a.shape()[1]));
     if a.is_row_major() {
         for group in pieces(rows, TILE_ROWS) {
-            work(group.clone(), tiles.stage(a.rows(group), staging_room));
+            let next = a.rows_in_memory().after(group.end);
+            work(group.clone(), tiles.stage(a.rows(group), staging_room), next);
         }
         return;
     }
@@ -92,41 +100,32 @@ fn each_group(
         tiles.pack_left(a.rows(own.clone()), packed_room);
         for group in pieces(own.len(), TILE_ROWS) {
             let left = pack::left_group(packed_room, group.start, [group.len(), steps]);
-            work(own.start + group.start..own.start + group.end, left);
+            work(own.start + group.start..own.start + group.end, left, Upcoming::NOTHING);
         }
     }
 }
 
 impl Pass {
-    /// Adds the product of `left` and `panels` to `rows` of `c`, or to their `sums`.
-    fn apply(
+    /// Where it puts `rows` of the product: in `c`, or in the `sums` that a later pass rounds to `c`.
+    fn destination<'a>(
         self,
-        tiles: Tiles,
-        (left, panels): (Matrix, Panels),
-        (c, rows): (&mut Product, Range<usize>),
-        sums: &mut [f32],
-    ) {
-        let adds = self.accumulates || !self.is_first;
-        let mut c = match c {
-            Product::F32(c) => return panels.multiply(left, c.rows(rows), adds),
+        c: &'a mut Product,
+        rows: Range<usize>,
+        sums: &'a mut [f32],
+    ) -> Destination<'a> {
+        let Self { is_first, is_last, accumulates } = self;
+        let c = match c {
+            Product::F32(c) => return Destination::new(c.rows(rows), accumulates || !is_first),
             Product::Bf16(c) => c.rows(rows.clone()),
         };
-        let columns = c.shape()[1];
-        let pitch = columns.next_multiple_of(LANES);
-        // With one pass, every group takes the same few cache lines.
-        let first = if self.is_first && self.is_last { 0 } else { rows.start * pitch };
-        let shape = [rows.len(), columns.next_multiple_of(tiles.lanes)];
-        let mut sums = MatrixMut::new(&mut sums[first..], shape, pitch);
-        if self.is_first && self.accumulates {
-            for row in 0..rows.len() {
-                widen(tiles.arch, c.row(row), sums.row(row));
-            }
-        }
-        panels.multiply(left, sums.rows(0..rows.len()), adds);
-        if self.is_last {
-            for row in 0..rows.len() {
-                narrow(tiles.arch, sums.row(row), c.row(row));
-            }
+        let pitch = c.shape()[1].next_multiple_of(LANES);
+        // With one pass, the sums stay in registers.
+        let first = if is_first && is_last { 0 } else { rows.start * pitch };
+        let sums = MatrixMut::new(&mut sums[first..], c.shape(), pitch);
+        Destination {
+            sums,
+            adds_sums: !is_first,
+            rounded: is_last.then_some(Rounded { c, accumulates }),
         }
     }
 }

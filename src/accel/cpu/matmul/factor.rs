@@ -5,14 +5,13 @@ use std::ops::Range;
 use pulp::Arch;
 
 use super::matrix::{Matrix, MatrixMut};
-use super::tile::prefetch;
+use super::prefetch::Upcoming;
 use crate::accel::Quantization;
 use crate::accel::cpu::floats::{Floats, FloatsMut, narrow};
 use crate::accel::cpu::math::simd;
 
 /// No format has longer blocks, and no staged line is cut finer.
-const SHORT_RUN: usize = 256;
-const CACHE_LINE: usize = 64;
+pub(super) const SHORT_RUN: usize = 256;
 
 /// Rows of blocks. Element `row·columns + column` is in row `row`.
 #[derive(Clone, Copy)]
@@ -145,6 +144,7 @@ impl<'a> Factor<'a> {
     }
 
     /// A row, if it lies in memory as a run of floats.
+    #[inline(always)]
     pub fn stored_row(&self, row: usize) -> Option<Floats<'a>> {
         let (Elements::Floats(values), 1) = (self.elements, self.strides[1]) else { return None };
         let first = self.first + row * self.strides[0];
@@ -164,23 +164,22 @@ impl<'a> Factor<'a> {
         }
     }
 
-    /// Asks for a row, which may be past the last: the processor does not foresee short rows.
-    pub fn prefetch_row(&self, row: usize) {
-        let (first, len) = (self.first + row * self.strides[0], self.shape[1]);
-        let (base, bytes): (*const u8, _) = match self.elements {
+    /// Where its rows lie, if they are runs in memory.
+    pub(super) fn rows_in_memory(&self) -> Upcoming {
+        let (first, len, [pitch, step]) = (self.first, self.shape[1], self.strides);
+        match self.elements {
+            _ if step != 1 => Upcoming::NOTHING,
             Elements::Floats(Floats::F32(own)) => {
-                (own.as_ptr().cast(), 4 * first..4 * (first + len))
+                Upcoming::new(own.as_ptr().wrapping_add(first), pitch, len)
             }
             Elements::Floats(Floats::Bf16(own)) => {
-                (own.as_ptr().cast(), 2 * first..2 * (first + len))
+                Upcoming::new(own.as_ptr().wrapping_add(first), pitch, len)
             }
             Elements::Blocks(own) => {
-                let (start, format) = (own.block_start(first), own.format);
-                (own.bytes.as_ptr(), start..start + len / format.block_len() * format.block_bytes())
+                let start = own.bytes.as_ptr().wrapping_add(own.block_start(first));
+                let bytes = len.div_ceil(own.format.block_len()) * own.format.block_bytes();
+                Upcoming::new(start, own.block_start(own.columns), bytes)
             }
-        };
-        for byte in (bytes.start..bytes.end + CACHE_LINE - 1).step_by(CACHE_LINE) {
-            prefetch(base.wrapping_add(byte).cast());
         }
     }
 }

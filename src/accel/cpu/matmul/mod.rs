@@ -6,6 +6,7 @@ mod factor;
 mod instruction;
 mod matrix;
 mod pack;
+mod prefetch;
 mod stage;
 pub(super) mod thin;
 mod tile;
@@ -15,8 +16,9 @@ use factor::BlockRows;
 pub(super) use factor::{Factor, Product};
 pub(super) use matrix::{Matrix, MatrixMut, pieces};
 pub(super) use pack::Panels;
+pub(super) use prefetch::prefetch;
 pub(super) use stage::staged_len;
-pub(super) use tile::{TILE_ROWS, Tiles, prefetch};
+pub(super) use tile::{TILE_ROWS, Tiles};
 
 use super::floats::FloatsMut;
 use super::operands::claim;

@@ -2,8 +2,9 @@
 
 use super::factor::Factor;
 use super::matrix::{Matrix, MatrixMut, pieces};
+use super::prefetch::{Upcoming, prefetch};
 use super::stage::ROWS_AHEAD;
-use super::tile::{TILE_ROWS, Tiles, prefetch};
+use super::tile::{Destination, TILE_ROWS, Tiles};
 use crate::accel::cpu::math::simd;
 
 /// A factor that needs converting passes through the first-level cache in slabs of so many lines,
@@ -27,13 +28,19 @@ impl Panels<'_> {
     }
 
     /// `c = a·self` or `c += a·self`, using as many rows and columns of `self` as `a` and `c` need.
-    pub fn multiply(&self, a: Matrix, mut c: MatrixMut, accumulate: bool) {
-        let (width, [rows, columns]) = (self.tiles.width, c.shape());
+    pub fn multiply(&self, a: Matrix, c: MatrixMut, accumulate: bool) {
+        self.multiply_into(a, Destination::new(c, accumulate), Upcoming::NOTHING);
+    }
+
+    /// Like [`multiply`](Self::multiply). It asks for the `next` rows of `a` meanwhile.
+    pub(super) fn multiply_into(&self, a: Matrix, mut c: Destination, next: Upcoming) {
+        let (width, columns) = (self.tiles.width, c.sums.shape()[1]);
         let whole = columns / width * width;
         for own in [0..whole, whole..columns].into_iter().filter(|own| !own.is_empty()) {
             let (panels, steps) =
                 (&self.values[own.start * self.depth..], [width, width * self.depth]);
-            self.tiles.multiply_across(a, panels, steps, c.block(0..rows, own), accumulate);
+            let next = if own.start == 0 { next } else { Upcoming::NOTHING };
+            self.tiles.multiply_across((a, next), panels, steps, c.columns(own));
         }
     }
 }
@@ -168,7 +175,6 @@ pub(super) fn left_group(room: &[f32], first_row: usize, shape: [usize; 2]) -> M
     Matrix::new(&room[first_row / TILE_ROWS * left_pitch(shape[1])..], shape, [1, TILE_ROWS])
 }
 
-/// The processor does not foresee the start of each short row.
 #[inline(always)]
 fn prefetch_row(matrix: Matrix, row: usize) {
     let start = matrix.values().as_ptr().wrapping_add(row * matrix.strides()[0]);

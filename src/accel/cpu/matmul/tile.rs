@@ -1,11 +1,16 @@
 //! The innermost product: a tile of the result, held in registers.
 
+use std::ops::Range;
+
 use pulp::{Arch, Simd, WithSimd};
 
 #[cfg(target_arch = "x86_64")]
 use super::instruction::Bf16Dot;
 use super::instruction::{EmulatedBf16Dot, Fma, Vectors};
 use super::matrix::{Matrix, MatrixMut, pieces};
+use super::prefetch::{Upcoming, prefetch};
+use crate::accel::cpu::floats::{from_bf16, to_bf16};
+use crate::accel::cpu::math::add_to;
 
 /// With 4 vectors a row this fills 24 of 32 registers, and with 2 it fills 12 of 16.
 pub(in crate::accel::cpu) const TILE_ROWS: usize = 6;
@@ -16,6 +21,36 @@ enum Instruction {
     #[cfg(target_arch = "x86_64")]
     Bf16Dot(Bf16Dot),
     EmulatedBf16Dot,
+}
+
+/// Where a product goes.
+pub(super) struct Destination<'a> {
+    pub sums: MatrixMut<'a>,
+    /// Whether the present `sums` are added to the product.
+    pub adds_sums: bool,
+    /// If present, it takes the result, and `sums` are not written.
+    pub rounded: Option<Rounded<'a>>,
+}
+
+pub(super) struct Rounded<'a> {
+    pub c: MatrixMut<'a, u16>,
+    /// Whether its present values are added before the rounding.
+    pub accumulates: bool,
+}
+
+impl<'a> Destination<'a> {
+    pub fn new(sums: MatrixMut<'a>, adds_sums: bool) -> Self {
+        Self { sums, adds_sums, rounded: None }
+    }
+
+    pub fn columns(&mut self, columns: Range<usize>) -> Destination<'_> {
+        let rows = 0..self.sums.shape()[0];
+        let rounded = self.rounded.as_mut().map(|own| Rounded {
+            c: own.c.block(rows.clone(), columns.clone()),
+            accumulates: own.accumulates,
+        });
+        Destination { sums: self.sums.block(rows, columns), adds_sums: self.adds_sums, rounded }
+    }
 }
 
 /// The tile shape of one instruction set.
@@ -81,22 +116,27 @@ impl Tiles {
     /// Row `i` of `b` starts at `b[i·pitch]`, and is readable up to a whole number of vectors.
     pub fn multiply(&self, a: Matrix, b: &[f32], pitch: usize, c: MatrixMut, accumulate: bool) {
         assert!(c.shape()[1] <= self.width);
-        self.multiply_across(a, b, [pitch, 0], c, accumulate);
+        self.multiply_across(
+            (a, Upcoming::NOTHING),
+            b,
+            [pitch, 0],
+            Destination::new(c, accumulate),
+        );
     }
 
     /// The same for one narrow tile or any count of full ones, whose `b` are `step` apart.
     pub(super) fn multiply_across(
         &self,
-        a: Matrix,
+        (a, next): (Matrix, Upcoming),
         b: &[f32],
         [pitch, step]: [usize; 2],
-        mut c: MatrixMut,
-        accumulate: bool,
+        Destination { sums: mut c, adds_sums: accumulate, mut rounded }: Destination,
     ) {
         let ([rows, depth], [_, all_columns]) = (a.shape(), c.shape());
         let columns = all_columns.min(self.width);
         let (vectors, tiles) = (columns.div_ceil(self.lanes), all_columns / columns);
         assert!(c.shape()[0] == rows && tiles * columns == all_columns);
+        assert!(rounded.as_ref().is_none_or(|own| own.c.shape() == c.shape()));
         assert!(
             depth == 0
                 || (tiles - 1) * step + (depth - 1) * pitch + vectors * self.lanes <= b.len()
@@ -114,6 +154,12 @@ impl Tiles {
                 columns,
                 tiles,
                 accumulate,
+                rounded: rounded.as_mut().map(|Rounded { c, accumulates }| RoundedRows {
+                    start: c.rows(own.clone()).as_mut_ptr(),
+                    pitch: c.pitch(),
+                    accumulates: *accumulates,
+                }),
+                next,
             };
             macro_rules! by_shape {
                 ($($rows:literal)+) => {
@@ -159,18 +205,15 @@ struct Operands {
     columns: usize,
     tiles: usize,
     accumulate: bool,
+    rounded: Option<RoundedRows>,
+    next: Upcoming,
 }
 
-/// Asks for the cache line at `address`, which need not be valid.
-#[inline(always)]
-pub(in crate::accel::cpu) fn prefetch(address: *const f32) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch reads nothing and cannot fault, and every x86-64 processor has SSE.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
+#[derive(Clone, Copy)]
+struct RoundedRows {
+    start: *mut u16,
+    pitch: usize,
+    accumulates: bool,
 }
 
 struct Tile<'a, const ROWS: usize, const VECTORS: usize>(&'a Operands);
@@ -187,7 +230,14 @@ impl<const ROWS: usize, const VECTORS: usize> WithSimd for Tile<'_, ROWS, VECTOR
 impl<const ROWS: usize, const VECTORS: usize> Tile<'_, ROWS, VECTORS> {
     #[inline(always)]
     fn multiply_all<S: Vectors>(self, simd: S) {
-        for tile in 0..self.0.tiles {
+        let Operands { tiles, next, .. } = *self.0;
+        // The next rows are asked for a little with each tile, and late, or `b` would evict them.
+        let lines_per_tile = if next.lines() <= tiles { 1 } else { next.lines().div_ceil(tiles) };
+        for tile in 0..tiles {
+            let lines_left = (tiles - 1 - tile) * lines_per_tile;
+            for line in lines_left..next.lines().min(lines_left + lines_per_tile) {
+                (0..ROWS).for_each(|row| next.prefetch_line(row, line));
+            }
             self.multiply(simd, tile);
         }
     }
@@ -200,9 +250,18 @@ impl<const ROWS: usize, const VECTORS: usize> Tile<'_, ROWS, VECTORS> {
         let (mut b, c) =
             (self.0.b.wrapping_add(tile * self.0.b_step), self.0.c.wrapping_add(tile * columns));
         let lanes = S::LANES;
+        let rounded = self
+            .0
+            .rounded
+            .map(|own| RoundedRows { start: own.start.wrapping_add(tile * columns), ..own });
         for row in 0..ROWS {
             for column in (0..VECTORS * lanes).step_by(16) {
-                prefetch(c.wrapping_add(row * c_pitch + column));
+                if accumulate || rounded.is_none() {
+                    prefetch(c.wrapping_add(row * c_pitch + column));
+                }
+                if let Some(RoundedRows { start, pitch, .. }) = rounded {
+                    prefetch(start.wrapping_add(row * pitch + column));
+                }
             }
         }
 
@@ -223,6 +282,25 @@ impl<const ROWS: usize, const VECTORS: usize> Tile<'_, ROWS, VECTORS> {
             b = b.wrapping_add(b_pitch);
         }
 
+        if let Some(RoundedRows { start, pitch, accumulates }) = rounded {
+            let mut spilled = sums;
+            for (row, sums) in spilled.iter_mut().enumerate() {
+                // SAFETY: `c` and `start` are matrices of `ROWS` × `columns`, borrowed mutably.
+                let (earlier, out) = unsafe {
+                    let earlier = std::slice::from_raw_parts(c.add(row * c_pitch), columns);
+                    (earlier, std::slice::from_raw_parts_mut(start.add(row * pitch), columns))
+                };
+                let (sums, earlier) =
+                    (bytemuck::cast_slice_mut(sums), accumulate.then_some(earlier));
+                // A length known to the compiler gives straight vector code.
+                if columns == VECTORS * lanes {
+                    round_row(sums, earlier, &mut out[..VECTORS * lanes], accumulates);
+                } else {
+                    round_row(sums, earlier, out, accumulates);
+                }
+            }
+            return;
+        }
         if columns < VECTORS * lanes {
             let spilled = sums;
             for (row, sums) in spilled.iter().enumerate() {
@@ -246,4 +324,17 @@ impl<const ROWS: usize, const VECTORS: usize> Tile<'_, ROWS, VECTORS> {
             }
         }
     }
+}
+
+/// Rounds the sum of `sums`, the `earlier` ones and perhaps `out` itself to `out`.
+#[inline(always)]
+fn round_row(sums: &mut [f32], earlier: Option<&[f32]>, out: &mut [u16], accumulates: bool) {
+    let sums = &mut sums[..out.len()];
+    if let Some(earlier) = earlier {
+        add_to(sums, &earlier[..out.len()]);
+    }
+    if accumulates {
+        sums.iter_mut().zip(&*out).for_each(|(sum, &bits)| *sum += from_bf16(bits));
+    }
+    out.iter_mut().zip(&*sums).for_each(|(out, &sum)| *out = to_bf16(sum));
 }
