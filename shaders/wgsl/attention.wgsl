@@ -4,6 +4,10 @@
 // The rows are queries and the columns keys, or the reverse for the gradients of keys and values.
 // The query heads that share a key head are interleaved, so that they share its tiles too.
 //
+// Each row meets one span of columns, which a causal mask, a window and the bounds of its sample
+// narrow. Spans only move on from row to row, so a workgroup walks from the start of its first
+// row's span to the end of its last row's. Samples that lie end to end count as one of `p.sizes`.
+//
 // `p.sizes` and all strides are for sample, key head, query head of its group, and position.
 // `p.width` counts vectors, and a chunk is 8 of those. A band is 8 threads that share 4 rows. Each
 // of them holds the scores of 4 columns, and one vector of each chunk of the rows' results.
@@ -17,6 +21,7 @@ fn decay(exponent: V) -> V {
 
 //@kernel attention attention_dquery attention_dkey
 //@use mask
+//@use tanh
 const BAND = 8u;
 const BANDS = THREADS / BAND;
 const ROWS = 4u * BANDS;
@@ -35,6 +40,18 @@ var<workgroup> column_tile: array<V, COLUMNS * COLUMN_PITCH>;
 // `CHUNKS` chunks of each result. A matrix is a vector of each of 4 rows.
 var<private> sums: array<mat4x4<f32>, RESULTS * CHUNKS>;
 
+// For each of 4 rows, the tokens or the columns from `first` up to `end`.
+struct Spans {
+    first: vec4<u32>,
+    end: vec4<u32>,
+}
+
+// For each of 4 rows, which of the `p.samples` that lie end to end holds it, and that one's tokens.
+struct Samples {
+    indices: vec4<u32>,
+    tokens: Spans,
+}
+
 struct Work {
     sample: u32,
     key_head: u32,
@@ -42,14 +59,17 @@ struct Work {
     part: u32,
     // The first vector of its results. Several workgroups share rows that are very wide.
     first_vector: u32,
-    first_row: u32,
-    last_row: u32,
+    // The columns that any of the workgroup's rows meets.
+    first_column: u32,
+    end_column: u32,
     band: u32,
     seat: u32,
     // The thread's rows. All but the first `row_count` are past the end, and repeat the last.
     rows: vec4<u32>,
     row_count: u32,
     row_starts: vec4<u32>,
+    samples: Samples,
+    met: Spans,
 }
 
 fn find_work(place: Place) -> Work {
@@ -58,8 +78,8 @@ fn find_work(place: Place) -> Work {
     var work: Work;
     var rest = group_index(place.group);
     // Under a causal mask the longest walks start first.
-    work.first_row = select(tiles - 1u - rest % tiles, rest % tiles, OWNS_KEYS) * ROWS;
-    work.last_row = min(work.first_row + ROWS, all_rows) - 1u;
+    let first_row = select(tiles - 1u - rest % tiles, rest % tiles, OWNS_KEYS) * ROWS;
+    let last_row = min(first_row + ROWS, all_rows) - 1u;
     rest /= tiles;
     work.first_vector = rest % p.slices * CHUNKS * BAND;
     rest /= p.slices;
@@ -67,12 +87,18 @@ fn find_work(place: Place) -> Work {
     rest /= p.sizes.y;
     work.sample = rest % p.sizes.x;
     work.part = rest / p.sizes.x;
+    let outer_rows = vec2(first_row, last_row).xyyy;
+    let walk = columns_met(outer_rows, find_samples(outer_rows).tokens);
+    work.first_column = walk.first.x;
+    work.end_column = walk.end.y;
 
     work.band = place.lane / BAND;
     work.seat = place.lane % BAND;
-    let rows = work.first_row + 4u * work.band + LANE_NUMBERS;
-    work.rows = min(rows, vec4(work.last_row));
-    work.row_count = min(4u, max(work.last_row + 1u, rows.x) - rows.x);
+    let rows = first_row + 4u * work.band + LANE_NUMBERS;
+    work.rows = min(rows, vec4(last_row));
+    work.row_count = min(4u, max(last_row + 1u, rows.x) - rows.x);
+    work.samples = find_samples(work.rows);
+    work.met = columns_met(work.rows, work.samples.tokens);
     if OWNS_KEYS {
         work.row_starts = key_starts(work, work.rows);
     } else {
@@ -90,11 +116,49 @@ fn key_starts(work: Work, keys: vec4<u32>) -> vec4<u32> {
     return work.sample * p.key_strides.x + work.key_head * p.key_strides.y + keys * p.key_strides.w;
 }
 
-// For each query, the count of keys that it sees. The window's first query sees `p.first_reach` of
-// the whole sequence, and `p.first_key` of those lie before the window.
-fn reach(queries: vec4<u32>) -> vec4<u32> {
-    let reaches = max(p.first_reach + queries / p.sizes.z, vec4(p.first_key));
-    return min(reaches - p.first_key, vec4(p.keys));
+// Places in the whole sequence of keys, in which the dispatch starts at `p.first_query` and
+// `p.first_key`. Under a causal mask, a query has the place of the last key that it sees.
+fn positions(rows: vec4<u32>) -> vec4<u32> {
+    return select(p.first_query + rows / p.sizes.z, p.first_key + rows, OWNS_KEYS);
+}
+
+fn four_sample_starts(at: vec4<u32>) -> vec4<u32> {
+    return vec4(sample_starts_get(at.x), sample_starts_get(at.y), sample_starts_get(at.z), sample_starts_get(at.w));
+}
+
+// By binary search. With no samples, all tokens belong together.
+fn find_samples(rows: vec4<u32>) -> Samples {
+    var indices = vec4(0u);
+    if p.samples == 0u {
+        return Samples(indices, Spans(vec4(0u), vec4(0xffffffffu)));
+    }
+    for (var step = 1u << firstLeadingBit(p.samples); step > 0u; step /= 2u) {
+        let next = min(indices + step, vec4(p.samples - 1u));
+        indices = select(indices, next, four_sample_starts(next) <= positions(rows));
+    }
+    return Samples(indices, Spans(four_sample_starts(indices), four_sample_starts(indices + 1u)));
+}
+
+// The columns of the dispatch that lie before each of `places`.
+fn columns_before(places: vec4<u32>) -> vec4<u32> {
+    if OWNS_KEYS {
+        return min(max(places, vec4(p.first_query)) - p.first_query, vec4(p.sizes.w)) * p.sizes.z;
+    }
+    return min(max(places, vec4(p.first_key)) - p.first_key, vec4(p.keys));
+}
+
+// `tokens` are those of the rows' samples.
+fn columns_met(rows: vec4<u32>, tokens: Spans) -> Spans {
+    let at = positions(rows);
+    var met = tokens;
+    if p.causal != 0u {
+        if OWNS_KEYS {
+            met = Spans(at, at + min(vec4(p.window), tokens.end - at));
+        } else {
+            met = Spans(at + 1u - min(vec4(p.window), at + 1u - tokens.first), at + 1u);
+        }
+    }
+    return Spans(columns_before(met.first), columns_before(met.end));
 }
 
 // In these four, `second` picks the output's gradient over the queries, and values over keys.
@@ -185,12 +249,56 @@ fn dot_products(work: Work, second: bool, columns: Columns) -> mat4x4<f32> {
     return dots;
 }
 
+// Laid out as `dot_products` gives them.
+struct Scores {
+    values: mat4x4<f32>,
+    // Of the soft cap at each, or 1 if there is none.
+    slopes: mat4x4<f32>,
+}
+
+fn each_times(a: mat4x4<f32>, b: mat4x4<f32>) -> mat4x4<f32> {
+    return mat4x4(a[0] * b[0], a[1] * b[1], a[2] * b[2], a[3] * b[3]);
+}
+
+fn find_scores(work: Work, columns: Columns) -> Scores {
+    let scaled = dot_products(work, false, columns) * p.scale;
+    let ones = mat4x4(ONES, ONES, ONES, ONES);
+    if p.soft_cap == 0.0 {
+        return Scores(scaled, ones);
+    }
+    let squashed = mat4x4(
+        hyperbolic_tangent(scaled[0] / p.soft_cap),
+        hyperbolic_tangent(scaled[1] / p.soft_cap),
+        hyperbolic_tangent(scaled[2] / p.soft_cap),
+        hyperbolic_tangent(scaled[3] / p.soft_cap),
+    );
+    return Scores(squashed * p.soft_cap, ones - each_times(squashed, squashed));
+}
+
+fn meets(work: Work, column: u32) -> vec4<bool> {
+    return (vec4(column) >= work.met.first) & (vec4(column) < work.met.end);
+}
+
+// Replaces the numbers of the columns that a row does not meet with `hidden`.
+fn mask(work: Work, columns: Columns, numbers: mat4x4<f32>, hidden: f32) -> mat4x4<f32> {
+    let at = columns.first + work.seat + BAND * LANE_NUMBERS;
+    return mat4x4(
+        select(V(hidden), numbers[0], meets(work, at.x)),
+        select(V(hidden), numbers[1], meets(work, at.y)),
+        select(V(hidden), numbers[2], meets(work, at.z)),
+        select(V(hidden), numbers[3], meets(work, at.w)),
+    );
+}
+
 // Whether dropout keeps the weight of each of the thread's rows for `column`.
 fn column_kept(work: Work, column: u32) -> vec4<bool> {
     let queries = select(work.rows, vec4(column), OWNS_KEYS);
     let heads = work.key_head * p.whole_group + queries % p.sizes.z;
     let keys = select(vec4(column), work.rows, OWNS_KEYS);
-    return mask_keeps(work.sample, heads * p.all_queries + queries / p.sizes.z, keys);
+    // The mask counts from the sample's start. A difference may wrap, until `p.mask` is added to it.
+    let start = work.samples.tokens.first;
+    let mask_rows = heads * p.head_rows + queries / p.sizes.z - start;
+    return mask_keeps(work.sample + work.samples.indices, mask_rows, keys - start);
 }
 
 // Applies dropout, if there is any, to numbers laid out as `dot_products` gives them.
@@ -255,6 +363,12 @@ fn store(work: Work, result: u32, starts: vec4<u32>, factors: V) {
 const OWNS_KEYS = false;
 const RESULTS = 1u;
 
+fn exponentials(scores: mat4x4<f32>, shift: V) -> mat4x4<f32> {
+    let exponents = scores - mat4x4(shift, shift, shift, shift);
+    return mat4x4(exp(exponents[0]), exp(exponents[1]), exp(exponents[2]), exp(exponents[3]));
+}
+
+//@kernel attention
 var<workgroup> shares: array<V, THREADS>;
 
 // Combines a number for each row over the band. A barrier must lie between two calls.
@@ -270,27 +384,6 @@ fn over_band(work: Work, largest: bool, own: V) -> V {
     return whole;
 }
 
-// Replaces the numbers of the keys that a row does not see with `hidden`.
-fn mask(numbers: mat4x4<f32>, hidden: f32, first_key: u32, reaches: vec4<u32>) -> mat4x4<f32> {
-    return mat4x4(
-        select(V(hidden), numbers[0], vec4(first_key) < reaches),
-        select(V(hidden), numbers[1], vec4(first_key + BAND) < reaches),
-        select(V(hidden), numbers[2], vec4(first_key + 2u * BAND) < reaches),
-        select(V(hidden), numbers[3], vec4(first_key + 3u * BAND) < reaches),
-    );
-}
-
-fn exponentials(scores: mat4x4<f32>, shift: V) -> mat4x4<f32> {
-    let exponents = scores - mat4x4(shift, shift, shift, shift);
-    return mat4x4(exp(exponents[0]), exp(exponents[1]), exp(exponents[2]), exp(exponents[3]));
-}
-
-// Whether this thread writes the statistic of row `seat`, which no other then does.
-fn keeps_statistic(work: Work) -> bool {
-    return work.first_vector == 0u && work.seat < work.row_count;
-}
-
-//@kernel attention
 fn query_side(second: bool, index: u32) -> V {
     return query_get(index);
 }
@@ -305,18 +398,18 @@ fn main(place: Place) {
     if group_index(place.group) >= p.groups {
         return;
     }
-    let work = find_work(place);
-    let reaches = reach(work.rows);
-    let end = min(reach(vec4(work.last_row)).x, (work.part + 1u) * p.part_keys);
+    var work = find_work(place);
+    let end = min(work.end_column, (work.part + 1u) * p.part_keys);
+    work.met.end = min(work.met.end, vec4(end));
     var largest = V(LOWEST);
     var own_total = V(0.0);
-    for (var first = work.part * p.part_keys; first < end; first += COLUMNS) {
+    for (var first = max(work.first_column, work.part * p.part_keys); first < end; first += COLUMNS) {
         let columns = Columns(first, min(COLUMNS, end - first));
-        let scores = dot_products(work, false, columns) * p.scale;
-        let seen = mask(scores, LOWEST, first + work.seat, reaches);
+        let scores = find_scores(work, columns).values;
+        let seen = mask(work, columns, scores, LOWEST);
         let own_largest = max(max(seen[0], seen[1]), max(seen[2], seen[3]));
         let shift = over_band(work, true, max(largest, own_largest));
-        let weights = mask(exponentials(scores, shift), 0.0, first + work.seat, reaches);
+        let weights = mask(work, columns, exponentials(scores, shift), 0.0);
         let kept = decay(largest - shift);
         largest = shift;
         own_total = own_total * kept + (weights[0] + weights[1]) + (weights[2] + weights[3]);
@@ -327,7 +420,8 @@ fn main(place: Place) {
     let divisor = select(total, ONES, total == V(0.0));
     let before = work.part * p.sizes.x * p.sizes.y * p.sizes.z * p.sizes.w;
     store(work, 0u, before * p.width + query_starts(work, p.out_strides, work.rows), 1.0 / divisor);
-    if keeps_statistic(work) {
+    // One thread writes the statistic of each row.
+    if work.first_vector == 0u && work.seat < work.row_count {
         let at = before + query_starts(work, p.statistic_strides, work.rows);
         log_sum_exp_set(at[work.seat], (largest + log(divisor))[work.seat]);
     }
@@ -341,8 +435,9 @@ fn query_side(second: bool, index: u32) -> V {
     return query_get(index);
 }
 
-fn four_logs(at: vec4<u32>) -> V {
-    return V(log_sum_exp_get(at.x), log_sum_exp_get(at.y), log_sum_exp_get(at.z), log_sum_exp_get(at.w));
+// `attention_statistics` writes two for each query: the log-sum-exp, and then the mean.
+fn four_statistics(at: vec4<u32>) -> V {
+    return V(statistics_get(at.x), statistics_get(at.y), statistics_get(at.z), statistics_get(at.w));
 }
 
 //@kernel attention_dquery
@@ -354,22 +449,6 @@ fn result_set(result: u32, index: u32, rows: V) {
     dquery_set(index, sum);
 }
 
-// The gradient of a row's weights, averaged with those weights.
-fn mean_dweights(work: Work) -> V {
-    var own = V(0.0);
-    for (var index = work.seat; index < p.width; index += BAND) {
-        let at = work.row_starts + index;
-        own += V(
-            dot(output_get(at.x), doutput_get(at.x)),
-            dot(output_get(at.y), doutput_get(at.y)),
-            dot(output_get(at.z), doutput_get(at.z)),
-            dot(output_get(at.w), doutput_get(at.w)),
-        );
-    }
-    return over_band(work, false, own);
-}
-
-// It also writes `means`, for `attention_dkey`.
 @compute @workgroup_size(THREADS)
 fn main(place: Place) {
     if group_index(place.group) >= p.groups {
@@ -377,24 +456,15 @@ fn main(place: Place) {
     }
     let work = find_work(place);
     let at = query_starts(work, p.statistic_strides, work.rows);
-    let logs = four_logs(at);
-    let means = mean_dweights(work);
-    if keeps_statistic(work) {
-        means_set(at[work.seat], means[work.seat]);
-    }
-    let reaches = reach(work.rows);
-    let end = reach(vec4(work.last_row)).x;
-    for (var first = 0u; first < end; first += COLUMNS) {
-        let columns = Columns(first, min(COLUMNS, end - first));
-        let weights = exponentials(dot_products(work, false, columns) * p.scale, logs);
+    let logs = four_statistics(at);
+    let means = four_statistics(at + 1u);
+    for (var first = work.first_column; first < work.end_column; first += COLUMNS) {
+        let columns = Columns(first, min(COLUMNS, work.end_column - first));
+        let scores = find_scores(work, columns);
+        let factors = each_times(exponentials(scores.values, logs), scores.slopes);
         let dweights = dropped(work, columns, dot_products(work, true, columns));
-        let dscores = mat4x4(
-            weights[0] * (dweights[0] - means),
-            weights[1] * (dweights[1] - means),
-            weights[2] * (dweights[2] - means),
-            weights[3] * (dweights[3] - means),
-        );
-        add_columns(work, false, columns, mask(dscores, 0.0, first + work.seat, reaches), ONES);
+        let dscores = each_times(factors, dweights - mat4x4(means, means, means, means));
+        add_columns(work, false, columns, mask(work, columns, dscores, 0.0), ONES);
     }
     store(work, 0u, work.row_starts, V(p.scale));
 }
@@ -418,16 +488,6 @@ fn result_set(result: u32, index: u32, rows: V) {
     }
 }
 
-// Replaces the numbers of the queries that do not see a row with 0.
-fn mask(numbers: mat4x4<f32>, keys: vec4<u32>, reaches: vec4<u32>) -> mat4x4<f32> {
-    return mat4x4(
-        select(V(0.0), numbers[0], keys < reaches.xxxx),
-        select(V(0.0), numbers[1], keys < reaches.yyyy),
-        select(V(0.0), numbers[2], keys < reaches.zzzz),
-        select(V(0.0), numbers[3], keys < reaches.wwww),
-    );
-}
-
 // The gradients of both keys and values.
 @compute @workgroup_size(THREADS)
 fn main(place: Place) {
@@ -435,36 +495,58 @@ fn main(place: Place) {
         return;
     }
     let work = find_work(place);
-    let blind_positions = max(p.first_key + work.first_row + 1u, p.first_reach) - p.first_reach;
-    let end = p.sizes.z * p.sizes.w;
-    for (var first = min(blind_positions, p.sizes.w) * p.sizes.z; first < end; first += COLUMNS) {
-        let columns = Columns(first, min(COLUMNS, end - first));
-        let queries = min(first + work.seat + BAND * LANE_NUMBERS, vec4(end - 1u));
+    for (var first = work.first_column; first < work.end_column; first += COLUMNS) {
+        let columns = Columns(first, min(COLUMNS, work.end_column - first));
+        let queries = min(first + work.seat + BAND * LANE_NUMBERS, vec4(work.end_column - 1u));
         let at = query_starts(work, p.statistic_strides, queries);
-        let reaches = reach(queries);
 
-        let scores = dot_products(work, false, columns) * p.scale;
-        let logs = four_logs(at);
+        let scores = find_scores(work, columns);
+        let logs = four_statistics(at);
         let weights = mat4x4(
-            exp(scores[0] - logs.x),
-            exp(scores[1] - logs.y),
-            exp(scores[2] - logs.z),
-            exp(scores[3] - logs.w),
+            exp(scores.values[0] - logs.x),
+            exp(scores.values[1] - logs.y),
+            exp(scores.values[2] - logs.z),
+            exp(scores.values[3] - logs.w),
         );
-        let seen = mask(dropped(work, columns, weights), work.rows, reaches);
-        add_columns(work, true, columns, seen, ONES);
+        let factors = each_times(weights, scores.slopes);
+        add_columns(work, true, columns, mask(work, columns, dropped(work, columns, weights), 0.0), ONES);
 
         let dweights = dropped(work, columns, dot_products(work, true, columns));
-        let dscores = mat4x4(
-            weights[0] * (dweights[0] - means_get(at.x)),
-            weights[1] * (dweights[1] - means_get(at.y)),
-            weights[2] * (dweights[2] - means_get(at.z)),
-            weights[3] * (dweights[3] - means_get(at.w)),
-        );
-        add_columns(work, false, columns, mask(dscores, work.rows, reaches), ONES);
+        let means = four_statistics(at + 1u);
+        let dscores = each_times(factors, dweights - mat4x4(means.xxxx, means.yyyy, means.zzzz, means.wwww));
+        add_columns(work, false, columns, mask(work, columns, dscores, 0.0), ONES);
     }
     store(work, 0u, work.row_starts, V(p.scale));
     store(work, 1u, work.row_starts, ONES);
+}
+
+//@kernel attention_statistics attention_merge
+// The sample, the key head, the query head of its group and the position of a row.
+fn place_of_row(row: u32) -> vec4<u32> {
+    let head = row / p.sizes.w;
+    let key_head = head / p.sizes.z;
+    return vec4(key_head / p.sizes.y, key_head % p.sizes.y, head % p.sizes.z, row % p.sizes.w);
+}
+
+//@kernel attention_statistics
+// A team for each query. Beside its log-sum-exp goes the gradient of its weights, averaged with
+// those weights, which is the dot product of its output and that output's gradient.
+@compute @workgroup_size(THREADS)
+fn main(member: Member) {
+    let at = place_of_row(team_index(member));
+    if at.x >= p.sizes.x {
+        return;
+    }
+    let start = dot(at, p.out_strides);
+    var share = 0.0;
+    for (var index = team_lane(member); index < p.width; index += TEAM) {
+        share += dot(output_get(start + index), doutput_get(start + index));
+    }
+    let mean = team_sum(member, share);
+    if team_lane(member) == 0u {
+        statistics_set(dot(at, p.statistic_strides), log_sum_exp_get(dot(at, p.log_sum_exp_strides)));
+        statistics_set(dot(at, p.statistic_strides) + 1u, mean);
+    }
 }
 
 //@kernel attention_merge
@@ -478,9 +560,7 @@ fn main(place: Place) {
     if row >= rows {
         return;
     }
-    let head = row / p.sizes.w;
-    let key_head = head / p.sizes.z;
-    let at = vec4(key_head / p.sizes.y, key_head % p.sizes.y, head % p.sizes.z, row % p.sizes.w);
+    let at = place_of_row(row);
     let out_index = dot(at, p.out_strides) + index;
 
     var largest = LOWEST;

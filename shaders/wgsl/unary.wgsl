@@ -1,6 +1,7 @@
 // Functions of one element, their slopes, and gated activations. `OP` picks the function, and
 // `p.first` and `p.second` are its arguments.
 //@use strided
+//@use tanh
 
 const AFFINE = 0u;
 const CLAMP = 1u;
@@ -35,15 +36,6 @@ fn keeping_nan(x: V, result: V) -> V {
 fn sigmoid(x: V) -> V {
     let small = exp(-abs(x));
     return select(V(1.0), small, x < V(0.0)) / (1.0 + small);
-}
-
-// The built-in one overflows on Metal, and elsewhere loses its digits near 0.
-fn hyperbolic_tangent(x: V) -> V {
-    let square = x * x;
-    let series = 1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 + square * (-17.0 / 315.0 + square * (62.0 / 2835.0))));
-    let small = exp(-2.0 * abs(x));
-    let far = 1.0 - 2.0 * small / (1.0 + small);
-    return select(select(far, -far, x < V(0.0)), x * series, square < V(0.09));
 }
 
 // The built-in one loses its digits near 1.

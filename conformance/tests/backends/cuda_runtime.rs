@@ -5,13 +5,15 @@ use std::process::Command;
 use std::{env, fs, thread};
 
 use gradmesh::accel::{
-    Accelerator, AdamStep, AdamTensors, Binary, Cuda, CudaBuffer, SgdStep, SgdTensors, View,
+    Accelerator, AdamStep, AdamTensors, Binary, Cuda, CudaBuffer, SgdStep, SgdTensors, Target, View,
 };
 use gradmesh::comms::nvidia::{Library, load};
 use gradmesh::comms::{Access, HostBuffer};
-use gradmesh::{DType, Error};
+use gradmesh::{DType, Device, Error};
 
 use crate::cuda::{open, skip};
+use crate::long_attention::{Array, Problem};
+use crate::long_options::packed;
 
 /// Set in a process that [`with_switches`] started, to the word for its case.
 const CASE: &str = "GRADMESH_TEST_CASE";
@@ -104,6 +106,37 @@ fn a_steady_step_neither_allocates_nor_waits_and_one_launch_serves_all_tensors()
     expected[3] += 4;
     assert_eq!(counts(), expected);
     assert_eq!(values(&gpu, &tensors[199][0], 100), [-5.0; 100]);
+}
+
+/// The launches and the cuBLAS calls of `work`.
+fn calls(work: impl FnOnce()) -> [i64; 2] {
+    let counts = || [c"launches", c"gemms"].map(counted);
+    let before = counts();
+    work();
+    let after = counts();
+    [after[0] - before[0], after[1] - before[1]]
+}
+
+#[test]
+fn adding_a_bf16_product_to_a_bf16_result_is_one_call_of_cublas() {
+    let Some(gpu) = on_standins().then(open).flatten().map(Device::new) else { return };
+    let [a, b, out] = [[1, 40, 8], [1, 8, 72], [1, 40, 72]]
+        .map(|shape| Array::random(&gpu, DType::BF16, &shape, 1));
+    for strides in [[0, 72, 1], [0, 1, 8]] {
+        let (b, out) =
+            (View { strides: &strides, ..b.view() }, Target { view: out.view(), accumulate: true });
+        assert_eq!(calls(|| gpu.kernels().matmul(a.view(), b, out).unwrap()), [0, 1]);
+    }
+}
+
+#[test]
+fn many_short_samples_take_few_more_calls_than_their_padded_batch() {
+    let Some(gpu) = on_standins().then(open).flatten().map(Device::new) else { return };
+    let lengths: Vec<_> = (0..200).map(|index| 1 + index * index % 24).collect();
+    let padded = Problem::new([200, 24, 24, 4, 2, 8], true, DType::F32);
+    let [padded, packed] = [padded, packed(&lengths, [4, 2, 8], true)]
+        .map(|problem| calls(|| drop(problem.run(&gpu).unwrap())));
+    assert!(packed[0] <= 2 * padded[0] && packed[1] <= 2 * padded[1], "{packed:?}, {padded:?}");
 }
 
 #[test]

@@ -1,19 +1,22 @@
 //! Attention on sequences and heads that the f64 reference is too slow for.
 
-use gradmesh::accel::{AnyBuffer, Attention, AttentionGradients, Cpu, View, WgpuRestrictions};
-use gradmesh::{DType, Device};
+use gradmesh::accel::{
+    AnyBuffer, Attention, AttentionGradients, AttentionOptions, Cpu, DropoutMask, View,
+    WgpuRestrictions,
+};
+use gradmesh::{DType, Device, Result};
 
 /// Batch, queries, keys, heads, key heads and width.
-type Sizes = [usize; 6];
+pub type Sizes = [usize; 6];
 
-const RESULTS: [&str; 5] = ["output", "log_sum_exp", "dquery", "dkey", "dvalue"];
+pub const RESULTS: [&str; 5] = ["output", "log_sum_exp", "dquery", "dkey", "dvalue"];
 
 pub fn cpu() -> Device {
     Device::new(Cpu::with_threads(2).unwrap())
 }
 
 /// `None` if the machine has no adapter.
-fn gpu(binding_bytes: Option<u64>) -> Option<Device> {
+pub fn gpu(binding_bytes: Option<u64>) -> Option<Device> {
     let restrictions = WgpuRestrictions { baseline: true, binding_bytes, ..Default::default() };
     crate::wgpu::open(restrictions).map(Device::new)
 }
@@ -26,11 +29,22 @@ pub struct Array {
 }
 
 impl Array {
-    fn new(device: &Device, dtype: DType, shape: &[usize]) -> Self {
+    fn unwritten(device: &Device, dtype: DType, shape: &[usize]) -> Self {
         let strides = (1..=shape.len()).map(|dim| shape[dim..].iter().product()).collect();
         let bytes = shape.iter().product::<usize>() * dtype.size();
         let buffer = device.kernels().allocate(bytes).unwrap();
-        let array = Self { buffer, dtype, shape: shape.to_vec(), strides };
+        Self { buffer, dtype, shape: shape.to_vec(), strides }
+    }
+
+    pub fn from_bytes(device: &Device, dtype: DType, shape: &[usize], bytes: &[u8]) -> Self {
+        let array = Self::unwritten(device, dtype, shape);
+        device.kernels().write(&array.buffer, 0, bytes).unwrap();
+        array
+    }
+
+    /// All NaN.
+    pub fn new(device: &Device, dtype: DType, shape: &[usize]) -> Self {
+        let array = Self::unwritten(device, dtype, shape);
         device.kernels().fill(f32::NAN, array.view()).unwrap();
         array
     }
@@ -42,9 +56,8 @@ impl Array {
             (state >> 40) as f32 / (1 << 22) as f32 - 2.0
         };
         let values: Vec<f32> = (0..shape.iter().product::<usize>()).map(next).collect();
-        let wide = Self::new(device, DType::F32, shape);
-        device.kernels().write(&wide.buffer, 0, bytemuck::cast_slice(&values)).unwrap();
-        wide.converted(device, dtype)
+        Self::from_bytes(device, DType::F32, shape, bytemuck::cast_slice(&values))
+            .converted(device, dtype)
     }
 
     fn converted(&self, device: &Device, dtype: DType) -> Self {
@@ -66,51 +79,93 @@ impl Array {
     }
 }
 
-/// The [`RESULTS`] of both directions, and the peak of memory while they ran.
-fn run(device: &Device, sizes: Sizes, causal: bool, dtype: DType) -> ([Vec<f32>; 5], usize) {
-    let [batch, queries, keys, heads, kv_heads, width] = sizes;
-    let (like_query, like_key) = ([batch, queries, heads, width], [batch, keys, kv_heads, width]);
-    let [query, doutput] = [1, 2].map(|seed| Array::random(device, dtype, &like_query, seed));
-    let [key, value] = [3, 4].map(|seed| Array::random(device, dtype, &like_key, seed));
-    let [output, dquery, dkey, dvalue] =
-        [like_query, like_query, like_key, like_key].map(|shape| Array::new(device, dtype, &shape));
-    let logs = Array::new(device, DType::F32, &[batch, heads, queries]);
-    let operands = || Attention {
-        dropout: None,
-        query: query.view(),
-        key: key.view(),
-        value: value.view(),
-        output: output.view(),
-        log_sum_exp: logs.view(),
-        scale: 1.0 / (width as f32).sqrt(),
-        causal,
-    };
-    let gradients = AttentionGradients {
-        output: doutput.view(),
-        query: dquery.view(),
-        key: dkey.view(),
-        value: dvalue.view(),
-    };
-    device.reset_peak_memory();
-    device.kernels().attention(operands()).unwrap();
-    device.kernels().attention_backward(operands(), gradients).unwrap();
-    let peak = device.memory().peak_bytes;
-    ([&output, &logs, &dquery, &dkey, &dvalue].map(|own| own.values(device)), peak)
+#[derive(Debug)]
+pub struct Problem {
+    pub sizes: Sizes,
+    pub causal: bool,
+    pub dtype: DType,
+    pub dropout: Option<DropoutMask>,
+    /// With these, the kernels that take options run.
+    pub options: Option<AttentionOptions>,
+    /// A token of the first sample that is NaN in every input.
+    pub nan_token: Option<usize>,
+}
+
+impl Problem {
+    pub fn new(sizes: Sizes, causal: bool, dtype: DType) -> Self {
+        Self { sizes, causal, dtype, dropout: None, options: None, nan_token: None }
+    }
+
+    fn input(&self, device: &Device, shape: [usize; 4], seed: u64) -> Result<Array> {
+        let (array, token_len) =
+            (Array::random(device, self.dtype, &shape, seed), shape[2] * shape[3]);
+        if let Some(token) = self.nan_token {
+            let (offset, shape) = (token * token_len, &[token_len]);
+            device
+                .kernels()
+                .fill(f32::NAN, View { offset, shape, strides: &[1], ..array.view() })?;
+        }
+        Ok(array)
+    }
+
+    /// The [`RESULTS`] of both directions, and the peak of memory while they ran.
+    pub fn run(&self, device: &Device) -> Result<([Vec<f32>; 5], usize)> {
+        let Self { sizes, causal, dtype, dropout, .. } = *self;
+        let [batch, queries, keys, heads, kv_heads, width] = sizes;
+        let (like_query, like_key) =
+            ([batch, queries, heads, width], [batch, keys, kv_heads, width]);
+        let (query, doutput) =
+            (self.input(device, like_query, 1)?, self.input(device, like_query, 2)?);
+        let (key, value) = (self.input(device, like_key, 3)?, self.input(device, like_key, 4)?);
+        let [output, dquery, dkey, dvalue] = [like_query, like_query, like_key, like_key]
+            .map(|shape| Array::new(device, dtype, &shape));
+        let logs = Array::new(device, DType::F32, &[batch, heads, queries]);
+        let operands = || Attention {
+            dropout,
+            query: query.view(),
+            key: key.view(),
+            value: value.view(),
+            output: output.view(),
+            log_sum_exp: logs.view(),
+            scale: 1.0 / (width as f32).sqrt(),
+            causal,
+        };
+        let gradients = AttentionGradients {
+            output: doutput.view(),
+            query: dquery.view(),
+            key: dkey.view(),
+            value: dvalue.view(),
+        };
+        device.reset_peak_memory();
+        let kernels = device.kernels();
+        if let Some(options) = &self.options {
+            kernels.attention_with_options(operands(), options.clone())?;
+            kernels.attention_with_options_backward(operands(), options.clone(), gradients)?;
+        } else {
+            kernels.attention(operands())?;
+            kernels.attention_backward(operands(), gradients)?;
+        }
+        let peak = device.memory().peak_bytes;
+        Ok(([&output, &logs, &dquery, &dkey, &dvalue].map(|own| own.values(device)), peak))
+    }
+
+    pub fn assert_equals_the_cpu(&self, gpu: &Device) {
+        let [(got, _), (expected, _)] = [gpu, &cpu()].map(|device| self.run(device).unwrap());
+        for ((name, got), expected) in RESULTS.iter().zip(got).zip(expected) {
+            // Two bf16 results may round apart, by one part in 128.
+            let share =
+                if self.dtype == DType::BF16 && *name != "log_sum_exp" { 1e-2 } else { 5e-5 };
+            let tolerance = share * expected.iter().fold(0.0, |most, x| x.abs().max(most));
+            for (index, (got, expected)) in got.into_iter().zip(expected).enumerate() {
+                let agrees = (got - expected).abs() <= tolerance;
+                assert!(agrees, "{name}[{index}] is {got}, not {expected}, for {self:?}");
+            }
+        }
+    }
 }
 
 fn assert_equals_the_cpu(gpu: &Device, sizes: Sizes, causal: bool, dtype: DType) {
-    let [(got, _), (expected, _)] = [gpu, &cpu()].map(|device| run(device, sizes, causal, dtype));
-    for ((name, got), expected) in RESULTS.iter().zip(got).zip(expected) {
-        // Two bf16 results may round apart, by one part in 128.
-        let share = if dtype == DType::BF16 && *name != "log_sum_exp" { 1e-2 } else { 5e-5 };
-        let tolerance = share * expected.iter().fold(0.0, |most, x| x.abs().max(most));
-        for (index, (got, expected)) in got.into_iter().zip(expected).enumerate() {
-            assert!(
-                (got - expected).abs() <= tolerance,
-                "{name}[{index}] is {got}, not {expected}, for {sizes:?} in {dtype}, causal: {causal}"
-            );
-        }
-    }
+    Problem::new(sizes, causal, dtype).assert_equals_the_cpu(gpu);
 }
 
 #[test]
@@ -160,7 +215,8 @@ fn blocks_of_queries_and_of_heads_equal_the_cpu_on_cuda() {
 fn assert_peak_grows_linearly(device: &Device) {
     // What a device always holds, such as a workspace, would hide the growth.
     let idle = device.memory().current_bytes;
-    let peak = |length| run(device, [1, length, length, 1, 1, 8], true, DType::F32).1 - idle;
+    let problem = |length| Problem::new([1, length, length, 1, 1, 8], true, DType::F32);
+    let peak = |length| problem(length).run(device).unwrap().1 - idle;
     let (short, long) = (peak(1024), peak(2048));
     let name = device.name();
     assert!(long * 10 <= short * 22, "{name}: {short} bytes, then {long} at twice the length");

@@ -7,8 +7,8 @@ fn mix_bits(given: vec4<u32>) -> vec4<u32> {
     return bits ^ (bits >> vec4(16u));
 }
 
-// Whether each of four elements of a sample is kept.
-fn mask_keeps(sample_index: u32, rows: vec4<u32>, columns: vec4<u32>) -> vec4<bool> {
-    let of_sample = mix_bits(vec4(p.mask.x) ^ mix_bits(vec4(p.mask.y + sample_index)));
+// Whether each of four elements is kept.
+fn mask_keeps(samples: vec4<u32>, rows: vec4<u32>, columns: vec4<u32>) -> vec4<bool> {
+    let of_sample = mix_bits(vec4(p.mask.x) ^ mix_bits(p.mask.y + samples));
     return mix_bits(of_sample ^ mix_bits(rows * p.mask.w + columns + p.mask.z)) >= vec4(p.mask_threshold);
 }

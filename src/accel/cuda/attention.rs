@@ -1,10 +1,12 @@
 //! Attention, block by block: cuBLAS's products, with one kernel of `attention.cu` between them.
 
 mod blocks;
+mod buckets;
 mod heads;
 
 use blocks::{Block, Plan};
-use heads::Heads;
+use buckets::Bucket;
+use heads::{Heads, Units};
 
 use super::blas::LONGEST;
 use super::matmul::{Operand, factor_dtype, multiply};
@@ -12,8 +14,8 @@ use super::operand::{Argument, Mask};
 use super::runtime::{Grid, launch};
 use super::{Cuda, CudaBuffer, CudaView};
 use crate::Result;
-use crate::accel::shapes::{attention_sizes, check_attention_gradients};
-use crate::accel::{Accelerator, Attention, AttentionGradients, DType};
+use crate::accel::shapes::{attention_sizes, check_attention_gradients, check_attention_options};
+use crate::accel::{Accelerator, Attention, AttentionGradients, AttentionOptions, DType};
 use crate::error::ensure;
 
 /// The kernels' `Block`.
@@ -21,19 +23,23 @@ use crate::error::ensure;
 struct BlockArgument {
     all_rows: usize,
     first_unit: usize,
-    sizes: [u32; 9],
+    samples: u64,
+    sizes: [u32; 11],
     causal: u32,
     drops: u32,
     scale: f32,
+    soft_cap: f32,
 }
 
 impl Argument for BlockArgument {}
 
-/// What both directions know of one call.
+/// What both directions know of one call, or of its part for one bucket of samples.
 struct Call<'a> {
     gpu: &'a Cuda,
     operands: &'a Attention<'a, CudaBuffer>,
     plan: Plan,
+    bucket: Option<Bucket>,
+    soft_cap: Option<f32>,
     /// Of the factors of every product.
     dtype: DType,
     log_sum_exp: u64,
@@ -41,17 +47,19 @@ struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    /// `None` if there is no query.
-    fn new(
+    /// One for each bucket if there are samples, and none if there is no query.
+    fn parts(
         gpu: &'a Cuda,
         operands: &'a Attention<CudaBuffer>,
+        options: &AttentionOptions,
         factors: &[DType],
-    ) -> Result<Option<Self>> {
+    ) -> Result<Vec<Self>> {
         let Some(sizes @ [batch, kv_heads, group, queries, keys]) = attention_sizes(operands)?
         else {
-            return Ok(None);
+            return Ok(Vec::new());
         };
         let Attention { query, log_sum_exp, causal, dropout, .. } = *operands;
+        check_attention_options(options, [batch, queries, keys], causal)?;
         ensure!(
             query.shape[1..].iter().all(|&size| size <= LONGEST) && keys <= LONGEST,
             "attention",
@@ -60,24 +68,51 @@ impl<'a> Call<'a> {
         );
         let statistics = log_sum_exp.dtype;
         ensure!(statistics == DType::F32, "attention", "log_sum_exp is f32, not {statistics}");
-        Ok(Some(Self {
-            gpu,
-            operands,
-            plan: Plan::new(sizes, causal),
-            dtype: factor_dtype(factors),
-            log_sum_exp: gpu.dense(log_sum_exp, batch * kv_heads * group * queries)?.address,
-            mask: dropout.unwrap_or_default().into(),
-        }))
+        let log_sum_exp = gpu.dense(log_sum_exp, batch * kv_heads * group * queries)?.address;
+        let part = |bucket: Option<Bucket>| {
+            let padded = bucket.as_ref().map(Bucket::shape);
+            let sizes = padded.map_or(sizes, |[samples, len]| [samples, kv_heads, group, len, len]);
+            let lengths = bucket.as_ref().map(|bucket| bucket.lengths.clone());
+            Self {
+                gpu,
+                operands,
+                plan: Plan::new(sizes, causal, options.window, lengths),
+                bucket,
+                soft_cap: options.soft_cap,
+                dtype: factor_dtype(factors),
+                log_sum_exp,
+                mask: dropout.unwrap_or_default().into(),
+            }
+        };
+        Ok(match &options.samples {
+            Some(samples) => {
+                Bucket::all(gpu, samples, causal)?.into_iter().map(Some).map(part).collect()
+            }
+            None => vec![part(None)],
+        })
+    }
+
+    fn units(&self) -> Units<'_> {
+        Units { kv_heads: self.plan.sizes[1], bucket: self.bucket.as_ref() }
     }
 
     fn read(&self, view: CudaView) -> Result<Operand> {
-        Heads::read(self.gpu, view, self.plan.sizes[1], self.dtype)
+        Heads::read(self.gpu, view, self.units(), self.dtype)
     }
 
     /// Room for a result. It is f32 if several blocks add to it, so that it is rounded once.
-    fn room(&self, view: CudaView, is_summed: bool) -> Result<Heads> {
+    fn room(&self, view: CudaView, is_summed: bool) -> Result<Heads<'_>> {
         let dtype = if is_summed { DType::F32 } else { factor_dtype(&[self.dtype, view.dtype]) };
-        Heads::room(self.gpu, view, self.plan.sizes[1], dtype)
+        Heads::room(self.gpu, view, self.units(), dtype)
+    }
+
+    /// Room for the results of [`mix_queries`](Self::mix_queries).
+    fn room_by_key(&self, view: CudaView) -> Result<Heads<'_>> {
+        let room = self.room(view, self.plan.splits_queries())?;
+        if !self.plan.starts_with_every_key() {
+            self.gpu.fill(0.0, room.matrices.view())?;
+        }
+        Ok(room)
     }
 
     /// Scratch for a block's products in f32, and for the factors that a kernel makes of them.
@@ -105,31 +140,54 @@ impl<'a> Call<'a> {
     fn mix_queries(&self, block: &Block, [scratch, by_query, out]: [&Operand; 3]) -> Result<()> {
         let factors = block.within(scratch).swapped(1, 2);
         let operands = [factors, block.of_queries(by_query), block.of_keys(out)];
-        multiply(self.gpu, operands.each_ref(), block.queries.end < self.plan.sizes[3])
+        let overwrites =
+            self.plan.starts_with_every_key() && block.queries.end == self.plan.sizes[3];
+        multiply(self.gpu, operands.each_ref(), !overwrites)
     }
 
     fn describe(&self, block: &Block) -> (Grid, BlockArgument) {
-        let Attention { query, scale, causal, dropout, .. } = *self.operands;
-        let ([_, kv_heads, group, queries, keys], width) = (self.plan.sizes, query.shape[3]);
-        let (rows, columns, first_query) = (block.rows.len(), block.columns, block.queries.start);
-        let sizes =
-            [rows, first_query, columns, block.pitch(), kv_heads, group, queries, keys, width];
+        let Attention { query, key, scale, causal, dropout, .. } = *self.operands;
+        let [_, kv_heads, group, ..] = self.plan.sizes;
+        let (queries, keys, width) = (query.shape[1], key.shape[1], query.shape[3]);
+        let (rows, columns) = (block.rows.len(), block.keys.len());
+        let sizes = [
+            rows,
+            block.queries.start,
+            block.keys.start,
+            columns,
+            block.pitch(),
+            kv_heads,
+            group,
+            queries,
+            keys,
+            width,
+            self.plan.window,
+        ];
         let argument = BlockArgument {
             all_rows: block.units.len() * rows,
             first_unit: block.units.start,
+            samples: self.bucket.as_ref().map_or(0, |bucket| bucket.table.address()),
             sizes: sizes.map(|size| size as u32),
             causal: causal.into(),
             drops: dropout.is_some().into(),
             scale,
+            soft_cap: self.soft_cap.unwrap_or(0.0),
         };
         (Grid::rows(argument.all_rows, columns.div_ceil(4)), argument)
     }
 }
 
-pub(super) fn attention(gpu: &Cuda, operands: Attention<CudaBuffer>) -> Result<()> {
-    let Attention { query, key, value, output, .. } = operands;
-    let dtypes = [query.dtype, key.dtype, value.dtype];
-    let Some(call) = Call::new(gpu, &operands, &dtypes)? else { return Ok(()) };
+pub(super) fn attention(
+    gpu: &Cuda,
+    operands: Attention<CudaBuffer>,
+    options: &AttentionOptions,
+) -> Result<()> {
+    let dtypes = [operands.query.dtype, operands.key.dtype, operands.value.dtype];
+    Call::parts(gpu, &operands, options, &dtypes)?.iter().try_for_each(forward)
+}
+
+fn forward(call: &Call) -> Result<()> {
+    let (gpu, &Attention { query, key, value, output, .. }) = (call.gpu, call.operands);
     let (query, key, value) = (call.read(query)?, call.read(key)?, call.read(value)?);
     let (output, [scores, weights]) = (call.room(output, false)?, call.scratch()?);
     for block in call.plan.blocks() {
@@ -154,19 +212,25 @@ pub(super) fn attention(gpu: &Cuda, operands: Attention<CudaBuffer>) -> Result<(
 pub(super) fn attention_backward(
     gpu: &Cuda,
     operands: Attention<CudaBuffer>,
+    options: &AttentionOptions,
     gradients: AttentionGradients<CudaBuffer>,
 ) -> Result<()> {
-    let Attention { query, key, value, output, .. } = operands;
+    let Attention { query, key, value, .. } = operands;
     let dtypes = [query.dtype, key.dtype, value.dtype, gradients.output.dtype];
-    let Some(call) = Call::new(gpu, &operands, &dtypes)? else {
+    let calls = Call::parts(gpu, &operands, options, &dtypes)?;
+    if calls.is_empty() {
         gpu.fill(0.0, gradients.key)?;
         return gpu.fill(0.0, gradients.value);
-    };
+    }
     check_attention_gradients(&operands, &gradients)?;
+    calls.iter().try_for_each(|call| backward(call, &gradients))
+}
+
+fn backward(call: &Call, gradients: &AttentionGradients<CudaBuffer>) -> Result<()> {
+    let (gpu, &Attention { query, key, value, output, .. }) = (call.gpu, call.operands);
     let (query, key, value) = (call.read(query)?, call.read(key)?, call.read(value)?);
     let (doutput, dquery) = (call.read(gradients.output)?, call.room(gradients.query, false)?);
-    let dkey = call.room(gradients.key, call.plan.splits_queries())?;
-    let dvalue = call.room(gradients.value, call.plan.splits_queries())?;
+    let (dkey, dvalue) = (call.room_by_key(gradients.key)?, call.room_by_key(gradients.value)?);
     let ([scores, weights], [dweights, dscores]) = (call.scratch()?, call.scratch()?);
     for block in call.plan.blocks() {
         call.dots(&block, [&query, &key, &scores])?;

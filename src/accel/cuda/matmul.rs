@@ -6,6 +6,7 @@ use super::blas::{LONGEST, Matrices};
 use super::{Cuda, CudaBuffer, CudaView};
 use crate::Result;
 use crate::accel::gpu::operand::{self, GpuBuffer};
+use crate::accel::gpu::slabs::{SLAB_VALUES, Slabs};
 use crate::accel::shapes::matmul_sizes;
 use crate::accel::{Accelerator, Binary, DType, Target};
 use crate::error::ensure;
@@ -29,7 +30,7 @@ pub(super) fn matmul(
     b: CudaView,
     Target { view: out, accumulate }: Target<CudaBuffer>,
 ) -> Result<()> {
-    let [batch, rows, _depth, columns] = matmul_sizes(a, b)?;
+    let [batch, rows, depth, columns] = matmul_sizes(a, b)?;
     let (mut a, mut b) = (Operand::strided(a)?, Operand::strided(b)?);
     let mut out = Operand::dense(out, &[batch, rows, columns])?;
     let stacks = batch > 1 && b.strides[0] == 0 && a.strides[0] == rows * a.strides[1];
@@ -38,7 +39,23 @@ pub(super) fn matmul(
         a.shape[..2].copy_from_slice(&[1, batch * rows]);
         (b, out) = (b.narrow(0, &(0..1)), out.reshaped(&[1, batch * rows, columns]));
     }
-    multiply(gpu, [&a, &b, &out], accumulate)
+    // `multiply` would copy a frozen bf16 weight to f32 whole, if the other factor is f32.
+    let dtype = factor_dtype(&[a.dtype, b.dtype]);
+    let needs_slabs = |factor: &Operand| {
+        factor.dtype != dtype && factor.shape[1].saturating_mul(factor.shape[2]) > SLAB_VALUES
+    };
+    // The dimension of the result that the weight's lines make.
+    let dim = match (needs_slabs(&a), needs_slabs(&b)) {
+        (_, true) if out.numel() > 0 => 2,
+        (true, _) if out.numel() > 0 => 1,
+        _ => return multiply(gpu, [&a, &b, &out], accumulate),
+    };
+    let slabs = Slabs::new([depth, out.shape[dim]], SLAB_VALUES);
+    slabs.multiply(gpu, &out, dim, accumulate, |slab, out, accumulate| {
+        let mut factors = [a.narrow(2, &slab.depth), b.narrow(1, &slab.depth)];
+        factors[dim - 1] = factors[dim - 1].narrow(dim, &slab.lines);
+        multiply(gpu, [&factors[0], &factors[1], out], accumulate)
+    })
 }
 
 /// Like [`matmul`], for shapes that fit. `out` may have gaps between its rows.

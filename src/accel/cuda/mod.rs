@@ -18,6 +18,7 @@ mod operand;
 mod optimizer;
 mod pinned;
 mod pooling;
+mod quantized;
 mod reduce;
 mod runtime;
 mod sliding;
@@ -37,9 +38,9 @@ use runtime::Runtime;
 
 use super::pool::lock;
 use super::{
-    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, Convolution,
-    DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep, SgdTensors, Target, Unary,
-    View,
+    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
+    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep,
+    SgdTensors, Target, Unary, View,
 };
 use crate::Result;
 
@@ -159,6 +160,20 @@ impl Accelerator for Cuda {
         matmul::matmul(self, a, b, out)
     }
 
+    fn dequantize(&self, blocks: Blocks<CudaBuffer>, out: CudaView) -> Result<()> {
+        quantized::dequantize(self, blocks, out)
+    }
+
+    fn quantized_matmul(
+        &self,
+        transposed: bool,
+        a: CudaView,
+        weight: Blocks<CudaBuffer>,
+        out: Target<CudaBuffer>,
+    ) -> Result<()> {
+        quantized::quantized_matmul(self, transposed, a, weight, out)
+    }
+
     fn softmax(&self, log: bool, x: CudaView, out: CudaView) -> Result<()> {
         softmax::softmax(self, log, x, out)
     }
@@ -215,7 +230,7 @@ impl Accelerator for Cuda {
     }
 
     fn attention(&self, operands: Attention<CudaBuffer>) -> Result<()> {
-        attention::attention(self, operands)
+        attention::attention(self, operands, &AttentionOptions::default())
     }
 
     fn attention_backward(
@@ -223,7 +238,24 @@ impl Accelerator for Cuda {
         operands: Attention<CudaBuffer>,
         gradients: AttentionGradients<CudaBuffer>,
     ) -> Result<()> {
-        attention::attention_backward(self, operands, gradients)
+        attention::attention_backward(self, operands, &AttentionOptions::default(), gradients)
+    }
+
+    fn attention_with_options(
+        &self,
+        operands: Attention<CudaBuffer>,
+        options: AttentionOptions,
+    ) -> Result<()> {
+        attention::attention(self, operands, &options)
+    }
+
+    fn attention_with_options_backward(
+        &self,
+        operands: Attention<CudaBuffer>,
+        options: AttentionOptions,
+        gradients: AttentionGradients<CudaBuffer>,
+    ) -> Result<()> {
+        attention::attention_backward(self, operands, &options, gradients)
     }
 
     fn convolution(

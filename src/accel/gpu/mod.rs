@@ -3,3 +3,5 @@
 pub(crate) mod convolution;
 pub(crate) mod frame;
 pub(crate) mod operand;
+pub(crate) mod quantized;
+pub(crate) mod slabs;

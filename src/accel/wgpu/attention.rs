@@ -1,8 +1,10 @@
 //! Attention, in memory linear in the sequence. `attention.wgsl` describes its tiles.
 
 mod plan;
+mod visibility;
 
 use plan::{COLUMNS, Pass, Plan, WIDEST_HEAD, Window};
+use visibility::Visibility;
 
 use super::kernel::Kernel;
 use super::memory::lock;
@@ -10,12 +12,18 @@ use super::operand::Operand;
 use super::source::{Form, shader};
 use super::{Wgpu, WgpuBuffer, WgpuView};
 use crate::Result;
-use crate::accel::shapes::{attention_sizes, check_attention_gradients};
-use crate::accel::{Accelerator, Attention, AttentionGradients, DType, DropoutMask};
+use crate::accel::shapes::{attention_sizes, check_attention_gradients, check_attention_options};
+use crate::accel::{
+    Accelerator, Attention, AttentionGradients, AttentionOptions, DType, DropoutMask,
+};
 use crate::error::ensure;
 
-pub(super) fn attention(gpu: &Wgpu, operands: Attention<WgpuBuffer>) -> Result<()> {
-    let Some(call) = Call::new(gpu, &operands)? else { return Ok(()) };
+pub(super) fn attention(
+    gpu: &Wgpu,
+    operands: Attention<WgpuBuffer>,
+    options: &AttentionOptions,
+) -> Result<()> {
+    let Some(call) = Call::new(gpu, &operands, options)? else { return Ok(()) };
     let [query, key, value] = call.inputs([operands.query, operands.key, operands.value])?;
     let logs = call.statistics(operands.log_sum_exp)?;
     let out = call.room_for(operands.output)?;
@@ -24,14 +32,15 @@ pub(super) fn attention(gpu: &Wgpu, operands: Attention<WgpuBuffer>) -> Result<(
     call.each_window::<5>(Pass::Forward, &by_query, &by_key, |window, operands| {
         let [query, out, logs, key, value] = &operands;
         let parts = call.plan.parts(window, gpu.window_bytes());
+        let samples = call.samples(Pass::Forward, window);
         let attend = |out: &Operand, logs: &Operand| {
             let part_keys = window.keys().len().div_ceil(parts).next_multiple_of(COLUMNS);
-            let kernel = call.kernel(Pass::Forward, window, parts, [query, key, value]);
+            let kernel = call.kernel(Pass::Forward, window, parts, &samples, [query, key, value]);
             with_results(kernel, out, logs)
                 .uint("part_keys", part_keys)
                 .run_groups(call.plan.groups(Pass::Forward, window) * parts)
         };
-        let continues = window.continues(Pass::Forward);
+        let continues = call.plan.continues(Pass::Forward, window);
         if parts == 1 && !continues {
             return attend(out, logs);
         }
@@ -66,9 +75,10 @@ fn with_results<'a>(kernel: Kernel<'a>, out: &'a Operand, logs: &'a Operand) -> 
 pub(super) fn attention_backward(
     gpu: &Wgpu,
     operands: Attention<WgpuBuffer>,
+    options: &AttentionOptions,
     gradients: AttentionGradients<WgpuBuffer>,
 ) -> Result<()> {
-    let Some(call) = Call::new(gpu, &operands)? else {
+    let Some(call) = Call::new(gpu, &operands, options)? else {
         gpu.fill(0.0, gradients.key)?;
         return gpu.fill(0.0, gradients.value);
     };
@@ -76,41 +86,43 @@ pub(super) fn attention_backward(
     check_attention_gradients(&operands, &gradients)?;
     let inputs = call.inputs([query, key, value, output, gradients.output])?;
     let [query, key, value, output, doutput] = inputs.map(|own| call.by_head(&own));
-    let logs = call.statistics(log_sum_exp)?;
-    let means = gpu.scratch(DType::F32, &logs.shape)?;
-    let (by_query, by_key) = ([query, doutput, logs, means], [key, value]);
+    let statistics =
+        call.backward_statistics([&call.statistics(log_sum_exp)?, &output, &doutput])?;
+    let (by_query, by_key) = ([query, doutput, statistics], [key, value]);
 
-    let run = |pass, window: &Window, shared: [&Operand; 6], own: [(_, &Operand, _); 2]| {
-        let [query, doutput, logs, means, key, value] = shared;
-        let kernel = (call.kernel(pass, window, 1, [query, key, value]).input("doutput", doutput))
-            .bind("log_sum_exp", logs, Form::Scalars, false)
-            .bind("means", means, Form::Scalars, pass == Pass::Queries)
-            .uints("statistic_strides", &logs.strides, 0)
-            .uint("accumulate", window.continues(pass).into());
-        let kernel = own.into_iter().fold(kernel, |kernel, (name, operand, written)| {
-            kernel.bind(name, operand, Form::Vectors, written)
-        });
-        kernel.run_groups(call.plan.groups(pass, window))
-    };
+    let run =
+        |pass, window: &Window, shared: [&Operand; 5], results: &[(&'static str, &Operand)]| {
+            let [query, doutput, statistics, key, value] = shared;
+            let samples = call.samples(pass, window);
+            let mut kernel = (call.kernel(pass, window, 1, &samples, [query, key, value]))
+                .input("doutput", doutput)
+                .bind("statistics", statistics, Form::Scalars, false)
+                .uints("statistic_strides", &statistics.strides[..4], 0)
+                .uint("accumulate", call.plan.continues(pass, window).into());
+            for &(name, result) in results {
+                kernel = kernel.output(name, result);
+            }
+            kernel.run_groups(call.plan.groups(pass, window))
+        };
 
     // The block frees the room for this result before the others take theirs.
     {
         let dquery = call.room_for(gradients.query)?;
-        let by_query = [&by_query[..], &[output, call.by_head(&dquery)]].concat();
-        call.each_window::<8>(Pass::Queries, &by_query, &by_key, |window, operands| {
-            let [query, doutput, logs, means, output, dquery, key, value] = &operands;
-            let own = [("output", output, false), ("dquery", dquery, true)];
-            run(Pass::Queries, window, [query, doutput, logs, means, key, value], own)
+        let by_query = [&by_query[..], &[call.by_head(&dquery)]].concat();
+        call.each_window::<6>(Pass::Queries, &by_query, &by_key, |window, operands| {
+            let [query, doutput, statistics, dquery, key, value] = &operands;
+            let shared = [query, doutput, statistics, key, value];
+            run(Pass::Queries, window, shared, &[("dquery", dquery)])
         })?;
         call.deliver(&dquery, gradients.query)?;
     }
 
     let (dkey, dvalue) = (call.room_for(gradients.key)?, call.room_for(gradients.value)?);
     let by_key = [by_key, [&dkey, &dvalue].map(|own| call.by_head(own))].concat();
-    call.each_window::<8>(Pass::Keys, &by_query, &by_key, |window, operands| {
-        let [query, doutput, logs, means, key, value, dkey, dvalue] = &operands;
-        let own = [("dkey", dkey, true), ("dvalue", dvalue, true)];
-        run(Pass::Keys, window, [query, doutput, logs, means, key, value], own)
+    call.each_window::<7>(Pass::Keys, &by_query, &by_key, |window, operands| {
+        let [query, doutput, statistics, key, value, dkey, dvalue] = &operands;
+        let shared = [query, doutput, statistics, key, value];
+        run(Pass::Keys, window, shared, &[("dkey", dkey), ("dvalue", dvalue)])
     })?;
     call.deliver(&dkey, gradients.key)?;
     call.deliver(&dvalue, gradients.value)
@@ -130,25 +142,48 @@ struct Call<'a> {
     gpu: &'a Wgpu,
     plan: Plan,
     scale: f32,
+    soft_cap: Option<f32>,
     dropout: Option<DropoutMask>,
+    /// [`Visibility::sample_starts`]. With no samples it is one word to bind, which is never read.
+    sample_starts: Operand,
+}
+
+/// The samples that hold the rows of a window. There are none unless samples lie end to end.
+struct Samples {
+    first: usize,
+    /// The first token of each, and then the end of the last.
+    starts: Operand,
 }
 
 impl<'a> Call<'a> {
     /// `None` if there is no query.
-    fn new(gpu: &'a Wgpu, operands: &Attention<WgpuBuffer>) -> Result<Option<Self>> {
-        let Some(sizes) = attention_sizes(operands)? else { return Ok(None) };
+    fn new(
+        gpu: &'a Wgpu,
+        operands: &Attention<WgpuBuffer>,
+        options: &AttentionOptions,
+    ) -> Result<Option<Self>> {
+        let Some(sizes @ [batch, _, _, queries, keys]) = attention_sizes(operands)? else {
+            return Ok(None);
+        };
         let Attention { query, scale, causal, dropout, .. } = *operands;
+        check_attention_options(options, [batch, queries, keys], causal)?;
         let width = query.shape[3];
         ensure!(
             width <= WIDEST_HEAD,
             "attention",
             "a head of width {width} is past wgpu's limit of {WIDEST_HEAD}"
         );
+        let visibility = Visibility::new([queries, keys], causal, options);
+        let starts = &visibility.sample_starts;
+        let sample_starts = gpu.scratch(DType::U32, &[starts.len().max(1)])?;
+        gpu.write(&sample_starts.buffer, 0, bytemuck::cast_slice(starts))?;
         Ok(Some(Self {
             gpu,
-            plan: Plan { sizes, vectors: width.div_ceil(4), causal },
+            plan: Plan { sizes, vectors: width.div_ceil(4), visibility },
             scale,
+            soft_cap: options.soft_cap,
             dropout,
+            sample_starts,
         }))
     }
 
@@ -211,6 +246,39 @@ impl<'a> Call<'a> {
         Operand::dense(view, &self.plan.sizes[..4])
     }
 
+    /// For each query, its log-sum-exp and the mean of its weights' gradients. They share an operand,
+    /// because the keys' gradients take all 8 bindings that every adapter has.
+    fn backward_statistics(&self, [logs, output, doutput]: [&Operand; 3]) -> Result<Operand> {
+        let (gpu, [batch, kv_heads, group, queries, _]) = (self.gpu, self.plan.sizes);
+        let statistics = gpu.scratch(DType::F32, &[batch, kv_heads, group, queries, 2])?;
+        gpu.each_window(
+            [batch, kv_heads, group, queries],
+            |window| [logs, output, doutput, &statistics].map(|operand| operand.part(window)),
+            |_, [logs, output, doutput, statistics]| {
+                (gpu.kernel(shader!("attention"), "attention_statistics", 4))
+                    .input("output", &output)
+                    .input("doutput", &doutput)
+                    .uints("out_strides", &row_strides(&output), 0)
+                    .bind("log_sum_exp", &logs, Form::Scalars, false)
+                    .with_strides()
+                    .bind("statistics", &statistics, Form::Scalars, true)
+                    .uints("statistic_strides", &statistics.strides[..4], 0)
+                    .uints("sizes", &logs.shape, 1)
+                    .uint("width", self.plan.vectors)
+                    .teams(4 * self.plan.vectors)?
+                    .run_teams(logs.numel())
+            },
+        )?;
+        Ok(statistics)
+    }
+
+    fn samples(&self, pass: Pass, window: &Window) -> Samples {
+        let rows = if pass == Pass::Keys { window.keys() } else { window.queries() };
+        let samples = self.plan.visibility.samples_of(rows);
+        let starts = self.sample_starts.narrow(0, &(samples.start..samples.end + 1));
+        Samples { first: samples.start, starts }
+    }
+
     /// Calls `run` on each window that has work, with its parts of `by_query` and then of `by_key`.
     fn each_window<const N: usize>(
         &self,
@@ -233,7 +301,7 @@ impl<'a> Call<'a> {
                 |ranges| cut(piece.part(ranges)),
                 |ranges, operands| {
                     let window = piece.part(ranges);
-                    let adds_nothing = window.continues(pass) && self.plan.is_hidden(&window);
+                    let adds_nothing = self.plan.trimmed(pass, window.clone()).is_none();
                     if adds_nothing { Ok(()) } else { run(&window, operands) }
                 },
             )?;
@@ -249,6 +317,7 @@ impl<'a> Call<'a> {
         pass: Pass,
         window: &Window,
         parts: usize,
+        samples: &'b Samples,
         [query, key, value]: [&'b Operand; 3],
     ) -> Kernel<'b>
     where
@@ -262,25 +331,34 @@ impl<'a> Call<'a> {
         let (plan, [_, _, group, queries, _]) = (&self.plan, self.plan.sizes);
         let [sample, kv_head, head, first_query, key_column] =
             window.0.clone().map(|range| range.start);
-        let corner = [sample, (kv_head * group + head) * queries + first_query, key_column];
+        let (visibility, mask) = (&plan.visibility, self.dropout.unwrap_or_default());
+        let sample_count = samples.starts.numel() - 1;
+        // The rows that each head has in dropout's mask.
+        let head_rows = if sample_count > 0 { mask.row_pitch as usize } else { queries };
+        let first_row = (kv_head * group + head) * head_rows + first_query;
         (self.gpu.kernel(shader!("attention"), name, 4).threads(window.threads(pass)))
             .constant("CHUNKS", plan.chunks(pass, window))
             .input("query", query)
             .input("key", key)
             .input("value", value)
+            .bind("sample_starts", &samples.starts, Form::Ids, false)
             .uints("sizes", &query.shape[..4], 1)
             .uints("query_strides", &row_strides(query), 0)
             .uints("key_strides", &row_strides(key), 0)
             .uint("keys", window.keys().len())
             .uint("first_key", window.keys().start)
-            .uint("first_reach", plan.reach(window.queries().start))
+            .uint("first_query", visibility.position(first_query))
+            .uint("samples", sample_count)
+            .uint("causal", visibility.causal.into())
+            .uint("window", visibility.window)
             .uint("width", plan.vectors)
             .uint("slices", plan.slices(pass))
             .uint("groups", plan.groups(pass, window) * parts)
             .float("scale", self.scale)
+            .float("soft_cap", self.soft_cap.unwrap_or(0.0))
             .constant("DROPS", self.dropout.is_some())
-            .mask(self.dropout.unwrap_or_default(), corner)
+            .mask(mask, [sample + samples.first, first_row, key_column])
             .uint("whole_group", group)
-            .uint("all_queries", queries)
+            .uint("head_rows", head_rows)
     }
 }

@@ -20,6 +20,7 @@ mod operand;
 mod optimizer;
 mod pipelines;
 mod pooling;
+mod quantized;
 mod reduce;
 mod sliding;
 mod softmax;
@@ -37,9 +38,9 @@ pub use open::{WgpuProbe, WgpuRestrictions};
 use pipelines::Pipelines;
 
 use super::{
-    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, Convolution,
-    DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep, SgdTensors, Target, Unary,
-    View,
+    Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
+    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep,
+    SgdTensors, Target, Unary, View,
 };
 use crate::Result;
 
@@ -135,6 +136,20 @@ impl Accelerator for Wgpu {
         matmul::matmul(self, a, b, out)
     }
 
+    fn dequantize(&self, blocks: Blocks<WgpuBuffer>, out: WgpuView) -> Result<()> {
+        quantized::dequantize(self, blocks, out)
+    }
+
+    fn quantized_matmul(
+        &self,
+        transposed: bool,
+        a: WgpuView,
+        weight: Blocks<WgpuBuffer>,
+        out: Target<WgpuBuffer>,
+    ) -> Result<()> {
+        quantized::quantized_matmul(self, transposed, a, weight, out)
+    }
+
     fn softmax(&self, log: bool, x: WgpuView, out: WgpuView) -> Result<()> {
         softmax::softmax(self, log, x, out)
     }
@@ -192,7 +207,7 @@ impl Accelerator for Wgpu {
     }
 
     fn attention(&self, operands: Attention<WgpuBuffer>) -> Result<()> {
-        attention::attention(self, operands)
+        attention::attention(self, operands, &AttentionOptions::default())
     }
 
     fn attention_backward(
@@ -200,7 +215,24 @@ impl Accelerator for Wgpu {
         operands: Attention<WgpuBuffer>,
         gradients: AttentionGradients<WgpuBuffer>,
     ) -> Result<()> {
-        attention::attention_backward(self, operands, gradients)
+        attention::attention_backward(self, operands, &AttentionOptions::default(), gradients)
+    }
+
+    fn attention_with_options(
+        &self,
+        operands: Attention<WgpuBuffer>,
+        options: AttentionOptions,
+    ) -> Result<()> {
+        attention::attention(self, operands, &options)
+    }
+
+    fn attention_with_options_backward(
+        &self,
+        operands: Attention<WgpuBuffer>,
+        options: AttentionOptions,
+        gradients: AttentionGradients<WgpuBuffer>,
+    ) -> Result<()> {
+        attention::attention_backward(self, operands, &options, gradients)
     }
 
     fn convolution(

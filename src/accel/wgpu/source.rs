@@ -32,8 +32,12 @@ macro_rules! shader {
 }
 pub(super) use shader;
 
-const USABLE: [Shader; 3] =
-    [shader!("include/mask"), shader!("include/sliding"), shader!("include/strided")];
+const USABLE: [Shader; 4] = [
+    shader!("include/mask"),
+    shader!("include/sliding"),
+    shader!("include/strided"),
+    shader!("include/tanh"),
+];
 
 impl PartialEq for Shader {
     fn eq(&self, other: &Self) -> bool {

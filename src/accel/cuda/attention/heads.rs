@@ -3,44 +3,59 @@
 //! A unit's rows go by position, and then by the query heads that it serves. So one product takes
 //! all those heads, and a product over rows sums them.
 
+use super::buckets::Bucket;
 use crate::Result;
 use crate::accel::cuda::matmul::Operand;
 use crate::accel::cuda::{Cuda, CudaView};
 use crate::accel::shapes::dims;
 use crate::accel::{Accelerator, DType, is_contiguous};
 
-pub(super) struct Heads {
+/// Which units the matrices stand for.
+#[derive(Clone, Copy)]
+pub(super) struct Units<'a> {
+    pub kv_heads: usize,
+    /// Of operands whose samples lie end to end, the samples to take.
+    pub bucket: Option<&'a Bucket>,
+}
+
+pub(super) struct Heads<'a> {
     /// `[units, rows, width]`.
     pub matrices: Operand,
     /// The operand, `[batch, kv_heads, positions, group, width]`, if `matrices` is scratch.
     home: Option<Operand>,
+    bucket: Option<&'a Bucket>,
 }
 
-impl Heads {
+impl<'a> Heads<'a> {
     /// The values of `view`, in `dtype`. They are copied unless they already form such matrices.
-    pub fn read(gpu: &Cuda, view: CudaView, kv_heads: usize, dtype: DType) -> Result<Operand> {
-        let Self { matrices, home } = Self::new(gpu, view, kv_heads, dtype, |_| true)?;
-        if let Some(home) = home {
-            gpu.copy(home.view(), matrices.reshaped(&home.shape).view())?;
+    pub fn read(gpu: &Cuda, view: CudaView, units: Units<'a>, dtype: DType) -> Result<Operand> {
+        let Self { matrices, home, bucket } = Self::new(gpu, view, units, dtype, |_| true)?;
+        match (home, bucket) {
+            (Some(home), Some(bucket)) => bucket.pad(gpu, &home, &matrices)?,
+            (Some(home), None) => gpu.copy(home.view(), matrices.reshaped(&home.shape).view())?,
+            (None, _) => {}
         }
         Ok(matrices)
     }
 
     /// Room of `dtype` for the values of `view`, until they are [delivered](Self::deliver).
-    pub fn room(gpu: &Cuda, view: CudaView, kv_heads: usize, dtype: DType) -> Result<Self> {
+    pub fn room(gpu: &Cuda, view: CudaView, units: Units<'a>, dtype: DType) -> Result<Self> {
         // cuBLAS does not promise to write matrices that are interleaved.
-        Self::new(gpu, view, kv_heads, dtype, |own| is_contiguous(&own.shape, &own.strides))
+        Self::new(gpu, view, units, dtype, |own| is_contiguous(&own.shape, &own.strides))
     }
 
     pub fn deliver(self, gpu: &Cuda) -> Result<()> {
         let Some(home) = self.home else { return Ok(()) };
-        gpu.copy(self.matrices.reshaped(&home.shape).view(), home.view())
+        match self.bucket {
+            Some(bucket) => bucket.unpad(gpu, &home, &self.matrices),
+            None => gpu.copy(self.matrices.reshaped(&home.shape).view(), home.view()),
+        }
     }
 
     fn new(
         gpu: &Cuda,
         view: CudaView,
-        kv_heads: usize,
+        Units { kv_heads, bucket }: Units<'a>,
         dtype: DType,
         will_do: fn(&Operand) -> bool,
     ) -> Result<Self> {
@@ -54,15 +69,18 @@ impl Heads {
                 (shape[0] == 1 || strides[0] == shape[1] * strides[1]).then_some(strides[1])
             }
         };
+        let [batch, positions] = bucket.map_or([batch, positions], Bucket::shape);
         let shape = [batch * kv_heads, positions * group, width];
         let in_place = step(0).zip(step(2)).map(|(unit, row)| Operand {
             shape: shape[..].into(),
             strides: [unit, row, 1][..].into(),
             ..home.clone()
         });
-        Ok(match in_place.filter(|own| own.dtype == dtype && will_do(own)) {
-            Some(matrices) => Self { matrices, home: None },
-            None => Self { matrices: Operand::scratch(gpu, dtype, &shape)?, home: Some(home) },
+        Ok(match in_place.filter(|own| bucket.is_none() && own.dtype == dtype && will_do(own)) {
+            Some(matrices) => Self { matrices, home: None, bucket },
+            None => {
+                Self { matrices: Operand::scratch(gpu, dtype, &shape)?, home: Some(home), bucket }
+            }
         })
     }
 }

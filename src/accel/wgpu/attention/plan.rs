@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::visibility::Visibility;
+
 /// The threads that share 4 rows, and the vectors in a chunk, as in the shader.
 const BAND: usize = 8;
 /// The columns of a tile, as in the shader.
@@ -76,11 +78,6 @@ impl Window {
         }))
     }
 
-    /// Whether an earlier window has begun its results.
-    pub fn continues(&self, pass: Pass) -> bool {
-        pass.rows_and_columns()[1].iter().any(|&dim| self.0[dim].start > 0)
-    }
-
     /// A workgroup has a row for every two threads. Generation has few rows.
     pub fn threads(&self, pass: Pass) -> usize {
         let rows = self.count(pass.rows_and_columns()[0]);
@@ -106,7 +103,7 @@ pub(super) struct Plan {
     pub sizes: [usize; 5],
     /// The width of a head, in vectors.
     pub vectors: usize,
-    pub causal: bool,
+    pub visibility: Visibility,
 }
 
 impl Plan {
@@ -138,20 +135,47 @@ impl Plan {
             .clamp(1, MOST_PARTS)
     }
 
-    /// The count of keys that a query sees, or more if that is all of them.
-    pub fn reach(&self, query: usize) -> usize {
-        let keys = self.sizes[KEYS];
-        if self.causal { query + 1 + keys - self.sizes[QUERIES] } else { keys }
+    /// All the work of `pass`. Only the keys' gradients need the keys that no query sees.
+    fn whole(&self, pass: Pass) -> Window {
+        let mut whole = Window(self.sizes.map(|size| 0..size));
+        if pass != Pass::Keys {
+            whole.0[KEYS] = self.visibility.keys_seen_by(whole.queries());
+        }
+        whole
     }
 
-    /// Whether none of its queries sees any of its keys.
-    pub fn is_hidden(&self, window: &Window) -> bool {
-        self.reach(window.queries().end - 1) <= window.keys().start
+    /// Whether an earlier window has begun the results of `window`.
+    pub fn continues(&self, pass: Pass, window: &Window) -> bool {
+        let whole = self.whole(pass);
+        pass.rows_and_columns()[1].iter().any(|&dim| window.0[dim].start > whole.0[dim].start)
+    }
+
+    /// `window` without the rows that it adds nothing to, or `None` if that is all of them. A window
+    /// that begins its results keeps every row.
+    pub fn trimmed(&self, pass: Pass, mut window: Window) -> Option<Window> {
+        if !self.continues(pass, &window) {
+            return Some(window);
+        }
+        let (dim, met) = match pass {
+            Pass::Keys => (KEYS, self.visibility.keys_seen_by(window.queries())),
+            _ => (QUERIES, self.visibility.queries_that_see(window.keys())),
+        };
+        window.0[dim] = window.0[dim].start.max(met.start)..window.0[dim].end.min(met.end);
+        (!window.0[dim].is_empty()).then_some(window)
+    }
+
+    /// The most columns that one workgroup walks.
+    fn longest_walk(&self, pass: Pass, window: &Window) -> usize {
+        let positions = self.visibility.band + MANY_THREADS / 2;
+        match pass {
+            Pass::Keys => window.queries().len().min(positions) * window.0[GROUP].len(),
+            _ => window.keys().len().min(positions),
+        }
     }
 
     /// Rows and columns that only fill up a tile take time too.
     pub fn work(&self, pass: Pass, window: &Window) -> usize {
-        let columns = window.count(pass.rows_and_columns()[1]).next_multiple_of(COLUMNS);
+        let columns = self.longest_walk(pass, window).next_multiple_of(COLUMNS);
         let factors = [window.threads(pass) / 2, columns, 4 * self.vectors];
         factors.into_iter().fold(self.groups(pass, window), usize::saturating_mul)
     }
@@ -166,14 +190,17 @@ impl Plan {
     /// Windows that are each short enough for one dispatch. Along each dimension they are in order.
     pub fn pieces(&self, pass: Pass) -> Vec<Window> {
         let [rows, columns] = pass.rows_and_columns();
-        let (mut left, mut pieces) = (vec![Window(self.sizes.map(|size| 0..size))], Vec::new());
+        let (mut left, mut pieces) = (vec![self.whole(pass)], Vec::new());
         while let Some(window) = left.pop() {
-            let halves = if window.count(columns) > self.most_columns(pass) {
+            let Some(window) = self.trimmed(pass, window) else { continue };
+            let walk = self.longest_walk(pass, &window);
+            // Fewer columns do not shorten a walk that a window or a sample already bounds.
+            let walks_all = walk == window.count(columns);
+            let halves = if walk > self.most_columns(pass) {
                 window.halves(columns)
             } else if self.work(pass, &window) <= MOST_WORK {
                 None
-            } else if self.groups(pass, &window) < 2 * ENOUGH_GROUPS
-                && window.count(columns) > COLUMNS
+            } else if self.groups(pass, &window) < 2 * ENOUGH_GROUPS && walks_all && walk > COLUMNS
             {
                 window.halves(columns)
             } else {
@@ -191,27 +218,85 @@ impl Plan {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::accel::{AttentionOptions, SampleBounds};
+
+    const PASSES: [Pass; 3] = [Pass::Forward, Pass::Queries, Pass::Keys];
+
+    fn plan(sizes: [usize; 5], width: usize, causal: bool, options: &AttentionOptions) -> Plan {
+        let visibility = Visibility::new([sizes[QUERIES], sizes[KEYS]], causal, options);
+        Plan { sizes, vectors: width / 4, visibility }
+    }
+
+    fn windowed(window: usize) -> AttentionOptions {
+        AttentionOptions { window: Some(window), ..Default::default() }
+    }
+
+    fn packed(lengths: &[usize]) -> AttentionOptions {
+        let samples = SampleBounds::from_lengths(lengths.iter().copied()).unwrap();
+        AttentionOptions { samples: Some(samples), ..Default::default() }
+    }
+
+    fn visible_scores(plan: &Plan, window: &Window) -> usize {
+        let of_query = |query| {
+            let (seen, keys) = (plan.visibility.keys_seen_by(&(query..query + 1)), window.keys());
+            seen.end.min(keys.end).saturating_sub(seen.start.max(keys.start))
+        };
+        window.count(&[SAMPLES, KV_HEADS, GROUP])
+            * window.queries().clone().map(of_query).sum::<usize>()
+    }
 
     /// These take a software driver too long to run.
     #[test]
     fn large_problems_are_covered_by_pieces_that_are_each_short() {
-        for (sizes, width) in [
-            ([8, 8, 4, 8192, 8192], 128),
-            ([1, 1, 1, 131_072, 131_072], 64),
-            ([4096, 12, 1, 512, 512], 64),
-            ([1, 8, 8, 1, 1 << 20], 256),
-            ([1, 1, 3, 1001, 1003], WIDEST_HEAD),
+        let plain = AttentionOptions::default;
+        for (sizes, width, causal, options) in [
+            ([8, 8, 4, 8192, 8192], 128, true, plain()),
+            ([1, 1, 1, 131_072, 131_072], 64, true, plain()),
+            ([4096, 12, 1, 512, 512], 64, true, plain()),
+            ([1, 8, 8, 1, 1 << 20], 256, true, plain()),
+            ([1, 1, 3, 1001, 1003], WIDEST_HEAD, true, plain()),
+            ([1, 8, 4, 131_072, 131_072], 128, true, windowed(4096)),
+            ([2, 1, 4, 9000, 70_000], 512, true, windowed(1000)),
+            ([1, 2, 4, 30_004, 30_004], 128, true, packed(&[3, 20_000, 1, 10_000])),
+            ([1, 2, 4, 30_004, 30_004], 128, false, packed(&[3, 20_000, 1, 10_000])),
         ] {
-            let plan = Plan { sizes, vectors: width / 4, causal: true };
-            for pass in [Pass::Forward, Pass::Queries, Pass::Keys] {
-                let (pieces, [_, columns]) = (plan.pieces(pass), pass.rows_and_columns());
+            let plan = plan(sizes, width, causal, &options);
+            let all_scores = visible_scores(&plan, &Window(sizes.map(|size| 0..size)));
+            for pass in PASSES {
+                let pieces = plan.pieces(pass);
                 for piece in &pieces {
                     assert!(plan.work(pass, piece) <= MOST_WORK, "{sizes:?}");
-                    assert!(piece.count(columns) <= plan.most_columns(pass), "{sizes:?}");
+                    assert!(plan.longest_walk(pass, piece) <= plan.most_columns(pass), "{sizes:?}");
                 }
-                let scores = pieces.iter().map(|piece| piece.sizes().iter().product::<usize>());
-                assert_eq!(scores.sum::<usize>(), sizes.iter().product::<usize>());
+                let scores = pieces.iter().map(|piece| visible_scores(&plan, piece));
+                assert_eq!(scores.sum::<usize>(), all_scores, "{sizes:?}");
             }
+        }
+    }
+
+    #[test]
+    fn packed_samples_take_at_most_twice_the_dispatches_of_their_padded_batch() {
+        for (count, len) in [(2048, 16), (128, 128), (32, 512), (8, 2048), (4, 8192)] {
+            let padded = plan([count, 8, 4, len, len], 64, true, &AttentionOptions::default());
+            let tokens = count * len;
+            let packed = plan([1, 8, 4, tokens, tokens], 64, true, &packed(&vec![len; count]));
+            for pass in PASSES {
+                let [padded, packed] = [&padded, &packed].map(|plan| plan.pieces(pass).len());
+                assert!(packed <= 2 * padded, "{count} of {len}: {packed} against {padded}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_work_under_a_window_grows_linearly() {
+        for (window, pass) in
+            [128, 8192].into_iter().flat_map(|size| PASSES.map(|pass| (size, pass)))
+        {
+            let [short, long] = [1 << 16, 1 << 18].map(|len| {
+                let plan = plan([1, 8, 4, len, len], 128, true, &windowed(window));
+                plan.pieces(pass).iter().map(|piece| plan.work(pass, piece)).sum::<usize>()
+            });
+            assert!(long <= 5 * short, "a window of {window}: {short}, then {long}");
         }
     }
 }

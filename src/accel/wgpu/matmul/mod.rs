@@ -17,7 +17,7 @@ use crate::accel::shapes::matmul_sizes;
 use crate::accel::{Accelerator, Binary, DType, Reduction, Target};
 
 /// The most rows that `matmul_columns` takes, and the least depth that keeps its teams busy.
-const FEW_ROWS: usize = 4;
+pub(super) const FEW_ROWS: usize = 4;
 const TEAM_DEPTH: usize = 64;
 /// Up to this many multiplications, tiles gain nothing.
 const TINY_WORK: usize = 1 << 18;
@@ -36,7 +36,16 @@ pub(super) fn matmul(
     if out.numel() == 0 || depth == 0 {
         return if accumulate { Ok(()) } else { gpu.fill(0.0, out.view()) };
     }
-    let product = Product::new(Operand::strided(a)?, &Operand::strided(b)?, out, accumulate);
+    multiply_operands(gpu, [&Operand::strided(a)?, &Operand::strided(b)?, &out], accumulate)
+}
+
+/// Like [`matmul`], for shapes that fit and are not empty. `out` may have gaps between its rows.
+pub(super) fn multiply_operands(
+    gpu: &Wgpu,
+    [a, b, out]: [&Operand; 3],
+    accumulate: bool,
+) -> Result<()> {
+    let product = Product::new(a.clone(), b, out.clone(), accumulate);
     match piece_of_depth(&product) {
         Some(piece) => multiply_in_pieces(gpu, &product, piece),
         None => multiply(gpu, product),
@@ -54,7 +63,9 @@ fn piece_of_depth(product: &Product) -> Option<usize> {
     let (results, least) = (rows * columns, if rows.min(columns) <= FEW_ROWS { 64 } else { 256 });
     let pieces = (depth / least).min(MOST_PARTIAL_SUMS / results);
     let is_idle = batch == 1 && results <= FEW_RESULTS && !suits_teams(product);
-    (is_idle && pieces >= 4 && results * depth > TINY_WORK)
+    // The pieces are added up by a reduction, whose result has no gaps.
+    let can_reduce = product.out.view().is_contiguous();
+    (is_idle && can_reduce && pieces >= 4 && results * depth > TINY_WORK)
         .then(|| depth.div_ceil(pieces).next_multiple_of(16))
 }
 

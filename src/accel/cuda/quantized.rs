@@ -1,0 +1,58 @@
+//! Quantised weights: a kernel widens them in slabs, and cuBLAS multiplies those.
+
+use super::matmul::{Operand, multiply};
+use super::operand::{Argument, WIDE};
+use super::runtime::{Grid, launch};
+use super::{Cuda, CudaBuffer, CudaView};
+use crate::Result;
+use crate::accel::gpu::quantized::{BlockMatrix, QuantizedProduct};
+use crate::accel::gpu::slabs::SLAB_VALUES;
+use crate::accel::{Blocks, Target};
+
+/// `Blocks` of `quantized.cu`.
+#[repr(C)]
+struct BlocksArgument {
+    first: u64,
+    rows: usize,
+    packs: usize,
+    pitch: usize,
+    has_nibbles: u32,
+}
+
+impl Argument for BlocksArgument {}
+
+pub(super) fn dequantize(gpu: &Cuda, blocks: Blocks<CudaBuffer>, out: CudaView) -> Result<()> {
+    let blocks = BlockMatrix::new(&blocks)?;
+    widen(gpu, &blocks, &Operand::dense(out, &blocks.shape())?)
+}
+
+pub(super) fn quantized_matmul(
+    gpu: &Cuda,
+    transposed: bool,
+    a: CudaView,
+    weight: Blocks<CudaBuffer>,
+    out: Target<CudaBuffer>,
+) -> Result<()> {
+    let Some(product) = QuantizedProduct::new(gpu, transposed, a, &weight, out)? else {
+        return Ok(());
+    };
+    product.in_slabs(
+        gpu,
+        SLAB_VALUES,
+        |blocks, out| widen(gpu, blocks, out),
+        |operands, accumulate| multiply(gpu, operands, accumulate),
+    )
+}
+
+fn widen(gpu: &Cuda, blocks: &BlockMatrix<CudaBuffer>, out: &Operand) -> Result<()> {
+    let [rows, columns] = blocks.shape();
+    let argument = BlocksArgument {
+        first: gpu.strided(blocks.words.view())?.address,
+        rows,
+        packs: columns / WIDE,
+        pitch: 2 * blocks.words.strides[0],
+        has_nibbles: blocks.has_nibbles().into(),
+    };
+    let (grid, out) = (Grid::items(rows * argument.packs), gpu.dense(out.view(), rows * columns)?);
+    launch!(gpu, "quantized", "dequantize", grid, argument, out, u32::from(out.is_aligned()))
+}
