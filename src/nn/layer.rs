@@ -28,6 +28,8 @@ struct Shared {
     hooks: RefCell<Vec<Rc<dyn CallHook>>>,
     /// Present if backward is to run `forward` again.
     keeper: RefCell<Option<Rc<InputKeeper>>>,
+    /// See [`Recompute::assume_pure`](crate::parallel::Recompute::assume_pure).
+    is_pure: Cell<bool>,
 }
 
 impl<M: Module> Layer<M> {
@@ -41,8 +43,16 @@ impl<M: Module> Layer<M> {
             training: Cell::new(true),
             hooks: RefCell::default(),
             keeper: RefCell::default(),
+            is_pure: Cell::new(false),
         };
         Self { module, shared: Rc::new(shared) }
+    }
+
+    /// Wraps one of the library's own modules, which recomputation may take for pure.
+    pub(crate) fn pure(module: M) -> Self {
+        let layer = Self::new(module);
+        layer.assume_pure();
+        layer
     }
 }
 
@@ -52,9 +62,9 @@ impl<M: Module + ?Sized> Layer<M> {
         let Some(keep) = self.shared.keeper.borrow().clone().filter(|_| is_grad_enabled()) else {
             return self.hooked(input, M::forward);
         };
-        let module = Rc::clone(&self.shared.module);
+        let (module, is_pure) = (Rc::clone(&self.shared.module), self.shared.is_pure.get());
         self.hooked(input, |_, input| {
-            recomputed(input, keep(input)?, Rc::new(move |x| module.forward(x)))
+            recomputed(input, keep(input)?, Rc::new(move |x| module.forward(x)), is_pure)
         })
     }
 
@@ -192,6 +202,10 @@ impl<M: Module + ?Sized> Layer<M> {
 
     pub(crate) fn set_recomputed(&self, keeper: Rc<InputKeeper>) {
         self.shared.keeper.replace(Some(keeper));
+    }
+
+    pub(crate) fn assume_pure(&self) {
+        self.shared.is_pure.set(true);
     }
 
     pub(crate) fn is_recomputed(&self) -> bool {
