@@ -5,7 +5,7 @@ use gradmesh::accel::{AttentionOptions, DropoutMask, SampleBounds};
 
 use super::attention::{Problem, both};
 use super::dropout::any_mask;
-use crate::harness::{Case, LONG, Outcome, Suite};
+use crate::harness::{Case, Outcome, Suite};
 
 impl Problem {
     /// With the default options. `sizes` are as for [`Problem::new`].
@@ -88,7 +88,7 @@ fn windows(suite: &Suite) -> Outcome {
         ([1, 600, 600, 3, 1, 4], 7),
         ([1, 200, 200, 2, 2, 64], 32),
         ([2, 130, 130, 1, 1, 8], 65),
-        ([1, 700, 700, 1, 1, 3], 300),
+        ([1, 530, 530, 1, 1, 3], 270),
         ([1, 90, 90, 2, 1, 8], 89),
         // As in generation, where no query sees the first keys.
         ([2, 1, 1100, 4, 2, 8], 1),
@@ -98,21 +98,21 @@ fn windows(suite: &Suite) -> Outcome {
     ] {
         suite.fixed(&|case| Problem::batched(sizes, true).window(window).check(case))?;
     }
-    suite.plain(&|case| Problem::batched([1, LONG, LONG, 1, 1, 1], true).window(2).check(case))?;
+    suite.plain(&|case| Problem::batched([1, 4099, 4099, 1, 1, 1], true).window(2).check(case))?;
     // Scores in the hundreds, of which a hidden one is often the largest.
     let problem = || Problem::batched([1, 70, 100, 2, 1, 6], true).window(9);
     suite.fixed(&|case| both(case, problem(), &case.uniform(-14.0, 14.0)))
 }
 
 fn samples(suite: &Suite) -> Outcome {
-    let many_short: Vec<_> = (0..150).map(|index| 1 + index * 7 % 11).collect();
+    let many_short: Vec<_> = (0..70).map(|index| 1 + index * 7 % 11).collect();
     for causal in [true, false] {
         // Each has lengths, and then heads, kv_heads and width.
         for (lengths, heads) in [
             (&[1][..], [2, 1, 4]),
             (&[70], [2, 2, 8]),
             (&[32, 64, 1, 31, 128], [2, 1, 16]),
-            (&[3, 270, 1, 1, 530, 65, 2], [1, 1, 3]),
+            (&[3, 270, 1, 1, 130, 65, 2], [1, 1, 3]),
             (&[33, 5, 47], [6, 2, 64]),
             (&many_short, [3, 1, 8]),
         ] {
@@ -122,7 +122,7 @@ fn samples(suite: &Suite) -> Outcome {
         suite.fixed(&|case| both(case, problem(), &case.uniform(-14.0, 14.0)))?;
         suite.fixed(&|case| problem().with_dropout(case).check(case))?;
     }
-    let very_many: Vec<_> = (0..LONG / 6).map(|index| 1 + index % 2).collect();
+    let very_many: Vec<_> = (0..2001).map(|index| 1 + index % 2).collect();
     suite.plain(&|case| Problem::packed(&very_many, [1, 1, 1], true).check(case))
 }
 

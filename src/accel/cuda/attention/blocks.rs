@@ -179,6 +179,6 @@ mod tests {
         let lengths = [4096, 1024, 256];
         let alone = lengths.map(|len| scores(&Plan::new([1, 2, 1, len, len], true, None, None)));
         let together = Plan::new([3, 2, 1, 4096, 4096], true, None, Some(lengths.into()));
-        assert_eq!(scores(&together), alone.iter().sum());
+        assert_eq!(scores(&together), alone.iter().sum::<usize>());
     }
 }

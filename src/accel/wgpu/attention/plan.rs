@@ -194,10 +194,11 @@ impl Plan {
         while let Some(window) = left.pop() {
             let Some(window) = self.trimmed(pass, window) else { continue };
             let walk = self.longest_walk(pass, &window);
-            // Fewer columns do not shorten a walk that a window or a sample already bounds.
+            // Fewer positions do not shorten a walk that a window or a sample already bounds.
             let walks_all = walk == window.count(columns);
             let halves = if walk > self.most_columns(pass) {
-                window.halves(columns)
+                let by_heads = pass == Pass::Keys && !walks_all;
+                window.halves(if by_heads { &[GROUP, QUERIES] } else { columns })
             } else if self.work(pass, &window) <= MOST_WORK {
                 None
             } else if self.groups(pass, &window) < 2 * ENOUGH_GROUPS && walks_all && walk > COLUMNS
