@@ -35,7 +35,6 @@ mod text_file;
 #[cfg(feature = "cli")]
 mod train;
 mod units;
-#[cfg(feature = "cli")]
 mod workers;
 
 #[cfg(doctest)]

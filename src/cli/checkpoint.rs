@@ -19,7 +19,7 @@ use crate::models::weights::WeightWriter;
 use crate::models::weights::naming::SINGLE_FILE;
 use crate::text_file::{bad_file, is_listed};
 use crate::train::Series;
-use crate::{Error, Result};
+use crate::{DType, Error, Result};
 
 /// What the names of a model's tensors start with.
 const MODEL_PREFIX: &str = "model.";
@@ -181,7 +181,7 @@ fn write_model(folder: &Folder, tensors: &[(String, Vec<usize>)], staged: &Path)
         true => {
             WeightWriter::single(staged, Lora::WEIGHTS_FILE, export.listed(Lora::TENSOR_PREFIX))?
         }
-        false => WeightWriter::create(staged, export.listed(""))?,
+        false => WeightWriter::create(staged, export.listed(""), DType::F32)?,
     };
     let read = &mut |index: usize, sink: Sink| {
         folder.stream(&format!("{MODEL_PREFIX}{}", tensors[index].0), sink)

@@ -66,8 +66,8 @@ fn find<'a>(command: &'a Command, key: &str, name: &str) -> Checked<&'a Arg> {
 fn flags_of(arg: &Arg, name: &str, value: &Value) -> Checked<Vec<String>> {
     let words = |items: &[Value]| items.iter().map(word).collect::<Checked<Vec<_>>>();
     let texts = match (arg.get_action(), value) {
-        (ArgAction::SetTrue, Value::Boolean(false)) if name == "shuffle" => {
-            return Ok(vec!["--no-shuffle".into()]);
+        (ArgAction::SetTrue, Value::Boolean(false)) if ["shuffle", "merge"].contains(&name) => {
+            return Ok(vec![format!("--no-{name}")]);
         }
         (ArgAction::SetTrue, Value::Boolean(set)) => {
             return Ok(Vec::from_iter(set.then(|| format!("--{name}"))));

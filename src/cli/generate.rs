@@ -1,18 +1,20 @@
 //! `gradmesh generate`.
 
 use std::io::{self, ErrorKind, IsTerminal};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Args;
 use gradmesh_comms::Collective;
 use serde_json::json;
 
-use crate::accel::Accelerator;
+use crate::accel::{Accelerator, Quantization};
 use crate::console::{note, show_text};
 use crate::data::ChatTemplate;
 use crate::generate::{Sampling, Writer};
 use crate::launch::{DeviceChoice, Launch, RankProgram};
-use crate::train::flag_values::{not_negative, size, thread_count};
+use crate::models::Lora;
+use crate::train::flag_values::{not_negative, quantization, size, thread_count};
 use crate::train::{Origin, Source, find_folder};
 use crate::{Device, Error, Result};
 
@@ -22,6 +24,12 @@ pub(super) struct Options {
     /// A Hugging Face folder, such as a run's `model`, or a Hub id
     #[arg(long)]
     model: String,
+    /// A PEFT LoRA adapter for the model, such as a run's `adapter`
+    #[arg(long, value_name = "DIR")]
+    adapter: Option<PathBuf>,
+    /// Quantise the model's linear layers, as the run that trained --adapter did
+    #[arg(long, value_name = "FORMAT", value_parser = quantization(), requires = "adapter")]
+    quantize: Option<Quantization>,
     /// The text to go on from, or with --chat the message to answer
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, required_unless_present = "chat")]
     prompt: Option<String>,
@@ -67,8 +75,11 @@ impl RankProgram for &Options {
 
 impl Options {
     fn write(&self, device: &Device) -> Result<()> {
-        let source = Source::open(Origin::Folder(find_folder(&self.model, true)?))?;
-        let model = source.build(device, None)?;
+        let lora = self.adapter.as_ref().map(Lora::load).transpose()?;
+        let lora = lora.map(|lora| self.quantize.into_iter().fold(lora, Lora::quantize));
+        let mut source = Source::open(Origin::Folder(find_folder(&self.model, true)?))?;
+        self.adapter.iter().try_for_each(|folder| source.use_template_of_adapter(folder))?;
+        let model = source.build(device, lora.as_ref())?;
         let refusal =
             |problem: &str| Error::Input(format!("cannot use the model {}: {problem}", self.model));
         let Some((model, mut vocabulary)) = model.language().zip(source.config.vocabulary()) else {

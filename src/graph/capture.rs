@@ -83,10 +83,11 @@ impl Recording {
     fn new(model: &Layer, replays: bool) -> Result<Self> {
         let mut values = Values::new(replays);
         for (name, param) in model.named_parameters() {
-            let stored = DTensor::from_param(&param)?;
+            let stored = DTensor::laid_out_like(&param, param.stored_value()?);
+            let storage = param.storage();
             values.add(
                 stored.to_local().view().buffer,
-                Origin::Parameter(name, param),
+                Origin::Parameter(name, param, storage),
                 stored.placements(),
             );
         }

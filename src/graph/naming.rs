@@ -62,8 +62,8 @@ impl<'a> Names<'a> {
             }
         }
         for (number, value) in values.iter().enumerate() {
-            if let Origin::Parameter(_, param) = &value.origin {
-                shapes.insert(number, param.local_shape().to_vec());
+            if let Origin::Parameter(_, param, storage) = &value.origin {
+                shapes.insert(number, storage.shape(&param.region()).to_vec());
             }
         }
         Self { values, names: HashMap::new(), shapes, numbered: 0 }
@@ -71,7 +71,7 @@ impl<'a> Names<'a> {
 
     fn name(&mut self, value: usize) -> (String, bool) {
         let name = self.names.entry(value).or_insert_with(|| match &self.values[value].origin {
-            Origin::Parameter(name, _) => (name.clone(), true),
+            Origin::Parameter(name, ..) => (name.clone(), true),
             Origin::Input(index) => (format!("input{index}"), false),
             Origin::Made(_) | Origin::Earlier(_) => {
                 self.numbered += 1;

@@ -66,6 +66,16 @@ impl Program {
                 "it takes {dtype} of shape {shape:?} on its own device, not {input:?}"
             );
         }
+        for origin in &self.origins {
+            if let Origin::Parameter(name, param, storage) = origin {
+                let is_alike = param.storage() == *storage;
+                ensure!(
+                    is_alike,
+                    "graph",
+                    "`{name}` is stored in another dtype now; capture again"
+                );
+            }
+        }
         for instruction in &self.instructions {
             if let Instruction::CheckIds { value, count, may_ignore } = *instruction
                 && let Origin::Input(index) = self.origins[value]
@@ -85,7 +95,7 @@ impl Program {
                     .ok_or_else(|| Error::invalid("graph", "a buffer was not kept"));
             }
             Origin::Input(index) => inputs[*index].detach(),
-            Origin::Parameter(_, param) => param.local_value()?,
+            Origin::Parameter(_, param, _) => param.stored_value()?,
         };
         let is_plain = tensor.view().offset == 0 && tensor.view().is_contiguous();
         Ok(Rc::clone(if is_plain { tensor } else { tensor.copied()? }.view().buffer))

@@ -6,13 +6,14 @@ use std::rc::{Rc, Weak};
 
 use crate::DType;
 use crate::accel::{AnyBuffer, View};
-use crate::nn::Param;
+use crate::nn::{Param, Storage};
 
 pub(super) enum Origin {
     /// Made during the capture, with this many bytes.
     Made(usize),
     Input(usize),
-    Parameter(String, Param),
+    /// With its name, and its storage during the capture.
+    Parameter(String, Param, Storage),
     /// Anything else that was there before. It is kept only for a replay.
     Earlier(Option<AnyBuffer>),
 }

@@ -6,12 +6,15 @@ use serde_json::{Map, Value, json};
 
 use super::config_keys::{Checked, ConfigKeys, excerpt};
 use crate::text_file::{bad_file, is_listed, read_text};
-use crate::{Error, Result};
+use crate::{DType, Error, Result};
 
 const WHAT: &str = "model config";
 const LIMIT_BYTES: u64 = 1 << 20;
 pub(super) const MAX_WIDTH: usize = 1 << 24;
 pub(super) const MAX_LAYERS: usize = 1 << 12;
+/// The names in transformers 5 and 4.
+const DTYPE_KEYS: [&str; 2] = ["dtype", "torch_dtype"];
+const BF16_NAME: &str = "bfloat16";
 const MAX_PARAMETERS: u128 = 1 << 41;
 
 /// Keys that an export sets itself, or that would be untrue of it.
@@ -76,7 +79,8 @@ fn missing_config_problem(folder: &Path) -> String {
     if exported.join("config.json").is_file() {
         format!("it has no config.json; did you mean {}?", exported.display())
     } else if folder.join("adapter_config.json").is_file() {
-        "it holds an adapter and no config.json; name the merged model, which a run writes beside it"
+        "it holds an adapter and no config.json; name the merged model, or the base model with \
+         this folder as its adapter"
             .into()
     } else {
         "it has no config.json; name a folder in the form that transformers saves".into()
@@ -149,7 +153,7 @@ pub(super) fn check_parameter_count(count: u128) -> Checked<()> {
 
 /// The file of an f32 export. `others` are the keys that had no effect.
 pub(super) fn to_json(mut keys: Value, end_tokens: &[u32], others: &Map<String, Value>) -> String {
-    (keys["dtype"], keys["torch_dtype"]) = (json!("float32"), json!("float32"));
+    DTYPE_KEYS.iter().for_each(|&key| keys[key] = json!("float32"));
     keys["eos_token_id"] = match end_tokens {
         [] => Value::Null,
         [id] => json!(id),
@@ -158,6 +162,26 @@ pub(super) fn to_json(mut keys: Value, end_tokens: &[u32], others: &Map<String, 
     others.iter().for_each(|(key, value)| keys[key] = value.clone());
     keys.sort_all_objects();
     format!("{keys:#}\n")
+}
+
+/// The file of an f32 export, changed to that of an export in `dtype`.
+pub(super) fn with_dtype(config: &str, dtype: DType) -> String {
+    match serde_json::from_str::<Value>(config) {
+        Ok(mut keys) if dtype == DType::BF16 => {
+            DTYPE_KEYS.iter().for_each(|&key| keys[key] = json!(BF16_NAME));
+            format!("{keys:#}\n")
+        }
+        _ => config.into(),
+    }
+}
+
+/// Whether the folder's config says that its weights are bf16.
+#[cfg(feature = "cli")]
+pub(crate) fn declares_bf16(folder: &Path) -> Result<bool> {
+    read_config(folder, |text| {
+        let keys = ConfigKeys::parse(text)?;
+        Ok(DTYPE_KEYS.iter().find_map(|key| keys.peek(key)).is_some_and(|name| name == BF16_NAME))
+    })
 }
 
 /// Writes `1e-5` where a plain cast would write `9.999999747378752e-6`.

@@ -3,11 +3,13 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
+use super::config_file::with_dtype;
 use super::lora::adapters;
 use super::weights::WeightWriter;
 use crate::durable::write_file;
-use crate::nn::Layer;
-use crate::{Result, Tensor};
+use crate::error::ensure;
+use crate::nn::{Adapter, Layer, Param};
+use crate::{DType, Result};
 
 /// The values that pass through the host at once.
 pub(super) const PIECE: usize = 1 << 20;
@@ -103,16 +105,14 @@ impl Export {
         Ok(())
     }
 
-    /// Gathers each parameter in turn, with `whole`, and writes it if there is a `writer`.
+    /// Gathers each parameter in turn, with `gather`. That gets a sink only if there is a `writer`.
     pub(super) fn gather_into(
         &self,
         mut writer: Result<Option<WeightWriter>>,
-        whole: impl Fn(usize) -> Result<Tensor>,
+        gather: impl Fn(usize, Option<Sink>) -> Result<()>,
     ) -> Result<()> {
         let writes = matches!(writer, Ok(Some(_)));
-        let mut read = |index: usize, sink: Sink| {
-            whole(index).and_then(|own| if writes { read_tensor(&own, sink) } else { Ok(()) })
-        };
+        let mut read = |index: usize, sink: Sink| gather(index, writes.then_some(sink));
         // After a failed write the gathers go on, since the other ranks wait for them.
         self.stream(&mut read, &mut |values| {
             if let Ok(Some(open)) = &mut writer
@@ -131,13 +131,28 @@ pub(super) fn transposed_rows(values: &[f32], width: usize) -> Vec<f32> {
     (0..width).flat_map(|column| values.iter().skip(column).step_by(width).copied()).collect()
 }
 
-fn read_tensor(whole: &Tensor, sink: Sink) -> Result<()> {
-    let (whole, len) = (whole.contiguous()?, whole.numel());
-    let mut values = vec![0.0; len.min(PIECE)];
-    for first in (0..len).step_by(PIECE) {
-        let values = &mut values[..PIECE.min(len - first)];
-        whole.read_values(first, values)?;
-        sink(values)?;
+/// Gathers `param` in slabs of rows, so that it is never whole in f32, and gives them to `sink`
+/// with the product of its `adapter` added.
+fn gather_merged(param: &Param, adapter: Option<&Adapter>, mut sink: Option<Sink>) -> Result<()> {
+    let &[rows, columns] = param.shape() else {
+        let whole = param.full_value()?;
+        return sink.map_or(Ok(()), |sink| whole.read_in_pieces(sink));
+    };
+    let factors = match adapter {
+        Some(Adapter { up, down, scale, .. }) => {
+            Some((up.full_value()?.scale(*scale)?, down.full_value()?))
+        }
+        None => None,
+    };
+    let most_rows = (PIECE / columns.max(1)).max(1);
+    for first in (0..rows).step_by(most_rows) {
+        let len = most_rows.min(rows - first);
+        let mut slab = param.full_rows(first..first + len)?;
+        let Some(sink) = &mut sink else { continue };
+        if let Some((up, down)) = &factors {
+            slab = slab.add(&up.narrow(0, first, len)?.matmul(down)?)?;
+        }
+        slab.read_in_pieces(sink)?;
     }
     Ok(())
 }
@@ -146,20 +161,20 @@ fn read_tensor(whole: &Tensor, sink: Sink) -> Result<()> {
 pub(super) fn save_folder(
     model: &Layer,
     naming: Naming,
-    config: &str,
+    (config, dtype): (&str, DType),
     folder: Option<&Path>,
 ) -> Result<()> {
+    ensure!(dtype.is_float(), "save", "weights must be f32 or bf16");
     let (adapters, mut params) = (adapters(model), model.named_parameters());
     let added: HashSet<_> =
         adapters.values().flat_map(|own| [own.down.id(), own.up.id()]).collect();
     params.retain(|(_, param)| !added.contains(&param.id()));
     let export = Export::new(params.iter().map(|(name, own)| (&name[..], own.shape())), naming);
-    let writer = folder.map(|folder| WeightWriter::create(folder, export.listed(""))).transpose();
-    export.gather_into(writer, |index| {
-        let (param, whole) = (&params[index].1, params[index].1.full_value()?);
-        let Some(adapter) = adapters.get(&param.id()) else { return Ok(whole) };
-        let up = adapter.up.full_value()?.scale(adapter.scale)?;
-        whole.add(&up.matmul(&adapter.down.full_value()?)?)
+    let create = |folder| WeightWriter::create(folder, export.listed(""), dtype);
+    export.gather_into(folder.map(create).transpose(), |index, sink| {
+        let param = &params[index].1;
+        gather_merged(param, adapters.get(&param.id()), sink)
     })?;
+    let config = with_dtype(config, dtype);
     folder.map_or(Ok(()), |folder| write_file(&folder.join("config.json"), config.as_bytes()))
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::export::{Naming, PIECE, Place, Sink, transposed_rows};
 use super::weights::{StoredTensor, WeightFiles};
 use crate::Result;
-use crate::nn::{Entry, Layer, Param, Recipe, Region};
+use crate::nn::{Entry, Layer, Param, Recipe, Region, Storage};
 use crate::text_file::bad_file;
 
 /// Makes each parameter of `model` start from its tensor in `files`.
@@ -38,9 +38,7 @@ pub(super) fn attach_weights(
             }
             claimed.insert(other_name.to_string());
         }
-        param.set_recipe(Recipe::new(identity(name, &stored)?, move |region, sink| {
-            read_part(&stored, &place, region, sink)
-        }));
+        param.set_recipe(recipe_of(name, stored, place)?);
     }
     let is_buffer = |name: &str| naming.buffers.iter().any(|ending| name.ends_with(ending));
     match files.names().find(|&name| !claimed.contains(name) && !is_buffer(name)) {
@@ -51,6 +49,15 @@ pub(super) fn attach_weights(
         ))),
         None => Ok(()),
     }
+}
+
+/// Reads the parameter that is at `place` in `stored`, whose name is `name`.
+pub(super) fn recipe_of(name: &str, stored: StoredTensor, place: Place) -> Result<Recipe> {
+    let lossless = if stored.is_bf16() { Storage::BF16 } else { Storage::F32 };
+    let identity = identity(name, &stored)?;
+    let recipe =
+        Recipe::new(identity, move |region, sink| read_part(&stored, &place, region, sink));
+    Ok(recipe.lossless_in(lossless))
 }
 
 /// Gives `sink` a box of the parameter that is at `place` in `stored`.

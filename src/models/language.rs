@@ -10,7 +10,7 @@ use crate::error::ensure;
 use crate::nn::{Layer, Linear, Module};
 use crate::parallel::{Layout, Style};
 use crate::text_file::bad_file;
-use crate::{Result, Tensor, no_grad};
+use crate::{DType, Result, Tensor, no_grad};
 
 /// The dimension of the positions in an activation.
 pub(super) const SEQUENCE: isize = 1;
@@ -50,7 +50,7 @@ impl<M: LanguageModel + ?Sized> Layer<M> {
     pub fn loss_sum(&self, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
         self.call(ids, |model, ids| {
             model.head().call(&model.hidden(ids, None)?, |head, hidden| {
-                hidden.linear_cross_entropy_sum(&head.weight.value()?, targets)
+                hidden.linear_cross_entropy_sum(&head.weight.dense_weight()?, targets)
             })
         })
     }
@@ -73,12 +73,17 @@ impl<M: LanguageModel + ?Sized> Layer<M> {
         })
     }
 
-    /// Writes its config and f32 weights as transformers loads them, one whole tensor at a time.
+    /// Writes its config and f32 weights as transformers loads them, a slab of rows at a time.
     /// [`Lora`](super::Lora)'s adapters are merged into the weights.
     ///
     /// If it is sharded, every rank calls this: one with the folder, and the others with `None`.
     pub fn save(&self, folder: Option<&Path>) -> Result<()> {
-        save_folder(&self.erased(), self.naming(), &self.config_json(), folder)
+        self.save_as(folder, DType::F32)
+    }
+
+    /// Like [`save`](Self::save), with the weights rounded to `dtype`, which is f32 or bf16.
+    pub fn save_as(&self, folder: Option<&Path>, dtype: DType) -> Result<()> {
+        save_folder(&self.erased(), self.naming(), (&self.config_json(), dtype), folder)
     }
 
     pub(super) fn with_weights_of(self, folder: &Path) -> Result<Self> {

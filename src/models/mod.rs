@@ -17,6 +17,8 @@ mod lora;
 pub(crate) mod weights;
 
 pub use cache::KvCache;
+#[cfg(feature = "cli")]
+pub(crate) use config_file::declares_bf16;
 pub use gpt2::{Gpt2, Gpt2Config};
 pub use language::LanguageModel;
 pub use llama::{Llama, LlamaConfig};

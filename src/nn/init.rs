@@ -2,13 +2,17 @@
 
 use std::rc::Rc;
 
-use crate::accel::{DType, Device, row_major_strides};
+use super::Storage;
+use crate::accel::{Device, row_major_strides};
 use crate::random::Stream;
 use crate::tensor::Dims;
+use crate::workers::in_parallel;
 use crate::{Result, Tensor};
 
 /// Values made on the host at once: few enough to still be in cache when they are written.
 const PIECE: usize = 1 << 16;
+/// The pieces that are drawn at once, and so the most threads that draw.
+const PIECES_AT_ONCE: usize = 16;
 
 /// The distribution of a parameter's first values.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,19 +46,25 @@ impl Region {
 }
 
 /// Takes the values of a box in row-major order, in pieces.
-type Sink<'a> = &'a mut dyn FnMut(&[f32]) -> Result<()>;
+pub(super) type Sink<'a> = &'a mut dyn FnMut(&[f32]) -> Result<()>;
 type Produce = dyn Fn(&Region, Sink) -> Result<()>;
 
 #[derive(Clone)]
 pub(crate) struct Recipe {
     /// Equal on two ranks if their recipes give the same values.
     pub identity: String,
+    /// The smallest storage that is known to hold its values exactly.
+    pub lossless: Storage,
     produce: Rc<Produce>,
 }
 
 impl Recipe {
     pub fn new(identity: String, produce: impl Fn(&Region, Sink) -> Result<()> + 'static) -> Self {
-        Self { identity, produce: Rc::new(produce) }
+        Self { identity, lossless: Storage::F32, produce: Rc::new(produce) }
+    }
+
+    pub fn lossless_in(self, lossless: Storage) -> Self {
+        Self { lossless, ..self }
     }
 
     pub fn drawn(init: Init, stream: Stream, shape: &[usize]) -> Self {
@@ -68,17 +78,8 @@ impl Recipe {
         })
     }
 
-    pub fn make(&self, device: &Device, region: &Region) -> Result<Tensor> {
-        let tensor = Tensor::uninitialized(device, DType::F32, &region.size)?;
-        if !device.holds_values() {
-            return Ok(tensor);
-        }
-        let mut written = 0;
-        (self.produce)(region, &mut |values| {
-            written += values.len();
-            tensor.write_values(written - values.len(), values)
-        })?;
-        Ok(tensor)
+    pub fn make(&self, device: &Device, region: &Region, storage: Storage) -> Result<Tensor> {
+        storage.encode(device, region, &*self.produce)
     }
 }
 
@@ -87,27 +88,34 @@ fn generate(
     region: &Region,
     strides: &[usize],
     sink: Sink,
-    value: impl Fn(u64) -> f32,
+    value: impl Fn(u64) -> f32 + Sync,
 ) -> Result<()> {
-    if region.size.contains(&0) {
-        return Ok(());
-    }
+    let total: usize = region.size.iter().product();
     let (&width, outer) = region.size.split_last().unwrap_or((&1, &[]));
     let corner: usize = region.offset.iter().zip(strides).map(|(start, step)| start * step).sum();
-    let mut piece = Vec::with_capacity(2 * PIECE);
-    for mut row in 0..outer.iter().product() {
+    let start_of_row = |mut row: usize| {
         let mut first = corner;
         for (size, step) in outer.iter().zip(strides).rev() {
             first += row % size * step;
             row /= size;
         }
-        for start in (first..first + width).step_by(PIECE) {
-            piece.extend((start..(first + width).min(start + PIECE)).map(|i| value(i as u64)));
-            if piece.len() >= PIECE {
-                sink(&piece)?;
-                piece.clear();
-            }
+        first
+    };
+    let draw_piece = |&start: &usize| {
+        let len = PIECE.min(total - start);
+        let mut piece = Vec::with_capacity(len);
+        while piece.len() < len {
+            let (row, column) = ((start + piece.len()) / width, (start + piece.len()) % width);
+            let (first, run) =
+                (start_of_row(row) + column, (width - column).min(len - piece.len()));
+            piece.extend((first..first + run).map(|index| value(index as u64)));
         }
+        Ok(piece)
+    };
+    // A small tensor would not repay starting threads.
+    let threads = if total < PIECES_AT_ONCE * PIECE { 1 } else { PIECES_AT_ONCE };
+    for starts in Vec::from_iter((0..total).step_by(PIECE)).chunks(threads) {
+        in_parallel(starts, threads, draw_piece)?.iter().try_for_each(|piece| sink(piece))?;
     }
-    sink(&piece)
+    Ok(())
 }

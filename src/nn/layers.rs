@@ -2,7 +2,8 @@
 
 use std::cell::{Cell, OnceCell};
 
-use super::{Init, Layer, Module, Param, Parts};
+use super::param::Weight;
+use super::{Adapter, Init, Layer, Module, Param, Parts};
 use crate::error::ensure;
 use crate::{Device, Result, Tensor, parts};
 
@@ -17,19 +18,7 @@ pub struct Linear {
     /// `[outputs]`
     pub bias: Option<Param>,
     adapter: OnceCell<Adapter>,
-}
-
-/// Adds `scale·up·down` to a [`Linear`]'s weight.
-#[derive(Clone)]
-pub(crate) struct Adapter {
-    pub down: Param,
-    pub up: Param,
-    pub scale: f32,
-}
-
-impl Adapter {
-    /// Those of `down` and `up` within their layer.
-    pub const NAMES: [&str; 2] = ["lora_A.weight", "lora_B.weight"];
+    training: Cell<bool>,
 }
 
 impl Linear {
@@ -46,7 +35,7 @@ impl Linear {
 
     /// With the given parameters. Passing a clone of another layer's ties the two.
     pub fn from_params(weight: Param, bias: Option<Param>) -> Layer<Self> {
-        Layer::new(Self { weight, bias, adapter: OnceCell::new() })
+        Layer::new(Self { weight, bias, adapter: OnceCell::new(), training: Cell::new(true) })
     }
 
     /// It keeps the first that it is given.
@@ -73,10 +62,21 @@ impl Module for Linear {
     }
 
     fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        let output =
-            input.linear(&self.weight.value()?, optional_value(self.bias.as_ref())?.as_ref())?;
-        let Some(Adapter { down, up, scale }) = self.adapter() else { return Ok(output) };
-        output.add(&input.linear(&down.value()?, None)?.scale(*scale)?.linear(&up.value()?, None)?)
+        let update = self.adapter().map(|adapter| adapter.term(input, self.training.get()));
+        let update = update.transpose()?;
+        let (weight, bias) = (self.weight.weight()?, optional_value(self.bias.as_ref())?);
+        let output = match &weight {
+            Weight::Dense(weight) => input.linear(weight, bias.as_ref())?,
+            Weight::Blocks(weight) => input.quantized_linear(weight, bias.as_ref())?,
+        };
+        match update {
+            Some(update) => update.add_to(output),
+            None => Ok(output),
+        }
+    }
+
+    fn set_training(&self, training: bool) {
+        self.training.set(training);
     }
 
     fn settings(&self) -> String {
@@ -116,7 +116,8 @@ impl Module for Embedding {
             let within = (id as usize) < entries;
             ensure!(within, "embed", "the padding id {id} is no row of {:?}", self.weight);
         }
-        self.weight.value()?.embed_with_padding(ids, self.padding_id)
+        let dtype = self.weight.precision().read;
+        self.weight.dense_weight()?.embed_with_padding(ids, self.padding_id, dtype)
     }
 
     fn settings(&self) -> String {

@@ -26,6 +26,7 @@
 //! # Ok::<(), gradmesh::Error>(())
 //! ```
 
+mod adapter;
 mod image;
 mod init;
 mod layer;
@@ -34,12 +35,13 @@ mod module;
 mod param;
 mod printing;
 mod seams;
+mod storage;
 
+pub(crate) use adapter::Adapter;
 pub use image::{AvgPool2d, Conv2d, MaxPool2d};
 pub use init::Init;
 pub(crate) use init::{Recipe, Region};
 pub use layer::Layer;
-pub(crate) use layers::Adapter;
 pub use layers::{Activation, Dropout, Embedding, LayerNorm, Linear, RmsNorm, Sequential};
 pub(crate) use module::Entry;
 pub use module::{Module, Part, Parts};
@@ -47,5 +49,6 @@ pub use param::Param;
 pub(crate) use seams::{
     CallHook, InputKeeper, Precision, Reader, Replicas, Scattered, Steward, by_replicas, unify,
 };
+pub(crate) use storage::Storage;
 
 pub use crate::accel::{Convolution, PerAxis, Pooling};

@@ -2,18 +2,24 @@
 
 use std::cell::{Cell, RefCell};
 use std::fmt;
+use std::ops::Range;
 use std::rc::{Rc, Weak};
 
-use super::{Init, Precision, Reader, Recipe, Region, Replicas, Scattered, Steward};
+use super::{Init, Precision, Reader, Recipe, Region, Replicas, Scattered, Steward, Storage};
 use crate::accel::{Binary, DType, Device};
 use crate::error::ensure;
-use crate::tensor::{BackwardObserver, Dims, Leaf, Source, is_grad_enabled, sum_gradients};
+use crate::tensor::{
+    BackwardObserver, BlockMatrix, Dims, Leaf, Source, is_grad_enabled, sum_gradients,
+};
 use crate::{Error, Result, Tensor};
 
 /// An f32 tensor that training changes, with its gradient.
 ///
 /// A clone is the same parameter, so giving one to two modules ties them. Its memory is taken at
 /// its first use; if a layout has sharded it by then, a rank makes only its own part.
+///
+/// [`Lora`](crate::models::Lora) may store a frozen one as bf16 or as quantised blocks. Its values
+/// are then widened for whoever asks, and thawing it or replacing its value makes it f32 again.
 #[derive(Clone)]
 pub struct Param(Rc<Inner>);
 
@@ -23,6 +29,10 @@ struct Inner {
     /// The box that is stored here.
     region: RefCell<Region>,
     stored: RefCell<Stored>,
+    /// The form of `stored`, or the one that it will be made in.
+    storage: Cell<Storage>,
+    /// Whether it becomes f32 at its next use. Thawing cannot fail, so it only sets this.
+    widens: Cell<bool>,
     version: Cell<u64>,
     trainable: Cell<bool>,
     /// With a factor that is not yet applied, so that clipping costs no pass over memory.
@@ -38,6 +48,20 @@ struct Inner {
 enum Stored {
     Unmade(Recipe),
     Made(Tensor),
+}
+
+/// A matrix as products take it, with no conversion of a frozen one.
+pub(crate) enum Weight {
+    Dense(Tensor),
+    Blocks(BlockMatrix),
+}
+
+/// How a read gives a parameter that is not stored as f32.
+#[derive(Clone, Copy)]
+enum Form {
+    /// In the dtype of its precision.
+    Converted,
+    AsStored(Storage),
 }
 
 impl Param {
@@ -59,6 +83,8 @@ impl Param {
             shape: shape.into(),
             region: RefCell::new(Region::whole(shape)),
             stored: RefCell::new(stored),
+            storage: Cell::new(Storage::F32),
+            widens: Cell::new(false),
             version: Cell::new(0),
             trainable: Cell::new(true),
             gradient: RefCell::default(),
@@ -91,8 +117,28 @@ impl Param {
     /// Under FSDP it is gathered, and can be read only while the wrapped model is being called.
     /// Under tensor parallelism it may be this rank's piece.
     pub fn value(&self) -> Result<Tensor> {
-        let read = Read { param: Rc::clone(&self.0), version: self.0.version.get() };
-        let value = self.0.read()?.with_source(Rc::new(read));
+        self.read(Form::Converted)
+    }
+
+    /// Like [`value`](Self::value), but a frozen one comes as it is stored.
+    pub(crate) fn weight(&self) -> Result<Weight> {
+        let storage = self.storage();
+        let value = self.read(Form::AsStored(storage))?;
+        let blocks = storage.as_blocks(&value, &self.0.region.borrow());
+        Ok(blocks.map_or(Weight::Dense(value), Weight::Blocks))
+    }
+
+    /// Like [`weight`](Self::weight), for an operation that takes any float but no blocks.
+    pub(crate) fn dense_weight(&self) -> Result<Tensor> {
+        match self.storage() {
+            Storage::Blocks(_) => self.value(),
+            storage @ (Storage::F32 | Storage::BF16) => self.read(Form::AsStored(storage)),
+        }
+    }
+
+    fn read(&self, form: Form) -> Result<Tensor> {
+        let read = Read { param: Rc::clone(&self.0), version: self.0.version.get(), form };
+        let value = self.0.read(form)?.with_source(Rc::new(read));
         let tracked = self.is_trainable() && is_grad_enabled();
         let value = if tracked { value.with_leaf(self.0.clone()) } else { value };
         match &*self.0.reader.borrow() {
@@ -103,7 +149,7 @@ impl Param {
 
     /// The part of the value that this rank stores. Later updates do not change the result.
     pub fn local_value(&self) -> Result<Tensor> {
-        self.0.local_value()
+        self.0.decode(&self.0.stored_value()?, DType::F32)
     }
 
     /// The gradient of the part that this rank stores, if it has had one since it was cleared.
@@ -116,6 +162,19 @@ impl Param {
     /// The whole value. If it is sharded, every rank must call this.
     pub fn full_value(&self) -> Result<Tensor> {
         self.gathered(self.local_value()?)
+    }
+
+    /// Only `rows` of [`full_value`](Self::full_value). If it is sharded, every rank must call this.
+    pub(crate) fn full_rows(&self, rows: Range<usize>) -> Result<Tensor> {
+        let (stored, region) = (self.stored_value()?, self.region());
+        let local = |row: usize| row.saturating_sub(region.offset[0]).min(region.size[0]);
+        let len = local(rows.end) - local(rows.start);
+        let own = stored.narrow(0, if len == 0 { 0 } else { local(rows.start) }, len)?;
+        let own = self.0.decode(&own, DType::F32)?;
+        match self.scattered() {
+            Some(scattered) => scattered.gather_rows(own, rows),
+            None => Ok(own),
+        }
     }
 
     /// The whole gradient, if there is one. If it is sharded, every rank must call this.
@@ -135,7 +194,7 @@ impl Param {
         let fits = whole.shape() == self.shape() && whole.device() == self.device();
         ensure!(fits, "assign", "{whole:?} does not have the shape and device of {self:?}");
         let own = self.0.region.borrow().of(&whole.detach())?.copied_as(DType::F32)?;
-        self.0.store(Stored::Made(own));
+        self.set_local_value(own);
         Ok(())
     }
 
@@ -156,9 +215,63 @@ impl Param {
     /// Freezes or thaws it. A frozen parameter has no gradient, and no optimizer changes it.
     pub fn set_trainable(&self, trainable: bool) {
         self.0.trainable.set(trainable);
-        if !trainable {
+        if trainable {
+            self.widen();
+        } else {
             self.zero_grad();
         }
+    }
+
+    pub(crate) fn storage(&self) -> Storage {
+        if self.0.widens.get() { Storage::F32 } else { self.0.storage.get() }
+    }
+
+    /// The smallest storage that is known to change none of its values.
+    pub(crate) fn lossless_storage(&self) -> Storage {
+        match &*self.0.stored.borrow() {
+            Stored::Unmade(recipe) => recipe.lossless,
+            Stored::Made(_) => self.storage(),
+        }
+    }
+
+    /// Freezes it, and rounds its values to `storage`. It must not be sharded yet.
+    pub(crate) fn freeze_as(&self, storage: Storage) -> Result<()> {
+        self.set_trainable(false);
+        if self.recipe_identity().is_none() && storage != self.storage() {
+            let values = self.local_value()?;
+            let encoded = storage
+                .encode(self.device(), &self.region(), |_, sink| values.read_in_pieces(sink))?;
+            self.0.store(Stored::Made(encoded));
+        }
+        self.0.storage.set(storage);
+        self.0.widens.set(false);
+        Ok(())
+    }
+
+    /// Makes it f32 from its next use on, with the values that it has.
+    pub(crate) fn widen(&self) {
+        self.0.widens.set(true);
+    }
+
+    /// The tensor that stores this rank's box.
+    pub(crate) fn stored_value(&self) -> Result<Tensor> {
+        self.0.stored_value()
+    }
+
+    /// This rank's box as it is gathered: f32 in the dtype of its precision, and others as stored.
+    pub(crate) fn value_to_send(&self) -> Result<Tensor> {
+        let stored = self.stored_value()?;
+        match self.storage() {
+            Storage::F32 => stored.to_dtype(self.precision().read),
+            Storage::BF16 | Storage::Blocks(_) => Ok(stored),
+        }
+    }
+
+    /// The bytes that store the whole of it.
+    #[cfg(feature = "cli")]
+    pub(crate) fn stored_bytes(&self) -> usize {
+        let shape = self.storage().shape(&Region::whole(self.shape()));
+        shape.into_iter().fold(self.storage().dtype().size(), usize::saturating_mul)
     }
 
     /// The same for all clones, and for no other living parameter.
@@ -172,6 +285,7 @@ impl Param {
 
     /// Replaces the stored box with an f32 tensor of its shape.
     pub(crate) fn set_local_value(&self, own: Tensor) {
+        self.0.storage.set(Storage::F32);
         self.0.store(Stored::Made(own));
     }
 
@@ -208,12 +322,13 @@ impl Param {
         }
     }
 
-    /// The stored value, for the caller to change in place before anything else reads it.
+    /// The [stored value](Self::stored_value), for the caller to change in place before anything
+    /// else reads it.
     pub(crate) fn local_value_to_update(&self) -> Result<Tensor> {
-        self.local_value()?;
+        self.stored_value()?;
         let shared = matches!(&*self.0.stored.borrow(), Stored::Made(own) if !own.is_exclusive());
-        let own = self.local_value()?;
-        let own = if shared { own.copied_as(DType::F32)? } else { own };
+        let own = self.stored_value()?;
+        let own = if shared { own.copied()? } else { own };
         self.0.store(Stored::Made(own.clone()));
         Ok(own)
     }
@@ -254,7 +369,7 @@ impl Param {
     ) -> Result<()> {
         let stored = self.0.stored.borrow().clone();
         if let Stored::Made(own) = stored {
-            let kept = own.narrow(dim as isize, start, len)?.copied_as(DType::F32)?;
+            let kept = self.0.storage.get().narrow(&own, &self.region(), (dim, start, len))?;
             self.0.store(Stored::Made(kept));
         }
         let mut region = self.0.region.borrow_mut();
@@ -306,14 +421,25 @@ impl Inner {
         self.version.set(self.version.get() + 1);
     }
 
-    fn local_value(&self) -> Result<Tensor> {
+    fn stored_value(&self) -> Result<Tensor> {
         let mut stored = self.stored.borrow_mut();
-        let value = match &*stored {
-            Stored::Made(value) => return Ok(value.clone()),
-            Stored::Unmade(recipe) => recipe.make(&self.device, &self.region.borrow())?,
+        let mut value = match &*stored {
+            Stored::Made(value) => value.clone(),
+            Stored::Unmade(recipe) => {
+                recipe.make(&self.device, &self.region.borrow(), self.storage.get())?
+            }
         };
+        if self.widens.get() {
+            value = self.decode(&value, DType::F32)?;
+            self.storage.set(Storage::F32);
+            self.widens.set(false);
+        }
         *stored = Stored::Made(value.clone());
         Ok(value)
+    }
+
+    fn decode(&self, stored: &Tensor, dtype: DType) -> Result<Tensor> {
+        self.storage.get().decode(stored, &self.region.borrow(), dtype)
     }
 
     fn steward(&self) -> Result<Option<(Rc<dyn Steward>, usize)>> {
@@ -323,9 +449,20 @@ impl Inner {
         Ok(Some((steward.upgrade().ok_or_else(gone)?, *slot)))
     }
 
-    fn read(&self) -> Result<Tensor> {
+    fn read(&self, form: Form) -> Result<Tensor> {
         let served = self.steward()?.map(|(steward, slot)| steward.read(slot)).transpose()?;
-        served.flatten().map_or_else(|| self.local_value()?.to_dtype(self.precision.get().read), Ok)
+        let value = served.flatten().map_or_else(|| self.stored_value(), Ok)?;
+        match form {
+            Form::Converted | Form::AsStored(Storage::F32) => {
+                self.decode(&value, self.precision.get().read)
+            }
+            Form::AsStored(Storage::BF16) => Ok(value),
+            Form::AsStored(Storage::Blocks(_)) => {
+                let is_quantized = !value.dtype().is_float();
+                ensure!(is_quantized, "backward", "a quantised parameter was thawed after forward");
+                Ok(value)
+            }
+        }
     }
 
     fn take_stored_gradient(&self) -> Result<Option<Tensor>> {
@@ -370,6 +507,7 @@ impl Leaf for Inner {
 struct Read {
     param: Rc<Inner>,
     version: u64,
+    form: Form,
 }
 
 impl Source for Read {
@@ -381,6 +519,6 @@ impl Source for Read {
              optimizer's step",
             self.param.shape
         );
-        self.param.read()
+        self.param.read(self.form)
     }
 }

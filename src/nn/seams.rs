@@ -1,6 +1,7 @@
 //! The places where a parallel layout takes over part of a model's work. Nothing here knows ranks.
 
 use std::any::Any;
+use std::ops::Range;
 use std::rc::Rc;
 
 use super::Param;
@@ -31,7 +32,7 @@ pub(crate) trait CallHook {
 /// Serves the reads of a set of parameters, and collects their new gradients. It knows each by a
 /// slot number.
 pub(crate) trait Steward {
-    /// The value to compute with, or `None` if that is the stored one.
+    /// The gathered value, as [`Param::value_to_send`] gave its pieces, or `None` if it is all here.
     fn read(&self, slot: usize) -> Result<Option<Tensor>>;
 
     fn take_gradient(&self, slot: usize) -> Option<Tensor>;
@@ -47,6 +48,9 @@ pub(crate) trait Steward {
 pub(crate) trait Scattered: Any {
     /// The whole of a tensor that is laid out like the parameter, from this process's box.
     fn gather(&self, own: Tensor) -> Result<Tensor>;
+
+    /// Only `rows` of that whole, from what this process's box has of them.
+    fn gather_rows(&self, own: Tensor, rows: Range<usize>) -> Result<Tensor>;
 }
 
 /// The ranks that hold copies of a parameter, on devices that round differently.

@@ -1,7 +1,7 @@
 //! Checks that ranks were started alike and fare alike, before a difference can do harm.
 
 use super::Axis;
-use crate::nn::Param;
+use crate::nn::{Param, Storage};
 use crate::{Error, Result};
 
 /// The error of the first rank that has one, on every rank.
@@ -74,14 +74,32 @@ pub(super) fn check_same_across(axes: &[Axis], subject: &str, lines: &[String]) 
 
 pub(super) fn check_same_model(axes: &[Axis], params: &[(String, Param)]) -> Result<()> {
     let describe = |(name, param): &(String, Param)| {
-        let frozen = if param.is_trainable() { "" } else { ", frozen" };
+        let frozen = match param.storage() {
+            Storage::Blocks(format) => &format!(", frozen as {format}"),
+            Storage::F32 | Storage::BF16 if param.is_trainable() => "",
+            Storage::F32 | Storage::BF16 => ", frozen",
+        };
         format!("{name} of shape {:?}{frozen}", param.shape())
     };
     check_same_across(axes, "model", &params.iter().map(describe).collect::<Vec<_>>())
 }
 
+/// One rank's file may be bf16 and another's f32, and a collective takes one dtype.
+fn widen_where_storage_differs(axis: &Axis, params: &[(String, Param)]) -> Result<()> {
+    let dtypes =
+        Vec::from_iter(params.iter().map(|(_, param)| param.storage().dtype().to_string()));
+    let all = differing(axis, &dtypes)?.unwrap_or_default();
+    for (index, (_, param)) in params.iter().enumerate() {
+        if all.iter().any(|other| other[index] != dtypes[index]) {
+            param.widen();
+        }
+    }
+    Ok(())
+}
+
 /// Makes every rank's parameters those of rank 0. Ones that all ranks would make alike stay unmade.
 pub(super) fn take_first_ranks_values(axis: &Axis, params: &[(String, Param)]) -> Result<()> {
+    widen_where_storage_differs(axis, params)?;
     let recipes: Vec<String> =
         params.iter().map(|(_, param)| param.recipe_identity().unwrap_or_default()).collect();
     let all = differing(axis, &recipes)?.unwrap_or_default();

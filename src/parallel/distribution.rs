@@ -1,6 +1,7 @@
 //! How a global tensor is spread over the axes of a mesh.
 
 use std::any::Any;
+use std::ops::Range;
 use std::rc::Rc;
 
 use super::{Axis, DTensor};
@@ -125,6 +126,26 @@ impl Distribution {
         Ok(())
     }
 
+    /// How `rows` of the tensor are spread.
+    fn of_rows(&self, mut rows: Range<usize>) -> Self {
+        let mut slab = self.clone();
+        slab.shape[0] = rows.len();
+        for (axis, spread) in &mut slab.spreads {
+            if let Spread::Shard(cut @ Cut { dim: 0, .. }) = spread {
+                // Each rank's part of the rows, counted from the start of its piece.
+                let part_of = |rank: usize| {
+                    let (_, start, len) = cut.piece(rank);
+                    let local = |row: usize| row.saturating_sub(start).min(len);
+                    local(rows.start)..local(rows.end)
+                };
+                let sizes = (0..axis.size()).map(|rank| part_of(rank).len()).collect();
+                rows = part_of(axis.rank());
+                cut.sizes = sizes;
+            }
+        }
+        slab
+    }
+
     /// Makes `param` store only this rank's piece of `cut`.
     pub fn shard_param(param: &Param, axis: &Axis, cut: &Cut) -> Result<()> {
         let mut distribution = Self::of(param);
@@ -140,5 +161,9 @@ impl Scattered for Distribution {
         whole.device().synchronize()?;
         self.cuts().try_for_each(|(axis, _)| axis.barrier())?;
         Ok(whole)
+    }
+
+    fn gather_rows(&self, own: Tensor, rows: Range<usize>) -> Result<Tensor> {
+        self.of_rows(rows).gather(own)
     }
 }

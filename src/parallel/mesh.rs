@@ -188,6 +188,12 @@ impl DeviceMesh {
         Ok(Self { world, axes, grids, job: Rc::clone(&self.job) })
     }
 
+    /// All ranks of the job in another `shape`. Every rank calls it.
+    #[cfg(feature = "cli")]
+    pub(crate) fn rearranged(&self, shape: &Shape) -> Result<Self> {
+        Self::arrange(Rc::clone(&self.job), shape, &Vec::from_iter(0..self.job.everyone.size()))
+    }
+
     /// This rank's device.
     pub fn device(&self) -> &Device {
         self.world.device()

@@ -108,8 +108,26 @@ impl Tensor {
 
     /// Overwrites elements of a contiguous f32 tensor, from element `first` on.
     pub(crate) fn write_values(&self, first: usize, values: &[f32]) -> Result<()> {
-        let offset = (self.layout.offset + first) * size_of::<f32>();
-        self.kernels().write(&self.buffer, offset, bytemuck::cast_slice(values))
+        self.write_bytes(first * size_of::<f32>(), bytemuck::cast_slice(values))
+    }
+
+    /// Overwrites bytes of a contiguous tensor, from its byte `first` on.
+    pub(crate) fn write_bytes(&self, first: usize, bytes: &[u8]) -> Result<()> {
+        self.kernels().write(&self.buffer, self.layout.offset * self.dtype.size() + first, bytes)
+    }
+
+    /// Gives `sink` the values of an f32 tensor in row-major order, a piece at a time.
+    #[track_caller]
+    pub(crate) fn read_in_pieces(&self, sink: &mut dyn FnMut(&[f32]) -> Result<()>) -> Result<()> {
+        const PIECE: usize = 1 << 20;
+        let (dense, len) = (self.contiguous()?, self.numel());
+        let mut values = vec![0.0; len.min(PIECE)];
+        for first in (0..len).step_by(PIECE) {
+            let values = &mut values[..PIECE.min(len - first)];
+            dense.read_values(first, values)?;
+            sink(values)?;
+        }
+        Ok(())
     }
 
     /// Reads elements of a contiguous f32 tensor, from element `first` on.

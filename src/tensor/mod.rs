@@ -18,6 +18,7 @@ pub use autograd::{Gradients, Phase, Saved, no_grad};
 use layout::Layout;
 pub(crate) use layout::{Dims, chunk_sizes};
 pub use ops::IGNORED_TARGET;
+pub(crate) use ops::{BlockColumns, BlockMatrix, LinearTerm};
 pub(crate) use piece::{Peers, Piece};
 
 use crate::accel::{AnyBuffer, DType, Device, View};

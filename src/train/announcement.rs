@@ -8,6 +8,8 @@ use super::source::model_name;
 use crate::Result;
 use crate::console::{bytes, quantity};
 use crate::data::ChatTemplate;
+use crate::models::Lora;
+use crate::models::any::Model;
 
 /// Each with its label.
 pub(super) type Facts = Vec<(&'static str, String)>;
@@ -21,9 +23,14 @@ impl Run<'_> {
             (model_name(self.options.model.as_deref()), parameter_counts(inputs));
         let mut facts =
             vec![("model", format!("{name}: {} parameters, from {start}", quantity(all)))];
-        facts.extend(self.options.lora_rank.map(|rank| {
-            ("lora", format!("adapters of rank {rank} train {} of them", quantity(trained)))
-        }));
+        if let Some(lora) = &settings.lora {
+            let (rank, trained) = (lora.rank_and_alpha().0, quantity(trained));
+            let from =
+                self.options.adapter.as_ref().map(|path| format!(", from {}", path.display()));
+            let from = from.unwrap_or_default();
+            facts.push(("lora", format!("adapters of rank {rank} train {trained} of them{from}")));
+            facts.push(("frozen", describe_frozen(model, lora)));
+        }
         facts.extend(data_lines(&batches.samples, evaluation.as_ref().map(|own| &own.samples)));
         if source.tokenizer.is_bytes() && model.language().is_some() {
             facts.push(("tokens", "one for each byte".into()));
@@ -66,7 +73,7 @@ impl Run<'_> {
 
     /// For a run that has `taken` steps.
     pub fn warnings(&self, inputs: &Inputs, folder: &RunFolder, taken: u64) -> Vec<String> {
-        let Inputs { source, settings, batches, evaluation, .. } = inputs;
+        let Inputs { source, settings, batches, evaluation, model } = inputs;
         let changes = data_changes(&batches.samples, evaluation.as_ref().map(|own| &own.samples));
         let mut all = Vec::from_iter(
             changes.into_iter().filter(|own| own.1).map(|own| format!("warning: {}", own.0)),
@@ -89,6 +96,9 @@ impl Run<'_> {
             all.push("warning: the chat template ends no answer with a special token, such as {{ eos_token }}, so the model will not learn to stop".into());
         }
         all.extend(self.layout.warning_for(&source.config));
+        if self.options.quantize.is_some() && model.quantized_layers().0 == 0 {
+            all.push("warning: --quantize has no effect, since no linear layer has an input width that divides by 32".into());
+        }
         if self.options.warmup > Some(settings.steps) {
             all.push("warning: --warmup is past --steps, so the rate never reaches --lr".into());
         }
@@ -99,8 +109,8 @@ impl Run<'_> {
         let saves =
             settings.checkpoint_every.map_or(0, |every| settings.steps / every - taken / every);
         let kept = settings.keep.map_or(saves, |keep| saves.min(keep as u64 + 1));
-        let [weights, trained] = parameter_counts(inputs);
-        let needed = (4.0 * (weights + 3.0 * trained * kept as f64)) as u64;
+        let [_, trained] = parameter_counts(inputs);
+        let needed = (inputs.export_bytes() as f64 + 12.0 * trained * kept as f64) as u64;
         if let Some(free) = folder.free_bytes().filter(|&free| free < needed) {
             let [needed, free] = [needed, free].map(bytes);
             all.push(format!(
@@ -109,6 +119,18 @@ impl Run<'_> {
             ));
         }
         all
+    }
+}
+
+fn describe_frozen(model: &Model, lora: &Lora) -> String {
+    let frozen = model.layer.parameters().into_iter().filter(|param| !param.is_trainable());
+    let size = bytes(frozen.map(|param| param.stored_bytes() as u64).sum());
+    let (quantized, all) = model.quantized_layers();
+    match lora.quantization() {
+        Some(format) => {
+            format!("{size} of weights, with {quantized} of {all} linear layers in {format}")
+        }
+        None => format!("{size} of weights"),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Writes a run's model, and its adapter if it has one.
+//! Writes a run's model, its adapter, or both.
 
 use std::path::Path;
 
@@ -8,8 +8,21 @@ use super::run::Run;
 use super::run_folder::{ADAPTER, MODEL, RunFolder};
 use super::source::{Origin, model_name};
 use crate::console::say;
+use crate::durable::write_file;
 use crate::models::Lora;
-use crate::{Error, Result};
+use crate::{DType, Error, Result};
+
+impl Inputs {
+    /// The size of what [`Run::export`] writes.
+    pub fn export_bytes(&self) -> u64 {
+        let Self { source, settings, model, .. } = self;
+        let trained: usize = model.trained().iter().map(|(_, param)| param.numel()).sum();
+        let in_adapter = if settings.lora.is_some() { trained } else { 0 };
+        let in_model = model.layer.parameter_count() - in_adapter;
+        let model_bytes = |dtype: DType| in_model * dtype.size() + source.companions.bytes();
+        (in_adapter * size_of::<f32>() + settings.export_dtype.map_or(0, model_bytes)) as u64
+    }
+}
 
 impl Run<'_> {
     /// With a `record`, the model is marked as that of a finished run. One rank has the `folder`.
@@ -20,17 +33,26 @@ impl Run<'_> {
         folder: Option<&RunFolder>,
     ) -> Result<()> {
         let Inputs { source, settings, model, .. } = inputs;
-        // First, since it is the model that shows a run to be finished.
+        let mark_finished = |staged: &Path| {
+            record.iter().try_for_each(|record| record.write_as_finished(staged, settings.steps))
+        };
+        // First, since it is the last folder that shows a run to be finished.
         if let Some((lora, language)) = settings.lora.as_ref().zip(model.language()) {
             self.publish(folder, ADAPTER, |staged| {
-                lora.save(language, &self.base_name(inputs), staged)
+                lora.save(language, &self.base_name(inputs), staged)?;
+                let Some(staged) = staged else { return Ok(()) };
+                if let Some((file, template)) = source.chat_template_file() {
+                    write_file(&staged.join(file), template)?;
+                }
+                if settings.export_dtype.is_none() { mark_finished(staged) } else { Ok(()) }
             })?;
         }
+        let Some(dtype) = settings.export_dtype else { return Ok(()) };
         self.publish(folder, MODEL, |staged| {
-            model.save(staged)?;
+            model.save(staged, dtype)?;
             let Some(staged) = staged else { return Ok(()) };
             source.companions.write(staged)?;
-            record.iter().try_for_each(|own| own.write_as_finished(staged, settings.steps))
+            mark_finished(staged)
         })
     }
 
@@ -67,10 +89,11 @@ impl Run<'_> {
         }
         let mut files = vec![("config.json", source.config.to_json().into_bytes())];
         match settings.lora.as_ref().zip(model.language()) {
-            Some((lora, language)) => files.push((
-                Lora::CONFIG_FILE,
-                lora.config_json(language, &self.base_name(inputs))?.into(),
-            )),
+            Some((lora, language)) => {
+                let config = lora.config_json(language, &self.base_name(inputs))?;
+                files.push((Lora::CONFIG_FILE, config.into()));
+                files.extend(source.chat_template_file().map(|(name, own)| (name, own.into())));
+            }
             None => files.extend(source.companions.files().map(|(name, own)| (name, own.into()))),
         }
         Ok(files)

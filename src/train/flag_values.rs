@@ -1,6 +1,8 @@
 //! The values that flags take.
 
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+
+use crate::accel::Quantization;
 
 /// The most samples in a batch, and the most tokens in a sample.
 const LARGEST_SIZE: u64 = 1 << 24;
@@ -16,6 +18,12 @@ pub(crate) fn size() -> RangedU64ValueParser<usize> {
 
 pub(crate) fn thread_count() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=1024)
+}
+
+pub(crate) fn quantization() -> impl TypedValueParser<Value = Quantization> {
+    let format =
+        |name: String| if name == "q8_0" { Quantization::Q8_0 } else { Quantization::Q4_0 };
+    PossibleValuesParser::new(["q8_0", "q4_0"]).map(format)
 }
 
 fn number_below(word: &str, end: f64, expected: &str) -> Result<f64, String> {

@@ -117,6 +117,12 @@ impl Layout {
         divisors(self.ranks()).flat_map(with_tp).collect()
     }
 
+    /// With `dp` in the place of `fsdp`, if the flags have left that choice open.
+    pub fn replicated(self, options: &Options) -> Option<Self> {
+        let is_open = options.dp.or(options.fsdp).is_none() && self.fsdp > 1;
+        is_open.then_some(Self { dp: self.fsdp, fsdp: 1, ..self })
+    }
+
     pub fn recomputing(self) -> Self {
         Self { recompute: true, ..self }
     }

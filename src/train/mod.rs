@@ -13,6 +13,7 @@ pub(crate) mod flag_values;
 mod inputs;
 mod journal;
 mod layout;
+mod lora_flags;
 mod metrics;
 mod options;
 pub(crate) mod plan;
@@ -39,6 +40,7 @@ use std::process::ExitCode;
 pub(crate) use cluster_options::ClusterOptions;
 use consensus::Consensus;
 use gradmesh_comms::{Collective, Job};
+use inputs::Inputs;
 use layout::Layout;
 pub(crate) use options::Options;
 use run::Run;
@@ -94,8 +96,19 @@ impl RankProgram for Rank<'_> {
         let layout = Layout::choose(options, world.size(), "the launcher started")?;
         let mesh = &DeviceMesh::new(accelerator, world, layout.axes())?;
         let consensus = Consensus { world: mesh.world(), failure_shared };
-        Run { options, job, layout, mesh, consensus }.carry_out().map_err(with_memory_advice)
+        train_on_rank(Run { options, job, layout, mesh, consensus }).map_err(with_memory_advice)
     }
+}
+
+/// The model decides whether it is replicated, so the mesh is settled only once that is open.
+fn train_on_rank(run: Run) -> Result<()> {
+    let is_first_here = run.job.is_none_or(|job| job.local_rank == 0);
+    let inputs = &Inputs::open(run.options, run.layout, (run.mesh, &run.consensus), is_first_here)?;
+    let Some(layout) = plan::replicated_if_it_fits(&run, inputs)? else {
+        return run.carry_out(inputs);
+    };
+    let mesh = &run.mesh.rearranged(&layout.axes())?;
+    Run { layout, mesh, ..run }.carry_out(inputs)
 }
 
 fn with_memory_advice(error: Error) -> Error {

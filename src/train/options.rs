@@ -6,9 +6,11 @@ use clap::{ArgAction, Args, ValueEnum};
 
 use super::ClusterOptions;
 use super::flag_values::{
-    MOST_STEPS, fraction, memory_size, not_negative, positive, probability, share, size, steps,
-    thread_count,
+    MOST_STEPS, fraction, memory_size, not_negative, positive, probability, quantization, share,
+    size, steps, thread_count,
 };
+use crate::DType;
+use crate::accel::Quantization;
 use crate::launch::{CommsChoice, DeviceChoice};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -23,6 +25,21 @@ pub(crate) enum Precision {
     F32,
     /// bf16 parameters, activations and gathers, over f32 weights, gradients and optimizer state
     Bf16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum ExportDtype {
+    F32,
+    Bf16,
+}
+
+impl From<ExportDtype> for DType {
+    fn from(dtype: ExportDtype) -> Self {
+        match dtype {
+            ExportDtype::F32 => Self::F32,
+            ExportDtype::Bf16 => Self::BF16,
+        }
+    }
 }
 
 #[derive(Args, Clone, Debug)]
@@ -46,6 +63,9 @@ pub(crate) struct Options {
     /// Replace the run that is in --out
     #[arg(long, conflicts_with = "resume")]
     pub overwrite: bool,
+    /// The type of the weights in the trained model's files [default: f32]
+    #[arg(long, value_name = "TYPE", value_enum)]
+    pub export_dtype: Option<ExportDtype>,
 
     /// Save a checkpoint after every N steps [default: only when stopped]
     #[arg(long, help_heading = "Checkpoints", value_name = "N", value_parser = steps())]
@@ -67,10 +87,25 @@ pub(crate) struct Options {
     /// The adapters are scaled by this over the rank [default: twice the rank]
     #[arg(long, help_heading = "LoRA", value_name = "X", value_parser = positive)]
     pub lora_alpha: Option<f64>,
-    /// The layers to adapt, such as q_proj,v_proj [default: every linear layer but the output]
+    /// The layers to adapt, such as q_proj,v_proj [default: all-linear, which is all but the output]
     #[arg(long, help_heading = "LoRA", value_name = "LIST", value_delimiter = ',')]
     #[arg(action = ArgAction::Set)]
     pub lora_targets: Vec<String>,
+    /// Dropout on each adapter's own input [default: that of --adapter, else 0]
+    #[arg(long, help_heading = "LoRA", value_name = "P", value_parser = probability)]
+    pub lora_dropout: Option<f64>,
+    /// Go on from this PEFT LoRA adapter, whose config gives the rank, scale and targets
+    #[arg(long, help_heading = "LoRA", value_name = "DIR")]
+    pub adapter: Option<PathBuf>,
+    /// Hold the frozen weights of the decoder's linear layers as blocks of 8 or 4 bits
+    #[arg(long, help_heading = "LoRA", value_name = "FORMAT", value_parser = quantization())]
+    pub quantize: Option<Quantization>,
+    /// Write only the adapter, and no merged model
+    #[arg(long, help_heading = "LoRA", overrides_with = "merge")]
+    pub no_merge: bool,
+    /// Undo --no-merge
+    #[arg(long, help_heading = "LoRA")]
+    merge: bool,
 
     /// Data to evaluate on [default: the test set of a folder of images]
     #[arg(long, help_heading = "Evaluation", value_name = "PATH", num_args = 1..)]
@@ -137,7 +172,7 @@ pub(crate) struct Options {
     /// Ranks to start here, unless a launcher did [default: the mesh's, or one for each GPU]
     #[arg(long, help_heading = "Layout", value_name = "N", value_parser = size())]
     pub nproc: Option<usize>,
-    /// Ranks that each hold a copy of the model [default: 1]
+    /// Ranks that each hold a copy of the model [default: 1; with LoRA, all that are left if it fits]
     #[arg(long, help_heading = "Layout", value_name = "N", value_parser = size())]
     pub dp: Option<usize>,
     /// Ranks that each copy is sharded over [default: all that are left]

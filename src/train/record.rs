@@ -7,17 +7,21 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::inputs::Inputs;
+use super::settings::UNSET;
 use crate::checkpoint::State;
 use crate::durable::write_file;
+use crate::models::Lora;
 use crate::models::weights::WeightFiles;
 use crate::text_file::{bad_file, read_json};
 use crate::{Error, Result};
 
-/// In the exported model's folder, if the run took all its steps.
-const FINISHED_FILE: &str = "training.json";
+/// In the exported model's folder, or the adapter's if there is none, if the run took all its steps.
+pub(super) const FINISHED_FILE: &str = "training.json";
 const VERSION: u64 = 1;
 const LIMIT_BYTES: u64 = 16 << 20;
 const MOST_DIFFERENCES_NAMED: usize = 4;
+/// Flags that the first release did not have, so a record that lacks one ran without it.
+const LATER_FLAGS: [&str; 3] = ["--adapter", "--lora-dropout", "--quantize"];
 
 type Facts = BTreeMap<String, String>;
 
@@ -77,7 +81,9 @@ impl Record {
 
     /// Fails unless this run continues `earlier`, which is at `place`. Gives what else has changed.
     pub fn check_continues(&self, earlier: &Self, place: &Path) -> Result<Vec<String>> {
-        let mut conflicts = differences(&earlier.fixed, &self.fixed);
+        let mut fixed = Facts::from(LATER_FLAGS.map(|flag| (flag.into(), UNSET.into())));
+        fixed.extend(earlier.fixed.clone());
+        let mut conflicts = differences(&fixed, &self.fixed);
         if conflicts.is_empty() {
             return Ok(differences(&earlier.adjustable, &self.adjustable));
         }
@@ -93,18 +99,20 @@ impl Record {
         )))
     }
 
-    pub fn write_as_finished(&self, model_folder: &Path, steps: u64) -> Result<()> {
+    pub fn write_as_finished(&self, folder: &Path, steps: u64) -> Result<()> {
         let finished =
             serde_json::json!(Finished { version: VERSION, steps, record: self.clone() });
-        write_file(&model_folder.join(FINISHED_FILE), format!("{finished:#}\n").as_bytes())
+        write_file(&folder.join(FINISHED_FILE), format!("{finished:#}\n").as_bytes())
     }
 }
 
 impl Finished {
-    pub fn read(model_folder: &Path) -> Result<Option<Self>> {
+    /// From the folder of a model or an adapter.
+    pub fn read(folder: &Path) -> Result<Option<Self>> {
         const WHAT: &str = "record of a run";
-        let path = model_folder.join(FINISHED_FILE);
-        let has_weights = matches!(WeightFiles::open(model_folder), Ok(Some(_)));
+        let path = folder.join(FINISHED_FILE);
+        let has_weights = matches!(WeightFiles::open(folder), Ok(Some(_)))
+            || WeightFiles::open_file(&folder.join(Lora::WEIGHTS_FILE)).is_ok();
         // A model that has been harmed can be made again from a checkpoint.
         let json = read_json::<Value>(&path, WHAT, LIMIT_BYTES).ok().filter(|_| has_weights);
         let Some(json) = json else { return Ok(None) };

@@ -4,7 +4,7 @@ use super::consensus::Consensus;
 use super::inputs::Inputs;
 use super::position::{Position, restore};
 use super::record::{Finished, Record};
-use super::run_folder::RunFolder;
+use super::run_folder::{MODEL, RunFolder};
 use crate::console::{note, say};
 use crate::optim::AdamW;
 use crate::parallel::DeviceMesh;
@@ -51,8 +51,9 @@ impl Resume<'_> {
     }
 
     fn is_finished(&self) -> Result<bool> {
-        let model = self.folder.model();
-        let Some(Finished { steps, record, .. }) = Finished::read(&model)? else {
+        let name = self.folder.result_name();
+        let result = self.folder.path().join(name);
+        let Some(Finished { steps, record, .. }) = Finished::read(&result)? else {
             return Ok(false);
         };
         let changes = self.record.check_continues(&record, self.folder.path())?;
@@ -60,12 +61,12 @@ impl Resume<'_> {
         if is_finished {
             changes.iter().for_each(|change| note(format!("note: {change}, to no effect")));
             say(format!(
-                "the run is finished, after {steps} steps; its model is in {}",
-                model.display()
+                "the run is finished, after {steps} steps; its {name} is in {}",
+                result.display()
             ));
         } else if !self.folder.checkpoints().steps()?.is_empty() {
             note(format!(
-                "note: the model of step {steps} waits in `replaced` until this run is finished; \
+                "note: the {name} of step {steps} waits in `replaced` until this run is finished; \
                  the steps after the newest checkpoint are taken again"
             ));
         }
@@ -104,14 +105,17 @@ impl Resume<'_> {
     }
 
     fn check_nothing_is_lost(&self) -> Result<()> {
-        if self.mesh.rank() > 0 || !is_listed(&self.folder.model()) {
+        let name = self.folder.result_name();
+        let result = self.folder.path().join(name);
+        if self.mesh.rank() > 0 || !is_listed(&result) {
             return Ok(());
         }
         Err(Error::Input(format!(
-            "{} has a model but no checkpoint to go on from; train from it with --model {} and \
-             another --out",
+            "{} has {} but no checkpoint to go on from; train from it with --{name} {} and another \
+             --out",
             self.folder.path().display(),
-            self.folder.model().display()
+            if name == MODEL { "a model" } else { "an adapter" },
+            result.display()
         )))
     }
 

@@ -42,11 +42,10 @@ pub(super) struct Run<'a> {
 }
 
 impl Run<'_> {
-    pub fn carry_out(&self) -> Result<()> {
+    pub fn carry_out(&self, inputs: &Inputs) -> Result<()> {
         let (mesh, layout, consensus) = (self.mesh, self.layout, &self.consensus);
         let is_first_here = self.job.is_none_or(|job| job.local_rank == 0);
-        let inputs = &Inputs::open(self.options, layout, (mesh, consensus), is_first_here)?;
-        let (Inputs { source, settings, batches, evaluation, model }, record) =
+        let (Inputs { settings, batches, evaluation, model, .. }, record) =
             (inputs, &Record::of(inputs));
         let attachments = consensus.agree(self.attachments(inputs))?;
         let mut stepper = Stepper::new(mesh, layout, settings, batches, model)?;
@@ -57,8 +56,7 @@ impl Run<'_> {
         };
         let (folder, is_first) = (&folder, mesh.rank() == 0);
         let stop_request = consensus.agree(StopRequest::listen(is_first_here))?;
-        let export = model.layer.parameter_count() * size_of::<f32>() + source.companions.bytes();
-        let export = if is_first { export as u64 } else { 0 };
+        let export = if is_first { inputs.export_bytes() } else { 0 };
         consensus.agree(folder.prepare(export, self.options.overwrite))?;
         consensus.agree(folder.mark_as_started_by(self.launch_id().filter(|_| is_first)))?;
         let facts = self.facts(inputs, plan)?;

@@ -9,6 +9,7 @@ use super::Options;
 use super::consensus::Consensus;
 use super::metrics::METRICS_FILE;
 use super::profile::PROFILE_FILE;
+use super::record::FINISHED_FILE;
 use super::report::REPORT_FILE;
 use super::series::{CHECKPOINTS, Series};
 use super::source::model_name;
@@ -130,7 +131,7 @@ impl RunFolder {
             return Ok(());
         }
         let has_steps = self.path.join(METRICS_FILE).metadata().is_ok_and(|own| own.len() > 0);
-        let problem = if is_listed(&self.model()) {
+        let problem = if is_listed(&self.path.join(self.result_name())) {
             "already holds a run; choose another --out, or pass --overwrite"
         } else if let Some(step) = self.checkpoints().steps()?.last() {
             &format!(
@@ -215,8 +216,9 @@ impl RunFolder {
         &self.path
     }
 
-    pub fn model(&self) -> PathBuf {
-        self.path.join(MODEL)
+    /// The folder that a run here ends with: the model, unless a finished one wrote only the adapter.
+    pub fn result_name(&self) -> &'static str {
+        if is_listed(&self.path.join(ADAPTER).join(FINISHED_FILE)) { ADAPTER } else { MODEL }
     }
 
     pub fn checkpoints(&self) -> Series {
@@ -289,8 +291,18 @@ fn default_path(options: &Options, launch_id: Option<&str>) -> Result<PathBuf> {
 
 /// Where `--model` is now, if it was the model of the run that `--overwrite` has set aside.
 pub(super) fn moved_model(options: &Options) -> Option<String> {
-    let (out, model) = (options.out.as_ref()?, Path::new(options.model.as_ref()?));
-    let aside = out.join(REPLACED).join(MODEL);
-    let was_moved = model == out.join(MODEL) && !is_listed(model) && aside.is_dir();
-    was_moved.then(|| aside.to_string_lossy().into_owned())
+    let aside = moved(options, Path::new(options.model.as_ref()?), MODEL)?;
+    Some(aside.to_string_lossy().into_owned())
+}
+
+/// `--adapter`, or where it is now if `--overwrite` has set it aside.
+pub(super) fn adapter_folder(options: &Options) -> Option<PathBuf> {
+    let given = options.adapter.as_ref()?;
+    moved(options, given, ADAPTER).or_else(|| Some(given.clone()))
+}
+
+fn moved(options: &Options, given: &Path, name: &str) -> Option<PathBuf> {
+    let out = options.out.as_ref()?;
+    let aside = out.join(REPLACED).join(name);
+    (given == out.join(name) && !is_listed(given) && aside.is_dir()).then_some(aside)
 }

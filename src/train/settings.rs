@@ -2,6 +2,7 @@
 
 use super::data::Data;
 use super::flag_values::MOST_STEPS;
+use super::lora_flags::lora_of;
 use super::options::{Options, ScheduleKind};
 use super::shares::Shares;
 use super::source::{Origin, Source};
@@ -9,8 +10,10 @@ use crate::data::{DataFiles, Format};
 use crate::models::Lora;
 use crate::nn::Param;
 use crate::optim::{AdamW, ParamGroup, Schedule};
-use crate::{Error, Result};
+use crate::{DType, Error, Result};
 
+/// The value of a flag that was not given.
+pub(super) const UNSET: &str = "unset";
 /// A shorter run is a trial, and does not wait for the model to write samples.
 const LEAST_STEPS_FOR_SAMPLES: u64 = 20;
 
@@ -41,6 +44,8 @@ pub(super) struct Settings {
     pub resume: bool,
     pub profile: bool,
     pub lora: Option<Lora>,
+    /// The dtype of the exported model, or `None` if only the adapter is written.
+    pub export_dtype: Option<DType>,
     eval_fraction: Option<f64>,
     /// `None` if there is nothing to evaluate.
     eval_every: Option<u64>,
@@ -50,19 +55,13 @@ pub(super) struct Settings {
 impl Settings {
     /// What depends on the data waits for [`fit_to`](Self::fit_to).
     pub fn new(options: &Options, source: &Source) -> Result<Self> {
-        let lora = options.lora_rank.map(|rank| {
-            let lora = Lora::new(rank).targets(options.lora_targets.iter().map(|own| own.trim()));
-            options.lora_alpha.into_iter().fold(lora, Lora::alpha)
-        });
-        if lora.is_none() && (options.lora_alpha.is_some() || !options.lora_targets.is_empty()) {
-            return Err(Error::Input("--lora-alpha and --lora-targets need --lora-rank".into()));
-        }
+        let seq_len = seq_len(options, source)?;
+        let lora = lora_of(options)?;
         let (batch_size, lr) = match source.origin {
             Origin::Preset(preset) => (16, preset.lr),
             Origin::Folder(_) if !source.has_weights() => (4, 1e-3),
             Origin::Folder(_) => (4, if lora.is_some() { 3e-4 } else { 5e-5 }),
         };
-        let seq_len = seq_len(options, source)?;
         Ok(Self {
             steps: options.steps.unwrap_or(300),
             counts_epochs: options.epochs.is_some(),
@@ -87,6 +86,8 @@ impl Settings {
             resume: options.resume,
             profile: options.profile,
             lora,
+            export_dtype: (!options.no_merge)
+                .then(|| options.export_dtype.map_or(DType::F32, DType::from)),
             eval_fraction: options.eval_fraction,
             eval_every: None,
             samples: 0,
@@ -134,9 +135,16 @@ impl Settings {
     }
 
     /// Those that a resume must keep, with their values.
-    pub fn fixed_flags(&self) -> [(&'static str, String); 5] {
+    pub fn fixed_flags(&self) -> [(&'static str, String); 8] {
+        let lora = self.lora.as_ref();
+        let adapter =
+            lora.and_then(Lora::saved_hash).map(|hash| format!("one with hash {hash:08x}"));
+        let dropout = lora.map(Lora::dropout_probability).filter(|&probability| probability > 0.0);
         [
-            ("--lora-rank", given(self.lora.as_ref())),
+            ("--lora-rank", given(lora)),
+            ("--lora-dropout", given(dropout)),
+            ("--adapter", given(adapter)),
+            ("--quantize", given(lora.and_then(Lora::quantization))),
             ("--eval-fraction", given(self.eval_fraction)),
             ("--seq-len", given(Some(self.seq_len).filter(|&own| own > 0))),
             ("--seed", self.seed.to_string()),
@@ -157,9 +165,21 @@ impl Settings {
         ]
     }
 
-    /// Those that decide which checkpoints there are.
-    pub fn saving_flags(&self) -> [(&'static str, String); 2] {
-        [("--checkpoint-every", given(self.checkpoint_every)), ("--keep", given(self.keep))]
+    /// Those that decide which checkpoints and exports there are.
+    pub fn saving_flags(&self) -> [(&'static str, String); 4] {
+        [
+            ("--checkpoint-every", given(self.checkpoint_every)),
+            ("--keep", given(self.keep)),
+            ("--export-dtype", given(self.export_dtype)),
+            (
+                "--merge",
+                given(
+                    self.lora
+                        .as_ref()
+                        .map(|_| if self.export_dtype.is_some() { "on" } else { "off" }),
+                ),
+            ),
+        ]
     }
 
     /// One line for each, by which ranks compare them.
@@ -191,6 +211,7 @@ fn seq_len(options: &Options, source: &Source) -> Result<usize> {
         let for_text = [
             ("--seq-len", options.seq_len.is_some()),
             ("--lora-rank", options.lora_rank.is_some()),
+            ("--adapter", options.adapter.is_some()),
             ("--chat-template", options.chat_template.is_some()),
             ("--dropout", options.dropout > Some(0.0)),
         ];
@@ -219,5 +240,5 @@ fn seq_len(options: &Options, source: &Source) -> Result<usize> {
 }
 
 fn given(value: Option<impl ToString>) -> String {
-    value.map_or("unset".into(), |own| own.to_string())
+    value.map_or(UNSET.into(), |own| own.to_string())
 }

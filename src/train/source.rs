@@ -7,14 +7,17 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::json;
 
 use super::Options;
+use super::run_folder::adapter_folder;
 use crate::console::{bytes, note};
 use crate::data::{ChatTemplate, Companions, Encoder, Tokenizer};
 use crate::hub::{Download, resolve_config, resolve_model};
 use crate::models::any::{Config, Model};
 use crate::models::weights::WeightFiles;
-use crate::models::{LlamaConfig, Lora};
-use crate::text_file::bad_file;
+use crate::models::{LlamaConfig, Lora, declares_bf16};
+use crate::text_file::{bad_file, is_listed};
 use crate::{Device, Error, Result};
+
+const TEMPLATE_FILE: &str = "chat_template.jinja";
 
 /// A built-in shape, which starts from random weights and, if it reads text, reads bytes.
 pub(crate) struct Preset {
@@ -133,6 +136,8 @@ pub(crate) struct Source {
     pub tokenizer: Tokenizer,
     pub companions: Companions,
     weights: Option<WeightFiles>,
+    /// Whether its matrices are bf16 in their files, as far as is known.
+    pub is_bf16: bool,
 }
 
 impl Source {
@@ -145,41 +150,69 @@ impl Source {
                 (config, Tokenizer::for_model(folder)?, weights)
             }
         };
-        let mut source =
-            Self { origin, config, tokenizer, companions: Companions::default(), weights };
+        let (companions, is_bf16) = (Companions::default(), weights.as_ref().is_some_and(are_bf16));
+        let mut source = Self { origin, config, tokenizer, companions, weights, is_bf16 };
         source.companions = source.folder().map(Companions::read).transpose()?.unwrap_or_default();
         Ok(source)
     }
 
-    /// Reads and fetches nothing but the config.
+    /// Fetches nothing but the config, and reads only that and the headers of any weights.
     pub fn config_alone(options: &Options) -> Result<Self> {
         let folder_of =
             |name: &str| resolve_config(name).map_err(|error| with_presets(name, error));
         let origin = Origin::find(options.model.as_deref(), folder_of)?;
-        let config = match &origin {
-            Origin::Preset(preset) => preset.config()?,
-            Origin::Folder(folder) => Config::from_folder(folder)?,
+        let (config, is_bf16) = match &origin {
+            Origin::Preset(preset) => (preset.config()?, false),
+            Origin::Folder(folder) => {
+                let config = Config::from_folder(folder)?;
+                let is_local = folder == Path::new(model_name(options.model.as_deref()));
+                match WeightFiles::open(folder) {
+                    Ok(Some(weights)) => (config, are_bf16(&weights)),
+                    // A run would start from random weights.
+                    Ok(None) if is_local => (config, false),
+                    _ => (config, declares_bf16(folder)?),
+                }
+            }
         };
         let (tokenizer, companions) = (Tokenizer::bytes(), Companions::default());
-        Self { origin, config, tokenizer, companions, weights: None }.with_flags(options)
+        Self { origin, config, tokenizer, companions, weights: None, is_bf16 }.with_flags(options)
     }
 
     pub fn with_flags(mut self, options: &Options) -> Result<Self> {
         options.dropout.into_iter().for_each(|given| self.config.set_dropout(given as f32));
-        options.chat_template.iter().try_for_each(|path| self.set_chat_template(path))?;
+        if let Some(path) = &options.chat_template {
+            self.companions.set_chat_template(path)?;
+            self.end_where_answers_end().map_err(|why| bad_file("--chat-template", path, why))?;
+        } else if let Some(folder) = adapter_folder(options) {
+            self.use_template_of_adapter(&folder)?;
+        }
         Ok(self)
     }
 
+    /// An adapter that has a chat template was trained with it.
+    pub fn use_template_of_adapter(&mut self, folder: &Path) -> Result<()> {
+        let path = folder.join(TEMPLATE_FILE);
+        if is_listed(&path) {
+            self.companions.set_chat_template(&path)?;
+            // A template that cannot be used is reported if a conversation needs it.
+            self.end_where_answers_end().ok();
+        }
+        Ok(())
+    }
+
     /// The export must stop where the template ends an answer, whoever runs it.
-    fn set_chat_template(&mut self, path: &Path) -> Result<()> {
-        self.companions.set_chat_template(path)?;
-        let template = ChatTemplate::of(&self.companions, &self.tokenizer);
-        let template = template.map_err(|why| bad_file("--chat-template", path, why))?;
+    fn end_where_answers_end(&mut self) -> std::result::Result<(), String> {
+        let template = ChatTemplate::of(&self.companions, &self.tokenizer)?;
         if let Some((id, ends)) = template.end_token.zip(self.config.end_tokens_mut()) {
             ends.extend(Some(id).filter(|id| !ends.contains(id)));
             self.companions.set_end_tokens(ends);
         }
         Ok(())
+    }
+
+    /// Its name and content, if the chat template is in a file of its own.
+    pub fn chat_template_file(&self) -> Option<(&'static str, &[u8])> {
+        self.companions.files().find(|(file, _)| *file == TEMPLATE_FILE)
     }
 
     /// `None` unless it is a language model.
@@ -207,6 +240,10 @@ impl Source {
         model.adapt(lora)?;
         Ok(model)
     }
+}
+
+fn are_bf16(weights: &WeightFiles) -> bool {
+    weights.tensors().all(|(_, tensor)| tensor.shape().len() != 2 || tensor.is_bf16())
 }
 
 /// What `--model` says, or the default preset's name.

@@ -5,11 +5,12 @@ use std::path::Path;
 use super::{Cnn, Config};
 use crate::models::export::{Naming, save_folder};
 use crate::models::import::attach_weights;
+use crate::models::lora::decoder_linears;
 use crate::models::weights::WeightFiles;
 use crate::models::{Gpt2, LanguageModel, Llama, Lora};
-use crate::nn::{Layer, Param};
+use crate::nn::{Layer, Param, Recipe, Storage};
 use crate::parallel::Style;
-use crate::{Device, Result, Tensor};
+use crate::{DType, Device, Result, Tensor};
 
 pub(crate) type AnyLanguageModel = Layer<dyn LanguageModel>;
 
@@ -60,6 +61,19 @@ impl Model {
         attach_weights(&self.layer, folder, files, naming)
     }
 
+    /// For a plan, which reads no values: its weights are as if from a bf16 file.
+    pub fn assume_bf16_file(&self) {
+        let unread = Recipe::new("a bf16 file".into(), |_, _| Ok(())).lossless_in(Storage::BF16);
+        self.layer.parameters().iter().for_each(|param| param.set_recipe(unread.clone()));
+    }
+
+    /// The counts of the decoder's linear layers that are quantised, and of all.
+    pub fn quantized_layers(&self) -> (usize, usize) {
+        let all = self.language().map(decoder_linears).unwrap_or_default();
+        let storages = all.iter().map(|(_, layer)| layer.weight.storage());
+        (storages.filter(|storage| matches!(storage, Storage::Blocks(_))).count(), all.len())
+    }
+
     pub fn adapt(&self, lora: Option<&Lora>) -> Result<()> {
         lora.zip(self.language()).map_or(Ok(()), |(lora, own)| lora.apply(own))
     }
@@ -80,10 +94,12 @@ impl Model {
     }
 
     /// Every rank calls it, and one has a `folder`.
-    pub fn save(&self, folder: Option<&Path>) -> Result<()> {
+    pub fn save(&self, folder: Option<&Path>, dtype: DType) -> Result<()> {
         match self.language() {
-            Some(own) => own.save(folder),
-            None => save_folder(&self.layer, Naming::PLAIN, &Config::Cnn.to_json(), folder),
+            Some(own) => own.save_as(folder, dtype),
+            None => {
+                save_folder(&self.layer, Naming::PLAIN, (&Config::Cnn.to_json(), dtype), folder)
+            }
         }
     }
 }

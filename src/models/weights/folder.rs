@@ -22,7 +22,7 @@ impl WeightFiles {
         // The single file wins over an index, as in transformers.
         let single = folder.join(SINGLE_FILE);
         if is_listed(&single) {
-            return Ok(Some(Self { tensors: read_header(&single)? }));
+            return Self::open_file(&single).map(Some);
         }
         if is_listed(&folder.join(INDEX_FILE)) {
             return Self::open_shards(folder).map(Some);
@@ -32,6 +32,16 @@ impl WeightFiles {
             Err(cause) => Some(format!("{cause}; check the path and its permissions")),
         };
         problem.map_or(Ok(None), |problem| Err(bad_file("model folder", folder, problem)))
+    }
+
+    /// Reads and checks the header of one file.
+    pub(crate) fn open_file(path: &Path) -> Result<Self> {
+        Ok(Self { tensors: read_header(path)? })
+    }
+
+    /// Sorted by name.
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = (&str, &StoredTensor)> {
+        self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
     }
 
     /// The tensors' names, sorted.

@@ -43,6 +43,10 @@ impl StoredTensor {
         &self.info.shape
     }
 
+    pub(crate) fn is_bf16(&self) -> bool {
+        self.info.dtype == Dtype::BF16
+    }
+
     pub(crate) fn file(&self) -> &Path {
         &self.source.path
     }

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::naming::{INDEX_FILE, SINGLE_FILE};
 use super::{StoredTensor, WeightFiles, WeightWriter};
 use crate::test_files::{assert_refused, folder, write};
-use crate::{Error, Result};
+use crate::{DType, Error, Result};
 
 fn counting(count: usize) -> Vec<f32> {
     (0..count).map(|value| value as f32).collect()
@@ -204,7 +204,8 @@ fn written_weights_read_back_from_any_shards_and_pieces() {
         (1, 30, "model-00004-of-00004.safetensors"),
     ] {
         let mut writer =
-            WeightWriter::with_shard_limit(folder.path(), listed(&tensors), limit).unwrap();
+            WeightWriter::with_shard_limit(folder.path(), listed(&tensors), DType::F32, limit)
+                .unwrap();
         counting(30).chunks(piece).for_each(|values| writer.write(values).unwrap());
         writer.finish().unwrap();
 
@@ -227,14 +228,16 @@ fn written_weights_read_back_from_any_shards_and_pieces() {
 fn a_miscounted_export_fails_and_leaves_nothing() {
     let folder = folder();
     let tensors = listed(&[("a", &[2]), ("b", &[2])]);
-    let mut writer = WeightWriter::with_shard_limit(folder.path(), tensors, 8).unwrap();
+    let mut writer = WeightWriter::with_shard_limit(folder.path(), tensors, DType::F32, 8).unwrap();
     assert!(matches!(writer.write(&counting(5)), Err(Error::Invalid { .. })));
     writer.write(&counting(3)).unwrap();
     assert!(file_names(folder.path()).iter().all(|name| name.ends_with(".partial")));
     assert!(matches!(writer.finish(), Err(Error::Invalid { .. })));
     assert!(file_names(folder.path()).is_empty());
 
-    assert!(WeightWriter::create(folder.path(), listed(&[("a", &[]), ("a", &[])])).is_err());
+    assert!(
+        WeightWriter::create(folder.path(), listed(&[("a", &[]), ("a", &[])]), DType::F32).is_err()
+    );
     let not_a_folder = write(&folder, "file", "");
-    assert!(matches!(WeightWriter::create(&not_a_folder, vec![]), Err(Error::Io(_))));
+    assert!(matches!(WeightWriter::create(&not_a_folder, vec![], DType::F32), Err(Error::Io(_))));
 }

@@ -1,10 +1,12 @@
-//! Writes f32 safetensors as the values arrive, so that no whole model is ever in memory.
+//! Writes safetensors as the values arrive, so that no whole model is ever in memory.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
+use half::bf16;
+use half::slice::HalfFloatSliceExt;
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 use serde_json::{Value, json};
@@ -12,7 +14,7 @@ use serde_json::{Value, json};
 use super::naming::{INDEX_FILE, SINGLE_FILE};
 use crate::error::ensure;
 use crate::safetensors_file::{METADATA_KEY, encode_header};
-use crate::{Error, Result};
+use crate::{DType, Error, Result};
 
 const SHARD_LIMIT_BYTES: u64 = 5_000_000_000;
 
@@ -20,6 +22,8 @@ const SHARD_LIMIT_BYTES: u64 = 5_000_000_000;
 /// dropping the writer before that removes them.
 pub(crate) struct WeightWriter {
     folder: PathBuf,
+    /// f32 or bf16.
+    dtype: DType,
     shards: Vec<Shard>,
     /// An earlier export's entry files, which would hide this one's, or list a mixture of the two.
     stale: &'static [&'static str],
@@ -39,40 +43,61 @@ struct Shard {
 
 impl WeightWriter {
     /// Starts the files for these names and shapes, creating `folder` if need be.
-    pub(crate) fn create(folder: &Path, tensors: Vec<(String, Vec<usize>)>) -> Result<Self> {
-        Self::with_shard_limit(folder, tensors, SHARD_LIMIT_BYTES)
+    pub(crate) fn create(
+        folder: &Path,
+        tensors: Vec<(String, Vec<usize>)>,
+        dtype: DType,
+    ) -> Result<Self> {
+        Self::with_shard_limit(folder, tensors, dtype, SHARD_LIMIT_BYTES)
     }
 
     pub(super) fn with_shard_limit(
         folder: &Path,
         tensors: Vec<(String, Vec<usize>)>,
+        dtype: DType,
         limit_bytes: u64,
     ) -> Result<Self> {
-        Self::start(folder, plan_shards(tensors, limit_bytes)?, &[SINGLE_FILE, INDEX_FILE])
+        Self::start(
+            folder,
+            dtype,
+            plan_shards(tensors, dtype, limit_bytes)?,
+            &[SINGLE_FILE, INDEX_FILE],
+        )
     }
 
-    /// For one `file` of any size, which leaves a model in the same folder alone.
+    /// For one f32 `file` of any size, which leaves a model in the same folder alone.
     pub(crate) fn single(
         folder: &Path,
         file: &str,
         tensors: Vec<(String, Vec<usize>)>,
     ) -> Result<Self> {
-        let mut shards = plan_shards(tensors, u64::MAX)?;
+        let mut shards = plan_shards(tensors, DType::F32, u64::MAX)?;
         shards[0].file = file.into();
-        Self::start(folder, shards, &[])
+        Self::start(folder, DType::F32, shards, &[])
     }
 
-    fn start(folder: &Path, shards: Vec<Shard>, stale: &'static [&'static str]) -> Result<Self> {
+    fn start(
+        folder: &Path,
+        dtype: DType,
+        shards: Vec<Shard>,
+        stale: &'static [&'static str],
+    ) -> Result<Self> {
         fs::create_dir_all(folder).map_err(|cause| Error::io("create", folder, cause))?;
-        let mut writer =
-            Self { folder: folder.into(), shards, stale, current: 0, output: None, missing: 0 };
+        let mut writer = Self {
+            folder: folder.into(),
+            dtype,
+            shards,
+            stale,
+            current: 0,
+            output: None,
+            missing: 0,
+        };
         writer.open_shard().map_err(|cause| writer.failure(cause))?;
         Ok(writer)
     }
 
     /// Takes the next values of the listed tensors, in their order. A piece may span tensors.
     pub(crate) fn write(&mut self, values: &[f32]) -> Result<()> {
-        let bytes: &[u8] = bytemuck::cast_slice(values);
         let room = self.values_to_come();
         ensure!(
             values.len() <= room,
@@ -80,7 +105,14 @@ impl WeightWriter {
             "got {} values where {room} were left",
             values.len()
         );
-        self.append(bytes).map_err(|cause| self.failure(cause))
+        let appended = if self.dtype == DType::BF16 {
+            let mut rounded = vec![bf16::ZERO; values.len()];
+            rounded.convert_from_f32_slice(values);
+            self.append(bytemuck::cast_slice(&rounded))
+        } else {
+            self.append(bytemuck::cast_slice(values))
+        };
+        appended.map_err(|cause| self.failure(cause))
     }
 
     /// Checks that every value arrived, syncs the files and gives them their names.
@@ -93,7 +125,7 @@ impl WeightWriter {
 
     fn values_to_come(&self) -> usize {
         let later: usize = self.shards[self.current + 1..].iter().map(|shard| shard.bytes).sum();
-        (self.missing + later) / size_of::<f32>()
+        (self.missing + later) / self.dtype.size()
     }
 
     fn append(&mut self, mut bytes: &[u8]) -> io::Result<()> {
@@ -184,18 +216,27 @@ impl Drop for WeightWriter {
 }
 
 /// Fills shards in order. A tensor is never split, so one above the limit gets a shard to itself.
-fn plan_shards(tensors: Vec<(String, Vec<usize>)>, limit_bytes: u64) -> Result<Vec<Shard>> {
+fn plan_shards(
+    tensors: Vec<(String, Vec<usize>)>,
+    dtype: DType,
+    limit_bytes: u64,
+) -> Result<Vec<Shard>> {
+    let in_file = match dtype {
+        DType::F32 => Dtype::F32,
+        DType::BF16 => Dtype::BF16,
+        DType::U32 => return Err(Error::invalid("save", "weights must be f32 or bf16")),
+    };
     let mut seen = HashSet::from([METADATA_KEY.to_string()]);
     let mut shards = Vec::new();
     let mut shard = Shard::default();
     for (name, shape) in tensors {
         ensure!(seen.insert(name.clone()), "WeightWriter::create", "the name `{name}` is taken");
-        let bytes = shape.iter().product::<usize>() * size_of::<f32>();
+        let bytes = shape.iter().product::<usize>() * dtype.size();
         if shard.bytes > 0 && bytes > 0 && (shard.bytes + bytes) as u64 > limit_bytes {
             shards.push(std::mem::take(&mut shard));
         }
         let data_offsets = (shard.bytes, shard.bytes + bytes);
-        shard.tensors.push((name, TensorInfo { dtype: Dtype::F32, shape, data_offsets }));
+        shard.tensors.push((name, TensorInfo { dtype: in_file, shape, data_offsets }));
         shard.bytes += bytes;
     }
     shards.push(shard);

@@ -129,11 +129,8 @@ impl Sweep {
             Entry::Kept(_) => Ok(()),
             Entry::Gather(unit) => {
                 let Some((axis, cuts)) = &plan.units[unit].sharding else { return Ok(()) };
-                let shards = plan.units[unit]
-                    .members
-                    .params
-                    .iter()
-                    .map(|(_, own)| own.local_value()?.to_dtype(own.precision().read));
+                let shards =
+                    plan.units[unit].members.params.iter().map(|(_, own)| own.value_to_send());
                 let shards = shards.collect::<Result<Vec<_>>>()?;
                 let moving = Moving::gather(axis, shards.into_iter().zip(cuts))?;
                 self.wholes.push((unit, Whole::Arriving(moving)));

@@ -1,19 +1,24 @@
 //! Looking up rows by id.
 
 use super::{check_devices, check_floats};
-use crate::Result;
 use crate::error::ensure;
 use crate::tensor::Tensor;
+use crate::{DType, Result};
 
 impl Tensor {
     /// The rows of this `[entries, width]` table that `ids` name. The result has the shape of
     /// `ids`, and then `width`.
     pub fn embed(&self, ids: &Self) -> Result<Self> {
-        self.embed_with_padding(ids, None)
+        self.embed_with_padding(ids, None, self.dtype)
     }
 
-    /// Like [`embed`](Self::embed), but row `padding` gets no gradient from it.
-    pub(crate) fn embed_with_padding(&self, ids: &Self, padding: Option<u32>) -> Result<Self> {
+    /// Like [`embed`](Self::embed), but in `dtype`, and row `padding` gets no gradient from it.
+    pub(crate) fn embed_with_padding(
+        &self,
+        ids: &Self,
+        padding: Option<u32>,
+        dtype: DType,
+    ) -> Result<Self> {
         check_floats("embed", &[self])?;
         check_devices("embed", &[self, ids])?;
         ensure!(self.ndim() == 2, "embed", "the table {self:?} is not a matrix");
@@ -21,7 +26,8 @@ impl Tensor {
         let (start, entries) =
             self.piece_along(0).map_or((0, self.shape()[0]), |own| (own.start(), own.total()));
         ids.check_ids("embed", entries, false)?;
-        let out = self.sibling(&[ids.shape(), &self.shape()[1..]].concat())?;
+        let shape = [ids.shape(), &self.shape()[1..]].concat();
+        let out = Self::uninitialized(&self.device, dtype, &shape)?;
         let (table, ids) = (self.contiguous()?, ids.contiguous()?.reshape(&[ids.numel()])?);
         self.kernels().gather_rows(
             table.view(),

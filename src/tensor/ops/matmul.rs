@@ -4,7 +4,7 @@ use super::check_floats;
 use crate::error::ensure;
 use crate::tensor::autograd::stop_if_recomputed;
 use crate::tensor::layout::broadcast_shapes;
-use crate::tensor::{Dims, Tensor};
+use crate::tensor::{Dims, Gradients, Saved, Tensor};
 use crate::{Error, Result, no_grad};
 
 impl Tensor {
@@ -70,34 +70,85 @@ impl Tensor {
         let mut shape = Dims::from(self.shape());
         shape[self.ndim() - 1] = outputs;
         let rows = self.as_rows()?;
-        // Each is needed only for the other's gradient.
-        let (x, saved_weight) = (weight.requires_grad().then(|| rows.save()), weight.save());
+        let factors = SavedFactors::new(&rows, weight);
         stop_if_recomputed()?;
-        let piece = self.piece().filter(|piece| piece.dim + 1 < self.ndim()).cloned();
-        let out = self.sibling(&shape)?.with_piece(piece);
-        if let Some(bias) = bias {
-            ensure!(
-                bias.shape() == [outputs],
-                "linear",
-                "the bias {bias:?} does not fit {weight:?}"
-            );
-            out.write_from(&no_grad(|| bias.broadcast_to(&shape))?)?;
-        }
+        let out = self.start_linear_output(&shape, bias)?;
         out.as_rows()?.write_product(&rows, &weight.transposed()?, bias.is_some())?;
 
-        let (weight, has_bias) = (saved_weight, bias.is_some());
+        let has_bias = bias.is_some();
         Ok(out.with_gradient("linear", &operands, move |dy, inputs| {
             let dy = dy.as_rows()?;
-            inputs
-                .accumulate(0, |dx, add| dx.as_rows()?.write_product(&dy, &weight.get()?, add))?;
-            if let Some(x) = x {
-                inputs
-                    .accumulate(1, |dw, add| dw.write_product(&dy.transposed()?, &x.get()?, add))?;
-            }
+            factors.backward(&dy, inputs)?;
             if has_bias {
                 inputs.add(2, || dy.sum_to(&[outputs]))?;
             }
             Ok(())
+        }))
+    }
+
+    /// The tensor for the output of a linear layer on this input. It holds `bias`, if there is one.
+    pub(super) fn start_linear_output(&self, shape: &[usize], bias: Option<&Self>) -> Result<Self> {
+        let piece = self.piece().filter(|piece| piece.dim + 1 < self.ndim()).cloned();
+        let out = self.sibling(shape)?.with_piece(piece);
+        if let Some(bias) = bias {
+            let outputs = &shape[shape.len() - 1..];
+            let fits = bias.shape() == outputs;
+            ensure!(fits, "linear", "the bias {bias:?} does not fit {} outputs", outputs[0]);
+            out.write_from(&no_grad(|| bias.broadcast_to(shape))?)?;
+        }
+        Ok(out)
+    }
+}
+
+/// What the gradients of `rows·weightᵀ` need.
+struct SavedFactors {
+    /// Only the weight's gradient needs them.
+    rows: Option<Saved>,
+    weight: Saved,
+}
+
+impl SavedFactors {
+    fn new(rows: &Tensor, weight: &Tensor) -> Self {
+        Self { rows: weight.requires_grad().then(|| rows.save()), weight: weight.save() }
+    }
+
+    /// For an operation whose first two inputs are the factors. `dy` is a matrix.
+    fn backward(self, dy: &Tensor, inputs: &mut Gradients) -> Result<()> {
+        let Self { rows, weight } = self;
+        inputs.accumulate(0, |dx, add| dx.as_rows()?.write_product(dy, &weight.get()?, add))?;
+        let Some(rows) = rows else { return Ok(()) };
+        inputs.accumulate(1, |dw, add| dw.write_product(&dy.transposed()?, &rows.get()?, add))
+    }
+}
+
+/// `input·weightᵀ`, which is yet to be added into another tensor's memory.
+///
+/// It saves its factors when it is made, so recomputation can stop before that other tensor is.
+pub(crate) struct LinearTerm {
+    input: Tensor,
+    weight: Tensor,
+    factors: SavedFactors,
+}
+
+impl LinearTerm {
+    pub fn new(input: Tensor, weight: Tensor) -> Result<Self> {
+        check_floats("linear", &[&input, &weight])?;
+        let fits = weight.ndim() == 2 && input.shape().last() == weight.shape().last();
+        ensure!(fits, "linear", "the input {input:?} does not end in the width of {weight:?}");
+        let factors = SavedFactors::new(&input.as_rows()?, &weight);
+        Ok(Self { input, weight, factors })
+    }
+
+    /// The sum, in the memory of `base` if nothing else uses that.
+    pub fn add_to(self, base: Tensor) -> Result<Tensor> {
+        let Self { input, weight, factors } = self;
+        let shape = [&input.shape()[..input.ndim() - 1], &weight.shape()[..1]].concat();
+        ensure!(base.shape() == shape, "linear", "{base:?} is not of shape {shape:?}");
+        let sum = if base.is_exclusive() { base.detach() } else { base.copied()?.cut_like(&base) };
+        sum.as_rows()?.write_product(&input.as_rows()?, &weight.transposed()?, true)?;
+        Ok(sum.with_gradient("linear", &[&input, &weight, &base], move |dy, inputs| {
+            factors.backward(&dy.as_rows()?, inputs)?;
+            inputs.add(2, || Ok(dy))
         }))
     }
 }

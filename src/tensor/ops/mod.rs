@@ -2,6 +2,7 @@
 
 mod attention;
 mod binary;
+mod blocks;
 mod convolution;
 mod dropout;
 mod embedding;
@@ -14,7 +15,9 @@ mod shape;
 mod softmax;
 mod unary;
 
+pub(crate) use blocks::{BlockColumns, BlockMatrix};
 pub use loss::IGNORED_TARGET;
+pub(crate) use matmul::LinearTerm;
 
 use super::Tensor;
 use crate::Result;

@@ -8,25 +8,30 @@ use crate::train::inputs::Inputs;
 use crate::train::run::Run;
 use crate::{Error, Result};
 
-/// Refuses a run that some rank has no room for. Gives this rank's plan in words.
-pub(in crate::train) fn admit(run: &Run, inputs: &Inputs) -> Result<String> {
-    let Run { options, job, layout, mesh, consensus } = run;
-    let (kernels, local_ranks) = (mesh.device().kernels(), job.map_or(1, |job| job.local_size));
-    let is_cpu = kernels.name().starts_with("cpu");
-    let mut settings = inputs.settings.clone();
-    settings.seq_len = inputs.batches.samples.dataset.longest();
-    let rehearsal = Rehearsal {
+/// This rank's part in `run`.
+pub(super) fn rehearsal_of_run(run: &Run, inputs: &Inputs) -> Rehearsal {
+    let Run { options, job, layout, mesh, .. } = run;
+    let local_ranks = job.map_or(1, |job| job.local_size);
+    Rehearsal {
         config: inputs.source.config.clone(),
-        settings,
+        is_bf16: inputs.source.is_bf16,
+        settings: inputs.settings.clone(),
         layout: *layout,
         rank: Some(mesh.rank()),
-        footprint: if is_cpu {
+        footprint: if mesh.device().name().starts_with("cpu") {
             Footprint::of_cpu(local_ranks, options.threads)
         } else {
             Footprint::Gpu
         },
         unlike_devices: mesh.world().has_unlike_devices(),
-    };
+    }
+}
+
+/// Refuses a run that some rank has no room for. Gives this rank's plan in words.
+pub(in crate::train) fn admit(run: &Run, inputs: &Inputs) -> Result<String> {
+    let Run { options, mesh, consensus, .. } = run;
+    let (kernels, mut rehearsal) = (mesh.device().kernels(), rehearsal_of_run(run, inputs));
+    rehearsal.settings.seq_len = inputs.batches.samples.dataset.longest();
     let forecast = consensus.agree(rehearsal.forecast())?;
     let room = options.memory.or(kernels.capacity().map(|own| own as u64)).unwrap_or(u64::MAX);
     let is_short = forecast.peak_bytes > room && !options.ignore_plan;

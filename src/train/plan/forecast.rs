@@ -98,7 +98,7 @@ impl Rehearsal {
             });
             let scratch = device.kernels().allocate(self.footprint.lasting_bytes())?;
             for param in stepper.model.layer.parameters() {
-                accountant.mark(param.local_value()?.view(), Purpose::Parameter);
+                accountant.mark(param.stored_value()?.view(), Purpose::Parameter);
             }
             // Only the second has the optimizer's state from its start.
             for _ in 0..2 {

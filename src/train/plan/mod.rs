@@ -3,6 +3,7 @@
 mod admission;
 mod forecast;
 mod rehearsal;
+mod replication;
 mod report;
 mod search;
 mod timing;
@@ -13,6 +14,7 @@ use clap::{Args, ValueEnum};
 
 pub(super) use self::admission::admit;
 use self::rehearsal::Rehearsal;
+pub(super) use self::replication::replicated_if_it_fits;
 use self::report::Report;
 use self::timing::Speeds;
 use super::Options;
@@ -20,7 +22,7 @@ use super::layout::Layout;
 use super::position::Position;
 use super::settings::Settings;
 use super::source::{Source, model_name};
-use crate::accel::Footprint;
+use crate::accel::{Footprint, host_memory};
 use crate::console::{note, say};
 use crate::graph::Graph;
 use crate::launch::{Backend, DeviceChoice};
@@ -149,10 +151,15 @@ fn rehearsal_of(options: &Options, rank: Option<usize>) -> Result<Rehearsal> {
     }
     let unlike_devices = devices.iter().any(|own| *own != devices[0]);
     let footprint = Footprint::of_cpu(local_ranks, options.threads);
+    let Source { config, is_bf16, .. } = source;
     let mut rehearsal =
-        Rehearsal { config: source.config, settings, layout, rank, footprint, unlike_devices };
+        Rehearsal { config, is_bf16, settings, layout, rank, footprint, unlike_devices };
+    // A GPU's memory is known only from --memory.
+    let mut capacity = Some(host_memory() / local_ranks);
     if is_a_gpu(devices[rehearsal.rank() % devices.len()])? {
-        rehearsal.footprint = Footprint::Gpu;
+        (rehearsal.footprint, capacity) = (Footprint::Gpu, None);
     }
+    let largest = Rehearsal { rank: None, ..rehearsal.clone() };
+    rehearsal.layout = replication::replicated(largest, options, capacity).unwrap_or(layout);
     Ok(rehearsal)
 }

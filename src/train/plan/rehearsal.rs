@@ -15,6 +15,8 @@ use crate::train::step::Stepper;
 #[derive(Clone)]
 pub(super) struct Rehearsal {
     pub config: Config,
+    /// Whether the model's matrices are bf16 in their files.
+    pub is_bf16: bool,
     pub settings: Settings,
     pub layout: Layout,
     /// `None` for the largest.
@@ -49,6 +51,9 @@ impl Rehearsal {
         let mesh =
             DeviceMesh::imagined(trace.clone(), self.rank(), &layout.axes(), self.unlike_devices)?;
         let model = config.build(mesh.device())?;
+        if self.is_bf16 {
+            model.assume_bf16_file();
+        }
         model.adapt(settings.lora.as_ref())?;
         let blank = Subset::whole(Dataset::Blank(settings.seq_len));
         let mut batches = Batches::new(blank, settings, layout.share_of(mesh.rank()))?;

@@ -62,7 +62,9 @@ fn search(
     // A weight, and if it trains its two averages, which no layout holds in less.
     let least_bytes = given.run(true, |stepper, _, _| {
         let trained: usize = stepper.params.iter().map(|own| own.numel()).sum();
-        Ok(4.0 * stepper.model.layer.parameter_count() as f64 + 8.0 * trained as f64)
+        let weights = stepper.model.layer.parameters();
+        Ok(weights.iter().map(|param| param.stored_bytes() as f64).sum::<f64>()
+            + 8.0 * trained as f64)
     })?;
     let is_possible = |layout: &Layout| {
         let [dp, fsdp, tp] = layout.axes().map(|(_, size)| size);
@@ -131,7 +133,9 @@ fn variants(given: &Rehearsal, layout: Layout, memory: u64) -> Result<Vec<Candid
 
 fn sampled_forecast(rehearsal: &Rehearsal) -> Result<Forecast> {
     let layers = rehearsal.config.clone().layers_mut().map_or(0, |own| *own);
-    let Some(more) = layers.checked_sub(SAMPLED_LAYERS + 1) else {
+    // A saved adapter fits only a model of all its layers.
+    let is_fixed = rehearsal.settings.lora.as_ref().is_some_and(|lora| lora.saved_hash().is_some());
+    let Some(more) = layers.checked_sub(SAMPLED_LAYERS + 1).filter(|_| !is_fixed) else {
         return rehearsal.forecast();
     };
     let with_layers = |count: usize| {

@@ -1,0 +1,41 @@
+//! How the weights of an adapted model are stored.
+
+use std::collections::HashSet;
+
+use super::{NAME, Target};
+use crate::accel::Quantization;
+use crate::nn::{Layer, Param, Storage};
+use crate::{DType, Error, Result};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Frozen {
+    /// `None` keeps the dtype of each matrix's file.
+    pub dtype: Option<DType>,
+    pub quantization: Option<Quantization>,
+}
+
+impl Frozen {
+    /// Freezes `model`, whose decoder has these `linears`.
+    pub fn apply(self, model: &Layer, linears: &[Target]) -> Result<()> {
+        let float = match self.dtype {
+            None => None,
+            Some(DType::F32) => Some(Storage::F32),
+            Some(DType::BF16) => Some(Storage::BF16),
+            Some(DType::U32) => {
+                return Err(Error::invalid(NAME, "frozen weights must be f32 or bf16"));
+            }
+        };
+        let of_linears: HashSet<_> = linears.iter().map(|(_, layer)| layer.weight.id()).collect();
+        let storage_of = |param: &Param| {
+            let fits = |format: &Quantization| {
+                of_linears.contains(&param.id())
+                    && param.shape()[1].is_multiple_of(format.block_len())
+            };
+            // Norms and biases are small, and would be converted at each use.
+            let lossless =
+                if param.shape().len() > 1 { param.lossless_storage() } else { Storage::F32 };
+            self.quantization.filter(fits).map(Storage::Blocks).or(float).unwrap_or(lossless)
+        };
+        model.parameters().iter().try_for_each(|param| param.freeze_as(storage_of(param)))
+    }
+}

@@ -1,0 +1,321 @@
+//! Low-rank adapters, in the form that PEFT reads.
+
+mod config;
+mod frozen;
+mod patterns;
+mod saved;
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use frozen::Frozen;
+use patterns::ends_in;
+use saved::SavedAdapter;
+use serde_json::json;
+
+use super::LanguageModel;
+use super::export::{Export, Naming};
+use super::weights::WeightWriter;
+use crate::accel::Quantization;
+use crate::durable::write_file;
+use crate::error::ensure;
+use crate::nn::{Adapter, Entry, Init, Layer, Linear, Param};
+use crate::{DType, Error, Result};
+
+const NAME: &str = "Lora";
+/// PEFT's name for every linear layer but the output.
+const ALL_LINEAR: &str = "all-linear";
+
+/// LoRA: the model is frozen, and each chosen `Linear` gains a trainable product of two thin matrices.
+///
+/// They are named `lora_A.weight` and `lora_B.weight` within their layer. New ones start as PEFT's
+/// do, so at first the model's results are unchanged.
+///
+/// A frozen matrix that has yet to be read from a bf16 file is stored as bf16, which changes no
+/// value. [`frozen_dtype`](Self::frozen_dtype) and [`quantize`](Self::quantize) round to save more.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lora {
+    rank: usize,
+    alpha: f64,
+    dropout: f64,
+    /// `None` until they are given. Empty means all.
+    targets: Option<Vec<String>>,
+    frozen: Frozen,
+    saved: Option<Arc<SavedAdapter>>,
+}
+
+/// A `Linear`, with the name of the layer that a file has it in.
+type Target = (String, Layer<Linear>);
+
+impl Lora {
+    pub(crate) const CONFIG_FILE: &str = "adapter_config.json";
+    pub(crate) const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+    pub(crate) const TENSOR_PREFIX: &str = "base_model.model.";
+
+    /// For every `Linear` but the output layer, with an alpha of twice the `rank`.
+    pub fn new(rank: usize) -> Self {
+        let (alpha, frozen) = (2.0 * rank as f64, Frozen::default());
+        Self { rank, alpha, dropout: 0.0, targets: None, frozen, saved: None }
+    }
+
+    /// The adapter in a folder that PEFT or [`save`](Self::save) wrote, with its ranks, scales,
+    /// targets and dropout. A setting or a tensor that gradmesh does not implement is an error.
+    pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
+        let saved = SavedAdapter::open(folder.as_ref())?;
+        let lora =
+            Self::new(saved.config.rank).alpha(saved.config.alpha).dropout(saved.config.dropout);
+        Ok(Self { saved: Some(Arc::new(saved)), ..lora })
+    }
+
+    /// The product is scaled by `alpha / rank`.
+    #[must_use]
+    pub fn alpha(self, alpha: f64) -> Self {
+        Self { alpha, ..self }
+    }
+
+    /// Only for the layers whose names in transformers end in one of these, such as `q_proj`.
+    /// `all-linear` alone stands for the default. A loaded adapter must have the same layers.
+    #[must_use]
+    pub fn targets(self, targets: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let targets: Vec<String> = targets.into_iter().map(Into::into).collect();
+        Self { targets: Some(if targets == [ALL_LINEAR] { Vec::new() } else { targets }), ..self }
+    }
+
+    /// Drops each element of an adapter's own input with `probability`, in training mode and while
+    /// gradients are recorded.
+    #[must_use]
+    pub fn dropout(self, probability: f64) -> Self {
+        Self { dropout: probability, ..self }
+    }
+
+    /// Stores the frozen parameters in `dtype`, whatever their file has. bf16 rounds them.
+    #[must_use]
+    pub fn frozen_dtype(mut self, dtype: DType) -> Self {
+        self.frozen.dtype = Some(dtype);
+        self
+    }
+
+    /// Rounds the weights of the decoder's linear layers to blocks of `format` as they are read,
+    /// where their input width is whole blocks. Activations, embeddings and the output layer are
+    /// not quantised. A merge adds to the rounded values.
+    #[must_use]
+    pub fn quantize(mut self, format: Quantization) -> Self {
+        self.frozen.quantization = Some(format);
+        self
+    }
+
+    /// Applies it to `model`, before any layout or mixed precision.
+    pub fn apply<M: LanguageModel + ?Sized>(&self, model: &Layer<M>) -> Result<()> {
+        let is_sane = self.rank > 0 && self.alpha.is_finite() && self.alpha > 0.0;
+        ensure!(is_sane, NAME, "its rank and its alpha must be above 0");
+        ensure!((0.0..1.0).contains(&self.dropout), NAME, "its dropout must be from 0 to below 1");
+        ensure!(adapters(&model.erased()).is_empty(), NAME, "the model has adapters already");
+        let is_plain = model.parameters().iter().all(Param::is_read_plainly);
+        ensure!(is_plain, NAME, "apply it before any layout or mixed precision");
+        let chosen = self.chosen(model)?;
+        let adapters = self.new_adapters(model, &chosen)?;
+        self.saved.iter().try_for_each(|saved| saved.check_all_used(&chosen))?;
+        self.frozen.apply(&model.erased(), &decoder_linears(model))?;
+        chosen.iter().zip(adapters).for_each(|((_, layer), adapter)| layer.adapt(adapter));
+        Ok(())
+    }
+
+    fn new_adapters<M: LanguageModel + ?Sized>(
+        &self,
+        model: &Layer<M>,
+        chosen: &[Target],
+    ) -> Result<Vec<Adapter>> {
+        let names_in_model: HashMap<_, _> =
+            linears(&model.erased()).into_iter().map(|(name, layer)| (layer.id(), name)).collect();
+        // Layers that a file has as one share their first matrix, as they do in PEFT.
+        let mut downs: HashMap<&str, Param> = HashMap::new();
+        let mut adapters = Vec::new();
+        for (name, layer) in chosen {
+            let (rank, scale) = self.rank_and_scale_of(name)?;
+            let (device, shape) = (layer.weight.device(), layer.weight.shape());
+            let init = Init::Uniform((shape[1] as f32).sqrt().recip());
+            let down =
+                downs.entry(name).or_insert_with(|| Param::new(device, &[rank, shape[1]], init));
+            let up = Param::new(device, &[shape[0], rank], Init::Constant(0.0));
+            if let Some(saved) = &self.saved {
+                for (matrix, param) in Adapter::NAMES.iter().zip([&*down, &up]) {
+                    let name = format!("{}.{matrix}", names_in_model[&layer.id()]);
+                    param.set_recipe(saved.recipe(model.naming(), &name, param.shape())?);
+                }
+            }
+            adapters.push(Adapter { down: down.clone(), up, scale, dropout: self.dropout as f32 });
+        }
+        Ok(adapters)
+    }
+
+    fn rank_and_scale_of(&self, layer: &str) -> Result<(usize, f32)> {
+        let Some(saved) = &self.saved else {
+            return Ok((self.rank, (self.alpha / self.rank as f64) as f32));
+        };
+        let refuse = |problem| saved.refusal(problem);
+        let rank = saved.config.ranks.of(layer).map_err(refuse)?.unwrap_or(self.rank);
+        let alpha = saved.config.alphas.of(layer).map_err(refuse)?.unwrap_or(self.alpha);
+        let divisor = if saved.config.rank_stabilized { (rank as f64).sqrt() } else { rank as f64 };
+        Ok((rank, (alpha / divisor) as f32))
+    }
+
+    /// Writes the adapters that it gave `model` as PEFT loads them. `base` is that model's folder
+    /// or Hub id. If it is sharded, every rank calls this: one with the folder, the others with `None`.
+    pub fn save<M: LanguageModel + ?Sized>(
+        &self,
+        model: &Layer<M>,
+        base: &str,
+        folder: Option<&Path>,
+    ) -> Result<()> {
+        let (config, mut params) = (self.config_json(model, base)?, model.named_parameters());
+        params.retain(|(name, _)| Adapter::NAMES.iter().any(|own| name.ends_with(own)));
+        ensure!(!params.is_empty(), NAME, "the model has no adapters; apply it first");
+        let shapes = params.iter().map(|(name, own)| (&name[..], own.shape()));
+        let export = Export::new(shapes, model.naming());
+        let create = |folder| {
+            WeightWriter::single(folder, Self::WEIGHTS_FILE, export.listed(Self::TENSOR_PREFIX))
+        };
+        export.gather_into(folder.map(create).transpose(), |index, sink| {
+            let whole = params[index].1.full_value()?;
+            sink.map_or(Ok(()), |sink| whole.read_in_pieces(sink))
+        })?;
+        folder.map_or(Ok(()), |own| write_file(&own.join(Self::CONFIG_FILE), config.as_bytes()))
+    }
+
+    pub(crate) fn config_json<M: LanguageModel + ?Sized>(
+        &self,
+        model: &Layer<M>,
+        base: &str,
+    ) -> Result<String> {
+        let chosen = self.chosen(model)?;
+        let transposed =
+            |(name, _): &Target| (model.naming().place)(&format!("{name}.weight")).transposed;
+        let mut config = json!({
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base,
+            "r": self.rank,
+            "lora_alpha": self.alpha,
+            "lora_dropout": self.dropout,
+            "bias": "none",
+            "fan_in_fan_out": chosen.iter().any(transposed),
+            "target_modules": match self.given_targets() {
+                [] => last_words(&chosen),
+                targets => targets.iter().map(String::as_str).collect(),
+            },
+            "inference_mode": true,
+        });
+        for (key, value) in self.saved.iter().flat_map(|saved| &saved.config.shaping_keys) {
+            config[key] = value.clone();
+        }
+        Ok(format!("{config:#}\n"))
+    }
+
+    fn given_targets(&self) -> &[String] {
+        self.targets.as_deref().unwrap_or_default()
+    }
+
+    fn chosen<M: LanguageModel + ?Sized>(&self, model: &Layer<M>) -> Result<Vec<Target>> {
+        let all = decoder_linears(model);
+        let targeted = self.targeted(&all)?;
+        let Some(saved) = &self.saved else { return Ok(targeted) };
+        let selected = saved.selected(model, &all).map_err(|problem| saved.refusal(problem))?;
+        let [given, own] = [&targeted, &selected]
+            .map(|layers| BTreeSet::from_iter(layers.iter().map(|(name, _)| name.as_str())));
+        match given.symmetric_difference(&own).next().filter(|_| self.targets.is_some()) {
+            Some(name) => Err(saved.refusal(format!(
+                "it {} `{name}`, which contradicts the LoRA targets that were given; leave those out",
+                if own.contains(name) { "adapts" } else { "does not adapt" }
+            ))),
+            None => Ok(selected),
+        }
+    }
+
+    /// Those of `all` that [`targets`](Self::targets) names.
+    fn targeted(&self, all: &[Target]) -> Result<Vec<Target>> {
+        let targets = self.given_targets();
+        let is_unknown = |target: &&String| !all.iter().any(|(name, _)| ends_in(name, target));
+        if let Some(target) = targets.iter().find(is_unknown) {
+            let known = Vec::from_iter(last_words(all)).join(", ");
+            return Err(Error::Input(format!(
+                "the model has no layer {target:?} that LoRA can adapt; it has {known}"
+            )));
+        }
+        let is_named = |(name, _): &&Target| {
+            targets.is_empty() || targets.iter().any(|target| ends_in(name, target))
+        };
+        Ok(all.iter().filter(is_named).cloned().collect())
+    }
+}
+
+/// What a run says of its adapters.
+#[cfg(feature = "cli")]
+impl Lora {
+    /// Those of the layers for which a loaded adapter has no pattern.
+    pub(crate) fn rank_and_alpha(&self) -> (usize, f64) {
+        (self.rank, self.alpha)
+    }
+
+    pub(crate) fn dropout_probability(&self) -> f64 {
+        self.dropout
+    }
+
+    pub(crate) fn quantization(&self) -> Option<Quantization> {
+        self.frozen.quantization
+    }
+
+    /// The model that a loaded adapter names.
+    pub(crate) fn base_model(&self) -> Option<&str> {
+        self.saved.as_ref()?.config.base_model.as_deref()
+    }
+
+    /// Tells a loaded adapter from another, wherever its folder is.
+    pub(crate) fn saved_hash(&self) -> Option<u32> {
+        self.saved.as_ref().map(|saved| saved.hash)
+    }
+}
+
+impl fmt::Display for Lora {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let targets = BTreeSet::from_iter(self.given_targets().iter().map(String::as_str));
+        let layers = match &self.saved {
+            Some(_) => "the layers of a saved adapter".into(),
+            None if targets.is_empty() => "all linear layers".into(),
+            None => Vec::from_iter(targets).join(","),
+        };
+        write!(f, "{} with alpha {} on {layers}", self.rank, self.alpha)
+    }
+}
+
+fn name_in_file(naming: Naming, layer: &str) -> String {
+    (naming.place)(&format!("{layer}.weight")).name.trim_end_matches(".weight").into()
+}
+
+/// Every `Linear` but the output layer.
+pub(super) fn decoder_linears<M: LanguageModel + ?Sized>(model: &Layer<M>) -> Vec<Target> {
+    let all = linears(&model.erased()).into_iter();
+    let inner = all.filter(|(_, layer)| layer.id() != model.head().id());
+    inner.map(|(name, layer)| (name_in_file(model.naming(), &name), layer)).collect()
+}
+
+fn last_words(layers: &[Target]) -> BTreeSet<&str> {
+    layers.iter().filter_map(|(name, _)| name.rsplit('.').next()).collect()
+}
+
+fn linears(model: &Layer) -> Vec<Target> {
+    let mut found = Vec::new();
+    model.walk("", &mut |name, entry| {
+        if let Entry::Layer(layer) = entry {
+            found.extend(layer.downcast().map(|own| (name.to_owned(), own)));
+        }
+    });
+    found
+}
+
+/// By the id of the weight that each adds to.
+pub(super) fn adapters(model: &Layer) -> HashMap<*const (), Adapter> {
+    let adapter = |(_, layer): Target| Some((layer.weight.id(), layer.adapter()?.clone()));
+    linears(model).into_iter().filter_map(adapter).collect()
+}

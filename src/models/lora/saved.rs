@@ -1,0 +1,162 @@
+//! An adapter's folder, as PEFT or gradmesh saved it.
+
+use std::collections::HashSet;
+use std::panic::AssertUnwindSafe;
+use std::path::{Path, PathBuf};
+
+use super::config::AdapterConfig;
+use super::{Lora, Target, name_in_file};
+use crate::models::LanguageModel;
+use crate::models::config_keys::Checked;
+use crate::models::export::Naming;
+use crate::models::import::recipe_of;
+use crate::models::weights::WeightFiles;
+use crate::nn::{Adapter, Entry, Layer, Recipe};
+use crate::text_file::{bad_file, is_listed, read_text};
+use crate::{Error, Result};
+
+const WHAT: &str = "adapter";
+const CONFIG_LIMIT_BYTES: u64 = 1 << 20;
+const USE_ITS_BASE: &str = "use the model that it was trained on";
+
+#[derive(Debug)]
+pub(super) struct SavedAdapter {
+    pub folder: PathBuf,
+    /// Its regular expressions change only their caches.
+    pub config: AssertUnwindSafe<AdapterConfig>,
+    weights: WeightFiles,
+    /// Of its values, and of the keys that give each layer its scale.
+    pub hash: u32,
+}
+
+impl PartialEq for SavedAdapter {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.folder, self.hash) == (&other.folder, other.hash)
+    }
+}
+
+impl SavedAdapter {
+    pub fn open(folder: &Path) -> Result<Self> {
+        check_has_its_files(folder).map_err(|problem| bad_file(WHAT, folder, problem))?;
+        let path = folder.join(Lora::CONFIG_FILE);
+        let config = AdapterConfig::parse(&read_text(&path, "adapter config", CONFIG_LIMIT_BYTES)?)
+            .map_err(|problem| bad_file("adapter config", &path, problem))?;
+        let weights = WeightFiles::open_file(&folder.join(Lora::WEIGHTS_FILE))?;
+
+        let mut hasher = crc32fast::Hasher::new();
+        hasher.update(serde_json::Value::from(config.shaping_keys.clone()).to_string().as_bytes());
+        for (name, tensor) in weights.tensors() {
+            let name = name.escape_debug();
+            if !Adapter::NAMES.iter().any(|ending| name.to_string().ends_with(ending)) {
+                let problem = format!(
+                    "it holds `{name}`, which is not supported: only `lora_A` and `lora_B` of linear \
+                     layers are; merge it with PEFT's `merge_and_unload`, and use that model"
+                );
+                return Err(bad_file(WHAT, folder, problem));
+            }
+            tensor.read_box(&vec![0; tensor.shape().len()], tensor.shape(), &mut |values| {
+                hasher.update(bytemuck::cast_slice(values));
+                if values.iter().all(|value| value.is_finite()) {
+                    return Ok(());
+                }
+                let problem = format!("`{name}` is not finite; use one from before it diverged");
+                Err(bad_file(WHAT, folder, problem))
+            })?;
+        }
+        let (folder, config) = (folder.into(), AssertUnwindSafe(config));
+        Ok(Self { folder, config, weights, hash: hasher.finalize() })
+    }
+
+    pub fn refusal(&self, problem: String) -> Error {
+        bad_file(WHAT, &self.folder, problem)
+    }
+
+    /// Those of the decoder's `linears` that its config selects.
+    pub fn selected<M: LanguageModel + ?Sized>(
+        &self,
+        model: &Layer<M>,
+        linears: &[Target],
+    ) -> Checked<Vec<Target>> {
+        let (selection, mut others) = (&self.config.selection, Vec::new());
+        let adaptable: HashSet<_> = linears.iter().map(|(_, layer)| layer.id()).collect();
+        model.walk("", &mut |name, entry| {
+            if matches!(entry, Entry::Layer(layer) if !adaptable.contains(&layer.id())) {
+                others.push(name_in_file(model.naming(), name));
+            }
+        });
+        for name in others {
+            if selection.includes(&name, false)? {
+                return Err(format!(
+                    "its `target_modules` select `{name}`, which is not supported: only the \
+                     decoder's linear layers are; merge it with PEFT's `merge_and_unload`, and use \
+                     that model"
+                ));
+            }
+        }
+        let mut selected = Vec::new();
+        for target in linears {
+            if selection.includes(&target.0, true)? {
+                selected.push(target.clone());
+            }
+        }
+        if selected.is_empty() {
+            return Err(format!(
+                "its `target_modules` select no layer of the model; {USE_ITS_BASE}"
+            ));
+        }
+        Ok(selected)
+    }
+
+    /// The recipe of the parameter `name`, which has `shape`.
+    pub fn recipe(&self, naming: Naming, name: &str, shape: &[usize]) -> Result<Recipe> {
+        let place = (naming.place)(name);
+        let name = format!("{}{}", Lora::TENSOR_PREFIX, place.name);
+        let Some(stored) = self.weights.get(&name) else {
+            let problem = format!("it lacks `{name}`, which its config needs here; {USE_ITS_BASE}");
+            return Err(self.refusal(problem));
+        };
+        let (found, needed) = (stored.shape(), place.shape(shape));
+        if found != needed {
+            return Err(self.refusal(format!(
+                "`{name}` has shape {found:?}, but its config and the model need {needed:?}; \
+                 {USE_ITS_BASE}"
+            )));
+        }
+        recipe_of(&name, stored, place)
+    }
+
+    /// Fails if it holds a tensor for a layer that is not `chosen`.
+    pub fn check_all_used(&self, chosen: &[Target]) -> Result<()> {
+        let names_of = |(layer, _): &Target| {
+            Adapter::NAMES.map(|matrix| format!("{}{layer}.{matrix}", Lora::TENSOR_PREFIX))
+        };
+        let used: HashSet<String> = chosen.iter().flat_map(names_of).collect();
+        match self.weights.names().find(|name| !used.contains(*name)) {
+            Some(name) => Err(self.refusal(format!(
+                "it holds `{}`, for which its config selects no layer of the model; {USE_ITS_BASE}",
+                name.escape_debug()
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+fn check_has_its_files(folder: &Path) -> Checked<()> {
+    let has = |file: &str| is_listed(&folder.join(file));
+    let of_run = folder.join("adapter");
+    if !folder.is_dir() {
+        Err(format!("it is no folder; name the one that holds {}", Lora::CONFIG_FILE))
+    } else if !has(Lora::CONFIG_FILE) && is_listed(&of_run.join(Lora::CONFIG_FILE)) {
+        Err(format!("it has no {}; did you mean {}?", Lora::CONFIG_FILE, of_run.display()))
+    } else if !has(Lora::CONFIG_FILE) {
+        Err(format!("it has no {}; name a folder in the form that PEFT saves", Lora::CONFIG_FILE))
+    } else if !has(Lora::WEIGHTS_FILE) && has("manifest.json") {
+        Err("it is a checkpoint; make an adapter of it with `gradmesh checkpoint export`".into())
+    } else if !has(Lora::WEIGHTS_FILE) && has("adapter_model.bin") {
+        Err("its weights are in adapter_model.bin; load it in PEFT, and write it as safetensors \
+             with `save_pretrained`"
+            .into())
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,123 @@
+//! The forms in which a parameter's box is stored.
+
+use half::bf16;
+use half::slice::HalfFloatSliceExt;
+
+use super::Region;
+use super::init::Sink;
+use crate::accel::Quantization;
+use crate::error::ensure;
+use crate::tensor::{BlockColumns, BlockMatrix, Dims};
+use crate::{DType, Device, Result, Tensor};
+
+/// A trainable parameter is always f32. A frozen one may be smaller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Storage {
+    F32,
+    BF16,
+    /// Only for a matrix whose whole rows are whole blocks.
+    Blocks(Quantization),
+}
+
+fn block_columns(format: Quantization, region: &Region) -> BlockColumns {
+    BlockColumns { format, wanted: region.offset[1]..region.offset[1] + region.size[1] }
+}
+
+impl Storage {
+    /// That of the stored tensor.
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::F32 => DType::F32,
+            Self::BF16 => DType::BF16,
+            Self::Blocks(_) => DType::U32,
+        }
+    }
+
+    /// That of the tensor that stores `region`.
+    pub fn shape(self, region: &Region) -> Dims {
+        let mut shape = region.size.clone();
+        if let Self::Blocks(format) = self {
+            shape[1] = block_columns(format, region).row_words();
+        }
+        shape
+    }
+
+    /// The tensor that stores `region`. `produce` gives the values of a box, which are encoded as
+    /// they arrive.
+    pub fn encode(
+        self,
+        device: &Device,
+        region: &Region,
+        produce: impl FnOnce(&Region, Sink) -> Result<()>,
+    ) -> Result<Tensor> {
+        let tensor = Tensor::uninitialized(device, self.dtype(), &self.shape(region))?;
+        if !device.holds_values() || tensor.numel() == 0 {
+            return Ok(tensor);
+        }
+        let mut written = 0;
+        let mut append = |bytes: &[u8]| {
+            written += bytes.len();
+            tensor.write_bytes(written - bytes.len(), bytes)
+        };
+        match self {
+            Self::F32 => produce(region, &mut |values| append(bytemuck::cast_slice(values)))?,
+            Self::BF16 => produce(region, &mut |values| {
+                let mut rounded = vec![bf16::ZERO; values.len()];
+                rounded.convert_from_f32_slice(values);
+                append(bytemuck::cast_slice(&rounded))
+            })?,
+            Self::Blocks(format) => {
+                let (columns, mut covering) = (block_columns(format, region), region.clone());
+                let (stored, mut pending) = (columns.stored(), Vec::new());
+                (covering.offset[1], covering.size[1]) = (stored.start, stored.len());
+                produce(&covering, &mut |values| {
+                    pending.extend_from_slice(values);
+                    append(&quantize_whole_rows(&columns, &mut pending))
+                })?;
+            }
+        }
+        Ok(tensor)
+    }
+
+    /// `stored` as a quantised matrix, if it is one. It holds the columns of `region`, and any rows.
+    pub fn as_blocks(self, stored: &Tensor, region: &Region) -> Option<BlockMatrix> {
+        let Self::Blocks(format) = self else { return None };
+        Some(BlockMatrix { words: stored.clone(), columns: block_columns(format, region) })
+    }
+
+    /// The values of `stored`, which holds the columns of `region` and any rows, in `dtype`.
+    pub fn decode(self, stored: &Tensor, region: &Region, dtype: DType) -> Result<Tensor> {
+        let blocks = self.as_blocks(stored, region);
+        let is_as_stored = blocks.is_some() != stored.dtype().is_float();
+        ensure!(is_as_stored, "parameter", "a quantised one was changed during a pass");
+        blocks.map_or_else(|| Ok(stored.clone()), |blocks| blocks.dequantized())?.to_dtype(dtype)
+    }
+
+    /// A copy of `len` indices of dimension `dim` of the `region` that `stored` holds.
+    pub fn narrow(
+        self,
+        stored: &Tensor,
+        region: &Region,
+        (dim, start, len): (usize, usize, usize),
+    ) -> Result<Tensor> {
+        match self.as_blocks(stored, region) {
+            Some(blocks) if dim == 1 => {
+                let first = region.offset[1] + start;
+                Ok(blocks.narrowed(first..first + len)?.words)
+            }
+            _ => stored.narrow(dim as isize, start, len)?.copied(),
+        }
+    }
+}
+
+/// Takes the whole rows out of `pending`, and gives their blocks.
+fn quantize_whole_rows(columns: &BlockColumns, pending: &mut Vec<f32>) -> Vec<u8> {
+    let (width, row_bytes) = (columns.stored().len(), columns.row_words() * size_of::<u32>());
+    let rows = pending.len() / width;
+    let mut bytes = vec![0; rows * row_bytes];
+    for (values, blocks) in pending.chunks(width).zip(bytes.chunks_mut(row_bytes)) {
+        columns.format.quantize(values, blocks);
+    }
+    pending.drain(..rows * width);
+    bytes
+}

@@ -1,0 +1,200 @@
+//! Products with a frozen matrix that is held as quantised blocks.
+
+use std::ops::Range;
+
+use super::{check_devices, check_floats};
+use crate::accel::{AnyBuffer, Binary, Blocks, DType, Quantization};
+use crate::error::ensure;
+use crate::tensor::autograd::stop_if_recomputed;
+use crate::tensor::{Dims, Tensor};
+use crate::{Error, Result};
+
+/// The most values that are dequantised at once for a back end that cannot multiply by blocks.
+const SLAB_VALUES: usize = 1 << 20;
+
+/// Some columns of a quantised matrix. They are stored as the blocks that overlap them, so a cut
+/// inside a block changes no value.
+#[derive(Clone, Debug)]
+pub(crate) struct BlockColumns {
+    pub format: Quantization,
+    pub wanted: Range<usize>,
+}
+
+impl BlockColumns {
+    /// The columns of the overlapping blocks.
+    pub fn stored(&self) -> Range<usize> {
+        let (Range { start, end }, block) = (self.wanted.clone(), self.format.block_len());
+        let first = start / block * block;
+        first..if start == end { first } else { end.next_multiple_of(block) }
+    }
+
+    /// The 32-bit words in a stored row.
+    pub fn row_words(&self) -> usize {
+        self.format.row_words(self.stored().len())
+    }
+
+    /// The counts of stored columns before and after the wanted ones.
+    fn margins(&self) -> [usize; 2] {
+        let (wanted, stored) = (&self.wanted, self.stored());
+        if wanted.is_empty() {
+            [0, 0]
+        } else {
+            [wanted.start - stored.start, stored.end - wanted.end]
+        }
+    }
+}
+
+/// A matrix whose rows are held as blocks. It has no gradient.
+pub(crate) struct BlockMatrix {
+    /// u32, `[rows, columns.row_words()]`
+    pub words: Tensor,
+    pub columns: BlockColumns,
+}
+
+impl BlockMatrix {
+    fn rows(&self) -> usize {
+        self.words.shape()[0]
+    }
+
+    fn blocks(&self) -> Blocks<'_, AnyBuffer> {
+        Blocks::new(self.words.view(), self.columns.format, self.columns.stored().len())
+    }
+
+    /// The values of its wanted columns, in f32.
+    pub fn dequantized(&self) -> Result<Tensor> {
+        let [before, _] = self.columns.margins();
+        self.stored_values()?.narrow(1, before, self.columns.wanted.len())?.contiguous()
+    }
+
+    /// The values of its stored columns, in f32.
+    fn stored_values(&self) -> Result<Tensor> {
+        let shape = [self.rows(), self.columns.stored().len()];
+        let out = Tensor::uninitialized(&self.words.device, DType::F32, &shape)?;
+        match self.words.kernels().dequantize(self.blocks(), out.view()) {
+            Err(Error::Unsupported { .. }) => self.dequantize_on_host(&out)?,
+            outcome => outcome?,
+        }
+        Ok(out)
+    }
+
+    fn dequantize_on_host(&self, out: &Tensor) -> Result<()> {
+        if out.numel() == 0 {
+            return Ok(());
+        }
+        let (bytes, mut values) = (self.words.to_ids()?, vec![0.0; out.numel()]);
+        let rows = bytes.chunks(self.columns.row_words()).zip(values.chunks_mut(out.shape()[1]));
+        for (words, values) in rows {
+            self.columns.format.dequantize(bytemuck::cast_slice(words), values);
+        }
+        out.write_values(0, &values)
+    }
+
+    /// A copy that holds only the blocks of `wanted`, which lie within its own columns.
+    pub fn narrowed(&self, wanted: Range<usize>) -> Result<Self> {
+        let format = self.columns.format;
+        let columns = BlockColumns { format, wanted };
+        let (old_words, new_words) = (self.columns.row_words(), columns.row_words());
+        let mut kept = vec![0_u32; self.rows() * new_words];
+        if !kept.is_empty() {
+            let bytes_of = |values: usize| values / format.block_len() * format.block_bytes();
+            let skipped = bytes_of(columns.stored().start - self.columns.stored().start);
+            let len = bytes_of(columns.stored().len());
+            for (old, new) in self.words.to_ids()?.chunks(old_words).zip(kept.chunks_mut(new_words))
+            {
+                let old: &[u8] = bytemuck::cast_slice(old);
+                bytemuck::cast_slice_mut(new)[..len].copy_from_slice(&old[skipped..][..len]);
+            }
+        }
+        let (bytes, shape) = (bytemuck::cast_slice(&kept), [self.rows(), new_words]);
+        let words = Tensor::from_bytes(&self.words.device, DType::U32, bytes, &shape)?;
+        Ok(Self { words, columns })
+    }
+
+    /// Writes or adds to `out` the product of `a` and its stored columns, or their transpose.
+    fn multiply(&self, transposed: bool, a: &Tensor, out: &Tensor, accumulate: bool) -> Result<()> {
+        let target = out.target(accumulate);
+        match a.kernels().quantized_matmul(transposed, a.view(), self.blocks(), target) {
+            Err(Error::Unsupported { .. }) => {
+                let product = self.product_by_slabs(transposed, a, out.shape())?;
+                if accumulate {
+                    out.update(Binary::Add, &product)
+                } else {
+                    out.write_from(&product)
+                }
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// In f32, so that a sum over the slabs is rounded only once.
+    fn product_by_slabs(&self, transposed: bool, a: &Tensor, shape: &[usize]) -> Result<Tensor> {
+        let product = Tensor::zeros(&a.device, shape)?;
+        let most_rows = (SLAB_VALUES / self.columns.stored().len().max(1)).max(1);
+        for first in (0..self.rows()).step_by(most_rows) {
+            let len = most_rows.min(self.rows() - first);
+            let words = self.words.narrow(0, first, len)?;
+            let slab = Self { words, columns: self.columns.clone() }.stored_values()?;
+            if transposed {
+                let part = product.sibling(&[shape[0], len])?;
+                part.write_product(a, &slab.transpose(0, 1)?, false)?;
+                product.narrow(1, first, len)?.write_from(&part)?;
+            } else {
+                product.write_product(&a.narrow(1, first, len)?, &slab, true)?;
+            }
+        }
+        Ok(product)
+    }
+}
+
+impl Tensor {
+    /// [`linear`](Self::linear) for a quantised `weight`, whose values never exist whole.
+    pub(crate) fn quantized_linear(
+        &self,
+        weight: &BlockMatrix,
+        bias: Option<&Self>,
+    ) -> Result<Self> {
+        const NAME: &str = "linear";
+        check_floats(NAME, &Vec::from_iter([self].into_iter().chain(bias)))?;
+        check_devices(NAME, &[self, &weight.words])?;
+        let (outputs, inputs) = (weight.rows(), weight.columns.wanted.len());
+        let fits = self.shape().last() == Some(&inputs);
+        ensure!(fits, NAME, "the input {self:?} does not end in the weight's width, {inputs}");
+        stop_if_recomputed()?;
+
+        let input = self.zero_padded(weight.columns.margins())?;
+        let mut shape = Dims::from(self.shape());
+        shape[self.ndim() - 1] = outputs;
+        let out = self.start_linear_output(&shape, bias)?;
+        weight.multiply(true, &input.as_dense_rows()?, &out.as_rows()?, bias.is_some())?;
+
+        let (words, columns) = (weight.words.save(), weight.columns.clone());
+        let operands = Vec::from_iter([&input].into_iter().chain(bias));
+        let has_bias = bias.is_some();
+        Ok(out.with_gradient(NAME, &operands, move |dy, inputs| {
+            let dy = dy.as_dense_rows()?;
+            inputs.accumulate(0, |dx, accumulate| {
+                let weight = BlockMatrix { words: words.get()?, columns };
+                weight.multiply(false, &dy, &dx.as_rows()?, accumulate)
+            })?;
+            if has_bias {
+                inputs.add(1, || dy.sum_to(&[outputs]))?;
+            }
+            Ok(())
+        }))
+    }
+
+    /// With these counts of zeros before and after its last dimension.
+    fn zero_padded(&self, [before, after]: [usize; 2]) -> Result<Self> {
+        if before + after == 0 {
+            return Ok(self.clone());
+        }
+        let (width, mut shape) = (self.shape()[self.ndim() - 1], Dims::from(self.shape()));
+        shape[self.ndim() - 1] += before + after;
+        let padded = self.sibling(&shape)?;
+        padded.write_constant(0.0)?;
+        padded.narrow(-1, before, width)?.write_from(self)?;
+        Ok(padded.with_gradient("pad", &[self], move |dy, inputs| {
+            inputs.add(0, || dy.narrow(-1, before, width))
+        }))
+    }
+}

@@ -1,0 +1,79 @@
+//! The adapters that a run's flags ask for.
+
+use std::path::Path;
+
+use super::Options;
+use super::options::Precision;
+use super::run_folder::adapter_folder;
+use crate::models::Lora;
+use crate::{DType, Error, Result};
+
+/// `None` if the whole model trains.
+pub(super) fn lora_of(options: &Options) -> Result<Option<Lora>> {
+    let mut lora = match (adapter_folder(options), options.lora_rank) {
+        (Some(folder), _) => load(&folder, options)?,
+        (None, Some(rank)) => Lora::new(rank),
+        (None, None) => return refuse_flags_for_adapters(options).map(|()| None),
+    };
+    if options.no_merge && options.export_dtype.is_some() {
+        let problem =
+            "--export-dtype is for the merged model, which --no-merge leaves out; drop one";
+        return Err(Error::Input(problem.into()));
+    }
+    if !options.lora_targets.is_empty() {
+        lora = lora.targets(options.lora_targets.iter().map(|target| target.trim()));
+    }
+    if let Some(alpha) = options.lora_alpha {
+        lora = lora.alpha(alpha);
+    }
+    if let Some(probability) = options.lora_dropout {
+        lora = lora.dropout(probability);
+    }
+    if let Some(format) = options.quantize {
+        lora = lora.quantize(format);
+    }
+    if options.precision == Precision::Bf16 {
+        lora = lora.frozen_dtype(DType::BF16);
+    }
+    Ok(Some(lora))
+}
+
+fn load(folder: &Path, options: &Options) -> Result<Lora> {
+    let lora = Lora::load(folder)?;
+    if options.model.is_none() {
+        let named = lora.base_model().map(|name| format!(", which its config gives as {name:?}"));
+        return Err(Error::Input(format!(
+            "--adapter needs --model; name the model that it was trained on{}",
+            named.unwrap_or_default()
+        )));
+    }
+    let (rank, alpha) = lora.rank_and_alpha();
+    for (flag, given, key, saved) in [
+        ("--lora-rank", options.lora_rank.map(|given| given as f64), "r", rank as f64),
+        ("--lora-alpha", options.lora_alpha, "lora_alpha", alpha),
+    ] {
+        if let Some(given) = given.filter(|&given| given != saved) {
+            return Err(Error::Input(format!(
+                "{flag} {given} contradicts the adapter {}, whose `{key}` is {saved}; drop the flag",
+                folder.display()
+            )));
+        }
+    }
+    Ok(lora)
+}
+
+fn refuse_flags_for_adapters(options: &Options) -> Result<()> {
+    let flags = [
+        ("--lora-alpha", options.lora_alpha.is_some()),
+        ("--lora-targets", !options.lora_targets.is_empty()),
+        ("--lora-dropout", options.lora_dropout.is_some()),
+        ("--quantize", options.quantize.is_some()),
+        ("--no-merge", options.no_merge),
+    ];
+    match flags.iter().find(|(_, is_given)| *is_given) {
+        Some((flag, _)) => Err(Error::Input(format!(
+            "{flag} is for adapters, which need --lora-rank or --adapter; add one, or drop it"
+        ))),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,40 @@
+//! Chooses DDP for adapters, since FSDP would gather the frozen weights in every step.
+
+use super::admission::rehearsal_of_run;
+use super::rehearsal::Rehearsal;
+use crate::Result;
+use crate::train::Options;
+use crate::train::inputs::Inputs;
+use crate::train::layout::Layout;
+use crate::train::run::Run;
+
+/// The share of a device's own memory that the choice may plan to fill. Sharding is the safer
+/// layout, and a plan does not count the driver's and the process's memory.
+const USABLE_SHARE: f64 = 0.9;
+
+/// The layout that replicates the model, if the run has adapters, the flags leave the choice open,
+/// and a step fits `--memory`, or else a device of `capacity`.
+pub(super) fn replicated(
+    rehearsal: Rehearsal,
+    options: &Options,
+    capacity: Option<usize>,
+) -> Option<Layout> {
+    let layout =
+        rehearsal.layout.replicated(options).filter(|_| rehearsal.settings.lora.is_some())?;
+    let usable = capacity.map(|bytes| (bytes as f64 * USABLE_SHARE) as u64);
+    let Some(room) = options.memory.or(usable) else { return Some(layout) };
+    // The plan of the layout that is chosen reports any error.
+    let forecast = Rehearsal { layout, ..rehearsal }.forecast().ok()?;
+    (forecast.peak_bytes <= room).then_some(layout)
+}
+
+/// [`replicated`], if that is every rank's answer for its own device. Every rank calls it.
+pub(in crate::train) fn replicated_if_it_fits(
+    run: &Run,
+    inputs: &Inputs,
+) -> Result<Option<Layout>> {
+    let capacity = run.mesh.device().kernels().capacity();
+    let layout = replicated(rehearsal_of_run(run, inputs), run.options, capacity);
+    let [any_declines] = run.consensus.any([layout.is_none()])?;
+    Ok(layout.filter(|_| !any_declines))
+}
