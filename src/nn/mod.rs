@@ -51,4 +51,5 @@ pub(crate) use seams::{
 };
 pub(crate) use storage::Storage;
 
-pub use crate::accel::{Convolution, PerAxis, Pooling};
+pub use crate::accel::{Convolution, PerAxis, Pooling, SampleBounds};
+pub use crate::tensor::{AttentionConfig, Context};
