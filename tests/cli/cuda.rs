@@ -60,6 +60,10 @@ fn it_trains_every_family_adapters_and_images() {
     if desk().is_some() {
         assert_families_train_as_pytorch(OTHER_FAMILIES, "--device cuda --nproc 1");
         crate::finetunes::assert_tunes_alike(&["qwen3"], &["--device cuda --comms nccl --fsdp 2"]);
+        crate::adapters::assert_quantizes_alike(
+            &["llama"],
+            &["--device cuda --comms nccl --fsdp 2"],
+        );
         crate::finetunes::assert_classifies_alike(&["--device cuda --comms nccl --dp 2"]);
     }
 }

@@ -2,6 +2,7 @@
 
 #![cfg(feature = "cli")]
 
+mod adapters;
 mod checkpoints;
 mod clusters;
 #[cfg(all(feature = "cuda", unix))]

@@ -31,6 +31,8 @@ fn it_trains_every_family_adapters_and_images() {
     if has_adapter() {
         assert_families_train_as_pytorch(OTHER_FAMILIES, "--device wgpu");
         assert_tunes_alike(&["gpt2"], &["--device wgpu --fsdp 2"]);
+        let layouts = ["--device wgpu --fsdp 2", "--device cpu,wgpu --tp 2"];
+        crate::adapters::assert_quantizes_alike(&["llama"], &layouts);
         assert_classifies_alike(&["--device wgpu --dp 2"]);
     }
 }

@@ -1,4 +1,5 @@
 """transformers, PEFT and TensorBoard read what a fine-tune writes, and agree with its numbers.
+gradmesh goes on from the adapters that PEFT writes.
 
 Usage: python tests/interop/finetunes.py target/debug
 """
@@ -11,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -36,6 +37,16 @@ CHATS = [
     [("user", "d"), ("assistant", "e"), ("user", "f"), ("assistant", "ghi")],
 ]
 MESSAGES = [[{"role": role, "content": text} for role, text in chat] for chat in CHATS]
+# A family, the dtype of the adapter's file, and its settings.
+ADAPTERS = [
+    ("biased", torch.float32, {}),
+    ("qwen3", torch.bfloat16, {"target_modules": "all-linear", "exclude_modules": ["o_proj"]}),
+    ("mistral", torch.float16, {"target_modules": r".*\.(?!k_)\w+_proj", "use_rslora": True}),
+    ("biased", torch.float32, {"layers_to_transform": [1], "lora_dropout": 0.2}),
+    ("qwen2", torch.float32, {"rank_pattern": {"v_proj": 5}, "alpha_pattern": {r"0\..*q_proj": 1}}),
+    ("gpt2", torch.float32, {"target_modules": ["c_attn", "mlp.c_proj"], "fan_in_fan_out": True}),
+]
+UNSUPPORTED = {"use_dora": True, "init_lora_weights": "olora", "modules_to_save": ["norm"]}
 
 
 def run(*words):
@@ -92,8 +103,60 @@ def check(family, scratch):
     print(f"{family}: the same tokens, the same loss by PEFT and merged, and readable events")
 
 
+def write_adapter(base, folder, dtype, settings):
+    """One of PEFT's, whose product is not zero."""
+    torch.manual_seed(0)
+    config = LoraConfig(**{"r": 3, "lora_alpha": 5, "init_lora_weights": False} | settings)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    model.to(dtype).save_pretrained(folder)
+
+
+def check_going_on(family, dtype, settings, scratch):
+    base, start, out = scratch / family, scratch / "peft", scratch / "peft-run"
+    write_adapter(base, start, dtype, settings)
+    data = scratch / "chats.jsonl"
+    inputs = ["--model", base, "--data", data, "--adapter", start]
+    samples = list(map(json.loads, run("data", "preview", *inputs, "--json").splitlines()))
+    flags = ["--steps", 2, "--device", "cpu", "--tp", 2, "--eval-data", data, "--out", out]
+    losses = []
+    # At a rate of 0 the run has PEFT's adapter, and after that one of its own.
+    for rate, adapter in [(0, start), (0.02, out / "adapter")]:
+        run("train", *inputs, *flags, "--lr", rate, "--overwrite")
+        losses.append(json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])["eval_loss"])
+        adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter)
+        for model in [adapted, AutoModelForCausalLM.from_pretrained(out / "model")]:
+            assert abs(mean_loss(model.eval(), samples) / losses[-1] - 1) < 1e-5, settings
+    assert losses[1] < losses[0], settings
+    print(f"{family}: goes on from PEFT's adapter with {settings}, and PEFT loads the result")
+
+
+def check_refusals(scratch):
+    base, adapter = scratch / "biased", scratch / "unsupported"
+    for key, value in UNSUPPORTED.items():
+        write_adapter(base, adapter, torch.float32, {key: value})
+        words = [GRADMESH, "generate", "--model", base, "--adapter", adapter, "--prompt", "a"]
+        refusal = subprocess.run(words, check=False, capture_output=True, text=True)
+        assert refusal.returncode == 2 and f"`{key}`" in refusal.stderr, refusal
+    print(f"refused by name: {', '.join(UNSUPPORTED)}")
+
+
+def check_bf16_export(scratch):
+    base, out = scratch / "biased", scratch / "bf16-run"
+    flags = ["--steps", 1, "--lr", 0, "--device", "cpu", "--export-dtype", "bf16", "--out", out]
+    run("train", "--model", base, "--data", scratch / "chats.jsonl", *flags)
+    exported = AutoModelForCausalLM.from_pretrained(out / "model", dtype="auto").state_dict()
+    for name, weight in AutoModelForCausalLM.from_pretrained(base).state_dict().items():
+        assert exported[name].dtype == torch.bfloat16, name
+        assert torch.equal(exported[name], weight.bfloat16()), name
+    print("an export in bf16 loads as bf16, rounded as PyTorch rounds")
+
+
 if __name__ == "__main__":
     logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         for name in ["biased", "mistral", "qwen2", "qwen3", "gpt2"]:
             check(name, Path(folder))
+        for adapter in ADAPTERS:
+            check_going_on(*adapter, Path(folder))
+        check_refusals(Path(folder))
+        check_bf16_export(Path(folder))

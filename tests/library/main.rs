@@ -2,6 +2,7 @@
 
 mod bf16_products;
 mod checkpoints;
+mod frozen;
 mod graphs;
 mod layouts;
 mod models;

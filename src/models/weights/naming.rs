@@ -60,7 +60,10 @@ fn mend_for(file: &str) -> Option<(u8, &'static str)> {
     if !(is_safetensors || is_other) || name == "training_args.bin" {
         None
     } else if name.starts_with("adapter_model") {
-        Some((3, "merge the adapter into its base model with PEFT's `merge_and_unload`"))
+        Some((
+            3,
+            "name its base model with this folder as the adapter, or use PEFT's `merge_and_unload`",
+        ))
     } else if is_other {
         Some((4, "load the model in transformers and write it with `save_pretrained`"))
     } else if !name.ends_with(".safetensors") {
