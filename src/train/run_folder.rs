@@ -165,7 +165,7 @@ impl RunFolder {
         if let Some(free) = self.free_bytes().filter(|&free| free < bytes) {
             let [needed, free] = [bytes, free].map(console::bytes);
             return Err(self.refusal(&format!(
-                "needs {needed} for the model, and its disk has {free} free; make room there, or \
+                "needs {needed} for its export, and its disk has {free} free; make room there, or \
                  move the run to another disk"
             )));
         }

@@ -156,6 +156,7 @@ fn what_is_not_implemented_or_does_not_fit_is_refused_by_name() {
         (json!({"init_lora_weights": "pissa_niter_4"}), "`init_lora_weights`"),
         (json!({"peft_type": "IA3"}), "`peft_type`"),
         (json!({"task_type": "SEQ_CLS"}), "`task_type`"),
+        (json!({"lora_alpha": null}), "`lora_alpha` is null"),
         (json!({"r": 0}), "`r` is 0"),
         (json!({"r": 1u64 << 60}), "has shape"),
         (json!({"lora_dropout": 1}), "`lora_dropout`"),

@@ -69,6 +69,11 @@ impl AdapterConfig {
     pub fn parse(text: &str) -> Checked<Self> {
         let mut keys = ConfigKeys::parse(text)?;
         check_is_plain_lora(&mut keys)?;
+        // PEFT has a default for a missing one, and fails on a null.
+        let is_null = |key: &&str| keys.contains(key) && keys.peek(key).is_none();
+        if let Some(key) = ["r", "lora_alpha"].into_iter().find(is_null) {
+            return Err(format!("`{key}` is null; give it the number that it was trained with"));
+        }
         let shaping =
             SHAPING_KEYS.iter().filter_map(|&key| Some((key.into(), keys.peek(key)?.clone())));
         let config = Self {

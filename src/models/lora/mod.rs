@@ -4,6 +4,7 @@ mod config;
 mod frozen;
 mod patterns;
 mod saved;
+mod targets;
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
@@ -11,18 +12,19 @@ use std::path::Path;
 use std::sync::Arc;
 
 use frozen::Frozen;
-use patterns::ends_in;
 use saved::SavedAdapter;
 use serde_json::json;
+pub(super) use targets::decoder_linears;
+use targets::{Target, last_words, linears, name_in_file};
 
 use super::LanguageModel;
-use super::export::{Export, Naming};
+use super::export::Export;
 use super::weights::WeightWriter;
 use crate::accel::Quantization;
 use crate::durable::write_file;
 use crate::error::ensure;
-use crate::nn::{Adapter, Entry, Init, Layer, Linear, Param};
-use crate::{DType, Error, Result};
+use crate::nn::{Adapter, Init, Layer, Param};
+use crate::{DType, Result};
 
 const NAME: &str = "Lora";
 /// PEFT's name for every linear layer but the output.
@@ -45,9 +47,6 @@ pub struct Lora {
     frozen: Frozen,
     saved: Option<Arc<SavedAdapter>>,
 }
-
-/// A `Linear`, with the name of the layer that a file has it in.
-type Target = (String, Layer<Linear>);
 
 impl Lora {
     pub(crate) const CONFIG_FILE: &str = "adapter_config.json";
@@ -212,42 +211,6 @@ impl Lora {
         }
         Ok(format!("{config:#}\n"))
     }
-
-    fn given_targets(&self) -> &[String] {
-        self.targets.as_deref().unwrap_or_default()
-    }
-
-    fn chosen<M: LanguageModel + ?Sized>(&self, model: &Layer<M>) -> Result<Vec<Target>> {
-        let all = decoder_linears(model);
-        let targeted = self.targeted(&all)?;
-        let Some(saved) = &self.saved else { return Ok(targeted) };
-        let selected = saved.selected(model, &all).map_err(|problem| saved.refusal(problem))?;
-        let [given, own] = [&targeted, &selected]
-            .map(|layers| BTreeSet::from_iter(layers.iter().map(|(name, _)| name.as_str())));
-        match given.symmetric_difference(&own).next().filter(|_| self.targets.is_some()) {
-            Some(name) => Err(saved.refusal(format!(
-                "it {} `{name}`, which contradicts the LoRA targets that were given; leave those out",
-                if own.contains(name) { "adapts" } else { "does not adapt" }
-            ))),
-            None => Ok(selected),
-        }
-    }
-
-    /// Those of `all` that [`targets`](Self::targets) names.
-    fn targeted(&self, all: &[Target]) -> Result<Vec<Target>> {
-        let targets = self.given_targets();
-        let is_unknown = |target: &&String| !all.iter().any(|(name, _)| ends_in(name, target));
-        if let Some(target) = targets.iter().find(is_unknown) {
-            let known = Vec::from_iter(last_words(all)).join(", ");
-            return Err(Error::Input(format!(
-                "the model has no layer {target:?} that LoRA can adapt; it has {known}"
-            )));
-        }
-        let is_named = |(name, _): &&Target| {
-            targets.is_empty() || targets.iter().any(|target| ends_in(name, target))
-        };
-        Ok(all.iter().filter(is_named).cloned().collect())
-    }
 }
 
 /// What a run says of its adapters.
@@ -287,31 +250,6 @@ impl fmt::Display for Lora {
         };
         write!(f, "{} with alpha {} on {layers}", self.rank, self.alpha)
     }
-}
-
-fn name_in_file(naming: Naming, layer: &str) -> String {
-    (naming.place)(&format!("{layer}.weight")).name.trim_end_matches(".weight").into()
-}
-
-/// Every `Linear` but the output layer.
-pub(super) fn decoder_linears<M: LanguageModel + ?Sized>(model: &Layer<M>) -> Vec<Target> {
-    let all = linears(&model.erased()).into_iter();
-    let inner = all.filter(|(_, layer)| layer.id() != model.head().id());
-    inner.map(|(name, layer)| (name_in_file(model.naming(), &name), layer)).collect()
-}
-
-fn last_words(layers: &[Target]) -> BTreeSet<&str> {
-    layers.iter().filter_map(|(name, _)| name.rsplit('.').next()).collect()
-}
-
-fn linears(model: &Layer) -> Vec<Target> {
-    let mut found = Vec::new();
-    model.walk("", &mut |name, entry| {
-        if let Entry::Layer(layer) = entry {
-            found.extend(layer.downcast().map(|own| (name.to_owned(), own)));
-        }
-    });
-    found
 }
 
 /// By the id of the weight that each adds to.

@@ -46,8 +46,8 @@ impl SavedAdapter {
         let mut hasher = crc32fast::Hasher::new();
         hasher.update(serde_json::Value::from(config.shaping_keys.clone()).to_string().as_bytes());
         for (name, tensor) in weights.tensors() {
-            let name = name.escape_debug();
-            if !Adapter::NAMES.iter().any(|ending| name.to_string().ends_with(ending)) {
+            let name = name.escape_debug().to_string();
+            if !Adapter::NAMES.iter().any(|ending| name.ends_with(ending)) {
                 let problem = format!(
                     "it holds `{name}`, which is not supported: only `lora_A` and `lora_B` of linear \
                      layers are; merge it with PEFT's `merge_and_unload`, and use that model"

@@ -1,16 +1,19 @@
 //! Trainable tensors.
 
+mod reading;
+mod storing;
+
 use std::cell::{Cell, RefCell};
 use std::fmt;
-use std::ops::Range;
 use std::rc::{Rc, Weak};
+
+use reading::Form;
+pub(super) use reading::Weight;
 
 use super::{Init, Precision, Reader, Recipe, Region, Replicas, Scattered, Steward, Storage};
 use crate::accel::{Binary, DType, Device};
 use crate::error::ensure;
-use crate::tensor::{
-    BackwardObserver, BlockMatrix, Dims, Leaf, Source, is_grad_enabled, sum_gradients,
-};
+use crate::tensor::{BackwardObserver, Dims, Leaf, sum_gradients};
 use crate::{Error, Result, Tensor};
 
 /// An f32 tensor that training changes, with its gradient.
@@ -48,20 +51,6 @@ struct Inner {
 enum Stored {
     Unmade(Recipe),
     Made(Tensor),
-}
-
-/// A matrix as products take it, with no conversion of a frozen one.
-pub(crate) enum Weight {
-    Dense(Tensor),
-    Blocks(BlockMatrix),
-}
-
-/// How a read gives a parameter that is not stored as f32.
-#[derive(Clone, Copy)]
-enum Form {
-    /// In the dtype of its precision.
-    Converted,
-    AsStored(Storage),
 }
 
 impl Param {
@@ -120,33 +109,6 @@ impl Param {
         self.read(Form::Converted)
     }
 
-    /// Like [`value`](Self::value), but a frozen one comes as it is stored.
-    pub(crate) fn weight(&self) -> Result<Weight> {
-        let storage = self.storage();
-        let value = self.read(Form::AsStored(storage))?;
-        let blocks = storage.as_blocks(&value, &self.0.region.borrow());
-        Ok(blocks.map_or(Weight::Dense(value), Weight::Blocks))
-    }
-
-    /// Like [`weight`](Self::weight), for an operation that takes any float but no blocks.
-    pub(crate) fn dense_weight(&self) -> Result<Tensor> {
-        match self.storage() {
-            Storage::Blocks(_) => self.value(),
-            storage @ (Storage::F32 | Storage::BF16) => self.read(Form::AsStored(storage)),
-        }
-    }
-
-    fn read(&self, form: Form) -> Result<Tensor> {
-        let read = Read { param: Rc::clone(&self.0), version: self.0.version.get(), form };
-        let value = self.0.read(form)?.with_source(Rc::new(read));
-        let tracked = self.is_trainable() && is_grad_enabled();
-        let value = if tracked { value.with_leaf(self.0.clone()) } else { value };
-        match &*self.0.reader.borrow() {
-            Some(reader) => reader(value),
-            None => Ok(value),
-        }
-    }
-
     /// The part of the value that this rank stores. Later updates do not change the result.
     pub fn local_value(&self) -> Result<Tensor> {
         self.0.decode(&self.0.stored_value()?, DType::F32)
@@ -162,19 +124,6 @@ impl Param {
     /// The whole value. If it is sharded, every rank must call this.
     pub fn full_value(&self) -> Result<Tensor> {
         self.gathered(self.local_value()?)
-    }
-
-    /// Only `rows` of [`full_value`](Self::full_value). If it is sharded, every rank must call this.
-    pub(crate) fn full_rows(&self, rows: Range<usize>) -> Result<Tensor> {
-        let (stored, region) = (self.stored_value()?, self.region());
-        let local = |row: usize| row.saturating_sub(region.offset[0]).min(region.size[0]);
-        let len = local(rows.end) - local(rows.start);
-        let own = stored.narrow(0, if len == 0 { 0 } else { local(rows.start) }, len)?;
-        let own = self.0.decode(&own, DType::F32)?;
-        match self.scattered() {
-            Some(scattered) => scattered.gather_rows(own, rows),
-            None => Ok(own),
-        }
     }
 
     /// The whole gradient, if there is one. If it is sharded, every rank must call this.
@@ -220,58 +169,6 @@ impl Param {
         } else {
             self.zero_grad();
         }
-    }
-
-    pub(crate) fn storage(&self) -> Storage {
-        if self.0.widens.get() { Storage::F32 } else { self.0.storage.get() }
-    }
-
-    /// The smallest storage that is known to change none of its values.
-    pub(crate) fn lossless_storage(&self) -> Storage {
-        match &*self.0.stored.borrow() {
-            Stored::Unmade(recipe) => recipe.lossless,
-            Stored::Made(_) => self.storage(),
-        }
-    }
-
-    /// Freezes it, and rounds its values to `storage`. It must not be sharded yet.
-    pub(crate) fn freeze_as(&self, storage: Storage) -> Result<()> {
-        self.set_trainable(false);
-        if self.recipe_identity().is_none() && storage != self.storage() {
-            let values = self.local_value()?;
-            let encoded = storage
-                .encode(self.device(), &self.region(), |_, sink| values.read_in_pieces(sink))?;
-            self.0.store(Stored::Made(encoded));
-        }
-        self.0.storage.set(storage);
-        self.0.widens.set(false);
-        Ok(())
-    }
-
-    /// Makes it f32 from its next use on, with the values that it has.
-    pub(crate) fn widen(&self) {
-        self.0.widens.set(true);
-    }
-
-    /// The tensor that stores this rank's box.
-    pub(crate) fn stored_value(&self) -> Result<Tensor> {
-        self.0.stored_value()
-    }
-
-    /// This rank's box as it is gathered: f32 in the dtype of its precision, and others as stored.
-    pub(crate) fn value_to_send(&self) -> Result<Tensor> {
-        let stored = self.stored_value()?;
-        match self.storage() {
-            Storage::F32 => stored.to_dtype(self.precision().read),
-            Storage::BF16 | Storage::Blocks(_) => Ok(stored),
-        }
-    }
-
-    /// The bytes that store the whole of it.
-    #[cfg(feature = "cli")]
-    pub(crate) fn stored_bytes(&self) -> usize {
-        let shape = self.storage().shape(&Region::whole(self.shape()));
-        shape.into_iter().fold(self.storage().dtype().size(), usize::saturating_mul)
     }
 
     /// The same for all clones, and for no other living parameter.
@@ -421,48 +318,11 @@ impl Inner {
         self.version.set(self.version.get() + 1);
     }
 
-    fn stored_value(&self) -> Result<Tensor> {
-        let mut stored = self.stored.borrow_mut();
-        let mut value = match &*stored {
-            Stored::Made(value) => value.clone(),
-            Stored::Unmade(recipe) => {
-                recipe.make(&self.device, &self.region.borrow(), self.storage.get())?
-            }
-        };
-        if self.widens.get() {
-            value = self.decode(&value, DType::F32)?;
-            self.storage.set(Storage::F32);
-            self.widens.set(false);
-        }
-        *stored = Stored::Made(value.clone());
-        Ok(value)
-    }
-
-    fn decode(&self, stored: &Tensor, dtype: DType) -> Result<Tensor> {
-        self.storage.get().decode(stored, &self.region.borrow(), dtype)
-    }
-
     fn steward(&self) -> Result<Option<(Rc<dyn Steward>, usize)>> {
         let Some((steward, slot)) = &*self.steward.borrow() else { return Ok(None) };
         let gone =
             || Error::invalid("parameter", "the data-parallel model that held it was dropped");
         Ok(Some((steward.upgrade().ok_or_else(gone)?, *slot)))
-    }
-
-    fn read(&self, form: Form) -> Result<Tensor> {
-        let served = self.steward()?.map(|(steward, slot)| steward.read(slot)).transpose()?;
-        let value = served.flatten().map_or_else(|| self.stored_value(), Ok)?;
-        match form {
-            Form::Converted | Form::AsStored(Storage::F32) => {
-                self.decode(&value, self.precision.get().read)
-            }
-            Form::AsStored(Storage::BF16) => Ok(value),
-            Form::AsStored(Storage::Blocks(_)) => {
-                let is_quantized = !value.dtype().is_float();
-                ensure!(is_quantized, "backward", "a quantised parameter was thawed after forward");
-                Ok(value)
-            }
-        }
     }
 
     fn take_stored_gradient(&self) -> Result<Option<Tensor>> {
@@ -500,25 +360,5 @@ impl Leaf for Inner {
 
     fn gradient_complete(&self) -> Result<()> {
         self.steward()?.map_or(Ok(()), |(steward, slot)| steward.gradient_complete(slot))
-    }
-}
-
-/// One read of a parameter, which backward can repeat.
-struct Read {
-    param: Rc<Inner>,
-    version: u64,
-    form: Form,
-}
-
-impl Source for Read {
-    fn reload(&self) -> Result<Tensor> {
-        ensure!(
-            self.param.version.get() == self.version,
-            "backward",
-            "a parameter of shape {:?} changed after forward read it; call backward before the \
-             optimizer's step",
-            self.param.shape
-        );
-        self.param.read(self.form)
     }
 }

@@ -1,0 +1,90 @@
+//! Reads of a parameter for a computation, which backward can repeat.
+
+use std::rc::Rc;
+
+use super::{Inner, Param};
+use crate::error::ensure;
+use crate::nn::Storage;
+use crate::tensor::{BlockMatrix, Source, is_grad_enabled};
+use crate::{Result, Tensor};
+
+/// A matrix as products take it, with no conversion of a frozen one.
+pub(crate) enum Weight {
+    Dense(Tensor),
+    Blocks(BlockMatrix),
+}
+
+/// How a read gives a parameter that is not stored as f32.
+#[derive(Clone, Copy)]
+pub(super) enum Form {
+    /// In the dtype of its precision.
+    Converted,
+    AsStored(Storage),
+}
+
+impl Param {
+    /// Like [`value`](Self::value), but a frozen one comes as it is stored.
+    pub(crate) fn weight(&self) -> Result<Weight> {
+        let storage = self.storage();
+        let value = self.read(Form::AsStored(storage))?;
+        let blocks = storage.as_blocks(&value, &self.0.region.borrow());
+        Ok(blocks.map_or(Weight::Dense(value), Weight::Blocks))
+    }
+
+    /// Like [`weight`](Self::weight), for an operation that takes any float but no blocks.
+    pub(crate) fn dense_weight(&self) -> Result<Tensor> {
+        match self.storage() {
+            Storage::Blocks(_) => self.value(),
+            storage @ (Storage::F32 | Storage::BF16) => self.read(Form::AsStored(storage)),
+        }
+    }
+
+    pub(super) fn read(&self, form: Form) -> Result<Tensor> {
+        let read = Read { param: Rc::clone(&self.0), version: self.0.version.get(), form };
+        let value = self.0.read(form)?.with_source(Rc::new(read));
+        let tracked = self.is_trainable() && is_grad_enabled();
+        let value = if tracked { value.with_leaf(self.0.clone()) } else { value };
+        match &*self.0.reader.borrow() {
+            Some(reader) => reader(value),
+            None => Ok(value),
+        }
+    }
+}
+
+impl Inner {
+    fn read(&self, form: Form) -> Result<Tensor> {
+        let served = self.steward()?.map(|(steward, slot)| steward.read(slot)).transpose()?;
+        let value = served.flatten().map_or_else(|| self.stored_value(), Ok)?;
+        match form {
+            Form::Converted | Form::AsStored(Storage::F32) => {
+                self.decode(&value, self.precision.get().read)
+            }
+            Form::AsStored(Storage::BF16) => Ok(value),
+            Form::AsStored(Storage::Blocks(_)) => {
+                let is_quantized = !value.dtype().is_float();
+                ensure!(is_quantized, "backward", "a quantised parameter was thawed after forward");
+                Ok(value)
+            }
+        }
+    }
+}
+
+/// One read of a parameter, which backward can repeat.
+struct Read {
+    param: Rc<Inner>,
+    version: u64,
+    form: Form,
+}
+
+impl Source for Read {
+    fn reload(&self) -> Result<Tensor> {
+        ensure!(
+            self.param.version.get() == self.version,
+            "backward",
+            "a parameter of shape {:?} changed after forward read it; call backward before the \
+             optimizer's step",
+            self.param.shape
+        );
+        self.param.read(self.form)
+    }
+}

@@ -1,0 +1,97 @@
+//! A parameter's stored form, and the changes from one form to another.
+
+use std::ops::Range;
+
+use super::{Inner, Param, Stored};
+use crate::nn::Storage;
+use crate::{DType, Result, Tensor};
+
+impl Param {
+    pub(crate) fn storage(&self) -> Storage {
+        if self.0.widens.get() { Storage::F32 } else { self.0.storage.get() }
+    }
+
+    /// The smallest storage that is known to change none of its values.
+    pub(crate) fn lossless_storage(&self) -> Storage {
+        match &*self.0.stored.borrow() {
+            Stored::Unmade(recipe) => recipe.lossless,
+            Stored::Made(_) => self.storage(),
+        }
+    }
+
+    /// Freezes it, and rounds its values to `storage`. It must not be sharded yet.
+    pub(crate) fn freeze_as(&self, storage: Storage) -> Result<()> {
+        self.set_trainable(false);
+        if self.recipe_identity().is_none() && storage != self.storage() {
+            let values = self.local_value()?;
+            let encoded = storage
+                .encode(self.device(), &self.region(), |_, sink| values.read_in_pieces(sink))?;
+            self.0.store(Stored::Made(encoded));
+        }
+        self.0.storage.set(storage);
+        self.0.widens.set(false);
+        Ok(())
+    }
+
+    /// Makes it f32 from its next use on, with the values that it has.
+    pub(crate) fn widen(&self) {
+        self.0.widens.set(true);
+    }
+
+    /// The tensor that stores this rank's box.
+    pub(crate) fn stored_value(&self) -> Result<Tensor> {
+        self.0.stored_value()
+    }
+
+    /// This rank's box as it is gathered: f32 in the dtype of its precision, and others as stored.
+    pub(crate) fn value_to_send(&self) -> Result<Tensor> {
+        let stored = self.stored_value()?;
+        match self.storage() {
+            Storage::F32 => stored.to_dtype(self.precision().read),
+            Storage::BF16 | Storage::Blocks(_) => Ok(stored),
+        }
+    }
+
+    /// The bytes that store the whole of it.
+    #[cfg(feature = "cli")]
+    pub(crate) fn stored_bytes(&self) -> usize {
+        let shape = self.storage().shape(&crate::nn::Region::whole(self.shape()));
+        shape.into_iter().fold(self.storage().dtype().size(), usize::saturating_mul)
+    }
+
+    /// Only `rows` of [`full_value`](Self::full_value). If it is sharded, every rank must call this.
+    pub(crate) fn full_rows(&self, rows: Range<usize>) -> Result<Tensor> {
+        let (stored, region) = (self.stored_value()?, self.region());
+        let local = |row: usize| row.saturating_sub(region.offset[0]).min(region.size[0]);
+        let len = local(rows.end) - local(rows.start);
+        let own = stored.narrow(0, if len == 0 { 0 } else { local(rows.start) }, len)?;
+        let own = self.0.decode(&own, DType::F32)?;
+        match self.scattered() {
+            Some(scattered) => scattered.gather_rows(own, rows),
+            None => Ok(own),
+        }
+    }
+}
+
+impl Inner {
+    pub(super) fn stored_value(&self) -> Result<Tensor> {
+        let mut stored = self.stored.borrow_mut();
+        let mut value = match &*stored {
+            Stored::Made(value) => value.clone(),
+            Stored::Unmade(recipe) => {
+                recipe.make(&self.device, &self.region.borrow(), self.storage.get())?
+            }
+        };
+        if self.widens.get() {
+            value = self.decode(&value, DType::F32)?;
+            self.storage.set(Storage::F32);
+            self.widens.set(false);
+        }
+        *stored = Stored::Made(value.clone());
+        Ok(value)
+    }
+
+    pub(super) fn decode(&self, stored: &Tensor, dtype: DType) -> Result<Tensor> {
+        self.storage.get().decode(stored, &self.region.borrow(), dtype)
+    }
+}
