@@ -9,7 +9,7 @@ fn on_one_and_three_threads() -> Result<Vec<[Cpu; 2]>> {
     Ok(one.into_iter().zip(three).map(Into::into).collect())
 }
 
-conformance_tests!(on_one_and_three_threads().map(Vec::into_flattened));
+conformance_tests!(complete: on_one_and_three_threads().map(Vec::into_flattened));
 
 #[test]
 fn results_do_not_depend_on_the_count_of_threads() {
@@ -26,8 +26,10 @@ fn the_checked_instruction_sets_run_from_the_default_down_to_scalar() {
     let names: Vec<_> = cpus.iter().map(|cpu| format!("{cpu:?}")).collect();
     assert_eq!(names[0], format!("{:?}", Cpu::with_threads(1).unwrap()));
     assert_eq!(names[names.len() - 1], "cpu (no vectors, 1 thread)");
+    assert!(names[names.len() - 2].contains("emulated BF16"));
     if names[0].contains("AVX-512") {
-        assert_eq!(names[1], "cpu (AVX2, 1 thread)");
+        assert!(names.contains(&"cpu (AVX-512, 1 thread)".into()));
+        assert!(names.contains(&"cpu (AVX2, 1 thread)".into()));
     }
 }
 
