@@ -187,7 +187,8 @@ fn what_is_not_implemented_or_does_not_fit_is_refused_by_name() {
     plan(&desk, &format!("{GO_ON} --lora-rank 2 --lora-alpha 4 --lora-targets all-linear"));
 
     let original = read_tensors(&desk.path(WEIGHTS));
-    let changes: [(fn(&mut Tensors), &str); 3] = [
+    type Change = fn(&mut Tensors);
+    let changes: [(Change, &str); 3] = [
         (|all| drop(all.pop_last()), "it lacks"),
         (|all| drop(all.insert("lm_head.weight".into(), (vec![1], vec![0.0]))), "`lm_head.weight`"),
         (|all| all.first_entry().unwrap().get_mut().1[3] = f32::NAN, "not finite"),
