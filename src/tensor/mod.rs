@@ -20,6 +20,7 @@ pub use context::Context;
 use layout::Layout;
 pub(crate) use layout::{Dims, chunk_sizes};
 pub use ops::{AttentionConfig, IGNORED_TARGET};
+pub(crate) use ops::{BlockColumns, BlockMatrix, LinearTerm};
 pub(crate) use piece::{Peers, Piece};
 
 use crate::accel::{AnyBuffer, DType, Device, View};

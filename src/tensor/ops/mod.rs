@@ -2,6 +2,7 @@
 
 mod attention;
 mod binary;
+mod blocks;
 mod checksum;
 mod convolution;
 mod dropout;
@@ -17,7 +18,9 @@ mod softmax;
 mod unary;
 
 pub use attention::AttentionConfig;
+pub(crate) use blocks::{BlockColumns, BlockMatrix};
 pub use loss::IGNORED_TARGET;
+pub(crate) use matmul::LinearTerm;
 
 use super::Tensor;
 use crate::Result;

@@ -1,19 +1,28 @@
 //! Trainable tensors.
 
+mod reading;
+mod storing;
+
 use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::rc::{Rc, Weak};
 
-use super::{Init, Precision, Reader, Recipe, Region, Replicas, Scattered, Steward};
+use reading::Form;
+pub(super) use reading::Weight;
+
+use super::{Init, Precision, Reader, Recipe, Region, Replicas, Scattered, Steward, Storage};
 use crate::accel::{Binary, DType, Device};
 use crate::error::ensure;
-use crate::tensor::{BackwardObserver, Dims, Leaf, Source, is_grad_enabled, sum_gradients};
+use crate::tensor::{BackwardObserver, Dims, Leaf, sum_gradients};
 use crate::{Error, Result, Tensor};
 
 /// An f32 tensor that training changes, with its gradient.
 ///
 /// A clone is the same parameter, so giving one to two modules ties them. Its memory is taken at
 /// its first use; if a layout has sharded it by then, a rank makes only its own part.
+///
+/// [`Lora`](crate::models::Lora) may store a frozen one as bf16 or as quantised blocks. Its values
+/// are then widened for whoever asks, and thawing it or replacing its value makes it f32 again.
 #[derive(Clone)]
 pub struct Param(Rc<Inner>);
 
@@ -23,6 +32,10 @@ struct Inner {
     /// The box that is stored here.
     region: RefCell<Region>,
     stored: RefCell<Stored>,
+    /// The form of `stored`, or the one that it will be made in.
+    storage: Cell<Storage>,
+    /// Whether it becomes f32 at its next use. Thawing cannot fail, so it only sets this.
+    widens: Cell<bool>,
     version: Cell<u64>,
     trainable: Cell<bool>,
     /// With a factor that is not yet applied, so that clipping costs no pass over memory.
@@ -59,6 +72,8 @@ impl Param {
             shape: shape.into(),
             region: RefCell::new(Region::whole(shape)),
             stored: RefCell::new(stored),
+            storage: Cell::new(Storage::F32),
+            widens: Cell::new(false),
             version: Cell::new(0),
             trainable: Cell::new(true),
             gradient: RefCell::default(),
@@ -91,19 +106,12 @@ impl Param {
     /// Under FSDP it is gathered, and can be read only while the wrapped model is being called.
     /// Under tensor parallelism it may be this rank's piece.
     pub fn value(&self) -> Result<Tensor> {
-        let read = Read { param: Rc::clone(&self.0), version: self.0.version.get() };
-        let value = self.0.read()?.with_source(Rc::new(read));
-        let tracked = self.is_trainable() && is_grad_enabled();
-        let value = if tracked { value.with_leaf(self.0.clone()) } else { value };
-        match &*self.0.reader.borrow() {
-            Some(reader) => reader(value),
-            None => Ok(value),
-        }
+        self.read(Form::Converted)
     }
 
     /// The part of the value that this rank stores. Later updates do not change the result.
     pub fn local_value(&self) -> Result<Tensor> {
-        self.0.local_value()
+        self.0.decode(&self.0.stored_value()?, DType::F32)
     }
 
     /// The gradient of the part that this rank stores, if it has had one since it was cleared.
@@ -135,7 +143,7 @@ impl Param {
         let fits = whole.shape() == self.shape() && whole.device() == self.device();
         ensure!(fits, "assign", "{whole:?} does not have the shape and device of {self:?}");
         let own = self.0.region.borrow().of(&whole.detach())?.copied_as(DType::F32)?;
-        self.0.store(Stored::Made(own));
+        self.set_local_value(own);
         Ok(())
     }
 
@@ -156,7 +164,9 @@ impl Param {
     /// Freezes or thaws it. A frozen parameter has no gradient, and no optimizer changes it.
     pub fn set_trainable(&self, trainable: bool) {
         self.0.trainable.set(trainable);
-        if !trainable {
+        if trainable {
+            self.widen();
+        } else {
             self.zero_grad();
         }
     }
@@ -172,6 +182,7 @@ impl Param {
 
     /// Replaces the stored box with an f32 tensor of its shape.
     pub(crate) fn set_local_value(&self, own: Tensor) {
+        self.0.storage.set(Storage::F32);
         self.0.store(Stored::Made(own));
     }
 
@@ -208,12 +219,13 @@ impl Param {
         }
     }
 
-    /// The stored value, for the caller to change in place before anything else reads it.
+    /// The [stored value](Self::stored_value), for the caller to change in place before anything
+    /// else reads it.
     pub(crate) fn local_value_to_update(&self) -> Result<Tensor> {
-        self.local_value()?;
+        self.stored_value()?;
         let shared = matches!(&*self.0.stored.borrow(), Stored::Made(own) if !own.is_exclusive());
-        let own = self.local_value()?;
-        let own = if shared { own.copied_as(DType::F32)? } else { own };
+        let own = self.stored_value()?;
+        let own = if shared { own.copied()? } else { own };
         self.0.store(Stored::Made(own.clone()));
         Ok(own)
     }
@@ -254,7 +266,7 @@ impl Param {
     ) -> Result<()> {
         let stored = self.0.stored.borrow().clone();
         if let Stored::Made(own) = stored {
-            let kept = own.narrow(dim as isize, start, len)?.copied_as(DType::F32)?;
+            let kept = self.0.storage.get().narrow(&own, &self.region(), (dim, start, len))?;
             self.0.store(Stored::Made(kept));
         }
         let mut region = self.0.region.borrow_mut();
@@ -306,26 +318,11 @@ impl Inner {
         self.version.set(self.version.get() + 1);
     }
 
-    fn local_value(&self) -> Result<Tensor> {
-        let mut stored = self.stored.borrow_mut();
-        let value = match &*stored {
-            Stored::Made(value) => return Ok(value.clone()),
-            Stored::Unmade(recipe) => recipe.make(&self.device, &self.region.borrow())?,
-        };
-        *stored = Stored::Made(value.clone());
-        Ok(value)
-    }
-
     fn steward(&self) -> Result<Option<(Rc<dyn Steward>, usize)>> {
         let Some((steward, slot)) = &*self.steward.borrow() else { return Ok(None) };
         let gone =
             || Error::invalid("parameter", "the data-parallel model that held it was dropped");
         Ok(Some((steward.upgrade().ok_or_else(gone)?, *slot)))
-    }
-
-    fn read(&self) -> Result<Tensor> {
-        let served = self.steward()?.map(|(steward, slot)| steward.read(slot)).transpose()?;
-        served.flatten().map_or_else(|| self.local_value()?.to_dtype(self.precision.get().read), Ok)
     }
 
     fn take_stored_gradient(&self) -> Result<Option<Tensor>> {
@@ -363,24 +360,5 @@ impl Leaf for Inner {
 
     fn gradient_complete(&self) -> Result<()> {
         self.steward()?.map_or(Ok(()), |(steward, slot)| steward.gradient_complete(slot))
-    }
-}
-
-/// One read of a parameter, which backward can repeat.
-struct Read {
-    param: Rc<Inner>,
-    version: u64,
-}
-
-impl Source for Read {
-    fn reload(&self) -> Result<Tensor> {
-        ensure!(
-            self.param.version.get() == self.version,
-            "backward",
-            "a parameter of shape {:?} changed after forward read it; call backward before the \
-             optimizer's step",
-            self.param.shape
-        );
-        self.param.read()
     }
 }
