@@ -1,5 +1,6 @@
 //! The innermost product: a tile of the result, held in registers.
 
+use std::hint::black_box;
 use std::ops::Range;
 
 use pulp::{Arch, Simd, WithSimd};
@@ -10,7 +11,7 @@ use super::instruction::{EmulatedBf16Dot, Fma, Vectors};
 use super::matrix::{Matrix, MatrixMut, pieces};
 use super::prefetch::{Upcoming, prefetch};
 use crate::accel::cpu::floats::{from_bf16, to_bf16};
-use crate::accel::cpu::math::add_to;
+use crate::accel::cpu::math::{LANES, add_to};
 
 /// With 4 vectors a row this fills 24 of 32 registers, and with 2 it fills 12 of 16.
 pub(in crate::accel::cpu) const TILE_ROWS: usize = 6;
@@ -230,7 +231,10 @@ impl<const ROWS: usize, const VECTORS: usize> WithSimd for Tile<'_, ROWS, VECTOR
 impl<const ROWS: usize, const VECTORS: usize> Tile<'_, ROWS, VECTORS> {
     #[inline(always)]
     fn multiply_all<S: Vectors>(self, simd: S) {
-        let Operands { tiles, next, .. } = *self.0;
+        let Operands { a, a_strides, tiles, next, .. } = *self.0;
+        // If it knew their pitch, the compiler would reach each row from the one before, in a chain
+        // of additions as long as the step's multiplications.
+        let rows = black_box(std::array::from_fn(|row| a.wrapping_add(row * a_strides[0])));
         // The next rows are asked for a little with each tile, and late, or `b` would evict them.
         let lines_per_tile = if next.lines() <= tiles { 1 } else { next.lines().div_ceil(tiles) };
         for tile in 0..tiles {
@@ -238,15 +242,14 @@ impl<const ROWS: usize, const VECTORS: usize> Tile<'_, ROWS, VECTORS> {
             for line in lines_left..next.lines().min(lines_left + lines_per_tile) {
                 (0..ROWS).for_each(|row| next.prefetch_line(row, line));
             }
-            self.multiply(simd, tile);
+            self.multiply(simd, rows, tile);
         }
     }
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant indices keep the sums in registers")]
-    fn multiply<S: Vectors>(&self, simd: S, tile: usize) {
-        let Operands { mut a, a_strides, b_pitch, c_pitch, depth, columns, accumulate, .. } =
-            *self.0;
+    fn multiply<S: Vectors>(&self, simd: S, a_rows: [*const f32; ROWS], tile: usize) {
+        let Operands { a_strides, b_pitch, c_pitch, depth, columns, accumulate, .. } = *self.0;
         let (mut b, c) =
             (self.0.b.wrapping_add(tile * self.0.b_step), self.0.c.wrapping_add(tile * columns));
         let lanes = S::LANES;
@@ -266,38 +269,31 @@ impl<const ROWS: usize, const VECTORS: usize> Tile<'_, ROWS, VECTORS> {
         }
 
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
-        for _ in 0..depth {
-            // SAFETY: `a` is in a matrix of `ROWS` × `depth`, and `b` has `depth` rows of `VECTORS`.
+        for step in 0..depth {
+            // SAFETY: `a_rows` are a matrix of `ROWS` × `depth`, and `b` has `depth` rows of `VECTORS`.
             unsafe {
                 let right = b.cast::<[S::Vector; VECTORS]>().read_unaligned();
                 for row in 0..ROWS {
-                    let left = simd.splat(*a.add(row * a_strides[0]));
+                    let left = simd.splat(*a_rows[row].add(step * a_strides[1]));
                     for vector in 0..VECTORS {
                         let sum = &mut sums[row][vector];
                         *sum = simd.mul_add(left, right[vector], *sum);
                     }
                 }
             }
-            a = a.wrapping_add(a_strides[1]);
             b = b.wrapping_add(b_pitch);
         }
 
         if let Some(RoundedRows { start, pitch, accumulates }) = rounded {
-            let mut spilled = sums;
-            for (row, sums) in spilled.iter_mut().enumerate() {
+            let spilled = sums;
+            for (row, sums) in spilled.iter().enumerate() {
                 // SAFETY: `c` and `start` are matrices of `ROWS` × `columns`, borrowed mutably.
                 let (earlier, out) = unsafe {
                     let earlier = std::slice::from_raw_parts(c.add(row * c_pitch), columns);
                     (earlier, std::slice::from_raw_parts_mut(start.add(row * pitch), columns))
                 };
-                let (sums, earlier) =
-                    (bytemuck::cast_slice_mut(sums), accumulate.then_some(earlier));
-                // A length known to the compiler gives straight vector code.
-                if columns == VECTORS * lanes {
-                    round_row(sums, earlier, &mut out[..VECTORS * lanes], accumulates);
-                } else {
-                    round_row(sums, earlier, out, accumulates);
-                }
+                let (sums, earlier) = (bytemuck::cast_slice(sums), accumulate.then_some(earlier));
+                round_row(sums, earlier, out, accumulates);
             }
             return;
         }
@@ -328,13 +324,34 @@ impl<const ROWS: usize, const VECTORS: usize> Tile<'_, ROWS, VECTORS> {
 
 /// Rounds the sum of `sums`, the `earlier` ones and perhaps `out` itself to `out`.
 #[inline(always)]
-fn round_row(sums: &mut [f32], earlier: Option<&[f32]>, out: &mut [u16], accumulates: bool) {
-    let sums = &mut sums[..out.len()];
-    if let Some(earlier) = earlier {
-        add_to(sums, &earlier[..out.len()]);
+fn round_row(sums: &[f32], earlier: Option<&[f32]>, out: &mut [u16], accumulates: bool) {
+    // On local arrays of one length, the compiler sees that nothing overlaps, and makes vectors.
+    #[inline(always)]
+    fn rounded<const N: usize>(
+        mut sums: [f32; N],
+        earlier: Option<[f32; N]>,
+        old: Option<[u16; N]>,
+    ) -> [u16; N] {
+        if let Some(earlier) = earlier {
+            add_to(&mut sums, &earlier);
+        }
+        if let Some(old) = old {
+            sums.iter_mut().zip(old).for_each(|(sum, bits)| *sum += from_bf16(bits));
+        }
+        let mut bits = [0; N];
+        bits.iter_mut().zip(sums).for_each(|(bits, sum)| *bits = to_bf16(sum));
+        bits
     }
-    if accumulates {
-        sums.iter_mut().zip(&*out).for_each(|(sum, &bits)| *sum += from_bf16(bits));
+    let (vectors, rest) = out.as_chunks_mut::<LANES>();
+    for (index, out) in vectors.iter_mut().enumerate() {
+        let earlier = earlier.map(|own| own.as_chunks().0[index]);
+        *out = rounded(sums.as_chunks().0[index], earlier, accumulates.then_some(*out));
     }
-    out.iter_mut().zip(&*sums).for_each(|(out, &sum)| *out = to_bf16(sum));
+    for (column, out) in (vectors.len() * LANES..).zip(rest) {
+        [*out] = rounded(
+            [sums[column]],
+            earlier.map(|own| [own[column]]),
+            accumulates.then_some([*out]),
+        );
+    }
 }
