@@ -21,7 +21,6 @@ pub(crate) struct Cost {
     /// Of matrix products, with a multiplication and an addition as two.
     pub flops: f64,
     /// What the CPU's kernel holds while it runs, besides its threads' lasting scratch.
-    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     pub cpu_scratch_bytes: usize,
 }
 

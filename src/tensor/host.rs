@@ -17,8 +17,14 @@ pub(super) struct IdSummary {
     /// One more than the largest id that is not [`IGNORED_TARGET`].
     end: usize,
     any_ignored: bool,
-    /// If any is ignored: the ids, and the buffer that has them in this order, which a copy is not.
-    host_copy: Option<(Rc<[u32]>, Weak<dyn Any>)>,
+    /// Present if any is ignored.
+    host_copy: Option<Rc<HostCopy>>,
+}
+
+struct HostCopy {
+    ids: Vec<u32>,
+    /// The buffer that has them in this order. A copy of it shares the summary, and may not.
+    buffer: Weak<dyn Any>,
 }
 
 impl IdSummary {
@@ -39,16 +45,18 @@ impl Tensor {
     pub fn from_ids(device: &Device, ids: &[u32], shape: &[usize]) -> Result<Self> {
         let tensor = Self::from_words(device, DType::U32, ids, shape)?;
         let mut summary = IdSummary::of(ids);
-        summary.host_copy =
-            summary.any_ignored.then(|| (ids.into(), Rc::downgrade(&tensor.buffer)));
+        summary.host_copy = summary
+            .any_ignored
+            .then(|| Rc::new(HostCopy { ids: ids.into(), buffer: Rc::downgrade(&tensor.buffer) }));
         Ok(Self { origin: Origin::Ids(summary), ..tensor })
     }
 
     /// Its targets, if some may be ignored and they are known with no read from the device.
     pub(super) fn targets_on_host(&self) -> Option<&[u32]> {
-        let Origin::Ids(IdSummary { host_copy: Some((ids, buffer)), .. }) = &self.origin else {
+        let Origin::Ids(IdSummary { host_copy: Some(copy), .. }) = &self.origin else {
             return None;
         };
+        let HostCopy { ids, buffer } = &**copy;
         let is_in_order =
             buffer.ptr_eq(&Rc::downgrade(&self.buffer)) && self.layout.is_contiguous();
         ids.get(self.layout.offset..)?.get(..self.numel()).filter(|_| is_in_order)

@@ -1,11 +1,16 @@
 //! The library, through its public interface.
 
+mod attention;
 mod bf16_products;
+#[cfg(feature = "cuda")]
+#[path = "../common/card.rs"]
+mod card;
 mod checkpoints;
 mod frozen;
 mod graphs;
 mod layouts;
 mod models;
+mod older_backend;
 mod support;
 mod tensors;
 #[cfg(feature = "wgpu")]

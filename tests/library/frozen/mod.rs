@@ -1,7 +1,5 @@
 //! Frozen weights that are stored as bf16 or as blocks, and the adapters beside them.
 
-mod without_blocks;
-
 use gradmesh::accel::{Cpu, Quantization};
 use gradmesh::checkpoint::{load_model_state, model_state};
 use gradmesh::graph::Graph;
@@ -10,8 +8,8 @@ use gradmesh::nn::{Layer, Param};
 use gradmesh::parallel::{Ddp, DeviceMesh, Fsdp, Recompute, parallelize};
 use gradmesh::{DType, Device, Result, Tensor};
 use serde_json::json;
-use without_blocks::WithoutBlocks;
 
+use crate::older_backend::OlderCpu;
 use crate::support::{assert_close, assert_fails, cpu, gradients, on_mesh};
 
 const FORMATS: [Quantization; 2] = [Quantization::Q8_0, Quantization::Q4_0];
@@ -137,7 +135,7 @@ fn weights_that_exist_already_are_quantised_to_the_same_values() -> Result<()> {
 fn a_back_end_without_the_kernels_gives_the_same_results() -> Result<()> {
     for (format, dequantizes) in FORMATS.into_iter().zip([true, false]) {
         let expected = loss_and_gradients(&dequantized(WIDE, format)?)?;
-        let device = Device::new(WithoutBlocks { cpu: Cpu::with_threads(1)?, dequantizes });
+        let device = Device::new(OlderCpu { cpu: Cpu::with_threads(1)?, dequantizes });
         let found = loss_and_gradients(&adapted(&device, WIDE, Lora::new(2).quantize(format))?)?;
         assert_close("loss and gradients", &found, &expected, 1e-4);
     }

@@ -107,11 +107,10 @@ fn a_parameter_can_be_the_input() -> Result<()> {
     Ok(())
 }
 
+type FindMask = fn(&RefCell<Tensor>) -> Result<Tensor>;
+
 /// The gradients of two passes with different masks, which `mask` finds, and then one backward.
-fn masked_gradients(
-    recompute: Option<Recompute>,
-    mask: fn(&RefCell<Tensor>) -> Result<Tensor>,
-) -> Result<Vec<f32>> {
+fn masked_gradients(recompute: Option<Recompute>, mask: FindMask) -> Result<Vec<f32>> {
     let device = cpu();
     let cell = Rc::new(RefCell::new(Tensor::zeros(&device, &[2])?));
     let held = Rc::clone(&cell);
@@ -138,7 +137,7 @@ fn a_mask_in_the_context_is_found_again_and_one_in_a_changed_cell_is_an_error() 
     for recompute in [Recompute::new(), Recompute::new().assume_pure()] {
         assert_eq!(masked_gradients(Some(recompute), from_context)?, expected);
     }
-    let from_cells: [fn(&RefCell<Tensor>) -> Result<Tensor>; 3] = [
+    let from_cells: [FindMask; 3] = [
         |cell| Ok(cell.borrow().clone()),
         |cell| cell.borrow().scale(2.0),
         |cell| Tensor::from_slice(cell.borrow().device(), &cell.borrow().to_vec()?, &[2]),

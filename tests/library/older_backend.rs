@@ -1,4 +1,4 @@
-//! A back end from before there were kernels for blocks.
+//! A back end from before there were kernels for blocks and for attention's options.
 
 use gradmesh::accel::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, Binary, Blocks, Convolution,
@@ -7,8 +7,8 @@ use gradmesh::accel::{
 };
 use gradmesh::{Error, Result};
 
-/// The CPU without `quantized_matmul`, and perhaps without `dequantize`.
-pub struct WithoutBlocks {
+/// The CPU with only the required kernels, and perhaps `dequantize`.
+pub struct OlderCpu {
     pub cpu: Cpu,
     pub dequantizes: bool,
 }
@@ -24,7 +24,7 @@ macro_rules! as_the_cpu {
     )+};
 }
 
-impl Accelerator for WithoutBlocks {
+impl Accelerator for OlderCpu {
     type Buffer = CpuBuffer;
 
     fn dequantize(&self, blocks: Blocks<CpuBuffer>, out: V) -> Result<()> {
