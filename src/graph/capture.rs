@@ -83,6 +83,10 @@ impl Recording {
     fn new(model: &Layer, replays: bool) -> Result<Self> {
         let mut values = Values::new(replays);
         for (name, param) in model.named_parameters() {
+            if replays {
+                // A graph must go on running after any f32 values are assigned.
+                param.widen_by_default();
+            }
             let stored = DTensor::laid_out_like(&param, param.stored_value()?);
             let storage = param.storage();
             values.add(

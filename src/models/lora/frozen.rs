@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::{NAME, Target};
 use crate::accel::Quantization;
-use crate::nn::{Layer, Param, Storage};
+use crate::nn::{Layer, Storage};
 use crate::{DType, Error, Result};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -26,16 +26,16 @@ impl Frozen {
             }
         };
         let of_linears: HashSet<_> = linears.iter().map(|(_, layer)| layer.weight.id()).collect();
-        let storage_of = |param: &Param| {
+        for param in model.parameters() {
             let fits = |format: &Quantization| {
                 of_linears.contains(&param.id())
                     && param.shape()[1].is_multiple_of(format.block_len())
             };
-            // Norms and biases are small, and would be converted at each use.
-            let lossless =
-                if param.shape().len() > 1 { param.lossless_storage() } else { Storage::F32 };
-            self.quantization.filter(fits).map(Storage::Blocks).or(float).unwrap_or(lossless)
-        };
-        model.parameters().iter().try_for_each(|param| param.freeze_as(storage_of(param)))
+            match self.quantization.filter(fits).map(Storage::Blocks).or(float) {
+                Some(storage) => param.freeze_as(storage)?,
+                None => param.freeze_losslessly(),
+            }
+        }
+        Ok(())
     }
 }

@@ -36,6 +36,8 @@ struct Inner {
     storage: Cell<Storage>,
     /// Whether it becomes f32 at its next use. Thawing cannot fail, so it only sets this.
     widens: Cell<bool>,
+    /// Whether its program chose no storage, and so may count on all that f32 allows.
+    has_default_storage: Cell<bool>,
     version: Cell<u64>,
     trainable: Cell<bool>,
     /// With a factor that is not yet applied, so that clipping costs no pass over memory.
@@ -74,6 +76,7 @@ impl Param {
             stored: RefCell::new(stored),
             storage: Cell::new(Storage::F32),
             widens: Cell::new(false),
+            has_default_storage: Cell::new(true),
             version: Cell::new(0),
             trainable: Cell::new(true),
             gradient: RefCell::default(),

@@ -11,16 +11,21 @@ impl Param {
         if self.0.widens.get() { Storage::F32 } else { self.0.storage.get() }
     }
 
-    /// The smallest storage that is known to change none of its values.
-    pub(crate) fn lossless_storage(&self) -> Storage {
-        match &*self.0.stored.borrow() {
-            Stored::Unmade(recipe) => recipe.lossless,
-            Stored::Made(_) => self.storage(),
+    /// Freezes it, in the smallest storage that is known to change none of its values.
+    pub(crate) fn freeze_losslessly(&self) {
+        self.set_trainable(false);
+        // Norms and biases are small, and would be converted at each use.
+        if let Stored::Unmade(recipe) = &*self.0.stored.borrow()
+            && self.shape().len() > 1
+        {
+            self.0.storage.set(recipe.lossless);
+            self.0.widens.set(false);
         }
     }
 
     /// Freezes it, and rounds its values to `storage`. It must not be sharded yet.
     pub(crate) fn freeze_as(&self, storage: Storage) -> Result<()> {
+        self.0.has_default_storage.set(false);
         self.set_trainable(false);
         if self.recipe_identity().is_none() && storage != self.storage() {
             let values = self.local_value()?;
@@ -36,6 +41,13 @@ impl Param {
     /// Makes it f32 from its next use on, with the values that it has.
     pub(crate) fn widen(&self) {
         self.0.widens.set(true);
+    }
+
+    /// [`widen`](Self::widen), unless its program chose how it is stored.
+    pub(crate) fn widen_by_default(&self) {
+        if self.0.has_default_storage.get() {
+            self.widen();
+        }
     }
 
     /// The tensor that stores this rank's box.

@@ -191,6 +191,12 @@ fn a_bf16_file_is_held_in_half_the_memory_and_nothing_else_changes() -> Result<(
         assert_close("results", &loss_and_gradients(&small)?, &loss_and_gradients(&wide)?, 1e-5);
     }
 
+    let (captured, ..) = load(Lora::new(1))?;
+    let (table, ids) = (&captured.parameters()[0], ids(captured.parameters()[0].device())?);
+    let graph = Graph::of_forward(&captured, &[&ids], |inputs| captured.forward(&inputs[0]))?;
+    table.assign(&Tensor::randn(table.device(), 0, table.shape())?)?;
+    assert_eq!(graph.run(&[&ids])?.to_vec()?, logits(&captured)?);
+
     // Rank 1 has no file, and takes rank 0's values.
     for found in on_mesh(&[("dp", 2)], |mesh| {
         let model = match mesh.rank() {
