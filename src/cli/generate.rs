@@ -15,6 +15,7 @@ use crate::generate::{Sampling, Writer};
 use crate::launch::{DeviceChoice, Launch, RankProgram};
 use crate::models::Lora;
 use crate::train::flag_values::{not_negative, quantization, size, thread_count};
+use crate::train::lora_flags::base_warning;
 use crate::train::{Origin, Source, find_folder};
 use crate::{Device, Error, Result};
 
@@ -78,7 +79,10 @@ impl Options {
         let lora = self.adapter.as_ref().map(Lora::load).transpose()?;
         let lora = lora.map(|lora| self.quantize.into_iter().fold(lora, Lora::quantize));
         let mut source = Source::open(Origin::Folder(find_folder(&self.model, true)?))?;
-        self.adapter.iter().try_for_each(|folder| source.use_template_of_adapter(folder))?;
+        if let Some(folder) = &self.adapter {
+            source.use_template_of_adapter(folder)?;
+            base_warning(&source, folder, self.quantize).into_iter().for_each(note);
+        }
         let model = source.build(device, lora.as_ref())?;
         let refusal =
             |problem: &str| Error::Input(format!("cannot use the model {}: {problem}", self.model));

@@ -75,13 +75,15 @@ pub(super) fn add_end_tokens(folder: &Path, ids: &mut Vec<u32>) -> Result<()> {
 }
 
 fn missing_config_problem(folder: &Path) -> String {
-    let exported = folder.join("model");
+    let (exported, adapter) = (folder.join("model"), folder.join("adapter"));
     if exported.join("config.json").is_file() {
         format!("it has no config.json; did you mean {}?", exported.display())
     } else if folder.join("adapter_config.json").is_file() {
-        "it holds an adapter and no config.json; name the merged model, or the base model with \
-         this folder as its adapter"
+        "it holds an adapter and no config.json; name the merged model, or the base model, \
+         and give this folder as --adapter"
             .into()
+    } else if adapter.join("adapter_config.json").is_file() {
+        format!("it has no merged model; name the base model, with --adapter {}", adapter.display())
     } else {
         "it has no config.json; name a folder in the form that transformers saves".into()
     }

@@ -1,9 +1,10 @@
 //! What a run says of itself at its start.
 
 use super::inputs::Inputs;
+use super::lora_flags::base_warning;
 use super::preview::{data_changes, data_lines};
 use super::run::Run;
-use super::run_folder::RunFolder;
+use super::run_folder::{RunFolder, adapter_folder};
 use super::source::model_name;
 use crate::Result;
 use crate::console::{bytes, quantity};
@@ -96,6 +97,8 @@ impl Run<'_> {
             all.push("warning: the chat template ends no answer with a special token, such as {{ eos_token }}, so the model will not learn to stop".into());
         }
         all.extend(self.layout.warning_for(&source.config));
+        let adapter = adapter_folder(self.options);
+        all.extend(adapter.and_then(|folder| base_warning(source, &folder, self.options.quantize)));
         if self.options.quantize.is_some() && model.quantized_layers().0 == 0 {
             all.push("warning: --quantize has no effect, since no linear layer has an input width that divides by 32".into());
         }

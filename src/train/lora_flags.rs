@@ -4,7 +4,10 @@ use std::path::Path;
 
 use super::Options;
 use super::options::Precision;
-use super::run_folder::adapter_folder;
+use super::record::Finished;
+use super::run_folder::{MODEL, adapter_folder};
+use super::source::Source;
+use crate::accel::Quantization;
 use crate::models::Lora;
 use crate::{DType, Error, Result};
 
@@ -60,6 +63,27 @@ fn load(folder: &Path, options: &Options) -> Result<Lora> {
         }
     }
     Ok(lora)
+}
+
+/// What a run's own files say against using `adapter` on `source` with this `quantization`.
+pub(crate) fn base_warning(
+    source: &Source,
+    adapter: &Path,
+    quantization: Option<Quantization>,
+) -> Option<String> {
+    let merged = adapter.canonicalize().ok()?.parent()?.join(MODEL);
+    let finished = |folder: &Path| Finished::read(folder).ok().flatten();
+    let record = finished(adapter).or_else(|| finished(&merged))?.record;
+    record.fixed_flag("--lora-rank")?;
+    if source.folder().and_then(|folder| folder.canonicalize().ok()) == Some(merged) {
+        let warning = "warning: --model is the merged model of the adapter's own run, so the \
+                       adapter counts twice; name the base model, or drop --adapter";
+        return Some(warning.into());
+    }
+    let trained_on = record.fixed_flag("--quantize")?.escape_debug().to_string();
+    (quantization.is_none_or(|format| format.to_string() != trained_on)).then(|| {
+        format!("warning: the adapter was trained with --quantize {trained_on}; give that to use it on the same weights")
+    })
 }
 
 fn refuse_flags_for_adapters(options: &Options) -> Result<()> {

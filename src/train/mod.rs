@@ -13,7 +13,7 @@ pub(crate) mod flag_values;
 mod inputs;
 mod journal;
 mod layout;
-mod lora_flags;
+pub(crate) mod lora_flags;
 mod metrics;
 mod options;
 pub(crate) mod plan;

@@ -99,6 +99,11 @@ impl Record {
         )))
     }
 
+    /// The value of a flag that a resume must keep, if it was given.
+    pub fn fixed_flag(&self, flag: &str) -> Option<&str> {
+        self.fixed.get(flag).map(String::as_str).filter(|&value| value != UNSET)
+    }
+
     pub fn write_as_finished(&self, folder: &Path, steps: u64) -> Result<()> {
         let finished =
             serde_json::json!(Finished { version: VERSION, steps, record: self.clone() });

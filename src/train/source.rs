@@ -225,7 +225,7 @@ impl Source {
         self.weights.is_some()
     }
 
-    fn folder(&self) -> Option<&Path> {
+    pub(super) fn folder(&self) -> Option<&Path> {
         match &self.origin {
             Origin::Preset(_) => None,
             Origin::Folder(folder) => Some(folder),

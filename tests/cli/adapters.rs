@@ -315,3 +315,34 @@ fn adapters_are_replicated_if_the_model_fits_and_no_flag_says_otherwise() {
     }
     assert!(desk.train("--nproc 2 --overwrite").succeeds().contains("FSDP"));
 }
+
+#[test]
+fn an_adapter_on_another_base_than_its_own_gets_a_warning() {
+    let desk = desk_for_blocks("llama");
+    desk.train("--lora-rank 2 --quantize q4_0 --out first").succeeds();
+    let warnings = |flags: &str| {
+        let generate = format!("generate --prompt x --max-tokens 1 --device cpu {GO_ON} {flags}");
+        [desk.train(&format!("{GO_ON} {flags} --overwrite")), desk.command(&generate)]
+            .map(|mut command| String::from_utf8(command.output().unwrap().stderr).unwrap())
+    };
+    for (flags, warning) in [
+        ("--model start", "trained with --quantize q4_0"),
+        ("--model first/model --quantize q4_0", "counts twice"),
+    ] {
+        assert!(warnings(flags).iter().all(|text| text.contains(warning)), "{flags}");
+    }
+    assert!(!warnings("--model start --quantize q4_0").concat().contains("the adapter"));
+    desk.train("--lora-rank 2 --lora-targets all-linear,q_proj --out mixed").fails(2, &["alone"]);
+}
+
+#[test]
+fn bf16_rounds_only_the_frozen_matrices() {
+    let desk = Desk::with_model("biased");
+    desk.train("--lora-rank 2 --lora-targets q_proj --precision bf16").succeeds();
+    let (base, merged) = (read_tensors(&desk.path("start/model.safetensors")), desk.weights("out"));
+    for (name, (shape, values)) in base.iter().filter(|(name, _)| !name.contains("q_proj.weight")) {
+        let stored =
+            |&value: &f32| if shape.len() > 1 { bf16::from_f32(value).into() } else { value };
+        assert_eq!(merged[name].1, Vec::from_iter(values.iter().map(stored)), "{name}");
+    }
+}

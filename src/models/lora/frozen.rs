@@ -31,6 +31,8 @@ impl Frozen {
                 of_linears.contains(&param.id())
                     && param.shape()[1].is_multiple_of(format.block_len())
             };
+            // Norms and biases are small, so rounding them would save nothing.
+            let float = float.filter(|_| param.shape().len() > 1);
             match self.quantization.filter(fits).map(Storage::Blocks).or(float) {
                 Some(storage) => param.freeze_as(storage)?,
                 None => param.freeze_losslessly(),

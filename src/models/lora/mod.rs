@@ -89,7 +89,7 @@ impl Lora {
         Self { dropout: probability, ..self }
     }
 
-    /// Stores the frozen parameters in `dtype`, whatever their file has. bf16 rounds them.
+    /// Stores the frozen matrices in `dtype`, whatever their file has. bf16 rounds them.
     #[must_use]
     pub fn frozen_dtype(mut self, dtype: DType) -> Self {
         self.frozen.dtype = Some(dtype);

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::Lora;
 use super::patterns::ends_in;
+use super::{ALL_LINEAR, Lora};
 use crate::models::LanguageModel;
 use crate::models::export::Naming;
 use crate::nn::{Entry, Layer, Linear};
@@ -39,6 +39,10 @@ impl Lora {
     /// Those of `all` that [`targets`](Self::targets) names.
     fn targeted(&self, all: &[Target]) -> Result<Vec<Target>> {
         let targets = self.given_targets();
+        if targets.iter().any(|target| target == ALL_LINEAR) {
+            let problem = "the LoRA target `all-linear` is every layer already; give it alone";
+            return Err(Error::Input(problem.into()));
+        }
         let is_unknown = |target: &&String| !all.iter().any(|(name, _)| ends_in(name, target));
         if let Some(target) = targets.iter().find(is_unknown) {
             let known = Vec::from_iter(last_words(all)).join(", ");

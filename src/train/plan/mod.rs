@@ -22,7 +22,7 @@ use super::layout::Layout;
 use super::position::Position;
 use super::settings::Settings;
 use super::source::{Source, model_name};
-use crate::accel::{Footprint, host_memory};
+use crate::accel::Footprint;
 use crate::console::{note, say};
 use crate::graph::Graph;
 use crate::launch::{Backend, DeviceChoice};
@@ -155,7 +155,7 @@ fn rehearsal_of(options: &Options, rank: Option<usize>) -> Result<Rehearsal> {
     let mut rehearsal =
         Rehearsal { config, is_bf16, settings, layout, rank, footprint, unlike_devices };
     // A GPU's memory is known only from --memory.
-    let mut capacity = Some(host_memory() / local_ranks);
+    let mut capacity = Some(replication::cpu_capacity(local_ranks));
     if is_a_gpu(devices[rehearsal.rank() % devices.len()])? {
         (rehearsal.footprint, capacity) = (Footprint::Gpu, None);
     }

@@ -3,6 +3,7 @@
 use super::admission::rehearsal_of_run;
 use super::rehearsal::Rehearsal;
 use crate::Result;
+use crate::accel::{Footprint, available_host_memory};
 use crate::train::Options;
 use crate::train::inputs::Inputs;
 use crate::train::layout::Layout;
@@ -28,13 +29,23 @@ pub(super) fn replicated(
     (forecast.peak_bytes <= room).then_some(layout)
 }
 
+/// A CPU rank's share of what is free now. A replica that took other programs' memory would swap
+/// in every step, where a sharded model may fit.
+pub(super) fn cpu_capacity(local_ranks: usize) -> usize {
+    available_host_memory() / local_ranks
+}
+
 /// [`replicated`], if that is every rank's answer for its own device. Every rank calls it.
 pub(in crate::train) fn replicated_if_it_fits(
     run: &Run,
     inputs: &Inputs,
 ) -> Result<Option<Layout>> {
-    let capacity = run.mesh.device().kernels().capacity();
-    let layout = replicated(rehearsal_of_run(run, inputs), run.options, capacity);
+    let rehearsal = rehearsal_of_run(run, inputs);
+    let capacity = match rehearsal.footprint {
+        Footprint::Cpu { .. } => Some(cpu_capacity(run.job.map_or(1, |job| job.local_size))),
+        Footprint::Gpu => run.mesh.device().kernels().capacity(),
+    };
+    let layout = replicated(rehearsal, run.options, capacity);
     let [any_declines] = run.consensus.any([layout.is_none()])?;
     Ok(layout.filter(|_| !any_declines))
 }
