@@ -30,7 +30,7 @@ def pytorch_rank(model_folder: str, scratch: Path) -> None:
     torch.set_num_threads(max(len(os.sched_getaffinity(0)) // 2, 1))
     dist.init_process_group("gloo")
     model: Any = LlamaForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
-    spread(model, model.model.layers, "fsdp")
+    spread(model, model.model.layers, {"layout": "fsdp", "precision": "f32"})
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     model(torch.arange(8)[None]).logits.sum().backward()
     optimizer.step()
