@@ -5,6 +5,7 @@ mod adapter;
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::sync::Mutex;
 
 pub use adapter::open;
 use gradmesh::accel::{Wgpu, WgpuProbe, WgpuRestrictions};
@@ -35,10 +36,23 @@ fn every_kernel_conforms_with_no_optional_feature_and_translates_to_msl_and_hlsl
     // A binding holds the suite's longest row, but not two of them.
     let least =
         WgpuRestrictions { baseline: true, binding_bytes: Some(320 << 10), ..Default::default() };
-    let Some(wgpu) = open(least) else { return };
-    let (probe, device) = (wgpu.probe(), [Device::new(wgpu)]);
-    Family::ALL.iter().for_each(|&family| check_complete(family, &device).unwrap());
-    let mut translated = translate_all(&probe);
+    if open(least).is_none() {
+        return;
+    }
+    // This is the longest test, so two devices share its families.
+    let families = Mutex::new(Family::ALL.iter().rev());
+    let check_some = || {
+        let wgpu = open(least).unwrap();
+        let (probe, device) = (wgpu.probe(), [Device::new(wgpu)]);
+        for &family in std::iter::from_fn(|| families.lock().unwrap().next()) {
+            check_complete(family, &device).unwrap();
+        }
+        translate_all(&probe)
+    };
+    let mut translated = std::thread::scope(|scope| {
+        let other = scope.spawn(check_some);
+        &check_some() | &other.join().unwrap()
+    });
 
     // The suite reaches only the tiles that this adapter likes.
     for tile in Wgpu::tile_names() {
