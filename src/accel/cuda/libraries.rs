@@ -65,6 +65,7 @@ library! {
     cuEventQuery(hEvent: CUevent) -> CUresult;
     cuEventSynchronize(hEvent: CUevent) -> CUresult;
     cuEventDestroy_v2(hEvent: CUevent) -> CUresult;
+    cuMemGetInfo_v2(free: *mut usize, total: *mut usize) -> CUresult;
     cuMemAlloc_v2(dptr: *mut CUdeviceptr, bytesize: usize) -> CUresult;
     cuMemFree_v2(dptr: CUdeviceptr) -> CUresult;
     cuMemHostAlloc(pp: *mut *mut c_void, bytesize: usize, Flags: c_uint) -> CUresult;

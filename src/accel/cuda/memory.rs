@@ -10,6 +10,7 @@ use super::driver::Stream;
 use super::libraries::driver::{self as sys, CUresult};
 use super::loan::Ferry;
 use super::pinned::Staging;
+use crate::accel::MemoryStats;
 use crate::accel::pool::{Pool, lock, size_class};
 use crate::error::ensure;
 use crate::{Error, Result};
@@ -17,7 +18,7 @@ use crate::{Error, Result};
 /// What a device's buffers share with it, and with the threads that move them between ranks.
 pub(super) struct Memory {
     pub stream: Arc<Stream>,
-    pub pool: Mutex<Pool<Allocation>>,
+    pool: Mutex<Pool<Allocation>>,
     pub ferry: Ferry,
     staging: Mutex<Staging>,
 }
@@ -79,6 +80,19 @@ impl Memory {
             ferry: Ferry::new(&stream.context)?,
             staging: Mutex::default(),
         }))
+    }
+
+    pub fn capacity(&self) -> Option<usize> {
+        lock(&self.pool).limit()
+    }
+
+    pub fn stats(&self) -> MemoryStats {
+        lock(&self.pool).stats
+    }
+
+    pub fn reset_peak(&self) {
+        let stats = &mut lock(&self.pool).stats;
+        stats.peak_bytes = stats.current_bytes;
     }
 
     pub fn allocate(self: &Arc<Self>, len: usize) -> Result<CudaBuffer> {

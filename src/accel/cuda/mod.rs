@@ -36,7 +36,6 @@ use gradmesh_comms::nvidia::ComputeStream;
 pub use memory::CudaBuffer;
 use runtime::Runtime;
 
-use super::pool::lock;
 use super::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
     Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep,
@@ -100,7 +99,7 @@ impl Accelerator for Cuda {
     }
 
     fn capacity(&self) -> Option<usize> {
-        super::pool::lock(&self.runtime.memory.pool).limit()
+        self.runtime.memory.capacity()
     }
 
     fn allocate(&self, bytes: usize) -> Result<CudaBuffer> {
@@ -120,12 +119,11 @@ impl Accelerator for Cuda {
     }
 
     fn memory(&self) -> MemoryStats {
-        lock(&self.runtime.memory.pool).stats
+        self.runtime.memory.stats()
     }
 
     fn reset_peak_memory(&self) {
-        let stats = &mut lock(&self.runtime.memory.pool).stats;
-        stats.peak_bytes = stats.current_bytes;
+        self.runtime.memory.reset_peak();
     }
 
     fn fill(&self, value: f32, out: CudaView) -> Result<()> {
