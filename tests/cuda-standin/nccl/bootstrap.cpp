@@ -19,10 +19,18 @@ using Clock = std::chrono::steady_clock;
 constexpr std::chrono::seconds patience(120);
 constexpr char id_prefix[] = "cuda-standin-";
 
+// NCCL refuses two ranks that agree in both.
+using Seat = std::pair<size_t, Uuid>;
+
 struct Hello {
     int rank, size;
-    Uuid gpu;
+    Seat seat;
 };
+
+size_t host_hash() {
+    const char* id = getenv("NCCL_HOSTID");
+    return id ? std::hash<std::string>()(id) : 0;
+}
 
 struct Socket {
     int descriptor;
@@ -78,7 +86,7 @@ std::vector<Link> connect_ranks(const UniqueId& id, int rank, int size, const Uu
             "two callers claim rank %d", rank);
 
     std::vector<std::unique_ptr<Socket>> sockets(size);
-    std::vector<Uuid> gpus(size, gpu);
+    std::vector<Seat> seats(size, {host_hash(), gpu});
     for (int met = 0; met < size - 1; met++) {
         std::unique_ptr<Socket> socket;
         if (met < rank) {
@@ -88,13 +96,13 @@ std::vector<Link> connect_ranks(const UniqueId& id, int rank, int size, const Uu
             await_input(listener, deadline);
             socket = std::make_unique<Socket>(accept4(listener.descriptor, nullptr, nullptr, SOCK_CLOEXEC));
         }
-        Hello peer = greet(*socket, {rank, size, gpu}, deadline);
-        gpus[peer.rank] = peer.gpu;
+        Hello peer = greet(*socket, {rank, size, seats[rank]}, deadline);
+        seats[peer.rank] = peer.seat;
         sockets[peer.rank] = std::move(socket);
     }
     for (int i = 0; i < size; i++)
         for (int j = 0; j < i; j++)
-            REQUIRE(gpus[i] != gpus[j], NotSupported, "Duplicate GPU detected : rank %d and rank %d", j, i);
+            REQUIRE(seats[i] != seats[j], NotSupported, "Duplicate GPU detected : rank %d and rank %d", j, i);
 
     std::vector<Link> links(size);
     for (int peer = 0; peer < size; peer++)

@@ -53,7 +53,7 @@ struct UniqueId {
 };
 
 UniqueId new_unique_id();
-// Blocks until all ranks have come. Throws if they disagree, or share a GPU.
+// Blocks until all ranks have come. Throws if they disagree, or share a GPU and an NCCL_HOSTID.
 std::vector<Link> connect_ranks(const UniqueId& id, int rank, int size, const Uuid& gpu);
 
 }  // namespace standin

@@ -1,18 +1,27 @@
 //! Whether a group's ranks can use NCCL.
 
 use std::collections::HashMap;
+use std::env;
 
 use super::api::Api;
 use crate::nvidia::ComputeStream;
 use crate::{Result, Ring};
 
-/// The first byte of a rank's report. Its GPU's UUID and NCCL's version follow, or else its problem.
+/// The first byte of a rank's report. Its GPU's UUID, NCCL's version and any host id follow, or
+/// else its problem.
 const READY: u8 = 0;
 const UNFIT: u8 = 1;
 
+/// NCCL takes processes that differ in this for different machines, even if they share a GPU.
+const HOST_ID: &str = "NCCL_HOSTID";
+
 pub(super) fn find(world: &Ring, stream: Option<&ComputeStream>) -> Result<Option<String>> {
     let report = match stream.map(|stream| (stream, Api::get())) {
-        Some((stream, Ok(api))) => [&[READY], &stream.uuid[..], api.version.as_bytes()].concat(),
+        Some((stream, Ok(api))) => {
+            let host = env::var_os(HOST_ID).map(|id| format!(" {}", id.display()));
+            let text = format!("{}{}", api.version, host.unwrap_or_default());
+            [&[READY], &stream.uuid[..], text.as_bytes()].concat()
+        }
         Some((_, Err(problem))) => [&[UNFIT], &b"has no NCCL: "[..], problem.as_bytes()].concat(),
         None => [&[UNFIT], &b"is not on a CUDA device"[..]].concat(),
     };
@@ -23,10 +32,12 @@ fn judge(reports: &[Vec<u8>]) -> Option<String> {
     let (mut users, mut first_version) = (HashMap::new(), None);
     for (rank, report) in reports.iter().enumerate() {
         let (tag, body) = report.split_first().unwrap_or((&UNFIT, &[]));
-        let Some((uuid, version)) = body.split_first_chunk().filter(|_| *tag == READY) else {
+        let Some((uuid, text)) = body.split_first_chunk().filter(|_| *tag == READY) else {
             return Some(format!("rank {rank} {}", String::from_utf8_lossy(body)));
         };
-        if let Some(first) = users.insert(uuid, rank) {
+        let mut words = text.splitn(2, |&byte| byte == b' ');
+        let (version, host) = (words.next().unwrap_or_default(), words.next());
+        if let Some(first) = users.insert((uuid, host), rank) {
             return Some(format!(
                 "ranks {first} and {rank} are on the same GPU ({}), and NCCL needs one for each rank",
                 gpu_name(uuid)

@@ -153,13 +153,28 @@ pub fn one_rank_gives_the_right_values<T: Transport>() {
     });
 }
 
-pub fn large_calls_give_the_right_values<T: Transport>() {
+/// For ranks that are processes, which join a job only once.
+#[cfg(all(feature = "nvidia", target_os = "linux"))]
+pub fn a_world_and_its_groups_give_the_right_values<T: Transport>(world: &T::Group) {
+    let reversed = world.split(&[(0..world.size()).rev().collect()]).unwrap();
+    let each_alone: Vec<_> = (0..world.size()).map(|rank| vec![rank]).collect();
+    let alone = world.split(&each_alone).unwrap();
+    for_all(20, calls(), |calls| check::<T>(&[world, &reversed, &alone], &calls));
+    check::<T>(&[world], &large_calls()[..4]);
+}
+
+fn large_calls() -> Vec<Call> {
     let arrays = vec![(BF16, vec![100_001, 3, 70_001]), (F32, vec![900_000, 200_003, 0])];
     let kinds =
         [Kind::AllReduce(Mean), Kind::AllGather, Kind::ReduceScatter(Sum), Kind::Broadcast(1)];
     let mut calls = kinds.map(|kind| Call(kind, arrays.clone())).to_vec();
     // More buffers than one vectored write takes.
     calls.extend(kinds.map(|kind| Call(kind, vec![(F32, vec![1, 2, 1]); 1500])));
+    calls
+}
+
+pub fn large_calls_give_the_right_values<T: Transport>() {
+    let calls = large_calls();
     for ranks in [2, 3] {
         T::run(ranks, |world| check::<T>(&[&world], &calls));
     }

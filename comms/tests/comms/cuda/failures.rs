@@ -1,7 +1,7 @@
 //! Ranks that cannot use NCCL, that die, and that only finish first.
 
 use std::fs;
-use std::process::{Command, exit};
+use std::process::exit;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use gradmesh_comms::{Collective, Error, Span, run_local};
 use tempfile::tempdir;
 
 use super::gpu::{Buffer, has_gpus, on_gpu};
-use super::{OnNccl, take_gpus};
+use super::{OnNccl, shielded, take_gpus};
 use crate::conformance::results::all_reduce;
 use crate::conformance::{Transport, span};
 use crate::failures::assert_lost;
@@ -108,15 +108,12 @@ fn a_killed_rank_wakes_the_others_and_is_named() {
     // NCCL reports a lost peer over a network, but not over NVLink or shared memory.
     for nccl_is_silent in ["0", "1"] {
         let (_gpus, folder) = (take_gpus(), tempdir().unwrap());
-        // The shell hides the death from the launcher, which would end the survivors.
-        let shielded = || {
-            let (test, mut shell) = (this_test(&folder), Command::new("sh"));
-            shell.args(["-c", r#""$@" > /dev/null; true"#, "sh"]).arg(test.get_program());
-            shell.args(test.get_args()).envs(test.get_envs().map(|(k, v)| (k, v.unwrap())));
-            shell.env("CUDA_STANDIN_SILENT_LOSS", nccl_is_silent);
-            shell
+        let command = || {
+            let mut command = shielded(&folder);
+            command.env("CUDA_STANDIN_SILENT_LOSS", nccl_is_silent);
+            command
         };
-        assert_eq!(launch(3, shielded).unwrap(), 0);
+        assert_eq!(launch(3, command).unwrap(), 0);
         assert!(["0", "1"].iter().all(|rank| folder.path().join(rank).exists()));
     }
 }

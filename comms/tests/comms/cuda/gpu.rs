@@ -35,7 +35,7 @@ fn on_stand_ins() -> bool {
 
 /// Says that the running test is skipped, past the harness's capture.
 pub fn skip(reason: &str) {
-    let line = format!("skipped {}: {reason}\n", thread::current().name().unwrap());
+    let line = format!("SKIPPED {}: {reason}\n", thread::current().name().unwrap());
     stderr().write_all(line.as_bytes()).unwrap();
 }
 

@@ -2,20 +2,32 @@
 
 mod failures;
 mod gpu;
+mod one_gpu;
 mod streams;
 
+use std::process::Command;
 use std::sync::{Barrier, Mutex, MutexGuard, PoisonError};
 
 use gradmesh_comms::nvidia::{Library, Nccl, load};
 use gradmesh_comms::run_local;
+use tempfile::TempDir;
 
 use self::gpu::{Buffer, has_gpus, on_gpu, skip};
 use crate::conformance::{self, Transport, results};
+use crate::processes::this_test;
 
 /// Jobs that share GPUs can hold up each other's collectives, so one runs at a time.
 fn take_gpus() -> MutexGuard<'static, ()> {
     static GPUS: Mutex<()> = Mutex::new(());
     GPUS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The running test in a shell that hides its death from the launcher, which would end the others.
+fn shielded(folder: &TempDir) -> Command {
+    let (test, mut shell) = (this_test(folder), Command::new("sh"));
+    shell.args(["-c", r#""$@" > /dev/null; true"#, "sh"]).arg(test.get_program());
+    shell.args(test.get_args()).envs(test.get_envs().map(|(name, value)| (name, value.unwrap())));
+    shell
 }
 
 struct OnNccl;
