@@ -1,5 +1,7 @@
 //! `attention_with_options` and its gradients. The reference is that of [`super::attention`].
 
+use std::cell::Cell;
+
 use gradmesh::DType;
 use gradmesh::accel::{AttentionOptions, DropoutMask, SampleBounds};
 
@@ -51,12 +53,52 @@ impl Problem {
 }
 
 pub(super) fn check(suite: &Suite) -> Outcome {
+    heads_of_models_in_bf16(suite)?;
     random_options(suite)?;
     windows(suite)?;
     samples(suite)?;
     soft_caps(suite)?;
     all_options_together(suite)?;
     suite.skips.both_or_neither(["attention_with_options", "attention_with_options_backward"])
+}
+
+/// The widths that back ends have kernels of their own for, on more than one tile of 128 rows.
+fn heads_of_models_in_bf16(suite: &Suite) -> Outcome {
+    let check =
+        |problem: &dyn Fn(&Case) -> Problem| suite.plain(&|case| problem(case).bf16().check(case));
+    for width in [64, 32, 80, 96, 128, 256] {
+        // Each is batch, queries, keys, heads and kv_heads, before the width.
+        check(&|_| Problem::batched([1, 150, 150, 2, 1, width], true))?;
+        check(&|_| Problem::batched([1, 70, 200, 2, 2, width], true).window(70))?;
+        check(&|_| Problem::batched([2, 33, 70, 1, 1, width], false))?;
+        check(&|case| {
+            let problem = Problem::packed(&[131, 1, 40], [2, 1, width], true);
+            problem.window(50).soft_cap(1.5).with_dropout(case)
+        })?;
+    }
+    check(&|_| Problem::batched([2, 40, 70, 2, 1, 64], true).soft_cap(30.0))?;
+    check(&|case| Problem::batched([2, 40, 70, 2, 1, 64], true).with_dropout(case))?;
+    check(&|_| Problem::packed(&[3, 130, 64], [1, 1, 64], false))?;
+    check(&|_| Problem::batched([1, 130, 130, 1, 1, 64], true).window(1))?;
+    // As in generation, where no query sees the first keys.
+    check(&|_| Problem::batched([2, 1, 400, 4, 2, 64], true).window(100))?;
+
+    let small = |causal| Problem::batched([2, 19, 70, 2, 2, 64], causal).bf16();
+    // Scores in the hundreds, of which a hidden one is often the largest.
+    suite.plain(&|case| both(case, small(true), &case.uniform(-14.0, 14.0)))?;
+    // Every score is so far below 0 that a column of zeros past the last key would outweigh them.
+    let opposed = |case: &Case| {
+        let (count, queries) = (Cell::new(0), 2 * 19 * 2 * 64);
+        both(case, small(false), &|_| {
+            if count.replace(count.get() + 1) < queries { 4.0 } else { -4.0 }
+        })
+    };
+    suite.plain(&opposed)?;
+    // A NaN spoils its own head, and no other.
+    let one_nan = |index| if index == 0 { f64::NAN } else { (index % 7) as f64 / 4.0 };
+    suite.plain(&|case| both(case, small(false), &one_nan))?;
+    // Views that start anywhere in their buffers.
+    suite.property(4, &|case| small(true).check(case))
 }
 
 fn random_options(suite: &Suite) -> Outcome {

@@ -5,4 +5,11 @@ mod card;
 
 pub use card::{open, skip};
 
-gradmesh_conformance::conformance_tests!(complete: gradmesh::Result::Ok(Vec::from_iter(open())));
+/// With no fallback that would hide a wrong fused attention.
+pub fn unguarded() -> Option<gradmesh::accel::Cuda> {
+    open().map(|gpu| gpu.check_fused_attention(false))
+}
+
+gradmesh_conformance::conformance_tests!(
+    complete: gradmesh::Result::Ok(Vec::from_iter(unguarded()))
+);

@@ -18,7 +18,7 @@ pub fn packed(lengths: &[usize], [heads, kv_heads, width]: [usize; 3], causal: b
     Problem { options: Some(options), ..Problem::new(sizes, causal, DType::F32) }
 }
 
-fn with_dropout(problem: Problem) -> Problem {
+pub fn with_dropout(problem: Problem) -> Problem {
     let mask = DropoutMask {
         key: [1, 2],
         threshold: 1 << 30,

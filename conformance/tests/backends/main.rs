@@ -2,6 +2,7 @@
 
 mod cpu;
 mod cuda;
+mod cuda_attention;
 mod cuda_products;
 mod cuda_runtime;
 mod faults;

@@ -1,180 +1,78 @@
-//! Attention, block by block: cuBLAS's products, with one kernel of `attention.cu` between them.
+//! Attention: fused kernels on tensor cores where they apply, and else blocks of cuBLAS's products.
 
-mod blocks;
-mod buckets;
-mod heads;
+mod cublas;
+pub(super) mod fused;
 
-use blocks::{Block, Plan};
-use buckets::Bucket;
-use heads::{Heads, Units};
+pub(super) use fused::FusedAttention;
 
-use super::blas::LONGEST;
-use super::matmul::{Operand, factor_dtype, multiply};
-use super::operand::{Argument, Mask};
-use super::runtime::{Grid, launch};
-use super::{Cuda, CudaBuffer, CudaView};
+use super::{Cuda, CudaBuffer};
 use crate::Result;
 use crate::accel::shapes::{attention_sizes, check_attention_gradients, check_attention_options};
 use crate::accel::{Accelerator, Attention, AttentionGradients, AttentionOptions, DType};
 use crate::error::ensure;
 
-/// The kernels' `Block`.
-#[repr(C)]
-struct BlockArgument {
-    all_rows: usize,
-    first_unit: usize,
-    samples: u64,
-    sizes: [u32; 11],
-    causal: u32,
-    drops: u32,
-    scale: f32,
-    soft_cap: f32,
+impl Cuda {
+    /// Lets attention in bf16 run as fused kernels on tensor cores. It is on at first. Without
+    /// it, attention is blocks of cuBLAS's products, as it is in f32.
+    pub fn allow_fused_attention(mut self, allow: bool) -> Self {
+        self.runtime.fused_attention.is_allowed = allow;
+        self
+    }
+
+    /// Compares each fused attention kernel with cuBLAS at its first use. If they differ, a warning
+    /// goes to stderr and cuBLAS takes over. It is on at first; tests of those kernels turn it off.
+    pub fn check_fused_attention(mut self, check: bool) -> Self {
+        self.runtime.fused_attention.is_checked = check;
+        self
+    }
 }
 
-impl Argument for BlockArgument {}
-
-/// What both directions know of one call, or of its part for one bucket of samples.
-struct Call<'a> {
-    gpu: &'a Cuda,
-    operands: &'a Attention<'a, CudaBuffer>,
-    plan: Plan,
-    bucket: Option<Bucket>,
-    soft_cap: Option<f32>,
-    /// Of the factors of every product.
-    dtype: DType,
-    log_sum_exp: u64,
-    mask: Mask,
+#[derive(Clone, Copy, Debug)]
+struct Sizes {
+    batch: usize,
+    queries: usize,
+    keys: usize,
+    heads: usize,
+    kv_heads: usize,
+    width: usize,
 }
 
-impl<'a> Call<'a> {
-    /// One for each bucket if there are samples, and none if there is no query.
-    fn parts(
-        gpu: &'a Cuda,
-        operands: &'a Attention<CudaBuffer>,
-        options: &AttentionOptions,
-        factors: &[DType],
-    ) -> Result<Vec<Self>> {
-        let Some(sizes @ [batch, kv_heads, group, queries, keys]) = attention_sizes(operands)?
-        else {
-            return Ok(Vec::new());
-        };
-        let Attention { query, log_sum_exp, causal, dropout, .. } = *operands;
-        check_attention_options(options, [batch, queries, keys], causal)?;
-        ensure!(
-            query.shape[1..].iter().all(|&size| size <= LONGEST) && keys <= LONGEST,
-            "attention",
-            "{keys} keys for queries {:?} are past cuBLAS's limit of {LONGEST} on a side",
-            query.shape
-        );
-        let statistics = log_sum_exp.dtype;
-        ensure!(statistics == DType::F32, "attention", "log_sum_exp is f32, not {statistics}");
-        let log_sum_exp = gpu.dense(log_sum_exp, batch * kv_heads * group * queries)?.address;
-        let part = |bucket: Option<Bucket>| {
-            let padded = bucket.as_ref().map(Bucket::shape);
-            let sizes = padded.map_or(sizes, |[samples, len]| [samples, kv_heads, group, len, len]);
-            let lengths = bucket.as_ref().map(|bucket| bucket.lengths.clone());
-            Self {
-                gpu,
-                operands,
-                plan: Plan::new(sizes, causal, options.window, lengths),
-                bucket,
-                soft_cap: options.soft_cap,
-                dtype: factor_dtype(factors),
-                log_sum_exp,
-                mask: dropout.unwrap_or_default().into(),
-            }
-        };
-        Ok(match &options.samples {
-            Some(samples) => {
-                Bucket::all(gpu, samples, causal)?.into_iter().map(Some).map(part).collect()
-            }
-            None => vec![part(None)],
-        })
-    }
-
-    fn units(&self) -> Units<'_> {
-        Units { kv_heads: self.plan.sizes[1], bucket: self.bucket.as_ref() }
-    }
-
-    fn read(&self, view: CudaView) -> Result<Operand> {
-        Heads::read(self.gpu, view, self.units(), self.dtype)
-    }
-
-    /// Room for a result. It is f32 if several blocks add to it, so that it is rounded once.
-    fn room(&self, view: CudaView, is_summed: bool) -> Result<Heads<'_>> {
-        let dtype = if is_summed { DType::F32 } else { factor_dtype(&[self.dtype, view.dtype]) };
-        Heads::room(self.gpu, view, self.units(), dtype)
-    }
-
-    /// Room for the results of [`mix_queries`](Self::mix_queries).
-    fn room_by_key(&self, view: CudaView) -> Result<Heads<'_>> {
-        let room = self.room(view, self.plan.splits_queries())?;
-        if !self.plan.starts_with_every_key() {
-            self.gpu.fill(0.0, room.matrices.view())?;
+impl Sizes {
+    /// Of operands that have passed [`has_queries`].
+    fn of<B>(operands: &Attention<B>) -> Self {
+        let (query, key) = (operands.query.shape, operands.key.shape);
+        Self {
+            batch: query[0],
+            queries: query[1],
+            keys: key[1],
+            heads: query[2],
+            kv_heads: key[2],
+            width: query[3],
         }
-        Ok(room)
     }
 
-    /// Scratch for a block's products in f32, and for the factors that a kernel makes of them.
-    /// Those overwrite the products if they are f32 too.
-    fn scratch(&self) -> Result<[Operand; 2]> {
-        let flat = |dtype| Operand::scratch(self.gpu, dtype, &[self.plan.most_scores()]);
-        let products = flat(DType::F32)?;
-        let factors = if self.dtype == DType::F32 { products.clone() } else { flat(self.dtype)? };
-        Ok([products, factors])
+    fn query_shape(&self) -> [usize; 4] {
+        [self.batch, self.queries, self.heads, self.width]
     }
 
-    /// Writes to `scratch` the dot product of each row of `by_query` with each row of `by_key`.
-    fn dots(&self, block: &Block, [by_query, by_key, scratch]: [&Operand; 3]) -> Result<()> {
-        let (rows, columns) = (block.of_queries(by_query), block.of_keys(by_key).swapped(1, 2));
-        multiply(self.gpu, [&rows, &columns, &block.within(scratch)], false)
+    fn key_shape(&self) -> [usize; 4] {
+        [self.batch, self.keys, self.kv_heads, self.width]
     }
 
-    /// For each query, the sum of the rows of `by_key`, each times its factor in `scratch`.
-    fn mix_keys(&self, block: &Block, [scratch, by_key, out]: [&Operand; 3]) -> Result<()> {
-        let operands = [block.within(scratch), block.of_keys(by_key), block.of_queries(out)];
-        multiply(self.gpu, operands.each_ref(), false)
+    fn statistics_shape(&self) -> [usize; 3] {
+        [self.batch, self.heads, self.queries]
     }
+}
 
-    /// For each key, the like sum of the rows of `by_query`, added to that of earlier blocks.
-    fn mix_queries(&self, block: &Block, [scratch, by_query, out]: [&Operand; 3]) -> Result<()> {
-        let factors = block.within(scratch).swapped(1, 2);
-        let operands = [factors, block.of_queries(by_query), block.of_keys(out)];
-        let overwrites =
-            self.plan.starts_with_every_key() && block.queries.end == self.plan.sizes[3];
-        multiply(self.gpu, operands.each_ref(), !overwrites)
-    }
-
-    fn describe(&self, block: &Block) -> (Grid, BlockArgument) {
-        let Attention { query, key, scale, causal, dropout, .. } = *self.operands;
-        let [_, kv_heads, group, ..] = self.plan.sizes;
-        let (queries, keys, width) = (query.shape[1], key.shape[1], query.shape[3]);
-        let (rows, columns) = (block.rows.len(), block.keys.len());
-        let sizes = [
-            rows,
-            block.queries.start,
-            block.keys.start,
-            columns,
-            block.pitch(),
-            kv_heads,
-            group,
-            queries,
-            keys,
-            width,
-            self.plan.window,
-        ];
-        let argument = BlockArgument {
-            all_rows: block.units.len() * rows,
-            first_unit: block.units.start,
-            samples: self.bucket.as_ref().map_or(0, |bucket| bucket.table.address()),
-            sizes: sizes.map(|size| size as u32),
-            causal: causal.into(),
-            drops: dropout.is_some().into(),
-            scale,
-            soft_cap: self.soft_cap.unwrap_or(0.0),
-        };
-        (Grid::rows(argument.all_rows, columns.div_ceil(4)), argument)
-    }
+/// Checks that the operands and the options fit together, and tells whether there is any work.
+fn has_queries<B>(operands: &Attention<B>, options: &AttentionOptions) -> Result<bool> {
+    let Some([batch, _, _, queries, keys]) = attention_sizes(operands)? else {
+        return Ok(false);
+    };
+    check_attention_options(options, [batch, queries, keys], operands.causal)?;
+    let statistics = operands.log_sum_exp.dtype;
+    ensure!(statistics == DType::F32, "attention", "log_sum_exp is f32, not {statistics}");
+    Ok(true)
 }
 
 pub(super) fn attention(
@@ -182,31 +80,13 @@ pub(super) fn attention(
     operands: Attention<CudaBuffer>,
     options: &AttentionOptions,
 ) -> Result<()> {
-    let dtypes = [operands.query.dtype, operands.key.dtype, operands.value.dtype];
-    Call::parts(gpu, &operands, options, &dtypes)?.iter().try_for_each(forward)
-}
-
-fn forward(call: &Call) -> Result<()> {
-    let (gpu, &Attention { query, key, value, output, .. }) = (call.gpu, call.operands);
-    let (query, key, value) = (call.read(query)?, call.read(key)?, call.read(value)?);
-    let (output, [scores, weights]) = (call.room(output, false)?, call.scratch()?);
-    for block in call.plan.blocks() {
-        call.dots(&block, [&query, &key, &scores])?;
-        let (grid, argument) = call.describe(&block);
-        launch!(
-            gpu,
-            "attention",
-            "attention_weights",
-            grid,
-            argument,
-            call.mask,
-            scores.buffer.address(),
-            gpu.strided(weights.view())?,
-            call.log_sum_exp,
-        )?;
-        call.mix_keys(&block, [&weights, &value, &output.matrices])?;
+    if !has_queries(&operands, options)? {
+        return Ok(());
     }
-    output.deliver(gpu)
+    match fused::kernels_for(gpu, &operands, options, None)? {
+        Some(kernels) => kernels.forward(gpu, &operands, options),
+        None => cublas::forward(gpu, &operands, options),
+    }
 }
 
 pub(super) fn attention_backward(
@@ -215,45 +95,13 @@ pub(super) fn attention_backward(
     options: &AttentionOptions,
     gradients: AttentionGradients<CudaBuffer>,
 ) -> Result<()> {
-    let Attention { query, key, value, .. } = operands;
-    let dtypes = [query.dtype, key.dtype, value.dtype, gradients.output.dtype];
-    let calls = Call::parts(gpu, &operands, options, &dtypes)?;
-    if calls.is_empty() {
+    if !has_queries(&operands, options)? {
         gpu.fill(0.0, gradients.key)?;
         return gpu.fill(0.0, gradients.value);
     }
     check_attention_gradients(&operands, &gradients)?;
-    calls.iter().try_for_each(|call| backward(call, &gradients))
-}
-
-fn backward(call: &Call, gradients: &AttentionGradients<CudaBuffer>) -> Result<()> {
-    let (gpu, &Attention { query, key, value, output, .. }) = (call.gpu, call.operands);
-    let (query, key, value) = (call.read(query)?, call.read(key)?, call.read(value)?);
-    let (doutput, dquery) = (call.read(gradients.output)?, call.room(gradients.query, false)?);
-    let (dkey, dvalue) = (call.room_by_key(gradients.key)?, call.room_by_key(gradients.value)?);
-    let ([scores, weights], [dweights, dscores]) = (call.scratch()?, call.scratch()?);
-    for block in call.plan.blocks() {
-        call.dots(&block, [&query, &key, &scores])?;
-        call.dots(&block, [&doutput, &value, &dweights])?;
-        let (grid, argument) = call.describe(&block);
-        launch!(
-            gpu,
-            "attention",
-            "attention_score_gradients",
-            grid,
-            argument,
-            call.mask,
-            scores.buffer.address(),
-            dweights.buffer.address(),
-            call.log_sum_exp,
-            gpu.dense(output, output.numel())?,
-            gpu.dense(gradients.output, output.numel())?,
-            gpu.strided(weights.view())?,
-            gpu.strided(dscores.view())?,
-        )?;
-        call.mix_keys(&block, [&dscores, &key, &dquery.matrices])?;
-        call.mix_queries(&block, [&dscores, &query, &dkey.matrices])?;
-        call.mix_queries(&block, [&weights, &doutput, &dvalue.matrices])?;
+    match fused::kernels_for(gpu, &operands, options, Some(&gradients))? {
+        Some(kernels) => kernels.backward(gpu, &operands, options, &gradients),
+        None => cublas::backward(gpu, &operands, options, &gradients),
     }
-    [dquery, dkey, dvalue].into_iter().try_for_each(|gradient| gradient.deliver(gpu))
 }

@@ -31,14 +31,33 @@ fn require(status: nvrtcResult) -> Result<(), String> {
     Err(format!("NVRTC reports {}", name.to_string_lossy()))
 }
 
-/// The whole text of a file of `shaders/cuda`. Messages count lines from the file's own first.
-pub(super) fn with_common(text: &str) -> String {
-    let common = include_str!("../../../shaders/cuda/common.cuh");
-    [common, include_str!("../../../shaders/cuda/sliding.cuh"), "#line 1\n", text].concat()
+/// What is compiled into one module.
+pub(super) struct Source {
+    /// Of its file in `shaders/cuda`, less `.cu`. It names the cached cubin too.
+    pub name: String,
+    pub text: String,
+    /// Macros, as `NAME=value`.
+    pub defines: Vec<String>,
 }
 
-pub(super) fn options(architecture: i32) -> Vec<String> {
-    vec![format!("--gpu-architecture=sm_{architecture}"), "--std=c++17".into()]
+impl Source {
+    /// Puts `common.cuh` and `headers` before a file's `text`. Messages count lines from the
+    /// file's own first.
+    pub fn new(name: &str, headers: &[&str], text: &str) -> Self {
+        let common = include_str!("../../../shaders/cuda/common.cuh");
+        let text = [&[common], headers, &["#line 1\n", text]].concat().concat();
+        Self { name: name.into(), text, defines: Vec::new() }
+    }
+
+    /// A file that lies directly in `shaders/cuda`.
+    pub fn of_file(name: &str, text: &str) -> Self {
+        Self::new(name, &[include_str!("../../../shaders/cuda/sliding.cuh")], text)
+    }
+
+    pub fn options(&self, architecture: i32) -> Vec<String> {
+        let common = [format!("--gpu-architecture=sm_{architecture}"), "--std=c++17".into()];
+        common.into_iter().chain(self.defines.iter().map(|define| format!("-D{define}"))).collect()
+    }
 }
 
 impl Nvrtc {
@@ -58,9 +77,10 @@ impl Nvrtc {
         format!("{}.{}", self.major, self.minor)
     }
 
-    pub fn compile(&self, name: &str, text: &str, options: &[String]) -> Result<Compiled, String> {
+    /// Several threads may compile at once.
+    pub fn compile(&self, source: &Source, options: &[String]) -> Result<Compiled, String> {
         let c_string = |text: &str| CString::new(text).map_err(|error| error.to_string());
-        let (name, text) = (c_string(name)?, c_string(text)?);
+        let (name, text) = (c_string(&format!("{}.cu", source.name))?, c_string(&source.text)?);
         let options = options.iter().map(|own| c_string(own)).collect::<Result<Vec<_>, _>>()?;
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let mut raw = null_mut();

@@ -79,6 +79,7 @@ library! {
     cuModuleLoadData(module: *mut CUmodule, image: *const c_void) -> CUresult;
     cuModuleUnload(hmod: CUmodule) -> CUresult;
     cuModuleGetFunction(hfunc: *mut CUfunction, hmod: CUmodule, name: *const c_char) -> CUresult;
+    cuFuncSetAttribute(hfunc: CUfunction, attrib: CUfunction_attribute, value: c_int) -> CUresult;
     cuLaunchKernel(
         f: CUfunction, gridDimX: c_uint, gridDimY: c_uint, gridDimZ: c_uint, blockDimX: c_uint,
         blockDimY: c_uint, blockDimZ: c_uint, sharedMemBytes: c_uint, hStream: CUstream,

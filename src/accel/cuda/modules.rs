@@ -1,4 +1,4 @@
-//! Loads each file of kernels when it is first used, from the cache folder if it can.
+//! Loads modules of kernels when they are first used, from the cache folder if it can.
 
 use std::collections::HashMap;
 use std::ffi::CString;
@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::compiler::{Nvrtc, options, with_common};
+use super::compiler::{Nvrtc, Source};
 use super::driver::{Stream, call, describe};
 use super::libraries::driver::{self as sys, CUresult};
+use super::runtime::kernel;
 use crate::accel::cache;
+use crate::workers::in_parallel;
 use crate::{Error, Result};
 
 /// A kernel of a file of `shaders/cuda`.
@@ -21,60 +23,126 @@ pub(super) struct Kernel {
     pub name: &'static str,
 }
 
+/// The files that a transformer's step needs, slowest to compile first. The first use of one loads
+/// them all, so that they compile side by side.
+const STEP_FILES: [Kernel; 10] = [
+    kernel!("unary", ""),
+    kernel!("binary", ""),
+    kernel!("norm", ""),
+    kernel!("softmax", ""),
+    kernel!("attention", ""),
+    kernel!("optimizer", ""),
+    kernel!("reduce", ""),
+    kernel!("embedding", ""),
+    kernel!("rotary", ""),
+    kernel!("copy", ""),
+];
+
+/// A kernel that is loaded. It lives as long as its [`Modules`].
+#[derive(Clone, Copy)]
+pub(super) struct Function {
+    pub raw: sys::CUfunction,
+    pub name: &'static str,
+    /// The dynamic shared memory of each block.
+    pub shared_bytes: u32,
+}
+
 pub(super) struct Modules {
     stream: Arc<Stream>,
     nvrtc: &'static Nvrtc,
     architecture: i32,
     folder: Option<PathBuf>,
-    modules: HashMap<&'static str, sys::CUmodule>,
-    functions: HashMap<[&'static str; 2], sys::CUfunction>,
+    loaded: Vec<sys::CUmodule>,
+    files: HashMap<&'static str, sys::CUmodule>,
+    functions: HashMap<[&'static str; 2], Function>,
 }
 
 impl Modules {
     pub fn new(stream: &Arc<Stream>, nvrtc: &'static Nvrtc, architecture: i32) -> Self {
-        let (stream, (modules, functions)) = (Arc::clone(stream), Default::default());
+        let (stream, (loaded, files, functions)) = (Arc::clone(stream), Default::default());
         let folder = cache::folder().map(|folder| folder.join("cuda"));
-        Self { stream, nvrtc, architecture, folder, modules, functions }
+        Self { stream, nvrtc, architecture, folder, loaded, files, functions }
     }
 
-    pub fn function(&mut self, kernel: Kernel) -> Result<sys::CUfunction> {
+    pub fn function(&mut self, kernel: Kernel) -> Result<Function> {
         if let Some(&function) = self.functions.get(&[kernel.file, kernel.name]) {
             return Ok(function);
         }
-        let module = match self.modules.get(kernel.file) {
-            Some(&module) => module,
-            None => self.module(kernel)?,
-        };
-        self.modules.insert(kernel.file, module);
-        let (mut function, name) = (null_mut(), CString::new(kernel.name).unwrap_or_default());
-        // SAFETY: the module is loaded, and the name is a C string.
-        unsafe {
-            call!(self.stream.context, cuModuleGetFunction(&mut function, module, name.as_ptr()))
-        }?;
+        if !self.files.contains_key(kernel.file) {
+            let is_of_step = STEP_FILES.iter().any(|other| other.file == kernel.file);
+            let files = if is_of_step { &STEP_FILES[..] } else { &[kernel] };
+            let source = |kernel: &Kernel| Source::of_file(kernel.file, kernel.text);
+            let modules = self.load(&Vec::from_iter(files.iter().map(source)))?;
+            self.files.extend(files.iter().map(|kernel| kernel.file).zip(modules));
+        }
+        let function = self.find(self.files[kernel.file], kernel.name, 0)?;
         self.functions.insert([kernel.file, kernel.name], function);
         Ok(function)
     }
 
-    fn module(&self, Kernel { file, text, .. }: Kernel) -> Result<sys::CUmodule> {
-        let context = &self.stream.context;
+    /// The kernel `name` of a module from [`load`](Self::load), allowed `shared_bytes`.
+    pub fn find(
+        &self,
+        module: sys::CUmodule,
+        name: &'static str,
+        shared_bytes: u32,
+    ) -> Result<Function> {
+        let (context, mut raw) = (&self.stream.context, null_mut());
+        let c_name = CString::new(name).unwrap_or_default();
+        // SAFETY: the module is loaded, and the name is a C string.
+        unsafe { call!(context, cuModuleGetFunction(&mut raw, module, c_name.as_ptr())) }?;
+        let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the function is loaded.
+        let allow = || unsafe { sys::cuFuncSetAttribute(raw, attribute, shared_bytes as i32) };
+        let refusal = CUresult::CUDA_ERROR_INVALID_VALUE;
+        if shared_bytes > 0 && !context.attempt("cuFuncSetAttribute", refusal, allow)? {
+            let card = &context.card;
+            let problem = format!("{card} lacks the {shared_bytes} shared bytes that {name} needs");
+            return Err(Error::Device(problem));
+        }
+        Ok(Function { raw, name, shared_bytes })
+    }
+
+    /// A module for each of `sources`. Those that the cache lacks compile on all cores.
+    pub fn load(&mut self, sources: &[Source]) -> Result<Vec<sys::CUmodule>> {
+        let context = Arc::clone(&self.stream.context);
         context.enter()?;
-        let (text, options) = (with_common(text), options(self.architecture));
-        let key = digest((&text, &options, self.nvrtc.version(), self.nvrtc.path));
-        let name = format!("{file}-sm_{}-{key:016x}", self.architecture);
-        let path = self.folder.as_ref().map(|folder| folder.join(name));
-        let cached = path.as_deref().and_then(|path| recall(path, key));
-        if let Some(Ok(module)) = cached.as_deref().map(load) {
-            return Ok(module);
+        let mut modules = Vec::from_iter(sources.iter().map(|source| self.load_cached(source)));
+        self.loaded.extend(modules.iter().flatten());
+
+        let missing = Vec::from_iter((0..sources.len()).filter(|&index| modules[index].is_none()));
+        let failed = |index: usize, why| {
+            let name = &sources[index].name;
+            Error::Device(format!("cannot build {name}.cu for {}: {why}", context.card))
+        };
+        let (nvrtc, architecture) = (self.nvrtc, self.architecture);
+        let compiled = in_parallel(&missing, usize::MAX, |&index| {
+            let source = &sources[index];
+            nvrtc.compile(source, &source.options(architecture)).map_err(|why| failed(index, why))
+        })?;
+        for (index, compiled) in missing.into_iter().zip(compiled) {
+            let module = load(&compiled.cubin).map_err(|status| failed(index, describe(status)))?;
+            self.loaded.push(module);
+            modules[index] = Some(module);
+            if let Some((path, key)) = self.cache_entry(&sources[index]) {
+                let seal = digest((key, &compiled.cubin[..])).to_le_bytes();
+                cache::write(&path, [&compiled.cubin[..], &seal].concat());
+            }
         }
-        let failed =
-            |why| Error::Device(format!("cannot build {file}.cu for {}: {why}", context.card));
-        let cubin =
-            self.nvrtc.compile(&format!("{file}.cu"), &text, &options).map_err(failed)?.cubin;
-        let module = load(&cubin).map_err(|status| failed(describe(status)))?;
-        if let Some(path) = path {
-            cache::write(&path, [&cubin[..], &digest((key, &cubin[..])).to_le_bytes()].concat());
-        }
-        Ok(module)
+        Ok(modules.into_iter().flatten().collect())
+    }
+
+    fn load_cached(&self, source: &Source) -> Option<sys::CUmodule> {
+        let (path, key) = self.cache_entry(source)?;
+        load(&recall(&path, key)?).ok()
+    }
+
+    /// The file of a source's cubin, and the digest of all that decides its contents.
+    fn cache_entry(&self, source: &Source) -> Option<(PathBuf, u64)> {
+        let options = source.options(self.architecture);
+        let key = digest((&source.text, options, self.nvrtc.version(), self.nvrtc.path));
+        let name = format!("{}-sm_{}-{key:016x}", source.name, self.architecture);
+        Some((self.folder.as_ref()?.join(name), key))
     }
 }
 
@@ -105,7 +173,7 @@ fn load(cubin: &[u8]) -> std::result::Result<sys::CUmodule, CUresult> {
 impl Drop for Modules {
     fn drop(&mut self) {
         self.stream.drain();
-        for &module in self.modules.values() {
+        for &module in &self.loaded {
             // SAFETY: none of its kernels is queued, and none will be.
             self.stream.context.release(|| unsafe { sys::cuModuleUnload(module) });
         }

@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::attention::FusedAttention;
 use super::driver::{Context, Stream};
 use super::libraries::driver::cuLaunchKernel;
 use super::memory::Memory;
-use super::modules::{Kernel, Modules};
+use super::modules::{Function, Kernel, Modules};
 use super::operand::Argument;
 use super::survey::Survey;
 use crate::{Error, Result};
@@ -75,7 +76,8 @@ pub(super) struct Runtime {
     /// The stream on which it computes.
     pub stream: Arc<Stream>,
     pub memory: Arc<Memory>,
-    modules: RefCell<Modules>,
+    pub modules: RefCell<Modules>,
+    pub fused_attention: FusedAttention,
 }
 
 impl Runtime {
@@ -86,7 +88,8 @@ impl Runtime {
         let context = Context::new(card.clone())?;
         let stream = Arc::new(Stream::new(&context)?);
         let modules = RefCell::new(Modules::new(&stream, nvrtc, architecture));
-        Ok(Self { memory: Memory::new(&stream)?, context, stream, modules })
+        let fused_attention = FusedAttention::new(architecture);
+        Ok(Self { memory: Memory::new(&stream)?, context, stream, modules, fused_attention })
     }
 
     /// See [`launch!`].
@@ -95,6 +98,12 @@ impl Runtime {
             return self.context.enter();
         }
         let function = self.modules.borrow_mut().function(kernel)?;
+        self.run(function, grid, arguments)
+    }
+
+    /// Like [`launch`](Self::launch), for a grid that has blocks.
+    pub fn run(&self, function: Function, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
+        let Function { raw, name, shared_bytes: shared } = function;
         // The driver refuses a size that is too large, so it must not wrap.
         let narrow = |sizes: [usize; 3]| sizes.map(|size| size.try_into().unwrap_or(u32::MAX));
         let ([x, y, z], [width, height, depth]) = (narrow(grid.blocks), narrow(grid.threads));
@@ -102,8 +111,8 @@ impl Runtime {
             arguments.iter().map(|&argument| from_ref(argument).cast_mut().cast()).collect();
         let (stream, pointers) = (self.stream.raw, pointers.as_mut_ptr());
         // SAFETY: the driver copies the arguments before it returns, and they suit the kernel.
-        self.context.call(kernel.name, || unsafe {
-            cuLaunchKernel(function, x, y, z, width, height, depth, 0, stream, pointers, null_mut())
+        self.context.call(name, || unsafe {
+            cuLaunchKernel(raw, x, y, z, width, height, depth, shared, stream, pointers, null_mut())
         })
     }
 }

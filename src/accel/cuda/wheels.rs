@@ -1,13 +1,16 @@
 //! What NVIDIA's real libraries can show with no GPU.
 
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use gradmesh_comms::nvidia::{Library, Nccl, load};
 
-use super::compiler::{Nvrtc, options, with_common};
+use super::attention::fused::variant::{Pass, Variant};
+use super::compiler::{Compiled, Nvrtc, Source};
 use super::libraries::{cublas, nvrtc};
+use crate::Error;
+use crate::workers::in_parallel;
 
 fn wanted(test: &str) -> bool {
     let wanted = env::var_os("GRADMESH_REQUIRE_NVIDIA_WHEELS").is_some();
@@ -19,43 +22,53 @@ fn wanted(test: &str) -> bool {
     wanted
 }
 
-/// The name and text of each file of kernels.
-fn files() -> Vec<(String, String)> {
+/// Each file of kernels that lies directly in `shaders/cuda`.
+fn files() -> Vec<Source> {
     let entries = Path::new(env!("CARGO_MANIFEST_DIR")).join("shaders/cuda").read_dir().unwrap();
     let paths = entries.map(|entry| entry.unwrap().path());
-    let found: Vec<_> = (paths.filter(|path| path.extension().is_some_and(|own| own == "cu")))
-        .map(|path| (path.display().to_string(), fs::read_to_string(path).unwrap()))
-        .collect();
+    let source = |path: PathBuf| {
+        let name = path.file_stem().unwrap().to_str().unwrap();
+        Source::of_file(name, &fs::read_to_string(&path).unwrap())
+    };
+    let found: Vec<_> =
+        paths.filter(|path| path.extension().is_some_and(|own| own == "cu")).map(source).collect();
     assert!(!found.is_empty());
     found
 }
 
+/// Compiles each source for each architecture, and asserts that none spills or gets a warning.
+fn assert_clean(sources: &[Source], architectures: &[i32]) {
+    let nvrtc = Nvrtc::open().unwrap();
+    let jobs = sources.iter().flat_map(|source| architectures.iter().map(move |&sm| (source, sm)));
+    let faults = in_parallel(&Vec::from_iter(jobs), usize::MAX, |&(source, architecture)| {
+        let options = [source.options(architecture), vec!["--ptxas-options=-v".into()]].concat();
+        let Compiled { cubin, log } = nvrtc.compile(source, &options).map_err(Error::Device)?;
+        let spills = Vec::from_iter(log.lines().filter(|line| line.contains("spill")));
+        let is_clean = cubin.starts_with(b"\x7fELF")
+            && !log.to_lowercase().contains("warning")
+            && spills.len() >= source.text.matches("__global__").count()
+            && spills
+                .iter()
+                .all(|line| line.contains(", 0 bytes spill stores, 0 bytes spill loads"));
+        Ok((!is_clean).then(|| format!("{} with {options:?}:\n{log}\n", source.name)))
+    });
+    let faults = String::from_iter(faults.unwrap().into_iter().flatten());
+    assert!(faults.is_empty(), "{faults}");
+}
+
 #[test]
 fn every_kernel_compiles_with_no_spill_and_no_warning() {
-    if !wanted("every_kernel_compiles_with_no_spill_and_no_warning") {
-        return;
+    if wanted("every_kernel_compiles_with_no_spill_and_no_warning") {
+        assert_clean(&files(), &[80, 90]);
     }
-    let nvrtc = Nvrtc::open().unwrap();
-    let check = |architecture| {
-        let options = [options(architecture), vec!["--ptxas-options=-v".into()]].concat();
-        for (name, text) in files() {
-            let compiled = nvrtc.compile(&name, &with_common(&text), &options);
-            let compiled = compiled.unwrap_or_else(|why| panic!("{why}"));
-            let report = format!("{name} for sm_{architecture}:\n{}", compiled.log);
-            println!("{report}");
-            assert!(compiled.cubin.starts_with(b"\x7fELF"), "no cubin from {report}");
-            assert!(!compiled.log.to_lowercase().contains("warning"), "{report}");
-            let spills: Vec<_> =
-                compiled.log.lines().filter(|line| line.contains("spill")).collect();
-            assert!(spills.len() >= text.matches("__global__").count(), "too little in {report}");
-            let none = ", 0 bytes spill stores, 0 bytes spill loads";
-            assert!(spills.iter().all(|line| line.contains(none)), "{report}");
-        }
-    };
-    std::thread::scope(|scope| {
-        scope.spawn(|| check(80));
-        check(90);
-    });
+}
+
+#[test]
+fn fused_attention_compiles_with_no_spill_and_no_warning() {
+    if wanted("fused_attention_compiles_with_no_spill_and_no_warning") {
+        let sources = Variant::all().flat_map(|variant| Pass::ALL.map(|pass| variant.source(pass)));
+        assert_clean(&Vec::from_iter(sources), &[80, 89, 90, 120]);
+    }
 }
 
 #[test]

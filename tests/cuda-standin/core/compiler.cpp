@@ -57,6 +57,11 @@ std::string translate(std::string source) {
         size_t name_end = source.find_last_not_of(blanks, end - 1);
         source.insert(source.find_last_not_of(name_characters, name_end) + 1, "&");
     }
+    // Dynamic shared memory is one array of the stand-in's, under any name.
+    for (size_t at; (at = source.find("extern __shared__")) != nowhere;) {
+        source.insert(source.find(';', at), " asm(\"standin_shared_memory\")");
+        source.replace(at, sizeof "extern __shared__" - 1, "extern __attribute__((visibility(\"default\")))");
+    }
     for (size_t at; (at = source.find("static __shared__")) != nowhere;) source.erase(at, sizeof "static");
     return "#include \"kernel/prelude.h\"\n#line 1 \"program.cu\"\n" + source + kernel_table("\n" + source);
 }

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "core/shared_memory.h"
+
 uint3 threadIdx, blockIdx, blockDim, gridDim;
 unsigned standin_lane;
 
@@ -72,7 +74,9 @@ void reset_stacks() {
 
 // Odd blocks run their threads in the opposite order, so that a race is lost either way round.
 bool begin_block() {
+    if (blocks_begun && shared_memory_is_overrun()) stop_kernel(IllegalAddress, "a write past the block's shared memory");
     if (blocks_begun == block_count) return false;
+    reset_shared_memory(launch->shared_bytes);
     uint64_t block = launch->backwards ? block_count - 1 - blocks_begun : blocks_begun;
     backwards = (block & 1) != launch->backwards;
     uint64_t row = block / gridDim.x;
@@ -201,6 +205,8 @@ void run_grid(const Launch& next) {
 }
 
 bool in_kernel() { return inside_kernel; }
+
+unsigned waiting_lanes() { return warps[warp_index].exchanging; }
 
 void stop_kernel(Code code, const std::string& what) {
     inside_kernel = false;

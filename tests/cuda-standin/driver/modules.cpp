@@ -9,6 +9,7 @@
 #include "core/image.h"
 #include "core/memory.h"
 #include "core/settings.h"
+#include "core/shared_memory.h"
 #include "core/streams.h"
 #include "driver/call.h"
 
@@ -26,7 +27,7 @@ struct Function {
     Context* context;
     const Module* module;
     const Kernel* kernel;
-    unsigned launches = 0;
+    unsigned launches = 0, allowed_shared_bytes = 48 << 10;
 };
 
 Handles<LoadedModule> modules("module");
@@ -95,6 +96,17 @@ void check_reachable(const Context& context, const void* pointer) {
     if (allocation_at(pointer)) require_device_range(context, pointer, 1, "an argument");
 }
 
+// What a block may ask for, from "Technical Specifications per Compute Capability" in CUDA's guide.
+size_t shared_memory_limit() {
+    switch (settings().capability) {
+        case 70: case 72: return 96 << 10;
+        case 75: return 64 << 10;
+        case 80: case 87: return 163 << 10;
+        case 90: case 100: case 103: return most_shared_bytes;
+        default: return 99 << 10;
+    }
+}
+
 void fail_if_asked(Context& context) {
     const Settings& asked = settings();
     bool chosen = asked.fail_device < 0 || asked.fail_device == context.device_index;
@@ -137,17 +149,29 @@ int cuModuleGetFunction(void** function, void* handle, const char* name) {
     });
 }
 
+int cuFuncSetAttribute(void* handle, int attribute, int value) {
+    return context_call(__func__, [&](Context&) {
+        constexpr int max_dynamic_shared_size_bytes = 8;
+        REQUIRE(attribute == max_dynamic_shared_size_bytes, NotSupported, "the stand-in lacks attribute %d", attribute);
+        REQUIRE(size_t(value) <= shared_memory_limit(), InvalidValue, "%d bytes of shared memory are too many", value);
+        functions.get(handle)->allowed_shared_bytes = value;
+    });
+}
+
 int cuLaunchKernel(void* handle, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                    unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** values, void** extra) {
     return context_call(__func__, [&](Context& context) {
         auto function = functions.get(handle);
         const Kernel& kernel = *function->kernel;
         REQUIRE(function->context == &context, InvalidHandle, "%s was loaded on another device", kernel.name);
-        REQUIRE(!shared_bytes && !extra, NotSupported, "the stand-in lacks dynamic shared memory and `extra`");
+        REQUIRE(!extra, NotSupported, "the stand-in lacks `extra`");
+        REQUIRE(shared_bytes <= function->allowed_shared_bytes, InvalidValue,
+                "%s: %u bytes of shared memory need cuFuncSetAttribute", kernel.name, shared_bytes);
         uint3 grid{grid_x, grid_y, grid_z}, block{block_x, block_y, block_z};
         check_shape(kernel, grid, block);
         auto arguments = std::make_shared<Arguments>(kernel, values);
-        Launch launch{function->module, &kernel, grid, block, arguments->addresses.data(), function->launches++ % 2 == 1};
+        bool backwards = function->launches++ % 2 == 1;
+        Launch launch{function->module, &kernel, grid, block, shared_bytes, arguments->addresses.data(), backwards};
         std::string name = std::string("kernel ") + kernel.name;
         enqueue(stream_in(context, stream), name, [&context, arguments, launch, name] {
             fail_if_asked(context);

@@ -39,6 +39,7 @@ static inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
 static inline float fminf(float a, float b) { return a < b || b != b ? a : b; }
 static inline float __expf(float x) { return expf(x); }
 static inline float __logf(float x) { return logf(x); }
+static inline float __fdividef(float a, float b) { return a / b; }
 static inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 static inline bool isnan(float x) { return x != x; }
 static inline bool isinf(float x) { return __builtin_isinf(x); }
@@ -118,5 +119,7 @@ inline T __shfl_xor_sync(unsigned mask, T value, int flip, int width = 32) {
     unsigned lane = standin_lane, source = lane ^ (flip & 31);
     return standin::exchange(mask, value, source <= (lane | (width - 1)) ? source : lane);
 }
+
+#include "instructions.h"
 
 extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];

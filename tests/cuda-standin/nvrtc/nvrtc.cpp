@@ -1,6 +1,7 @@
 // NVRTC: checks the options, has g++ compile the source, and returns the source as the image.
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <vector>
 
@@ -55,6 +56,15 @@ bool read_option(const std::string& option, Options& options) {
                                 "extra-device-vectorization", "default-device", "device-as-default-execution-space"})
         if (name == "-" + ignored || name == "--" + ignored) return true;
     return false;
+}
+
+// With CUDA_STANDIN_PLANT as `right=>wrong`, the first of the former in a source becomes the latter.
+std::string with_planted_fault(std::string source) {
+    const char* given = getenv("CUDA_STANDIN_PLANT");
+    std::string plant = given ? given : "";
+    size_t arrow = plant.find("=>");
+    size_t at = arrow == plant.npos ? source.npos : source.find(plant.substr(0, arrow));
+    return at == source.npos ? source : source.replace(at, arrow, plant.substr(arrow + 2));
 }
 
 // An image that was not made has size 0, but the log always has its terminator.
@@ -133,7 +143,7 @@ int nvrtcCompileProgram(Program* program, int option_count, const char* const* g
         return InvalidOption;
     }
     count(Counter::Compiles);
-    Image image{false, options.architecture, settings().nvrtc_version, options.defines + program->source};
+    Image image{false, options.architecture, settings().nvrtc_version, options.defines + with_planted_fault(program->source)};
     Compiled compiled = compile_module(image.source);
     program->log = compiled.log;
     if (compiled.path.empty()) return Compilation;
