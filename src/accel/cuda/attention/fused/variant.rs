@@ -63,7 +63,8 @@ impl Variant {
             (Pass::Forward, _) => (16, 32, false),
             (Pass::QueryGradient, ..=64) => (32, 32, is_plain),
             (Pass::QueryGradient, ..=128) => (16, 32, true),
-            (Pass::KeyGradients, ..=64) => (32, 32, false),
+            (Pass::KeyGradients, ..=64) if is_plain => (32, 32, false),
+            (Pass::KeyGradients, ..=64) => (16, 32, true),
             (Pass::KeyGradients, ..=128) => (16, 32, false),
             (Pass::QueryGradient | Pass::KeyGradients, _) => (16, 16, false),
         };
