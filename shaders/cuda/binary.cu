@@ -29,3 +29,13 @@ INLINE void binary_at(const Place& place, const Strided& x, const Strided& y, co
 extern "C" __global__ void binary(Shape shape, Strided a, Strided b, Strided out, u32 op) {
     EACH_PLACE(shape, binary_at, a, b, out, op);
 }
+
+// A residual add, of whole packs. With the dtypes known to the compiler, both loads are in flight at once.
+extern "C" __global__ void add_bf16(i64 packs, void* a, void* b, void* out) {
+    const int N = WIDE;
+    EACH_ITEM(i, packs) {
+        Pack<N> sum = load_pack<N>({a, BF16}, i * N), term = load_pack<N>({b, BF16}, i * N);
+        EACH_LANE(lane) sum[lane] += term[lane];
+        store_pack({out, BF16}, i * N, sum);
+    }
+}

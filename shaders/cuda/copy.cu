@@ -15,3 +15,13 @@ template <int N> INLINE void copy_at(const Place& place, const Strided& x, const
 extern "C" __global__ void copy(Shape shape, Strided x, Strided out) {
     EACH_PLACE(shape, copy_at, x, out);
 }
+
+template <int N> INLINE void copy_entry_at(i64 i, const Entry& of) {
+    store_pack(of.arrays[1], i, load_pack<N>(of.arrays[0], i));
+}
+
+// From each entry's first array to its second.
+extern "C" __global__ void convert_each(List list) {
+    Chunk chunk = own_chunk(list);
+    EACH_IN_CHUNK(chunk, copy_entry_at, chunk.of);
+}

@@ -8,13 +8,13 @@ struct Lookup {
 };
 
 // The row of the table that an id names, or a negative number.
-INLINE i64 entry_of(const Lookup& lookup, i64 row) {
-    i64 entry = (i64)lookup.ids[row] - lookup.first_id;
+INLINE i64 entry_of(const Lookup& lookup, u32 id) {
+    i64 entry = (i64)id - lookup.first_id;
     return entry < lookup.entries ? entry : -1;
 }
 
 template <int N> INLINE void gather_at(const Lookup& lookup, i64 i, Array table, Array out) {
-    i64 row = i, pack = split(row, lookup.packs), entry = entry_of(lookup, row);
+    i64 row = i, pack = split(row, lookup.packs), entry = entry_of(lookup, lookup.ids[row]);
     store_pack(out, i * N, entry < 0 ? splat<N>(0.0f) : load_pack<N>(table, (entry * lookup.packs + pack) * N));
 }
 
@@ -22,42 +22,83 @@ extern "C" __global__ void gather_rows(Lookup lookup, Array table, Array out) {
     EACH_ITEM(i, lookup.rows * lookup.packs) BY_LANES(lookup.lanes, gather_at, lookup, i, table, out);
 }
 
-// Chains the rows that have one id, so that one thread can add them in order, with no atomics. Both
-// outputs start as zeros, and a chain ends at a `next` of 0.
-extern "C" __global__ void link_rows(Lookup lookup, u32* next, u32* follows) {
-    const int STRIDE = 16;
-    EACH_ITEM(row, lookup.rows) {
-        if (entry_of(lookup, row) < 0) continue;
-        u32 id = lookup.ids[row], found = 0;
-        for (i64 first = row + 1; first < lookup.rows && found == 0; first += STRIDE) {
-            // No load waits for another.
-            UNROLL for (int step = STRIDE - 1; step >= 0; step--) {
-                i64 other = min(first + step, lookup.rows - 1);
-                if (lookup.ids[other] == id) found = (u32)other;
-            }
+// Adding takes no atomics: the rows are sorted by id, and those of each id are summed as a tree.
+
+// A row's id and then its number, so no two are equal. Before the first merge there are no `keys`.
+INLINE u64 key_at(const u32* ids, const u64* keys, i64 place) {
+    return keys ? keys[place] : (u64)ids[place] << 32 | (u64)place;
+}
+
+// The first place of the sorted run from `low` to `high` whose key is not below `key`.
+INLINE i64 search(const u32* ids, const u64* keys, i64 low, i64 high, u64 key) {
+    while (low < high) {
+        i64 middle = (low + high) / 2;
+        if (key_at(ids, keys, middle) < key) low = middle + 1; else high = middle;
+    }
+    return low;
+}
+
+// Merges sorted runs of `run` keys into runs of `merged_run`. A key's place is the count of smaller ones.
+extern "C" __global__ void merge_keys(Lookup lookup, const u64* keys, u64* merged, i64 run, i64 merged_run) {
+    EACH_ITEM(i, lookup.rows) {
+        u64 key = key_at(lookup.ids, keys, i);
+        i64 first = i / merged_run * merged_run, end = min(first + merged_run, lookup.rows), place = first;
+        for (i64 low = first; low < end; low += run) {
+            place += search(lookup.ids, keys, low, min(low + run, end), key) - low;
         }
-        if (found != 0) {
-            next[row] = found;
-            follows[found] = 1;
-        }
+        merged[place] = key;
     }
 }
 
-template <int N>
-INLINE void scatter_at(const Lookup& lookup, i64 i, const u32* next, const u32* follows, Array terms, Array table) {
-    i64 row = i, pack = split(row, lookup.packs), entry = entry_of(lookup, row);
-    if (entry < 0 || follows[row]) return;
-    Pack<N> total = load_pack<N>(table, (entry * lookup.packs + pack) * N);
-    do {
-        i64 at = (row * lookup.packs + pack) * N;
-        row = next[row];
-        Pack<N> term = load_pack<N>(terms, at);
-        EACH_LANE(lane) total[lane] += term[lane];
-    } while (row != 0);
-    store_pack(table, (entry * lookup.packs + pack) * N, total);
+// A sorted row among those that have its id.
+struct Repeat {
+    u32 index, count;
+};
+
+extern "C" __global__ void count_repeats(i64 rows, const u64* keys, Repeat* repeats) {
+    EACH_ITEM(i, rows) {
+        // No row has the largest number, since there are fewer than 2^32.
+        u64 least = keys[i] >> 32 << 32, beyond = least | 0xffffffffu;
+        i64 first = search(nullptr, keys, 0, i, least), end = search(nullptr, keys, i + 1, rows, beyond);
+        repeats[i] = {(u32)(i - first), (u32)(end - first)};
+    }
 }
 
-extern "C" __global__ void scatter_add_rows(
-    Lookup lookup, const u32* next, const u32* follows, Array terms, Array table) {
-    EACH_ITEM(i, lookup.rows * lookup.packs) BY_LANES(lookup.lanes, scatter_at, lookup, i, next, follows, terms, table);
+// The children of a node of the tree.
+#define FAN 32
+
+// Which row of the partial sums holds the node that starts at sorted row `place`. Only an id with more
+// than `FAN` rows has any, so `FAN` places in a row hold at most one first node and one later node.
+INLINE i64 slot_of(i64 place, i64 index) { return place / FAN * 2 + (index == 0); }
+
+struct Tree {
+    const u64* keys;
+    const Repeat* repeats;
+    float* partials;
+    // The rows under each child at this level, which is a power of `FAN`.
+    i64 span;
+};
+
+template <int N> INLINE void add_children(const Lookup& lookup, const Tree& tree, i64 i, Array terms, Array table) {
+    i64 place = i, column = split(place, lookup.packs) * N, width = lookup.packs * N;
+    i64 index = tree.repeats[place].index, count = tree.repeats[place].count, span = tree.span;
+    bool starts_node = (index & (span * FAN - 1)) == 0, is_root = count <= span * FAN;
+    if (!starts_node || (span > 1 && count <= span)) return;
+    i64 entry = entry_of(lookup, (u32)(tree.keys[place] >> 32));
+    if (entry < 0) return;
+
+    Array partials = {tree.partials, F32};
+    Pack<N> total = is_root ? load_pack<N>(table, entry * width + column) : splat<N>(0.0f);
+    for (i64 step = 0; step < min(span * FAN, count - index); step += span) {
+        i64 row = span == 1 ? (i64)(u32)tree.keys[place + step] : slot_of(place + step, index + step);
+        Pack<N> term = load_pack<N>(span == 1 ? terms : partials, row * width + column);
+        EACH_LANE(lane) total[lane] += term[lane];
+    }
+    // A node takes its first child's slot, which no other thread reads.
+    store_pack(is_root ? table : partials, (is_root ? entry : slot_of(place, index)) * width + column, total);
+}
+
+// One level of every id's tree. A root is added to the table.
+extern "C" __global__ void scatter_add_rows(Lookup lookup, Tree tree, Array terms, Array table) {
+    EACH_ITEM(i, lookup.rows * lookup.packs) BY_LANES(lookup.lanes, add_children, lookup, tree, i, terms, table);
 }

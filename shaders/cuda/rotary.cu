@@ -22,3 +22,11 @@ INLINE void rotary_at(
 extern "C" __global__ void rotary(Shape shape, Strided x, Strided turns, Strided out, i64 half, float direction) {
     EACH_PLACE(shape, rotary_at, x, turns, out, half, direction);
 }
+
+// For whole packs of bf16, and turns in f32. Once the compiler knows that, all loads are in flight at once.
+extern "C" __global__ void rotary_bf16(Shape shape, Strided x, Strided turns, Strided out, i64 half, float direction) {
+    x.array.dtype = out.array.dtype = BF16;
+    turns.array.dtype = F32;
+    x.strides[0] = turns.strides[0] = out.strides[0] = 1;
+    EACH_ITEM(i, shape.count) rotary_at<WIDE>(place_of(shape, i), x, turns, out, half, direction);
+}

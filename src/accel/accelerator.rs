@@ -1,9 +1,10 @@
 //! The trait that every back end implements.
 
+use super::shapes::check_conversions;
 use super::{
     AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary, Blocks,
-    Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep, SgdTensors,
-    Target, Unary, View,
+    Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, Residual, SgdStep,
+    SgdTensors, Target, Unary, View,
 };
 use crate::{Error, Result};
 
@@ -22,7 +23,8 @@ use crate::{Error, Result};
 ///
 /// A later release may add to [`Unary`] and its like, and a back end answers an operation that it
 /// does not know with [`Error::invalid`]. It may also add kernels, whose default is
-/// [`Error::Unsupported`]. Tensor operations then compose their result from the older kernels.
+/// [`Error::Unsupported`]. Tensor operations then compose their result from the older kernels. A
+/// kernel that only fuses older ones has those as its default.
 pub trait Accelerator: 'static {
     /// A handle to device memory. Clones share it, and the last one to drop frees it.
     type Buffer: Clone + 'static;
@@ -38,6 +40,13 @@ pub trait Accelerator: 'static {
     /// The most bytes that it can hand out at once, if it knows.
     fn capacity(&self) -> Option<usize> {
         None
+    }
+
+    /// Whether few, large, aligned calls are worth some memory, as on a GPU with tensor cores. The
+    /// fused loss then takes thousands of rows at once and pads an odd vocabulary, and a weight's
+    /// bf16 copy is kept from forward to backward.
+    fn prefers_large_calls(&self) -> bool {
+        false
     }
 
     /// A buffer of `bytes` bytes, which may be zero, with unspecified contents. If there is no
@@ -66,6 +75,16 @@ pub trait Accelerator: 'static {
     ///
     /// u32 to u32 is exact. A float that becomes a u32 is in range, and loses its fraction.
     fn copy(&self, x: View<Self::Buffer>, out: View<Self::Buffer>) -> Result<()>;
+
+    /// Copies each of `sources` to its place in `outs`, which has its shape. All hold floats.
+    fn convert_each(
+        &self,
+        sources: &[View<Self::Buffer>],
+        outs: &[View<Self::Buffer>],
+    ) -> Result<()> {
+        check_conversions(sources, outs)?;
+        sources.iter().zip(outs).try_for_each(|(&x, &out)| self.copy(x, out))
+    }
 
     /// `out = op(x)`, on strided views of one shape. `out` may be `x`.
     fn unary(&self, op: Unary, x: View<Self::Buffer>, out: View<Self::Buffer>) -> Result<()>;
@@ -147,6 +166,19 @@ pub trait Accelerator: 'static {
         bias: Option<View<Self::Buffer>>,
         out: View<Self::Buffer>,
     ) -> Result<()>;
+
+    /// Writes the sum of `residual`, and the [`norm`](Self::norm) of that sum as it is stored.
+    fn add_norm(
+        &self,
+        norm: Norm,
+        residual: Residual<Self::Buffer>,
+        weight: View<Self::Buffer>,
+        bias: Option<View<Self::Buffer>>,
+        out: View<Self::Buffer>,
+    ) -> Result<()> {
+        self.binary(Binary::Add, residual.x, residual.term, residual.sum)?;
+        self.norm(norm, residual.sum, weight, bias, out)
+    }
 
     /// The gradients of [`norm`](Self::norm) for its input and its weight.
     fn norm_backward(
@@ -300,7 +332,8 @@ pub trait Accelerator: 'static {
         out: View<Self::Buffer>,
     ) -> Result<()>;
 
-    /// Adds row `i` of `rows` to row `ids[i] − first_id` of `table`, if there is one, in order.
+    /// Adds row `i` of `rows` to row `ids[i] − first_id` of `table`, if there is one. The rows of
+    /// one id may be summed in any order that depends only on the operands.
     fn scatter_add_rows(
         &self,
         rows: View<Self::Buffer>,

@@ -134,6 +134,25 @@ pub struct Target<'a, B> {
     pub accumulate: bool,
 }
 
+/// A residual connection, `sum = x + term`. All are contiguous, `[rows, width]`.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Residual<'a, B> {
+    /// Read.
+    pub x: View<'a, B>,
+    /// Read.
+    pub term: View<'a, B>,
+    /// Written.
+    pub sum: View<'a, B>,
+}
+
+impl<'a, B> Residual<'a, B> {
+    /// `sum = x + term`.
+    pub fn new(x: View<'a, B>, term: View<'a, B>, sum: View<'a, B>) -> Self {
+        Self { x, term, sum }
+    }
+}
+
 /// The operands of scaled dot-product attention. All are contiguous.
 #[derive(Debug)]
 pub struct Attention<'a, B> {

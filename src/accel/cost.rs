@@ -7,7 +7,7 @@ use super::{Attention, AttentionOptions, DType, View};
 pub(crate) enum Kind {
     #[default]
     Other,
-    /// Its result is its input, perhaps in another dtype.
+    /// Its results are its inputs, perhaps in another dtype.
     Conversion,
     /// It takes matrices as batches of one.
     BatchedProduct,

@@ -12,6 +12,8 @@ macro_rules! with_kernels {
             fill(Read [value]: f32, Write out: View<$buffer>) => Cost::NONE;
             copy(Read x: View<$buffer>, Write out: View<$buffer>)
                 => Cost::of_kind(Kind::Conversion);
+            convert_each(Read {sources}: &[View<$buffer>], Write {outs}: &[View<$buffer>])
+                => Cost::of_kind(Kind::Conversion);
             unary(Read [op]: Unary, Read x: View<$buffer>, Write out: View<$buffer>) => Cost::NONE;
             unary_backward(
                 Read [op]: Unary, Read x: View<$buffer>, Read dy: View<$buffer>,
@@ -40,6 +42,10 @@ macro_rules! with_kernels {
             ) => Cost::NONE;
             norm(
                 Read [norm]: Norm, Read x: View<$buffer>, Read weight: View<$buffer>,
+                Read bias: Option<View<$buffer>>, Write out: View<$buffer>
+            ) => Cost::NONE.widening(&[weight]);
+            add_norm(
+                Read [norm]: Norm, Write residual: Residual<$buffer>, Read weight: View<$buffer>,
                 Read bias: Option<View<$buffer>>, Write out: View<$buffer>
             ) => Cost::NONE.widening(&[weight]);
             norm_backward(

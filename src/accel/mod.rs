@@ -38,7 +38,7 @@ pub(crate) mod wgpu;
 pub use accelerator::Accelerator;
 pub use arguments::{
     AdamStep, AdamTensors, Attention, AttentionGradients, Binary, MemoryStats, Norm, Pooler,
-    Reduction, SgdStep, SgdTensors, Target, Unary,
+    Reduction, Residual, SgdStep, SgdTensors, Target, Unary,
 };
 pub use attention_options::{AttentionOptions, SampleBounds};
 pub use cpu::{Cpu, CpuBuffer};

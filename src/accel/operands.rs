@@ -1,6 +1,8 @@
 //! Visits the views in kernels' arguments.
 
-use super::{AdamTensors, Attention, AttentionGradients, Blocks, Pooler, SgdTensors, Target, View};
+use super::{
+    AdamTensors, Attention, AttentionGradients, Blocks, Pooler, Residual, SgdTensors, Target, View,
+};
 use crate::Result;
 
 /// What a kernel does with a view.
@@ -128,6 +130,7 @@ views_in_fields! {
         read query, read key, read value, result output, result log_sum_exp; scale, causal, dropout
     } causal,
     AttentionGradients { read output, result query, result key, result value },
+    Residual { read x, read term, result sum },
     Blocks { result words; format, columns },
     AdamTensors { result value, read gradient, result mean, result mean_square },
     SgdTensors { result value, read gradient, result velocity },

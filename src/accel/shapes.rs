@@ -66,6 +66,17 @@ pub(crate) fn check_attention_gradients<B>(
     Ok(())
 }
 
+pub(crate) fn check_conversions<B>(sources: &[View<B>], outs: &[View<B>]) -> Result<()> {
+    const NAME: &str = "convert_each";
+    let (given, needed) = (outs.len(), sources.len());
+    ensure!(given == needed, NAME, "{needed} sources need as many outputs, not {given}");
+    for (x, out) in sources.iter().zip(outs) {
+        ensure!(x.shape == out.shape, NAME, "shapes {:?} and {:?} differ", x.shape, out.shape);
+        ensure!(x.dtype.is_float() && out.dtype.is_float(), NAME, "it takes floats, not ids");
+    }
+    Ok(())
+}
+
 /// The batch, the rows, the depth and the columns.
 pub(crate) fn matmul_sizes<B>(a: View<B>, b: View<B>) -> Result<[usize; 4]> {
     let ([batch, rows, depth], right @ [_, _, columns]) = (dims(a)?, dims(b)?);

@@ -13,7 +13,7 @@ use super::operands::Views;
 use super::{
     Accelerator, AdamStep, AdamTensors, AnyBuffer, Attention, AttentionGradients, AttentionOptions,
     Binary, Blocks, Convolution, DType, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction,
-    SgdStep, SgdTensors, Target, Unary, View,
+    Residual, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::{Error, Result};
 
@@ -160,6 +160,10 @@ impl Accelerator for Tapped {
 
     fn capacity(&self) -> Option<usize> {
         self.inner.capacity()
+    }
+
+    fn prefers_large_calls(&self) -> bool {
+        self.inner.prefers_large_calls()
     }
 
     fn allocate(&self, bytes: usize) -> Result<AnyBuffer> {

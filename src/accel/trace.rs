@@ -6,8 +6,8 @@ use std::rc::Rc;
 use super::kernels::with_kernels;
 use super::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
-    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep,
-    SgdTensors, Target, Unary, View,
+    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, Residual,
+    SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::{Error, Result};
 
@@ -17,6 +17,8 @@ pub(crate) struct Trace {
     ledger: Rc<RefCell<Ledger>>,
     /// The bytes that the device in question takes for a request.
     rounding: fn(usize) -> Option<usize>,
+    /// What the device in question answers.
+    pub prefers_large_calls: bool,
 }
 
 #[derive(Default)]
@@ -46,7 +48,7 @@ impl Drop for Block {
 
 impl Trace {
     pub fn new(rounding: fn(usize) -> Option<usize>) -> Self {
-        Self { ledger: Rc::default(), rounding }
+        Self { ledger: Rc::default(), rounding, prefers_large_calls: false }
     }
 }
 
@@ -80,6 +82,10 @@ impl Accelerator for Trace {
 
     fn name(&self) -> String {
         "trace".into()
+    }
+
+    fn prefers_large_calls(&self) -> bool {
+        self.prefers_large_calls
     }
 
     fn allocate(&self, requested: usize) -> Result<TraceBuffer> {

@@ -103,8 +103,13 @@ impl<'a> Names<'a> {
 
     pub fn operation(&mut self, Recorded { mut operation, kind, operands }: Recorded) -> Operation {
         match &operands[..] {
-            [(from, _), (to, _)] if kind == Kind::Conversion && from.dtype != to.dtype => {
-                self.name_after(to, from, &to.dtype.to_string())
+            _ if kind == Kind::Conversion => {
+                let (sources, results) = operands.split_at(operands.len() / 2);
+                for ((from, _), (to, _)) in sources.iter().zip(results) {
+                    if from.dtype != to.dtype {
+                        self.name_after(to, from, &to.dtype.to_string());
+                    }
+                }
             }
             _ if operation.name == "all_gather" => {
                 operands

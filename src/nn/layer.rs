@@ -89,7 +89,11 @@ impl<M: Module + ?Sized> Layer<M> {
         input: &Tensor,
         method: impl FnOnce(&M, &Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let _scope = Scope { layer: self.id(), ..Scope::current() }.enter();
+        let starts_pass = Scope::current().layer.is_null() && is_grad_enabled();
+        let _scope = self.scope().enter();
+        if starts_pass && input.kernels().prefers_large_calls() {
+            Param::convert_ahead(input.device(), &self.parameters())?;
+        }
         let hooks = self.shared.hooks.borrow().clone();
         let mut entered = hooks.len();
         let input = hooks.iter().rev().try_fold(input.clone(), |input, hook| {
@@ -198,6 +202,15 @@ impl<M: Module + ?Sized> Layer<M> {
 
     pub(crate) fn id(&self) -> *const () {
         Rc::as_ptr(&self.shared).cast()
+    }
+
+    /// The current scope, within this layer.
+    pub(super) fn scope(&self) -> Scope {
+        Scope { layer: self.id(), ..Scope::current() }
+    }
+
+    pub(super) fn has_hooks(&self) -> bool {
+        !self.shared.hooks.borrow().is_empty()
     }
 
     pub(crate) fn set_recomputed(&self, keeper: Rc<InputKeeper>) {

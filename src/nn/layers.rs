@@ -3,7 +3,9 @@
 use std::cell::{Cell, OnceCell};
 
 use super::param::Weight;
+use super::residual::AddNorm;
 use super::{Adapter, Init, Layer, Module, Param, Parts};
+use crate::accel::Norm;
 use crate::error::ensure;
 use crate::{Device, Result, Tensor, parts};
 
@@ -117,7 +119,7 @@ impl Module for Embedding {
             ensure!(within, "embed", "the padding id {id} is no row of {:?}", self.weight);
         }
         let dtype = self.weight.precision().read;
-        self.weight.dense_weight()?.embed_with_padding(ids, self.padding_id, dtype)
+        self.weight.table()?.embed_with_padding(ids, self.padding_id, dtype)
     }
 
     fn settings(&self) -> String {
@@ -151,6 +153,12 @@ impl Module for RmsNorm {
     }
 }
 
+impl AddNorm for RmsNorm {
+    fn add_norm(&self, x: &Tensor, term: &Tensor) -> Result<[Tensor; 2]> {
+        x.add_norm(term, Norm { centered: false, eps: self.eps }, &self.weight.value()?, None)
+    }
+}
+
 /// [`Tensor::layer_norm`] with a weight that starts at 1 and a bias that starts at 0.
 pub struct LayerNorm {
     /// `[width]`
@@ -177,6 +185,13 @@ impl Module for LayerNorm {
 
     fn settings(&self) -> String {
         format!("{}, eps={:e}", self.weight.numel(), self.eps)
+    }
+}
+
+impl AddNorm for LayerNorm {
+    fn add_norm(&self, x: &Tensor, term: &Tensor) -> Result<[Tensor; 2]> {
+        let (weight, bias) = (self.weight.value()?, self.bias.value()?);
+        x.add_norm(term, Norm { centered: true, eps: self.eps }, &weight, Some(&bias))
     }
 }
 

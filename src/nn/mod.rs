@@ -34,6 +34,7 @@ mod layers;
 mod module;
 mod param;
 mod printing;
+mod residual;
 mod seams;
 mod storage;
 
@@ -46,6 +47,7 @@ pub use layers::{Activation, Dropout, Embedding, LayerNorm, Linear, RmsNorm, Seq
 pub(crate) use module::Entry;
 pub use module::{Module, Part, Parts};
 pub use param::Param;
+pub(crate) use residual::add_and_norm;
 pub(crate) use seams::{
     CallHook, InputKeeper, Precision, Reader, Replicas, Scattered, Steward, by_replicas, unify,
 };

@@ -162,6 +162,10 @@ impl Peers for Axis {
         Axis::name(self)
     }
 
+    fn are_unlike(&self) -> bool {
+        self.has_unlike_devices()
+    }
+
     fn reduce(&self, own: Tensor, op: Reduction) -> Result<Tensor> {
         let op = match op {
             Reduction::Sum => ReduceOp::Sum,

@@ -14,6 +14,9 @@ pub(crate) trait Peers {
     /// The name of their axis.
     fn name(&self) -> &str;
 
+    /// Whether their devices may be of several kinds.
+    fn are_unlike(&self) -> bool;
+
     /// The reduction of every holder's `own`, with no gradient.
     fn reduce(&self, own: Tensor, op: Reduction) -> Result<Tensor>;
 }

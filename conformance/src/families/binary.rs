@@ -45,7 +45,7 @@ pub(super) fn check(suite: &Suite) -> Outcome {
             })?;
         }
     }
-    Ok(())
+    [Add, Mul].into_iter().try_for_each(|op| suite.plain_bf16(&|case| random(case, op, &[9, 264])))
 }
 
 fn results(op: Binary, a: &Operand, b: &Operand) -> Vec<Real> {

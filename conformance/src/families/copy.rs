@@ -1,4 +1,4 @@
-//! `fill` and `copy`. Both are exact, but for the rounding of the output's dtype.
+//! `fill`, `copy` and `convert_each`. All are exact, but for the rounding of the output's dtype.
 
 use gradmesh::DType;
 
@@ -49,7 +49,25 @@ pub(super) fn check(suite: &Suite) -> Outcome {
             })?;
         }
     }
-    Ok(())
+    suite.property(20, &|case| {
+        convert_each(case, &Vec::from_iter((0..case.below(4)).map(|_| case.any_shape())))
+    })?;
+    suite.fixed(&|case| convert_each(case, &[vec![5], vec![0], vec![LONG], vec![64, 8]]))
+}
+
+fn convert_each(case: &Case, shapes: &[Vec<usize>]) -> Outcome {
+    let (mut operands, mut outs) = (Vec::new(), Vec::new());
+    for shape in shapes {
+        let x = case.dense(shape).holding("x", case.uniform(-300.0, 300.0));
+        let out = case.dense(shape).of(case.pick(&[DType::BF16, DType::F32]));
+        outs.push(out.output("out", x.values.clone()));
+        operands.push(x);
+    }
+    operands.extend(outs);
+    case.verify_list(&"convert_each", &operands, &|kernels, views| {
+        let (sources, outs) = views.split_at(shapes.len());
+        kernels.convert_each(sources, outs)
+    })
 }
 
 fn fill(case: &Case, dtype: DType, shape: &[usize]) -> Outcome {

@@ -2,7 +2,7 @@
 
 use gradmesh::DType;
 
-use crate::harness::{Case, LONG, Operand, Outcome, Real, Suite};
+use crate::harness::{Case, LONG, Operand, Outcome, Real, Suite, sum};
 
 /// The place of `id` among the `count` ids from `first` on, if it is one of them.
 pub(super) fn place(id: Real, first: u32, count: usize) -> Option<usize> {
@@ -16,17 +16,19 @@ fn gathered(table: &Operand, ids: &Operand, first_id: u32) -> Vec<Real> {
     ids.values.iter().flat_map(row).copied().collect()
 }
 
-/// The contract fixes the order of the additions, and so every bit of the result.
 fn scattered(rows: &Operand, ids: &Operand, first_id: u32, table: &Operand) -> Vec<Real> {
     let (entries, width) = (table.layout.shape[0], table.layout.shape[1]);
-    let mut totals = table.values.clone();
+    let mut rows_of_entry = vec![Vec::new(); entries];
     for (row, &id) in ids.values.iter().enumerate() {
-        let Some(entry) = place(id, first_id, entries) else { continue };
-        for (total, term) in totals[entry * width..].iter_mut().zip(rows.row(row)) {
-            *total = Real::from((total.value + term.value) as f32);
+        if let Some(entry) = place(id, first_id, entries) {
+            rows_of_entry[entry].push(rows.row(row));
         }
     }
-    totals
+    let total = |(index, &before): (usize, &Real)| match &rows_of_entry[index / width][..] {
+        [] => before,
+        rows => sum(rows.iter().map(|row| row[index % width]).chain([before])),
+    };
+    table.values.iter().enumerate().map(total).collect()
 }
 
 pub(super) fn check(suite: &Suite) -> Outcome {
@@ -36,7 +38,8 @@ pub(super) fn check(suite: &Suite) -> Outcome {
             suite.fixed(&|case| method(case, sizes))?;
         }
     }
-    suite.fixed(&repeated_ids_all_count)
+    suite.fixed(&repeated_ids_all_count)?;
+    suite.fixed(&common_ids_count_exactly)
 }
 
 fn table_and_ids(case: &Case, [count, entries, width]: [usize; 3]) -> (Operand, Operand, u32) {
@@ -68,6 +71,21 @@ fn repeated_ids_all_count(case: &Case) -> Outcome {
     let counts = [0.0, 1.0, 0.0, 3.0, 0.0].into_iter().flat_map(|count| [Real::exact(count); 3]);
     let table = case.dense(&[5, 3]).holding("table", |_| 0.0).becoming(counts);
     verify_scatter(case, [rows, ids, table], 0)
+}
+
+/// Ids that repeat about as often as the nodes of a tree of sums hold. Sums of small whole numbers
+/// are exact in any order, so one row that is lost or added twice shows.
+fn common_ids_count_exactly(case: &Case) -> Outcome {
+    const REPEATS: [usize; 10] = [1, 33, 31, 32, 65, 0, 1023, 1024, 1025, 2100];
+    const WIDTH: usize = 8;
+    let sorted = Vec::from_iter((0..REPEATS.len()).flat_map(|id| vec![id; REPEATS[id]]));
+    // A prime step mixes them.
+    let (count, id_of) = (sorted.len(), |row: usize| sorted[row * 7919 % sorted.len()]);
+    let ids = case.dense(&[count]).of(DType::U32).holding("ids", |row| id_of(row) as f64);
+    let rows = case.dense(&[count, WIDTH]).holding("rows", case.among(&[1.0, 2.0, 3.0, 5.0]));
+    let table = case.dense(&[REPEATS.len(), WIDTH]).of(DType::F32).holding("table", |_| 7.0);
+    let totals = scattered(&rows, &ids, 0, &table).into_iter().map(|own| Real::exact(own.value));
+    verify_scatter(case, [rows, ids, table.becoming(totals)], 0)
 }
 
 fn verify_scatter(case: &Case, operands: [Operand; 3], first_id: u32) -> Outcome {

@@ -47,7 +47,7 @@ macro_rules! families {
 families! {
     /// `allocate`, `write`, `read`, the memory statistics, and the order of calls.
     Memory => memory,
-    /// `fill` and `copy`.
+    /// `fill`, `copy` and `convert_each`.
     Copy => copy,
     /// `unary`, `gated` and their gradients.
     Unary => unary,
@@ -59,7 +59,7 @@ families! {
     Matmul => matmul,
     /// `softmax` and its gradient.
     Softmax => softmax,
-    /// `norm` and its gradients.
+    /// `norm`, `add_norm` and their gradients.
     Norm => norm,
     /// `dropout`.
     Dropout => dropout,

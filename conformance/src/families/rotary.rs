@@ -1,5 +1,7 @@
 //! `rotary`.
 
+use gradmesh::DType;
+
 use crate::harness::{Case, LONG, Outcome, Real, Suite};
 
 /// Turns one head, given its position's cosines and sines.
@@ -18,13 +20,24 @@ pub(super) fn check(suite: &Suite) -> Outcome {
     for (index, shape) in heads.into_iter().chain(long).enumerate() {
         suite.fixed(&|case| rotary(case, index % 2 == 1, shape))?;
     }
+    for (inverse, half) in [(false, 32), (true, 40), (false, 4)] {
+        suite
+            .plain_bf16(&|case| with_turns_in(Some(DType::F32), case, inverse, [2, 9, 3, half]))?;
+    }
     Ok(())
 }
 
-fn rotary(case: &Case, inverse: bool, [batch, positions, heads, half]: [usize; 4]) -> Outcome {
+fn rotary(case: &Case, inverse: bool, sizes: [usize; 4]) -> Outcome {
+    with_turns_in(None, case, inverse, sizes)
+}
+
+fn with_turns_in(dtype: Option<DType>, case: &Case, inverse: bool, sizes: [usize; 4]) -> Outcome {
+    let [batch, positions, heads, half] = sizes;
     let shape = [batch, positions, heads, 2 * half];
     let x = case.dense(&shape).holding("x", case.uniform(-2.0, 2.0));
-    let turns = case.dense(&[positions, 2, half]).holding("turns", case.uniform(-1.0, 1.0));
+    let mut turns = case.dense(&[positions, 2, half]);
+    turns.dtype = dtype.unwrap_or(turns.dtype);
+    let turns = turns.holding("turns", case.uniform(-1.0, 1.0));
     let expected = (0..batch * positions * heads).flat_map(|head| {
         let position = head / heads % positions;
         reference(inverse, x.row(head), turns.row(2 * position), turns.row(2 * position + 1))

@@ -127,6 +127,13 @@ pub(super) fn check(suite: &Suite) -> Outcome {
     for method in METHODS {
         suite.fixed(&|case| method(case, Silu, &[LONG], &case.uniform(-6.0, 6.0)))?;
     }
+    for method in METHODS {
+        for op in [Relu, Silu, Gelu, GeluTanh, Tanh] {
+            suite.plain_bf16(&|case| method(case, op, &[9, 264], &case.uniform(-6.0, 6.0)))?;
+            let points = [0.0, 1.0, 1e-4, -1e-4, 14.0, -14.0, 100.0, -100.0];
+            suite.plain_bf16(&|case| method(case, op, &[points.len()], &|index| points[index]))?;
+        }
+    }
     Ok(())
 }
 

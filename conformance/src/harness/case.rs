@@ -13,12 +13,14 @@ pub(crate) struct Case<'a> {
     choices: Vec<u8>,
     choices_made: Cell<usize>,
     noise: Cell<u64>,
+    /// The dtype of every float view, if that is not a choice.
+    pub(super) dtype: Option<DType>,
 }
 
 impl<'a> Case<'a> {
     pub(super) fn new(suite: &'a Suite<'a>, seed: u64, choices: Vec<u8>) -> Self {
         let noise = Cell::new(seed << 8 | u64::from(choices[0]));
-        Self { suite, choices, choices_made: Cell::new(1), noise }
+        Self { suite, choices, choices_made: Cell::new(1), noise, dtype: None }
     }
 
     /// A choice from `0..count`, where `count` is at most 256.
@@ -88,6 +90,7 @@ impl<'a> Case<'a> {
     /// A float view with these strides, somewhere in its buffer.
     pub fn with_strides(&self, shape: &[usize], strides: &[usize]) -> Layout {
         let dtype = self.pick(&[DType::F32, DType::F32, DType::F32, DType::BF16, DType::BF16]);
+        let dtype = self.dtype.unwrap_or(dtype);
         // With no margins a view is its whole buffer, which may then be empty or end in mid-word.
         let (offset, tail) =
             self.pick(&[(64, 64), (1, 8), (2, 9), (3, 8), (4, 8), (7, 9), (0, 9), (0, 0)]);

@@ -8,8 +8,8 @@ mod verify;
 
 use std::cell::Cell;
 
-use gradmesh::Device;
 use gradmesh::accel::{Accelerator, AnyBuffer};
+use gradmesh::{DType, Device};
 use proptest::prelude::{TestCaseError, any};
 use proptest::test_runner::{Config, RngSeed, TestError, TestRunner};
 
@@ -61,6 +61,13 @@ impl<'a> Suite<'a> {
     /// Runs `check` with the first of every choice: f32 views that are contiguous and aligned.
     pub fn plain(&self, check: &dyn Fn(&Case) -> Outcome) -> Outcome {
         check(&Case::new(self, self.next_seed(), vec![0]))
+    }
+
+    /// Like [`plain`](Self::plain) in bf16, as a model's activations are. Back ends tune for those.
+    pub fn plain_bf16(&self, check: &dyn Fn(&Case) -> Outcome) -> Outcome {
+        let mut case = Case::new(self, self.next_seed(), vec![0]);
+        case.dtype = Some(DType::BF16);
+        check(&case)
     }
 
     /// Runs `check` plainly, and then once with random choices.

@@ -2,12 +2,13 @@
 
 use smallvec::SmallVec;
 
-use super::operand::{Argument, Mask};
-use super::runtime::{kernel, launch};
+use super::list::List;
+use super::operand::{Argument, Mask, WIDE, lanes};
+use super::runtime::{Grid, kernel, launch};
 use super::strided::{map, walk};
 use super::{Cuda, CudaView};
 use crate::Result;
-use crate::accel::shapes::{dims, rotary_sizes};
+use crate::accel::shapes::{check_conversions, dims, rotary_sizes};
 use crate::accel::{Binary, DType, DropoutMask, Unary, View};
 
 pub(super) fn fill(gpu: &Cuda, value: f32, out: CudaView) -> Result<()> {
@@ -23,7 +24,34 @@ pub(super) fn copy(gpu: &Cuda, x: CudaView, out: CudaView) -> Result<()> {
     map(gpu, views, &|shape, [x, out]| launch!(gpu, "copy", "copy", shape.grid(), shape, x, out))
 }
 
+pub(super) fn convert_each(gpu: &Cuda, sources: &[CudaView], outs: &[CudaView]) -> Result<()> {
+    check_conversions(sources, outs)?;
+    let groups = sources.iter().zip(outs).map(|(&x, &out)| (x, [Some(out), None, None]));
+    let list = List::new(gpu, groups)?;
+    launch!(gpu, "copy", "convert_each", list.grid, list.entries)
+}
+
+/// The count of packs in each of `views` and their addresses, if all are whole packs of bf16 in one
+/// shape. A model's activations are, and have kernels of their own.
+fn bf16_packs<const N: usize>(gpu: &Cuda, views: [CudaView; N]) -> Option<(usize, [u64; N])> {
+    let (shape, count) = (views[0].shape, views[0].numel());
+    if !views
+        .iter()
+        .all(|own| own.dtype == DType::BF16 && own.shape == shape && own.is_contiguous())
+    {
+        return None;
+    }
+    // The general kernel reports a view that is out of bounds.
+    let arrays = gpu.all_dense(views, count).ok()?;
+    (lanes(count, &arrays) == WIDE).then(|| (count / WIDE, arrays.map(|own| own.address)))
+}
+
 pub(super) fn binary(gpu: &Cuda, op: Binary, views: [CudaView; 3]) -> Result<()> {
+    if op == Binary::Add
+        && let Some((packs, [a, b, out])) = bf16_packs(gpu, views)
+    {
+        return launch!(gpu, "binary", "add_bf16", Grid::items(packs), packs, a, b, out);
+    }
     map(gpu, views, &|shape, [a, b, out]| {
         launch!(gpu, "binary", "binary", shape.grid(), shape, a, b, out, op as u32)
     })
@@ -35,15 +63,23 @@ struct Function(u32, [f32; 2]);
 
 impl Argument for Function {}
 
-/// A kernel of `unary.cu`.
+/// A kernel of `unary.cu`, by the names of its general form and of that for activations in bf16.
 pub(super) fn unary<const N: usize>(
     gpu: &Cuda,
-    name: &'static str,
+    [name, bf16_name]: [&'static str; 2],
     op: Unary,
     views: [CudaView; N],
 ) -> Result<()> {
     let (number, constants) = op.encoded();
     let function = Function(number as u32, constants);
+    if matches!(op, Unary::Relu | Unary::Silu | Unary::Gelu | Unary::GeluTanh)
+        && let Some((packs, addresses)) = bf16_packs(gpu, views)
+    {
+        let mut arguments = SmallVec::<[&dyn Argument; 8]>::from_slice(&[&packs]);
+        arguments.extend(addresses.iter().map(|address| address as &dyn Argument));
+        arguments.push(&function);
+        return gpu.runtime.launch(kernel!("unary", bf16_name), Grid::items(packs), &arguments);
+    }
     map(gpu, views, &|shape, operands| {
         let mut arguments = SmallVec::<[&dyn Argument; 8]>::from_slice(&[&shape]);
         arguments.extend(operands.iter().map(|operand| operand as &dyn Argument));
@@ -70,7 +106,9 @@ pub(super) fn rotary(gpu: &Cuda, inverse: bool, [x, turns, out]: [CudaView; 3]) 
         (gpu.dense(out, x.numel())?, &strides),
     ];
     let direction: f32 = if inverse { -1.0 } else { 1.0 };
+    let is_bf16 = [x.dtype, turns.dtype, out.dtype] == [DType::BF16, DType::F32, DType::BF16];
     walk(&[batch, positions, heads, half], operands, &|shape, [x, turns, out]| {
-        launch!(gpu, "rotary", "rotary", shape.grid(), shape, x, turns, out, half, direction)
+        let name = if is_bf16 && shape.is_wide() { "rotary_bf16" } else { "rotary" };
+        launch!(gpu, "rotary", name, shape.grid(), shape, x, turns, out, half, direction)
     })
 }

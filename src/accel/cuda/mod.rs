@@ -14,6 +14,7 @@ mod matmul;
 mod memory;
 mod modules;
 mod norm;
+mod norm_bf16;
 mod operand;
 mod optimizer;
 mod pinned;
@@ -38,8 +39,8 @@ use runtime::Runtime;
 
 use super::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
-    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep,
-    SgdTensors, Target, Unary, View,
+    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, Residual,
+    SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::Result;
 
@@ -102,6 +103,10 @@ impl Accelerator for Cuda {
         self.runtime.memory.capacity()
     }
 
+    fn prefers_large_calls(&self) -> bool {
+        true
+    }
+
     fn allocate(&self, bytes: usize) -> Result<CudaBuffer> {
         self.runtime.memory.allocate(bytes)
     }
@@ -134,12 +139,16 @@ impl Accelerator for Cuda {
         elementwise::copy(self, x, out)
     }
 
+    fn convert_each(&self, sources: &[CudaView], outs: &[CudaView]) -> Result<()> {
+        elementwise::convert_each(self, sources, outs)
+    }
+
     fn unary(&self, op: Unary, x: CudaView, out: CudaView) -> Result<()> {
-        elementwise::unary(self, "unary", op, [x, out])
+        elementwise::unary(self, ["unary", "unary_bf16"], op, [x, out])
     }
 
     fn unary_backward(&self, op: Unary, x: CudaView, dy: CudaView, dx: CudaView) -> Result<()> {
-        elementwise::unary(self, "unary_backward", op, [x, dy, dx])
+        elementwise::unary(self, ["unary_backward", "unary_backward_bf16"], op, [x, dy, dx])
     }
 
     fn binary(&self, op: Binary, a: CudaView, b: CudaView, out: CudaView) -> Result<()> {
@@ -191,6 +200,17 @@ impl Accelerator for Cuda {
         norm::norm(self, norm, [x, weight, out], bias)
     }
 
+    fn add_norm(
+        &self,
+        norm: Norm,
+        residual: Residual<CudaBuffer>,
+        weight: CudaView,
+        bias: Option<CudaView>,
+        out: CudaView,
+    ) -> Result<()> {
+        norm::add_norm(self, norm, residual, [weight, out], bias)
+    }
+
     fn norm_backward(
         &self,
         norm: Norm,
@@ -204,7 +224,7 @@ impl Accelerator for Cuda {
     }
 
     fn gated(&self, activation: Unary, gate: CudaView, up: CudaView, out: CudaView) -> Result<()> {
-        elementwise::unary(self, "gated", activation, [gate, up, out])
+        elementwise::unary(self, ["gated", "gated_bf16"], activation, [gate, up, out])
     }
 
     fn gated_backward(
@@ -216,7 +236,8 @@ impl Accelerator for Cuda {
         dgate: CudaView,
         dup: CudaView,
     ) -> Result<()> {
-        elementwise::unary(self, "gated_backward", activation, [gate, up, dy, dgate, dup])
+        let kernels = ["gated_backward", "gated_backward_bf16"];
+        elementwise::unary(self, kernels, activation, [gate, up, dy, dgate, dup])
     }
 
     fn dropout(&self, mask: DropoutMask, x: CudaView, out: CudaView) -> Result<()> {

@@ -73,7 +73,7 @@ impl From<DropoutMask> for Mask {
 
 /// Memory for the kernels of one call. It may be dropped as soon as they are queued.
 pub(super) struct Scratch {
-    pub buffer: CudaBuffer,
+    _buffer: CudaBuffer,
     pub array: Array,
 }
 
@@ -118,6 +118,9 @@ impl Cuda {
 
     pub(super) fn scratch(&self, dtype: DType, count: usize) -> Result<Scratch> {
         let buffer = self.allocate(count.saturating_mul(dtype.size()))?;
-        Ok(Scratch { array: Array { address: buffer.address(), dtype: dtype as u32 }, buffer })
+        Ok(Scratch {
+            array: Array { address: buffer.address(), dtype: dtype as u32 },
+            _buffer: buffer,
+        })
     }
 }

@@ -1,7 +1,7 @@
 //! Quantised weights: a kernel widens them in slabs, and cuBLAS multiplies those.
 
 use super::matmul::{Operand, multiply};
-use super::operand::{Argument, WIDE};
+use super::operand::Argument;
 use super::runtime::{Grid, launch};
 use super::{Cuda, CudaBuffer, CudaView};
 use crate::Result;
@@ -14,7 +14,7 @@ use crate::accel::{Blocks, Target};
 struct BlocksArgument {
     first: u64,
     rows: usize,
-    packs: usize,
+    count: usize,
     pitch: usize,
     has_nibbles: u32,
 }
@@ -49,10 +49,12 @@ fn widen(gpu: &Cuda, blocks: &BlockMatrix<CudaBuffer>, out: &Operand) -> Result<
     let argument = BlocksArgument {
         first: gpu.strided(blocks.words.view())?.address,
         rows,
-        packs: columns / WIDE,
+        count: columns / blocks.format.block_len(),
         pitch: 2 * blocks.words.strides[0],
         has_nibbles: blocks.has_nibbles().into(),
     };
-    let (grid, out) = (Grid::items(rows * argument.packs), gpu.dense(out.view(), rows * columns)?);
-    launch!(gpu, "quantized", "dequantize", grid, argument, out, u32::from(out.is_aligned()))
+    // Two threads share a block.
+    let (grid, out) =
+        (Grid::items(2 * rows * argument.count), gpu.dense(out.view(), rows * columns)?);
+    launch!(gpu, "quantized", "dequantize", grid, argument, out, out.is_aligned())
 }

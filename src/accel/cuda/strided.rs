@@ -38,6 +38,11 @@ impl Shape {
     pub fn grid(self) -> Grid {
         Grid::items(self.count)
     }
+
+    /// Whether a thread takes [`WIDE`] elements at a time.
+    pub fn is_wide(self) -> bool {
+        self.lanes as usize == WIDE
+    }
 }
 
 type Launch<'a, const N: usize> = &'a dyn Fn(Shape, [Strided; N]) -> Result<()>;

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use super::config::{Activation, Gpt2Config};
 use crate::models::cache::LayerCache;
 use crate::models::heads::{causal_attention, heads};
-use crate::nn::{Dropout, Init, Layer, LayerNorm, Linear, Module, Param};
+use crate::nn::{Dropout, Init, Layer, LayerNorm, Linear, Module, Param, add_and_norm};
 use crate::{Device, Result, Tensor, parts};
 
 /// Its weight is normal with deviation `spread`, and its bias is 0.
@@ -100,11 +100,13 @@ impl Block {
     pub fn decode(&self, x: &Tensor, cache: Option<&mut LayerCache>) -> Result<Tensor> {
         let (normed, generates) = (self.ln_1.forward(x)?, cache.is_some());
         let dropped = |y: Tensor| if generates { Ok(y) } else { self.dropout.forward(&y) };
-        let x = x.add(&dropped(match cache {
+        let attended = dropped(match cache {
             Some(cache) => self.attn.call(&normed, |own, x| own.attend(x, Some(cache)))?,
             None => self.attn.forward(&normed)?,
-        })?)?;
-        x.add(&dropped(self.mlp.forward(&self.ln_2.forward(&x)?)?)?)
+        })?;
+        drop(normed);
+        let [x, normed] = add_and_norm(x, attended, &self.ln_2)?;
+        x.add(&dropped(self.mlp.forward(&normed)?)?)
     }
 }
 

@@ -8,7 +8,7 @@ use super::family::Family;
 use super::turns::Turns;
 use crate::models::cache::LayerCache;
 use crate::models::heads::{causal_attention, heads};
-use crate::nn::{Init, Layer, Linear, Module, Param, RmsNorm};
+use crate::nn::{Init, Layer, Linear, Module, Param, RmsNorm, add_and_norm};
 use crate::{Device, Result, Tensor, parts};
 
 /// Makes layers as transformers initialises them.
@@ -150,11 +150,13 @@ impl Block {
 
     pub fn decode(&self, x: &Tensor, cache: Option<&mut LayerCache>) -> Result<Tensor> {
         let normed = self.input_layernorm.forward(x)?;
-        let x = x.add(&match cache {
+        let attended = match cache {
             Some(cache) => self.self_attn.call(&normed, |own, x| own.attend(x, Some(cache)))?,
             None => self.self_attn.forward(&normed)?,
-        })?;
-        x.add(&self.mlp.forward(&self.post_attention_layernorm.forward(&x)?)?)
+        };
+        drop(normed);
+        let [x, normed] = add_and_norm(x, attended, &self.post_attention_layernorm)?;
+        x.add(&self.mlp.forward(&normed)?)
     }
 }
 

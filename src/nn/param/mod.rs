@@ -1,5 +1,6 @@
 //! Trainable tensors.
 
+mod converting;
 mod reading;
 mod storing;
 
@@ -39,6 +40,10 @@ struct Inner {
     /// Whether its program chose no storage, and so may count on all that f32 allows.
     has_default_storage: Cell<bool>,
     version: Cell<u64>,
+    /// A copy of `stored` in the dtype of its precision. See [`converting`].
+    converted: RefCell<Option<Tensor>>,
+    /// Whether a pass has kept such a copy, so that the next one is likely to need it.
+    was_converted: Cell<bool>,
     trainable: Cell<bool>,
     /// With a factor that is not yet applied, so that clipping costs no pass over memory.
     gradient: RefCell<Option<(Tensor, f32)>>,
@@ -78,6 +83,8 @@ impl Param {
             widens: Cell::new(false),
             has_default_storage: Cell::new(true),
             version: Cell::new(0),
+            converted: RefCell::default(),
+            was_converted: Cell::new(false),
             trainable: Cell::new(true),
             gradient: RefCell::default(),
             scattered: RefCell::default(),
@@ -167,6 +174,7 @@ impl Param {
     /// Freezes or thaws it. A frozen parameter has no gradient, and no optimizer changes it.
     pub fn set_trainable(&self, trainable: bool) {
         self.0.trainable.set(trainable);
+        self.0.converted.take();
         if trainable {
             self.widen();
         } else {
@@ -199,6 +207,7 @@ impl Param {
 
     pub(crate) fn set_precision(&self, precision: Precision) {
         self.0.precision.set(precision);
+        self.0.converted.take();
     }
 
     pub(crate) fn has_reader(&self) -> bool {
@@ -318,6 +327,7 @@ impl fmt::Debug for Param {
 impl Inner {
     fn store(&self, stored: Stored) {
         self.stored.replace(stored);
+        self.converted.take();
         self.version.set(self.version.get() + 1);
     }
 
@@ -362,6 +372,7 @@ impl Leaf for Inner {
     }
 
     fn gradient_complete(&self) -> Result<()> {
+        self.converted.take();
         self.steward()?.map_or(Ok(()), |(steward, slot)| steward.gradient_complete(slot))
     }
 }

@@ -14,11 +14,13 @@ pub(crate) enum Weight {
     Blocks(BlockMatrix),
 }
 
-/// How a read gives a parameter that is not stored as f32.
+/// The form in which a read gives a parameter.
 #[derive(Clone, Copy)]
 pub(super) enum Form {
     /// In the dtype of its precision.
     Converted,
+    /// As floats of whichever dtype it is stored or gathered in.
+    Unconverted,
     AsStored(Storage),
 }
 
@@ -39,6 +41,15 @@ impl Param {
         }
     }
 
+    /// Like [`dense_weight`](Self::dense_weight), for a lookup, which converts only the rows that it
+    /// takes. A layout's reader gets the dtype of its precision, in which it may send gradients.
+    pub(crate) fn table(&self) -> Result<Tensor> {
+        match self.storage() {
+            Storage::F32 if !self.has_reader() => self.read(Form::Unconverted),
+            Storage::F32 | Storage::BF16 | Storage::Blocks(_) => self.dense_weight(),
+        }
+    }
+
     pub(super) fn read(&self, form: Form) -> Result<Tensor> {
         let read = Read { param: Rc::clone(&self.0), version: self.0.version.get(), form };
         let value = self.0.read(form)?.with_source(Rc::new(read));
@@ -54,12 +65,14 @@ impl Param {
 impl Inner {
     fn read(&self, form: Form) -> Result<Tensor> {
         let served = self.steward()?.map(|(steward, slot)| steward.read(slot)).transpose()?;
-        let value = served.flatten().map_or_else(|| self.stored_value(), Ok)?;
+        let served = served.flatten();
+        let value = served.clone().map_or_else(|| self.stored_value(), Ok)?;
         match form {
-            Form::Converted | Form::AsStored(Storage::F32) => {
-                self.decode(&value, self.precision.get().read)
-            }
-            Form::AsStored(Storage::BF16) => Ok(value),
+            Form::Converted | Form::AsStored(Storage::F32) => match served {
+                Some(gathered) => self.decode(&gathered, self.precision.get().read),
+                None => self.converted_value(),
+            },
+            Form::Unconverted | Form::AsStored(Storage::BF16) => Ok(value),
             Form::AsStored(Storage::Blocks(_)) => {
                 let is_quantized = !value.dtype().is_float();
                 ensure!(is_quantized, "backward", "a quantised parameter was thawed after forward");

@@ -59,7 +59,7 @@ impl Param {
     pub(crate) fn value_to_send(&self) -> Result<Tensor> {
         let stored = self.stored_value()?;
         match self.storage() {
-            Storage::F32 => stored.to_dtype(self.precision().read),
+            Storage::F32 => self.0.converted_value(),
             Storage::BF16 | Storage::Blocks(_) => Ok(stored),
         }
     }

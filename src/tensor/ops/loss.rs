@@ -1,5 +1,9 @@
 //! Losses.
 
+mod chunks;
+
+use chunks::Chunks;
+
 use super::{check_devices, check_floats};
 use crate::accel::{Binary, DType, Reduction};
 use crate::error::ensure;
@@ -9,10 +13,7 @@ use crate::{Result, no_grad};
 /// A target that adds nothing to a cross-entropy loss, like PyTorch's `ignore_index`.
 pub const IGNORED_TARGET: u32 = u32::MAX;
 
-/// The most logits that exist at once in the fused loss, unless that is under [`FEWEST_ROWS`] rows.
-const MOST_LOGITS: usize = 1 << 24;
-/// Each chunk reads the whole weight, which fewer rows would not repay.
-const FEWEST_ROWS: usize = 256;
+const FUSED: &str = "linear_cross_entropy_sum";
 
 /// The targets of some rows of logits.
 struct Targets {
@@ -47,6 +48,15 @@ impl Targets {
             counted: self.counted.narrow(0, first, len)?,
             classes: self.classes.clone(),
         })
+    }
+
+    /// For logits with `padding` more classes. A target of a later piece must not name one of those.
+    fn past_padding(self, padding: usize) -> Result<Self> {
+        let Some(piece) = self.classes.as_ref().filter(|_| padding > 0) else { return Ok(self) };
+        let end = (piece.start() + piece.sizes[piece.index]) as f32;
+        let ids = self.ids.to_dtype(DType::F32)?.clamp(0.0, end)?;
+        let shifts = ids.equal(&Tensor::full(ids.device(), end, &[])?)?.scale(padding as f32)?;
+        Ok(Self { ids: ids.add(&shifts)?.to_dtype(DType::U32)?, ..self })
     }
 
     fn first_class(&self) -> u32 {
@@ -129,14 +139,14 @@ impl Tensor {
     /// The sum of the cross-entropies of `self.linear(weight, None)`, computed in chunks of rows so
     /// that the logits never exist whole. Rows with an [`IGNORED_TARGET`] get no logits at all.
     pub fn linear_cross_entropy_sum(&self, weight: &Self, targets: &Self) -> Result<Self> {
-        // The holders of a weight's pieces must all cut the same chunks.
-        let sizes = weight.piece_along(0).map_or(weight.shape(), |piece| &piece.sizes);
-        let classes = sizes.first().map_or(1, |&classes| classes.max(1));
-        let most_rows = FEWEST_ROWS.max(MOST_LOGITS / classes);
-        match self.rows_with_targets(targets)? {
-            Some([rows, targets]) => rows.chunked_cross_entropy(weight, &targets, most_rows),
-            None => self.chunked_cross_entropy(weight, targets, most_rows),
-        }
+        check_floats(FUSED, &[self, weight])?;
+        let fits = weight.ndim() == 2 && self.shape().last() == weight.shape().last();
+        ensure!(fits, FUSED, "the input {self:?} does not end in the width of {weight:?}");
+        let whole_rows = weight.piece_along(1).is_none();
+        ensure!(whole_rows, FUSED, "the output layer is row-wise; make it column-wise");
+        let kept = self.rows_with_targets(targets)?;
+        let [x, targets] = kept.as_ref().map_or([self, targets], <[Self; 2]>::each_ref);
+        x.chunked_cross_entropy(weight, targets, &Chunks::new(x, weight))
     }
 
     /// The rows whose targets count, and those targets. `None` if all rows are to be used: a graph
@@ -166,52 +176,59 @@ impl Tensor {
         Ok(Some([kept, Self::from_ids(&self.device, &counted, &[counted.len()])?]))
     }
 
+    /// This matrix with `count` more rows of zeros, and no gradient.
+    fn with_zero_rows(&self, count: usize) -> Result<Self> {
+        let (rows, width) = (self.shape()[0], self.shape()[1]);
+        let padded = self.sibling(&[rows + count, width])?;
+        padded.narrow(0, 0, rows)?.write_from(self)?;
+        padded.narrow(0, rows, count)?.write_constant(0.0)?;
+        Ok(padded)
+    }
+
     fn chunked_cross_entropy(
         &self,
         weight: &Self,
         targets: &Self,
-        most_rows: usize,
+        chunks: &Chunks,
     ) -> Result<Self> {
-        const NAME: &str = "linear_cross_entropy_sum";
-        check_floats(NAME, &[self, weight])?;
-        let fits = weight.ndim() == 2 && self.shape().last() == weight.shape().last();
-        ensure!(fits, NAME, "the input {self:?} does not end in the width of {weight:?}");
-        let whole_rows = weight.piece_along(1).is_none();
-        ensure!(whole_rows, NAME, "the output layer is row-wise; make it column-wise");
-        let targets = Targets::new(NAME, targets, self, (weight, 0))?;
+        let (classes, padding) = (weight.shape()[0], chunks.padding);
+        let targets = Targets::new(FUSED, targets, self, (weight, 0))?.past_padding(padding)?;
+        let padded = if padding > 0 { &weight.with_zero_rows(padding)? } else { weight };
 
         // Each chunk's gradients are taken now, while its logits exist, rather than paying for a
         // second product in backward. Backward only scales them.
-        let gradient_of = |x: &Self, dtype: DType| {
+        let gradient_of = |x: &Self, dtype: DType, shape: &[usize]| {
             let wanted = is_grad_enabled() && x.requires_grad();
-            wanted.then(|| Self::uninitialized(&x.device, dtype, x.shape())).transpose()
+            wanted.then(|| Self::uninitialized(&x.device, dtype, shape)).transpose()
         };
-        let (dx, dweight) = (gradient_of(self, self.dtype)?, gradient_of(weight, DType::F32)?);
+        let dx = gradient_of(self, self.dtype, self.shape())?;
+        let dweight = gradient_of(weight, DType::F32, padded.shape())?;
         let x = self.as_rows()?;
-        let rows = x.shape()[0];
-        let chunks = rows.div_ceil(most_rows).max(1);
         let total = no_grad(|| {
-            let losses = Self::uninitialized(&self.device, DType::F32, &[rows])?;
-            for chunk in 0..chunks {
-                let first = chunk * rows / chunks;
-                let len = (chunk + 1) * rows / chunks - first;
+            let losses = Self::uninitialized(&self.device, DType::F32, &x.shape()[..1])?;
+            for rows in &chunks.rows {
+                let (first, len) = (rows.start, rows.len());
                 let (x, targets) = (x.narrow(0, first, len)?, targets.rows(first, len)?);
-                let logits = x.linear(weight, None)?;
+                let logits = x.linear(padded, None)?;
+                if padding > 0 {
+                    logits.narrow(1, classes, padding)?.write_constant(f32::NEG_INFINITY)?;
+                }
                 let (own_losses, log_sum_exp) = targets.losses(&logits)?;
                 losses.narrow(0, first, len)?.write_from(&own_losses)?;
                 if dx.is_some() || dweight.is_some() {
                     targets.differentiate(&logits, &log_sum_exp, &targets.counted)?;
                 }
                 if let Some(dx) = &dx {
-                    dx.as_rows()?.narrow(0, first, len)?.write_product(&logits, weight, false)?;
+                    dx.as_rows()?.narrow(0, first, len)?.write_product(&logits, padded, false)?;
                 }
                 if let Some(dweight) = &dweight {
-                    dweight.write_product(&logits.transpose(0, 1)?, &x, chunk > 0)?;
+                    dweight.write_product(&logits.transpose(0, 1)?, &x, first > 0)?;
                 }
             }
             losses.sum()
         })?;
-        Ok(total.with_gradient(NAME, &[self, weight], move |dy, inputs| {
+        let dweight = dweight.map(|padded| padded.narrow(0, 0, classes)).transpose()?;
+        Ok(total.with_gradient(FUSED, &[self, weight], move |dy, inputs| {
             for (input, gradient) in [dx, dweight].into_iter().enumerate() {
                 if let Some(gradient) = gradient {
                     gradient.update(Binary::Mul, &dy)?;
@@ -238,7 +255,7 @@ mod tests {
     use crate::nn::{Init, Param};
 
     #[test]
-    fn any_count_of_chunks_gives_the_unfused_loss_and_gradients() -> Result<()> {
+    fn any_chunks_and_padding_give_the_unfused_loss_and_gradients() -> Result<()> {
         let device = Device::new(Cpu::with_threads(1)?);
         let params = [&[2, 5, 4][..], &[7, 4]].map(|x| Param::new(&device, x, Init::Normal(1.0)));
         let ids = [3, 0, IGNORED_TARGET, IGNORED_TARGET, 6, 6, 1, IGNORED_TARGET, 2, 5];
@@ -254,8 +271,10 @@ mod tests {
         };
         let (x, weight) = (params[0].value()?, params[1].value()?);
         let expected = results(x.linear(&weight, None)?.cross_entropy_each(&targets)?.sum()?)?;
-        for most_rows in [1, 2, 3, 4, 9, 10, 11] {
-            let found = results(x.chunked_cross_entropy(&weight, &targets, most_rows)?)?;
+        for (most_rows, padding) in [(1, 0), (2, 1), (3, 0), (4, 9), (9, 0), (10, 1), (11, 0)] {
+            let chunks = Chunks { rows: chunks::even_chunks(10, most_rows), padding };
+            let found = results(x.chunked_cross_entropy(&weight, &targets, &chunks)?)?;
+            assert_eq!(found.len(), expected.len());
             for (found, expected) in found.iter().zip(&expected) {
                 assert!((found - expected).abs() < 1e-5, "{most_rows}: {found}, not {expected}");
             }

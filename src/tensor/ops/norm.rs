@@ -2,28 +2,62 @@
 
 use super::check_floats;
 use crate::Result;
-use crate::accel::{DType, Norm};
+use crate::accel::{DType, Norm, Residual};
 use crate::error::ensure;
 use crate::tensor::Tensor;
 
 impl Tensor {
     /// `x / √(mean(x²) + eps)·weight`, over the last dimension.
     pub fn rms_norm(&self, weight: &Self, eps: f32) -> Result<Self> {
-        self.norm("rms_norm", Norm { centered: false, eps }, weight, None)
+        self.norm(Norm { centered: false, eps }, weight, None)
     }
 
     /// `(x − mean(x)) / √(variance(x) + eps)·weight + bias`, over the last dimension.
     pub fn layer_norm(&self, weight: &Self, bias: Option<&Self>, eps: f32) -> Result<Self> {
-        self.norm("layer_norm", Norm { centered: true, eps }, weight, bias)
+        self.norm(Norm { centered: true, eps }, weight, bias)
     }
 
-    fn norm(
+    /// `self + term`, and the norm of that.
+    pub(crate) fn add_norm(
         &self,
-        name: &'static str,
+        term: &Self,
         norm: Norm,
         weight: &Self,
         bias: Option<&Self>,
+    ) -> Result<[Self; 2]> {
+        if (self.shape(), self.dtype) != (term.shape(), term.dtype) {
+            let sum = self.add(term)?;
+            return sum.norm(norm, weight, bias).map(|normed| [sum, normed]);
+        }
+        check_floats("add", &[self, term])?;
+        let sum = self.sibling(self.shape())?.cut_like(self).cut_like(term);
+        let sum = sum.with_gradient("add", &[self, term], |dy, inputs| {
+            inputs.add(0, || Ok(dy.clone()))?;
+            inputs.add(1, || Ok(dy))
+        });
+        let (x, term) = (self.as_dense_rows()?, term.as_dense_rows()?);
+        let normed = sum.norm_by(norm, weight, bias, |sum, weight, bias, out| {
+            let residual = Residual::new(x.view(), term.view(), sum.view());
+            x.kernels().add_norm(norm, residual, weight.view(), bias.map(Self::view), out.view())
+        })?;
+        Ok([sum, normed])
+    }
+
+    fn norm(&self, norm: Norm, weight: &Self, bias: Option<&Self>) -> Result<Self> {
+        self.norm_by(norm, weight, bias, |x, weight, bias, out| {
+            x.kernels().norm(norm, x.view(), weight.view(), bias.map(Self::view), out.view())
+        })
+    }
+
+    /// `kernel` gets its rows, the weight, the bias and the rows of the result, all contiguous.
+    fn norm_by(
+        &self,
+        norm: Norm,
+        weight: &Self,
+        bias: Option<&Self>,
+        kernel: impl FnOnce(&Self, &Self, Option<&Self>, &Self) -> Result<()>,
     ) -> Result<Self> {
+        let name = if norm.centered { "layer_norm" } else { "rms_norm" };
         let operands: Vec<&Self> = [self, weight].into_iter().chain(bias).collect();
         check_floats(name, &operands)?;
         ensure!(norm.eps >= 0.0, name, "eps is {}, and must be 0 or more", norm.eps);
@@ -34,8 +68,7 @@ impl Tensor {
         let (x, weight) = (self.as_dense_rows()?, weight.contiguous()?);
         let bias = bias.map(Self::contiguous).transpose()?;
         let out = self.sibling(self.shape())?.cut_like(self);
-        let bias_view = bias.as_ref().map(Self::view);
-        self.kernels().norm(norm, x.view(), weight.view(), bias_view, out.as_rows()?.view())?;
+        kernel(&x, &weight, bias.as_ref(), &out.as_rows()?)?;
 
         let (x, weight, has_bias) = (x.save(), weight.save(), bias.is_some());
         Ok(out.with_gradient(name, &operands, move |dy, inputs| {

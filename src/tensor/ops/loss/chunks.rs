@@ -1,0 +1,98 @@
+//! The shapes in which the fused loss makes its logits.
+
+use std::ops::Range;
+
+use crate::tensor::Tensor;
+
+/// The most logits in a small chunk, unless that is under [`FEWEST_ROWS`] rows.
+const MOST_LOGITS: usize = 1 << 24;
+/// Each chunk reads the whole weight and its gradient, which fewer rows would not repay.
+const FEWEST_ROWS: usize = 256;
+
+/// A large chunk is this share of the rows, so that it shrinks with the micro-batch as activations
+/// do. It is not sized by the card's memory, so that every card and every plan cuts alike.
+const LARGE_CHUNKS: usize = 4;
+/// Tensor cores take about so many rows to outlast the traffic of the weight's f32 gradient.
+const FEWEST_LARGE_ROWS: usize = 2048;
+const MOST_LARGE_BYTES: usize = 1 << 30;
+/// A large chunk is whole tiles of a product.
+const TILE_ROWS: usize = 128;
+
+/// cuBLAS's fast kernels need rows whose length, and not only whose pitch, is a multiple of 16
+/// bytes. A row that must be padded for that becomes whole cache lines.
+const ALIGNED_CLASSES: usize = 8;
+const PADDED_CLASSES: usize = 64;
+/// Padding moves some targets, as f32.
+const MOST_PADDED_CLASSES: usize = (1 << f32::MANTISSA_DIGITS) - PADDED_CLASSES;
+
+pub(super) struct Chunks {
+    pub rows: Vec<Range<usize>>,
+    /// The classes that are added after this rank's own, and have no chance.
+    pub padding: usize,
+}
+
+impl Chunks {
+    /// For the product of `x` and the transpose of `weight`, a matrix.
+    pub fn new(x: &Tensor, weight: &Tensor) -> Self {
+        let rows = x.shape().iter().rev().skip(1).product();
+        let (classes, piece) = (weight.shape()[0], weight.piece_along(0));
+        // The holders of a weight's pieces must all cut the same rows.
+        let most_classes = piece.map_or(classes, |own| own.sizes[0]).max(1);
+        let are_unlike = piece.is_some_and(|own| own.peers.are_unlike());
+        if are_unlike || !x.kernels().prefers_large_calls() {
+            return Self { rows: even_chunks(rows, small_len(most_classes)), padding: 0 };
+        }
+        let len = large_len(rows, most_classes, x.dtype().size());
+        let pads = !classes.is_multiple_of(ALIGNED_CLASSES)
+            && piece.map_or(classes, |own| own.total()) <= MOST_PADDED_CLASSES;
+        let padding = if pads { classes.next_multiple_of(PADDED_CLASSES) - classes } else { 0 };
+        // All but the last are full, so fewer rows never take more memory than a plan found.
+        let rows = (0..rows.max(1)).step_by(len).map(|first| first..rows.min(first + len));
+        Self { rows: rows.collect(), padding }
+    }
+}
+
+fn small_len(classes: usize) -> usize {
+    FEWEST_ROWS.max(MOST_LOGITS / classes)
+}
+
+fn large_len(rows: usize, classes: usize, logit_bytes: usize) -> usize {
+    let wanted = rows.div_ceil(LARGE_CHUNKS).max(FEWEST_LARGE_ROWS).next_multiple_of(TILE_ROWS);
+    let allowed = MOST_LARGE_BYTES / logit_bytes / classes / TILE_ROWS * TILE_ROWS;
+    wanted.min(allowed).max(small_len(classes))
+}
+
+/// The fewest that have at most `most_rows` each. There is at least one.
+pub(super) fn even_chunks(rows: usize, most_rows: usize) -> Vec<Range<usize>> {
+    let count = rows.div_ceil(most_rows).max(1);
+    (0..count).map(|chunk| chunk * rows / count..(chunk + 1) * rows / count).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::accel::{Trace, size_class};
+    use crate::{DType, Device, Result};
+
+    #[test]
+    fn a_device_that_prefers_it_gets_large_bounded_aligned_chunks() -> Result<()> {
+        for (is_large, dtype, [rows, classes], expected) in [
+            (false, DType::BF16, [16_384, 50_257], [50, 327, 0]),
+            (true, DType::BF16, [16_384, 50_257], [4, 4096, 47]),
+            (true, DType::BF16, [3000, 49_152], [2, 2048, 0]),
+            (true, DType::BF16, [65_536, 128_256], [16, 4096, 0]),
+            (true, DType::F32, [16_384, 262_144], [16, 1024, 0]),
+            (true, DType::BF16, [16_384, 256], [1, 16_384, 0]),
+            (true, DType::BF16, [0, 256], [1, 0, 0]),
+        ] {
+            let mut trace = Trace::new(size_class);
+            trace.prefers_large_calls = is_large;
+            let device = Device::new(trace);
+            let matrix = |rows| Tensor::uninitialized(&device, dtype, &[rows, 64]);
+            let chunks = Chunks::new(&matrix(rows)?, &matrix(classes)?);
+            assert_eq!([chunks.rows.len(), chunks.rows[0].len(), chunks.padding], expected);
+            assert!(chunks.rows.into_iter().flatten().eq(0..rows));
+        }
+        Ok(())
+    }
+}
