@@ -1,6 +1,6 @@
 //! Attention's options: fused on our back ends, and composed on an older one.
 
-use gradmesh::accel::{Cpu, Quantization};
+use gradmesh::accel::Quantization;
 use gradmesh::graph::Graph;
 use gradmesh::models::{Llama, LlamaConfig, Lora};
 use gradmesh::nn::{AttentionConfig, Context, Init, Linear, Param, SampleBounds};
@@ -10,7 +10,7 @@ use crate::older_backend::OlderCpu;
 use crate::support::{assert_close, assert_fails, cpu};
 
 fn older_cpu() -> Result<Device> {
-    Ok(Device::new(OlderCpu { cpu: Cpu::with_threads(1)?, dequantizes: false }))
+    Ok(Device::new(OlderCpu::new()?))
 }
 
 /// The result, and the gradients of the queries, keys and values.

@@ -11,6 +11,13 @@ use gradmesh::{Error, Result};
 pub struct OlderCpu {
     pub cpu: Cpu,
     pub dequantizes: bool,
+    pub prefers_large_calls: bool,
+}
+
+impl OlderCpu {
+    pub fn new() -> Result<Self> {
+        Ok(Self { cpu: Cpu::with_threads(1)?, dequantizes: false, prefers_large_calls: false })
+    }
 }
 
 type V<'a> = View<'a, CpuBuffer>;
@@ -32,6 +39,10 @@ impl Accelerator for OlderCpu {
             true => self.cpu.dequantize(blocks, out),
             false => Err(Error::unsupported(self.name(), "dequantize")),
         }
+    }
+
+    fn prefers_large_calls(&self) -> bool {
+        self.prefers_large_calls
     }
 
     as_the_cpu! {

@@ -1,6 +1,6 @@
 //! Frozen weights that are stored as bf16 or as blocks, and the adapters beside them.
 
-use gradmesh::accel::{Cpu, Quantization};
+use gradmesh::accel::Quantization;
 use gradmesh::checkpoint::{load_model_state, model_state};
 use gradmesh::graph::Graph;
 use gradmesh::models::{KvCache, Llama, LlamaConfig, Lora};
@@ -135,7 +135,7 @@ fn weights_that_exist_already_are_quantised_to_the_same_values() -> Result<()> {
 fn a_back_end_without_the_kernels_gives_the_same_results() -> Result<()> {
     for (format, dequantizes) in FORMATS.into_iter().zip([true, false]) {
         let expected = loss_and_gradients(&dequantized(WIDE, format)?)?;
-        let device = Device::new(OlderCpu { cpu: Cpu::with_threads(1)?, dequantizes });
+        let device = Device::new(OlderCpu { dequantizes, ..OlderCpu::new()? });
         let found = loss_and_gradients(&adapted(&device, WIDE, Lora::new(2).quantize(format))?)?;
         assert_close("loss and gradients", &found, &expected, 1e-4);
     }

@@ -9,6 +9,7 @@ mod dropout;
 mod dtensors;
 mod failures;
 mod gradients;
+mod large_calls;
 mod layout;
 mod memory;
 mod meshes;
