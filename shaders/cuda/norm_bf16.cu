@@ -80,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(LARGEST_TEAM) norm_bf16(
         Share own = widen(x_bits);
         if (term) {
             Share added = widen(term_bits);
-            EACH_HELD(i) own[i] = from_bf16(to_bf16(own[i] + added[i]));
+            EACH_HELD(i) own[i] = high_bf16(pack_bf16(0.0f, own[i] + added[i]));
             store_share(norm, {sum, BF16}, row, own);
         }
         normalize(norm, own);

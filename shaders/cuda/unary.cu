@@ -11,18 +11,9 @@ struct Function {
 #define GELU_CUBIC 0.044715f
 #define NORMAL_PEAK 0.3989423f
 
-// NVIDIA's, within 2 units in the last place. Exact division has a branch, behind which the compiler
-// would move a kernel's other loads.
-INLINE float quick_reciprocal(float x) {
-#ifdef __CUDACC_RTC__
-    return __fdividef(1.0f, x);
-#else
-    return 1.0f / x;
-#endif
-}
-
 INLINE float indicator(bool condition) { return condition ? 1.0f : 0.0f; }
-INLINE float sigmoid(float x) { return quick_reciprocal(1.0f + expf(-x)); }
+// Exact division has a branch, behind which the compiler would move a kernel's other loads.
+INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + expf(-x)); }
 INLINE float normal_cdf(float x) { return 0.5f + 0.5f * erff(x * 0.70710678f); }
 INLINE float approximate_cdf(float x) { return sigmoid(2.0f * GELU_SCALE * x * (1.0f + GELU_CUBIC * x * x)); }
 
