@@ -122,7 +122,9 @@ extern "C" __global__ void __launch_bounds__(1024) sum_partials(const float* par
     float total = 0.0f;
     for (i64 first = threadIdx.y * WIDE; first < rows && column < width; first += blockDim.y * WIDE) {
         float terms[WIDE];
-        UNROLL for (int i = 0; i < WIDE; i++) terms[i] = first + i < rows ? partials[(first + i) * width + column] : 0.0f;
+        UNROLL for (int i = 0; i < WIDE; i++) {
+            terms[i] = first + i < rows ? partials[(first + i) * width + column] : 0.0f;
+        }
         UNROLL for (int i = 0; i < WIDE; i++) total += terms[i];
     }
     of_warp[threadIdx.y][threadIdx.x] = total;

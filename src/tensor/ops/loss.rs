@@ -146,7 +146,7 @@ impl Tensor {
         ensure!(whole_rows, FUSED, "the output layer is row-wise; make it column-wise");
         let kept = self.rows_with_targets(targets)?;
         let [x, targets] = kept.as_ref().map_or([self, targets], <[Self; 2]>::each_ref);
-        x.chunked_cross_entropy(weight, targets, &Chunks::new(x, weight))
+        x.chunked_cross_entropy(weight, targets, Chunks::new(targets.numel(), x.dtype, weight))
     }
 
     /// The rows whose targets count, and those targets. `None` if all rows are to be used: a graph
@@ -185,12 +185,7 @@ impl Tensor {
         Ok(padded)
     }
 
-    fn chunked_cross_entropy(
-        &self,
-        weight: &Self,
-        targets: &Self,
-        chunks: &Chunks,
-    ) -> Result<Self> {
+    fn chunked_cross_entropy(&self, weight: &Self, targets: &Self, chunks: Chunks) -> Result<Self> {
         let (classes, padding) = (weight.shape()[0], chunks.padding);
         let targets = Targets::new(FUSED, targets, self, (weight, 0))?.past_padding(padding)?;
         let padded = if padding > 0 { &weight.with_zero_rows(padding)? } else { weight };
@@ -206,7 +201,7 @@ impl Tensor {
         let x = self.as_rows()?;
         let total = no_grad(|| {
             let losses = Self::uninitialized(&self.device, DType::F32, &x.shape()[..1])?;
-            for rows in &chunks.rows {
+            for rows in chunks.cut(x.shape()[0]) {
                 let (first, len) = (rows.start, rows.len());
                 let (x, targets) = (x.narrow(0, first, len)?, targets.rows(first, len)?);
                 let logits = x.linear(padded, None)?;
@@ -272,8 +267,8 @@ mod tests {
         let (x, weight) = (params[0].value()?, params[1].value()?);
         let expected = results(x.linear(&weight, None)?.cross_entropy_each(&targets)?.sum()?)?;
         for (most_rows, padding) in [(1, 0), (2, 1), (3, 0), (4, 9), (9, 0), (10, 1), (11, 0)] {
-            let chunks = Chunks { rows: chunks::even_chunks(10, most_rows), padding };
-            let found = results(x.chunked_cross_entropy(&weight, &targets, &chunks)?)?;
+            let chunks = Chunks { most_rows, are_even: most_rows < 4, padding };
+            let found = results(x.chunked_cross_entropy(&weight, &targets, chunks)?)?;
             assert_eq!(found.len(), expected.len());
             for (found, expected) in found.iter().zip(&expected) {
                 assert!((found - expected).abs() < 1e-5, "{most_rows}: {found}, not {expected}");

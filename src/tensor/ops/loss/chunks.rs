@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::tensor::Tensor;
+use crate::{DType, Tensor};
 
 /// The most logits in a small chunk, unless that is under [`FEWEST_ROWS`] rows.
 const MOST_LOGITS: usize = 1 << 24;
@@ -25,30 +25,40 @@ const PADDED_CLASSES: usize = 64;
 /// Padding moves some targets, as f32.
 const MOST_PADDED_CLASSES: usize = (1 << f32::MANTISSA_DIGITS) - PADDED_CLASSES;
 
+#[derive(Clone, Copy)]
 pub(super) struct Chunks {
-    pub rows: Vec<Range<usize>>,
+    pub most_rows: usize,
+    /// Whether they share the rows evenly. Otherwise all but the last are full, so that a batch
+    /// never takes more memory than the longer one that a plan traced.
+    pub are_even: bool,
     /// The classes that are added after this rank's own, and have no chance.
     pub padding: usize,
 }
 
 impl Chunks {
-    /// For the product of `x` and the transpose of `weight`, a matrix.
-    pub fn new(x: &Tensor, weight: &Tensor) -> Self {
-        let rows = x.shape().iter().rev().skip(1).product();
+    /// For `rows` rows of logits in `dtype`, made by `weight`, a matrix.
+    pub fn new(rows: usize, dtype: DType, weight: &Tensor) -> Self {
         let (classes, piece) = (weight.shape()[0], weight.piece_along(0));
         // The holders of a weight's pieces must all cut the same rows.
         let most_classes = piece.map_or(classes, |own| own.sizes[0]).max(1);
         let are_unlike = piece.is_some_and(|own| own.peers.are_unlike());
-        if are_unlike || !x.kernels().prefers_large_calls() {
-            return Self { rows: even_chunks(rows, small_len(most_classes)), padding: 0 };
+        if are_unlike || !weight.kernels().prefers_large_calls() {
+            return Self { most_rows: small_len(most_classes), are_even: true, padding: 0 };
         }
-        let len = large_len(rows, most_classes, x.dtype().size());
         let pads = !classes.is_multiple_of(ALIGNED_CLASSES)
             && piece.map_or(classes, |own| own.total()) <= MOST_PADDED_CLASSES;
         let padding = if pads { classes.next_multiple_of(PADDED_CLASSES) - classes } else { 0 };
-        // All but the last are full, so fewer rows never take more memory than a plan found.
-        let rows = (0..rows.max(1)).step_by(len).map(|first| first..rows.min(first + len));
-        Self { rows: rows.collect(), padding }
+        Self { most_rows: large_len(rows, most_classes, dtype), are_even: false, padding }
+    }
+
+    /// Each chunk's part of `rows`. There is at least one.
+    pub fn cut(self, rows: usize) -> impl Iterator<Item = Range<usize>> {
+        let count = rows.div_ceil(self.most_rows).max(1);
+        let start = move |chunk: usize| match self.are_even {
+            true => chunk * rows / count,
+            false => rows.min(chunk * self.most_rows),
+        };
+        (0..count).map(move |chunk| start(chunk)..start(chunk + 1))
     }
 }
 
@@ -56,23 +66,17 @@ fn small_len(classes: usize) -> usize {
     FEWEST_ROWS.max(MOST_LOGITS / classes)
 }
 
-fn large_len(rows: usize, classes: usize, logit_bytes: usize) -> usize {
+fn large_len(rows: usize, classes: usize, dtype: DType) -> usize {
     let wanted = rows.div_ceil(LARGE_CHUNKS).max(FEWEST_LARGE_ROWS).next_multiple_of(TILE_ROWS);
-    let allowed = MOST_LARGE_BYTES / logit_bytes / classes / TILE_ROWS * TILE_ROWS;
+    let allowed = MOST_LARGE_BYTES / dtype.size() / classes / TILE_ROWS * TILE_ROWS;
     wanted.min(allowed).max(small_len(classes))
-}
-
-/// The fewest that have at most `most_rows` each. There is at least one.
-pub(super) fn even_chunks(rows: usize, most_rows: usize) -> Vec<Range<usize>> {
-    let count = rows.div_ceil(most_rows).max(1);
-    (0..count).map(|chunk| chunk * rows / count..(chunk + 1) * rows / count).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::accel::{Trace, size_class};
-    use crate::{DType, Device, Result};
+    use crate::{Device, Result};
 
     #[test]
     fn a_device_that_prefers_it_gets_large_bounded_aligned_chunks() -> Result<()> {
@@ -88,10 +92,11 @@ mod tests {
             let mut trace = Trace::new(size_class);
             trace.prefers_large_calls = is_large;
             let device = Device::new(trace);
-            let matrix = |rows| Tensor::uninitialized(&device, dtype, &[rows, 64]);
-            let chunks = Chunks::new(&matrix(rows)?, &matrix(classes)?);
-            assert_eq!([chunks.rows.len(), chunks.rows[0].len(), chunks.padding], expected);
-            assert!(chunks.rows.into_iter().flatten().eq(0..rows));
+            let weight = Tensor::uninitialized(&device, dtype, &[classes, 64])?;
+            let chunks = Chunks::new(rows, dtype, &weight);
+            let parts = Vec::from_iter(chunks.cut(rows));
+            assert_eq!([parts.len(), parts[0].len(), chunks.padding], expected);
+            assert!(parts.into_iter().flatten().eq(0..rows));
         }
         Ok(())
     }
