@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::array::byte_range;
-pub(crate) use super::header::Kind;
-use super::header::{Header, mix};
+use super::header::Header;
+pub(crate) use super::header::{Kind, mix};
 use super::queue::Ticket;
 use super::{Ring, check};
 use crate::node::{Mailbox, Node};
@@ -76,6 +76,11 @@ impl Ring {
     pub(crate) fn others(&self) -> Vec<usize> {
         let Some(queue) = &self.queue else { return Vec::new() };
         [&queue.members[self.rank + 1..], &queue.members[..self.rank]].concat()
+    }
+
+    /// The number by which all members know the group, and their world ranks. Empty if it is one.
+    pub(crate) fn membership(&self) -> (u64, Vec<usize>) {
+        self.queue.as_ref().map(|queue| (queue.group, queue.members.to_vec())).unwrap_or_default()
     }
 
     /// `None` in a group of one.

@@ -56,7 +56,7 @@ impl Shape {
 }
 
 /// Folds `value` into `digest`. The standard hashers may differ between builds, and this may not.
-pub(super) fn mix(digest: u64, value: u64) -> u64 {
+pub(crate) fn mix(digest: u64, value: u64) -> u64 {
     const GOLDEN_RATIO: u64 = 0x9E37_79B9_7F4A_7C15;
     let scramble = |bits: u64| (bits ^ (bits >> 32)).wrapping_mul(GOLDEN_RATIO);
     scramble(scramble(digest.wrapping_add(GOLDEN_RATIO)) ^ value)

@@ -2,6 +2,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <thread>
@@ -16,6 +17,12 @@ struct Rank : Gpu {
 
     int sum(float* values, size_t count) const {
         return ncclAllReduce(values, values, count, ncclFloat32, ncclSum, comm, stream);
+    }
+
+    // A first call waits on the host for the other ranks.
+    void connect() const {
+        OK(sum(upload({0}), 1));
+        OK(synchronize());
     }
 
     ncclResult_t await_error() const {
@@ -109,6 +116,7 @@ CHECK(a_collective_that_does_not_wait_for_its_input_gives_nan) {
 
 CHECK(a_lost_peer_hangs_the_operation_until_an_abort) {
     on_processes(2, [](const Rank& self) {
+        self.connect();
         if (self.rank == 1) return;
         OK(self.sum(self.upload({1}), 1));
         EXPECT(self.await_error() == ncclRemoteError);
@@ -119,6 +127,100 @@ CHECK(a_lost_peer_hangs_the_operation_until_an_abort) {
         });
         OK(self.synchronize());
         watchdog.join();
+    });
+}
+
+// Begins to join, on the current context.
+static ncclComm_t join_without_blocking(ncclUniqueId id, int rank, int size) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    ncclComm_t comm;
+    EXPECT(ncclCommInitRankConfig(&comm, size, id, rank, &config) == ncclInProgress);
+    return comm;
+}
+
+static ncclResult_t settle(ncclComm_t comm) {
+    ncclResult_t state = ncclInProgress;
+    while (state == ncclInProgress) OK(ncclCommGetAsyncError(comm, &state));
+    return state;
+}
+
+CHECK(a_non_blocking_call_reaches_its_stream_only_once_it_has_settled) {
+    Gpu gpu;
+    ncclComm_t comm = join_without_blocking(unique_id(), 0, 1);
+    OK(settle(comm));
+    float *seven = gpu.upload({7}), *result = gpu.upload({0});
+    EXPECT(ncclAllReduce(seven, result, 1, ncclFloat32, ncclSum, comm, gpu.stream) == ncclInProgress);
+    EXPECT(gpu.download(result, 1)[0] == 0);
+    OK(settle(comm));
+    EXPECT(gpu.download(result, 1)[0] == 7);
+    EXPECT(ncclCommFinalize(comm) == ncclInProgress);
+    OK(settle(comm));
+    OK(ncclCommDestroy(comm));
+}
+
+CATCHES(a_call_on_a_communicator_in_progress, "before the previous operation returned") {
+    Gpu gpu;
+    ncclComm_t comm = join_without_blocking(unique_id(), 0, 2);
+    float* value = gpu.allocate(1);
+    EXPECT(ncclAllReduce(value, value, 1, ncclFloat32, ncclSum, comm, gpu.stream) == ncclInvalidArgument);
+    EXPECT(ncclCommDestroy(comm) == ncclInvalidArgument);
+    OK(ncclCommAbort(comm));
+}
+
+CATCHES(a_launch_beside_another_in_progress, "may overtake") {
+    Gpu gpu;
+    ncclComm_t first = join_without_blocking(unique_id(), 0, 1), second = join_without_blocking(unique_id(), 0, 1);
+    OK(settle(first) || settle(second));
+    float* value = gpu.allocate(1);
+    EXPECT(ncclAllReduce(value, value, 1, ncclFloat32, ncclSum, first, gpu.stream) == ncclInProgress);
+    EXPECT(ncclAllReduce(value, value, 1, ncclFloat32, ncclSum, second, gpu.stream) == ncclInvalidUsage);
+}
+
+CATCHES(an_abort_while_a_thread_is_inside, "another thread is inside") {
+    if (!fork()) {
+        Rank self(unique_id(), 0, 1);
+        OK(ncclGroupStart());
+        OK(self.sum(self.allocate(1), 1));
+        std::thread(ncclCommAbort, self.comm).join();
+        _exit(0);
+    }
+    int status;
+    EXPECT(wait(&status) > 0 && WEXITSTATUS(status) == 3);
+}
+
+CATCHES(two_communicators_on_streams_with_no_order, "no order between them") {
+    on_threads(2, [second_id = unique_id()](const Rank& self) {
+        Rank second(second_id, self.rank, 2);
+        self.connect();
+        second.connect();
+        if (self.rank == 1) return;
+        OK(self.sum(self.upload({1}), 1));
+        OK(second.sum(second.upload({1}), 1));
+        for (int i = 0; i < 2; i++) EXPECT(cuStreamQuery(second.stream) == CUDA_ERROR_NOT_READY);
+        EXPECT(second.await_error() == ncclInvalidUsage);
+    });
+}
+
+// No two ranks share two communicators, so only the cycle of all four is wrong.
+CATCHES(rows_and_columns_in_orders_that_form_a_cycle, "different orders") {
+    ncclUniqueId rows[] = {unique_id(), unique_id()}, columns[] = {unique_id(), unique_id()};
+    std::atomic<bool> caught = false;
+    on_threads(4, [&](const Rank& self) {
+        int y = self.rank / 2, x = self.rank % 2;
+        ncclComm_t comms[2];
+        OK(ncclCommInitRank(&comms[0], 2, rows[y], x));
+        OK(ncclCommInitRank(&comms[1], 2, columns[x], y));
+        float* value = self.upload({1});
+        for (int axis : {0, 1, x ^ y, 1 - (x ^ y)})
+            OK(ncclAllReduce(value, value, 1, ncclFloat32, ncclSum, comms[axis], self.stream));
+        while (!caught) {
+            EXPECT(cuStreamQuery(self.stream) == CUDA_ERROR_NOT_READY);
+            ncclResult_t error;
+            OK(ncclCommGetAsyncError(comms[x ^ y], &error));
+            if (error == ncclInvalidUsage) caught = true;
+            usleep(1000);
+        }
     });
 }
 

@@ -22,6 +22,8 @@ using cublasHandle_t = void*;
 using ncclComm_t = void*;
 struct CUuuid { char bytes[16]; };
 struct ncclUniqueId { char internal[128]; };
+struct ncclConfig_t { size_t size; unsigned magic, version; int blocking; };
+#define NCCL_CONFIG_INITIALIZER {sizeof(ncclConfig_t), 0xcafebeef, 21400, 1}
 
 enum {
     CUDA_ERROR_INVALID_VALUE = 1, CUDA_ERROR_OUT_OF_MEMORY = 2, CUDA_ERROR_NO_DEVICE = 100,
@@ -36,7 +38,7 @@ enum {
 enum cublasOperation_t { CUBLAS_OP_N, CUBLAS_OP_T };
 enum cudaDataType { CUDA_R_32F = 0, CUDA_R_16BF = 14 };
 enum cublasComputeType_t { CUBLAS_COMPUTE_32F = 68, CUBLAS_COMPUTE_32F_FAST_TF32 = 77 };
-enum ncclResult_t { ncclSuccess, ncclInvalidArgument = 4, ncclInvalidUsage = 5, ncclRemoteError = 6 };
+enum ncclResult_t { ncclSuccess, ncclInvalidArgument = 4, ncclInvalidUsage = 5, ncclRemoteError = 6, ncclInProgress = 7 };
 enum { ncclSum = 0, ncclMax = 2, ncclAvg = 4, ncclFloat32 = 7, ncclBfloat16 = 9 };
 
 extern "C" {
@@ -83,6 +85,8 @@ int cublasGemmEx(cublasHandle_t, int, int, int, int, int, const void*, const voi
 
 int ncclGetUniqueId(ncclUniqueId*);
 int ncclCommInitRank(ncclComm_t*, int, ncclUniqueId, int);
+int ncclCommInitRankConfig(ncclComm_t*, int, ncclUniqueId, int, ncclConfig_t*);
+int ncclCommFinalize(ncclComm_t);
 int ncclCommDestroy(ncclComm_t);
 int ncclCommAbort(ncclComm_t);
 int ncclCommGetAsyncError(ncclComm_t, ncclResult_t*);

@@ -46,6 +46,7 @@ const Settings& settings() {
         number_setting("CUDA_STANDIN_FAIL_AFTER", -1),
         int(number_setting("CUDA_STANDIN_FAIL_DEVICE", -1)),
         number_setting("CUDA_STANDIN_SILENT_LOSS", 0) != 0,
+        int(number_setting("CUDA_STANDIN_NCCL_VERSION", 22707)),
     };
     return read;
 }

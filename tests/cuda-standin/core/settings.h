@@ -13,6 +13,7 @@ struct Settings {
     long fail_after_launches;  // Negative for never.
     int fail_device;           // Negative for all.
     bool silent_loss;
+    int nccl_version;  // 2.27.7 is 22707.
 };
 
 const Settings& settings();

@@ -11,10 +11,13 @@ namespace standin {
 // A `Failure` that it throws becomes the context's sticky error.
 using Step = std::function<bool()>;
 
+constexpr int highest_priority = -5;
+
 struct Stream {
     Context* context = nullptr;
     bool blocking = false;  // Ordered with the default stream.
     bool destroyed = false;
+    int priority = 0;  // Lower is more urgent. It changes nothing here.
     std::deque<std::pair<std::string, Step>> queue;
     uint64_t finished = 0;
     int polls = 0;

@@ -1,6 +1,8 @@
 // Streams and events.
 #include "core/streams.h"
 
+#include <algorithm>
+
 #include "core/counters.h"
 #include "driver/call.h"
 
@@ -30,6 +32,22 @@ int cuStreamCreate(void** stream, unsigned flags) {
     return context_call(__func__, [&](Context& context) {
         REQUIRE(flags <= 1, InvalidValue, "unknown flags %u", flags);
         output(stream) = stream_handles().add(new_stream(context, flags == 0));
+    });
+}
+
+int cuCtxGetStreamPriorityRange(int* lowest, int* highest) {
+    return context_call(__func__, [&](Context&) {
+        if (lowest) *lowest = 0;
+        if (highest) *highest = highest_priority;
+    });
+}
+
+int cuStreamCreateWithPriority(void** handle, unsigned flags, int priority) {
+    return context_call(__func__, [&](Context& context) {
+        REQUIRE(flags <= 1, InvalidValue, "unknown flags %u", flags);
+        auto stream = new_stream(context, flags == 0);
+        stream->priority = std::clamp(priority, highest_priority, 0);
+        output(handle) = stream_handles().add(stream);
     });
 }
 

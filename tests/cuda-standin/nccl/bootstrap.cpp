@@ -50,15 +50,21 @@ bool attach(decltype(connect) action, const Socket& socket, const UniqueId& id, 
     return !action(socket.descriptor, reinterpret_cast<sockaddr*>(&address), sizeof address);
 }
 
-void check_deadline(Clock::time_point deadline) {
-    REQUIRE(Clock::now() < deadline, NotReady, "a rank did not call ncclCommInitRank");
+struct Deadline {
+    Clock::time_point time;
+    const std::atomic<bool>& aborted;
+};
+
+void check_deadline(const Deadline& deadline) {
+    if (deadline.aborted) throw Failure{NotReady, {}};
+    REQUIRE(Clock::now() < deadline.time, NotReady, "a rank did not call ncclCommInitRank");
 }
 
-void await_input(const Socket& socket, Clock::time_point deadline) {
+void await_input(const Socket& socket, const Deadline& deadline) {
     for (pollfd input{socket.descriptor, POLLIN, 0}; poll(&input, 1, 100) <= 0;) check_deadline(deadline);
 }
 
-Hello greet(const Socket& socket, const Hello& own, Clock::time_point deadline) {
+Hello greet(const Socket& socket, const Hello& own, const Deadline& deadline) {
     Hello peer;
     send(socket.descriptor, &own, sizeof own, MSG_NOSIGNAL);
     await_input(socket, deadline);
@@ -78,9 +84,9 @@ UniqueId new_unique_id() {
     return id;
 }
 
-std::vector<Link> connect_ranks(const UniqueId& id, int rank, int size, const Uuid& gpu) {
+std::vector<Link> connect_ranks(const UniqueId& id, int rank, int size, const Uuid& gpu, const std::atomic<bool>& aborted) {
     REQUIRE(!strncmp(id.name, id_prefix, strlen(id_prefix)), InvalidValue, "the id is not from ncclGetUniqueId");
-    auto deadline = Clock::now() + patience;
+    Deadline deadline{Clock::now() + patience, aborted};
     Socket listener;
     REQUIRE(attach(bind, listener, id, rank) && !listen(listener.descriptor, size), NotSupported,
             "two callers claim rank %d", rank);

@@ -10,10 +10,10 @@ namespace standin {
 namespace {
 
 bool reduces(Kind kind) { return kind == Kind::AllReduce || kind == Kind::ReduceScatter || kind == Kind::Reduce; }
-Kind counterpart(Kind kind) { return kind == Kind::Send ? Kind::Recv : kind == Kind::Recv ? Kind::Send : kind; }
+Kind answer_to(Kind kind) { return kind == Kind::Send ? Kind::Recv : kind == Kind::Recv ? Kind::Send : kind; }
 
 bool agree(const Signature& own, const Signature& peer) {
-    return peer.kind == counterpart(own.kind) && peer.count == own.count && peer.type == own.type &&
+    return peer.kind == answer_to(own.kind) && peer.count == own.count && peer.type == own.type &&
            peer.reduction == own.reduction && (peer.root == own.root || channel_of(own.kind) != 0);
 }
 
@@ -22,27 +22,9 @@ std::string describe(const Signature& call) {
                   call.reduction, call.root);
 }
 
-// The operation then hangs until ncclCommAbort.
-void fail_later(Communicator& communicator, NcclStatus status, const std::string& why) {
-    if (communicator.async_error) return;
-    communicator.async_error = status;
-    last_nccl_error() = why;
-    if (status == NcclInvalidUsage) report("NCCL", why);
-}
-
-Step group_step(std::vector<Call> calls) {
-    return [calls = std::move(calls), started = false]() mutable {
-        if (!started) {
-            for (const Call& call : calls)
-                if (!call.communicator->closed) call.start();
-            started = true;
-            wake_progress_thread();
-        }
-        bool finished = true;
-        for (Call& call : calls) finished &= call.communicator->closed || call.finish();
-        if (finished) wake_progress_thread();
-        return finished;
-    };
+void miss(Communicator& communicator, int peer) {
+    if (communicator.links[peer].socket < 0 && !settings().silent_loss)
+        communicator.fail(NcclRemoteError, format("Connection closed by remote peer, rank %d", peer));
 }
 
 }  // namespace
@@ -86,6 +68,20 @@ void Call::check() const {
             "sendbuff and recvbuff overlap, but not as an in-place call requires");
 }
 
+bool Call::connect() const {
+    int channel = channel_of(signature.kind);
+    bool connected = true;
+    for (int peer = 0; peer < communicator->size(); peer++) {
+        if (!involves(peer) || peer == communicator->rank) continue;
+        Link& link = communicator->links[peer];
+        link.offer(channel);
+        if (link.peer_offered[counterpart(channel)]) continue;
+        connected = false;
+        miss(*communicator, peer);
+    }
+    return connected;
+}
+
 void Call::start() const {
     check();
     for (int peer = 0; peer < communicator->size(); peer++) {
@@ -101,21 +97,20 @@ void Call::start() const {
 
 bool Call::receive_from(int peer) {
     Link& link = communicator->links[peer];
-    auto& messages = link.inbox[channel_of(counterpart(signature.kind))];
+    auto& messages = link.inbox[counterpart(channel_of(signature.kind))];
     // Only once its own data has left, as the process may exit right after this call.
     if (!link.is_flushed()) return false;
     if (received.count(peer)) return true;
     if (messages.empty()) {
         if (peer == communicator->rank)
-            fail_later(*communicator, NcclInvalidUsage, "a send to oneself and its receive must be in one group");
-        else if (link.socket < 0 && !settings().silent_loss)
-            fail_later(*communicator, NcclRemoteError, format("Connection closed by remote peer, rank %d", peer));
+            communicator->fail(NcclInvalidUsage, "a send to oneself and its receive must be in one group");
+        else miss(*communicator, peer);
         return false;
     }
     if (!agree(signature, messages.front().signature)) {
-        fail_later(*communicator, NcclInvalidUsage,
-                   format("rank %d calls %s, but rank %d calls %s", communicator->rank, describe(signature).c_str(),
-                          peer, describe(messages.front().signature).c_str()));
+        communicator->fail(NcclInvalidUsage,
+                           format("rank %d calls %s, but rank %d calls %s", communicator->rank, describe(signature).c_str(),
+                                  peer, describe(messages.front().signature).c_str()));
         return false;
     }
     received[peer] = std::move(messages.front());
@@ -144,23 +139,9 @@ bool Call::finish() {
     return finished = true;
 }
 
-void enqueue_calls(const std::vector<Call>& calls) {
-    std::map<Context*, std::vector<Call>> by_device;
-    for (const Call& call : calls) by_device[call.communicator->context].push_back(call);
-    // NCCL runs a communicator's operations in order, and joins all the streams of a group.
-    for (const auto& [context, group] : by_device) {
-        auto stream = group[0].stream;
-        for (const Call& call : group) {
-            enqueue_wait(stream, end_of(call.stream));
-            if (!call.communicator->unfinished.empty()) enqueue_wait(stream, call.communicator->unfinished.back());
-        }
-        Marker end = enqueue(stream, name_of(group[0].signature.kind), group_step(group));
-        for (const Call& call : group) {
-            enqueue_wait(call.stream, end);
-            call.communicator->unfinished.push_back(end);
-        }
-    }
-    if (!calls.empty()) wake_progress_thread();
+void Call::probe(uint64_t launch) const {
+    for (int peer = 0; peer < communicator->size(); peer++)
+        if (involves(peer)) communicator->links[peer].probe(launch, channel_of(signature.kind));
 }
 
 }  // namespace standin

@@ -13,10 +13,14 @@ struct Call {
 
     // Throws if the arguments break NCCL's rules.
     void check() const;
+    // Asks its peers to connect, as NCCL does at their first call. True once they all have.
+    bool connect() const;
     // Sends each peer the signature, and the data that it needs.
     void start() const;
     // Takes the messages that have come. True once it has them all, and has written the result.
     bool finish();
+    // Asks its peers, on behalf of `launch`, what holds them up.
+    void probe(uint64_t launch) const;
 
     std::map<int, Message> received = {};
     bool finished = false;
@@ -31,7 +35,5 @@ private:
 };
 
 const char* name_of(Kind kind);
-// Enqueues calls that make progress together, as a group's do.
-void enqueue_calls(const std::vector<Call>& calls);
 
 }  // namespace standin

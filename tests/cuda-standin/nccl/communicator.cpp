@@ -6,6 +6,8 @@
 #include <list>
 #include <thread>
 
+#include "nccl/launch.h"
+
 namespace standin {
 namespace {
 
@@ -24,6 +26,7 @@ bool a_peer_waits_or_is_gone(const Communicator& communicator) {
 
 // A GPU would have started these long ago, so a peer must not have to wait for this rank's host.
 void serve_peers(Communicator& communicator) {
+    if (a_peer_waits_or_is_gone(communicator)) communicator.resume();
     auto& unfinished = communicator.unfinished;
     while (!unfinished.empty() &&
            (unfinished.front().reached() || (a_peer_waits_or_is_gone(communicator) && unfinished.front().advance())))
@@ -37,10 +40,11 @@ void serve_peers(Communicator& communicator) {
             Locked locked;
             eventfd_t wakes;
             eventfd_read(wake_signal, &wakes);
-            watched.remove_if([](const auto& communicator) { return communicator->closed; });
+            watched.remove_if([](const auto& communicator) { return communicator->closed.load(); });
             for (const auto& communicator : watched)
                 for (Link& link : communicator->links) link.transfer();
             for (const auto& communicator : watched) serve_peers(*communicator);
+            for (const auto& communicator : watched) answer_probes(*communicator);
             for (const auto& communicator : watched)
                 for (const Link& link : communicator->links)
                     sockets.push_back({link.socket, short(link.is_flushed() ? POLLIN : POLLIN | POLLOUT), 0});
@@ -52,8 +56,22 @@ void serve_peers(Communicator& communicator) {
 
 }  // namespace
 
+void Communicator::resume() {
+    if (!in_progress || async_error || !in_progress()) return;
+    in_progress = nullptr;
+    polls = 0;
+}
+
+void Communicator::fail(NcclStatus status, const std::string& why) {
+    if (async_error) return;
+    async_error = status;
+    last_nccl_error() = why;
+    if (status == NcclInvalidUsage) report("NCCL", why);
+}
+
 void Communicator::close() {
     closed = true;
+    in_progress = nullptr;
     for (Link& link : links) link.close();
     unfinished.clear();
     wake_progress_thread();

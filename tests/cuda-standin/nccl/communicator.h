@@ -6,17 +6,28 @@
 namespace standin {
 
 // The values of ncclResult_t.
-enum NcclStatus { NcclOk, NcclCudaError, NcclSystemError, NcclInternalError, NcclInvalidArgument, NcclInvalidUsage, NcclRemoteError };
+enum NcclStatus {
+    NcclOk, NcclCudaError, NcclSystemError, NcclInternalError, NcclInvalidArgument, NcclInvalidUsage, NcclRemoteError,
+    NcclInProgress,
+};
 
 struct Communicator {
     Context* context = nullptr;
     int rank = 0;
-    std::vector<Link> links;
+    bool blocking = true, implicit_order = false;
+    std::vector<Link> links;        // Empty until it has joined.
     std::deque<Marker> unfinished;  // The ends of its operations, oldest first.
     NcclStatus async_error = NcclOk;
-    bool closed = false;
+    // What is left of the last call. It runs late: at the second poll, or once a peer waits for it.
+    Step in_progress;
+    int polls = 0;
+    bool finalized = false;
+    std::atomic<bool> closed = false;
 
     int size() const { return links.size(); }
+    void resume();
+    // Its operations then hang until ncclCommAbort.
+    void fail(NcclStatus status, const std::string& why);
     void close();
 };
 

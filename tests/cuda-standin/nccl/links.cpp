@@ -4,13 +4,26 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <utility>
 
 namespace standin {
 
 void Link::post(const Signature& signature, const char* bytes, size_t size) {
+    posted[channel_of(signature.kind)]++;
+    send_header({Header::Data, signature, {}, size}, bytes);
+}
+
+void Link::offer(int channel) {
+    if (!std::exchange(offered[channel], true)) send_header({Header::Offer, {}, {0, channel, 0}, 0}, "");
+}
+
+void Link::probe(uint64_t launch, int channel) {
+    send_header({Header::Question, {}, {launch, channel, posted[channel]}, 0}, "");
+}
+
+void Link::send_header(const Header& next, const char* bytes) {
     if (socket < 0) return;
-    Header next{signature, size};
-    outbox.emplace_back(reinterpret_cast<char*>(&next), sizeof next).append(bytes, size);
+    outbox.emplace_back(reinterpret_cast<const char*>(&next), sizeof next).append(bytes, next.size);
     flush();
 }
 
@@ -37,7 +50,9 @@ void Link::transfer() {
         if (size <= 0) return close();
         if ((received += size) == sizeof header) payload.resize(header.size);
         if (received < sizeof header || received < sizeof header + header.size) continue;
-        inbox[channel_of(header.signature.kind)].push_back({header.signature, std::move(payload)});
+        if (header.purpose == Header::Offer) peer_offered[header.probe.channel] = true;
+        else if (header.purpose == Header::Question) probes.push_back(header.probe);
+        else inbox[channel_of(header.signature.kind)].push_back({header.signature, std::move(payload)});
         received = 0;
     }
 }

@@ -4,12 +4,16 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::ptr;
 use std::sync::OnceLock;
 
+use super::config::Config;
 use crate::nvidia::stream::Handle;
 use crate::nvidia::{Library, load};
 use crate::{Error, Result};
 
 /// Before 2.19, aborting communicators from several threads could hang.
 const OLDEST_NCCL: c_int = 21_900;
+
+/// The `ncclResult_t` of a call that NCCL goes on with in a thread of its own.
+pub(super) const IN_PROGRESS: c_int = 7;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -41,13 +45,15 @@ functions! {
     Driver in Library::Driver;
     cuGetErrorString(c_int, *mut *const c_char) -> c_int;
     cuCtxSetCurrent(Handle) -> c_int;
-    cuStreamCreate(*mut Handle, c_uint) -> c_int;
+    cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int) -> c_int;
+    cuStreamCreateWithPriority(*mut Handle, c_uint, c_int) -> c_int;
     cuStreamDestroy_v2(Handle) -> c_int;
     cuStreamWaitEvent(Handle, Handle, c_uint) -> c_int;
     cuEventCreate(*mut Handle, c_uint) -> c_int;
     cuEventRecord(Handle, Handle) -> c_int;
     cuEventQuery(Handle) -> c_int;
     cuEventDestroy_v2(Handle) -> c_int;
+    cuMemcpyDtoDAsync_v2(Address, Address, usize, Handle) -> c_int;
 }
 
 functions! {
@@ -56,7 +62,9 @@ functions! {
     ncclGetErrorString(c_int) -> *const c_char;
     ncclGetLastError(Handle) -> *const c_char;
     ncclGetUniqueId(*mut UniqueId) -> c_int;
-    ncclCommInitRank(*mut Handle, c_int, UniqueId, c_int) -> c_int;
+    ncclCommInitRankConfig(*mut Handle, c_int, UniqueId, c_int, *mut Config) -> c_int;
+    ncclCommCount(Handle, *mut c_int) -> c_int;
+    ncclCommFinalize(Handle) -> c_int;
     ncclCommDestroy(Handle) -> c_int;
     ncclCommAbort(Handle) -> c_int;
     ncclCommGetAsyncError(Handle, *mut c_int) -> c_int;
@@ -76,6 +84,8 @@ pub(super) struct Api {
     pub nccl: Collectives,
     /// NCCL's, such as `2.27.3`.
     pub version: String,
+    /// The same as a number, such as 22703.
+    pub version_code: c_int,
 }
 
 impl Api {
@@ -94,7 +104,7 @@ impl Api {
             let path = load(Library::Nccl)?.path.display();
             return Err(format!("found NCCL {version} in {path}, need 2.19 or newer"));
         }
-        Ok(Self { driver: Driver::resolve()?, nccl, version })
+        Ok(Self { driver: Driver::resolve()?, nccl, version, version_code: code })
     }
 
     /// The outcome of a driver call that was made in order to `action`.
@@ -111,9 +121,9 @@ impl Api {
         Err(Error::system(action, format!("{reason} (CUDA error {status})")))
     }
 
-    /// The outcome of an NCCL call that was made in order to `action`.
+    /// The outcome so far of an NCCL call that was made in order to `action`.
     pub fn nccl(&self, action: &str, status: c_int) -> Result<()> {
-        if status == 0 {
+        if status == 0 || status == IN_PROGRESS {
             return Ok(());
         }
         // SAFETY: both give static strings, and the second ignores its communicator.

@@ -1,19 +1,22 @@
-//! One group's NCCL communicator, its stream, and the launches that its GPU has yet to finish.
+//! One group's NCCL communicator, and the launches that its GPU has yet to finish.
+//!
+//! NCCL may go on with a call after it has returned. Nothing else may be asked of any of the rank's
+//! communicators until [`Communicator::is_ready`].
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::sync::{Arc, Mutex};
-use std::thread;
 use std::time::Instant;
 
-use super::api::UniqueId;
+use super::api::{IN_PROGRESS, UniqueId};
+use super::config::Config;
 use super::device::{Device, Event, Stream};
-use super::fate::{Fate, Vigil};
+use super::lock;
 use super::plan::Operation;
-use super::{TICK, lock};
+use super::session::Turn;
 use crate::nvidia::stream::Handle;
+use crate::ring::announce::Kind;
 use crate::{Error, Result, Ring};
 
 /// Operations that are launched together.
@@ -27,136 +30,185 @@ impl Launch {
     pub fn new(device: &Device) -> Result<Arc<Self>> {
         Ok(Arc::new(Self { done: device.event()?, recorded: AtomicBool::new(false) }))
     }
+
+    /// Only once NCCL has put the operations on `stream`, or never will.
+    pub fn record(&self, stream: &Stream) -> Result<()> {
+        let recorded = self.done.record(stream);
+        self.recorded.store(true, SeqCst);
+        recorded
+    }
+}
+
+/// Calls that NCCL matches in order with those of other ranks, which are named by world rank.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Series {
+    Collectives,
+    SendsTo(usize),
+    ReceivesFrom(usize),
+}
+
+/// A series, and a place in it from 1.
+pub(super) type Call = (Series, u64);
+
+/// A launch that is not known to be done.
+#[derive(Clone)]
+pub(super) struct Flight {
+    /// Its place among the launches of all the rank's communicators.
+    pub number: u64,
+    pub since: Instant,
+    pub calls: Vec<Call>,
+}
+
+#[derive(Default)]
+struct Log {
+    launched: HashMap<Series, u64>,
+    in_flight: VecDeque<(Flight, Arc<Launch>)>,
 }
 
 pub(super) struct Communicator {
-    /// `None` once it has been aborted or destroyed.
+    /// `None` before it has begun to join, and once it has been aborted or destroyed.
     handle: Mutex<Option<Handle>>,
-    in_flight: Mutex<VecDeque<(Instant, Arc<Launch>)>>,
-    pub stream: Stream,
-    /// The world ranks of the group's other members.
+    log: Mutex<Log>,
+    pub stream: Arc<Stream>,
+    /// The number by which all members know the group.
+    pub group: u64,
+    /// The world ranks of the group's members, and of those but this one.
+    members: Vec<usize>,
     pub others: Vec<usize>,
     device: Device,
 }
 
 impl Communicator {
-    /// Collective. Any error has failed the job.
-    pub fn connect(ring: &Ring, device: &Device, fate: &Fate) -> Result<Self> {
-        let (api, rank, size) = (device.api, ring.rank() as c_int, ring.size() as c_int);
-        let stream = device.stream().map_err(|error| fate.fail(error))?;
-        let mut id = UniqueId([0; 128]);
-        if rank == 0 {
-            // SAFETY: it writes one id.
-            let status = unsafe { (api.nccl.ncclGetUniqueId)(&mut id) };
-            api.nccl("start NCCL", status).map_err(|error| fate.fail(error))?;
-        }
-        let ids = ring.host().exchange(&id.0)?;
-        let id = ids[0][..].try_into().map(UniqueId);
-        let id = id.map_err(|cause| fate.fail(Error::system("read NCCL's id", cause)))?;
-
-        // Nothing can interrupt this call, so if a rank is lost its thread is left behind.
-        let entered = device.clone();
-        let joining = in_background(move || {
-            entered.enter()?;
-            let mut handle = Handle::NULL;
-            // SAFETY: it writes one handle.
-            let status = unsafe { (api.nccl.ncclCommInitRank)(&mut handle, size, id, rank) };
-            api.nccl("join the other ranks", status).map(|()| handle)
-        });
-        let (others, mut vigil) = (ring.others(), Vigil::new(Instant::now()));
-        let handle = loop {
-            match joining.recv_timeout(TICK) {
-                Ok(joined) => break joined.map_err(|error| fate.explain(error))?,
-                Err(RecvTimeoutError::Timeout) => vigil.keep(fate, &others),
-                Err(cause) => return Err(fate.fail(Error::system("start a thread", cause))),
-            }
-            fate.check()?;
-        };
-        let (handle, in_flight) = (Mutex::new(Some(handle)), Mutex::default());
-        Ok(Self { handle, in_flight, stream, others, device: device.clone() })
+    pub fn new(ring: &Ring, stream: Arc<Stream>, device: Device) -> Self {
+        let (handle, log, (group, members)) =
+            (Mutex::new(None), Mutex::default(), ring.membership());
+        Self { handle, log, stream, group, members, others: ring.others(), device }
     }
 
-    /// Hands `operations` to NCCL as one group. That returns at once, unless NCCL has yet to
-    /// connect the ranks for them.
+    /// Begins to join the ranks of `ring`, on the GPU of this thread's context.
+    pub fn join(&self, _: &Turn, ring: &Ring, id: UniqueId, mut config: Config) -> Result<()> {
+        let (api, rank, size) = (self.device.api, ring.rank() as c_int, ring.size() as c_int);
+        let mut handle = Handle::NULL;
+        // SAFETY: it writes one handle and copies the config, both before it returns.
+        let status =
+            unsafe { (api.nccl.ncclCommInitRankConfig)(&mut handle, size, id, rank, &mut config) };
+        // Even after an error there may be one to abort.
+        *lock(&self.handle) = Some(handle).filter(|handle| !handle.0.is_null());
+        api.nccl("join the other ranks", status)
+    }
+
+    /// Notes a launch of calls of `kinds`, before NCCL gets it.
+    pub fn log(&self, number: u64, kinds: &[Kind], launch: Arc<Launch>) {
+        let mut log = lock(&self.log);
+        let call = |kind: &Kind| {
+            let series = match *kind {
+                Kind::Send { to } => Series::SendsTo(self.members[to]),
+                Kind::Receive { from } => Series::ReceivesFrom(self.members[from]),
+                _ => Series::Collectives,
+            };
+            (series, *log.launched.entry(series).and_modify(|count| *count += 1).or_insert(1))
+        };
+        let calls = kinds.iter().map(call).collect();
+        log.in_flight.push_back((Flight { number, since: Instant::now(), calls }, launch));
+    }
+
+    /// Hands `operations` to NCCL as one group. They are on the stream once it is ready.
     ///
     /// # Safety
     ///
-    /// The operations' memory is not used or freed before `launch` is done. The communicator is
-    /// not ended meanwhile, unless by an abort that frees this call from a wait inside NCCL.
-    pub unsafe fn launch(&self, operations: &[Operation], launch: &Arc<Launch>) -> Result<()> {
+    /// Their memory is not used or freed before the stream has run them, or an abort has ended.
+    pub unsafe fn launch(&self, turn: &Turn, operations: &[Operation]) -> Result<()> {
         let (api, action) = (self.device.api, "start a collective");
-        let handle = lock(&self.handle).ok_or_else(|| Error::system(action, "NCCL has stopped"))?;
-        self.device.enter()?;
+        let handle = self.handle(turn, action)?;
         // SAFETY: it takes no argument.
         api.nccl(action, unsafe { (api.nccl.ncclGroupStart)() })?;
-        lock(&self.in_flight).push_back((Instant::now(), launch.clone()));
         let enqueued = operations.iter().try_for_each(|operation| {
-            // SAFETY: the caller vouches for the memory and the communicator.
+            // SAFETY: the caller vouches for the memory, and the turn keeps the communicator alive.
             api.nccl(action, unsafe { operation.enqueue(&api.nccl, handle, self.stream.handle) })
         });
         // SAFETY: it ends the group that this thread started, which it must even after an error.
-        let ended = api.nccl(action, unsafe { (api.nccl.ncclGroupEnd)() });
-        let recorded = launch.done.record(&self.stream);
-        launch.recorded.store(true, SeqCst);
-        enqueued.and(ended).and(recorded)
+        enqueued.and(api.nccl(action, unsafe { (api.nccl.ncclGroupEnd)() }))
+    }
+
+    /// Begins to flush what it shares with other ranks.
+    pub fn finalize(&self, turn: &Turn, action: &str) -> Result<()> {
+        let (api, handle) = (self.device.api, self.handle(turn, action)?);
+        // SAFETY: the turn keeps the communicator alive.
+        api.nccl(action, unsafe { (api.nccl.ncclCommFinalize)(handle) })
+    }
+
+    /// Whether NCCL has finished the last call, which was made in order to `action`.
+    pub fn is_ready(&self, turn: &Turn, action: &str) -> Result<bool> {
+        let (api, state) = (self.device.api, self.state(turn, action)?);
+        if state == IN_PROGRESS {
+            return Ok(false);
+        }
+        api.nccl(action, state)?;
+        // Older versions keep a call's state in the calling thread, for all communicators, and
+        // reset it only at this communicator's next use. Any query counts as one.
+        let (handle, mut size) = (self.handle(turn, action)?, 0);
+        // SAFETY: the turn keeps the communicator alive, and it writes one integer.
+        api.nccl(action, unsafe { (api.nccl.ncclCommCount)(handle, &mut size) }).map(|()| true)
+    }
+
+    pub fn is_in_progress(&self, turn: &Turn) -> bool {
+        matches!(self.state(turn, "poll NCCL"), Ok(IN_PROGRESS))
+    }
+
+    /// NCCL's error for the launches in flight. With none, a peer's exit is no fault.
+    pub fn check(&self, turn: &Turn) -> Result<()> {
+        let action = "finish a collective";
+        match self.busy_since() {
+            Some(_) => self.device.api.nccl(action, self.state(turn, action)?),
+            None => Ok(()),
+        }
+    }
+
+    fn state(&self, turn: &Turn, action: &str) -> Result<c_int> {
+        let (api, handle, mut state) = (self.device.api, self.handle(turn, action)?, 0);
+        // SAFETY: the turn keeps the communicator alive, and it writes one integer.
+        let status = unsafe { (api.nccl.ncclCommGetAsyncError)(handle, &mut state) };
+        Ok(if status == 0 { state } else { status })
+    }
+
+    fn handle(&self, _: &Turn, action: &str) -> Result<Handle> {
+        lock(&self.handle).ok_or_else(|| Error::system(action, "NCCL has stopped"))
+    }
+
+    /// For whoever ends it. No later call finds it.
+    pub fn take_handle(&self) -> Option<Handle> {
+        lock(&self.handle).take()
+    }
+
+    pub fn oldest_flight(&self) -> Option<Flight> {
+        lock(&self.log).in_flight.front().map(|(flight, _)| flight.clone())
     }
 
     /// When the oldest launch that is not known to be done began.
     pub fn busy_since(&self) -> Option<Instant> {
-        lock(&self.in_flight).front().map(|(since, _)| *since)
+        lock(&self.log).in_flight.front().map(|(flight, _)| flight.since)
     }
 
-    /// NCCL's error for the launches in flight. With none, a peer's exit is no fault.
-    pub fn check(&self) -> Result<()> {
-        let (api, handle) = (self.device.api, lock(&self.handle));
-        let Some(handle) = handle.filter(|_| self.busy_since().is_some()) else { return Ok(()) };
-        let mut error = 0;
-        // SAFETY: the lock keeps the communicator alive, and any thread may ask this.
-        let status = unsafe { (api.nccl.ncclCommGetAsyncError)(handle, &mut error) };
-        api.nccl("finish a collective", if status == 0 { error } else { status })
+    /// Whether this rank makes `call` only after its launch `number`, which is in flight.
+    pub fn makes_after(&self, call @ (series, place): Call, number: u64) -> bool {
+        let log = lock(&self.log);
+        let mut later = log.in_flight.iter().filter(|(flight, _)| flight.number > number);
+        place > log.launched.get(&series).copied().unwrap_or(0)
+            || later.any(|(flight, _)| flight.calls.contains(&call))
     }
 
-    /// Forgets the launches that have ended well. Only one thread calls it.
-    pub fn retire(&self) -> Result<()> {
-        loop {
-            let oldest = lock(&self.in_flight).front().map(|(_, launch)| launch.clone());
-            match oldest {
-                Some(launch) if launch.recorded.load(SeqCst) && launch.done.has_happened()? => {
-                    self.check()?;
-                    lock(&self.in_flight).pop_front();
-                }
-                _ => return Ok(()),
-            }
+    /// Whether the GPU has ended the oldest launch in flight, well or not.
+    pub fn oldest_has_ended(&self) -> Result<bool> {
+        let oldest = lock(&self.log).in_flight.front().map(|(_, launch)| launch.clone());
+        match oldest {
+            Some(launch) if launch.recorded.load(SeqCst) => launch.done.has_happened(),
+            _ => Ok(false),
         }
     }
 
-    /// Stops its kernels, whose results are then garbage. It may wait for other communicators'.
-    pub fn abort(&self) {
-        self.end(self.device.api.nccl.ncclCommAbort);
+    pub fn forget_oldest(&self) {
+        let oldest = lock(&self.log).in_flight.pop_front();
+        // Destroying its event is a call to the driver, which must not hold up the lock.
+        drop(oldest);
     }
-
-    /// It may wait for the other ranks on this machine to do the same.
-    pub fn destroy(&self) {
-        self.end(self.device.api.nccl.ncclCommDestroy);
-    }
-
-    fn end(&self, function: unsafe extern "C" fn(Handle) -> c_int) {
-        let Some(handle) = lock(&self.handle).take() else { return };
-        let _ = self.device.enter();
-        // SAFETY: the handle was taken, so it is ended once and no later call finds it.
-        unsafe { function(handle) };
-    }
-}
-
-/// Runs a call that may never return. The channel closes if its thread cannot start.
-pub(super) fn in_background<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Receiver<T> {
-    let (report, outcome) = channel();
-    // Creating a communicator can take more than the usual 2 MiB of stack.
-    let _ =
-        thread::Builder::new().name("gradmesh-nccl".into()).stack_size(16 << 20).spawn(move || {
-            let _ = report.send(work());
-        });
-    outcome
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_uint};
 
-use super::api::Api;
+use super::api::{Address, Api};
 use crate::Result;
 use crate::nvidia::ComputeStream;
 use crate::nvidia::stream::Handle;
@@ -26,14 +26,33 @@ impl Device {
         self.api.cuda("use the GPU's context", status)
     }
 
-    pub fn stream(&self) -> Result<Stream> {
+    /// A stream of the highest priority, so that its kernels, which other GPUs wait for, start
+    /// ahead of the compute stream's queued blocks.
+    pub fn urgent_stream(&self) -> Result<Stream> {
         self.enter()?;
-        let mut handle = Handle::NULL;
+        let (driver, action) = (&self.api.driver, "create a stream");
+        let (mut lowest, mut highest, mut handle) = (0, 0, Handle::NULL);
+        // SAFETY: it writes two integers.
+        let status = unsafe { (driver.cuCtxGetStreamPriorityRange)(&mut lowest, &mut highest) };
+        self.api.cuda(action, status)?;
         // SAFETY: it writes one handle.
-        let status =
-            unsafe { (self.api.driver.cuStreamCreate)(&mut handle, CU_STREAM_NON_BLOCKING) };
-        self.api.cuda("create a stream", status)?;
+        let status = unsafe {
+            (driver.cuStreamCreateWithPriority)(&mut handle, CU_STREAM_NON_BLOCKING, highest)
+        };
+        self.api.cuda(action, status)?;
         Ok(Stream { handle, device: self.clone() })
+    }
+
+    /// Queues a copy on the compute stream.
+    ///
+    /// # Safety
+    ///
+    /// Both ranges are memory of this context, and only that stream uses them.
+    pub unsafe fn copy(&self, source: Address, target: Address, bytes: usize) -> Result<()> {
+        self.enter()?;
+        let copy = self.api.driver.cuMemcpyDtoDAsync_v2;
+        // SAFETY: the caller vouches for the memory, and the stream is alive.
+        self.api.cuda("copy a buffer", unsafe { copy(target, source, bytes, self.compute.stream) })
     }
 
     pub fn event(&self) -> Result<Event> {

@@ -27,19 +27,34 @@ const NOTE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a dying process may still answer on one socket when another has closed.
 const LAST_BREATH: Duration = Duration::from_millis(200);
 
-/// A note's words, of which it needs at least one.
-const PROBE: &[u64] = &[0];
-const FAREWELL: &[u64] = &[1];
+/// A note's first word. Only a message has more.
+const PROBE: u64 = 0;
+const FAREWELL: u64 = 1;
+const MESSAGE: u64 = 2;
 
 /// Ranks are named by world rank.
 pub(super) enum Fate {
     Alone(OnceLock<Error>),
-    Shared { node: Arc<Node>, address: u64, others: Vec<usize>, farewells: Mutex<Farewells> },
+    Shared { node: Arc<Node>, address: u64, others: Vec<usize>, notes: Mutex<Notes> },
 }
 
-pub(super) struct Farewells {
+pub(super) struct Notes {
     mailbox: Mailbox,
-    said: HashSet<usize>,
+    farewells: HashSet<usize>,
+    /// Unread, each with its sender.
+    messages: Vec<(usize, Vec<u64>)>,
+}
+
+impl Notes {
+    fn collect(&mut self) {
+        while let Ok((rank, words)) = self.mailbox.notes.try_recv() {
+            match words.split_first() {
+                Some((&FAREWELL, _)) => _ = self.farewells.insert(rank),
+                Some((&MESSAGE, message)) => self.messages.push((rank, message.to_vec())),
+                _ => {}
+            }
+        }
+    }
 }
 
 impl Fate {
@@ -47,8 +62,15 @@ impl Fate {
         let Some(SideChannel { node, address, mailbox }) = world.side_channel() else {
             return Self::Alone(OnceLock::new());
         };
-        let farewells = Mutex::new(Farewells { mailbox, said: HashSet::new() });
-        Self::Shared { node, address, others: world.others(), farewells }
+        let notes = Mutex::new(Notes { mailbox, farewells: HashSet::new(), messages: Vec::new() });
+        Self::Shared { node, address, others: world.others(), notes }
+    }
+
+    pub fn rank(&self) -> usize {
+        match self {
+            Self::Alone(_) => 0,
+            Self::Shared { node, .. } => node.rank(),
+        }
     }
 
     pub fn check(&self) -> Result<()> {
@@ -85,42 +107,49 @@ impl Fate {
 
     /// Fails the job because this rank will wait no longer.
     pub fn give_up(&self) {
-        let rank = match self {
-            Self::Alone(_) => 0,
-            Self::Shared { node, .. } => node.rank(),
-        };
-        self.fail(Error::RankLost { rank, reason: "it gave up on a collective in flight".into() });
+        let reason = "it gave up on a collective in flight".into();
+        self.fail(Error::RankLost { rank: self.rank(), reason });
     }
 
     pub fn say_farewell(&self) {
         if let Self::Shared { others, .. } = self {
-            self.send(others, FAREWELL);
+            self.send(others, &[FAREWELL]);
         }
+    }
+
+    /// It may never arrive.
+    pub fn tell(&self, rank: usize, message: &[u64]) {
+        self.send(&[rank], &[&[MESSAGE], message].concat());
+    }
+
+    /// What other ranks have told this one since the last call.
+    pub fn messages(&self) -> Vec<(usize, Vec<u64>)> {
+        let Self::Shared { notes, .. } = self else { return Vec::new() };
+        let mut notes = lock(notes);
+        notes.collect();
+        std::mem::take(&mut notes.messages)
     }
 
     /// One of `ranks` that is gone without a farewell.
     fn vanished(&self, ranks: &[usize]) -> Option<usize> {
-        let Self::Shared { farewells, .. } = self else { return None };
-        let gone = self.send(ranks, PROBE);
-        let mut farewells = lock(farewells);
-        while let Ok((rank, words)) = farewells.mailbox.notes.try_recv() {
-            if words == FAREWELL {
-                farewells.said.insert(rank);
-            }
-        }
-        gone.into_iter().find(|rank| !farewells.said.contains(rank))
+        let Self::Shared { notes, .. } = self else { return None };
+        let gone = self.send(ranks, &[PROBE]);
+        let mut notes = lock(notes);
+        notes.collect();
+        gone.into_iter().find(|rank| !notes.farewells.contains(rank))
     }
 
     /// Sends each of `ranks` a note, and gives those that are gone. A slow one is not.
-    fn send(&self, ranks: &[usize], words: &'static [u64]) -> Vec<usize> {
+    fn send(&self, ranks: &[usize], words: &[u64]) -> Vec<usize> {
         let Self::Shared { node, address, .. } = self else { return Vec::new() };
-        let (node, address, ranks) = (node.clone(), *address, ranks.to_vec());
+        let (node, address, ranks, words) =
+            (node.clone(), *address, ranks.to_vec(), words.to_vec());
         let gone = worker::block_on("gradmesh-notes", async move || {
             let mut notes = JoinSet::new();
             for rank in ranks {
-                let node = node.clone();
+                let (node, words) = (node.clone(), words.clone());
                 notes.spawn(async move {
-                    let sent = timeout(NOTE_TIMEOUT, node.send_note(address, rank, words.into()));
+                    let sent = timeout(NOTE_TIMEOUT, node.send_note(address, rank, words));
                     matches!(sent.await, Ok(Err(error)) if tcp::is_remote(&error)).then_some(rank)
                 });
             }

@@ -2,11 +2,14 @@
 
 mod api;
 mod communicator;
+mod config;
+mod deadlock;
 mod device;
 mod fate;
 mod launcher;
 mod obstacle;
 mod plan;
+mod session;
 mod watchdog;
 
 use std::fmt;
@@ -19,6 +22,7 @@ use self::device::Device;
 use self::fate::Fate;
 use self::launcher::Launcher;
 use self::plan::Operation;
+use self::session::Session;
 use self::watchdog::Watchdog;
 use super::{ComputeStream, CudaMemory, Library};
 use crate::locking::lock;
@@ -31,16 +35,19 @@ const TICK: Duration = Duration::from_millis(10);
 
 /// A group of ranks, each on a GPU of its own, that move device memory with NCCL.
 ///
-/// A call runs on the group's stream, after the work that the compute stream has been given so
-/// far. [`Pending::wait`] holds up the compute stream and not the host, so it can return before a
-/// call fails. The call's results are then garbage, and every later call of every group fails.
+/// A call runs beside the compute stream, after the work that this has been given so far.
+/// [`Pending::wait`] holds up the compute stream and not the host, so it can return before a call
+/// fails. The call's results are then garbage, and every later call of every group fails.
+///
+/// Ranks make the calls of all their groups in one order, as NCCL requires.
 pub struct Nccl(Arc<Group>);
 
 /// The rank leaves the group when the `Nccl` and all its calls in flight have let go of this.
 struct Group {
     /// Dropped first, so that the watchdog still runs while it waits.
     announcer: Announcer,
-    communicator: Arc<Communicator>,
+    /// `None` if this rank was split off alone.
+    communicator: Option<Arc<Communicator>>,
     watchdog: Arc<Watchdog>,
 }
 
@@ -57,10 +64,13 @@ impl Nccl {
             return Err(Error::Config(format!("cannot use NCCL: {obstacle}")));
         }
         let device = Device { api: Api::get().map_err(Error::Config)?, compute: stream };
-        let watchdog = Watchdog::start(Launcher::new(device, Fate::of(&world)))?;
+        let watchdog = Watchdog::start(Launcher::new(Session::new(device, Fate::of(&world))))?;
         world.node().inspect(|node| node.stop_sharing_memory());
         let everyone = [(0..world.size()).collect()];
-        Self::form(Collective::<NoBuffer>::split(&world, &everyone)?, Arc::new(watchdog))
+        let ring = Collective::<NoBuffer>::split(&world, &everyone)?;
+        // Even a job of one rank gets a communicator, as only that shows whether NCCL starts.
+        let communicator = watchdog.launcher.connect(&ring)?;
+        Ok(Self::form(ring, Some(communicator), Arc::new(watchdog)))
     }
 
     /// This rank's number in the group, from 0.
@@ -84,9 +94,8 @@ impl Nccl {
         [(Library::Nccl, api::Collectives::NAMES), (Library::Driver, api::Driver::NAMES)]
     }
 
-    fn form(ring: Ring, watchdog: Arc<Watchdog>) -> Result<Self> {
-        let communicator = watchdog.launcher.connect(&ring)?;
-        Ok(Self(Arc::new(Group { announcer: Announcer::new(ring), communicator, watchdog })))
+    fn form(ring: Ring, communicator: Option<Arc<Communicator>>, watchdog: Arc<Watchdog>) -> Self {
+        Self(Arc::new(Group { announcer: Announcer::new(ring), communicator, watchdog }))
     }
 
     fn ring(&self) -> &Ring {
@@ -97,36 +106,51 @@ impl Nccl {
         &self.0.watchdog.launcher
     }
 
+    fn session(&self) -> &Session {
+        &self.launcher().session
+    }
+
     fn move_spans<B: CudaMemory>(&self, kind: Kind, spans: Vec<Span<B>>) -> Result<Pending> {
-        self.launcher().check()?;
+        self.session().check()?;
         let call = self.0.announcer.check_spans(kind, &spans)?;
         let operations = plan::spans(kind, &spans, self.size())?;
-        let hold = matches!(kind, Kind::Send { .. } | Kind::Receive { .. });
-        self.start(call, operations, hold, spans)
+        self.start(kind, call, operations, spans)
     }
 
     fn move_sharded<B: CudaMemory>(&self, kind: Kind, arrays: Vec<Sharded<B>>) -> Result<Pending> {
-        self.launcher().check()?;
+        self.session().check()?;
         let call = self.0.announcer.check_sharded(kind, &arrays)?;
         let operations = plan::sharded(kind, &arrays, self.rank(), self.size())?;
-        self.start(call, operations, false, arrays)
+        self.start(kind, call, operations, arrays)
     }
 
     fn start<T: 'static>(
         &self,
+        kind: Kind,
         call: Checked,
         operations: Vec<Operation>,
-        hold: bool,
         buffers: T,
     ) -> Result<Pending> {
-        // The header goes first, since NCCL may block on a call that its peers are not making.
+        // The header goes first, since NCCL may wait for a call that its peers are not making.
         self.0.announcer.announce(call);
         if operations.is_empty() {
             return Ok(Pending::done());
         }
+        let Some(communicator) = &self.0.communicator else {
+            self.launcher().flush()?;
+            let Session { device, fate, .. } = self.session();
+            // SAFETY: the operations lie within `buffers`, which only the compute stream uses.
+            let copied = operations.iter().try_for_each(|each| unsafe { each.run_alone(device) });
+            copied.map_err(|error| fate.fail(error))?;
+            return Ok(Pending::new(InFlight {
+                launch: None,
+                group: self.0.clone(),
+                _buffers: buffers,
+            }));
+        };
         // SAFETY: the operations lie within `buffers`, which are held until the compute stream,
         // where any other use of them is queued, has been made to wait for the launch.
-        let launch = unsafe { self.launcher().submit(&self.0.communicator, operations, hold) }?;
+        let launch = unsafe { self.launcher().submit(communicator, kind, operations) }?;
         Ok(Pending::new(InFlight {
             launch: Some(launch),
             group: self.0.clone(),
@@ -136,7 +160,7 @@ impl Nccl {
 
     /// Makes a call that blocks the host.
     fn on_ring<T>(&self, call: impl FnOnce(&Ring) -> Result<T>) -> Result<T> {
-        self.launcher().check()?;
+        self.session().check()?;
         self.launcher().flush()?;
         call(self.ring())
     }
@@ -189,7 +213,8 @@ impl<B: CudaMemory> Collective<B> for Nccl {
 
     fn split(&self, groups: &[Vec<usize>]) -> Result<Self> {
         let ring = self.on_ring(|ring| Collective::<NoBuffer>::split(ring, groups))?;
-        Self::form(ring, self.0.watchdog.clone())
+        let communicator = (ring.size() > 1).then(|| self.launcher().connect(&ring)).transpose()?;
+        Ok(Self::form(ring, communicator, self.0.watchdog.clone()))
     }
 }
 
@@ -212,7 +237,7 @@ impl<T> InFlight<T> {
         let Some(launch) = self.launch.take() else { return Ok(()) };
         let launcher = &self.group.watchdog.launcher;
         let released = launcher.release(&launch);
-        launch.done.hold_compute().map_err(|error| launcher.fate.fail(error))?;
+        launch.done.hold_compute().map_err(|error| launcher.session.fate.fail(error))?;
         released
     }
 }
@@ -220,7 +245,7 @@ impl<T> InFlight<T> {
 impl<T> Transfer for InFlight<T> {
     fn wait(mut self: Box<Self>) -> Result<()> {
         self.hold_compute()?;
-        self.group.watchdog.launcher.fate.check()
+        self.group.watchdog.launcher.session.fate.check()
     }
 }
 

@@ -14,9 +14,16 @@ const UNFIT: u8 = 1;
 
 /// NCCL takes processes that differ in this for different machines, even if they share a GPU.
 const HOST_ID: &str = "NCCL_HOSTID";
+/// It overrides what a communicator asks for.
+const BLOCKING: &str = "NCCL_COMM_BLOCKING";
 
 pub(super) fn find(world: &Ring, stream: Option<&ComputeStream>) -> Result<Option<String>> {
     let report = match stream.map(|stream| (stream, Api::get())) {
+        Some(_) if env::var_os(BLOCKING).is_some_and(|value| value == "1") => {
+            let problem =
+                format!("has {BLOCKING}=1, under which a lost rank hangs the rest: unset it");
+            [&[UNFIT], problem.as_bytes()].concat()
+        }
         Some((stream, Ok(api))) => {
             let host = env::var_os(HOST_ID).map(|id| format!(" {}", id.display()));
             let text = format!("{}{}", api.version, host.unwrap_or_default());

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 
 use super::api::{Address, Collectives};
+use super::device::Device;
 use crate::nvidia::CudaMemory;
 use crate::nvidia::stream::Handle;
 use crate::ring::announce::Kind;
@@ -35,6 +36,19 @@ impl Operation {
         let end = |operation: &Self| operation.source + bytes(operation.element, operation.count);
         let writes = |operation: &Self| matches!(operation.function, Function::Receive { .. });
         (writes(self) || writes(other)) && self.source < end(other) && other.source < end(self)
+    }
+
+    /// Does it for a group of one rank, whose every result is its own input.
+    ///
+    /// # Safety
+    ///
+    /// The memory is alive, and only the compute stream uses it.
+    pub unsafe fn run_alone(&self, device: &Device) -> Result<()> {
+        if self.source == self.target {
+            return Ok(());
+        }
+        // SAFETY: the addresses and the count lie within the buffers, and the caller has the rest.
+        unsafe { device.copy(self.source, self.target, self.count * self.element.size()) }
     }
 
     /// # Safety

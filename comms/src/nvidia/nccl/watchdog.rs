@@ -6,8 +6,10 @@ use std::thread::{self, JoinHandle, sleep};
 use std::time::{Duration, Instant};
 
 use super::TICK;
+use super::deadlock::DeadlockSearch;
 use super::fate::Vigil;
 use super::launcher::Launcher;
+use super::session::Session;
 use crate::{Error, Result};
 
 /// How long a rank that leaves waits for its calls in flight. Its peers may never make them.
@@ -26,54 +28,57 @@ impl Watchdog {
     /// the GPU. The one that must abort makes none.
     pub fn start(launcher: Launcher) -> Result<Self> {
         let launcher = Arc::new(launcher);
-        let (watched, retired, mut vigils) = (launcher.clone(), launcher.clone(), Vec::new());
+        let (watched, retired) = (launcher.clone(), launcher.clone());
+        let (mut vigils, mut search) = (Vec::new(), DeadlockSearch::new());
         let tickers = [
-            Ticker::start("gradmesh-watch", move || watch(&watched, &mut vigils)),
-            Ticker::start("gradmesh-retire", move || retire(&retired)),
+            Ticker::start("gradmesh-watch", move || {
+                watch(&watched.session, &mut vigils, &mut search)
+            }),
+            Ticker::start("gradmesh-retire", move || retired.retire()),
         ];
         let tickers = tickers.into_iter().collect::<Result<_>>();
-        Ok(Self { tickers: tickers.map_err(|error| launcher.fate.fail(error))?, launcher })
+        Ok(Self { tickers: tickers.map_err(|error| launcher.session.fate.fail(error))?, launcher })
     }
 }
 
-fn watch(launcher: &Launcher, vigils: &mut Vec<Option<Vigil>>) -> Result<()> {
-    launcher.check().inspect_err(|_| launcher.abort())?;
-    let communicators = launcher.communicators();
+fn watch(
+    session: &Session,
+    vigils: &mut Vec<Option<Vigil>>,
+    search: &mut DeadlockSearch,
+) -> Result<()> {
+    session.check_without_waiting().inspect_err(|_| session.abort())?;
+    let communicators = session.communicators();
     vigils.resize_with(communicators.len(), || None);
     for (communicator, vigil) in communicators.iter().zip(vigils) {
         if let Some(since) = communicator.busy_since() {
             vigil.take_if(|vigil| vigil.since != since);
-            vigil.get_or_insert(Vigil::new(since)).keep(&launcher.fate, &communicator.others);
+            vigil.get_or_insert(Vigil::new(since)).keep(&session.fate, &communicator.others);
         }
     }
+    search.step(&communicators, &session.fate);
     Ok(())
-}
-
-fn retire(launcher: &Launcher) -> Result<()> {
-    let retired = launcher.communicators().iter().try_for_each(|each| each.retire());
-    retired.map_err(|error| launcher.fate.explain(error))
 }
 
 impl Drop for Watchdog {
     fn drop(&mut self) {
-        let (launcher, start) = (&self.launcher, Instant::now());
+        let (session, start) = (&self.launcher.session, Instant::now());
         let patience = if thread::panicking() { PANIC_PATIENCE } else { LEAVING_PATIENCE };
-        let busy = || launcher.communicators().iter().any(|each| each.busy_since().is_some());
-        while launcher.fate.check().is_ok() && busy() {
+        let busy = || session.communicators().iter().any(|each| each.busy_since().is_some());
+        while session.fate.check().is_ok() && busy() {
             if start.elapsed() > patience {
-                launcher.fate.give_up();
+                session.fate.give_up();
             }
             sleep(TICK / 10);
         }
-        // The watcher stops first, so it is not aborting while this thread is.
+        // The watcher stops first, so it is not aborting while this thread ends the communicators.
         drop(self.tickers.remove(0));
-        if launcher.fate.check().is_ok() {
-            launcher.fate.say_farewell();
+        if session.fate.check().is_ok() {
+            session.fate.say_farewell();
+            session.close();
         } else {
-            launcher.abort();
+            session.abort();
         }
         self.tickers.clear();
-        launcher.destroy();
     }
 }
 

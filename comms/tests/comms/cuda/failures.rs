@@ -77,44 +77,55 @@ fn a_killed_rank_wakes_the_others_and_is_named() {
     if let Some(ring) = join() {
         on_gpu(ring.rank(), |stream| {
             let world = Nccl::connect(ring, stream).unwrap();
-            let pair = split(&world, &[vec![0], vec![1, 2]]);
-            let other = split(&world, &[vec![0, 1, 2]]);
-            assert_eq!(all_reduce(&world, ones(), Sum), [3.0; 4]);
-            all_reduce(&pair, ones(), Sum);
+            let pair = split(&world, &[vec![0, 1], vec![2, 3]]);
+            let trios = [(); 2].map(|()| split(&world, &[vec![0, 1, 2], vec![3]]));
+            // A first call would wait on the host.
+            for group in [&pair, &trios[0], &trios[1]] {
+                all_reduce(group, ones(), Sum);
+            }
             let values = ones();
             if world.rank() == 2 {
-                // Rank 1 never makes this call, which holds up this GPU and no header of `world`.
+                // Rank 3 never makes this call, which holds up this GPU and no other header.
                 let _ = pair.all_reduce(vec![ones()], Sum).unwrap().wait();
             }
-            world.all_reduce(vec![values.clone()], Sum).unwrap().wait().unwrap();
+            // Aborting either of these waits for both.
+            for trio in &trios {
+                trio.all_reduce(vec![values.clone()], Sum).unwrap().wait().unwrap();
+            }
             barrier(&world).unwrap();
             // Rank 2 passes this once all have passed that. They may hear of its death here.
-            let _ = barrier(&other);
-            if world.rank() == 2 {
-                signal(std::process::id() as i32, libc::SIGKILL);
+            let _ = barrier(&world);
+            match world.rank() {
+                2 => _ = signal(std::process::id() as i32, libc::SIGKILL),
+                3 => {
+                    while barrier(&trios[0]).is_ok() {
+                        sleep(Duration::from_millis(10))
+                    }
+                }
+                _ => values.buffer.synchronise(),
             }
-            values.buffer.synchronise();
-            // A group that has no other rank to miss must refuse too.
-            assert_lost(pair.all_reduce(vec![values], Sum).map(drop), 2);
+            // Rank 3's has no other rank to miss, and must refuse too.
+            assert_lost(trios[0].all_reduce(vec![values], Sum).map(drop), 2);
             assert_lost(barrier(&pair), 2);
             assert_lost(barrier(&world), 2);
         });
         fs::write(folder().unwrap().join(std::env::var("RANK").unwrap()), "").unwrap();
         exit(0);
     }
-    if !has_gpus(3) {
+    if !has_gpus(4) {
         return;
     }
     // NCCL reports a lost peer over a network, but not over NVLink or shared memory.
-    for nccl_is_silent in ["0", "1"] {
+    for (nccl_is_silent, version) in [("0", "22707"), ("1", "21903"), ("1", "23207")] {
         let (_gpus, folder) = (take_gpus(), tempdir().unwrap());
         let command = || {
             let mut command = shielded(&folder);
             command.env("CUDA_STANDIN_SILENT_LOSS", nccl_is_silent);
+            command.env("CUDA_STANDIN_NCCL_VERSION", version);
             command
         };
-        assert_eq!(launch(3, command).unwrap(), 0);
-        assert!(["0", "1"].iter().all(|rank| folder.path().join(rank).exists()));
+        assert_eq!(launch(4, command).unwrap(), 0);
+        assert!(["0", "1", "3"].iter().all(|rank| folder.path().join(rank).exists()));
     }
 }
 

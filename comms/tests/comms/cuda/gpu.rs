@@ -1,7 +1,7 @@
 //! The least of a CUDA back end: a context, a compute stream, and copies on it.
 
 use std::cell::RefCell;
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::io::{Write, stderr};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -29,8 +29,16 @@ macro_rules! call {
     };
 }
 
-fn on_stand_ins() -> bool {
+pub fn on_stand_ins() -> bool {
     env::var_os("CUDA_STANDIN").is_some()
+}
+
+/// What the stand-in for NCCL has counted on this thread's GPU.
+pub fn counted(name: &CStr) -> i64 {
+    type Counter = unsafe extern "C" fn(*const c_char) -> i64;
+    let nccl = load(Library::Nccl).unwrap();
+    // SAFETY: that is its signature, and the name is a C string.
+    unsafe { nccl.symbol::<Counter>("cudaStandinNcclCounter").unwrap()(name.as_ptr()) }
 }
 
 /// Says that the running test is skipped, past the harness's capture.

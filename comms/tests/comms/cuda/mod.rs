@@ -3,6 +3,7 @@
 mod failures;
 mod gpu;
 mod one_gpu;
+mod rules;
 mod streams;
 
 use std::process::Command;
