@@ -143,7 +143,8 @@ pub trait Collective<B>: 'static {
     /// Divides the ranks into `groups`, and returns the one that this rank is in.
     ///
     /// Every rank passes the same lists, which hold each rank exactly once. A rank's place in its
-    /// list is its new number. The new group has links and a queue of its own.
+    /// list is its new number. The new group has links and a queue of its own. On NCCL, ranks must
+    /// still make the calls of all their groups in one order.
     fn split(&self, groups: &[Vec<usize>]) -> Result<Self>
     where
         Self: Sized;

@@ -110,7 +110,19 @@ impl Axis {
     pub fn all_reduce(&self, tensor: &Tensor, op: ReduceOp) -> Result<Tensor> {
         let result = self.plain_copy("all_reduce", tensor)?;
         self.group().all_reduce(vec![self.span(&result)?], op)?.wait()?;
+        let is_extreme = matches!(op, ReduceOp::Max | ReduceOp::Min) && tensor.dtype().is_float();
+        if is_extreme && self.group().transport() == "nccl" {
+            return self.with_nans_of(tensor, &result);
+        }
         Ok(result)
+    }
+
+    /// `result`, with NaN where any rank's `tensor` has one. NCCL's extremes pass over those.
+    fn with_nans_of(&self, tensor: &Tensor, result: &Tensor) -> Result<Tensor> {
+        let are_numbers = tensor.equal(tensor)?.into_exclusive()?;
+        self.group().all_reduce(vec![self.span(&are_numbers)?], ReduceOp::Min)?.wait()?;
+        let nan = Tensor::full(self.device(), f32::NAN, &[])?.to_dtype(result.dtype())?;
+        result.select(&are_numbers, &nan)
     }
 
     /// The `tensor` of rank `root`. Every rank passes a detached one of that shape.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::Options;
-use super::options::Precision;
+use super::options::{Precision, ReduceDtype};
 use super::shares::Shares;
 use crate::console::counted;
 use crate::models::any::{Config, Model};
@@ -20,6 +20,7 @@ pub(super) struct Layout {
     sequence_parallel: bool,
     recompute: bool,
     precision: Precision,
+    reduce_dtype: ReduceDtype,
 }
 
 impl Layout {
@@ -49,14 +50,14 @@ impl Layout {
     /// `source` says who chose the count of `ranks`.
     pub fn choose(options: &Options, ranks: usize, source: &str) -> Result<Self> {
         let (given, product) = given_axes(options);
-        let &Options { sequence_parallel, recompute, precision, .. } = options;
+        let &Options { sequence_parallel, recompute, precision, reduce_dtype, .. } = options;
         if sequence_parallel && options.tp.unwrap_or(1) == 1 {
             let problem = "--sequence-parallel divides among the ranks of --tp; add --tp 2 or more";
             return Err(Error::Input(problem.into()));
         }
         let (dp, tp) = (options.dp.unwrap_or(1), options.tp.unwrap_or(1));
         let fsdp = options.fsdp.unwrap_or(ranks / dp / tp);
-        let layout = Self { dp, fsdp, tp, sequence_parallel, recompute, precision };
+        let layout = Self { dp, fsdp, tp, sequence_parallel, recompute, precision, reduce_dtype };
         if layout.ranks() == ranks {
             return layout.check_shares(&options.shares).map(|()| layout);
         }
@@ -156,6 +157,11 @@ impl Layout {
         self.fsdp == 1
     }
 
+    /// Gradients that do not travel are not rounded.
+    fn reduces_in_bf16(self) -> bool {
+        self.reduce_dtype == ReduceDtype::Bf16 && self.dp * self.fsdp > 1
+    }
+
     /// What a user may not expect of it with this model.
     pub fn warning_for(self, config: &Config) -> Option<String> {
         let groups = config.key_value_heads()?;
@@ -179,8 +185,10 @@ impl Layout {
                 .reshard_inputs(mesh.axis("tp")?)
                 .apply(model)?;
         }
-        if self.precision == Precision::Bf16 {
-            MixedPrecision::new(DType::BF16).apply(model)?;
+        let dtypes = [self.precision == Precision::Bf16, self.reduces_in_bf16()];
+        let [read, reduced] = dtypes.map(|is_bf16| if is_bf16 { DType::BF16 } else { DType::F32 });
+        if dtypes.contains(&true) {
+            MixedPrecision::new(read).reduce(reduced).apply(model)?;
         }
         let (dp, fsdp) = (mesh.axis("dp")?, mesh.axis("fsdp")?);
         if self.fsdp == 1 {
@@ -212,6 +220,7 @@ impl fmt::Display for Layout {
             (tp > 1 && self.sequence_parallel, "sequence parallelism".into()),
             (self.recompute, "recomputation".into()),
             (self.precision == Precision::Bf16, "bf16".into()),
+            (self.reduces_in_bf16(), "gradients summed in bf16".into()),
         ];
         let others = others.into_iter().filter_map(|(used, words)| used.then_some(words));
         let parts: Vec<String> = data.into_iter().chain(others).collect();

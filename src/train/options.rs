@@ -42,6 +42,13 @@ impl From<ExportDtype> for DType {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum ReduceDtype {
+    F32,
+    /// Half the traffic, for a rounding at each rank; stored gradients stay f32
+    Bf16,
+}
+
 #[derive(Args, Clone, Debug)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
 pub(crate) struct Options {
@@ -211,6 +218,9 @@ pub(crate) struct Options {
     /// The type of the arithmetic
     #[arg(long, help_heading = "Hardware", value_enum, default_value_t = Precision::F32)]
     pub precision: Precision,
+    /// The type in which data-parallel ranks sum their gradients
+    #[arg(long, help_heading = "Hardware", value_enum, default_value_t = ReduceDtype::F32)]
+    pub reduce_dtype: ReduceDtype,
     /// On CUDA, round the factors of f32 matrix products to TF32, for speed
     #[arg(long, help_heading = "Hardware")]
     pub tf32: bool,

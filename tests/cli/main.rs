@@ -12,6 +12,7 @@ mod finetunes;
 mod generate;
 mod parity;
 mod plans;
+mod reductions;
 mod refusals;
 mod runs;
 mod support;

@@ -24,6 +24,7 @@ fn a_plan_has_the_real_runs_memory_and_traffic() {
         "--nproc 1",
         "--dp 3 --precision bf16",
         "--fsdp 3 --recompute --precision bf16",
+        "--dp 2 --fsdp 2 --precision bf16 --reduce-dtype bf16",
         "--fsdp 2 --shares 1,6 --micro-batch-size 1",
         "--tp 2 --sequence-parallel --micro-batch-size 2",
         "--tp 2 --fsdp 2 --recompute",
