@@ -29,7 +29,8 @@ fn bf16_halves_the_gradients_traffic() {
 fn one_rank_rounds_nothing_and_a_resume_may_change_the_type() {
     let desk = Desk::with_model("biased");
     desk.train("").succeeds();
-    desk.train("--out half --stop-after 1 --reduce-dtype bf16").succeeds();
+    let printed = desk.train("--out half --stop-after 1 --reduce-dtype bf16").succeeds();
+    assert!(!printed.contains("summed in bf16"), "{printed}");
     assert_eq!(desk.column("half", "grad_norm"), desk.column("out", "grad_norm")[..1]);
     desk.train("--out half --resume --fsdp 2 --reduce-dtype bf16").succeeds();
     assert_relatively_close(

@@ -254,7 +254,7 @@ int ncclCommGetAsyncError(void* handle, int* error) {
     return nccl_call(__func__, [&] {
         REQUIRE(error, InvalidValue, "the place for the error is null");
         auto communicator = communicators.get(handle);
-        if (communicator->in_progress && communicator->polls++) communicator->resume();
+        if (communicator->in_progress && ++communicator->polls >= 3) communicator->resume();
         *error = communicator->async_error ? communicator->async_error : communicator->in_progress ? NcclInProgress : NcclOk;
         return NcclOk;
     });

@@ -18,7 +18,7 @@ struct Communicator {
     std::vector<Link> links;        // Empty until it has joined.
     std::deque<Marker> unfinished;  // The ends of its operations, oldest first.
     NcclStatus async_error = NcclOk;
-    // What is left of the last call. It runs late: at the second poll, or once a peer waits for it.
+    // What is left of the last call. It runs late: at the third poll, or once a peer waits for it.
     Step in_progress;
     int polls = 0;
     bool finalized = false;
