@@ -5,6 +5,8 @@
 #include <set>
 #include <utility>
 
+#include "core/settings.h"
+
 namespace standin {
 
 struct Launch {
@@ -88,8 +90,10 @@ void answer_probes(Communicator& communicator) {
             auto running = state_of(*communicator.context).running;
             bool has_started_the_call = link.posted[counterpart(probe.channel)] >= probe.posted;
             if (has_started_the_call || !running || running->is_over()) continue;
-            if (probe.launch != running->id) running->ask_peers(probe.launch);
-            else running->communicator().fail(NcclInvalidUsage, "the ranks' calls are in different orders, so they wait for each other");
+            if (probe.launch != running->id)
+                running->ask_peers(probe.launch);
+            else if (!settings().silent_loss)
+                running->communicator().fail(NcclInvalidUsage, "the ranks' calls are in different orders, so they wait for each other");
         }
     }
 }

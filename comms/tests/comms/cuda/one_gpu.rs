@@ -23,6 +23,9 @@ use crate::processes::{folder, join, launch, signal, this_test};
 const LOOPBACK: [(&str, &str); 3] =
     [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_NET", "Socket"), ("NCCL_MNNVL_ENABLE", "0")];
 
+/// NCCL does not always report a lost peer, and never a deadlock.
+const SILENT: (&str, &str) = ("CUDA_STANDIN_SILENT_LOSS", "1");
+
 /// The running test as two processes.
 pub struct TwoHosts<'a> {
     command: fn(&TempDir) -> Command,
@@ -37,8 +40,7 @@ impl<'a> TwoHosts<'a> {
     }
 
     fn of_which_the_second_dies() -> Self {
-        // NCCL does not always report a lost peer.
-        Self { command: shielded, survivors: &[0], variables: &[("CUDA_STANDIN_SILENT_LOSS", "1")] }
+        Self { command: shielded, survivors: &[0], variables: &[SILENT] }
     }
 
     pub fn run(&self, body: impl FnOnce(Ring)) {
@@ -140,9 +142,12 @@ fn groups_in_different_orders_are_an_error() {
 
 #[test]
 fn waiting_for_sends_before_any_receive_is_an_error() {
-    TwoHosts::with(&[]).run_on_nccl(|world| {
+    TwoHosts::with(&[SILENT]).run_on_nccl(|world| {
         // More than NCCL buffers.
-        let (values, peer) = (ones(4 << 20), 1 - world.rank());
+        let (values, peer) = (ones(8 << 20), 1 - world.rank());
+        // Once in the right way, so that the ranks are connected and it is their GPUs that wait.
+        let sent = world.send(vec![values.clone()], peer).unwrap();
+        world.receive(vec![ones(values.len)], peer).unwrap().wait().and(sent.wait()).unwrap();
         let sent = world.send(vec![values.clone()], peer).and_then(|call| call.wait());
         values.buffer.synchronise();
         assert_deadlock(sent.and_then(|()| world.receive(vec![values], peer)?.wait()));
