@@ -70,7 +70,7 @@ void enqueue_calls(const std::vector<Call>& calls) {
         if (!call.communicator->unfinished.empty()) enqueue_wait(stream, call.communicator->unfinished.back());
     }
     if (first.size() > 1) launch->previous = std::exchange(device.latest, launch);
-    if (const auto& previous = launch->previous; previous && !previous->is_over()) {
+    if (const auto& previous = launch->previous) {
         if (first.implicit_order && previous->communicator().implicit_order) enqueue_wait(stream, previous->end);
         device.counters["changes_of_stream"] += previous->end.stream != stream;
     }
