@@ -58,8 +58,8 @@ mod cuda {
         let found = std::env::var_os("CUDA_STANDIN").is_some();
         if !found {
             let test = std::thread::current().name().unwrap_or("a test").to_owned();
-            writeln!(std::io::stderr(), "SKIPPED {test}: it runs under scripts/with-cuda-standin")
-                .unwrap();
+            let notice = format!("SKIPPED {test}: it runs under scripts/with-cuda-standin\n");
+            std::io::stderr().write_all(notice.as_bytes()).unwrap();
         }
         found
     }
