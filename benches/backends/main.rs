@@ -1,93 +1,97 @@
-//! Benchmarks every back end and transport present, and ends with a table that compares them.
+//! With no command, as under `cargo bench`, it compares every back end and transport present.
+//! Its commands are the timings of `scripts/gpu-check`.
 
+mod array;
+mod devices;
+mod figures;
+mod kernels;
+mod operations;
 mod peaks;
+mod programs;
+mod random;
+mod ranking;
+mod shape;
+mod steps;
 mod table;
+mod timing;
 mod transports;
 mod work;
 
-use std::time::{Duration, Instant};
+use std::path::PathBuf;
+use std::process::ExitCode;
 
-use criterion::{Criterion, SamplingMode, Throughput};
-use gradmesh::accel::Cpu;
-use gradmesh::{DType, Device, Result};
-use table::Table;
-use work::Work;
+use clap::builder::RangedU64ValueParser;
+use clap::{Parser, Subcommand};
+use devices::Backend;
+use ranking::Ranking;
 
-fn devices() -> Result<Vec<(&'static str, Device)>> {
-    let mut devices = vec![("cpu", Device::new(Cpu::new()?))];
-    #[cfg(feature = "wgpu")]
-    match gradmesh::accel::Wgpu::new() {
-        Ok(wgpu) => devices.push(("wgpu", Device::new(wgpu))),
-        Err(why) => eprintln!("SKIPPED wgpu: {why}"),
-    }
-    #[cfg(feature = "cuda")]
-    match gradmesh::accel::Cuda::new() {
-        Ok(cuda) => devices.push(("cuda", Device::new(cuda))),
-        Err(why) => eprintln!("SKIPPED cuda: {why}"),
-    }
-    Ok(devices)
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+#[derive(Parser)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// What to compare [default: all]
+    #[arg(value_parser = ["matmul", "convolution", "attention", "step", "transports"])]
+    works: Vec<String>,
+    /// Time at full size, as `cargo bench` asks. Without it the sizes only show that all runs
+    #[arg(long, global = true)]
+    bench: bool,
 }
 
-/// Benchmarks `work`, and returns the seconds that a run took in each sample.
-fn measure(criterion: &mut Criterion, work: &Work, backend: &str, device: &Device) -> Vec<f64> {
-    let mut group = criterion.benchmark_group(work.name);
-    group.throughput(Throughput::Elements(work.flops as u64)).sampling_mode(SamplingMode::Flat);
-    let (mut samples, mut prepared) = (Vec::new(), None);
-    group.bench_function(backend, |bencher| {
-        let run = prepared.get_or_insert_with(|| {
-            // The first run compiles and tunes.
-            let mut run = (work.prepare)(device, work.dtype).expect(work.name);
-            run().and_then(|()| device.synchronize()).expect(work.name);
-            run
-        });
-        bencher.iter_custom(|runs| {
-            let started = Instant::now();
-            (0..runs).try_for_each(|_| run()).and_then(|()| device.synchronize()).expect(work.name);
-            let elapsed = started.elapsed();
-            samples.push(elapsed.as_secs_f64() / runs as f64);
-            elapsed
-        });
-    });
-    group.finish();
-    samples
+#[derive(Subcommand)]
+enum Command {
+    /// Print a back end's device, then its memory in GiB, and for CUDA whether there is a second
+    Describe { backend: Backend },
+    /// Time a group of a step's kernels against their floors
+    Kernels(kernels::Options),
+    /// Time PyTorch's attention
+    PeerKernels(kernels::PeerOptions),
+    /// Time whole steps
+    Steps(steps::Options),
+    /// Print the tables of what those commands measured
+    Tables { figures: Vec<PathBuf> },
 }
 
-fn main() -> Result<()> {
-    let mut criterion = (Criterion::default().sample_size(10))
-        .warm_up_time(Duration::from_millis(300))
-        .measurement_time(Duration::from_secs(2))
-        .configure_from_args();
-    let devices = devices()?;
-    let (mut table, cpu_peak) = (Table::default(), peaks::cpu_flops());
-    for (backend, device) in &devices {
-        // A GPU does not tell its peak, so its fastest product stands for that.
-        let mut peak = (*backend == "cpu").then_some(cpu_peak);
-        let bf16_peak = device.name().contains("with BF16").then(peaks::cpu_bf16_flops).flatten();
-        for work in work::all() {
-            let mut seconds = measure(&mut criterion, &work, backend, device);
-            seconds.sort_by(f64::total_cmp);
-            let Some(speed) = seconds.get(seconds.len() / 2).map(|own| work.flops / own) else {
-                continue;
-            };
-            peak = peak.or((work.name == "matmul").then_some(speed));
-            let own_peak = bf16_peak.filter(|_| work.dtype == DType::BF16).or(peak);
-            table.add_flops(work.description, backend, speed, own_peak);
-        }
-        let source =
-            if *backend == "cpu" { "multiply-adds in registers" } else { "its own matmul" };
-        table.notes.extend(peak.map(|own| {
-            format!("{}: the peak is {:.0} GFLOP/s, of {source}.", device.name(), own / 1e9)
-        }));
-        table.notes.extend(bf16_peak.map(|own| {
-            format!("In bf16 it is {:.0} GFLOP/s, of `vdpbf16ps` in registers.", own / 1e9)
-        }));
+fn batch_size() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=1024)
+}
+
+fn describe(backend: Backend) -> Result<()> {
+    let device = backend.open()?;
+    println!("{}\n{}", device.name(), device.kernels().capacity().unwrap_or(0) >> 30);
+    if backend == Backend::Cuda {
+        println!("{}", devices::has_two_cards());
     }
-    criterion.final_summary();
-    // As criterion's do, they run with no filter or with one that their name holds.
-    let mut words = std::env::args().skip(1).filter(|word| word != "--bench");
-    if words.all(|word| "transports".contains(&word)) {
-        transports::measure(&mut table, cpu_peak);
-    }
-    print!("{table}");
     Ok(())
+}
+
+fn compare(works: &[String], small: bool) -> Result<()> {
+    let is_chosen = |name: &str| works.is_empty() || works.iter().any(|work| work == name);
+    let mut ranking = Ranking::default();
+    let mut outcome = devices::compare(&mut ranking, is_chosen, small);
+    if is_chosen("transports") {
+        outcome = outcome.and_then(|()| transports::compare(&mut ranking, small));
+    }
+    ranking.print();
+    outcome
+}
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let outcome = match &arguments.command {
+        None => compare(&arguments.works, !arguments.bench),
+        Some(Command::Describe { backend }) => describe(*backend),
+        Some(Command::Kernels(options)) => kernels::run(options),
+        Some(Command::PeerKernels(options)) => kernels::run_peer(options),
+        Some(Command::Steps(options)) => steps::run(options),
+        Some(Command::Tables { figures }) => figures::print_tables(figures),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
 }

@@ -1,37 +1,48 @@
-//! The closing table, in Markdown.
+//! Tables in Markdown.
 
-use std::fmt;
+use crate::timing::Samples;
 
-#[derive(Default)]
-pub struct Table {
-    rows: Vec<[String; 4]>,
-    /// What the shares are of.
-    pub notes: Vec<String>,
-}
-
-impl Table {
-    /// Rows of the same work stay together.
-    pub fn add(&mut self, work: &str, on: &str, speed: String, share: Option<f64>) {
-        let share = share.map(|own| format!("{:.0}%", 100.0 * own)).unwrap_or_default();
-        let place =
-            self.rows.iter().rposition(|row| row[0] == work).map_or(self.rows.len(), |at| at + 1);
-        self.rows.insert(place, [work.into(), on.into(), speed, share]);
-    }
-
-    pub fn add_flops(&mut self, work: &str, on: &str, speed: f64, peak: Option<f64>) {
-        self.add(work, on, format!("{:.1} GFLOP/s", speed / 1e9), peak.map(|own| speed / own));
+/// The first `labels` columns are aligned left, and the figures after them right.
+pub fn print_table<const N: usize>(
+    header: [&str; N],
+    labels: usize,
+    rows: impl IntoIterator<Item = [String; N]>,
+) {
+    let rules = Vec::from_iter((0..N).map(|column| if column < labels { "---" } else { "---:" }));
+    println!("\n| {} |\n| {} |", header.join(" | "), rules.join(" | "));
+    for row in rows {
+        println!("| {} |", row.join(" | "));
     }
 }
 
-impl fmt::Display for Table {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "\n| Work | On | Speed | Share of peak |\n| --- | --- | ---: | ---: |")?;
-        for alike in self.rows.chunk_by(|a, b| a[0] == b[0]) {
-            for (index, [work, rest @ ..]) in alike.iter().enumerate() {
-                writeln!(f, "| {} | {} |", if index == 0 { work } else { "" }, rest.join(" | "))?;
-            }
-        }
-        self.notes.iter().try_for_each(|note| write!(f, "\n- {note}"))?;
-        writeln!(f)
+/// With three digits or more.
+fn rounded(value: f64) -> String {
+    let decimals = [100.0, 10.0].iter().take_while(|&&limit| value < limit).count();
+    format!("{value:.decimals$}")
+}
+
+pub fn duration(seconds: f64) -> String {
+    match seconds {
+        ..1e-3 => format!("{} µs", rounded(seconds * 1e6)),
+        ..1.0 => format!("{} ms", rounded(seconds * 1e3)),
+        _ => format!("{} s", rounded(seconds)),
     }
+}
+
+/// Such as `3.02 TB/s`, for the unit `B`.
+pub fn per_second(amount: f64, unit: &str) -> String {
+    let (factor, prefix) = match amount {
+        ..1e9 => (1e6, "M"),
+        ..1e12 => (1e9, "G"),
+        _ => (1e12, "T"),
+    };
+    format!("{} {prefix}{unit}/s", rounded(amount / factor))
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share)
+}
+
+pub fn spread(samples: &Samples) -> String {
+    format!("±{:.1}%", 100.0 * samples.spread())
 }

@@ -1,15 +1,19 @@
-//! Collectives and whole steps between two processes, over each transport.
+//! Compares the transports, by collectives and by whole steps between two processes.
 
-use std::process::Command;
+use serde::Deserialize;
 
-use serde_json::Value;
-
+use crate::Result;
+use crate::devices::has_two_cards;
 use crate::peaks::copy_speed;
-use crate::table::Table;
+use crate::programs::{gradmesh, json_lines, output_of, train};
+use crate::ranking::{Entry, Ranking};
+use crate::table::{duration, per_second};
+use crate::timing::{Samples, interleaved};
 
-/// Each `--comms`, and its name.
-const TRANSPORTS: [(&str, &str); 4] =
-    [("auto", "shared memory"), ("tcp", "tcp"), ("quic", "quic"), ("nccl", "nccl")];
+const ROUNDS: usize = 5;
+/// A run's steps, and how many of them warm up.
+const STEPS: usize = 8;
+const WARM_UP_STEPS: usize = 2;
 const COLLECTIVES: [(&str, usize, &str); 5] = [
     ("all-reduce", 4, "4 B"),
     ("all-reduce", 1 << 20, "1 MiB"),
@@ -17,79 +21,131 @@ const COLLECTIVES: [(&str, usize, &str); 5] = [
     ("all-gather", 64 << 20, "64 MiB"),
     ("reduce-scatter", 64 << 20, "64 MiB"),
 ];
-const STEP: &str = "--model small --batch-size 4 --steps 9";
 
-/// Its standard output, or why it failed.
-fn gradmesh(words: &str, last: &[&std::ffi::OsStr]) -> Result<Vec<u8>, String> {
-    let output =
-        Command::new(env!("CARGO_BIN_EXE_gradmesh")).args(words.split(' ')).args(last).output();
-    match output.map_err(|cause| cause.to_string())? {
-        output if output.status.success() => Ok(output.stdout),
-        output => Err(String::from_utf8_lossy(&output.stderr).trim().into()),
-    }
+#[derive(Clone, Copy, PartialEq)]
+enum Transport {
+    SharedMemory,
+    Tcp,
+    Quic,
+    Nccl,
 }
 
-fn figure(json: &[u8], key: &str) -> f64 {
-    serde_json::from_slice::<Value>(json).ok().and_then(|own| own[key].as_f64()).unwrap_or(f64::NAN)
-}
-
-pub fn measure(table: &mut Table, cpu_peak: f64) {
-    let flops = figure(
-        &gradmesh(&format!("plan --json --device cpu {STEP}"), &[]).expect("a plan"),
-        "flops_per_step",
-    );
-    let seconds = step_seconds("--device cpu").expect("a run on one rank");
-    table.add_flops("Step of `small`, one rank", "cpu", flops / seconds, Some(cpu_peak));
-    for (comms, name) in TRANSPORTS {
-        let (device, peak) = if comms == "nccl" { ("cuda", None) } else { ("cpu", Some(cpu_peak)) };
-        let hardware = format!("--device {device} --comms {comms}");
-        let measured = ["dp", "fsdp", "tp"].into_iter().try_for_each(|axis| {
-            let speed = flops / step_seconds(&format!("{hardware} --{axis} 2"))?;
-            table.add_flops(
-                &format!("Step of `small`, `--{axis} 2`"),
-                &format!("{device}, {name}"),
-                speed,
-                peak,
-            );
-            Ok(())
-        });
-        if let Err(why) = measured.and_then(|()| collectives(table, &hardware, name)) {
-            eprintln!("SKIPPED {name}: {why}");
+impl Transport {
+    fn name(self) -> &'static str {
+        match self {
+            Self::SharedMemory => "shared memory",
+            Self::Tcp => "tcp",
+            Self::Quic => "quic",
+            Self::Nccl => "nccl",
         }
     }
-    let peaks = "a raw socket for tcp and quic, and for shared memory one plain copy of the buffer";
-    table
-        .notes
-        .push(format!("Collectives are on 2 ranks, in bus bandwidth. Their peak is {peaks}."));
-}
 
-/// The median.
-fn step_seconds(flags: &str) -> Result<f64, String> {
-    let out = tempfile::tempdir().map_err(|cause| cause.to_string())?;
-    gradmesh(&format!("train {STEP} {flags} --out"), &[out.path().as_os_str()])?;
-    let metrics = std::fs::read_to_string(out.path().join("metrics.jsonl"))
-        .map_err(|cause| cause.to_string())?;
-    let mut seconds =
-        Vec::from_iter(metrics.lines().map(|own| figure(own.as_bytes(), "step_seconds")));
-    seconds.sort_by(f64::total_cmp);
-    Ok(seconds[seconds.len() / 2])
-}
-
-fn collectives(table: &mut Table, hardware: &str, name: &str) -> Result<(), String> {
-    for (op, bytes, size) in COLLECTIVES {
-        let json =
-            gradmesh(&format!("bench comms --json {hardware} --op {op} --bytes {bytes}"), &[])?;
-        let bus = figure(&json, "bus_bytes_per_second");
-        let (speed, peak) = match (bytes, name) {
-            (4, _) => (format!("{:.0} µs", figure(&json, "seconds") * 1e6), None),
-            (_, "nccl") => (format!("{:.0} MB/s", bus / 1e6), None),
-            (_, "shared memory") => (format!("{:.0} MB/s", bus / 1e6), Some(copy_speed(bytes))),
-            _ => (
-                format!("{:.0} MB/s", bus / 1e6),
-                Some(figure(&json, "raw_socket_bytes_per_second")),
-            ),
-        };
-        table.add(&format!("{op}, {size}"), name, speed, peak.map(|own| bus / own));
+    fn flags(self) -> &'static str {
+        match self {
+            Self::SharedMemory => "--device cpu --comms auto",
+            Self::Tcp => "--device cpu --comms tcp",
+            Self::Quic => "--device cpu --comms quic",
+            Self::Nccl => "--device cuda --comms nccl",
+        }
     }
+
+    /// The samples in a step, and their length. With more on a CPU, the transfers would be a
+    /// smaller share of the step than its computing varies by, and the rows would rank by chance.
+    fn batch(self, small: bool) -> [usize; 2] {
+        match self {
+            _ if small => [2, 4],
+            Self::Nccl => [32, 1024],
+            _ => [2, 32],
+        }
+    }
+}
+
+pub fn compare(ranking: &mut Ranking, small: bool) -> Result<()> {
+    let mut transports = vec![Transport::SharedMemory, Transport::Tcp];
+    transports.extend(cfg!(feature = "quic").then_some(Transport::Quic));
+    if has_two_cards() {
+        transports.push(Transport::Nccl);
+    } else {
+        ranking.notes.push("SKIPPED nccl: it needs two CUDA cards.".into());
+    }
+    for axis in ["dp", "fsdp", "tp"] {
+        compare_steps(ranking, &mut transports, axis, small)?;
+    }
+    for collective in COLLECTIVES.into_iter().filter(|own| !small || own.1 <= 1 << 20) {
+        compare_collective(ranking, &mut transports, collective, small)?;
+    }
+    ranking.notes.push(
+        "Collectives are on 2 ranks, in bus bandwidth. Their peak is a raw socket for tcp and \
+         quic, and for shared memory one plain copy of the buffer."
+            .into(),
+    );
+    Ok(())
+}
+
+fn compare_steps(
+    ranking: &mut Ranking,
+    transports: &mut [Transport],
+    axis: &str,
+    small: bool,
+) -> Result<()> {
+    let (model, rounds, steps) =
+        if small { ("tiny", 1, WARM_UP_STEPS + 1) } else { ("small", ROUNDS, STEPS) };
+    let speeds = interleaved(rounds, transports, |transport| {
+        let [batch, length] = transport.batch(small);
+        let command = gradmesh(&format!(
+            "train --model {model} --{axis} 2 --steps {steps} --batch-size {batch} \
+             --seq-len {length} --export-dtype bf16 {}",
+            transport.flags()
+        ))?;
+        let metrics = train(command, tempfile::tempdir()?.path())?;
+        let timed = metrics[WARM_UP_STEPS..].iter();
+        Ok(Samples(timed.map(|step| step.tokens as f64 / step.step_seconds).collect()).median())
+    })?;
+    let entries = transports.iter().zip(speeds).map(|(transport, speeds)| {
+        let [batch, length] = transport.batch(small);
+        let (on, size) = (transport.name().into(), format!("{batch} × {length}"));
+        Entry { on, size, speeds, peak: None }
+    });
+    let title = format!("Step of `{model}`, `--{axis} 2`");
+    ranking.add(&title, entries.collect(), |speed| format!("{speed:.0} tokens/s"));
+    Ok(())
+}
+
+/// A line of `gradmesh bench comms --json`.
+#[derive(Deserialize)]
+struct CollectiveSpeed {
+    bus_bytes_per_second: f64,
+    raw_socket_bytes_per_second: f64,
+}
+
+fn compare_collective(
+    ranking: &mut Ranking,
+    transports: &mut [Transport],
+    (op, bytes, size): (&str, usize, &str),
+    small: bool,
+) -> Result<()> {
+    let mut raw_socket = Samples::default();
+    let speeds = interleaved(if small { 1 } else { ROUNDS }, transports, |transport| {
+        let flags = transport.flags();
+        let words = format!("bench comms --json --seconds 0.1 --op {op} --bytes {bytes} {flags}");
+        let lines = json_lines::<CollectiveSpeed>(&output_of(&mut gradmesh(&words)?)?)?;
+        let speed = lines.first().ok_or("gradmesh bench comms printed nothing")?;
+        raw_socket.0.push(speed.raw_socket_bytes_per_second);
+        Ok(speed.bus_bytes_per_second)
+    })?;
+    // On two ranks an all-reduce puts its whole buffer on the bus once.
+    let is_latency = bytes == size_of::<f32>();
+    let entries = transports.iter().zip(speeds).map(|(transport, speeds)| {
+        let peak = match transport {
+            _ if is_latency || small => None,
+            Transport::SharedMemory => Some(copy_speed(bytes)),
+            Transport::Tcp | Transport::Quic => Some(raw_socket.median()),
+            Transport::Nccl => None,
+        };
+        Entry { on: transport.name().into(), size: size.into(), speeds, peak }
+    });
+    ranking.add(op, entries.collect(), |speed| {
+        if is_latency { duration(bytes as f64 / speed) } else { per_second(speed, "B") }
+    });
     Ok(())
 }

@@ -12,13 +12,12 @@ use crate::console::{bytes, counted, say};
 use crate::launch::{CommsChoice, DeviceChoice, Launch, RankProgram};
 use crate::tensor::chunk_sizes;
 use crate::train::ClusterOptions;
-use crate::train::flag_values::size;
+use crate::train::flag_values::{not_negative, size};
 use crate::{Error, Result};
 
 const SWEEP_BYTES: [u64; 5] = [4, 16 << 10, 1 << 20, 16 << 20, 64 << 20];
 const MOST_BYTES: u64 = 16 << 30;
-/// How long each measurement aims to take, and the fewest and most calls in it.
-const MEASURING: Duration = Duration::from_millis(500);
+/// The fewest and the most calls in a measurement.
 const ROUNDS: [usize; 2] = [7, 2000];
 
 #[derive(Subcommand)]
@@ -52,6 +51,9 @@ pub(super) struct Options {
     /// The size of the whole, unsharded buffer, a multiple of 4 [default: from 4 B to 64 MiB]
     #[arg(long, value_name = "N", value_parser = buffer_bytes)]
     bytes: Option<u64>,
+    /// About how long to time each size
+    #[arg(long, value_name = "S", default_value_t = 0.5, value_parser = not_negative)]
+    seconds: f64,
     /// Print a line of JSON for each size
     #[arg(long)]
     json: bool,
@@ -75,15 +77,16 @@ pub(super) fn run(Command::Comms(options): &Command) -> Result<ExitCode> {
             return Err(Error::Input("a collective needs 2 ranks or more; raise --nproc".into()));
         }
         let sizes = options.bytes.map_or(SWEEP_BYTES.into(), |own| vec![own]);
-        let own = format!("{} {sizes:?}", options.op.name());
+        let own = format!("{} {sizes:?} {}", options.op.name(), options.seconds);
         let all = Collective::<crate::accel::CpuBuffer>::exchange(ring, own.as_bytes())?;
         if all.iter().any(|theirs| theirs != own.as_bytes()) {
             return Err(Error::Input(
-                "the ranks differ in --op or --bytes; give each the same".into(),
+                "the ranks differ in --op, --bytes or --seconds; give each the same".into(),
             ));
         }
         let raw = |&whole: &u64| {
-            Ok((whole, raw_seconds(ring, options.op.bus_bytes(whole, ring.size()))?))
+            let bus_bytes = options.op.bus_bytes(whole, ring.size());
+            Ok((whole, raw_seconds(ring, options.seconds, bus_bytes)?))
         };
         Ok(Bench { options, sizes: sizes.iter().map(raw).collect::<Result<_>>()? })
     })
@@ -111,21 +114,22 @@ fn median(mut times: Vec<Duration>) -> f64 {
 }
 
 /// The median time of what `measure` repeats, on the slowest rank. A few repeats go first, to warm
-/// up and to tell how many to make.
+/// up and to tell how many fit in `seconds`.
 fn measured<B>(
     world: &impl Collective<B>,
+    seconds: f64,
     mut measure: impl FnMut(usize) -> Result<Vec<Duration>>,
 ) -> Result<f64> {
     let mut slowest = |rounds| -> Result<f64> {
         let all = world.exchange(&median(measure(rounds)?).to_le_bytes())?;
         Ok(all.iter().map(|own| bytemuck::pod_read_unaligned(own)).fold(0.0, f64::max))
     };
-    let rounds = MEASURING.as_secs_f64() / slowest(3)?;
+    let rounds = seconds / slowest(3)?;
     slowest((rounds as usize).clamp(ROUNDS[0], ROUNDS[1]))
 }
 
-fn raw_seconds(ring: &Ring, bus_bytes: f64) -> Result<f64> {
-    measured::<crate::accel::CpuBuffer>(ring, |rounds| {
+fn raw_seconds(ring: &Ring, seconds: f64, bus_bytes: f64) -> Result<f64> {
+    measured::<crate::accel::CpuBuffer>(ring, seconds, |rounds| {
         Ok(ring.time_raw_socket(bus_bytes.ceil() as usize, rounds)?)
     })
 }
@@ -154,7 +158,7 @@ impl RankProgram for Bench<'_> {
         }
         for (whole, raw_seconds) in self.sizes {
             let trial = Trial::new(&accelerator, &world, op, whole as usize / size_of::<f32>())?;
-            let seconds = measured(&world, |rounds| trial.time(rounds))?;
+            let seconds = measured(&world, self.options.seconds, |rounds| trial.time(rounds))?;
             trial.check()?;
             let [bus, raw] = [seconds, raw_seconds].map(|own| op.bus_bytes(whole, ranks) / own);
             show(if self.options.json {
