@@ -211,4 +211,5 @@ def train(request: Request) -> None:
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    torch.set_num_threads(1)
     {"kernels": time_kernels, "steps": train}[sys.argv[1]](json.loads(sys.argv[2]))

@@ -85,7 +85,15 @@ check_collectives() {
     echo "4 collectives of $2 bytes gave the right values on 2 processes"
 }
 
-# same_losses TOLERANCE PLACEMENT HARDWARE FLAG…: a short run gives the losses of one rank on the CPU.
+# largest_difference KEY: the relative one between two runs' metrics. A value that is null counts as 0.
+largest_difference() {
+    paste -d , {expected,found}/metrics.jsonl | awk -F "\"$1\":" '
+        { off = $2 + 0 > 0 ? ($3 + 0) / ($2 + 0) - 1 : 1; if (off < 0) off = -off; if (off > worst) worst = off }
+        END { printf "%.1e\n", NR ? worst : 1 }'
+}
+
+# same_losses TOLERANCE PLACEMENT HARDWARE FLAG…: a short run gives the losses of one rank on the
+# CPU, and its gradients' norms within ten times the tolerance.
 same_losses() {
     local tolerance=$1 placement=$2 hardware=$3 length
     shift 3
@@ -99,12 +107,10 @@ same_losses() {
     local run=(train --model model --steps 4 --batch-size 2 --seq-len 80 --lr 1e-3 "$@")
     "$bin/gradmesh" "${run[@]}" --device cpu --nproc 1 --out expected || return 1
     on_ranks "$placement" "${run[@]}" $hardware --out found || return 1
-    paste -d , {expected,found}/metrics.jsonl | awk -F '"loss":' -v most="$tolerance" '
-        $2 + 0 > 0 { steps++; off = ($3 + 0) / ($2 + 0) - 1; if (off < 0) off = -off; if (off > worst) worst = off }
-        END {
-            printf "%d losses are within %.1e of those on the CPU; the limit is %s\n", steps, worst, most
-            exit !(steps == 4 && worst <= most + 0)
-        }'
+    local losses norms
+    losses=$(largest_difference loss) && norms=$(largest_difference grad_norm) || return 1
+    echo "against the CPU, losses differ by $losses (limit $tolerance) and gradients' norms by $norms"
+    awk "BEGIN { exit !($losses <= $tolerance && $norms <= 10 * $tolerance) }"
 }
 
 # timed COMMAND ARGUMENT…: a command of the bench, on the batch that the card has room for.
@@ -113,4 +119,4 @@ timed() { "$bin/bench" "$1" --batch-size "$batch_size" "${@:2}"; }
 compare_backends() { "$bin/bench" "$@" && echo "its log has the table of cargo bench"; }
 
 export -f check_doctor run_test run_tests with_adapter on_ranks unless_refused check_collectives \
-    same_losses timed compare_backends
+    largest_difference same_losses timed compare_backends

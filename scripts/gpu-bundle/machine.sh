@@ -46,7 +46,8 @@ has_cuda() {
 
 has_bf16() {
     lack="the card is older than compute capability 8.0"
-    [ -n "${doctor+known}" ] || doctor=$(probe env WGPU_ADAPTER_NAME=none "$bin/gradmesh" doctor)
+    # Linux has no Metal, which spares doctor its trials of WGPU.
+    [ -n "${doctor+known}" ] || doctor=$(probe env WGPU_BACKEND=metal "$bin/gradmesh" doctor)
     [[ $doctor != *"capability 7."* ]]
 }
 
@@ -88,7 +89,7 @@ add_bundled_libraries() {
 # A container's host often mounts NVIDIA's driver where the loaders do not look for its manifests,
 # or mounts its libraries with none.
 point_at_nvidia_driver() {
-    local root vulkan= egl=
+    local root vulkan= egl=${__EGL_VENDOR_LIBRARY_FILENAMES:-}
     for root in /usr/local/nvidia /run/opengl-driver /usr /etc; do
         [ ! -e "$root/lib64/libEGL_nvidia.so.0" ] || LD_LIBRARY_PATH+=:$root/lib64
         : "${vulkan:=$(ls "$root"/{,share/}vulkan/icd.d/nvidia_icd*.json 2>/dev/null | head -n 1)}"

@@ -36,7 +36,7 @@ judge() {
         0) verdict=passed ;;
         "$SKIPPED_STATUS") verdict=SKIPPED ;;
         # The first error is the cause of those after it.
-        *) detail=$(grep -a -m 1 -E '^(error|[A-Za-z.]*Error):' "$log" || echo "$detail") ;;
+        *) detail=$(grep -a -m 1 -E '^(error[: ]|[A-Za-z._]*Error:)' "$log" || echo "$detail") ;;
     esac
     # The results would be right, but not from the kernel that was to be checked.
     if fallback=$(grep -a -i 'fused attention' "$log" | grep -a -i warning); then
