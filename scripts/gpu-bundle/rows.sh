@@ -69,7 +69,7 @@ timing_rows() {
     for model in "${models[@]}"; do
         for tuning in full lora; do
             for data in dense ragged; do
-                local name=steps/$model/$tuning/$data steps=(steps $model $tuning $data) needs=batch_size
+                local name=steps/$model/$tuning/$data steps=(steps "$model" "$tuning" "$data") needs=batch_size
                 [ $model/$tuning != llama-1b/full ] || needs+=" room_for_1b"
                 $row $name/cuda 180 "cuda bf16 $needs" timed "${steps[@]}" cuda "${record[@]}" \
                     --profile "${results:-}/profiles/$model-$tuning-$data.json"
