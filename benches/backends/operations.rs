@@ -69,7 +69,8 @@ impl Operations<'_> {
     }
 
     pub fn square_product(self, side: usize) -> Result<Work> {
-        self.linear(Product::Output, [side; 3])
+        // Of the three, this has neither factor transposed.
+        self.linear(Product::InputGradient, [side; 3])
     }
 
     /// With the operands laid out as a layer has them.

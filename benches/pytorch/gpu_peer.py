@@ -144,7 +144,7 @@ def time_kernels(request: Request) -> None:
             source, target = (torch.rand(count, device=DEVICE) for _ in range(2))
             seconds = samples_of(partial(target.copy_, source), request["rounds"])
         elif side := kernel.get("product"):
-            product = partial(torch.mm, random(side, side), random(side, side).T)
+            product = partial(torch.mm, random(side, side), random(side, side))
             seconds = samples_of(product, request["rounds"])
         else:
             method, seconds = time_attention(kernel, request["rounds"])

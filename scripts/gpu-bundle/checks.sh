@@ -2,12 +2,18 @@
 
 check_doctor() {
     "$bin/gradmesh" doctor | tee "$TMPDIR/doctor"
-    ((PIPESTATUS[0] == 0)) && ! grep -m 1 FAILS "$TMPDIR/doctor" && tail -n 1 "$TMPDIR/doctor"
+    ((PIPESTATUS[0] == 0)) && ! grep -m 1 FAILS "$TMPDIR/doctor" || return 1
+    if ! grep -q 'works (card 0)' "$TMPDIR/doctor"; then
+        echo "error: no CUDA card works; the log says why"
+        return 1
+    fi
+    sed -n 's/.*\(device 0: .*\), GPU-.*/\1/p' "$TMPDIR/doctor"
 }
 
 # run_test BINARY NAME
 run_test() {
     local log=$TMPDIR/tests/$2 verdict=failed
+    echo "-- $2 starts"
     if timeout --foreground --kill-after 2 "$test_seconds" "$bin/$1" --exact "$2" --nocapture >"$log" 2>&1; then
         verdict=skipped
         ! grep -q ' 1 passed' "$log" || grep -qi -E '(^|\.\.\. )skipped ' "$log" || verdict=passed

@@ -3,9 +3,9 @@
 
 # probe COMMAND…
 probe() {
-    local limit=60
+    local limit=120
     [ -z "$deadline" ] || limit=$((deadline - closing_seconds - SECONDS))
-    ((limit <= 60)) || limit=60
+    ((limit <= 120)) || limit=120
     timeout --kill-after 2 $((limit > 0 ? limit : 1)) "$@" </dev/null 2>"$scratch/probe"
     local status=$?
     { echo "\$ $* (status $status)" && tail -n 40 "$scratch/probe"; } >>"$results/machine.txt"

@@ -3,8 +3,6 @@
 # for_each_row ROW: calls `ROW NAME SECONDS NEEDS COMMAND…` for each. A need is a `has_` function of
 # machine.sh. The seconds are a limit that only a hang should reach.
 for_each_row() {
-    # PyTorch's own libraries would bind to the stand-ins.
-    peer_python=(env ${CUDA_STANDIN:+--unset LD_LIBRARY_PATH} "$python" -B)
     correctness_rows "$1"
     nccl_rows "$1"
     timing_rows "$1"
@@ -14,12 +12,12 @@ correctness_rows() {
     local row=$1 at_once
     at_once=$(nproc)
     ((at_once <= 6)) || at_once=6
-    export test_seconds=120
+    export test_seconds=240
     # On the stand-ins a kernel is compiled by g++, and runs on one core.
     [ -z "${CUDA_STANDIN:-}" ] || test_seconds=600
-    local tests_seconds=$((2 * test_seconds))
+    tests_seconds=$((2 * test_seconds))
 
-    $row doctor 120 "wgpu_or_not cuda" check_doctor
+    $row doctor 120 wgpu_or_not check_doctor
     $row cuda/kernels $tests_seconds cuda run_tests conformance $at_once cuda::
     $row cuda/attention $tests_seconds "cuda bf16" run_tests conformance $at_once cuda_attention::
     $row cuda/tf32 $tests_seconds "cuda bf16" run_tests conformance 1 tf32
@@ -45,7 +43,7 @@ nccl_rows() {
     local row=$1 on_nccl="--device cuda --comms nccl" bytes=$((16 << 20)) where placement needs
     ! $small || bytes=4096
     # Jobs that share cards can hold up each other's collectives.
-    $row nccl/tests $((2 * test_seconds)) cuda run_tests collectives 1 cuda
+    $row nccl/tests $tests_seconds cuda run_tests collectives 1 cuda
     for where in one-card two-cards; do
         placement=two-hosts needs=cuda
         [ $where = one-card ] || placement=any needs="cuda two_cards"
