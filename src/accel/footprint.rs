@@ -1,12 +1,14 @@
 //! What a back end takes of memory besides the bytes of its tensors, for plans.
 
+use super::size_class::cuda_block_size;
 use super::tap::Call;
 use super::{cpu, size_class};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Footprint {
     Cpu { threads: usize },
-    Gpu,
+    Cuda,
+    Wgpu,
 }
 
 impl Footprint {
@@ -19,7 +21,16 @@ impl Footprint {
     pub fn rounding(self) -> fn(usize) -> Option<usize> {
         match self {
             Self::Cpu { .. } => |bytes| bytes.max(1).checked_next_multiple_of(64),
-            Self::Gpu => size_class,
+            Self::Cuda => cuda_block_size,
+            Self::Wgpu => size_class,
+        }
+    }
+
+    /// How much of a device's `capacity` can be in use at once. CUDA's slabs have gaps between blocks.
+    pub fn usable_bytes(self, capacity: usize) -> usize {
+        match self {
+            Self::Cuda => capacity - capacity / 32,
+            Self::Cpu { .. } | Self::Wgpu => capacity,
         }
     }
 
@@ -27,7 +38,7 @@ impl Footprint {
     pub fn lasting_bytes(self) -> usize {
         match self {
             Self::Cpu { threads } => threads * cpu::scratch_bytes(),
-            Self::Gpu => 0,
+            Self::Cuda | Self::Wgpu => 0,
         }
     }
 
@@ -35,7 +46,7 @@ impl Footprint {
     pub fn passing_bytes(self, call: &Call) -> usize {
         match self {
             Self::Cpu { .. } => call.cost.cpu_scratch_bytes,
-            Self::Gpu => 0,
+            Self::Cuda | Self::Wgpu => 0,
         }
     }
 }

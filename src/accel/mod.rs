@@ -8,6 +8,8 @@ mod arguments;
 mod attention_options;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod cache;
+#[cfg(feature = "cli")]
+mod card;
 pub(crate) mod cost;
 mod cpu;
 #[cfg(feature = "cuda")]
@@ -41,6 +43,8 @@ pub use arguments::{
     Reduction, Residual, SgdStep, SgdTensors, Target, Unary,
 };
 pub use attention_options::{AttentionOptions, SampleBounds};
+#[cfg(feature = "cli")]
+pub(crate) use card::CardSummary;
 pub use cpu::{Cpu, CpuBuffer};
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, CudaBuffer};

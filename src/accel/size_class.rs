@@ -1,6 +1,16 @@
 //! The sizes in which GPUs hand out memory.
 
-/// The size of the buffer that serves `bytes` on a GPU: at most a sixteenth more, in whole vectors.
+/// What `cuMemAlloc` promises of an address, and what cuBLAS asks of its workspace.
+#[cfg(any(feature = "cuda", feature = "cli"))]
+pub(super) const CUDA_ALIGNMENT: usize = 256;
+
+/// The size of the block that serves `bytes` on CUDA.
+#[cfg(any(feature = "cuda", feature = "cli"))]
+pub(super) fn cuda_block_size(bytes: usize) -> Option<usize> {
+    bytes.max(1).checked_next_multiple_of(CUDA_ALIGNMENT)
+}
+
+/// The size of a whole buffer that serves `bytes`: at most a sixteenth more, in whole vectors.
 pub(crate) fn size_class(bytes: usize) -> Option<usize> {
     let step = (bytes.checked_next_power_of_two()? / 32).max(256);
     bytes.max(1).checked_next_multiple_of(step)

@@ -200,9 +200,11 @@ impl Launch {
         if self.tf32 && backend.name() != "cuda" && place == 0 {
             complain("note: TF32 is CUDA's alone, so it has no effect here");
         }
-        // A rank that is not on CUDA still takes part in the choice of transport.
-        let on_the_ring =
-            |world: Ring| transport::tries_nccl(self.comms, &world, false).map(|_| world);
+        // A rank that is not on CUDA still takes part in sharing out cards, and in the choice of transport.
+        let on_the_ring = |world: Ring| {
+            backend::ranks_on_card(&world, &[])?;
+            transport::tries_nccl(self.comms, &world, false).map(|_| world)
+        };
         match backend {
             Backend::Cpu => {
                 program.run(Cpu::for_local_ranks(local_ranks, self.threads)?, on_the_ring(world)?)
@@ -218,6 +220,7 @@ impl Launch {
             #[cfg(feature = "cuda")]
             Backend::Cuda(_) => {
                 let cuda = crate::accel::Cuda::for_local_rank(place)?.allow_tf32(self.tf32);
+                cuda.share_card_among(backend::ranks_on_card(&world, &cuda.card_uuid())?)?;
                 transport::run_on_cuda(self.comms, cuda, world, program)
             }
         }

@@ -2,6 +2,7 @@
 
 use super::inputs::Inputs;
 use super::lora_flags::base_warning;
+use super::options::Precision;
 use super::preview::{data_changes, data_lines};
 use super::run::Run;
 use super::run_folder::{RunFolder, adapter_folder};
@@ -97,6 +98,7 @@ impl Run<'_> {
             all.push("warning: the chat template ends no answer with a special token, such as {{ eos_token }}, so the model will not learn to stop".into());
         }
         all.extend(self.layout.warning_for(&source.config));
+        all.extend(self.precision_note());
         let adapter = adapter_folder(self.options);
         all.extend(adapter.and_then(|folder| base_warning(source, &folder, self.options.quantize)));
         if self.options.quantize.is_some() && model.quantized_layers().0 == 0 {
@@ -122,6 +124,31 @@ impl Run<'_> {
             ));
         }
         all
+    }
+
+    /// What the card would do better in another precision.
+    fn precision_note(&self) -> Option<String> {
+        let card = self.card.as_ref()?;
+        let is_older = || {
+            let (major, minor) = (card.capability / 10, card.capability % 10);
+            format!("needs compute capability 8.0, and this card has {major}.{minor}")
+        };
+        match (self.options.precision, self.options.tf32, card.has_bf16_tensor_cores()) {
+            (Precision::F32, false, true) => Some(
+                "note: f32 leaves this card's tensor cores idle; --precision bf16 runs matrix \
+                 products on them, at a higher rate, and makes activations smaller"
+                    .into(),
+            ),
+            (Precision::F32, true, false) => {
+                Some(format!("note: TF32 {}, so --tf32 has no effect", is_older()))
+            }
+            (Precision::Bf16, _, false) => Some(format!(
+                "note: bf16 on tensor cores {}, so products run in f32; bf16 still makes \
+                 activations smaller, but --precision f32 may be faster",
+                is_older()
+            )),
+            _ => None,
+        }
     }
 }
 

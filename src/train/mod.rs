@@ -47,7 +47,7 @@ use run::Run;
 pub(crate) use series::Series;
 pub(crate) use source::{Origin, Source, find_folder};
 
-use crate::accel::Accelerator;
+use crate::accel::{Accelerator, CardSummary};
 use crate::console::{bytes, note};
 use crate::launch::{Backend, Launch, RankProgram};
 use crate::parallel::DeviceMesh;
@@ -94,9 +94,11 @@ impl RankProgram for Rank<'_> {
     fn run<A: Accelerator, C: Collective<A::Buffer>>(self, accelerator: A, world: C) -> Result<()> {
         let Self { options, job, failure_shared } = self;
         let layout = Layout::choose(options, world.size(), "the launcher started")?;
+        let card = CardSummary::of(&accelerator)?;
         let mesh = &DeviceMesh::new(accelerator, world, layout.axes())?;
         let consensus = Consensus { world: mesh.world(), failure_shared };
-        train_on_rank(Run { options, job, layout, mesh, consensus }).map_err(with_memory_advice)
+        train_on_rank(Run { options, job, layout, mesh, consensus, card })
+            .map_err(with_memory_advice)
     }
 }
 

@@ -19,6 +19,7 @@ use super::run_folder::RunFolder;
 use super::saver::Saver;
 use super::signals::StopRequest;
 use super::step::Stepper;
+use crate::accel::CardSummary;
 use crate::console::{self, note, say};
 use crate::nn::{Param, unify};
 use crate::optim::AdamW;
@@ -39,6 +40,8 @@ pub(super) struct Run<'a> {
     pub layout: Layout,
     pub mesh: &'a DeviceMesh,
     pub consensus: Consensus<'a>,
+    /// This rank's, if it is on CUDA.
+    pub card: Option<CardSummary>,
 }
 
 impl Run<'_> {

@@ -193,6 +193,41 @@ fn a_steady_step_allocates_nothing_and_waits_only_for_its_norm_and_its_loss() {
 }
 
 #[test]
+fn a_run_that_is_refused_says_who_else_takes_the_card() {
+    let Some(desk) = desk() else { return };
+    let large = "--device cuda --model small --seq-len 256 --batch-size 64";
+    let small_card = [("CUDA_STANDIN_MEMORY_MIB", "256"), ("CUDA_VISIBLE_DEVICES", "0")];
+    // Each has what is free, or its share, less 16 MiB of reserve and a 32nd for the pool's gaps.
+    for (flags, taken, expected) in [
+        ("--nproc 1", "0", "device 0) has 232 MiB"),
+        ("--nproc 1", "112", "libraries hold 112 MiB of 256 MiB (see nvidia-smi), has 124 MiB"),
+        // A stand-in's process does not see the other's 32 MiB.
+        ("--dp 2", "0", "which 2 ranks share, has 124 MiB"),
+    ] {
+        let mut run = desk.train(&format!("{large} {flags}"));
+        run.envs(small_card).env("CUDA_STANDIN_TAKEN_MIB", taken).fails(2, &[expected]);
+    }
+}
+
+#[test]
+fn a_note_says_when_the_precision_does_not_suit_the_card() {
+    let Some(desk) = desk() else { return };
+    for (capability, flags, expected) in [
+        ("9.0", "", Some("tensor cores idle; --precision bf16")),
+        ("9.0", "--tf32", None),
+        ("9.0", "--precision bf16", None),
+        ("7.5", "", None),
+        ("7.5", "--tf32", Some("this card has 7.5, so --tf32 has no effect")),
+    ] {
+        let mut run = desk.train(&format!("--overwrite --device cuda --nproc 1 --steps 1 {flags}"));
+        let printed = all_output(run.env("CUDA_STANDIN_CAPABILITY", capability));
+        let notes = Vec::from_iter(printed.lines().filter(|line| line.starts_with("note:")));
+        assert_eq!(notes.len(), usize::from(expected.is_some()), "{printed}");
+        assert!(expected.is_none_or(|words| notes[0].contains(words)), "{printed}");
+    }
+}
+
+#[test]
 fn doctor_tries_each_card_and_says_how_to_get_what_is_missing() {
     let Some(desk) = desk() else { return };
     let report =

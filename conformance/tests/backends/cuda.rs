@@ -1,9 +1,16 @@
 //! CUDA, on whatever driver is found.
 
 #[path = "../../../tests/common/card.rs"]
-mod card;
+pub mod card;
 
-pub use card::{open, skip};
+pub use card::skip;
+use gradmesh::accel::Cuda;
+
+/// The stand-ins see an overrun, or a read of unwritten memory, only in an allocation of its own.
+pub fn open() -> Option<Cuda> {
+    let is_standin = std::env::var_os("CUDA_STANDIN").is_some();
+    card::open().map(|gpu| if is_standin { gpu.with_separate_allocations() } else { gpu })
+}
 
 /// With no fallback that would hide a wrong fused attention.
 pub fn unguarded() -> Option<gradmesh::accel::Cuda> {

@@ -11,7 +11,8 @@ use gradmesh::comms::nvidia::{Library, load};
 use gradmesh::comms::{Access, HostBuffer};
 use gradmesh::{DType, Device, Error};
 
-use crate::cuda::{open, skip};
+use crate::cuda::card::open;
+use crate::cuda::skip;
 use crate::long_attention::{Array, Problem};
 use crate::long_options::packed;
 
@@ -208,6 +209,53 @@ fn idle_memory_is_freed_before_memory_is_said_to_be_out() {
     let error = gpu.allocate(100 << 20).unwrap_err();
     assert!(matches!(error, Error::OutOfMemory { requested, .. } if requested == 100 << 20));
     assert_eq!(values(&gpu, &filled(&gpu, 3.0, 2), 2), [3.0; 2]);
+}
+
+#[test]
+fn capacity_is_what_is_free_and_running_out_names_who_holds_the_rest() {
+    if env::var_os(CASE).is_none() {
+        if on_standins() {
+            with_switches("", &[("CUDA_STANDIN_MEMORY_MIB", "320")]);
+        }
+        return;
+    }
+    let exhausted = |gpu: &Cuda| gpu.allocate(200 << 20).unwrap_err().to_string();
+    // The reserve is a sixteenth of the card, and cuBLAS's workspace takes 32 MiB of each pool.
+    let first = open().unwrap();
+    assert_eq!(first.capacity(), Some(300 << 20));
+    let _held = first.allocate(100 << 20).unwrap();
+    assert!(exhausted(&first).starts_with(&format!("{} is out of memory", first.name())));
+
+    let second = open().unwrap();
+    assert_eq!(second.capacity(), Some(168 << 20));
+    let error = exhausted(&second);
+    assert!(error.contains("other processes") && error.contains("132 MiB of 320 MiB"), "{error}");
+    // The first was told of more than is left now, so here it is the driver that refuses.
+    let error = first.allocate(160 << 20).unwrap_err().to_string();
+    assert!(error.contains("hold 32.0 MiB of 320 MiB"), "{error}");
+    assert_eq!(values(&first, &filled(&first, 3.0, 2), 2), [3.0; 2]);
+}
+
+#[test]
+fn freed_blocks_serve_other_sizes_and_neighbours_keep_their_values() {
+    let Some(gpu) = on_standins().then(open).flatten() else { return };
+    let round = |lens: [usize; 3]| {
+        let buffers = lens.map(|len| filled(&gpu, len as f32, len));
+        for (buffer, len) in buffers.iter().zip(lens) {
+            assert!(values(&gpu, buffer, len) == vec![len as f32; len]);
+        }
+        counted(c"allocations")
+    };
+    assert_eq!(round([3, 65, 1000]), round([1100, 1, 64]));
+}
+
+#[test]
+fn the_conformance_suite_gets_each_buffer_unwritten_and_alone() {
+    let Some(gpu) = on_standins().then(crate::cuda::open).flatten() else { return };
+    let before = counted(c"allocations");
+    drop([1.0, 2.0].map(|value| filled(&gpu, value, 64)));
+    assert!(values(&gpu, &gpu.allocate(4 * 64).unwrap(), 64).iter().all(|value| value.is_nan()));
+    assert_eq!(counted(c"allocations") - before, 3);
 }
 
 #[test]

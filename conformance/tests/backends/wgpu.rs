@@ -74,6 +74,26 @@ fn every_kernel_conforms_with_no_optional_feature_and_translates_to_msl_and_hlsl
 }
 
 #[test]
+fn tensors_in_oversized_buffers_move_with_their_values_when_memory_runs_out() {
+    const MIB: usize = 1 << 20;
+    let limited = WgpuRestrictions { memory_bytes: Some(7 * MIB), ..Default::default() };
+    let Some(wgpu) = open(limited) else { return };
+    let (probe, device) = (wgpu.probe(), Device::new(wgpu));
+    let full = |value: f32, mib: usize| Tensor::full(&device, value, &[mib * MIB / 4]);
+    drop([3, 3].map(|mib| full(0.0, mib).unwrap()));
+    let created = probe.counts().buffers_created;
+    let [one, two] = [1.0, 2.0].map(|value| full(value, 1).unwrap());
+    assert_eq!(probe.counts().buffers_created, created);
+
+    let three = full(3.0, 5).unwrap();
+    assert!(full(4.0, 1).is_err());
+    for (tensor, value) in [(one, 1.0), (two, 2.0), (three, 3.0)] {
+        assert!(tensor.to_vec().unwrap().iter().all(|&own: &f32| own == value));
+    }
+    assert_eq!(full(4.0, 7).unwrap().to_vec().unwrap().last(), Some(&4.0f32));
+}
+
+#[test]
 fn the_kernels_that_use_subgroups_and_immediates_translate_too() {
     let Some(wgpu) = open(Default::default()) else { return };
     let (probe, device) = (wgpu.probe(), [Device::new(wgpu)]);

@@ -100,6 +100,14 @@ impl Context {
         if status == refusal { Ok(false) } else { self.require(name, status).map(|()| true) }
     }
 
+    /// The card's memory that no process holds now.
+    pub fn free_bytes(&self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: it writes two integers.
+        unsafe { call!(self, cuMemGetInfo_v2(&mut free, &mut total)) }?;
+        Ok(free)
+    }
+
     /// Runs a destructor, even after a failure.
     pub fn release<T>(&self, destroy: impl FnOnce() -> T) {
         // SAFETY: `self` keeps the context alive.

@@ -1,6 +1,6 @@
 //! Lends a device buffer's bytes to a ring's transfer thread, while the device goes on computing.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
@@ -18,10 +18,11 @@ pub(super) struct Ferry {
     down: Stream,
     up: Stream,
     /// By size, the longest idle first.
-    idle: Mutex<HashMap<usize, VecDeque<Shuttle>>>,
+    idle: Mutex<BTreeMap<usize, VecDeque<Shuttle>>>,
 }
 
 struct Shuttle {
+    size: usize,
     pinned: Pinned,
     /// The point in the computing stream at which the loan began.
     began: Event,
@@ -32,14 +33,14 @@ impl Ferry {
         Ok(Self { down: Stream::new(context)?, up: Stream::new(context)?, idle: Mutex::default() })
     }
 
+    /// One of up to twice the size serves, so that varying lengths pin no more memory.
     fn shuttle(&self, size: usize) -> Result<Shuttle> {
-        let context = &self.down.context;
-        match lock(&self.idle).get_mut(&size).and_then(VecDeque::pop_front) {
-            Some(idle) => Ok(idle),
-            None => {
-                Ok(Shuttle { pinned: Pinned::new(context, size)?, began: Event::new(context)? })
-            }
+        let (context, sizes) = (&self.down.context, size..=size.saturating_mul(2));
+        let idle = lock(&self.idle).range_mut(sizes).find_map(|(_, idle)| idle.pop_front());
+        if let Some(idle) = idle {
+            return Ok(idle);
         }
+        Ok(Shuttle { size, pinned: Pinned::new(context, size)?, began: Event::new(context)? })
     }
 }
 
@@ -49,7 +50,6 @@ struct Loan {
     buffer: CudaBuffer,
     address: u64,
     len: usize,
-    size: usize,
     /// Whether the buffer takes the changes.
     returns: bool,
     arrived: bool,
@@ -67,7 +67,7 @@ impl Loan {
             unsafe { shuttle.pinned.download(&memory.ferry.down, len, address) }?;
         }
         let returns = len > 0 && matches!(access, Access::Write | Access::Update);
-        Ok(Self { shuttle, buffer: buffer.clone(), address, len, size, returns, arrived: false })
+        Ok(Self { shuttle, buffer: buffer.clone(), address, len, returns, arrived: false })
     }
 
     /// Waits for the copy down, or else for the shuttle's last copy up.
@@ -81,7 +81,7 @@ impl Loan {
 
     fn end(mut self) -> Result<()> {
         self.wait()?;
-        let (memory, Shuttle { pinned, began }) = (self.buffer.memory(), &self.shuttle);
+        let (memory, Shuttle { pinned, began, .. }) = (self.buffer.memory(), &self.shuttle);
         if self.returns {
             // Kernels from before the loan may still use these bytes.
             memory.ferry.up.wait_for(began)?;
@@ -89,7 +89,7 @@ impl Loan {
             unsafe { pinned.upload(&memory.ferry.up, 0..self.len, self.address) }?;
             memory.stream.wait_for(&pinned.moved)?;
         }
-        lock(&memory.ferry.idle).entry(self.size).or_default().push_back(self.shuttle);
+        lock(&memory.ferry.idle).entry(self.shuttle.size).or_default().push_back(self.shuttle);
         Ok(())
     }
 

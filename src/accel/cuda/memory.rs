@@ -1,24 +1,33 @@
-//! Device buffers. All work on them is ordered by one stream, so a freed one is reused at once.
+//! Device buffers, which are blocks of the pool's slabs.
+//!
+//! A freed block is reused at once, because the computing stream orders all work on it. Whatever
+//! uses a buffer on another stream, as NCCL and loans do, starts after the computing stream's work
+//! so far, and holds the buffer until its use has ended or the computing stream waits for it.
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use gradmesh_comms::nvidia::CudaMemory;
 
+use super::Cuda;
 use super::driver::Stream;
 use super::libraries::driver::{self as sys, CUresult};
 use super::loan::Ferry;
 use super::pinned::Staging;
 use crate::accel::MemoryStats;
-use crate::accel::pool::{Pool, lock, size_class};
+use crate::accel::pool::{Extent, SlabPool, lock};
 use crate::error::ensure;
+use crate::units;
 use crate::{Error, Result};
 
 /// What a device's buffers share with it, and with the threads that move them between ranks.
 pub(super) struct Memory {
     pub stream: Arc<Stream>,
-    pool: Mutex<Pool<Allocation>>,
+    pool: Mutex<SlabPool<Allocation>>,
+    /// The ranks that share the card, this one included.
+    ranks: AtomicUsize,
     pub ferry: Ferry,
     staging: Mutex<Staging>,
 }
@@ -54,65 +63,116 @@ pub struct CudaBuffer(Arc<Block>);
 
 struct Block {
     memory: Arc<Memory>,
-    /// Taken only by `drop`.
-    allocation: Option<Allocation>,
+    extent: Extent,
     address: u64,
-    size: usize,
     len: usize,
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        if let Some(allocation) = self.allocation.take() {
-            lock(&self.memory.pool).release(self.size, allocation);
-        }
+        lock(&self.memory.pool).release(self.extent);
     }
 }
 
 impl Memory {
     pub fn new(stream: &Arc<Stream>) -> Result<Arc<Self>> {
-        // The context, NCCL, cuBLAS and kernels take their memory later, and not from the pool.
-        let bytes = stream.context.card.bytes;
-        let for_libraries = (bytes / 8).min(3 << 29);
-        Ok(Arc::new(Self {
+        let memory = Self {
             stream: Arc::clone(stream),
-            pool: Mutex::new(Pool::new(bytes - for_libraries)),
+            pool: Mutex::new(SlabPool::new(0)),
+            ranks: AtomicUsize::new(1),
             ferry: Ferry::new(&stream.context)?,
             staging: Mutex::default(),
-        }))
+        };
+        memory.claim_share(1)?;
+        Ok(Arc::new(memory))
+    }
+
+    /// What cuBLAS, NCCL and kernels take later, and not from the pool.
+    fn reserve(&self) -> usize {
+        (self.stream.context.card.bytes / 16).min(1 << 30)
+    }
+
+    /// Limits the pool to its share of what the card has free now, for one of `ranks`.
+    fn claim_share(&self, ranks: usize) -> Result<()> {
+        let share = self.stream.context.free_bytes()? / ranks;
+        let mut pool = lock(&self.pool);
+        pool.limit = (share + pool.held_bytes()).saturating_sub(self.reserve());
+        self.ranks.store(ranks, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// The card's name as the subject of a sentence, with whoever else takes its memory.
+    fn name_with_other_users(&self) -> Result<String> {
+        let (context, ranks) = (&self.stream.context, self.ranks.load(Ordering::Relaxed));
+        let (card, own) = (&context.card, lock(&self.pool).held_bytes());
+        // The driver does not say who holds the rest, and a little is always this process's context.
+        let others = card.bytes.saturating_sub(context.free_bytes()? + own);
+        let mut clauses = Vec::from_iter((ranks > 1).then(|| format!("which {ranks} ranks share")));
+        if others > self.reserve() {
+            let [others, all] = [others, card.bytes].map(|bytes| units::bytes(bytes as u64));
+            clauses.push(format!(
+                "where other processes and NVIDIA's libraries hold {others} of {all} (see nvidia-smi)"
+            ));
+        }
+        if clauses.is_empty() {
+            return Ok(card.to_string());
+        }
+        Ok(format!("{card}, {},", clauses.join(" and ")))
     }
 
     pub fn capacity(&self) -> Option<usize> {
-        lock(&self.pool).limit()
+        Some(lock(&self.pool).limit)
     }
 
     pub fn stats(&self) -> MemoryStats {
-        lock(&self.pool).stats
+        lock(&self.pool).stats()
     }
 
     pub fn reset_peak(&self) {
-        let stats = &mut lock(&self.pool).stats;
-        stats.peak_bytes = stats.current_bytes;
+        lock(&self.pool).reset_peak();
     }
 
     pub fn allocate(self: &Arc<Self>, len: usize) -> Result<CudaBuffer> {
-        let context = &self.stream.context;
-        context.enter()?;
+        self.stream.context.enter()?;
         let mut pool = lock(&self.pool);
-        let in_use = pool.stats.current_bytes;
-        let exhausted =
-            || Error::OutOfMemory { device: context.card.to_string(), requested: len, in_use };
-        let size =
-            size_class(len).filter(|&size| size <= context.card.bytes).ok_or_else(exhausted)?;
-        let create = || Allocation::new(&self.stream, size);
-        let allocation = pool.take(size, create).or_else(|| {
-            pool.drop_free();
-            pool.take(size, create)
-        });
-        let Some(Allocation { address, .. }) = allocation else {
-            return context.enter().and(Err(exhausted()));
+        let Some(extent) = pool.take(len, |size| Allocation::new(&self.stream, size)) else {
+            let in_use = pool.stats().current_bytes;
+            drop(pool);
+            // If the device has failed, this gives that error.
+            let device = self.name_with_other_users()?;
+            return Err(Error::OutOfMemory { device, requested: len, in_use });
         };
-        Ok(CudaBuffer(Arc::new(Block { memory: Arc::clone(self), allocation, address, size, len })))
+        let (slab, offset) = pool.locate(extent);
+        let address = slab.address + offset as u64;
+        Ok(CudaBuffer(Arc::new(Block { memory: Arc::clone(self), extent, address, len })))
+    }
+}
+
+impl Cuda {
+    /// Gives each later buffer a new allocation of its own, in which a memory checker sees overruns
+    /// and reads of unwritten bytes. That is slow.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_separate_allocations(self) -> Self {
+        lock(&self.runtime.memory.pool).separates_blocks = true;
+        self
+    }
+
+    /// Leaves equal shares of the card's free memory to the `ranks` that have opened it.
+    pub(crate) fn share_card_among(&self, ranks: usize) -> Result<()> {
+        self.runtime.memory.claim_share(ranks)
+    }
+
+    pub(crate) fn card_uuid(&self) -> [u8; 16] {
+        self.runtime.context.card.uuid
+    }
+
+    #[cfg(feature = "cli")]
+    pub(crate) fn card_summary(&self) -> Result<crate::accel::CardSummary> {
+        Ok(crate::accel::CardSummary {
+            name_with_other_users: self.runtime.memory.name_with_other_users()?,
+            capability: self.runtime.context.card.capability,
+        })
     }
 }
 
@@ -141,13 +201,16 @@ impl CudaBuffer {
     }
 
     pub(super) fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let (Memory { stream, staging, .. }, len) = (&**self.memory(), bytes.len());
+        let (Memory { stream, staging, pool, .. }, len) = (&**self.memory(), bytes.len());
         let address = self.locate(offset, len)?;
         if len == 0 {
             return stream.synchronize();
         }
         // SAFETY: `locate` has checked the bytes.
-        unsafe { lock(staging).read(stream, address, bytes) }
+        unsafe { lock(staging).read(stream, address, bytes) }?;
+        // Freeing waits for the stream, which is empty now, and a step ends with a read.
+        lock(pool).merge_idle(|size| Allocation::new(stream, size));
+        Ok(())
     }
 }
 

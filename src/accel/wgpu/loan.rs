@@ -1,6 +1,6 @@
 //! Lends a device buffer's bytes to a ring's transfer thread, while the device goes on computing.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 use gradmesh_comms::{Access, HostBuffer, Staged};
@@ -17,30 +17,34 @@ struct Shuttle {
     down: Option<Mapped>,
 }
 
-/// A size in bytes, and whether bytes come down from the device.
-type Kind = (usize, bool);
+/// Whether bytes come down from the device, and a size in bytes.
+type Kind = (bool, usize);
 
 /// The shuttles that are not on loan, the longest idle first.
 #[derive(Default)]
-pub(super) struct Shuttles(HashMap<Kind, VecDeque<Shuttle>>);
+pub(super) struct Shuttles(BTreeMap<Kind, VecDeque<Shuttle>>);
 
 impl Shuttle {
-    fn take(memory: &Memory, kind: Kind) -> Result<Self> {
-        let idle = lock(&memory.shuttles).0.get_mut(&kind).and_then(VecDeque::pop_front);
+    /// One of up to twice the size serves, so that varying lengths create no more buffers.
+    fn take(memory: &Memory, (comes_down, size): Kind) -> Result<Self> {
+        let kinds = (comes_down, size)..=(comes_down, size.saturating_mul(2));
+        let idle = lock(&memory.shuttles).0.range_mut(kinds).find_map(|(_, idle)| idle.pop_front());
         if let Some(idle) = idle {
             return Ok(idle);
         }
-        let (size, comes_down) = kind;
         let down =
             comes_down.then(|| Mapped::new(&memory.driver, MapMode::Read, size)).transpose()?;
         Ok(Self { words: vec![0; size / WORD], down })
+    }
+
+    fn kind(&self) -> Kind {
+        (self.down.is_some(), self.words.len() * WORD)
     }
 }
 
 struct Loan {
     buffer: WgpuBuffer,
     bytes: Range<usize>,
-    kind: Kind,
     shuttle: Shuttle,
     /// Whether the buffer takes the changes.
     returns: bool,
@@ -54,7 +58,7 @@ impl Loan {
         let (words, moves) = (covering_words(&bytes), !bytes.is_empty());
         let size = memory.size_for(words.len()).unwrap_or(words.len());
         let returns = matches!(access, Access::Write | Access::Update);
-        let kind = (size, moves && access != Access::Write);
+        let kind = (moves && access != Access::Write, size);
         let mut shuttle = Shuttle::take(memory, kind)?;
         let mut batch = lock(&memory.batch);
         let number = batch.number();
@@ -63,7 +67,7 @@ impl Loan {
             let ends = [(buffer.raw(), words.start), (down.raw(), 0)];
             batch.copy(&memory.driver, ends, words.len(), request)?;
         }
-        Ok(Self { buffer: buffer.clone(), bytes, kind, shuttle, returns, batch: number })
+        Ok(Self { buffer: buffer.clone(), bytes, shuttle, returns, batch: number })
     }
 
     /// Submitting here, and not in `start`, lets one submit serve all the buffers of a call.
@@ -109,8 +113,8 @@ impl Staged for Loan {
         if self.returns {
             self.buffer.write(self.bytes.start, self.bytes()).map_err(Error::into_staging)?;
         }
-        let Self { buffer, kind, shuttle, .. } = *self;
-        lock(&buffer.memory().shuttles).0.entry(kind).or_default().push_back(shuttle);
+        let Self { buffer, shuttle, .. } = *self;
+        lock(&buffer.memory().shuttles).0.entry(shuttle.kind()).or_default().push_back(shuttle);
         Ok(())
     }
 }

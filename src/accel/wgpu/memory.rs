@@ -1,8 +1,9 @@
 //! Device buffers, and the computing thread's transfers to and from them.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use wgpu::{BufferUsages, MapMode};
 
@@ -12,7 +13,7 @@ use super::loan::Shuttles;
 use super::logbook::LOGBOOK_BYTES;
 use super::mapped::Mapped;
 pub(super) use crate::accel::pool::lock;
-use crate::accel::pool::{Pool, size_class};
+use crate::accel::pool::{BufferPool, Lease, size_class};
 use crate::error::ensure;
 use crate::{Error, Result};
 
@@ -20,12 +21,16 @@ use crate::{Error, Result};
 pub(super) const WORD: usize = 4;
 /// The most that one wait reads back.
 const INBOX_BYTES: usize = 4 << 20;
+const TENSOR_USAGE: BufferUsages =
+    BufferUsages::STORAGE.union(BufferUsages::COPY_SRC).union(BufferUsages::COPY_DST);
 
 /// What a device's buffers share with it, and with the threads that move them between ranks.
 pub(super) struct Memory {
     pub driver: Driver,
     pub batch: Mutex<Batch>,
-    pub pool: Mutex<Pool<wgpu::Buffer>>,
+    pub pool: Mutex<BufferPool<wgpu::Buffer>>,
+    /// The blocks whose buffers are larger than they need, by their addresses.
+    oversized: Mutex<HashMap<usize, Weak<Block>>>,
     pub shuttles: Mutex<Shuttles>,
     inbox: Mutex<Mapped>,
     largest_buffer: usize,
@@ -37,13 +42,21 @@ pub struct WgpuBuffer(Arc<Block>);
 
 struct Block {
     memory: Arc<Memory>,
-    raw: wgpu::Buffer,
+    lease: Lease<wgpu::Buffer>,
+    /// Replaces an oversized buffer when memory runs out. It is set under the batch's lock, so a
+    /// command that picks its buffer under that lock is ordered with the move.
+    shrunk: OnceLock<wgpu::Buffer>,
     len: usize,
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        lock(&self.memory.pool).release(self.raw.size() as usize, self.raw.clone());
+        let Lease { size, needed, .. } = self.lease;
+        if size > needed {
+            lock(&self.memory.oversized).remove(&std::ptr::from_ref(self).addr());
+        }
+        let shrunk = self.shrunk.take().map(|buffer| Lease { buffer, size: needed, needed });
+        lock(&self.memory.pool).release(shrunk.unwrap_or_else(|| self.lease.clone()));
     }
 }
 
@@ -51,7 +64,8 @@ impl Memory {
     pub fn new(driver: Driver, limit: usize) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             batch: Mutex::new(Batch::new(&driver)?),
-            pool: Mutex::new(Pool::new(limit)),
+            pool: Mutex::new(BufferPool::new(limit)),
+            oversized: Mutex::default(),
             shuttles: Mutex::default(),
             inbox: Mutex::new(Mapped::new(&driver, MapMode::Read, INBOX_BYTES)?),
             largest_buffer: driver.device.limits().max_buffer_size.try_into().unwrap_or(usize::MAX),
@@ -74,17 +88,47 @@ impl Memory {
             let (name, most) = (&self.driver.name, self.largest_buffer >> 20);
             exhausted(format!("{name}, whose largest tensor is {most} MiB,"))
         })?;
-        let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        let take = || lock(&self.pool).take(size, || self.driver.create_buffer(size, usage));
-        let mut raw = take();
-        if raw.is_none() {
-            // A dropped buffer's memory comes back only when the work that used it has ended.
-            lock(&self.pool).drop_free();
-            self.synchronize()?;
-            raw = take();
+        let take = || lock(&self.pool).take(size, |size| self.create_buffer(size));
+        let mut lease = take();
+        if lease.is_none() {
+            self.reclaim()?;
+            lease = take();
         }
-        let raw = raw.ok_or_else(|| exhausted(self.driver.name.clone()))?;
-        Ok(WgpuBuffer(Arc::new(Block { memory: Arc::clone(self), raw, len })))
+        let lease = lease.ok_or_else(|| exhausted(self.driver.name.clone()))?;
+        let (memory, shrunk) = (Arc::clone(self), OnceLock::new());
+        let block = Arc::new(Block { memory, lease, shrunk, len });
+        if block.lease.size > size {
+            lock(&self.oversized).insert(Arc::as_ptr(&block).addr(), Arc::downgrade(&block));
+        }
+        Ok(WgpuBuffer(block))
+    }
+
+    /// `None` if there is no room, or if the adapter allows none so large.
+    fn create_buffer(&self, size: usize) -> Option<wgpu::Buffer> {
+        (size <= self.largest_buffer).then(|| self.driver.create_buffer(size, TENSOR_USAGE))?
+    }
+
+    /// Gives back all memory that no tensor needs, so that whatever fits the device fits the pool.
+    fn reclaim(&self) -> Result<()> {
+        lock(&self.pool).tighten();
+        // A dropped buffer's memory comes back only when the work that used it has ended.
+        self.synchronize()?;
+        let mut blocks = Vec::from_iter(lock(&self.oversized).values().filter_map(Weak::upgrade));
+        blocks.retain(|block| block.shrunk.get().is_none());
+        // The smallest needs the least room to move, and then leaves more for the next.
+        blocks.sort_by_key(|block| block.lease.needed);
+        for block in blocks {
+            let Lease { buffer: old, needed, .. } = &block.lease;
+            let Some(new) = self.create_buffer(*needed) else { break };
+            let mut batch = lock(&self.batch);
+            batch.copy(&self.driver, [(old, 0), (&new, 0)], *needed, None)?;
+            block.shrunk.get_or_init(|| new);
+            drop(batch);
+            lock(&self.pool).note_shrunk(&block.lease);
+            self.synchronize()?;
+            old.destroy();
+        }
+        Ok(())
     }
 
     pub fn synchronize(&self) -> Result<()> {
@@ -104,7 +148,7 @@ impl WgpuBuffer {
     }
 
     pub(super) fn raw(&self) -> &wgpu::Buffer {
-        &self.0.raw
+        self.0.shrunk.get().unwrap_or(&self.0.lease.buffer)
     }
 
     pub(super) fn len(&self) -> usize {
@@ -128,8 +172,8 @@ impl WgpuBuffer {
         const PIECE: usize = INBOX_BYTES - LOGBOOK_BYTES - WORD;
         for (start, piece) in (offset..).step_by(PIECE).zip(bytes.chunks_mut(PIECE)) {
             let (words, request) = (covering_words(&(start..start + piece.len())), inbox.lend());
-            let ends = [(self.raw(), words.start), (inbox.raw(), LOGBOOK_BYTES)];
             let mut open = lock(batch);
+            let ends = [(self.raw(), words.start), (inbox.raw(), LOGBOOK_BYTES)];
             let number = open.number();
             open.copy_logbook_to(inbox.raw());
             open.copy(driver, ends, words.len(), Some(request))?;

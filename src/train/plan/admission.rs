@@ -10,7 +10,7 @@ use crate::{Error, Result};
 
 /// This rank's part in `run`.
 pub(super) fn rehearsal_of_run(run: &Run, inputs: &Inputs) -> Rehearsal {
-    let Run { options, job, layout, mesh, .. } = run;
+    let Run { options, job, layout, mesh, card, .. } = run;
     let local_ranks = job.map_or(1, |job| job.local_size);
     Rehearsal {
         config: inputs.source.config.clone(),
@@ -20,8 +20,10 @@ pub(super) fn rehearsal_of_run(run: &Run, inputs: &Inputs) -> Rehearsal {
         rank: Some(mesh.rank()),
         footprint: if mesh.device().name().starts_with("cpu") {
             Footprint::of_cpu(local_ranks, options.threads)
+        } else if card.is_some() {
+            Footprint::Cuda
         } else {
-            Footprint::Gpu
+            Footprint::Wgpu
         },
         unlike_devices: mesh.world().has_unlike_devices(),
     }
@@ -29,11 +31,12 @@ pub(super) fn rehearsal_of_run(run: &Run, inputs: &Inputs) -> Rehearsal {
 
 /// Refuses a run that some rank has no room for. Gives this rank's plan in words.
 pub(in crate::train) fn admit(run: &Run, inputs: &Inputs) -> Result<String> {
-    let Run { options, mesh, consensus, .. } = run;
+    let Run { options, mesh, consensus, card, .. } = run;
     let (kernels, mut rehearsal) = (mesh.device().kernels(), rehearsal_of_run(run, inputs));
     rehearsal.settings.seq_len = inputs.batches.samples.dataset.longest();
     let forecast = consensus.agree(rehearsal.forecast())?;
-    let room = options.memory.or(kernels.capacity().map(|own| own as u64)).unwrap_or(u64::MAX);
+    let usable = kernels.capacity().map(|capacity| rehearsal.footprint.usable_bytes(capacity));
+    let room = options.memory.or(usable.map(|bytes| bytes as u64)).unwrap_or(u64::MAX);
     let is_short = forecast.peak_bytes > room && !options.ignore_plan;
     // Only one rank searches, for the smallest device that is short.
     let own = if is_short { room } else { u64::MAX }.to_le_bytes();
@@ -51,14 +54,16 @@ pub(in crate::train) fn admit(run: &Run, inputs: &Inputs) -> Result<String> {
             }
             None => "no layout on so few ranks fits, so add ranks or lower --seq-len".into(),
         };
+        let device = match card {
+            _ if options.memory.is_some() => "a device of this --memory".into(),
+            Some(card) => card.name_with_other_users.clone(),
+            None => kernels.name(),
+        };
+        let for_tensors = if card.is_some() && options.memory.is_none() { " for it" } else { "" };
         Err(Error::Input(format!(
-            "a step needs {} on a rank, and {} has {}; {mend}. --ignore-plan starts the run anyway",
+            "a step needs {} on a rank, and {device} has {}{for_tensors}; {mend}. --ignore-plan \
+             starts the run anyway",
             bytes(forecast.peak_bytes),
-            if options.memory.is_some() {
-                "a device of this --memory".into()
-            } else {
-                kernels.name()
-            },
             bytes(room)
         )))
     };

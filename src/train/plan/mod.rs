@@ -156,8 +156,14 @@ fn rehearsal_of(options: &Options, rank: Option<usize>) -> Result<Rehearsal> {
         Rehearsal { config, is_bf16, settings, layout, rank, footprint, unlike_devices };
     // A GPU's memory is known only from --memory.
     let mut capacity = Some(replication::cpu_capacity(local_ranks));
-    if is_a_gpu(devices[rehearsal.rank() % devices.len()])? {
-        (rehearsal.footprint, capacity) = (Footprint::Gpu, None);
+    let device = devices[rehearsal.rank() % devices.len()];
+    if is_a_gpu(device)? {
+        let is_cuda = match device {
+            DeviceChoice::Auto => Backend::choose(device)?.name() == "cuda",
+            other => other == DeviceChoice::Cuda,
+        };
+        rehearsal.footprint = if is_cuda { Footprint::Cuda } else { Footprint::Wgpu };
+        capacity = None;
     }
     let largest = Rehearsal { rank: None, ..rehearsal.clone() };
     rehearsal.layout = replication::replicated(largest, options, capacity).unwrap_or(layout);

@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
+#include <cstdlib>
 #include <cstring>
 
 #include "core/settings.h"
@@ -40,9 +42,14 @@ const Allocation* allocation_below(const void* address) {
 
 }  // namespace
 
+size_t free_bytes(const Context& context) {
+    static const char* taken_mib = getenv("CUDA_STANDIN_TAKEN_MIB");
+    size_t taken = taken_mib ? strtoul(taken_mib, nullptr, 10) << 20 : 0;
+    return settings().memory_bytes - std::min(taken + context.allocated, settings().memory_bytes);
+}
+
 char* allocate(Context& context, size_t size, bool pinned) {
-    if (size > (pinned ? arena_size : settings().memory_bytes - context.allocated))
-        throw Failure{OutOfMemory, {}};
+    if (size > (pinned ? arena_size : free_bytes(context))) throw Failure{OutOfMemory, {}};
     if (!arena) {
         void* reserved = reserve(nullptr, arena_size);
         REQUIRE(reserved != MAP_FAILED, OutOfMemory, "cannot reserve address space: lift `ulimit -v`");

@@ -11,6 +11,8 @@ struct Allocation {
     bool pinned;
 };
 
+// What neither this context nor, by CUDA_STANDIN_TAKEN_MIB, another program holds.
+size_t free_bytes(const Context& context);
 char* allocate(Context& context, size_t size, bool pinned);
 void release(const Allocation& allocation);
 void release_all(Context& context);

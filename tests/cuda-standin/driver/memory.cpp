@@ -50,7 +50,7 @@ extern "C" {
 
 int cuMemGetInfo_v2(size_t* free, size_t* total) {
     return context_call(__func__, [&](Context& context) {
-        if (free) *free = settings().memory_bytes - context.allocated;
+        if (free) *free = free_bytes(context);
         if (total) *total = settings().memory_bytes;
     });
 }
