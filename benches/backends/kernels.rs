@@ -128,6 +128,7 @@ fn for_each_kernel(
         }
         Group::Others => {
             time("RMS norm", operations.norm()?)?;
+            time("add and RMS norm", operations.add_norm()?)?;
             time("RMS norm, backward", operations.norm_backward()?)?;
             time("add", operations.add()?)?;
             time("SwiGLU", operations.swiglu()?)?;

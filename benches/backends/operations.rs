@@ -2,7 +2,7 @@
 
 use gradmesh::accel::{
     AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary, Blocks,
-    Convolution, Norm, Quantization, SampleBounds, Target, Unary, View,
+    Convolution, Norm, Quantization, Residual, SampleBounds, Target, Unary, View,
 };
 use gradmesh::models::{Llama, LlamaConfig};
 use gradmesh::optim::AdamW;
@@ -148,6 +148,14 @@ impl Operations<'_> {
         }))
     }
 
+    pub fn add_norm(self) -> Result<Work> {
+        let rows = || self.rows(self.shape.width);
+        let arrays = [rows()?, rows()?, rows()?, self.array(&[self.shape.width])?, rows()?];
+        Ok(Work::on_arrays(self.device, arrays, |kernels, [x, term, sum, weight, out]| {
+            kernels.add_norm(RMS_NORM, Residual::new(x, term, sum), weight, None, out)
+        }))
+    }
+
     /// It adds to the residual's gradient.
     pub fn norm_backward(self) -> Result<Work> {
         let width = self.shape.width;
@@ -239,7 +247,9 @@ impl Operations<'_> {
     pub fn cast(self) -> Result<Work> {
         let weights = [self.shape.layer_weights()];
         let arrays = [self.floats(&weights)?, self.array(&weights)?];
-        Ok(Work::on_arrays(self.device, arrays, |kernels, [x, out]| kernels.copy(x, out)))
+        Ok(Work::on_arrays(self.device, arrays, |kernels, [x, out]| {
+            kernels.convert_each(&[x], &[out])
+        }))
     }
 
     pub fn dequantize(self, format: Quantization) -> Result<Work> {

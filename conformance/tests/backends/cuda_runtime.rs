@@ -37,9 +37,8 @@ fn counted(name: &CStr) -> i64 {
 
 /// Runs the calling test again in a process of its own, since switches are read only once.
 fn with_switches(case: &str, switches: &[(&str, &str)]) {
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/with-cuda-standin");
-    let mut command = Command::new(script);
-    command.arg(env::current_exe().unwrap()).args(["--exact", thread::current().name().unwrap()]);
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args(["--exact", thread::current().name().unwrap()]);
     let output = command.env(CASE, case).envs(switches.iter().copied()).output().unwrap();
     let report = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.success() && report.contains(" 1 passed"), "{switches:?}: {report}");

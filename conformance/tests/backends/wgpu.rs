@@ -24,7 +24,8 @@ fn translate_all(probe: &WgpuProbe) -> BTreeSet<String> {
 }
 
 fn kernels_in_the_shader_files() -> BTreeSet<String> {
-    let files = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shaders/wgsl").read_dir().unwrap();
+    // Cargo runs a test in its package's folder. A bundled binary may hold no path of the checkout.
+    let files = Path::new("../shaders/wgsl").read_dir().unwrap();
     let text: String =
         files.filter_map(|file| std::fs::read_to_string(file.unwrap().path()).ok()).collect();
     let lists = text.lines().filter_map(|line| line.strip_prefix("//@kernel "));
