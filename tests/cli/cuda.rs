@@ -228,6 +228,17 @@ fn a_note_says_when_the_precision_does_not_suit_the_card() {
 }
 
 #[test]
+fn a_card_without_bf16_says_so_and_gives_the_cpus_losses_in_it() {
+    let Some(desk) = desk() else { return };
+    desk.train("--precision bf16 --out cpu").succeeds();
+    let mut run = desk.train("--precision bf16 --device cuda --nproc 1");
+    let printed = all_output(run.env("CUDA_STANDIN_CAPABILITY", "7.5"));
+    assert!(printed.contains("this card has 7.5, so products run in f32"), "{printed}");
+    let [found, expected] = ["out", "cpu"].map(|run| desk.column(run, "loss"));
+    assert_relatively_close("loss", &found, &expected, 3e-3);
+}
+
+#[test]
 fn doctor_tries_each_card_and_says_how_to_get_what_is_missing() {
     let Some(desk) = desk() else { return };
     let report =

@@ -97,6 +97,12 @@ impl Blas {
         Ok(blas)
     }
 
+    /// The dtype in which it takes factors of `dtype`. Before capability 8.0 no tensor core takes
+    /// bf16, and cuBLAS does not promise to, so they are widened. That is exact.
+    pub fn factor_dtype(&self, dtype: DType) -> DType {
+        if self.stream.context.card.capability >= 80 { dtype } else { DType::F32 }
+    }
+
     /// Queues `out = a·b`, or `out += a·b`, for `[batch, rows, depth, columns]`.
     ///
     /// # Safety

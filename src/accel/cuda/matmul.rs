@@ -40,7 +40,7 @@ pub(super) fn matmul(
         (b, out) = (b.narrow(0, &(0..1)), out.reshaped(&[1, batch * rows, columns]));
     }
     // `multiply` would copy a frozen bf16 weight to f32 whole, if the other factor is f32.
-    let dtype = factor_dtype(&[a.dtype, b.dtype]);
+    let dtype = gpu.blas.factor_dtype(factor_dtype(&[a.dtype, b.dtype]));
     let needs_slabs = |factor: &Operand| {
         factor.dtype != dtype && factor.shape[1].saturating_mul(factor.shape[2]) > SLAB_VALUES
     };
@@ -71,7 +71,7 @@ pub(super) fn multiply(gpu: &Cuda, [a, b, out]: [&Operand; 3], accumulate: bool)
         a.shape,
         b.shape
     );
-    let dtype = factor_dtype(&[a.dtype, b.dtype]);
+    let dtype = gpu.blas.factor_dtype(factor_dtype(&[a.dtype, b.dtype]));
     let ((a, _a_copy), (b, _b_copy)) = (factor(gpu, a, dtype)?, factor(gpu, b, dtype)?);
     let run = |out, accumulate| {
         // SAFETY: `by_row` has checked each operand's bounds, and the copies are still held.
