@@ -275,4 +275,6 @@ pub struct MemoryStats {
     pub current_bytes: usize,
     /// The most that was in use at once.
     pub peak_bytes: usize,
+    /// What its pool holds of the device's memory now, in use or kept for reuse, if it knows.
+    pub held_bytes: Option<usize>,
 }

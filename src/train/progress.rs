@@ -91,12 +91,14 @@ impl Progress {
     pub fn finish(&mut self) {
         self.bar = None;
         let Some(last) = self.last.take() else { return };
+        let held = last.held_bytes.map(|held| format!(", whose pool holds {}", bytes(held)));
         say(format!(
-            "loss {:.4} -> {:.4} in {}, with at most {} on a rank",
+            "loss {:.4} -> {:.4} in {}, with at most {} on a rank{}",
             self.first_loss.unwrap_or(last.loss),
             last.loss,
             duration(self.started.elapsed()),
-            bytes(last.peak_bytes)
+            bytes(last.peak_bytes),
+            held.unwrap_or_default()
         ));
     }
 }

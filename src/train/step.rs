@@ -25,6 +25,9 @@ pub(super) struct StepReport {
     pub tokens: usize,
     pub step_seconds: f64,
     pub peak_bytes: u64,
+    /// The most that any rank's pool holds, if one tells.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_bytes: Option<u64>,
     /// What the largest rank sent, if its transport counts that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub comm_bytes: Option<u64>,
@@ -102,11 +105,15 @@ impl<'a> Stepper<'a> {
         let counts = self.layout.leads_its_share(self.mesh.rank());
         let sent =
             self.mesh.world().bytes_sent().zip(sent_before).map(|(now, before)| now - before);
-        let peak_bytes = self.mesh.device().memory().peak_bytes;
-        let own =
-            [if counts { own_loss } else { 0.0 }, peak_bytes as f64, sent.unwrap_or(0) as f64];
+        let memory = self.mesh.device().memory();
+        let own = [
+            if counts { own_loss } else { 0.0 },
+            memory.peak_bytes as f64,
+            sent.unwrap_or(0) as f64,
+            memory.held_bytes.unwrap_or(0) as f64,
+        ];
         let all = self.mesh.world().exchange(bytemuck::bytes_of(&own))?;
-        let all: Vec<[f64; 3]> = all.iter().map(|own| bytemuck::pod_read_unaligned(own)).collect();
+        let all: Vec<[f64; 4]> = all.iter().map(|own| bytemuck::pod_read_unaligned(own)).collect();
         let (loss, peak_bytes) =
             all.iter().fold((0.0, 0), |(loss, peak), own| (loss + own[0], peak.max(own[1] as u64)));
         Ok(StepReport {
@@ -117,6 +124,7 @@ impl<'a> Stepper<'a> {
             tokens: batch.size.targets,
             step_seconds: started.elapsed().as_secs_f64(),
             peak_bytes,
+            held_bytes: all.iter().map(|own| own[3] as u64).max().filter(|&bytes| bytes > 0),
             comm_bytes: sent.map(|_| all[self.layout.largest_rank(&self.batches.shares)][2] as u64),
             skipped: !grad_norm.is_finite(),
             checkpoint_seconds: None,

@@ -189,6 +189,8 @@ fn a_steady_step_allocates_nothing_and_waits_only_for_its_norm_and_its_loss() {
             .map(|name| processes.iter().map(|own| own[name].as_u64().unwrap()).sum::<u64>())
     });
     assert_eq!(long[..3], short[..3]);
+    let [held, peak] = ["held_bytes", "peak_bytes"].map(|key| desk.column("out", key));
+    assert!(held[5] == held[15] && held[15] >= peak[15], "{held:?} for {peak:?}");
     assert!(long[3] - short[3] <= 2 * 2 * 10, "{short:?} and {long:?}");
 }
 

@@ -222,6 +222,9 @@ fn capacity_is_what_is_free_and_running_out_names_who_holds_the_rest() {
     // The reserve is a sixteenth of the card, and cuBLAS's workspace takes 32 MiB of each pool.
     let first = open().unwrap();
     assert_eq!(first.capacity(), Some(300 << 20));
+    drop(first.allocate(100 << 20).unwrap());
+    let memory = first.memory();
+    assert_eq!((memory.current_bytes, memory.held_bytes), (32 << 20, Some(132 << 20)));
     let _held = first.allocate(100 << 20).unwrap();
     assert!(exhausted(&first).starts_with(&format!("{} is out of memory", first.name())));
 

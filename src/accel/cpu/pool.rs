@@ -150,7 +150,8 @@ mod tests {
             pool.release(blocks[index].0);
         }
         assert_eq!(pool.take(3000).unwrap().1, blocks[0].1);
-        assert_eq!(pool.stats(), MemoryStats { current_bytes: 1024 + 3008, peak_bytes: 4096 });
+        let MemoryStats { current_bytes, peak_bytes, .. } = pool.stats();
+        assert_eq!((current_bytes, peak_bytes), (1024 + 3008, 4096));
     }
 
     #[test]

@@ -40,6 +40,10 @@ impl<B> BufferPool<B> {
         Self { idle, releases: 0, held_bytes: 0, most_in_use: 0, stats, limit, is_tight: false }
     }
 
+    pub fn stats(&self) -> MemoryStats {
+        MemoryStats { held_bytes: Some(self.held_bytes), ..self.stats }
+    }
+
     /// The most that it hands out, if that is known.
     pub fn limit(&self) -> Option<usize> {
         Some(self.limit).filter(|&limit| limit < usize::MAX)

@@ -71,7 +71,7 @@ impl<S> SlabPool<S> {
     }
 
     pub fn stats(&self) -> MemoryStats {
-        self.stats
+        MemoryStats { held_bytes: Some(self.held_bytes), ..self.stats }
     }
 
     pub fn reset_peak(&mut self) {

@@ -96,7 +96,7 @@ impl Accelerator for Wgpu {
     }
 
     fn memory(&self) -> MemoryStats {
-        lock(&self.memory.pool).stats
+        lock(&self.memory.pool).stats()
     }
 
     fn reset_peak_memory(&self) {
