@@ -8,6 +8,10 @@ use super::weights::{StoredTensor, WeightFiles};
 use crate::Result;
 use crate::nn::{Entry, Layer, Param, Recipe, Region, Storage};
 use crate::text_file::bad_file;
+use crate::workers::in_parallel;
+
+/// Each holds two pieces.
+const MOST_COMPARING_THREADS: usize = 8;
 
 /// Makes each parameter of `model` start from its tensor in `files`.
 pub(super) fn attach_weights(
@@ -132,12 +136,9 @@ fn read_rows(stored: &StoredTensor, first: usize, count: usize) -> Result<Vec<u3
 fn hold_same_values(a: &StoredTensor, b: &StoredTensor) -> Result<bool> {
     let (&rows, row) = a.shape().split_first().unwrap_or((&1, &[]));
     let count = (PIECE / row.iter().product::<usize>().max(1)).max(1);
-    for first in (0..rows).step_by(count) {
-        if read_rows(a, first, count)? != read_rows(b, first, count)? {
-            return Ok(false);
-        }
-    }
-    Ok(true)
+    let are_same = |&first: &usize| Ok(read_rows(a, first, count)? == read_rows(b, first, count)?);
+    let firsts = Vec::from_iter((0..rows).step_by(count));
+    Ok(!in_parallel(&firsts, MOST_COMPARING_THREADS, are_same)?.contains(&false))
 }
 
 /// Tells the tensor from another model's by its first row, wherever the file lies on each machine.

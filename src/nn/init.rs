@@ -6,13 +6,10 @@ use super::Storage;
 use crate::accel::{Device, row_major_strides};
 use crate::random::Stream;
 use crate::tensor::Dims;
-use crate::workers::in_parallel;
 use crate::{Result, Tensor};
 
 /// Values made on the host at once: few enough to still be in cache when they are written.
 const PIECE: usize = 1 << 16;
-/// The pieces that are drawn at once, and so the most threads that draw.
-const PIECES_AT_ONCE: usize = 16;
 
 /// The distribution of a parameter's first values.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,6 +35,23 @@ impl Region {
         Self { offset: smallvec::smallvec![0; shape.len()], size: shape.into() }
     }
 
+    /// Cuts a box that is not empty into boxes of at most `most_values`, in row-major order.
+    pub fn parts(&self, most_values: usize) -> Vec<Self> {
+        let total: usize = self.size.iter().product();
+        let outermost = self.size.iter().position(|&len| len > 1);
+        let Some(dim) = outermost.filter(|_| total > most_values) else {
+            return vec![self.clone()];
+        };
+        let len = self.size[dim];
+        let step = (most_values / (total / len)).max(1);
+        let parts_from = |first: usize| {
+            let mut part = self.clone();
+            (part.offset[dim], part.size[dim]) = (self.offset[dim] + first, step.min(len - first));
+            part.parts(most_values)
+        };
+        (0..len).step_by(step).flat_map(parts_from).collect()
+    }
+
     /// This box of `whole`.
     pub fn of(&self, whole: &Tensor) -> Result<Tensor> {
         let mut edges = self.offset.iter().zip(&self.size).zip(0..);
@@ -47,7 +61,7 @@ impl Region {
 
 /// Takes the values of a box in row-major order, in pieces.
 pub(super) type Sink<'a> = &'a mut dyn FnMut(&[f32]) -> Result<()>;
-type Produce = dyn Fn(&Region, Sink) -> Result<()>;
+type Produce = dyn Fn(&Region, Sink) -> Result<()> + Sync;
 
 #[derive(Clone)]
 pub(crate) struct Recipe {
@@ -59,7 +73,10 @@ pub(crate) struct Recipe {
 }
 
 impl Recipe {
-    pub fn new(identity: String, produce: impl Fn(&Region, Sink) -> Result<()> + 'static) -> Self {
+    pub fn new(
+        identity: String,
+        produce: impl Fn(&Region, Sink) -> Result<()> + Sync + 'static,
+    ) -> Self {
         Self { identity, lossless: Storage::F32, produce: Rc::new(produce) }
     }
 
@@ -79,7 +96,7 @@ impl Recipe {
     }
 
     pub fn make(&self, device: &Device, region: &Region, storage: Storage) -> Result<Tensor> {
-        storage.encode(device, region, &*self.produce)
+        storage.encode_in_parallel(device, region, &*self.produce)
     }
 }
 
@@ -88,7 +105,7 @@ fn generate(
     region: &Region,
     strides: &[usize],
     sink: Sink,
-    value: impl Fn(u64) -> f32 + Sync,
+    value: impl Fn(u64) -> f32,
 ) -> Result<()> {
     let total: usize = region.size.iter().product();
     let (&width, outer) = region.size.split_last().unwrap_or((&1, &[]));
@@ -101,21 +118,46 @@ fn generate(
         }
         first
     };
-    let draw_piece = |&start: &usize| {
+    let mut piece = Vec::with_capacity(PIECE.min(total));
+    for start in (0..total).step_by(PIECE) {
         let len = PIECE.min(total - start);
-        let mut piece = Vec::with_capacity(len);
+        piece.clear();
         while piece.len() < len {
             let (row, column) = ((start + piece.len()) / width, (start + piece.len()) % width);
             let (first, run) =
                 (start_of_row(row) + column, (width - column).min(len - piece.len()));
             piece.extend((first..first + run).map(|index| value(index as u64)));
         }
-        Ok(piece)
-    };
-    // A small tensor would not repay starting threads.
-    let threads = if total < PIECES_AT_ONCE * PIECE { 1 } else { PIECES_AT_ONCE };
-    for starts in Vec::from_iter((0..total).step_by(PIECE)).chunks(threads) {
-        in_parallel(starts, threads, draw_piece)?.iter().try_for_each(|piece| sink(piece))?;
+        sink(&piece)?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::accel::{Cpu, Quantization};
+
+    #[test]
+    fn a_box_made_in_parts_has_the_bytes_of_one_made_whole() -> Result<()> {
+        let device = Device::new(Cpu::new()?);
+        let blocks = Storage::Blocks(Quantization::Q4_0);
+        for (shape, offset, size, storage) in [
+            (&[][..], &[][..], &[][..], Storage::F32),
+            (&[3, 2, 300_000], &[1, 1, 7], &[2, 1, 270_001], Storage::F32),
+            (&[900, 500], &[3, 10], &[801, 333], Storage::BF16),
+            (&[900, 512], &[3, 10], &[801, 333], blocks),
+            (&[2, 300_000], &[0, 40], &[2, 270_001], blocks),
+        ] {
+            let recipe = Recipe::drawn(Init::Uniform(1.0), Stream::new(0, 0), shape);
+            let region = Region { offset: offset.into(), size: size.into() };
+            let bytes = |tensor: Tensor| {
+                let mut bytes = vec![0; tensor.numel() * storage.dtype().size()];
+                device.kernels().read(tensor.view().buffer, 0, &mut bytes).map(|()| bytes)
+            };
+            let whole = bytes(storage.encode(&device, &region, &*recipe.produce)?)?;
+            assert!(bytes(recipe.make(&device, &region, storage)?)? == whole, "{region:?}");
+        }
+        Ok(())
+    }
 }

@@ -1,5 +1,7 @@
 //! The forms in which a parameter's box is stored.
 
+use std::ops::RangeInclusive;
+
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
 
@@ -8,7 +10,17 @@ use super::init::Sink;
 use crate::accel::Quantization;
 use crate::error::ensure;
 use crate::tensor::{BlockColumns, BlockMatrix, Dims};
+use crate::workers::{cores, pipeline};
 use crate::{DType, Device, Result, Tensor};
+
+/// The values that a thread encodes at once: enough to repay starting it, and few enough to stay in
+/// its cache.
+const PART_VALUES: RangeInclusive<usize> = 1 << 15..=1 << 18;
+/// More would only wait for the one thread that writes to the device.
+const MOST_THREADS: usize = 32;
+
+/// Takes the stored bytes of a box, in pieces.
+type Append<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
 
 /// A trainable parameter is always f32. A frozen one may be smaller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,22 +62,67 @@ impl Storage {
         region: &Region,
         produce: impl FnOnce(&Region, Sink) -> Result<()>,
     ) -> Result<Tensor> {
-        let tensor = Tensor::uninitialized(device, self.dtype(), &self.shape(region))?;
-        if !device.holds_values() || tensor.numel() == 0 {
-            return Ok(tensor);
-        }
-        let mut written = 0;
-        let mut append = |bytes: &[u8]| {
-            written += bytes.len();
-            tensor.write_bytes(written - bytes.len(), bytes)
+        self.upload(device, region, |append| self.encode_on_host(region, produce, append))
+    }
+
+    /// Like [`encode`](Self::encode), but other threads produce and encode the parts of the box.
+    pub fn encode_in_parallel(
+        self,
+        device: &Device,
+        region: &Region,
+        produce: impl Fn(&Region, Sink) -> Result<()> + Sync,
+    ) -> Result<Tensor> {
+        let encode_part = |part: &Region| {
+            let words: usize = self.shape(part).iter().product();
+            let mut bytes = Vec::with_capacity(words * self.dtype().size());
+            self.encode_on_host(part, &produce, &mut |piece| {
+                bytes.extend_from_slice(piece);
+                Ok(())
+            })?;
+            Ok(bytes)
         };
+        self.upload(device, region, |append| {
+            let threads = cores().min(MOST_THREADS);
+            let share = region.size.iter().product::<usize>().div_ceil(threads);
+            let mut most_values = share.clamp(*PART_VALUES.start(), *PART_VALUES.end());
+            if let Self::Blocks(_) = self {
+                // Each stored row is padded, so rows stay whole.
+                most_values = most_values.max(region.size[1]);
+            }
+            pipeline(&region.parts(most_values), threads, encode_part, |bytes| append(&bytes))
+        })
+    }
+
+    fn upload(
+        self,
+        device: &Device,
+        region: &Region,
+        fill: impl FnOnce(Append) -> Result<()>,
+    ) -> Result<Tensor> {
+        let tensor = Tensor::uninitialized(device, self.dtype(), &self.shape(region))?;
+        if device.holds_values() && tensor.numel() > 0 {
+            let mut written = 0;
+            fill(&mut |bytes| {
+                written += bytes.len();
+                tensor.write_bytes(written - bytes.len(), bytes)
+            })?;
+        }
+        Ok(tensor)
+    }
+
+    fn encode_on_host(
+        self,
+        region: &Region,
+        produce: impl FnOnce(&Region, Sink) -> Result<()>,
+        append: Append,
+    ) -> Result<()> {
         match self {
-            Self::F32 => produce(region, &mut |values| append(bytemuck::cast_slice(values)))?,
+            Self::F32 => produce(region, &mut |values| append(bytemuck::cast_slice(values))),
             Self::BF16 => produce(region, &mut |values| {
                 let mut rounded = vec![bf16::ZERO; values.len()];
                 rounded.convert_from_f32_slice(values);
                 append(bytemuck::cast_slice(&rounded))
-            })?,
+            }),
             Self::Blocks(format) => {
                 let (columns, mut covering) = (block_columns(format, region), region.clone());
                 let (stored, mut pending) = (columns.stored(), Vec::new());
@@ -73,10 +130,9 @@ impl Storage {
                 produce(&covering, &mut |values| {
                     pending.extend_from_slice(values);
                     append(&quantize_whole_rows(&columns, &mut pending))
-                })?;
+                })
             }
         }
-        Ok(tensor)
     }
 
     /// `stored` as a quantised matrix, if it is one. It holds the columns of `region`, and any rows.
