@@ -47,7 +47,17 @@ INLINE void store(Array array, i64 i, float x) {
     }
 }
 
-INLINE u32 pack_bf16(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
+INLINE u32 pack_bf16(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    // The instruction's first source goes to the upper half.
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return to_bf16(low) | to_bf16(high) << 16;
+#endif
+}
+
 INLINE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
 
 // Floats `i` to `i + 3`, whose address is a multiple of their size.

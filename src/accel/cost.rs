@@ -1,6 +1,7 @@
 //! What a kernel's call takes. [`kernels`](super::kernels) declares each beside its signature.
 
-use super::{Attention, AttentionOptions, DType, View};
+use super::gpu_scratch::GpuKind;
+use super::{Attention, AttentionGradients, AttentionOptions, DType, View};
 
 /// What a kernel is for, as far as plans and graphs tell kernels apart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,6 +23,9 @@ pub(crate) struct Cost {
     pub flops: f64,
     /// What the CPU's kernel holds while it runs, besides its threads' lasting scratch.
     pub cpu_scratch_bytes: usize,
+    /// The same for each [`GpuKind`].
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
+    pub gpu_scratch_bytes: [usize; GpuKind::ALL.len()],
 }
 
 impl Cost {
@@ -29,7 +33,12 @@ impl Cost {
     pub(crate) const NONE: Self = Self::of_kind(Kind::Other);
 
     pub(super) const fn of_kind(kind: Kind) -> Self {
-        Self { kind, flops: 0.0, cpu_scratch_bytes: 0 }
+        Self { kind, flops: 0.0, cpu_scratch_bytes: 0, gpu_scratch_bytes: [0; GpuKind::ALL.len()] }
+    }
+
+    /// A GPU's kernel holds the bytes that `scratch` gives.
+    pub(super) fn on_gpus(self, scratch: impl Fn(GpuKind) -> usize) -> Self {
+        Self { gpu_scratch_bytes: GpuKind::ALL.map(scratch), ..self }
     }
 
     /// Each element of `result` is a sum of `depth` products.
@@ -48,13 +57,13 @@ impl Cost {
         self.holding(narrow.map(View::numel).sum())
     }
 
+    pub(super) fn attention<B>(operands: &Attention<B>, options: &AttentionOptions) -> Self {
+        Self::scores(2, operands, options).on_gpus(|gpu| gpu.attention(operands, options, None))
+    }
+
     /// A pass of attention that makes `products` for each score: two forward, and four backward,
     /// where computing the scores again does not count.
-    pub(super) fn attention<B>(
-        products: usize,
-        operands: &Attention<B>,
-        options: &AttentionOptions,
-    ) -> Self {
+    fn scores<B>(products: usize, operands: &Attention<B>, options: &AttentionOptions) -> Self {
         // A causal query sees half of the keys, or all of a window once that is full.
         let mean_keys = |keys: usize| match (operands.causal, options.window) {
             (false, _) => keys as f64,
@@ -78,9 +87,12 @@ impl Cost {
     pub(super) fn attention_backward<B>(
         operands: &Attention<B>,
         options: &AttentionOptions,
+        gradients: &AttentionGradients<B>,
     ) -> Self {
         let group = size(operands.query, 2) / size(operands.key, 2).max(1);
-        Self::attention(4, operands, options).holding(2 * operands.key.numel() * group)
+        Self::scores(4, operands, options)
+            .holding(2 * operands.key.numel() * group)
+            .on_gpus(|gpu| gpu.attention(operands, options, Some(gradients)))
     }
 }
 

@@ -1,5 +1,6 @@
 //! What a back end takes of memory besides the bytes of its tensors, for plans.
 
+use super::gpu_scratch::{CUBLAS_WORKSPACE_BYTES, GpuKind};
 use super::size_class::cuda_block_size;
 use super::tap::Call;
 use super::{cpu, size_class};
@@ -7,8 +8,7 @@ use super::{cpu, size_class};
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Footprint {
     Cpu { threads: usize },
-    Cuda,
-    Wgpu,
+    Gpu(GpuKind),
 }
 
 impl Footprint {
@@ -17,28 +17,30 @@ impl Footprint {
         Self::Cpu { threads: threads.unwrap_or_else(|| cpu::threads_of_a_rank(ranks)) }
     }
 
+    pub fn is_cuda(self) -> bool {
+        matches!(self, Self::Gpu(kind) if kind.is_cuda())
+    }
+
     /// The bytes that a request gets.
     pub fn rounding(self) -> fn(usize) -> Option<usize> {
         match self {
             Self::Cpu { .. } => |bytes| bytes.max(1).checked_next_multiple_of(64),
-            Self::Cuda => cuda_block_size,
-            Self::Wgpu => size_class,
+            Self::Gpu(GpuKind::Wgpu) => size_class,
+            Self::Gpu(_) => cuda_block_size,
         }
     }
 
     /// How much of a device's `capacity` can be in use at once. CUDA's slabs have gaps between blocks.
     pub fn usable_bytes(self, capacity: usize) -> usize {
-        match self {
-            Self::Cuda => capacity - capacity / 32,
-            Self::Cpu { .. } | Self::Wgpu => capacity,
-        }
+        if self.is_cuda() { capacity - capacity / 32 } else { capacity }
     }
 
     /// The scratch that is kept from kernel to kernel.
     pub fn lasting_bytes(self) -> usize {
         match self {
             Self::Cpu { threads } => threads * cpu::scratch_bytes(),
-            Self::Cuda | Self::Wgpu => 0,
+            Self::Gpu(GpuKind::Wgpu) => 0,
+            Self::Gpu(_) => CUBLAS_WORKSPACE_BYTES,
         }
     }
 
@@ -46,7 +48,7 @@ impl Footprint {
     pub fn passing_bytes(self, call: &Call) -> usize {
         match self {
             Self::Cpu { .. } => call.cost.cpu_scratch_bytes,
-            Self::Cuda | Self::Wgpu => 0,
+            Self::Gpu(kind) => call.cost.gpu_scratch_bytes[kind as usize],
         }
     }
 }

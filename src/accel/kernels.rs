@@ -27,13 +27,17 @@ macro_rules! with_kernels {
                 => Cost::NONE.widening(&[out]);
             sum_squares(Read {views}: &[View<$buffer>], Write out: View<$buffer>) => Cost::NONE;
             matmul(Read a: View<$buffer>, Read b: View<$buffer>, Write out: Target<$buffer>)
-                => Cost::of_kind(Kind::BatchedProduct).products(out.view, size(a, 2));
+                => Cost::of_kind(Kind::BatchedProduct)
+                    .products(out.view, size(a, 2))
+                    .on_gpus(|gpu| gpu.matmul(a, b, out.view));
             dequantize(Read blocks: Blocks<$buffer>, Write out: View<$buffer>)
                 => Cost::of_kind(Kind::Conversion);
             quantized_matmul(
                 Read [transposed]: bool, Read a: View<$buffer>, Read weight: Blocks<$buffer>,
                 Write out: Target<$buffer>
-            ) => Cost::NONE.products(out.view, size(a, 1));
+            ) => Cost::NONE
+                .products(out.view, size(a, 1))
+                .on_gpus(|gpu| gpu.quantized_matmul(a, out.view));
             softmax(Read [log]: bool, Read x: View<$buffer>, Write out: View<$buffer>)
                 => Cost::NONE;
             softmax_backward(
@@ -67,38 +71,41 @@ macro_rules! with_kernels {
                 Write out: View<$buffer>
             ) => Cost::NONE.widening(&[turns]);
             attention(Write operands: Attention<$buffer>)
-                => Cost::attention(2, &operands, &AttentionOptions::default());
+                => Cost::attention(&operands, &AttentionOptions::default());
             attention_backward(
                 Read operands: Attention<$buffer>, Write gradients: AttentionGradients<$buffer>
-            ) => Cost::attention_backward(&operands, &AttentionOptions::default());
+            ) => Cost::attention_backward(&operands, &AttentionOptions::default(), &gradients);
             attention_with_options(
                 Write operands: Attention<$buffer>, Read [options]: AttentionOptions
-            ) => Cost::attention(2, &operands, &options);
+            ) => Cost::attention(&operands, &options);
             attention_with_options_backward(
                 Read operands: Attention<$buffer>, Read [options]: AttentionOptions,
                 Write gradients: AttentionGradients<$buffer>
-            ) => Cost::attention_backward(&operands, &options);
+            ) => Cost::attention_backward(&operands, &options, &gradients);
             convolution(
                 Read [options]: Convolution, Read x: View<$buffer>, Read weight: View<$buffer>,
                 Read bias: Option<View<$buffer>>, Write out: View<$buffer>
             ) => Cost::NONE
                 .products(out, filter_len(weight))
                 .widening(&[x, weight, out])
-                .holding(x.numel());
+                .holding(x.numel())
+                .on_gpus(|gpu| gpu.convolution([x, weight, out], None));
             convolution_input_gradient(
                 Read [options]: Convolution, Read weight: View<$buffer>, Read dy: View<$buffer>,
                 Write dx: Target<$buffer>
             ) => Cost::NONE
                 .products(dy, filter_len(weight))
                 .widening(&[weight, dy, dx.view])
-                .holding(dx.view.numel());
+                .holding(dx.view.numel())
+                .on_gpus(|gpu| gpu.convolution([dx.view, weight, dy], Some(dx.view)));
             convolution_weight_gradient(
                 Read [options]: Convolution, Read x: View<$buffer>, Read dy: View<$buffer>,
                 Write dweight: Target<$buffer>
             ) => Cost::NONE
                 .products(dy, filter_len(dweight.view))
                 .widening(&[x, dy, dweight.view])
-                .holding(x.numel());
+                .holding(x.numel())
+                .on_gpus(|gpu| gpu.convolution([x, dweight.view, dy], Some(dweight.view)));
             pool(
                 Write op: Pooler<$buffer>, Read [options]: Pooling, Read x: View<$buffer>,
                 Write out: View<$buffer>
@@ -114,7 +121,7 @@ macro_rules! with_kernels {
             scatter_add_rows(
                 Read rows: View<$buffer>, Read ids: View<$buffer>, Read [first_id]: u32,
                 Update table: View<$buffer>
-            ) => Cost::NONE.widening(&[table]);
+            ) => Cost::NONE.widening(&[table]).on_gpus(|gpu| gpu.scatter_add_rows(rows, ids));
             cross_entropy_statistics(
                 Read logits: View<$buffer>, Read targets: View<$buffer>, Read [first_class]: u32,
                 Write statistics: View<$buffer>

@@ -22,6 +22,7 @@ mod footprint;
 mod geometry;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod gpu;
+mod gpu_scratch;
 mod host;
 mod kernels;
 mod operands;
@@ -56,6 +57,8 @@ pub(crate) use erased::downcast;
 #[cfg(feature = "cli")]
 pub(crate) use footprint::Footprint;
 pub(crate) use geometry::{Axis, Geometry};
+#[cfg(feature = "cli")]
+pub(crate) use gpu_scratch::GpuKind;
 pub(crate) use host::{available_host_memory, host_memory};
 pub use quantization::{Blocks, Quantization};
 pub(crate) use shapes::check_attention_options;

@@ -57,6 +57,8 @@ pub struct Launch {
     comms: CommsChoice,
     threads: Option<usize>,
     tf32: bool,
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    fused_attention: bool,
 }
 
 impl Default for Launch {
@@ -68,6 +70,7 @@ impl Default for Launch {
             comms: CommsChoice::Auto,
             threads: None,
             tf32: false,
+            fused_attention: true,
         }
     }
 }
@@ -119,6 +122,12 @@ impl Launch {
     #[must_use]
     pub fn allow_tf32(self, tf32: bool) -> Self {
         Self { tf32, ..self }
+    }
+
+    /// Lets CUDA run bf16 attention as fused kernels, as it does by default, rather than on cuBLAS.
+    #[must_use]
+    pub fn allow_fused_attention(self, fused_attention: bool) -> Self {
+        Self { fused_attention, ..self }
     }
 
     /// Runs `program` on every rank, and gives the status for `main` to return: 0, or 2 for bad
@@ -219,7 +228,9 @@ impl Launch {
             }
             #[cfg(feature = "cuda")]
             Backend::Cuda(_) => {
-                let cuda = crate::accel::Cuda::for_local_rank(place)?.allow_tf32(self.tf32);
+                let cuda = crate::accel::Cuda::for_local_rank(place)?
+                    .allow_tf32(self.tf32)
+                    .allow_fused_attention(self.fused_attention);
                 cuda.share_card_among(backend::ranks_on_card(&world, &cuda.card_uuid())?)?;
                 transport::run_on_cuda(self.comms, cuda, world, program)
             }

@@ -72,6 +72,7 @@ pub(crate) fn train(options: &Options) -> Result<ExitCode> {
     let launch =
         Launch::new().ranks(local_ranks).devices(options.device.clone()).comms(options.comms);
     let launch = launch.threads(options.threads).allow_tf32(options.tf32).cluster(cluster);
+    let launch = launch.allow_fused_attention(!options.no_fused_attention);
     let failure_shared = &Cell::new(false);
     match launch.start(Rank { options, job: job.as_ref(), failure_shared }) {
         Err(error) if failure_shared.get() => {

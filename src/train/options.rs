@@ -224,6 +224,9 @@ pub(crate) struct Options {
     /// On CUDA, round the factors of f32 matrix products to TF32, for speed
     #[arg(long, help_heading = "Hardware")]
     pub tf32: bool,
+    /// On CUDA, run bf16 attention on cuBLAS, which is slower than the fused kernels
+    #[arg(long, help_heading = "Hardware")]
+    pub no_fused_attention: bool,
     /// A device's memory, such as 80GiB, for the plan to fit [default: what the device says]
     #[arg(long, help_heading = "Hardware", value_name = "SIZE", value_parser = memory_size)]
     pub memory: Option<u64>,

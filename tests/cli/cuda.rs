@@ -95,6 +95,43 @@ fn in_bf16_and_with_dropout_it_gives_the_cpus_losses() {
     }
 }
 
+/// Its heads are 32 wide, so attention in bf16 is fused.
+const TINY: &str = "--model tiny --steps 2 --batch-size 4 --seq-len 150";
+
+#[test]
+fn with_fused_attention_it_gives_the_cpus_losses_and_norms() {
+    let Some(desk) = desk() else { return };
+    let record = |len: usize| serde_json::json!({"text": "To be, or not to be. ".repeat(len)});
+    let records = [7, 1, 3, 6, 2, 5, 1, 4].map(|len| record(len).to_string());
+    std::fs::write(desk.path("records.jsonl"), records.join("\n")).unwrap();
+    for flags in ["--tp 2 --fsdp 2", "--tp 2 --dp 2 --data records.jsonl --dropout 0.2"] {
+        let [found, expected] = ["cuda --comms nccl", "cpu"].map(|device| {
+            let run = format!("train {TINY} --precision bf16 --device {device} {flags}");
+            let output = all_output(&mut desk.command(&format!("{run} --out out --overwrite")));
+            assert!(!output.contains("fused attention"), "{output}");
+            [desk.column("out", "loss"), desk.column("out", "grad_norm")].concat()
+        });
+        assert_relatively_close(flags, &found, &expected, 3e-3);
+    }
+}
+
+#[test]
+fn a_plan_counts_the_kernels_scratch() {
+    let Some(desk) = desk() else { return };
+    let peaks = ["--precision f32", "--precision bf16 --no-fused-attention", "--precision bf16"];
+    let [_, unfused, fused] = peaks.map(|flags| {
+        let run = format!("{TINY} --device cuda --nproc 1 {flags}");
+        let plan = desk.command(&format!("plan --json {run}")).succeeds();
+        let planned = serde_json::from_str::<Value>(&plan).unwrap()["peak_bytes"].as_f64().unwrap();
+        desk.command(&format!("train {run} --out out --overwrite")).succeeds();
+        let real = desk.column("out", "peak_bytes")[1];
+        // Attention on cuBLAS takes ten times as much.
+        assert!((planned - real).abs() < 300_000.0, "{flags}: {planned} and {real}");
+        real
+    });
+    assert!(fused < unfused, "{fused} and {unfused}");
+}
+
 #[test]
 fn the_examples_and_generation_run_on_it() {
     let Some(desk) = desk() else { return };

@@ -29,10 +29,14 @@ fn on_standins() -> bool {
 
 /// One of the stand-ins' counters, for this thread.
 fn counted(name: &CStr) -> i64 {
+    counter("cudaStandinThreadCounter", name)
+}
+
+fn counter(function: &str, name: &CStr) -> i64 {
     type Counter = unsafe extern "C" fn(*const c_char) -> i64;
     let driver = load(Library::Driver).unwrap();
     // SAFETY: the stand-ins' README gives this signature.
-    unsafe { driver.symbol::<Counter>("cudaStandinThreadCounter").unwrap()(name.as_ptr()) }
+    unsafe { driver.symbol::<Counter>(function).unwrap()(name.as_ptr()) }
 }
 
 /// Runs the calling test again in a process of its own, since switches are read only once.
@@ -286,13 +290,17 @@ fn the_cache_spares_compiling_and_a_corrupt_or_unwritable_one_does_no_harm() {
     if let Ok(compiles) = env::var(CASE) {
         let gpu = open().unwrap();
         assert_eq!(values(&gpu, &filled(&gpu, 3.0, 2), 2), [3.0; 2]);
-        return assert_eq!(counted(c"compiles").to_string(), compiles);
+        // A step's files are loaded together, and compile on other threads.
+        let files = counted(c"module_loads");
+        let expected = if compiles == "all" { files } else { compiles.parse().unwrap() };
+        assert!(files > 1);
+        return assert_eq!(counter("cudaStandinCounter", c"compiles"), expected);
     } else if !on_standins() {
         return;
     }
     let folder = tempfile::tempdir().unwrap();
     let cache = ("GRADMESH_CACHE_DIR", folder.path().to_str().unwrap());
-    with_switches("1", &[cache]);
+    with_switches("all", &[cache]);
     with_switches("0", &[cache]);
     let file = folder.path().join("cuda").read_dir().unwrap().next().unwrap().unwrap().path();
     let mut flipped = fs::read(&file).unwrap();
@@ -302,10 +310,10 @@ fn the_cache_spares_compiling_and_a_corrupt_or_unwritable_one_does_no_harm() {
         with_switches("1", &[cache]);
     }
     with_switches("0", &[cache]);
-    with_switches("1", &[cache, ("CUDA_STANDIN_CAPABILITY", "8.6")]);
+    with_switches("all", &[cache, ("CUDA_STANDIN_CAPABILITY", "8.6")]);
     // Its driver is older than its NVRTC, too.
-    with_switches("1", &[cache, ("CUDA_STANDIN_NVRTC", "13.2")]);
-    with_switches("1", &[("GRADMESH_CACHE_DIR", file.to_str().unwrap())]);
+    with_switches("all", &[cache, ("CUDA_STANDIN_NVRTC", "13.2")]);
+    with_switches("all", &[("GRADMESH_CACHE_DIR", file.to_str().unwrap())]);
 }
 
 #[test]

@@ -50,13 +50,6 @@ INLINE void start_copy(float2* to, const float2* from, bool is_real) {
 // Waits for the copies of this thread. Other threads may read them only after a barrier.
 INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" : : : "memory"); }
 
-// To the nearest, ties to even. The instruction's first source goes to the upper half.
-INLINE u32 round_pair(float low, float high) {
-    u32 pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-}
-
 // Within 2 units in the last place. Subnormal results are 0.
 INLINE float fast_exp2(float x) {
     float power;

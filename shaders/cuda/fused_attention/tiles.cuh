@@ -137,7 +137,7 @@ INLINE void add_products(Sums<WIDTH>& sums, Sums<COLUMNS>& factors, const uint4*
         u32 left[SLABS][4], right[4];
         EACH(slab, SLABS) EACH(index, 4) {
             const int i = 2 * slab + index % 2, j = 4 * step + index / 2 * 2;
-            left[slab][index] = round_pair(factors(i, j), factors(i, j + 1));
+            left[slab][index] = pack_bf16(factors(i, j), factors(i, j + 1));
         }
         EACH(part, WIDTH / 16) {
             load_transposed_matrices(right, own_row + 16 * step * PITCH + 2 * part);
@@ -157,7 +157,7 @@ INLINE void store_rows(const Rows& out, int first, Sums<WIDTH>& sums, uint4* sta
     const int lane = lane_index();
     EACH(i, LANE_ROWS) EACH(chunk, CHUNKS) {
         u32* pairs = (u32*)(staging + row_of(i) * PITCH + chunk);
-        pairs[lane % 4] = round_pair(sums(i, 2 * chunk), sums(i, 2 * chunk + 1));
+        pairs[lane % 4] = pack_bf16(sums(i, 2 * chunk), sums(i, 2 * chunk + 1));
     }
     __syncwarp();
     constexpr int AT_ONCE = 32 / LANES_PER_ROW;

@@ -7,6 +7,7 @@ pub(super) use fused::FusedAttention;
 
 use super::{Cuda, CudaBuffer};
 use crate::Result;
+use crate::accel::gpu_scratch::GpuKind;
 use crate::accel::shapes::{attention_sizes, check_attention_gradients, check_attention_options};
 use crate::accel::{Accelerator, Attention, AttentionGradients, AttentionOptions, DType};
 use crate::error::ensure;
@@ -104,4 +105,19 @@ pub(super) fn attention_backward(
         Some(kernels) => kernels.backward(gpu, &operands, options, &gradients),
         None => cublas::backward(gpu, &operands, options, &gradients),
     }
+}
+
+/// The most that one call takes from the pool: forward's, or with `gradients` backward's.
+pub(in crate::accel) fn scratch_bytes<B>(
+    kind: GpuKind,
+    operands: &Attention<B>,
+    options: &AttentionOptions,
+    gradients: Option<&AttentionGradients<B>>,
+) -> usize {
+    if !has_queries(operands, options).unwrap_or(false) {
+        return 0;
+    }
+    let fused =
+        fused::scratch_bytes(operands, options, gradients).filter(|_| kind == GpuKind::Cuda);
+    fused.unwrap_or_else(|| cublas::scratch_bytes(kind, operands, options, gradients.is_some()))
 }

@@ -13,6 +13,7 @@ use super::libraries::cublas::{
 use super::operand::Array;
 use super::runtime::Runtime;
 use crate::accel::DType;
+use crate::accel::gpu_scratch::CUBLAS_WORKSPACE_BYTES;
 use crate::{Error, Result};
 
 /// The longest side, and the longest step between lines, that cuBLAS takes.
@@ -77,8 +78,8 @@ fn call(stream: &Stream, name: &str, function: impl FnOnce() -> cublasStatus_t) 
 impl Blas {
     /// A runtime exists only once cuBLAS is loaded, with every function that is called here.
     pub fn new(runtime: &Runtime) -> Result<Self> {
-        // What NVIDIA recommends from Hopper on, and before it.
-        let bytes = if runtime.context.card.capability >= 90 { 32 << 20 } else { 4 << 20 };
+        let is_before_hopper = runtime.context.card.capability < 90;
+        let bytes = CUBLAS_WORKSPACE_BYTES / if is_before_hopper { 8 } else { 1 };
         let (workspace, stream) = (runtime.memory.allocate(bytes)?, &runtime.stream);
         let mut handle = null_mut();
         // SAFETY: it writes one handle.

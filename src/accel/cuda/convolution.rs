@@ -8,6 +8,7 @@ use super::{Cuda, CudaBuffer, CudaView};
 use crate::Result;
 use crate::accel::gpu::convolution::{self, Chunk, Patcher, by_group, dense, sum_images};
 use crate::accel::gpu::frame::shape_of;
+use crate::accel::gpu_scratch::CUDA_PATCH_VALUES;
 use crate::accel::{Accelerator, Convolution, DType, Geometry, Target};
 
 /// The kernels' `Steps`.
@@ -33,7 +34,7 @@ impl Patcher for Cuda {
     const ALIGNMENT: usize = 8;
 
     fn most_values(&self) -> usize {
-        1 << 25
+        CUDA_PATCH_VALUES
     }
 
     fn factor_dtype(a: DType, b: DType) -> DType {

@@ -32,6 +32,7 @@ mod wheels;
 use std::fmt;
 use std::sync::Arc;
 
+pub(super) use attention::scratch_bytes as attention_scratch;
 use blas::Blas;
 use gradmesh_comms::nvidia::ComputeStream;
 pub use memory::CudaBuffer;

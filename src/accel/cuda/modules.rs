@@ -25,10 +25,11 @@ pub(super) struct Kernel {
 
 /// The files that a transformer's step needs, slowest to compile first. The first use of one loads
 /// them all, so that they compile side by side.
-const STEP_FILES: [Kernel; 10] = [
+const STEP_FILES: [Kernel; 11] = [
     kernel!("unary", ""),
     kernel!("binary", ""),
     kernel!("norm", ""),
+    kernel!("norm_bf16", ""),
     kernel!("softmax", ""),
     kernel!("attention", ""),
     kernel!("optimizer", ""),

@@ -6,9 +6,8 @@ use std::ops::Range;
 use super::operand::{GpuBuffer, Operand};
 use crate::Result;
 use crate::accel::Accelerator;
+pub(crate) use crate::accel::gpu_scratch::SLAB_VALUES;
 
-/// The most values in a slab: 64 MiB of f32. A product with so many still fills a large GPU.
-pub(crate) const SLAB_VALUES: usize = 1 << 24;
 /// Slabs start at multiples of this, which are whole tiles, and whole words of quantised blocks.
 const ALIGNMENT: usize = 128;
 

@@ -2,7 +2,7 @@
 
 use super::rehearsal::Rehearsal;
 use super::search::best_layout;
-use crate::accel::Footprint;
+use crate::accel::{Footprint, GpuKind};
 use crate::console::bytes;
 use crate::train::inputs::Inputs;
 use crate::train::run::Run;
@@ -20,10 +20,12 @@ pub(super) fn rehearsal_of_run(run: &Run, inputs: &Inputs) -> Rehearsal {
         rank: Some(mesh.rank()),
         footprint: if mesh.device().name().starts_with("cpu") {
             Footprint::of_cpu(local_ranks, options.threads)
-        } else if card.is_some() {
-            Footprint::Cuda
         } else {
-            Footprint::Wgpu
+            Footprint::Gpu(match card {
+                Some(card) if !card.has_bf16_tensor_cores() => GpuKind::CudaWithoutBf16,
+                Some(_) => super::cuda_kind(options),
+                None => GpuKind::Wgpu,
+            })
         },
         unlike_devices: mesh.world().has_unlike_devices(),
     }

@@ -22,7 +22,7 @@ use super::layout::Layout;
 use super::position::Position;
 use super::settings::Settings;
 use super::source::{Source, model_name};
-use crate::accel::Footprint;
+use crate::accel::{Footprint, GpuKind};
 use crate::console::{note, say};
 use crate::graph::Graph;
 use crate::launch::{Backend, DeviceChoice};
@@ -162,10 +162,16 @@ fn rehearsal_of(options: &Options, rank: Option<usize>) -> Result<Rehearsal> {
             DeviceChoice::Auto => Backend::choose(device)?.name() == "cuda",
             other => other == DeviceChoice::Cuda,
         };
-        rehearsal.footprint = if is_cuda { Footprint::Cuda } else { Footprint::Wgpu };
+        rehearsal.footprint =
+            Footprint::Gpu(if is_cuda { cuda_kind(options) } else { GpuKind::Wgpu });
         capacity = None;
     }
     let largest = Rehearsal { rank: None, ..rehearsal.clone() };
     rehearsal.layout = replication::replicated(largest, options, capacity).unwrap_or(layout);
     Ok(rehearsal)
+}
+
+/// On a card whose tensor cores take bf16.
+fn cuda_kind(options: &Options) -> GpuKind {
+    if options.no_fused_attention { GpuKind::CudaUnfused } else { GpuKind::Cuda }
 }

@@ -46,8 +46,9 @@ impl Rehearsal {
         abridged: bool,
         work: impl FnOnce(&mut Stepper, &Trace, Vec<u64>) -> Result<T>,
     ) -> Result<T> {
-        let (Self { config, settings, layout, .. }, trace) =
-            (self, Trace::new(self.footprint.rounding()));
+        let Self { config, settings, layout, footprint, .. } = self;
+        let mut trace = Trace::new(footprint.rounding());
+        trace.prefers_large_calls = footprint.is_cuda();
         let mesh =
             DeviceMesh::imagined(trace.clone(), self.rank(), &layout.axes(), self.unlike_devices)?;
         let model = config.build(mesh.device())?;

@@ -43,7 +43,7 @@ pub(in crate::train) fn replicated_if_it_fits(
     let rehearsal = rehearsal_of_run(run, inputs);
     let capacity = match rehearsal.footprint {
         Footprint::Cpu { .. } => Some(cpu_capacity(run.job.map_or(1, |job| job.local_size))),
-        Footprint::Cuda | Footprint::Wgpu => run.mesh.device().kernels().capacity(),
+        Footprint::Gpu(_) => run.mesh.device().kernels().capacity(),
     };
     let layout = replicated(rehearsal, run.options, capacity);
     let [any_declines] = run.consensus.any([layout.is_none()])?;

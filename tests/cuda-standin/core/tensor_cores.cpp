@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "core/fibers.h"
-#include "core/floats.h"
 #include "core/shared_memory.h"
 
 namespace standin {
@@ -86,7 +85,5 @@ extern "C" void standin_ldmatrix(unsigned* matrices, const void* row, bool trans
     LoadOperands own{matrices, static_cast<const uint16_t*>(row), transposed, false};
     run_as_warp(own, load);
 }
-
-extern "C" unsigned standin_round_pair(float low, float high) { return Bf16(low).bits | unsigned(Bf16(high).bits) << 16; }
 
 }  // namespace standin

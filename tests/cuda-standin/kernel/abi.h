@@ -39,5 +39,4 @@ void standin_mma(float* sums, const unsigned* a, unsigned b0, unsigned b1);
 void standin_ldmatrix(unsigned* matrices, const void* row, bool transposed);
 void standin_start_copy(void* to, const void* from, unsigned long size, bool is_real);
 void standin_wait_for_copies();
-unsigned standin_round_pair(float low, float high);
 }

@@ -9,6 +9,4 @@ template <class T>
 inline void start_copy(T* to, const T* from, bool is_real) { standin_start_copy(to, from, sizeof(T), is_real); }
 inline void wait_for_copies() { standin_wait_for_copies(); }
 
-inline unsigned round_pair(float low, float high) { return standin_round_pair(low, high); }
-
 inline float fast_exp2(float x) { return x < -126.0f ? 0.0f : exp2f(x); }

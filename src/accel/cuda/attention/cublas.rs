@@ -15,6 +15,7 @@ use crate::accel::cuda::matmul::{Operand, factor_dtype, multiply};
 use crate::accel::cuda::operand::{Argument, Mask};
 use crate::accel::cuda::runtime::{Grid, launch};
 use crate::accel::cuda::{Cuda, CudaBuffer, CudaView};
+use crate::accel::gpu_scratch::GpuKind;
 use crate::accel::{Accelerator, Attention, AttentionGradients, AttentionOptions, DType};
 use crate::error::ensure;
 
@@ -247,4 +248,33 @@ fn backward_part(call: &Call, gradients: &AttentionGradients<CudaBuffer>) -> Res
         call.mix_queries(&block, [&weights, &doutput, &dvalue.matrices])?;
     }
     [dquery, dkey, dvalue].into_iter().try_for_each(|gradient| gradient.deliver(gpu))
+}
+
+/// The most that a call takes from the pool, if every operand must be copied to matrices.
+pub(super) fn scratch_bytes<B>(
+    kind: GpuKind,
+    operands: &Attention<B>,
+    options: &AttentionOptions,
+    is_backward: bool,
+) -> usize {
+    let Sizes { batch, queries, keys, heads, kv_heads, width } = Sizes::of(operands);
+    let dtype = factor_dtype(&[operands.query.dtype, operands.key.dtype, operands.value.dtype]);
+    let (element, wide) = (dtype.size(), size_of::<f32>());
+    // A score is f32, and then a factor in `dtype`, which an older card widens again.
+    let score = wide + if dtype == DType::BF16 { element } else { 0 };
+    let is_widened = kind == GpuKind::CudaWithoutBf16 && dtype == DType::BF16;
+
+    let of_batch = |[batch, queries, keys]: [usize; 3]| {
+        let sizes = [batch, kv_heads, heads / kv_heads, queries, keys];
+        let plan = Plan::new(sizes, operands.causal, options.window, None);
+        let (by_query, by_key) = (batch * queries * heads * width, batch * keys * kv_heads * width);
+        let widened = if is_widened { wide * (plan.most_scores() + by_query + by_key) } else { 0 };
+        let forward = 2 * (by_query + by_key) * element + score * plan.most_scores() + widened;
+        let key_sum = if plan.splits_queries() { wide } else { element };
+        let gradients = by_query * element + 2 * by_key * key_sum + score * plan.most_scores();
+        forward + if is_backward { gradients } else { 0 }
+    };
+    let Some(samples) = &options.samples else { return of_batch([batch, queries, keys]) };
+    let shapes = buckets::padded_shapes(samples, operands.causal).into_iter();
+    shapes.map(|[samples, len]| of_batch([samples, len, len])).max().unwrap_or(0)
 }

@@ -10,9 +10,9 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io::Write;
 
-use kernels::Kernels;
-use schedule::SampleTables;
-use variant::Variant;
+use kernels::{BackwardScratch, Kernels};
+use schedule::{Division, SampleTables};
+use variant::{Pass, Variant};
 
 use super::Sizes;
 use crate::accel::cuda::{Cuda, CudaBuffer};
@@ -66,6 +66,21 @@ fn variant_for<B>(
         soft_cap,
         dropout,
     })
+}
+
+/// `None` if no variant takes these operands.
+pub(super) fn scratch_bytes<B>(
+    operands: &Attention<B>,
+    options: &AttentionOptions,
+    gradients: Option<&AttentionGradients<B>>,
+) -> Option<usize> {
+    let (variant, sizes) = (variant_for(operands, options, gradients)?, Sizes::of(operands));
+    if gradients.is_none() {
+        return Some(0);
+    }
+    let by_key = Division::new(variant, Pass::KeyGradients, sizes, options.samples.as_ref());
+    let BackwardScratch { statistics, partial_sums } = BackwardScratch::new(sizes, &by_key);
+    Some((statistics + partial_sums) * size_of::<f32>())
 }
 
 /// The kernels for these operands, or `None` if cuBLAS must take them.

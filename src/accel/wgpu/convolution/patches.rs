@@ -4,13 +4,12 @@ use crate::Result;
 use crate::accel::DType;
 use crate::accel::gpu::convolution::{Chunk, Patcher};
 use crate::accel::gpu::frame::{Frame, shape_of};
+use crate::accel::gpu_scratch::WGPU_PATCH_VALUES;
 use crate::accel::wgpu::operand::Operand;
 use crate::accel::wgpu::sliding::within;
 use crate::accel::wgpu::source::shader;
 use crate::accel::wgpu::{Wgpu, WgpuBuffer};
 
-/// It keeps the windows over one element, which a thread of `fold` loops over, within its root.
-const MOST_VALUES: usize = 1 << 24;
 /// The taps that one thread of `unfold` copies.
 const PIECE: usize = 16;
 
@@ -31,7 +30,7 @@ impl Patcher for Wgpu {
     const ALIGNMENT: usize = 1;
 
     fn most_values(&self) -> usize {
-        MOST_VALUES.min(self.window_bytes() / size_of::<f32>())
+        WGPU_PATCH_VALUES.min(self.window_bytes() / size_of::<f32>())
     }
 
     fn factor_dtype(_: DType, _: DType) -> DType {

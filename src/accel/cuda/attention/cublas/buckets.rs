@@ -49,6 +49,11 @@ fn group_by_length(bounds: &SampleBounds, causal: bool) -> Vec<Vec<Sample>> {
     groups
 }
 
+/// The samples and the positions of each padded batch.
+pub(super) fn padded_shapes(bounds: &SampleBounds, causal: bool) -> Vec<[usize; 2]> {
+    group_by_length(bounds, causal).iter().map(|group| [group.len(), group[0].len]).collect()
+}
+
 /// `Padding` of `attention.cu`.
 #[repr(C)]
 struct Padding {
