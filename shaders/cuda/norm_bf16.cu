@@ -5,6 +5,7 @@
 #define HELD 2
 #define LARGEST_TEAM 512
 
+// As in `norm.cu`, since the host sends both the same.
 struct Norm {
     i64 rows, width;
     float eps;

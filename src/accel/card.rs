@@ -1,4 +1,4 @@
-//! What a run tells its user of an NVIDIA card.
+//! What a run knows and asks of an NVIDIA card, whatever back end it is generic over.
 
 use super::Accelerator;
 use crate::Result;
@@ -27,5 +27,14 @@ impl CardSummary {
 
     pub fn has_bf16_tensor_cores(&self) -> bool {
         self.capability >= FIRST_WITH_BF16
+    }
+}
+
+/// Does nothing on another back end.
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub(crate) fn leave_room_for_nccl(accelerator: &impl Accelerator, communicators: usize) {
+    #[cfg(feature = "cuda")]
+    if let Some(cuda) = (accelerator as &dyn std::any::Any).downcast_ref::<super::Cuda>() {
+        cuda.leave_room_for_nccl(communicators);
     }
 }

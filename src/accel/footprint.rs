@@ -32,7 +32,7 @@ impl Footprint {
 
     /// How much of a device's `capacity` can be in use at once. CUDA's slabs have gaps between blocks.
     pub fn usable_bytes(self, capacity: usize) -> usize {
-        if self.is_cuda() { capacity - capacity / 32 } else { capacity }
+        if self.is_cuda() { capacity - capacity / 20 } else { capacity }
     }
 
     /// The scratch that is kept from kernel to kernel.

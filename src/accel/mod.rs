@@ -45,7 +45,7 @@ pub use arguments::{
 };
 pub use attention_options::{AttentionOptions, SampleBounds};
 #[cfg(feature = "cli")]
-pub(crate) use card::CardSummary;
+pub(crate) use card::{CardSummary, leave_room_for_nccl};
 pub use cpu::{Cpu, CpuBuffer};
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, CudaBuffer};

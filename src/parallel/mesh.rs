@@ -115,8 +115,8 @@ impl DeviceMesh {
     /// The mesh of `shape` as `rank` sees it, with no other process and no device.
     ///
     /// Its tensors have shapes and no values: kernels and collectives do nothing, and a read gives
-    /// zeros. It counts memory as a GPU would, so a step on it shows what that step needs. See
-    /// [`graph`](crate::graph).
+    /// zeros. It counts its tensors' memory, rounded as on WGPU, so a step on it shows about what
+    /// that step needs. See [`graph`](crate::graph).
     pub fn traced<'a>(
         rank: usize,
         shape: impl IntoIterator<Item = (&'a str, usize)>,

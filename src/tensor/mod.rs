@@ -13,7 +13,7 @@ use std::rc::Rc;
 
 pub(crate) use autograd::{
     BackwardObserver, KeptInput, Leaf, Scope, Source, is_grad_enabled, is_recomputing, recomputed,
-    sum_gradients,
+    sum_gradients, will_be_recomputed,
 };
 pub use autograd::{Gradients, Phase, Saved, no_grad};
 pub use context::Context;

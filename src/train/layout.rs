@@ -91,6 +91,12 @@ impl Layout {
         [("dp", self.dp), ("fsdp", self.fsdp), ("tp", self.tp)]
     }
 
+    /// The distinct groups of several ranks that a rank is in, the whole job included.
+    pub fn groups(self) -> usize {
+        let axes = self.axes().iter().filter(|&&(_, size)| size > 1).count();
+        axes + usize::from(axes > 1)
+    }
+
     /// Which share of the batch `rank` works on, and the count of shares.
     pub fn share_of(self, rank: usize) -> (usize, usize) {
         (rank / self.tp, self.dp * self.fsdp)

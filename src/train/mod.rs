@@ -47,7 +47,7 @@ use run::Run;
 pub(crate) use series::Series;
 pub(crate) use source::{Origin, Source, find_folder};
 
-use crate::accel::{Accelerator, CardSummary};
+use crate::accel::{Accelerator, CardSummary, leave_room_for_nccl};
 use crate::console::{bytes, note};
 use crate::launch::{Backend, Launch, RankProgram};
 use crate::parallel::DeviceMesh;
@@ -96,6 +96,9 @@ impl RankProgram for Rank<'_> {
         let Self { options, job, failure_shared } = self;
         let layout = Layout::choose(options, world.size(), "the launcher started")?;
         let card = CardSummary::of(&accelerator)?;
+        if world.transport() == "nccl" {
+            leave_room_for_nccl(&accelerator, layout.groups());
+        }
         let mesh = &DeviceMesh::new(accelerator, world, layout.axes())?;
         let consensus = Consensus { world: mesh.world(), failure_shared };
         train_on_rank(Run { options, job, layout, mesh, consensus, card })

@@ -236,15 +236,19 @@ fn a_run_that_is_refused_says_who_else_takes_the_card() {
     let Some(desk) = desk() else { return };
     let large = "--device cuda --model small --seq-len 256 --batch-size 64";
     let small_card = [("CUDA_STANDIN_MEMORY_MIB", "256"), ("CUDA_VISIBLE_DEVICES", "0")];
-    // Each has what is free, or its share, less 16 MiB of reserve and a 32nd for the pool's gaps.
+    // Each has what is free, or its share, less 16 MiB of reserve and a 20th for the pool's gaps.
     for (flags, taken, expected) in [
-        ("--nproc 1", "0", "device 0) has 232 MiB"),
-        ("--nproc 1", "112", "libraries hold 112 MiB of 256 MiB (see nvidia-smi), has 124 MiB"),
+        ("--nproc 1", "0", "device 0) has 228 MiB"),
+        ("--nproc 1", "112", "libraries hold 112 MiB of 256 MiB (see nvidia-smi), has 122 MiB"),
         // A stand-in's process does not see the other's 32 MiB.
-        ("--dp 2", "0", "which 2 ranks share, has 124 MiB"),
+        ("--dp 2", "0", "which 2 ranks share, has 122 MiB"),
     ] {
         let mut run = desk.train(&format!("{large} {flags}"));
         run.envs(small_card).env("CUDA_STANDIN_TAKEN_MIB", taken).fails(2, &[expected]);
+    }
+    // Each of NCCL's communicators takes a 32nd of the card.
+    for (flags, expected) in [("--fsdp 2", "has 220 MiB"), ("--fsdp 2 --tp 2", "has 205 MiB")] {
+        desk.train(&format!("{large} {flags}")).envs([small_card[0]]).fails(2, &[expected]);
     }
 }
 

@@ -87,7 +87,7 @@ impl Memory {
         Ok(Arc::new(memory))
     }
 
-    /// What cuBLAS, NCCL and kernels take later, and not from the pool.
+    /// What cuBLAS and kernels take later, and not from the pool.
     fn reserve(&self) -> usize {
         (self.stream.context.card.bytes / 16).min(1 << 30)
     }
@@ -163,6 +163,16 @@ impl Cuda {
         self.runtime.memory.claim_share(ranks)
     }
 
+    /// Takes from the capacity what NCCL's `communicators` will allocate as they connect. NCCL cannot
+    /// recover if the pool has taken that first.
+    #[cfg(feature = "cli")]
+    pub(crate) fn leave_room_for_nccl(&self, communicators: usize) {
+        // Its users report 544 to 688 MB for one communicator of eight A100s.
+        let each = (self.runtime.context.card.bytes / 32).min(768 << 20);
+        let mut pool = lock(&self.runtime.memory.pool);
+        pool.limit = pool.limit.saturating_sub(communicators * each);
+    }
+
     pub(crate) fn card_uuid(&self) -> [u8; 16] {
         self.runtime.context.card.uuid
     }
@@ -208,7 +218,7 @@ impl CudaBuffer {
         }
         // SAFETY: `locate` has checked the bytes.
         unsafe { lock(staging).read(stream, address, bytes) }?;
-        // Freeing waits for the stream, which is empty now, and a step ends with a read.
+        // Freeing a slab waits for the whole card. A step ends with a read, so that costs least here.
         lock(pool).merge_idle(|size| Allocation::new(stream, size));
         Ok(())
     }

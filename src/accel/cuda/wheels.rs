@@ -59,7 +59,7 @@ fn assert_clean(sources: &[Source], architectures: &[i32]) {
 #[test]
 fn every_kernel_compiles_with_no_spill_and_no_warning() {
     if wanted("every_kernel_compiles_with_no_spill_and_no_warning") {
-        assert_clean(&files(), &[80, 90]);
+        assert_clean(&files(), &[75, 80, 90]);
     }
 }
 

@@ -29,15 +29,29 @@ pub(in crate::accel) struct BufferPool<B> {
     most_in_use: usize,
     pub stats: MemoryStats,
     limit: usize,
-    /// Memory has run out before, so no buffer is larger than its request.
-    is_tight: bool,
+    /// What the device is thought to have. Idle buffers and oversize stay under it, but a request may
+    /// pass it, since other programs may have given memory back.
+    ceiling: usize,
+    /// The bytes by which buffers in use exceed their requests.
+    oversize: usize,
+    /// What was held when memory ran out, until the request is made again.
+    ran_out_at: Option<usize>,
 }
 
 impl<B> BufferPool<B> {
     /// A pool that holds at most `limit` bytes.
     pub fn new(limit: usize) -> Self {
-        let (idle, stats) = Default::default();
-        Self { idle, releases: 0, held_bytes: 0, most_in_use: 0, stats, limit, is_tight: false }
+        Self {
+            idle: BTreeMap::new(),
+            releases: 0,
+            held_bytes: 0,
+            most_in_use: 0,
+            stats: MemoryStats::default(),
+            limit,
+            ceiling: limit,
+            oversize: 0,
+            ran_out_at: None,
+        }
     }
 
     pub fn stats(&self) -> MemoryStats {
@@ -56,13 +70,19 @@ impl<B> BufferPool<B> {
         needed: usize,
         mut create: impl FnMut(usize) -> Option<B>,
     ) -> Option<Lease<B>> {
+        // A request that fails twice may just be too large, which tells nothing of the device.
+        let ceiling = self.ran_out_at.take().unwrap_or(self.ceiling);
         let most_in_use = self.most_in_use.max(self.stats.current_bytes.checked_add(needed)?);
-        let (size, buffer) = self.take_idle(needed).or_else(|| {
-            let kept = most_in_use.saturating_mul(2).max(LEAST_KEPT_BYTES);
-            let mut sizes = self.size_with_headroom(needed).into_iter().chain([needed]);
+        let spare = ceiling.saturating_sub(most_in_use).saturating_sub(self.oversize);
+        let largest = needed.saturating_mul(MOST_OVERSIZE).min(needed + spare);
+        let (size, buffer) = self.take_idle(needed, largest).or_else(|| {
+            let kept = most_in_use.saturating_mul(2).max(LEAST_KEPT_BYTES).min(ceiling);
+            let with_headroom = self.size_with_headroom(needed).filter(|&size| size <= largest);
+            let mut sizes = with_headroom.into_iter().chain([needed]);
             sizes.find_map(|size| Some((size, self.create(size, kept, &mut create)?)))
         })?;
-        self.most_in_use = most_in_use;
+        (self.most_in_use, self.ceiling) = (most_in_use, ceiling.max(self.held_bytes));
+        self.oversize += size - needed;
         self.stats.current_bytes += needed;
         self.stats.peak_bytes = self.stats.peak_bytes.max(self.stats.current_bytes);
         Some(Lease { buffer, size, needed })
@@ -70,13 +90,14 @@ impl<B> BufferPool<B> {
 
     pub fn release(&mut self, Lease { buffer, size, needed }: Lease<B>) {
         self.stats.current_bytes -= needed;
+        self.oversize -= size - needed;
         self.idle.insert((size, self.releases), buffer);
         self.releases += 1;
     }
 
-    /// Drops the idle buffers, and from now on lends only buffers that fit exactly.
+    /// Drops the idle buffers. If the next request then succeeds, what was held is the new ceiling.
     pub fn tighten(&mut self) {
-        self.is_tight = true;
+        self.ran_out_at = Some(self.held_bytes);
         self.held_bytes -= self.idle.keys().map(|(size, _)| size).sum::<usize>();
         self.idle.clear();
     }
@@ -84,10 +105,10 @@ impl<B> BufferPool<B> {
     /// Notes that the buffer of `lease` has been replaced by one of the size that it needs.
     pub fn note_shrunk(&mut self, lease: &Lease<B>) {
         self.held_bytes -= lease.size - lease.needed;
+        self.oversize -= lease.size - lease.needed;
     }
 
-    fn take_idle(&mut self, needed: usize) -> Option<(usize, B)> {
-        let largest = if self.is_tight { needed } else { needed.saturating_mul(MOST_OVERSIZE) };
+    fn take_idle(&mut self, needed: usize, largest: usize) -> Option<(usize, B)> {
         let (&key, _) = self.idle.range((needed, 0)..=(largest, u64::MAX)).next()?;
         Some((key.0, self.idle.remove(&key)?))
     }
@@ -95,7 +116,7 @@ impl<B> BufferPool<B> {
     /// An idle buffer that is a little too small suggests that lengths vary, and will grow again.
     fn size_with_headroom(&self, needed: usize) -> Option<usize> {
         let mut outgrown = self.idle.range((needed / 2, u64::MAX)..=(needed, u64::MAX));
-        outgrown.next().filter(|_| !self.is_tight)?;
+        outgrown.next()?;
         size_class(needed.checked_add(needed / 4)?)
     }
 
@@ -122,6 +143,8 @@ impl<B> BufferPool<B> {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
+
     use super::*;
     use crate::accel::pool::tests::{Card, MIB, Memory, ragged_step};
     use crate::random::Stream;
@@ -165,19 +188,40 @@ mod tests {
     }
 
     #[test]
-    fn once_memory_has_run_out_buffers_fit_exactly() {
-        let card = Card::new(usize::MAX);
-        let mut pool = Pool::new(usize::MAX);
-        let sizes = |pool: &mut _| {
-            [8, 4, 12].map(|count| {
-                let lease = take(pool, &card, count * MIB).unwrap();
-                let size = lease.size / MIB;
-                Pool::release(pool, lease);
-                size
-            })
+    fn on_a_card_of_unknown_size_memory_runs_out_a_few_times_and_the_pool_then_holds_still() {
+        // The longest of these steps needs 4.1 GiB, and twice that would be kept.
+        let card = Card::new(6 << 30);
+        let (mut pool, ran_out) = (Pool::new(usize::MAX), Cell::new(0));
+        let mut steps = |numbers: std::ops::Range<u64>| {
+            for step in numbers {
+                let take = |pool: &mut _, bytes| {
+                    take(pool, &card, bytes).unwrap_or_else(|| {
+                        ran_out.update(|count| count + 1);
+                        Pool::tighten(pool);
+                        take(pool, &card, bytes).unwrap()
+                    })
+                };
+                ragged_step(&mut pool, Stream::new(0, step), take, Pool::release);
+            }
+            card.made.get()
         };
-        assert_eq!(sizes(&mut pool), [8, 8, 15]);
+        let (early, late) = (steps(0..20), steps(20..100));
+        assert!((1..=3).contains(&ran_out.get()), "{ran_out:?}");
+        assert!(late - early <= 2 * 80, "{early} buffers, and then {late} {:?}", pool.stats());
+    }
+
+    #[test]
+    fn a_request_that_can_never_fit_leaves_the_ceiling_where_it_was() {
+        let card = Card::new(64 * MIB);
+        let mut pool = Pool::new(usize::MAX);
         pool.tighten();
-        assert_eq!(sizes(&mut pool), [8, 4, 12]);
+        assert!(take(&mut pool, &card, 128 * MIB).is_none());
+        let sizes = [8, 4, 12].map(|count| {
+            let lease = take(&mut pool, &card, count * MIB).unwrap();
+            let size = lease.size / MIB;
+            pool.release(lease);
+            size
+        });
+        assert_eq!(sizes, [8, 8, 15]);
     }
 }

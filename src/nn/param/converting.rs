@@ -2,11 +2,12 @@
 //!
 //! Where the device prefers large calls, the copy is kept from forward until the gradient is
 //! complete. Gradients grow as the copies go, so the two never exist whole together, unless
-//! gradients accumulate. Elsewhere each read converts again, which takes no lasting memory.
+//! gradients accumulate. Recomputation is chosen to save memory, so its matrices are kept only from
+//! the second run on. On other devices each read converts again, which takes no lasting memory.
 
 use super::{Inner, Param};
 use crate::nn::Storage;
-use crate::tensor::is_grad_enabled;
+use crate::tensor::{is_grad_enabled, is_recomputing, will_be_recomputed};
 use crate::{DType, Device, Result, Tensor};
 
 impl Param {
@@ -14,7 +15,7 @@ impl Param {
     pub(in crate::nn) fn convert_ahead(device: &Device, params: &[Self]) -> Result<()> {
         let is_due = |own: &&Inner| {
             own.device == *device
-                && own.was_converted.get()
+                && own.converts_ahead.get()
                 && own.converted.borrow().is_none()
                 && own.may_use_copy()
                 && own.keeps_copy()
@@ -52,7 +53,7 @@ impl Inner {
         }
         let copy = stored.to_dtype(dtype)?;
         if self.keeps_copy() {
-            self.was_converted.set(true);
+            self.converts_ahead.set(self.is_small() || !is_recomputing());
             self.converted.replace(Some(copy.clone()));
         }
         Ok(copy)
@@ -68,6 +69,13 @@ impl Inner {
 
     /// Only backward frees a copy, so one that no gradient follows is kept only if it is small.
     fn keeps_copy(&self) -> bool {
-        if self.trainable.get() { is_grad_enabled() } else { self.shape.len() < 2 }
+        if !self.trainable.get() {
+            return self.is_small();
+        }
+        is_grad_enabled() && (self.is_small() || !will_be_recomputed())
+    }
+
+    fn is_small(&self) -> bool {
+        self.shape.len() < 2
     }
 }

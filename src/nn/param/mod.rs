@@ -43,7 +43,7 @@ struct Inner {
     /// A copy of `stored` in the dtype of its precision. See [`converting`].
     converted: RefCell<Option<Tensor>>,
     /// Whether a pass has kept such a copy, so that the next one is likely to need it.
-    was_converted: Cell<bool>,
+    converts_ahead: Cell<bool>,
     trainable: Cell<bool>,
     /// With a factor that is not yet applied, so that clipping costs no pass over memory.
     gradient: RefCell<Option<(Tensor, f32)>>,
@@ -84,7 +84,7 @@ impl Param {
             has_default_storage: Cell::new(true),
             version: Cell::new(0),
             converted: RefCell::default(),
-            was_converted: Cell::new(false),
+            converts_ahead: Cell::new(false),
             trainable: Cell::new(true),
             gradient: RefCell::default(),
             scattered: RefCell::default(),

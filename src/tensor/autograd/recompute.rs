@@ -73,6 +73,11 @@ pub(crate) fn is_recomputing() -> bool {
     RUNS.with_borrow(|runs| runs.iter().any(|run| matches!(run, Run::Second { .. })))
 }
 
+/// Whether forward is running a function that backward will run again.
+pub(crate) fn will_be_recomputed() -> bool {
+    RUNS.with_borrow(|runs| matches!(runs.last(), Some(Run::First(_))))
+}
+
 fn has_all_it_needs() -> bool {
     RUNS.with_borrow(
         |runs| matches!(runs.last(), Some(Run::Second { slots, .. }) if slots.is_empty()),

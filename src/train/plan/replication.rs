@@ -10,7 +10,7 @@ use crate::train::layout::Layout;
 use crate::train::run::Run;
 
 /// The share of a device's own memory that the choice may plan to fill. Sharding is the safer
-/// layout, and a plan leaves out a GPU kernel's scratch and the process's own memory.
+/// layout, and a plan leaves out the process's own memory.
 const USABLE_SHARE: f64 = 0.9;
 
 /// The layout that replicates the model, if the run has adapters, the flags leave the choice open,

@@ -95,9 +95,9 @@ fn kept_copies_follow_every_change_of_a_weight() {
 
 #[test]
 fn a_steady_pass_converts_its_weights_in_one_call_and_frees_the_copies() {
-    for (sizes, recomputes) in [([1, 1, 1], false), ([2, 1, 1], true), ([1, 2, 2], false)] {
+    for sizes in [[1, 1, 1], [2, 1, 1], [1, 2, 2]] {
         on_mesh(sizes, true, |mesh| {
-            let model = llama(mesh, 16, BF16, recomputes)?;
+            let model = llama(mesh, 16, BF16, false)?;
             let in_use = || {
                 model.parameters().iter().for_each(|param| param.zero_grad());
                 mesh.device().memory().current_bytes
@@ -116,6 +116,20 @@ fn a_steady_pass_converts_its_weights_in_one_call_and_frees_the_copies() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn recomputed_layers_keep_no_copy_of_a_matrix_until_backward() {
+    let held_by_forward = |prefers_large_calls| {
+        on_mesh([1, 1, 1], prefers_large_calls, |mesh| {
+            let (model, [ids, _]) = (llama(mesh, 16, BF16, true)?, batch(mesh.device())?);
+            loss(&model)?.backward()?;
+            let _logits = model.forward(&ids)?;
+            Ok(mesh.device().memory().current_bytes)
+        })
+    };
+    // The embedding and the head have 16 x 8 values, and each of 5 norms takes the least buffer.
+    assert_eq!(held_by_forward(true) - held_by_forward(false), 2 * 16 * 8 * 2 + 5 * 64);
 }
 
 #[test]

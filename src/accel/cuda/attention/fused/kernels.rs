@@ -96,6 +96,8 @@ impl BackwardScratch {
 #[derive(Clone, Copy)]
 pub(in crate::accel::cuda::attention) struct Kernels {
     pub(super) variant: Variant,
+    /// Sends a small problem the way of a large one, for the check at first use.
+    pub(super) keeps_groups_whole: bool,
     forward: Function,
     query_gradient: Function,
     key_gradients: Function,
@@ -112,6 +114,7 @@ impl Kernels {
         let of_keys = loaded[Pass::KeyGradients as usize];
         Ok(Self {
             variant,
+            keeps_groups_whole: false,
             forward: find(Pass::Forward)?,
             query_gradient: find(Pass::QueryGradient)?,
             key_gradients: find(Pass::KeyGradients)?,
@@ -140,7 +143,10 @@ impl Kernels {
     ) -> Result<()> {
         let (sizes, samples) = (Sizes::of(operands), options.samples.as_ref());
         let by_query = Division::new(self.variant, Pass::QueryGradient, sizes, samples);
-        let by_key = Division::new(self.variant, Pass::KeyGradients, sizes, samples);
+        let mut by_key = Division::new(self.variant, Pass::KeyGradients, sizes, samples);
+        if self.keeps_groups_whole {
+            by_key = by_key.with_whole_groups();
+        }
         let scratch = BackwardScratch::new(sizes, &by_key);
         let statistics = gpu.scratch(DType::F32, scratch.statistics)?;
         let partial_sums = gpu.scratch(DType::F32, scratch.partial_sums)?;

@@ -55,6 +55,11 @@ impl Division {
         Self { pass, sizes, block_rows, tiles, heads_per_block }
     }
 
+    /// As for a problem that fills a card: one block takes all query heads of a key head.
+    pub fn with_whole_groups(self) -> Self {
+        Self { heads_per_block: self.sizes.heads / self.sizes.kv_heads, ..self }
+    }
+
     /// The units that share one key head.
     pub fn parts(&self) -> usize {
         (self.sizes.heads / self.sizes.kv_heads).div_ceil(self.heads_per_block)

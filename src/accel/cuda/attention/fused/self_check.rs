@@ -1,4 +1,4 @@
-//! Compares fused kernels with cuBLAS, on packed causal samples and on a batch with no mask.
+//! Compares fused kernels with cuBLAS, on packed causal samples and on grouped heads with no mask.
 
 use half::bf16;
 
@@ -25,7 +25,9 @@ const RESULTS: [(&str, f32); 5] = [
 /// What differs, in words.
 pub(super) fn first_difference(gpu: &Cuda, kernels: &Kernels) -> Result<Option<String>> {
     for trial in Trial::all(kernels)? {
-        let (found, expected) = (trial.run(gpu, Some(kernels))?, trial.run(gpu, None)?);
+        let mut kernels = *kernels;
+        kernels.keeps_groups_whole = trial.keeps_groups_whole;
+        let (found, expected) = (trial.run(gpu, Some(&kernels))?, trial.run(gpu, None)?);
         for (((name, share), found), expected) in RESULTS.into_iter().zip(found).zip(expected) {
             let tolerance = share * expected.iter().fold(0.0, |largest, x| x.abs().max(largest));
             // A NaN agrees with nothing.
@@ -42,6 +44,7 @@ pub(super) fn first_difference(gpu: &Cuda, kernels: &Kernels) -> Result<Option<S
 struct Trial {
     sizes: Sizes,
     causal: bool,
+    keeps_groups_whole: bool,
     dropout: Option<DropoutMask>,
     options: AttentionOptions,
 }
@@ -62,16 +65,18 @@ impl Trial {
         let packed = Self {
             sizes: Sizes { batch: 1, queries: 171, keys: 171, heads: 2, kv_heads: 1, width },
             causal: true,
+            keeps_groups_whole: false,
             dropout,
             options: AttentionOptions { window: Some(110), samples, soft_cap },
         };
-        let batched = Self {
-            sizes: Sizes { batch: 2, queries: 40, keys: 135, heads: 1, kv_heads: 1, width },
+        let grouped = Self {
+            sizes: Sizes { batch: 1, queries: 40, keys: 135, heads: 4, kv_heads: 2, width },
             causal: false,
+            keeps_groups_whole: true,
             dropout,
             options: AttentionOptions { window: None, samples: None, soft_cap },
         };
-        Ok([packed, batched])
+        Ok([packed, grouped])
     }
 
     /// The [`RESULTS`] of `kernels`, or else of cuBLAS.
