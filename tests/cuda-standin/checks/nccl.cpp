@@ -226,9 +226,26 @@ CATCHES(rows_and_columns_in_orders_that_form_a_cycle, "different orders") {
 
 CATCHES(counts_that_differ_between_ranks, "but rank 1 calls ncclAllReduce(count 2") {
     on_threads(2, [](const Rank& self) {
+        // Or the call could still be waiting for its peer when the error comes, and return it.
+        self.connect();
         OK(self.sum(self.allocate(2), self.rank + 1));
         for (int i = 0; i < 2; i++) EXPECT(cuStreamQuery(self.stream) == CUDA_ERROR_NOT_READY);
         EXPECT(self.await_error() == ncclInvalidUsage);
+    });
+}
+
+CATCHES(first_sends_that_meet_no_receive, "not grouped alike") {
+    on_threads(2, [](const Rank& self) {
+        EXPECT(ncclSend(self.upload({1}), 1, ncclFloat32, 1 - self.rank, self.comm, self.stream) == ncclInvalidUsage);
+    });
+}
+
+CATCHES(a_first_send_and_receive_that_meet_only_a_receive, "not grouped alike") {
+    on_threads(2, [](const Rank& self) {
+        OK(ncclGroupStart());
+        if (self.rank == 0) OK(ncclSend(self.upload({1}), 1, ncclFloat32, 1, self.comm, self.stream));
+        OK(ncclRecv(self.allocate(1), 1, ncclFloat32, 1 - self.rank, self.comm, self.stream));
+        EXPECT(ncclGroupEnd() == ncclInvalidUsage);
     });
 }
 

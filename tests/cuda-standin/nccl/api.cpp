@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <fstream>
 #include <thread>
 #include <utility>
 
@@ -87,7 +88,7 @@ NcclStatus go_on_with(Communicator& communicator, Step rest) {
 
 bool connect_all(const std::vector<Call>& calls) {
     bool connected = true;
-    for (const Call& call : calls) connected &= call.connect();
+    for (const Call& call : calls) connected &= call.connect(calls);
     return connected;
 }
 
@@ -130,7 +131,15 @@ NcclStatus submit(Signature signature, const char* input, char* output, void* ha
     return status;
 }
 
+// As NCCL does, it adds to the environment and overrides nothing.
+void read_settings_file() {
+    const char* path = getenv("NCCL_CONF_FILE");
+    std::ifstream file(path ? path : "");
+    for (std::string name, value; getline(file, name, '=') && getline(file, value);) setenv(name.c_str(), value.c_str(), 0);
+}
+
 void configure(Communicator& communicator, const Config* given) {
+    read_settings_file();
     Config config{0, 0, 0, 1, {}, 0};
     if (given) memcpy(&config, given, std::min(given->size, sizeof config));
     REQUIRE(!given || config.magic == 0xcafebeef, InvalidValue, "ncclConfig_t argument not initialized via NCCL_CONFIG_INITIALIZER");

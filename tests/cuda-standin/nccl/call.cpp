@@ -22,6 +22,13 @@ std::string describe(const Signature& call) {
                   call.reduction, call.root);
 }
 
+// NCCL connects all of a group's directions to a peer at once, and fails or hangs if the peer asks for others.
+bool first_groups_differ(const Link& link) {
+    constexpr int both = 3;
+    int own = link.first_directions, peer = link.peer_first_directions;
+    return own && peer && peer != (own == both ? both : counterpart(own));
+}
+
 void miss(Communicator& communicator, int peer) {
     if (communicator.links[peer].socket < 0 && !settings().silent_loss)
         communicator.fail(NcclRemoteError, format("Connection closed by remote peer, rank %d", peer));
@@ -68,13 +75,20 @@ void Call::check() const {
             "sendbuff and recvbuff overlap, but not as an in-place call requires");
 }
 
-bool Call::connect() const {
-    int channel = channel_of(signature.kind);
+bool Call::connect(const std::vector<Call>& group) const {
+    int channel = channel_of(signature.kind), directions = 0;
+    for (const Call& call : group)
+        if (channel && call.signature.root == signature.root) directions |= channel_of(call.signature.kind);
     bool connected = true;
     for (int peer = 0; peer < communicator->size(); peer++) {
         if (!involves(peer) || peer == communicator->rank) continue;
         Link& link = communicator->links[peer];
-        link.offer(channel);
+        link.offer(channel, directions);
+        if (first_groups_differ(link)) {
+            communicator->fail(NcclInvalidUsage, format("the first sends and receives between ranks %d and %d are not grouped alike",
+                                                        communicator->rank, peer));
+            return false;
+        }
         if (link.peer_offered[counterpart(channel)]) continue;
         connected = false;
         miss(*communicator, peer);

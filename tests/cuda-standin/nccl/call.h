@@ -14,7 +14,7 @@ struct Call {
     // Throws if the arguments break NCCL's rules.
     void check() const;
     // Asks its peers to connect, as NCCL does at their first call. True once they all have.
-    bool connect() const;
+    bool connect(const std::vector<Call>& group) const;
     // Sends each peer the signature, and the data that it needs.
     void start() const;
     // Takes the messages that have come. True once it has them all, and has written the result.

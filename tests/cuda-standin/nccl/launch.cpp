@@ -40,7 +40,9 @@ void start(const std::shared_ptr<Launch>& launch) {
         if (!call.communicator->closed) call.start();
     if (launch->communicator().size() == 1) return;
     state_of(*launch->communicator().context).running = launch;
-    launch->ask_peers(launch->id);
+    // A cycle of only sends and receives hangs, as on a GPU, so that the caller's own error shows.
+    for (const Call& call : launch->calls)
+        if (channel_of(call.signature.kind) == 0) launch->ask_peers(launch->id);
 }
 
 bool advance(const std::shared_ptr<Launch>& launch) {

@@ -13,8 +13,9 @@ void Link::post(const Signature& signature, const char* bytes, size_t size) {
     send_header({Header::Data, signature, {}, size}, bytes);
 }
 
-void Link::offer(int channel) {
-    if (!std::exchange(offered[channel], true)) send_header({Header::Offer, {}, {0, channel, 0}, 0}, "");
+void Link::offer(int channel, int directions) {
+    if (!first_directions) first_directions = directions;
+    if (!std::exchange(offered[channel], true)) send_header({Header::Offer, {}, {0, channel, 0}, 0, directions}, "");
 }
 
 void Link::probe(uint64_t launch, int channel) {
@@ -50,6 +51,7 @@ void Link::transfer() {
         if (size <= 0) return close();
         if ((received += size) == sizeof header) payload.resize(header.size);
         if (received < sizeof header || received < sizeof header + header.size) continue;
+        if (!peer_first_directions) peer_first_directions = header.directions;
         if (header.purpose == Header::Offer) peer_offered[header.probe.channel] = true;
         else if (header.purpose == Header::Question) probes.push_back(header.probe);
         else inbox[channel_of(header.signature.kind)].push_back({header.signature, std::move(payload)});

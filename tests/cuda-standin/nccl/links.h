@@ -42,10 +42,13 @@ public:
     uint64_t posted[3] = {};
     // Whether this rank, and the peer, have asked to connect each channel.
     bool offered[3] = {}, peer_offered[3] = {};
+    // The `directions` of each side's first offer to send or receive.
+    int first_directions = 0, peer_first_directions = 0;
     std::deque<Probe> probes;
 
     void post(const Signature& signature, const char* payload, size_t size);
-    void offer(int channel);
+    // `directions` is the bitwise or of the channels of all its group's calls with this peer.
+    void offer(int channel, int directions);
     void probe(uint64_t launch, int channel);
     bool is_flushed() const { return outbox.empty(); }
     void transfer();
@@ -57,6 +60,7 @@ private:
         Signature signature;
         Probe probe;  // An offer uses only its channel.
         size_t size;
+        int directions = 0;
     };
 
     void send_header(const Header& next, const char* bytes);

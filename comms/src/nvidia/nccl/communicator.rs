@@ -3,7 +3,7 @@
 //! NCCL may go on with a call after it has returned. Nothing else may be asked of any of the rank's
 //! communicators until [`Communicator::is_ready`].
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -69,6 +69,8 @@ pub(super) struct Communicator {
     /// `None` before it has begun to join, and once it has been aborted or destroyed.
     handle: Mutex<Option<Handle>>,
     log: Mutex<Log>,
+    /// The ranks that it has sent to or received from.
+    greeted: Mutex<HashSet<c_int>>,
     pub stream: Arc<Stream>,
     /// The number by which all members know the group.
     pub group: u64,
@@ -80,9 +82,9 @@ pub(super) struct Communicator {
 
 impl Communicator {
     pub fn new(ring: &Ring, stream: Arc<Stream>, device: Device) -> Self {
-        let (handle, log, (group, members)) =
-            (Mutex::new(None), Mutex::default(), ring.membership());
-        Self { handle, log, stream, group, members, others: ring.others(), device }
+        let (handle, log, greeted) = Default::default();
+        let (group, members) = ring.membership();
+        Self { handle, log, greeted, stream, group, members, others: ring.others(), device }
     }
 
     /// Begins to join the ranks of `ring`, on the GPU of this thread's context.
@@ -120,14 +122,23 @@ impl Communicator {
     pub unsafe fn launch(&self, turn: &Turn, operations: &[Operation]) -> Result<()> {
         let (api, action) = (self.device.api, "start a collective");
         let handle = self.handle(turn, action)?;
+        let greetings = self.greet_new_peers(operations);
         // SAFETY: it takes no argument.
         api.nccl(action, unsafe { (api.nccl.ncclGroupStart)() })?;
-        let enqueued = operations.iter().try_for_each(|operation| {
+        let enqueued = greetings.iter().chain(operations).try_for_each(|operation| {
             // SAFETY: the caller vouches for the memory, and the turn keeps the communicator alive.
             api.nccl(action, unsafe { operation.enqueue(&api.nccl, handle, self.stream.handle) })
         });
         // SAFETY: it ends the group that this thread started, which it must even after an error.
         enqueued.and(api.nccl(action, unsafe { (api.nccl.ncclGroupEnd)() }))
+    }
+
+    /// NCCL connects the directions that a group uses, and fails or hangs unless the peer's group
+    /// asks for just those. Two ranks need not group their calls alike, so each asks for both.
+    fn greet_new_peers(&self, operations: &[Operation]) -> Vec<Operation> {
+        let mut greeted = lock(&self.greeted);
+        let peers = operations.iter().filter_map(Operation::peer);
+        peers.filter(|&peer| greeted.insert(peer)).flat_map(Operation::greetings).collect()
     }
 
     /// Begins to flush what it shares with other ranks.

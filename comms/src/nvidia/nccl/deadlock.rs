@@ -3,6 +3,9 @@
 //! A rank whose oldest launch is long in flight tells a rank that it needs for it. If that one is
 //! held up too, and makes the needed call only later, it passes the word on in the same way. Word
 //! that comes back to a launch has found calls that fit no common order.
+//!
+//! A send counts as needing its receive, even where NCCL might buffer it, and time behind the
+//! compute stream counts as held up. A host that waits in the ring is not seen.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -39,7 +39,8 @@ const TICK: Duration = Duration::from_millis(10);
 /// [`Pending::wait`] holds up the compute stream and not the host, so it can return before a call
 /// fails. The call's results are then garbage, and every later call of every group fails.
 ///
-/// Ranks make the calls of all their groups in one order, as NCCL requires.
+/// Ranks make the calls of all their groups in one order, as NCCL requires. A send needs its
+/// receive, so two ranks that send to each other start their receives before they wait.
 pub struct Nccl(Arc<Group>);
 
 /// The rank leaves the group when the `Nccl` and all its calls in flight have let go of this.
@@ -70,6 +71,8 @@ impl Nccl {
         let ring = Collective::<NoBuffer>::split(&world, &everyone)?;
         // Even a job of one rank gets a communicator, as only that shows whether NCCL starts.
         let communicator = watchdog.launcher.connect(&ring)?;
+        let fate = &watchdog.launcher.session.fate;
+        obstacle::check_files(world.rank()).map_err(|error| fate.fail(error))?;
         Ok(Self::form(ring, Some(communicator), Arc::new(watchdog)))
     }
 

@@ -5,7 +5,7 @@ use std::env;
 
 use super::api::Api;
 use crate::nvidia::ComputeStream;
-use crate::{Result, Ring};
+use crate::{Error, Result, Ring};
 
 /// The first byte of a rank's report. Its GPU's UUID, NCCL's version and any host id follow, or
 /// else its problem.
@@ -17,9 +17,24 @@ const HOST_ID: &str = "NCCL_HOSTID";
 /// It overrides what a communicator asks for.
 const BLOCKING: &str = "NCCL_COMM_BLOCKING";
 
+/// To be called once NCCL has started, as only then are its files' settings in the environment.
+pub(super) fn check_files(rank: usize) -> Result<()> {
+    if !is_blocking() {
+        return Ok(());
+    }
+    Err(Error::Config(format!(
+        "cannot use NCCL: rank {rank} has {BLOCKING}=1, under which a lost rank hangs the rest: \
+         remove it from NCCL_CONF_FILE, ~/.nccl.conf or /etc/nccl.conf"
+    )))
+}
+
+fn is_blocking() -> bool {
+    env::var_os(BLOCKING).is_some_and(|value| value == "1")
+}
+
 pub(super) fn find(world: &Ring, stream: Option<&ComputeStream>) -> Result<Option<String>> {
     let report = match stream.map(|stream| (stream, Api::get())) {
-        Some(_) if env::var_os(BLOCKING).is_some_and(|value| value == "1") => {
+        Some(_) if is_blocking() => {
             let problem =
                 format!("has {BLOCKING}=1, under which a lost rank hangs the rest: unset it");
             [&[UNFIT], problem.as_bytes()].concat()

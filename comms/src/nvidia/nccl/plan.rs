@@ -21,7 +21,7 @@ enum Function {
     Receive { from: c_int },
 }
 
-/// One call of an NCCL function. Its count is never zero.
+/// One call of an NCCL function. Only a greeting's count is zero.
 pub(super) struct Operation {
     function: Function,
     source: Address,
@@ -31,6 +31,27 @@ pub(super) struct Operation {
 }
 
 impl Operation {
+    /// The other rank of a send or a receive.
+    pub fn peer(&self) -> Option<c_int> {
+        match self.function {
+            Function::Send { to: peer } | Function::Receive { from: peer } => Some(peer),
+            _ => None,
+        }
+    }
+
+    /// A send to `peer` and a receive from it, of nothing. NCCL drops an empty collective, but
+    /// connects for these as for any others.
+    pub fn greetings(peer: c_int) -> [Self; 2] {
+        let element = ElementType::U32;
+        [Function::Send { to: peer }, Function::Receive { from: peer }].map(|function| Self {
+            function,
+            source: 0,
+            target: 0,
+            count: 0,
+            element,
+        })
+    }
+
     /// Whether the order of two sends or receives matters to their memory.
     pub fn conflicts_with(&self, other: &Self) -> bool {
         let end = |operation: &Self| operation.source + bytes(operation.element, operation.count);

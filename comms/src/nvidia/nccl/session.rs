@@ -35,16 +35,14 @@ pub(super) struct Session {
     /// They are ended together: ending one waits for the whole GPU, and for other ranks.
     communicators: Mutex<Vec<Arc<Communicator>>>,
     aborted: Once,
-    order: Order,
     pub device: Device,
     pub fate: Fate,
 }
 
 impl Session {
     pub fn new(device: Device, fate: Fate) -> Self {
-        let order = Order::for_version(device.api.version_code);
         let (turn, communicators) = (Mutex::new(Turn(())), Mutex::default());
-        Self { turn, communicators, aborted: Once::new(), order, device, fate }
+        Self { turn, communicators, aborted: Once::new(), device, fate }
     }
 
     /// There is none once the job has failed, so no call can meet the abort.
@@ -59,13 +57,16 @@ impl Session {
 
     /// Collective. Any error has failed the job.
     pub fn connect(&self, ring: &Ring) -> Result<Arc<Communicator>> {
-        let stream = self.stream_for_new_group().map_err(|error| self.fate.fail(error))?;
+        // Read for each group, since NCCL's own files add to the environment when the first joins.
+        // Only the later ones choose a stream, and the variable overrides the first one's config.
+        let order = Order::for_version(self.device.api.version_code);
+        let stream = self.stream_for_new_group(order).map_err(|error| self.fate.fail(error))?;
         let id = self.agree_on_id(ring).map_err(|error| self.fate.fail(error))?;
         let communicator = Arc::new(Communicator::new(ring, stream, self.device.clone()));
         lock(&self.communicators).push(communicator.clone());
         let join = || {
             self.device.enter()?;
-            communicator.join(&*self.turn()?, ring, id, Config::non_blocking(self.order))?;
+            communicator.join(&*self.turn()?, ring, id, Config::non_blocking(order))?;
             let mut vigil = Vigil::new(Instant::now());
             poll(|| {
                 vigil.keep(&self.fate, &communicator.others);
@@ -76,9 +77,9 @@ impl Session {
         Ok(communicator)
     }
 
-    fn stream_for_new_group(&self) -> Result<Arc<Stream>> {
+    fn stream_for_new_group(&self, order: Order) -> Result<Arc<Stream>> {
         match self.communicators().first() {
-            Some(first) if self.order == Order::OneStream => Ok(first.stream.clone()),
+            Some(first) if order == Order::OneStream => Ok(first.stream.clone()),
             _ => self.device.urgent_stream().map(Arc::new),
         }
     }

@@ -15,7 +15,7 @@ use tempfile::{TempDir, tempdir};
 use super::gpu::{Buffer, counted, has_gpus, on_gpu, on_stand_ins};
 use super::{OnNccl, shielded, take_gpus};
 use crate::conformance::results::{a_world_and_its_groups_give_the_right_values, all_reduce};
-use crate::conformance::span;
+use crate::conformance::{read, span};
 use crate::failures::assert_lost;
 use crate::processes::{folder, join, launch, signal, this_test};
 
@@ -140,17 +140,50 @@ fn groups_in_different_orders_are_an_error() {
     });
 }
 
+/// As two stages of a pipeline do.
+#[test]
+fn first_sends_and_receives_need_not_be_grouped_alike() {
+    TwoHosts::with(&[]).run_on_nccl(|world| {
+        let (own, inbox) = (span::<Buffer>(F32, [world.rank() as f64 + 7.0]), ones(1));
+        if world.rank() == 0 {
+            let sent = world.send(vec![own], 1).unwrap();
+            world.receive(vec![inbox.clone()], 1).unwrap().wait().and(sent.wait()).unwrap();
+        } else {
+            world.receive(vec![inbox.clone()], 0).unwrap().wait().unwrap();
+            world.send(vec![own], 0).unwrap().wait().unwrap();
+        }
+        assert_eq!(read(&inbox), [8.0 - world.rank() as f64]);
+    });
+}
+
 #[test]
 fn waiting_for_sends_before_any_receive_is_an_error() {
     TwoHosts::with(&[SILENT]).run_on_nccl(|world| {
         // More than NCCL buffers.
         let (values, peer) = (ones(8 << 20), 1 - world.rank());
-        // Once in the right way, so that the ranks are connected and it is their GPUs that wait.
-        let sent = world.send(vec![values.clone()], peer).unwrap();
-        world.receive(vec![ones(values.len)], peer).unwrap().wait().and(sent.wait()).unwrap();
         let sent = world.send(vec![values.clone()], peer).and_then(|call| call.wait());
         values.buffer.synchronise();
         assert_deadlock(sent.and_then(|()| world.receive(vec![values], peer)?.wait()));
+    });
+}
+
+/// The path of a file for `NCCL_CONF_FILE`. A rank makes none, as it would leave it behind.
+pub fn settings_file(line: &str) -> (String, Option<TempDir>) {
+    if folder().is_some() {
+        return Default::default();
+    }
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("nccl.conf");
+    fs::write(&path, format!("{line}\n")).unwrap();
+    (path.display().to_string(), Some(folder))
+}
+
+#[test]
+fn blocking_in_a_file_of_nccls_is_named() {
+    let (path, _folder) = settings_file("NCCL_COMM_BLOCKING=1");
+    TwoHosts::with(&[("NCCL_CONF_FILE", &path)]).run(|ring| {
+        let error = on_gpu(0, |stream| Nccl::connect(ring, stream).map(drop)).unwrap_err();
+        assert!(error.to_string().contains("has NCCL_COMM_BLOCKING=1"), "{error}");
     });
 }
 

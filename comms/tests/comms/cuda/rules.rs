@@ -9,7 +9,7 @@ use gradmesh_comms::{Collective, Sharded};
 
 use super::OnNccl;
 use super::gpu::{Buffer, counted, on_gpu, on_stand_ins, skip};
-use super::one_gpu::TwoHosts;
+use super::one_gpu::{TwoHosts, settings_file};
 use crate::conformance::results::all_reduce;
 use crate::conformance::{Transport, read, span};
 
@@ -47,12 +47,14 @@ fn every_version_gets_ordered_urgent_launches_and_a_clean_end() {
     const MAY_OVERLAP: (&str, &str) = ("GRADMESH_TEST_MAY_OVERLAP", "1");
     const IMPLICIT: &str = "NCCL_LAUNCH_ORDER_IMPLICIT";
     let version = |code| ("CUDA_STANDIN_NCCL_VERSION", code);
-    let settings: [&[_]; 5] = [
+    let (file, _folder) = settings_file(&format!("{IMPLICIT}=0"));
+    let settings: [&[_]; 6] = [
         &[version("21903"), (IMPLICIT, "1")],
         &[version("22707")],
         &[version("22707"), (IMPLICIT, "1"), MAY_OVERLAP],
         &[version("23207"), MAY_OVERLAP],
         &[version("23207"), (IMPLICIT, "0")],
+        &[version("23207"), ("NCCL_CONF_FILE", &file)],
     ];
     if !can_count() {
         return;
