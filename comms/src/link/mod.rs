@@ -85,6 +85,11 @@ pub(crate) trait Inlet {
     /// Fills at least one byte at the front of `parts`. The end of the stream is an error.
     fn poll_read(&mut self, cx: &mut Context, parts: &mut [IoSliceMut]) -> Poll<io::Result<usize>>;
 
+    /// Whether it can tell, without asking to be woken, that nothing has come.
+    fn is_dry(&self) -> bool {
+        false
+    }
+
     /// The next bytes, if they can be used where they are.
     fn peek(&self) -> &[u8] {
         &[]

@@ -43,6 +43,9 @@ pub(super) struct Engine<'a> {
     leftover: usize,
     /// What the outlet has taken, besides the header.
     pub bytes_sent: usize,
+    /// Set while the caller will poll again unasked. A dry inlet is then left alone, as reading it
+    /// would have the peer wake this side.
+    pub lingers: bool,
 }
 
 /// A place in one direction's stream.
@@ -97,6 +100,7 @@ impl<'a> Engine<'a> {
             scratch,
             leftover,
             bytes_sent: 0,
+            lingers: false,
         }
     }
 
@@ -120,7 +124,9 @@ impl<'a> Engine<'a> {
             if let Some(outlet) = outlet.as_deref_mut().filter(|_| sending) {
                 moved |= self.poll_send(cx, outlet).map_err(Fault::Outlet)?.is_ready();
             }
-            if let Some(inlet) = inlet.as_deref_mut().filter(|_| receiving) {
+            if let Some(inlet) = inlet.as_deref_mut().filter(|_| receiving)
+                && !(self.lingers && inlet.is_dry())
+            {
                 moved |= self.poll_receive(cx, inlet)?.is_ready();
             }
             if !moved {

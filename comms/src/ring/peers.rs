@@ -147,6 +147,10 @@ impl Inlet for Backlogged {
         }
     }
 
+    fn is_dry(&self) -> bool {
+        self.backlog.is_empty() && self.link.is_dry()
+    }
+
     fn peek(&self) -> &[u8] {
         if self.backlog.is_empty() { self.link.peek() } else { &[] }
     }

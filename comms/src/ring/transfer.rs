@@ -1,5 +1,6 @@
 //! A group's transfer thread, which runs its calls one after another.
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::atomic::Ordering;
@@ -96,7 +97,9 @@ impl TransferThread {
         let mut patience = pin!(from.is_none().then(|| tokio::time::sleep(SEND_PATIENCE)));
         let own = self.node.rank();
         let mut linger = Linger::for_call(bytes);
+        let lingers = Cell::new(true);
         let transfer = poll_fn(|cx| {
+            engine.lingers = lingers.get();
             let (outlet, inlet) = self.peers.links(to, from);
             if let Poll::Ready(outcome) = engine.poll(cx, outlet, inlet) {
                 if !matches!(header.kind, Kind::Exchange | Kind::Barrier | Kind::Split) {
@@ -119,6 +122,10 @@ impl TransferThread {
                 // The runtime looks at its sockets before it comes back.
                 tokio::task::yield_now().await;
             }
+            // No wake-up is lost: a yield follows every poll that lingers, and after this last one
+            // the transfer is polled again and asks to be woken.
+            lingers.set(false);
+            tokio::task::yield_now().await;
             std::future::pending().await
         };
         tokio::select! {

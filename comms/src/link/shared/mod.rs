@@ -131,6 +131,10 @@ impl Inlet for End<READER> {
         Poll::Ready(Ok(count))
     }
 
+    fn is_dry(&self) -> bool {
+        self.usable().1 == 0
+    }
+
     fn peek(&self) -> &[u8] {
         let (start, len) = self.usable();
         // SAFETY: the bytes are mapped, and the writer leaves them alone until `advance`, which
