@@ -43,6 +43,12 @@ impl Backend {
     }
 }
 
+/// The model of the card, as PyTorch names it, in `cuda (MODEL, device 0)` or `wgpu (MODEL on Vulkan)`.
+pub fn card_of(device_name: &str) -> &str {
+    let inside = |start, end| Some(device_name.strip_prefix(start)?.rsplit_once(end)?.0);
+    inside("cuda (", ", device ").or_else(|| inside("wgpu (", " on ")).unwrap_or(device_name)
+}
+
 /// Whether the second rank of a job would get a CUDA card of its own.
 pub fn has_two_cards() -> bool {
     #[cfg(feature = "cuda")]

@@ -11,6 +11,7 @@ use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
+use crate::devices::card_of;
 use crate::programs::json_lines;
 use crate::table::{duration, per_second, print_table, spread};
 use crate::timing::Samples;
@@ -43,6 +44,7 @@ pub struct KernelTime {
 pub struct PeerTime {
     pub name: String,
     pub on: String,
+    pub card: String,
     /// Which of its kernels, where it has a choice.
     pub method: Option<String>,
     pub batch: Batch,
@@ -53,7 +55,11 @@ pub struct PeerTime {
 pub struct StepTimes {
     pub case: String,
     pub trainer: String,
+    pub is_pytorch: bool,
+    /// Whether attention took every record at the greatest length, which slows it.
+    pub is_padded: bool,
     pub on: String,
+    pub card: String,
     pub batch: Batch,
     pub first_seconds: f64,
     pub seconds: Samples,
@@ -96,16 +102,16 @@ pub fn print_tables(files: &[PathBuf]) -> Result<()> {
     for alike in kernels.chunk_by(|a, b| (&a.device, a.batch) == (&b.device, b.batch)) {
         print_kernels(alike, &peers);
     }
-    if !steps.is_empty() {
-        print_steps(&steps);
-    }
+    steps.sort_by(|a, b| a.card.cmp(&b.card));
+    steps.chunk_by(|a, b| a.card == b.card).for_each(print_steps);
     Ok(())
 }
 
 /// `kernels` are of one device and one batch.
 fn print_kernels(kernels: &[KernelTime], peers: &[PeerTime]) {
     let KernelTime { device, batch, .. } = &kernels[0];
-    let peers = Vec::from_iter(peers.iter().filter(|peer| peer.batch == *batch));
+    let is_alike = |peer: &&PeerTime| peer.batch == *batch && peer.card == card_of(device);
+    let peers = Vec::from_iter(peers.iter().filter(is_alike));
     let beside = peers.first().map(|peer| format!(", beside {}", peer.on)).unwrap_or_default();
     println!("\nKernels in bf16, for {} × {} tokens, on {device}{beside}:", batch[0], batch[1]);
     let rows = kernels.iter().map(|time| {
@@ -132,21 +138,35 @@ fn print_kernels(kernels: &[KernelTime], peers: &[PeerTime]) {
     print_table(["Kernel", "Time", "Spread", "Speed", "Time over floor", "PyTorch"], 1, rows);
 }
 
+fn fastest_peer<'a>(of: &StepTimes, steps: &'a [StepTimes]) -> Option<&'a StepTimes> {
+    let alike = steps.iter().filter(|other| (&other.case, other.batch) == (&of.case, of.batch));
+    let peers = alike.filter(|other| other.is_pytorch);
+    peers.max_by(|a, b| a.tokens_per_second.median().total_cmp(&b.tokens_per_second.median()))
+}
+
+/// `steps` are of one card.
 fn print_steps(steps: &[StepTimes]) {
-    println!("\nSteps in bf16. Ratios are to compiled PyTorch:");
+    let card = &steps[0].card;
+    println!(
+        "\nSteps in bf16, on {card}. Ratios are to PyTorch's fastest run of the case and batch:"
+    );
     let rows = steps.iter().map(|times| {
         let StepTimes { case, trainer, batch, losses, .. } = times;
-        let peer = steps.iter().find(|other| other.case == *case && other.trainer == "compiled");
+        let peer = fastest_peer(times, steps);
         let speed = times.tokens_per_second.median();
         let peer_speed = peer.map(|peer| peer.tokens_per_second.median());
-        let peer_bytes = peer.filter(|peer| peer.batch == *batch).and_then(|peer| peer.peak_bytes);
+        let peer_bytes = peer.and_then(|peer| peer.peak_bytes);
         let bytes = times.peak_bytes.map(|bytes| bytes as f64);
         let ratio = |own: Option<f64>, peer: Option<f64>| {
             own.zip(peer).map(|(own, peer)| format!("{:.2}x", own / peer)).unwrap_or_default()
         };
         [
             case.clone(),
-            trainer.clone(),
+            match (times.is_padded, peer.is_some_and(|peer| peer.is_padded)) {
+                (true, _) => format!("{trainer}, padded"),
+                (false, true) => format!("{trainer}, against padded"),
+                (false, false) => trainer.clone(),
+            },
             format!("{} × {}", batch[0], batch[1]),
             duration(times.seconds.median()),
             format!("{speed:.0}"),

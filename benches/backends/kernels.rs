@@ -198,6 +198,7 @@ pub struct PeerOptions {
 struct PeerLine {
     name: String,
     on: String,
+    card: String,
     method: Option<String>,
     seconds: Samples,
 }
@@ -217,9 +218,10 @@ pub fn run_peer(PeerOptions { setup, peer }: &PeerOptions) -> Result<()> {
     let lines: Vec<PeerLine> = json_lines(&peer.ask("kernels", &request)?)?;
     let [first, ..] = &lines[..] else { return Err("PyTorch timed nothing".into()) };
     println!("{} kernels, in {}", lines.len(), first.on);
-    for PeerLine { name, on, method, seconds } in lines {
+    for PeerLine { name, on, card, method, seconds } in lines {
         let batch = [shape.batch, shape.length];
-        setup.figures.append(&Figure::PeerKernel(PeerTime { name, on, method, batch, seconds }))?;
+        let time = PeerTime { name, on, card, method, batch, seconds };
+        setup.figures.append(&Figure::PeerKernel(time))?;
     }
     Ok(())
 }

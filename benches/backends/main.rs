@@ -1,11 +1,13 @@
 //! With no command, as under `cargo bench`, it compares every back end and transport present.
-//! Its commands are the timings of `scripts/gpu-check`.
+//! Its commands are the timings and the full-size check of `scripts/gpu-check`.
 
 mod array;
+mod case;
 mod devices;
 mod figures;
 mod kernels;
 mod operations;
+mod parity;
 mod peaks;
 mod programs;
 mod random;
@@ -49,6 +51,8 @@ enum Command {
     PeerKernels(kernels::PeerOptions),
     /// Time whole steps
     Steps(steps::Options),
+    /// Compare CUDA's bf16 steps with those of unfused attention, and of f32
+    Parity(case::Case),
     /// Print the tables of what those commands measured
     Tables { figures: Vec<PathBuf> },
 }
@@ -85,6 +89,7 @@ fn main() -> ExitCode {
         Some(Command::Kernels(options)) => kernels::run(options),
         Some(Command::PeerKernels(options)) => kernels::run_peer(options),
         Some(Command::Steps(options)) => steps::run(options),
+        Some(Command::Parity(case)) => parity::run(case),
         Some(Command::Tables { figures }) => figures::print_tables(figures),
     };
     match outcome {

@@ -43,6 +43,8 @@ pub fn json_lines<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
 pub struct StepMetrics {
     /// `None` if it is not finite.
     pub loss: Option<f64>,
+    /// Likewise, and PyTorch does not give it.
+    pub grad_norm: Option<f64>,
     pub tokens: usize,
     pub step_seconds: f64,
     /// PyTorch does not count it on the CPU.

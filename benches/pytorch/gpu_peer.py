@@ -28,7 +28,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-PLACE = f"PyTorch {torch.__version__} on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}"
+CARD = torch.cuda.get_device_name() if ON_GPU else "the CPU"
+PLACE = f"PyTorch {torch.__version__} on {CARD}"
 SAMPLE_SECONDS = 0.04
 SDPA_BACKENDS = {
     "FlashAttention": SDPBackend.FLASH_ATTENTION,
@@ -90,6 +91,7 @@ class Method:
     name: str
     attend: Attend
     backend: SDPBackend | None = None
+    is_padded: bool = False
 
     def scope(self) -> AbstractContextManager[object]:
         return nullcontext() if self.backend is None else sdpa_kernel(self.backend)
@@ -122,7 +124,7 @@ def ragged_method(shape: Shape) -> Method:
                 raise RuntimeError("its results differ from SDPA's")
     except RuntimeError as error:
         print(f"no FlashAttention for records: {str(error).splitlines()[0]}", file=sys.stderr)
-        return Method("padded SDPA", padded)
+        return Method("padded SDPA", padded, is_padded=True)
     return Method("FlashAttention, varlen", varlen)
 
 
@@ -148,7 +150,7 @@ def time_kernels(request: Request) -> None:
             seconds = samples_of(product, request["rounds"])
         else:
             method, seconds = time_attention(kernel, request["rounds"])
-        answer(name=kernel["name"], on=PLACE, method=method, seconds=seconds)
+        answer(name=kernel["name"], on=PLACE, card=CARD, method=method, seconds=seconds)
 
 
 def read_samples(data: Path, length: int) -> list[Tensor]:
@@ -168,6 +170,14 @@ def collate(samples: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     return inputs, targets, starts_of([len(sample) - 1 for sample in samples])
 
 
+def require_graphs() -> None:
+    """Where Inductor cannot record a CUDA graph, it runs the kernels one by one."""
+    from torch._dynamo.utils import counters
+
+    if skips := counters["inductor"]["cudagraph_skips"]:
+        raise RuntimeError(f"PyTorch skipped {skips} CUDA graphs")
+
+
 def train(request: Request) -> None:
     shape, data = Shape(**request["shape"]), Path(request["data"])
     is_ragged, samples = data.suffix == ".jsonl", read_samples(data, shape.length)
@@ -176,15 +186,16 @@ def train(request: Request) -> None:
     method = ragged_method(shape) if is_ragged else fastest_dense_method(shape)
     with DEVICE:
         model = Llama(shape, request["lora_rank"], method.attend)
-    description = f"{PLACE}, with {method.name}"
-    if request["compile"]:
+    description, mode = f"{PLACE}, with {method.name}", request["compile_mode"]
+    uses_graphs = mode == "reduce-overhead"
+    if mode:
         # Inductor's C++ would take minutes to compile, for a run whose times mean nothing.
         backend = "inductor" if ON_GPU else "aot_eager"
-        description += f" and {backend}"
+        description += f" and {backend} in mode {mode}"
         # The blocks share one graph, so this compiles far sooner than the whole model would.
         for part in [*model.blocks, model.loss]:
-            part.compile(backend=backend, dynamic=is_ragged, fullgraph=True)
-    answer(on=description)
+            part.compile(backend=backend, mode=mode, dynamic=is_ragged, fullgraph=True)
+    answer(on=description, card=CARD, is_padded=method.is_padded)
 
     params = [param for param in model.parameters() if param.requires_grad]
     rate = request["learning_rate"]
@@ -193,12 +204,16 @@ def train(request: Request) -> None:
         torch.cuda.reset_peak_memory_stats()
     for inputs, targets, starts in batches:
         started = time.perf_counter()
+        if uses_graphs:
+            # Else PyTorch guesses which of the many compiled calls starts a step.
+            torch.compiler.cudagraph_mark_step_begin()
         with method.scope():
             loss = model(inputs, targets, starts)
             loss.backward()
         torch.nn.utils.clip_grad_norm_(params, 1.0)
         optimizer.step()
-        optimizer.zero_grad()
+        # A graph's next replay overwrites its gradients, so none may be kept.
+        optimizer.zero_grad(set_to_none=True)
         # Reading it waits for the whole step.
         value = loss.item()
         answer(
@@ -207,6 +222,8 @@ def train(request: Request) -> None:
             step_seconds=time.perf_counter() - started,
             peak_bytes=torch.cuda.max_memory_allocated() if ON_GPU else None,
         )
+    if uses_graphs:
+        require_graphs()
 
 
 if __name__ == "__main__":
