@@ -18,10 +18,20 @@ run_test() {
         verdict=skipped
         ! grep -q ' 1 passed' "$log" || grep -qi -E '(^|\.\.\. )skipped ' "$log" || verdict=passed
     else
-        echo "it ended with status $?; 124 is the limit of $test_seconds s" >>"$log"
+        echo "it ended with status $?; 124 and 137 are the limit of $test_seconds s" >>"$log"
+        [ "$1" != collectives ] || ! find_refusal "$log" >/dev/null || verdict=skipped
     fi
     echo "$2" >>"$TMPDIR/$verdict"
     printf '== %s: %s in %s s\n%s\n' "$2" $verdict $SECONDS "$(grep -a . "$log")"
+    rm "$log"
+}
+
+# print_unfinished_tests FOLDER: what the tests of a killed row had written. FOLDER was its TMPDIR.
+print_unfinished_tests() {
+    local log
+    for log in "$1"/tests/*; do
+        [ ! -f "$log" ] || printf '== %s: it had not ended\n%s\n' "${log##*/}" "$(grep -a . "$log")"
+    done
 }
 
 # run_tests BINARY AT_ONCE FILTER…. Each test has a process of its own, since a kernel's fault ruins
@@ -48,35 +58,44 @@ run_tests() {
     ((${#passed[@]} > 0)) || return "$SKIPPED_STATUS"
 }
 
-# with_adapter COMMAND…: adds the name of WGPU's adapter to the command's last line.
+# run_nccl_tests FILTER…: one at a time, since jobs that share cards can hold up each other's
+# collectives. A test that is refused counts as skipped, which hides no other's failure.
+run_nccl_tests() { test_seconds=$nccl_test_seconds NCCL_DEBUG=${NCCL_DEBUG:-WARN} run_tests collectives 1 "$@"; }
+
+in_implicit_order() { NCCL_LAUNCH_ORDER_IMPLICIT=1 "$@"; }
+
+# with_adapter COMMAND…: repeats the command's last line, with the name of WGPU's adapter.
 with_adapter() {
-    "$@" >"$TMPDIR/output" 2>&1
-    local status=$?
-    sed '$d' "$TMPDIR/output"
+    "$@" 2>&1 | tee "$TMPDIR/output"
+    local status=${PIPESTATUS[0]}
     echo "$(tail -n 1 "$TMPDIR/output"), on $adapter"
     return $status
 }
 
 # on_ranks PLACEMENT ARGUMENT…: runs gradmesh with its ranks on `any` cards, on `one-card`, or as
-# `two-hosts` that share a card. NCCL refuses two ranks on a card only if their host ids are equal.
+# `N-hosts` that share a card. NCCL refuses two ranks on a card only if their host ids are equal.
 on_ranks() {
     local placement=$1 cards=${CUDA_VISIBLE_DEVICES:-0}
     shift
     case $placement in
         any) "$bin/gradmesh" "$@" ;;
         one-card) CUDA_VISIBLE_DEVICES=${cards%%,*} "$bin/gradmesh" "$@" ;;
-        two-hosts)
+        *-hosts)
             CUDA_VISIBLE_DEVICES=${cards%%,*} NCCL_SOCKET_IFNAME=lo NCCL_NET=Socket NCCL_MNNVL_ENABLE=0 \
-                "$bin/gradmesh" run --nproc 2 -- sh -c 'NCCL_HOSTID=host$RANK exec "$0" "$@"' "$bin/gradmesh" "$@"
+                "$bin/gradmesh" run --nproc "${placement%-hosts}" -- \
+                sh -c 'NCCL_HOSTID=host$RANK exec "$0" "$@"' "$bin/gradmesh" "$@"
             ;;
     esac
 }
 
-# unless_refused COMMAND…: skips the row if NCCL or the card does not allow two processes on a card.
+# find_refusal LOG: the line on which NCCL or the card does not allow two processes on a card.
+find_refusal() { grep -a -m 1 -E 'Duplicate GPU detected|CUDA_ERROR_DEVICE_UNAVAILABLE' "$1"; }
+
+# unless_refused COMMAND…: skips the row if it failed with such a line.
 unless_refused() {
     NCCL_DEBUG=${NCCL_DEBUG:-WARN} "$@" 2>&1 | tee "$TMPDIR/output"
     local status=${PIPESTATUS[0]}
-    if ((status != 0)) && grep -a -m 1 -E 'Duplicate GPU detected|CUDA_ERROR_DEVICE_UNAVAILABLE' "$TMPDIR/output"; then
+    if ((status != 0)) && find_refusal "$TMPDIR/output"; then
         return "$SKIPPED_STATUS"
     fi
     return "$status"
@@ -84,11 +103,13 @@ unless_refused() {
 
 # check_collectives PLACEMENT BYTES. `gradmesh bench comms` checks each result.
 check_collectives() {
-    local op
+    local op latency
     for op in all-reduce all-gather reduce-scatter broadcast; do
         on_ranks "$1" bench comms --comms nccl --op $op --bytes "$2" --seconds 0.05 || return 1
     done
-    echo "4 collectives of $2 bytes gave the right values on 2 processes"
+    on_ranks "$1" bench comms --comms nccl --bytes 4 --seconds 0.05 | tee "$TMPDIR/latency"
+    ((PIPESTATUS[0] == 0)) && latency=$(grep -a -o '[0-9.]* µs' "$TMPDIR/latency") || return 1
+    echo "4 collectives of $2 bytes gave the right values on 2 processes; an all-reduce of 4 bytes takes $latency"
 }
 
 # largest_difference KEY: the relative one between two runs' metrics. A value that is null counts as 0.
@@ -119,10 +140,10 @@ same_losses() {
     awk "BEGIN { exit !($losses <= $tolerance && $norms <= 10 * $tolerance) }"
 }
 
-# timed COMMAND ARGUMENT…: a command of the bench, on the batch that the card has room for.
-timed() { "$bin/bench" "$1" --batch-size "$batch_size" "${@:2}"; }
+# on_batch COMMAND ARGUMENT…: a command of the bench, on the batch that the card has room for.
+on_batch() { "$bin/bench" "$1" --batch-size "$batch_size" "${@:2}"; }
 
 compare_backends() { "$bin/bench" "$@" && echo "its log has the table of cargo bench"; }
 
-export -f check_doctor run_test run_tests with_adapter on_ranks unless_refused check_collectives \
-    largest_difference same_losses timed compare_backends
+export -f check_doctor run_test run_tests run_nccl_tests in_implicit_order with_adapter on_ranks \
+    find_refusal unless_refused check_collectives largest_difference same_losses on_batch compare_backends

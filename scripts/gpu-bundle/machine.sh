@@ -44,11 +44,25 @@ has_cuda() {
     [ -n "$card" ]
 }
 
-has_bf16() {
-    lack="the card is older than compute capability 8.0"
+ask_doctor() {
     # Linux has no Metal, which spares doctor its trials of WGPU.
     [ -n "${doctor+known}" ] || doctor=$(probe env WGPU_BACKEND=metal "$bin/gradmesh" doctor)
+}
+
+has_bf16() {
+    lack="the card is older than compute capability 8.0"
+    ask_doctor
     [[ $doctor != *"capability 7."* ]]
+}
+
+# An older NCCL ignores NCCL_LAUNCH_ORDER_IMPLICIT, and gradmesh then keeps to one stream.
+has_implicit_order() {
+    lack="doctor names no version of NCCL"
+    ask_doctor
+    [[ $doctor =~ $'\n'nccl\ +([0-9]+)\.([0-9]+) ]] || return 1
+    local major=${BASH_REMATCH[1]} minor=${BASH_REMATCH[2]}
+    lack="the implicit order needs NCCL 2.26, and this is $major.$minor"
+    ((major > 2 || minor >= 26))
 }
 
 has_two_cards() {
