@@ -87,13 +87,14 @@ fn a_steady_step_creates_nothing_and_reads_back_twice() {
             let mesh = DeviceMesh::new(wgpu, world, [("dp", ranks)])?;
             let mut training = Training::new(mesh.device())?;
             Fsdp::new(mesh.axis("dp")?).unit(Llama::BLOCKS).apply(&training.model)?;
-            (0..2).try_for_each(|_| training.step().map(drop))?;
-            let before = probe.counts();
+            // A buffer may serve a smaller request than its first, so the pool takes a step to settle.
             (0..3).try_for_each(|_| training.step().map(drop))?;
+            let before = probe.counts();
+            (0..5).try_for_each(|_| training.step().map(drop))?;
             let after = probe.counts();
             assert_eq!(after.buffers_created, before.buffers_created);
             assert_eq!(after.pipelines_created, before.pipelines_created);
-            assert_eq!(after.readbacks - before.readbacks, 3 * 2);
+            assert_eq!(after.readbacks - before.readbacks, 5 * 2);
             let [dispatches, submits] =
                 [after.dispatches - before.dispatches, after.submits - before.submits];
             assert!(dispatches > 3 * submits, "{dispatches} dispatches in {submits} submits");

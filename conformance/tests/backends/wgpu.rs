@@ -81,7 +81,7 @@ fn tensors_in_oversized_buffers_move_with_their_values_when_memory_runs_out() {
     let Some(wgpu) = open(limited) else { return };
     let (probe, device) = (wgpu.probe(), Device::new(wgpu));
     let full = |value: f32, mib: usize| Tensor::full(&device, value, &[mib * MIB / 4]);
-    drop([3, 3].map(|mib| full(0.0, mib).unwrap()));
+    drop([2, 2].map(|mib| full(0.0, mib).unwrap()));
     let created = probe.counts().buffers_created;
     let [one, two] = [1.0, 2.0].map(|value| full(value, 1).unwrap());
     assert_eq!(probe.counts().buffers_created, created);

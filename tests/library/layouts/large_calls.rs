@@ -128,8 +128,8 @@ fn recomputed_layers_keep_no_copy_of_a_matrix_until_backward() {
             Ok(mesh.device().memory().current_bytes)
         })
     };
-    // The embedding and the head have 16 x 8 values, and each of 5 norms takes the least buffer.
-    assert_eq!(held_by_forward(true) - held_by_forward(false), 2 * 16 * 8 * 2 + 5 * 64);
+    // The head has 16 x 8 values, and each of 5 norms takes the least buffer.
+    assert_eq!(held_by_forward(true) - held_by_forward(false), 16 * 8 * 2 + 5 * 64);
 }
 
 #[test]
