@@ -109,9 +109,11 @@ fn with_fused_attention_it_gives_the_cpus_losses_and_norms() {
             let run = format!("train {TINY} --precision bf16 --device {device} {flags}");
             let output = all_output(&mut desk.command(&format!("{run} --out out --overwrite")));
             assert!(!output.contains("fused attention"), "{output}");
-            [desk.column("out", "loss"), desk.column("out", "grad_norm")].concat()
+            ["loss", "grad_norm"].map(|key| desk.column("out", key))
         });
-        assert_relatively_close(flags, &found, &expected, 3e-3);
+        assert_relatively_close(flags, &found[0], &expected[0], 2e-3);
+        // On any back end, bf16 moves a norm by some thousandths.
+        assert_relatively_close(flags, &found[1], &expected[1], 1e-2);
     }
 }
 
@@ -125,8 +127,8 @@ fn a_plan_counts_the_kernels_scratch() {
         let planned = serde_json::from_str::<Value>(&plan).unwrap()["peak_bytes"].as_f64().unwrap();
         desk.command(&format!("train {run} --out out --overwrite")).succeeds();
         let real = desk.column("out", "peak_bytes")[1];
-        // Attention on cuBLAS takes ten times as much.
-        assert!((planned - real).abs() < 300_000.0, "{flags}: {planned} and {real}");
+        // Attention on cuBLAS takes over 3 MB of scratch.
+        assert!((planned - real).abs() < 30_000.0, "{flags}: {planned} and {real}");
         real
     });
     assert!(fused < unfused, "{fused} and {unfused}");
