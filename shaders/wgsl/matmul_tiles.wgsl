@@ -4,12 +4,7 @@
 //
 // Every tile makes each sum by one `fma` after another, so the choice of tile changes no bit.
 
-alias Block = mat4x4<f32>;
-
-// How an operand is read.
-const SCALARS = 0u;
-const ALONG_DEPTH = 1u;
-const ACROSS_LINES = 2u;
+//@use matmul_block
 
 fn add_step(sums: Block, a: vec4<f32>, b: vec4<f32>) -> Block {
     return Block(fma(a.xxxx, b, sums[0]), fma(a.yyyy, b, sums[1]), fma(a.zzzz, b, sums[2]), fma(a.wwww, b, sums[3]));
@@ -25,29 +20,10 @@ fn finish(batch: u32, quads: vec2<u32>, sums: Block) {
 }
 
 //@kernel matmul_direct matmul_staged
-fn finish_row(start: u32, quad: u32, sums: vec4<f32>) {
-    if quad * 4u < p.columns {
-        var before = vec4(0.0);
-        if p.accumulate != 0u {
-            before = out_get(start + quad);
-        }
-        out_set(start + quad, sums + before);
-    }
-}
+//@use matmul_result_aligned
 
 //@kernel matmul_direct_unaligned matmul_staged_unaligned
-fn finish_row(start: u32, quad: u32, sums: vec4<f32>) {
-    var rest = sums;
-    for (var column = quad * 4u; column < min(quad * 4u + 4u, p.columns); column++) {
-        let index = start + column * p.out_strides.w;
-        var before = 0.0;
-        if p.accumulate != 0u {
-            before = out_get(index);
-        }
-        out_set(index, rest.x + before);
-        rest = rest.yzww;
-    }
-}
+//@use matmul_result_unaligned
 
 //@kernel matmul_direct matmul_direct_unaligned
 fn add_steps(sums: Block, a: Block, b: Block) -> Block {

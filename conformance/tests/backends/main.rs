@@ -1,5 +1,6 @@
 //! Runs the conformance suite on gradmesh's own back ends.
 
+mod cooperative;
 mod cpu;
 mod cuda;
 mod cuda_attention;

@@ -50,6 +50,9 @@ impl Driver {
             required_features: features,
             required_limits: limits,
             memory_hints: wgpu::MemoryHints::MemoryUsage,
+            // SAFETY: the only experimental feature that is asked for is cooperative matrices, whose
+            // loads and stores are not checked. Ours are within workgroup arrays, by constants.
+            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             ..Default::default()
         };
         let (device, queue) = pollster::block_on(adapter.raw.request_device(&descriptor))

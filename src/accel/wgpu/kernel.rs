@@ -133,6 +133,11 @@ impl<'a> Kernel<'a> {
         self
     }
 
+    /// Its name and its WGSL, for a test of a kernel that this adapter cannot run.
+    pub fn source(&self) -> (&'static str, String) {
+        (self.variant.kernel, self.variant.source(false))
+    }
+
     /// Runs `count` threads, and up to a few workgroups more.
     pub fn run_threads(self, count: usize) -> Result<()> {
         let groups = count.div_ceil(self.variant.threads);

@@ -56,6 +56,7 @@ pub struct Wgpu {
     binding_alignment: usize,
     subgroups: bool,
     tuner: matmul::Tuner,
+    cooperative: matmul::Cooperative,
 }
 
 impl fmt::Debug for Wgpu {
@@ -72,7 +73,8 @@ impl Accelerator for Wgpu {
     }
 
     fn arithmetic(&self) -> String {
-        format!("{}, {}", self.name(), self.adapter.details())
+        let matrices = self.cooperative.in_use(self);
+        format!("{}, {}; {matrices}", self.name(), self.adapter.details())
     }
 
     fn capacity(&self) -> Option<usize> {

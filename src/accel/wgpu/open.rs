@@ -8,7 +8,7 @@ use wgpu::{Features, Limits};
 use super::Wgpu;
 use super::adapters::{Adapter, chosen_adapters, why_no_adapter};
 use super::driver::{Counts, Driver};
-use super::matmul::Tuner;
+use super::matmul::{Cooperative, Tuner};
 use super::memory::{Memory, lock};
 use super::pipelines::Pipelines;
 use crate::accel::host_memory;
@@ -65,7 +65,9 @@ impl Wgpu {
             }
             false => (adapter.raw.features(), adapter.raw.limits()),
         };
+        let cooperative = Cooperative::new(adapter, features)?;
         features &= Features::SUBGROUP | Features::IMMEDIATES;
+        features |= cooperative.features();
         if !features.contains(Features::IMMEDIATES) {
             limits.max_immediate_size = 0;
         }
@@ -86,6 +88,7 @@ impl Wgpu {
             binding_alignment: (limits.min_storage_buffer_offset_alignment as usize).max(16),
             subgroups: features.contains(Features::SUBGROUP) && adapter.info.subgroup_min_size >= 4,
             tuner: Tuner::new(restrictions.tile)?,
+            cooperative,
         })
     }
 

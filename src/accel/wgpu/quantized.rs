@@ -1,9 +1,10 @@
-//! Quantised weights. A thin product decodes them as it reads them, and others widen them in slabs.
+//! Quantised weights. A thin product decodes them as it reads them, and so does one on
+//! cooperative matrices. Others widen them in slabs.
 
 use std::ops::Range;
 
 use super::kernel::Kernel;
-use super::matmul::{FEW_ROWS, multiply_operands};
+use super::matmul::{FEW_ROWS, multiply_blocks, multiply_operands};
 use super::memory::lock;
 use super::operand::Operand;
 use super::source::{Form, shader};
@@ -38,6 +39,9 @@ pub(super) fn quantized_matmul(
     let is_thin = rows <= FEW_ROWS && depth <= MOST_TEAM_DEPTH.min(window_values);
     if transposed && is_thin && product.a.is_vectorizable() {
         return multiply_by_teams(gpu, &product);
+    }
+    if multiply_blocks(gpu, &product)? {
+        return Ok(());
     }
     product.in_slabs(
         gpu,

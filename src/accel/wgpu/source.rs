@@ -32,8 +32,12 @@ macro_rules! shader {
 }
 pub(super) use shader;
 
-const USABLE: [Shader; 4] = [
+const USABLE: [Shader; 8] = [
     shader!("include/mask"),
+    shader!("include/matmul_block"),
+    shader!("include/matmul_result_aligned"),
+    shader!("include/matmul_result_unaligned"),
+    shader!("include/quantized_blocks"),
     shader!("include/sliding"),
     shader!("include/strided"),
     shader!("include/tanh"),
@@ -138,6 +142,9 @@ impl Variant {
     }
 
     fn write_source(&self, text: &mut String, immediate: bool) -> fmt::Result {
+        let (directives, lines): (Vec<_>, Vec<_>) =
+            self.shader.text.lines().partition(|line| is_directive(line));
+        directives.iter().try_for_each(|line| writeln!(text, "{line}"))?;
         writeln!(text, "const THREADS = {}u;", self.threads)?;
         for (name, value) in &self.constants {
             match value {
@@ -159,7 +166,7 @@ impl Variant {
         text.extend([shader!("include/base"), lanes].into_iter().chain(team).map(|part| part.text));
 
         let mut wanted = true;
-        for line in self.shader.text.lines() {
+        for line in lines {
             if let Some(kernels) = line.strip_prefix("//@kernel ") {
                 wanted = kernels.split(' ').any(|kernel| kernel == self.kernel);
             } else if let Some(name) = line.strip_prefix("//@use ").filter(|_| wanted) {
@@ -187,6 +194,11 @@ impl Variant {
             }
         }
     }
+}
+
+/// WGSL wants these before all declarations.
+fn is_directive(line: &str) -> bool {
+    line.starts_with("enable ") || line.starts_with("diagnostic(")
 }
 
 impl Binding {

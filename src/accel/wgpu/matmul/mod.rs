@@ -1,9 +1,11 @@
 //! Matrix products: cuts one into dispatches, and picks a kernel for each.
 
+mod cooperative;
 mod product;
 mod tiles;
 mod tuning;
 
+pub(super) use cooperative::{Cooperative, describe_matrices, multiply_blocks};
 use product::Product;
 pub(super) use tuning::Tuner;
 
@@ -119,6 +121,10 @@ fn dispatch(gpu: &Wgpu, mut product: Product) -> Result<()> {
     if suits_teams(&product) {
         let lanes = lanes_for([&product.a, &product.b]);
         return kernel("matmul_columns", lanes).teams(depth)?.run_teams(batch * columns);
+    }
+    let dtypes = [product.a.dtype, product.b.dtype];
+    if let Some(tile) = gpu.cooperative.tile_for(gpu, dtypes, product.shape())? {
+        return tile.multiply(gpu, &product, None);
     }
     // A tile would be mostly padding, or there would be too few.
     let is_tiny = rows == 1 || rows * columns < 16 || product.work() <= TINY_WORK;

@@ -17,7 +17,7 @@ const MOST_WORK: u64 = 1 << 34;
 const WIDEST_TILE: usize = 128;
 
 /// Ranges of the batch, the rows, the columns and the depth.
-type Window = [Range<usize>; 4];
+pub(super) type Window = [Range<usize>; 4];
 
 #[derive(Clone)]
 pub(super) struct Product {
@@ -97,8 +97,9 @@ impl Product {
     }
 }
 
-/// Halves `window` until each part is within [`MOST_DEPTH`] and [`MOST_WORK`].
-fn cut_to_size(window: Window, parts: &mut Vec<Window>) {
+/// Halves `window` until each part is within [`MOST_DEPTH`] and [`MOST_WORK`]. It cuts a matrix only
+/// at multiples of [`WIDEST_TILE`].
+pub(super) fn cut_to_size(window: Window, parts: &mut Vec<Window>) {
     let [batch, rows, columns, depth] = window.each_ref().map(Range::len);
     // A thin product costs as much as its padded tiles.
     let padded = [batch, rows.max(16), columns.max(16), depth].map(|size| size as u64);

@@ -37,14 +37,14 @@ pub(super) const TILES: [Tile; 7] = [
 
 /// How a kernel reads an operand, numbered as in the shader.
 #[derive(Clone, Copy, PartialEq)]
-enum Reads {
+pub(super) enum Reads {
     Scalars,
     AlongDepth,
     AcrossLines,
 }
 
 impl Reads {
-    fn of(operand: &Operand) -> Self {
+    pub fn of(operand: &Operand) -> Self {
         if operand.is_vectorizable() {
             Self::AlongDepth
         } else if transposed(operand).is_vectorizable() {
@@ -54,7 +54,7 @@ impl Reads {
         }
     }
 
-    fn form(self) -> Form {
+    pub fn form(self) -> Form {
         if self == Self::Scalars { Form::Splats } else { Form::Vectors }
     }
 }
@@ -82,15 +82,10 @@ impl Tile {
              const THREADS_DOWN = {}u;\nconst THREADS_ACROSS = {}u;\n",
             team[0], team[1]
         );
-        let mut body = shader!("matmul_tiles").text.to_owned();
-        for (marker, count) in [("$j", across), ("$i", down)] {
-            body = body.split_inclusive('\n').map(|line| repeated(line, marker, count)).collect();
-        }
-        text += &body;
+        text += &unrolled(shader!("matmul_tiles"), [down, across]);
         for name in ["a", "b"] {
-            let reader = shader!("include/matmul_operand").text;
             text += &format!("//@kernel {}\n", KERNELS.as_flattened().join(" "));
-            text += &reader.replace("$x", name).replace("$X", &name.to_uppercase());
+            text += &for_operand(shader!("include/matmul_operand"), name);
         }
         text
     }
@@ -122,6 +117,20 @@ impl Tile {
 /// By whether the tile is staged, and then by whether the result is aligned.
 const KERNELS: [[&str; 2]; 2] =
     [["matmul_direct_unaligned", "matmul_direct"], ["matmul_staged_unaligned", "matmul_staged"]];
+
+/// The text of `shader`, with its lines of `$i` repeated `down` times, and those of `$j` `across`.
+pub(super) fn unrolled(shader: Shader, [down, across]: [usize; 2]) -> String {
+    let mut text = shader.text.to_owned();
+    for (marker, count) in [("$j", across), ("$i", down)] {
+        text = text.split_inclusive('\n').map(|line| repeated(line, marker, count)).collect();
+    }
+    text
+}
+
+/// The text of `shader`, with the operand's `name` for `$x`, and in capitals for `$X`.
+pub(super) fn for_operand(shader: Shader, name: &str) -> String {
+    shader.text.replace("$x", name).replace("$X", &name.to_uppercase())
+}
 
 /// A line of code with `marker`, once for each number up to `count`. Any other line is unchanged.
 fn repeated(line: &str, marker: &str, count: usize) -> String {

@@ -15,9 +15,11 @@ use crate::accel::{Accelerator, DType, cache};
 use crate::{Error, Result};
 
 /// Up to this many multiplications, a product takes the first tile and starts no timing.
-const UNTUNED_WORK: usize = 1 << 24;
+pub(super) const UNTUNED_WORK: usize = 1 << 24;
 /// Long beside a submit and a wait.
 const LEAST_TIMING: Duration = Duration::from_millis(2);
+/// A product is thin if its rows or its columns are at most so many.
+pub(super) const THIN_SIDE: usize = 32;
 const ROUNDS: usize = 3;
 /// The results that a tile must share with the first one.
 const COMPARED_BYTES: usize = 16 << 10;
@@ -38,7 +40,7 @@ const CLASSES: [Class; 3] = [
 fn class_of(product: &Product) -> usize {
     let [batch, rows, columns, _] = product.shape();
     match rows.min(columns) {
-        ..=32 => 0,
+        ..=THIN_SIDE => 0,
         side if side < 128 || batch * rows * columns < 1 << 20 => 1,
         _ => 2,
     }
@@ -76,7 +78,7 @@ impl Tuner {
     }
 
     fn choose(&self, gpu: &Wgpu) -> Result<Choice> {
-        let file = self.folder.as_ref().map(|folder| folder.join(file_name(gpu)));
+        let file = self.file(gpu, "tiles", TILES.map(|tile| tile.shader().text));
         if let Some(known) = file.as_ref().and_then(|file| parse(&fs::read_to_string(file).ok()?)) {
             return Ok(known);
         }
@@ -95,15 +97,14 @@ impl Tuner {
             (timed, _) => timed,
         }
     }
-}
 
-/// Another adapter, driver or shader has another file.
-fn file_name(gpu: &Wgpu) -> String {
-    let (info, mut hasher) = (&gpu.adapter.info, DefaultHasher::new());
-    (&info.name, info.vendor, info.device, info.backend).hash(&mut hasher);
-    (&info.driver, &info.driver_info, env!("CARGO_PKG_VERSION")).hash(&mut hasher);
-    TILES.map(|tile| tile.shader().text).hash(&mut hasher);
-    format!("wgpu-tiles-{:016x}.txt", hasher.finish())
+    /// Where a choice among `shaders` is kept. Another adapter or driver has another file.
+    pub(super) fn file(&self, gpu: &Wgpu, kind: &str, shaders: impl Hash) -> Option<PathBuf> {
+        let (info, mut hasher) = (&gpu.adapter.info, DefaultHasher::new());
+        (&info.name, info.vendor, info.device, info.backend).hash(&mut hasher);
+        (&info.driver, &info.driver_info, env!("CARGO_PKG_VERSION"), shaders).hash(&mut hasher);
+        Some(self.folder.as_ref()?.join(format!("wgpu-{kind}-{:016x}.txt", hasher.finish())))
+    }
 }
 
 fn parse(text: &str) -> Option<Choice> {

@@ -1,0 +1,169 @@
+//! One variant of the cooperative product: its source, and its dispatches.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::LazyLock;
+
+use super::offer::{Factor, Matrices};
+use crate::Result;
+use crate::accel::DType;
+use crate::accel::wgpu::Wgpu;
+use crate::accel::wgpu::kernel::Kernel;
+use crate::accel::wgpu::matmul::product::Product;
+use crate::accel::wgpu::matmul::tiles::{Reads, for_operand, unrolled};
+use crate::accel::wgpu::operand::Operand;
+use crate::accel::wgpu::source::{Form, Shader, shader};
+
+const QUAD: usize = 4;
+/// The subgroups that share a tile.
+const QUARTERS: usize = 4;
+/// The steps that are staged at once.
+const PANEL_DEPTH: usize = 32;
+/// Moves a panel's lines to other banks, and keeps them at multiples of 16 bytes, as Vulkan requires.
+const PADDING: usize = 8;
+/// The lines whose exponents one workgroup finds: `GROUP_QUADS` of the shader, in lines.
+const GROUP_LINES: usize = 4 * QUAD;
+/// The kernels that read `b` as floats, and then those that decode it.
+const DENSE_KERNELS: &str = "exponents cooperative cooperative_unaligned";
+const BLOCK_KERNELS: &str = "exponents_of_blocks cooperative_of_blocks";
+
+/// How a product's `b` is read, where it holds the words of a quantised weight.
+#[derive(Clone, Copy)]
+pub(in crate::accel::wgpu::matmul) struct Decoding {
+    pub has_nibbles: bool,
+    /// Whether the weight's rows are the result's columns.
+    pub transposed: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(in crate::accel::wgpu::matmul) struct CooperativeTile {
+    pub(super) matrices: Matrices,
+    /// The matrices of sums that a subgroup holds, both down and across.
+    pub(super) fragments: usize,
+    pub(super) shader: Shader,
+}
+
+impl CooperativeTile {
+    /// The smaller comes first. Both add in the same order.
+    pub(super) fn all_of(matrices: Matrices) -> [Self; 2] {
+        const FRAGMENTS: [usize; 2] = [2, 4];
+        static SHADERS: LazyLock<HashMap<Matrices, [[String; 2]; 2]>> = LazyLock::new(|| {
+            let name_and_text = |own, count| [format!("{count} of {own}"), text(own, count)];
+            Matrices::ALL.map(|own| (own, FRAGMENTS.map(|count| name_and_text(own, count)))).into()
+        });
+        [0, 1].map(|index| {
+            let [name, text] = &SHADERS[&matrices][index];
+            Self { matrices, fragments: FRAGMENTS[index], shader: Shader { name, text } }
+        })
+    }
+
+    /// Its rows, and its columns.
+    pub(super) fn side(self) -> usize {
+        2 * self.fragments * self.matrices.side
+    }
+
+    /// An upper bound on its workgroup memory.
+    pub(super) fn workgroup_bytes(self) -> usize {
+        let panel = self.side() * (PANEL_DEPTH + PADDING) * self.matrices.factor.dtype().size();
+        let (exponents, results) = (self.side(), QUARTERS * self.matrices.side.pow(2));
+        2 * panel + size_of::<f32>() * (2 * exponents + results)
+    }
+
+    /// A part of a product, of the size that one dispatch takes. With a `decoding`, its result is
+    /// vectorizable.
+    pub fn multiply(self, gpu: &Wgpu, product: &Product, decoding: Option<Decoding>) -> Result<()> {
+        let exponents = room_for_exponents(gpu, product)?;
+        let mut dispatches = self.dispatches(gpu, product, decoding, &exponents).into_iter();
+        dispatches.try_for_each(|(kernel, groups)| kernel.run_groups(groups))
+    }
+
+    /// The names and the WGSL of the kernels that [`multiply`](Self::multiply) would run.
+    pub(super) fn sources(
+        self,
+        gpu: &Wgpu,
+        product: &Product,
+        decoding: Option<Decoding>,
+    ) -> Result<Vec<(&'static str, String)>> {
+        let exponents = room_for_exponents(gpu, product)?;
+        let dispatches = self.dispatches(gpu, product, decoding, &exponents);
+        Ok(dispatches.iter().map(|(kernel, _)| kernel.source()).collect())
+    }
+
+    /// Each kernel in order, with its count of workgroups.
+    fn dispatches<'a>(
+        self,
+        gpu: &'a Wgpu,
+        product: &'a Product,
+        decoding: Option<Decoding>,
+        [a_exponents, b_exponents]: &'a [Operand; 2],
+    ) -> Vec<(Kernel<'a>, usize)> {
+        let [batch, rows, columns, _] = product.shape();
+        let a = Reads::of(&product.a);
+        let (b, b_form) = match decoding {
+            Some(Decoding { transposed: true, .. }) => (Reads::AlongDepth, Form::Ids),
+            Some(Decoding { transposed: false, .. }) => (Reads::AcrossLines, Form::Ids),
+            None => (Reads::of(&product.b), Reads::of(&product.b).form()),
+        };
+        let is_aligned = product.out.is_vectorizable();
+        let out_form = if is_aligned { Form::Vectors } else { Form::Scalars };
+        let start = |name, writes_exponents| {
+            (product.bind(gpu.kernel(self.shader, name, QUAD), [a.form(), b_form, out_form]))
+                .bind("a_exponents", a_exponents, Form::Vectors, writes_exponents)
+                .bind("b_exponents", b_exponents, Form::Vectors, writes_exponents)
+                .constant("A_READS", a as usize)
+                .constant("B_READS", b as usize)
+                .constant("HAS_NIBBLES", decoding.is_some_and(|own| own.has_nibbles))
+        };
+        let [finding, multiplying] = match (decoding, is_aligned) {
+            (Some(_), _) => ["exponents_of_blocks", "cooperative_of_blocks"],
+            (None, true) => ["exponents", "cooperative"],
+            (None, false) => ["exponents", "cooperative_unaligned"],
+        };
+
+        let mut dispatches = Vec::new();
+        if self.matrices.factor == Factor::F16 {
+            let [of_a, of_b] = [rows, columns].map(|lines| batch * lines.div_ceil(GROUP_LINES));
+            dispatches.push((start(finding, true).uint("a_groups", of_a), of_a + of_b));
+        }
+        let [down, across] = [rows, columns].map(|lines| lines.div_ceil(self.side()));
+        let kernel = (start(multiplying, false).uint("tiles_down", down))
+            .uint("tiles_across", across)
+            .threads(QUARTERS * gpu.adapter.info.subgroup_max_size as usize);
+        dispatches.push((kernel, batch * down * across));
+        dispatches
+    }
+}
+
+impl fmt::Display for CooperativeTile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "tiles of {} from {}", self.side(), self.matrices)
+    }
+}
+
+/// For each row of `a`, and each column of `b`.
+fn room_for_exponents(gpu: &Wgpu, product: &Product) -> Result<[Operand; 2]> {
+    let [batch, rows, columns, _] = product.shape();
+    let room = |lines: usize| gpu.scratch(DType::F32, &[batch * lines.next_multiple_of(QUAD)]);
+    Ok([room(rows)?, room(columns)?])
+}
+
+fn text(Matrices { factor, side }: Matrices, fragments: usize) -> String {
+    let (scalar, is_scaled) = (factor.name(), factor == Factor::F16);
+    let mut text = format!(
+        "enable f16;\nenable wgpu_cooperative_matrix;\n\
+         const SIDE = {side}u;\nconst FRAGMENTS = {fragments}u;\nconst SCALED = {is_scaled};\n\
+         const PANEL_DEPTH = {PANEL_DEPTH}u;\nconst PADDING = {PADDING}u;\n\
+         alias Factor = {scalar};\n\
+         alias Left = coop_mat{side}x{side}<{scalar}, A>;\n\
+         alias Right = coop_mat{side}x{side}<{scalar}, B>;\n\
+         alias Sums = coop_mat{side}x{side}<f32, C>;\n"
+    );
+    text += &unrolled(shader!("cooperative/matmul"), [fragments; 2]);
+    let all_kernels = format!("{DENSE_KERNELS} {BLOCK_KERNELS}");
+    for (name, readers) in [("a", all_kernels.as_str()), ("b", DENSE_KERNELS)] {
+        text += &format!("//@kernel {readers}\n");
+        text += &for_operand(shader!("include/matmul_operand"), name);
+        text += &for_operand(shader!("cooperative/operand"), name);
+    }
+    text
+}
