@@ -34,9 +34,13 @@ fn kernels_in_the_shader_files() -> BTreeSet<String> {
 
 #[test]
 fn every_kernel_conforms_with_no_optional_feature_and_translates_to_msl_and_hlsl() {
-    // A binding holds the suite's longest row, but not two of them.
-    let least =
-        WgpuRestrictions { baseline: true, binding_bytes: Some(320 << 10), ..Default::default() };
+    // A binding holds the suite's longest row, but not two of them, and large operands have seams.
+    let least = WgpuRestrictions {
+        baseline: true,
+        binding_bytes: Some(320 << 10),
+        buffer_bytes: Some(500 << 10),
+        ..Default::default()
+    };
     if open(least).is_none() {
         return;
     }

@@ -103,7 +103,7 @@ impl Adapter {
         let (limits, features) = (self.raw.limits(), self.raw.features());
         let has = |feature| if features.contains(feature) { "" } else { "no " };
         format!(
-            "driver {}; tensors up to {} MiB, bound {} MiB at a time; {}subgroups, {}immediates, {}",
+            "driver {}; buffers up to {} MiB, bound {} MiB at a time; {}subgroups, {}immediates, {}",
             format!("{} {}", self.info.driver, self.info.driver_info).trim(),
             limits.max_buffer_size >> 20,
             limits.max_storage_buffer_binding_size >> 20,

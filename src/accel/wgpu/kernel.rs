@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use super::Wgpu;
 use super::batch::Dispatch;
+use super::bridges::Bridges;
 use super::memory::lock;
 use super::operand::Operand;
 use super::source::{Binding, Form, Literal, Shader, Team, Variant};
@@ -165,15 +166,18 @@ impl<'a> Kernel<'a> {
         let mut parameters = self.quads.concat();
         parameters.extend(&self.words);
         parameters.push(grid[0]);
+        let bridges = Bridges::build(self.gpu, &self.operands)?;
         let mut entries = Vec::with_capacity(self.operands.len() + 1);
         for (operand, binding) in self.operands.iter().zip(&self.variant.bindings) {
-            let bytes = operand.bytes();
-            let start = bytes.start / self.gpu.binding_alignment * self.gpu.binding_alignment;
+            let bound = self.gpu.bound_bytes(operand);
             let unit = operand.dtype.size() * binding.form.unit(self.variant.lanes);
-            parameters.push(((bytes.start - start) / unit) as u32);
-            let size = (bytes.end - start).max(1).next_multiple_of(16);
-            entries.push((operand.buffer.raw(), start, size));
+            parameters.push(((operand.bytes().start - bound.start) / unit) as u32);
+            let (buffer, start) = bridges.locate(operand, bound.start);
+            entries.push((buffer, start, bound.len()));
         }
+        let all = self.operands.iter().zip(&self.variant.bindings);
+        let written: SmallVec<[&Operand; 4]> =
+            all.filter(|(_, binding)| binding.written).map(|(&operand, _)| operand).collect();
         parameters.resize(parameters.len().next_multiple_of(4), 0);
 
         let (gpu, driver) = (self.gpu, &self.gpu.memory.driver);
@@ -181,7 +185,8 @@ impl<'a> Kernel<'a> {
         let bindings = pipeline.bind(driver, entries, &gpu.uniforms);
         let (pipeline, immediate) = (pipeline.raw.clone(), pipeline.immediate);
         let dispatch = Dispatch { pipeline, bindings, parameters, immediate, grid };
-        lock(&gpu.memory.batch).dispatch(driver, dispatch)
+        lock(&gpu.memory.batch).dispatch(driver, dispatch)?;
+        written.into_iter().try_for_each(|operand| bridges.carry_back(operand))
     }
 
     /// wgpu lets no dispatch bind one buffer as both read-only and writable.

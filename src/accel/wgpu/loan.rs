@@ -6,15 +6,17 @@ use std::ops::Range;
 use gradmesh_comms::{Access, HostBuffer, Staged};
 use wgpu::MapMode;
 
+use super::buffer::{WORD, WgpuBuffer, covering_words};
 use super::mapped::Mapped;
-use super::memory::{Memory, WORD, WgpuBuffer, covering_words, lock};
+use super::memory::{Memory, lock};
 use crate::{Error, Result};
 
 /// The host memory of one loan. Mapped memory is slow to read or cannot be changed, so the ring
 /// works on a plain copy.
 struct Shuttle {
     words: Vec<u32>,
-    down: Option<Mapped>,
+    /// One for each segment's worth of the words. There is none unless bytes come down.
+    down: Vec<Mapped>,
 }
 
 /// Whether bytes come down from the device, and a size in bytes.
@@ -32,13 +34,16 @@ impl Shuttle {
         if let Some(idle) = idle {
             return Ok(idle);
         }
-        let down =
-            comes_down.then(|| Mapped::new(&memory.driver, MapMode::Read, size)).transpose()?;
+        let most = memory.segment_bytes();
+        let starts = (0..size).step_by(most).filter(|_| comes_down);
+        let mapped =
+            |start: usize| Mapped::new(&memory.driver, MapMode::Read, most.min(size - start));
+        let down = starts.map(mapped).collect::<Result<_>>()?;
         Ok(Self { words: vec![0; size / WORD], down })
     }
 
     fn kind(&self) -> Kind {
-        (self.down.is_some(), self.words.len() * WORD)
+        (!self.down.is_empty(), self.words.len() * WORD)
     }
 }
 
@@ -48,7 +53,7 @@ struct Loan {
     shuttle: Shuttle,
     /// Whether the buffer takes the changes.
     returns: bool,
-    /// The number of the batch that copies the bytes down.
+    /// The number of the batch that copies the last bytes down.
     batch: usize,
 }
 
@@ -61,28 +66,45 @@ impl Loan {
         let kind = (moves && access != Access::Write, size);
         let mut shuttle = Shuttle::take(memory, kind)?;
         let mut batch = lock(&memory.batch);
-        let number = batch.number();
-        if let Some(down) = &mut shuttle.down {
-            let request = Some(down.lend());
-            let ends = [(buffer.raw(), words.start), (down.raw(), 0)];
-            batch.copy(&memory.driver, ends, words.len(), request)?;
+        let (mut number, most) = (batch.number(), memory.segment_bytes());
+        for (down, start) in shuttle.down.iter_mut().zip(words.clone().step_by(most)) {
+            let end = words.end.min(start + most);
+            for piece in buffer.pieces(start..end, most) {
+                number = batch.number();
+                let request = (piece.end == end).then(|| down.lend());
+                let ends = [buffer.locate(piece.start), (down.raw(), piece.start - start)];
+                batch.copy(&memory.driver, ends, piece.len(), request)?;
+            }
         }
         Ok(Self { buffer: buffer.clone(), bytes, shuttle, returns, batch: number })
     }
 
     /// Submitting here, and not in `start`, lets one submit serve all the buffers of a call.
     fn come_down(&mut self) -> Result<()> {
-        let Some(down) = &self.shuttle.down else { return Ok(()) };
+        if self.shuttle.down.is_empty() {
+            return Ok(());
+        }
         let Memory { driver, batch, .. } = &**self.buffer.memory();
         let mut batch = lock(batch);
         if batch.number() == self.batch {
             batch.submit(driver)?;
         }
         drop(batch);
-        let bytes = &mut bytemuck::cast_slice_mut(&mut self.shuttle.words)[..self.bytes.len()];
-        down.read(driver, |held| {
-            bytes.copy_from_slice(&held[self.bytes.start % WORD..][..self.bytes.len()])
-        })
+        let Shuttle { words, down } = &mut self.shuttle;
+        let mut left: &mut [u8] = &mut bytemuck::cast_slice_mut(words)[..self.bytes.len()];
+        let mut skipped = self.bytes.start % WORD;
+        for down in down {
+            if left.is_empty() {
+                break;
+            }
+            let copied = down.read(driver, |held| {
+                let len = left.len().min(held.len() - skipped);
+                left[..len].copy_from_slice(&held[skipped..][..len]);
+                len
+            })?;
+            (left, skipped) = (&mut left[copied..], 0);
+        }
+        Ok(())
     }
 }
 

@@ -3,6 +3,8 @@
 pub(crate) mod adapters;
 mod attention;
 mod batch;
+mod bridges;
+mod buffer;
 mod convolution;
 mod driver;
 mod dropout;
@@ -32,7 +34,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use adapters::Adapter;
-pub use memory::WgpuBuffer;
+pub use buffer::WgpuBuffer;
 use memory::{Memory, lock};
 pub use open::{WgpuProbe, WgpuRestrictions};
 use pipelines::Pipelines;
@@ -82,7 +84,7 @@ impl Accelerator for Wgpu {
     }
 
     fn allocate(&self, bytes: usize) -> Result<WgpuBuffer> {
-        self.memory.allocate(bytes)
+        WgpuBuffer::allocate(&self.memory, bytes)
     }
 
     fn write(&self, buffer: &WgpuBuffer, offset: usize, bytes: &[u8]) -> Result<()> {

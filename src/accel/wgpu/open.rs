@@ -24,6 +24,8 @@ pub struct WgpuRestrictions {
     /// No optional feature, and WebGPU's default limits.
     pub baseline: bool,
     pub binding_bytes: Option<u64>,
+    /// The largest buffer, which is at least a binding.
+    pub buffer_bytes: Option<u64>,
     pub memory_bytes: Option<usize>,
     /// One of [`Wgpu::tile_names`], for every product that a tile can take.
     pub tile: Option<&'static str>,
@@ -77,7 +79,10 @@ impl Wgpu {
         // A driver that takes the host's memory is granted more than the host has.
         let room = if adapter.has_own_memory() { usize::MAX } else { host_memory() };
         let driver = Driver::open(adapter, features, limits.clone())?;
-        let memory = Memory::new(driver, restrictions.memory_bytes.unwrap_or(room))?;
+        let largest_buffer = restrictions.buffer_bytes.unwrap_or(limits.max_buffer_size);
+        let largest_buffer = largest_buffer.try_into().unwrap_or(usize::MAX);
+        let memory =
+            Memory::new(driver, restrictions.memory_bytes.unwrap_or(room), largest_buffer)?;
         let uniforms = lock(&memory.batch).uniforms().clone();
         Ok(Self {
             adapter: adapter.clone(),

@@ -9,6 +9,11 @@ use crate::{Error, Result};
 /// A binding starts on a boundary of at most 256 bytes, and ends on a whole vector.
 const BINDING_SLACK: usize = 256 + 16;
 
+/// An operand that crosses a seam is copied, so it is cut down to this fraction of a segment.
+const BRIDGES_IN_A_SEGMENT: usize = 64;
+/// A smaller copy costs less than another dispatch.
+const SMALL_BRIDGE_BYTES: usize = 64 << 10;
+
 /// Halves of `range`, cut at a whole vector where it is long enough.
 fn halves(range: &Range<usize>) -> [Range<usize>; 2] {
     let half = range.len() / 2;
@@ -20,6 +25,23 @@ impl Wgpu {
     /// The most bytes that a bound operand may span.
     pub(super) fn window_bytes(&self) -> usize {
         self.binding_limit - BINDING_SLACK
+    }
+
+    /// The bytes of its buffer that a binding of `operand` covers.
+    pub(super) fn bound_bytes(&self, operand: &Operand) -> Range<usize> {
+        let bytes = operand.bytes();
+        let start = bytes.start / self.binding_alignment * self.binding_alignment;
+        start..start + (bytes.end - start).max(1).next_multiple_of(16)
+    }
+
+    /// The bytes by which `operand` is larger than a window should have it.
+    fn excess_of(&self, operand: &Operand) -> usize {
+        let (bytes, mut most) = (operand.bytes(), self.window_bytes());
+        if operand.buffer.seam_in(&bytes).is_some() {
+            let bridge = self.memory.segment_bytes() / BRIDGES_IN_A_SEGMENT;
+            most = most.min(bridge.max(SMALL_BRIDGE_BYTES));
+        }
+        bytes.len().saturating_sub(most)
     }
 
     /// Calls `run` on windows that cover `shape`, each with the operands that `cut` gives for it.
@@ -35,7 +57,7 @@ impl Wgpu {
         }
         let most = self.window_bytes();
         let excess = |operands: &[Operand; OPERANDS]| -> usize {
-            operands.iter().map(|operand| operand.bytes().len().saturating_sub(most)).sum()
+            operands.iter().map(|operand| self.excess_of(operand)).sum()
         };
         let mut left = vec![shape.map(|size| 0..size)];
         while let Some(window) = left.pop() {
@@ -53,14 +75,18 @@ impl Wgpu {
                 })
             });
             let best = halved.min_by_key(|[first, _]| excess(&cut(first)));
-            let [first, second] =
-                best.filter(|[first, _]| excess(&cut(first)) < too_much).ok_or_else(|| {
+            match best.filter(|[first, _]| excess(&cut(first)) < too_much) {
+                Some([first, second]) => left.extend([second, first]),
+                None if operands.iter().all(|own| own.bytes().len() <= most) => {
+                    run(&window, operands)?;
+                }
+                None => {
                     let name = &self.memory.driver.name;
-                    Error::Device(format!(
+                    return Err(Error::Device(format!(
                         "one row is past the {most} bytes that {name} binds at once"
-                    ))
-                })?;
-            left.extend([second, first]);
+                    )));
+                }
+            }
         }
         Ok(())
     }

@@ -75,7 +75,9 @@ pub(super) fn first_difference(gpu: &Wgpu, tile: CooperativeTile) -> Result<Opti
         let expected = results(&|| TILES[0].multiply(gpu, &product))?;
         let found = results(&|| tile.multiply(gpu, &product, None))?;
         if let Some((found, expected)) = found.iter().zip(&expected).find(|(x, y)| x != y) {
-            return Ok(Some(format!("they give {found:e} where the plain kernel gives {expected:e}")));
+            return Ok(Some(format!(
+                "they give {found:e} where the plain kernel gives {expected:e}"
+            )));
         }
     }
     Ok(None)
