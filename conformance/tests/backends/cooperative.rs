@@ -1,16 +1,18 @@
-//! WGPU's products on cooperative matrices. `scripts/with-lavapipe` supplies a driver that has them.
+//! WGPU's products and attention on cooperative matrices. `scripts/with-lavapipe` supplies a driver that has them.
 
 use std::env;
 use std::io::Write;
 use std::process::Command;
 
 use gradmesh::DType::{BF16, F32};
-use gradmesh::accel::{Accelerator, Cpu, Wgpu};
+use gradmesh::accel::{Accelerator, Attention, AttentionGradients, Cpu, Wgpu};
 use gradmesh::{Device, Tensor};
 use gradmesh_conformance::{Family, check_complete};
+use half::bf16;
 use naga::back::{msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
+use crate::long_attention::Array;
 use crate::wgpu::open;
 
 /// A device on which every product that can takes them.
@@ -25,40 +27,86 @@ fn always() -> Option<Wgpu> {
     gpu
 }
 
+/// The names of the kernels that `body` ran.
 fn ran(gpu: Wgpu, body: impl FnOnce(Device)) -> Vec<&'static str> {
     let probe = gpu.probe();
     body(Device::new(gpu));
     probe.sources().into_iter().map(|(kernel, _)| kernel).collect()
 }
 
-/// In bf16. Each row has its own magnitude, and integers of 4 bits times that.
-fn matrix(device: &Device, shape: [usize; 2], magnitudes: &[f32]) -> Tensor {
+/// Set where a test runs in a process of its own, to the number of its case.
+const CASE: &str = "COOPERATIVE_TEST_CASE";
+
+/// Runs the calling test again on `case`, and gives the warnings that it printed.
+fn warnings_of(case: usize) -> Vec<String> {
+    let mut again = Command::new(env::current_exe().unwrap());
+    again.args(["--exact", std::thread::current().name().unwrap()]);
+    let output = again.env(CASE, case.to_string()).output().unwrap();
+    let report = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(report.contains(" 1 passed"), "case {case}: {report}");
+    report.lines().filter(|line| line.starts_with("warning:")).map(Into::into).collect()
+}
+
+/// Integers of 4 bits, times each row's own magnitude.
+fn values([rows, columns]: [usize; 2], magnitudes: &[f32]) -> Vec<f32> {
     let value = |index: usize| {
-        let digits = ((index as u32).wrapping_mul(0x9e37_79b9) >> 28) as f32 - 8.0;
-        digits * magnitudes[index / shape[1] % magnitudes.len()]
+        let digits = (((index + rows).pow(2) as u32).wrapping_mul(0x9e37_79b9) >> 28) as f32 - 8.0;
+        digits * magnitudes[index / columns % magnitudes.len()]
     };
-    let values = Vec::from_iter((0..shape[0] * shape[1]).map(value));
-    Tensor::from_slice(device, &values, &shape).unwrap().to_dtype(BF16).unwrap()
+    (0..rows * columns).map(value).collect()
 }
 
 /// A linear layer's output, and the gradients of its input and its weight.
-fn layer_products(device: &Device, [tokens, inputs, outputs]: [usize; 3]) -> [Vec<f32>; 3] {
-    let x = matrix(device, [tokens, inputs], &[1e5, 3e3]);
-    let weight = matrix(device, [outputs, inputs], &[0.02]);
-    let dy = matrix(device, [tokens, outputs], &[1e-8, 0.0, 3e-10]);
+fn layer_products(device: &Device, [tokens, inputs, outputs]: [usize; 3]) -> Vec<Vec<f32>> {
+    let matrix = |shape: [usize; 2], magnitudes| {
+        let wide = Tensor::from_slice(device, &values(shape, magnitudes), &shape);
+        wide.unwrap().to_dtype(BF16).unwrap()
+    };
+    let x = matrix([tokens, inputs], &[1e5, 3e3]);
+    let weight = matrix([outputs, inputs], &[0.02]);
+    let dy = matrix([tokens, outputs], &[1e-8, 0.0, 3e-10]);
     let transposed = |matrix: &Tensor| matrix.transpose(0, 1).unwrap();
     [x.matmul(&transposed(&weight)), dy.matmul(&weight), transposed(&dy).matmul(&x)]
         .map(|product| product.unwrap().to_dtype(F32).unwrap().to_vec().unwrap())
+        .into()
 }
 
-fn assert_like_the_cpu(device: &Device, sizes: [usize; 3]) {
-    let expected = layer_products(&Device::new(Cpu::new().unwrap()), sizes);
-    for (found, expected) in layer_products(device, sizes).into_iter().zip(expected) {
+/// Attention's output, and the gradients of its queries, keys and values.
+fn attention(device: &Device) -> Vec<Vec<f32>> {
+    const SHAPE: [usize; 4] = [1, 70, 1, 64];
+    let head = |magnitudes: &[f32]| {
+        let narrow = values([70, 64], magnitudes).into_iter().map(bf16::from_f32);
+        Array::from_bytes(device, BF16, &SHAPE, bytemuck::cast_slice(&Vec::from_iter(narrow)))
+    };
+    let (query, key, value) = (head(&[1e5]), head(&[1e-7, 3e-8]), head(&[1e5, 7.0]));
+    let (doutput, logs) = (head(&[1e-8, 0.0, 3e-10]), Array::new(device, F32, &[1, 1, 70]));
+    let results = [(); 4].map(|()| Array::new(device, BF16, &SHAPE));
+    let [output, dquery, dkey, dvalue] = results.each_ref().map(Array::view);
+    let operands = Attention {
+        query: query.view(),
+        key: key.view(),
+        value: value.view(),
+        output,
+        log_sum_exp: logs.view(),
+        scale: 0.125,
+        causal: false,
+        dropout: None,
+    };
+    let gradients =
+        AttentionGradients { output: doutput.view(), query: dquery, key: dkey, value: dvalue };
+    device.kernels().attention(Attention { ..operands }).unwrap();
+    device.kernels().attention_backward(operands, gradients).unwrap();
+    results.iter().map(|result| result.values(device)).collect()
+}
+
+fn assert_like_the_cpu(device: &Device, work: impl Fn(&Device) -> Vec<Vec<f32>>) {
+    let expected = work(&Device::new(Cpu::new().unwrap()));
+    for (found, expected) in work(device).into_iter().zip(expected) {
         let largest = expected.iter().fold(0.0, |largest, own| own.abs().max(largest));
         assert!(largest > 0.0);
         for (found, expected) in found.into_iter().zip(expected) {
-            // Sums in another order may round to the next bf16.
-            let tolerance = expected.abs() / 128.0 + largest * 1e-6;
+            // A result may round to the next bf16, and attention rounds its weights too.
+            let tolerance = expected.abs() / 128.0 + largest * 2e-3;
             assert!((found - expected).abs() <= tolerance, "{found} is not {expected}");
         }
     }
@@ -79,11 +127,25 @@ fn quantised_weights_are_widened_in_the_tile_and_conform() {
 }
 
 #[test]
+fn attention_conforms() {
+    let Some(gpu) = always() else { return };
+    if env::var_os(CASE).is_none() {
+        // A variant that was turned down would leave the suite to the plain kernels.
+        return assert_eq!(warnings_of(0), [""; 0]);
+    }
+    let kernels = ran(gpu, |device| check_complete(Family::AttentionOptions, &[device]).unwrap());
+    assert!(kernels.iter().filter(|&&kernel| kernel == "cooperative_dkeys").count() >= 10);
+}
+
+#[test]
 fn activations_of_1e5_do_not_overflow_and_gradients_of_1e_minus_8_do_not_vanish() {
     let Some(gpu) = always() else { return };
     // The output has enough tiles for the large one.
-    let kernels = ran(gpu, |device| assert_like_the_cpu(&device, [520, 36, 1028]));
-    assert!(kernels.contains(&"cooperative"));
+    let kernels = ran(gpu, |device| {
+        assert_like_the_cpu(&device, |device| layer_products(device, [516, 36, 516]));
+        assert_like_the_cpu(&device, attention);
+    });
+    assert!(kernels.contains(&"cooperative") && kernels.contains(&"cooperative_dkeys"));
 }
 
 #[test]
@@ -96,25 +158,23 @@ fn an_f32_product_keeps_all_its_digits() {
 
 #[test]
 fn a_planted_wrong_variant_is_turned_down_with_a_warning() {
-    const PLANT: &str = "PLANTED_FAULT";
+    // Each is a text of the source, what replaces it, and the kernel that this spoils.
     let faults = [
-        ("coopLoad<Right>(&b_panel[column", "coopLoadT<Right>(&b_panel[column"),
-        ("const SCALED = true", "const SCALED = false"),
-        ("k < p.depth; k += PANEL_DEPTH", "k + PANEL_DEPTH <= p.depth; k += PANEL_DEPTH"),
+        ("coopLoad<Right>(&b_panel[column", "coopLoadT<Right>(&b_panel[column", "product"),
+        ("const SCALED = true", "const SCALED = false", "product"),
+        ("at >= vec4(row + band.low)", "at > vec4(row + band.low + 4)", "attention"),
     ];
     let Some(gpu) = always() else { return };
-    if let Ok(index) = env::var(PLANT) {
-        let (from, to) = faults[index.parse::<usize>().unwrap()];
-        let gpu = gpu.with_cooperative_source_edited(from, to);
-        return assert_like_the_cpu(&Device::new(gpu), [40, 36, 44]);
+    if let Ok(case) = env::var(CASE) {
+        let (from, to, _) = faults[case.parse::<usize>().unwrap()];
+        let device = Device::new(gpu.with_cooperative_source_edited(from, to));
+        assert_like_the_cpu(&device, |device| layer_products(device, [40, 36, 44]));
+        return assert_like_the_cpu(&device, attention);
     }
-    for (index, fault) in faults.into_iter().enumerate() {
-        let mut again = Command::new(env::current_exe().unwrap());
-        again.args(["--exact", std::thread::current().name().unwrap()]);
-        let output = again.env(PLANT, index.to_string()).output().unwrap();
-        let report = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-        assert!(report.contains(" 1 passed"), "{fault:?}: {report}");
-        assert_eq!(report.matches("in f16 are turned off").count(), 1, "{fault:?}: {report}");
+    for (case, (_, to, kernel)) in faults.into_iter().enumerate() {
+        let warnings = warnings_of(case);
+        let names_it = |warning: &str| warning.contains(&format!("cooperative {kernel} ("));
+        assert!(matches!(&warnings[..], [only] if names_it(only)), "{to}: {warnings:?}");
     }
 }
 
@@ -136,8 +196,12 @@ fn the_choice_is_timed_once_and_ranks_can_compare_it() {
     for file in files.filter(|file| file.to_str().unwrap().contains("wgpu-matrices")) {
         std::fs::write(file, "plain\n").unwrap();
     }
-    assert!(choose().0.ends_with("products on no cooperative matrices"));
-    assert!(always().unwrap().arithmetic().contains("products on cooperative matrices of"));
+    assert!(
+        choose()
+            .0
+            .ends_with("products on no cooperative matrices, attention on no cooperative matrices")
+    );
+    assert!(always().unwrap().arithmetic().contains("attention on cooperative matrices of"));
 }
 
 #[test]

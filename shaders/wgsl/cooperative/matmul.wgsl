@@ -3,24 +3,10 @@
 // A workgroup takes a square tile of the result, and four of its subgroups take a quarter each. A
 // quarter is FRAGMENTS by FRAGMENTS matrices of SIDE by SIDE sums. The host defines those numbers and
 // the types, and repeats each line with `$i` for every fragment down, and with `$j` for every one across.
-//
-// f16 has more digits than bf16, but little range. If SCALED, each row of `a` and each column of `b`
-// is therefore multiplied by the power of two that brings its largest value just under 2^15. Values
-// down to 2^-28 of that one are then exact, and the sums are scaled back in f32.
+// If SCALED, the factors are f16, and each row of `a` and each column of `b` has a scale.
 
-// naga takes a branch on the subgroup's number for varying, though a subgroup agrees on it.
-diagnostic(off, derivative_uniformity);
-
+//@use f16_scaling
 //@use matmul_block
-
-// Exponents are biased as in an f32. This is that of a line's largest value after scaling.
-const SCALED_EXPONENT = 127u + 14u;
-// A smaller line is scaled as if it had this one, so that every scale is a normal f32.
-const LEAST_EXPONENT = 15u;
-
-fn power_of_two(exponents: vec4<u32>) -> vec4<f32> {
-    return bitcast<vec4<f32>>(exponents << vec4(23u));
-}
 
 fn quads_of(line_count: u32) -> u32 {
     return (line_count + 3u) / 4u;
@@ -31,12 +17,6 @@ const GROUP_QUADS = 4u;
 const FINDERS = THREADS / GROUP_QUADS;
 
 var<workgroup> found: array<vec4<u32>, THREADS>;
-
-// An infinity or a NaN stays one under any scale, and must not make its neighbours vanish.
-fn finite_exponents(values: vec4<f32>) -> vec4<u32> {
-    let exponents = (bitcast<vec4<u32>>(values) >> vec4(23u)) & vec4(255u);
-    return select(exponents, vec4(0u), exponents == vec4(255u));
-}
 
 // Finds the largest exponent of each line. The first workgroups take `a`, and the rest `b`.
 @compute @workgroup_size(THREADS)
@@ -93,8 +73,7 @@ fn b_fragment(column: u32, step: u32) -> Right {
 // In two equal steps, since the whole factor may be past the range of f32.
 fn scaled_back(sums: vec4<f32>, at: vec2<u32>) -> vec4<f32> {
     let both = a_tile_exponents[at.x / 4u][at.x % 4u] + b_tile_exponents[at.y / 4u];
-    let shift = SCALED_EXPONENT - 127u;
-    return sums * power_of_two(both / 2u - shift) * power_of_two((both + 1u) / 2u - shift);
+    return sums * units_of(both / 2u) * units_of((both + 1u) / 2u);
 }
 
 // Writes one fragment of each quarter. Which lane holds which sum is the driver's secret, so they

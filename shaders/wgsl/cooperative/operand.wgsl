@@ -70,7 +70,7 @@ fn $x_stage(lane: u32, batch: u32, first: u32, k: u32, line_count: u32) {
             block = $x_block(batch, first + share.x, k + share.y, line_count);
         }
         if SCALED {
-            let scales = power_of_two(SCALED_EXPONENT + 127u - $x_tile_exponents[share.x]);
+            let scales = scales_of($x_tile_exponents[share.x]);
             block = Block(block[0] * scales, block[1] * scales, block[2] * scales, block[3] * scales);
         }
         var start = share.y * $X_PITCH + share.x * 4u;

@@ -52,10 +52,6 @@ impl Sizes {
         }
     }
 
-    fn query_shape(&self) -> [usize; 4] {
-        [self.batch, self.queries, self.heads, self.width]
-    }
-
     fn key_shape(&self) -> [usize; 4] {
         [self.batch, self.keys, self.kv_heads, self.width]
     }

@@ -109,7 +109,7 @@ impl Adapter {
             limits.max_storage_buffer_binding_size >> 20,
             has(wgpu::Features::SUBGROUP),
             has(wgpu::Features::IMMEDIATES),
-            super::matmul::describe_matrices(self),
+            super::cooperative::describe_matrices(self),
         )
     }
 }

@@ -6,6 +6,7 @@ mod batch;
 mod bridges;
 mod buffer;
 mod convolution;
+mod cooperative;
 mod driver;
 mod dropout;
 mod elementwise;
@@ -58,7 +59,7 @@ pub struct Wgpu {
     binding_alignment: usize,
     subgroups: bool,
     tuner: matmul::Tuner,
-    cooperative: matmul::Cooperative,
+    cooperative: cooperative::Cooperative,
 }
 
 impl fmt::Debug for Wgpu {
@@ -75,7 +76,7 @@ impl Accelerator for Wgpu {
     }
 
     fn arithmetic(&self) -> String {
-        let matrices = self.cooperative.in_use(self);
+        let matrices = cooperative::in_use(self);
         format!("{}, {}; {matrices}", self.name(), self.adapter.details())
     }
 
@@ -211,7 +212,7 @@ impl Accelerator for Wgpu {
     }
 
     fn attention(&self, operands: Attention<WgpuBuffer>) -> Result<()> {
-        attention::attention(self, operands, &AttentionOptions::default())
+        cooperative::attention::attention(self, operands, &AttentionOptions::default())
     }
 
     fn attention_backward(
@@ -219,7 +220,12 @@ impl Accelerator for Wgpu {
         operands: Attention<WgpuBuffer>,
         gradients: AttentionGradients<WgpuBuffer>,
     ) -> Result<()> {
-        attention::attention_backward(self, operands, &AttentionOptions::default(), gradients)
+        cooperative::attention::attention_backward(
+            self,
+            operands,
+            &AttentionOptions::default(),
+            gradients,
+        )
     }
 
     fn attention_with_options(
@@ -227,7 +233,7 @@ impl Accelerator for Wgpu {
         operands: Attention<WgpuBuffer>,
         options: AttentionOptions,
     ) -> Result<()> {
-        attention::attention(self, operands, &options)
+        cooperative::attention::attention(self, operands, &options)
     }
 
     fn attention_with_options_backward(
@@ -236,7 +242,7 @@ impl Accelerator for Wgpu {
         options: AttentionOptions,
         gradients: AttentionGradients<WgpuBuffer>,
     ) -> Result<()> {
-        attention::attention_backward(self, operands, &options, gradients)
+        cooperative::attention::attention_backward(self, operands, &options, gradients)
     }
 
     fn convolution(

@@ -7,8 +7,9 @@ use wgpu::{Features, Limits};
 
 use super::Wgpu;
 use super::adapters::{Adapter, chosen_adapters, why_no_adapter};
+use super::cooperative::Cooperative;
 use super::driver::{Counts, Driver};
-use super::matmul::{Cooperative, Tuner};
+use super::matmul::Tuner;
 use super::memory::{Memory, lock};
 use super::pipelines::Pipelines;
 use crate::accel::host_memory;

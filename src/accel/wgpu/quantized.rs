@@ -3,8 +3,9 @@
 
 use std::ops::Range;
 
+use super::cooperative::product::multiply_blocks;
 use super::kernel::Kernel;
-use super::matmul::{FEW_ROWS, multiply_blocks, multiply_operands};
+use super::matmul::{FEW_ROWS, multiply_operands};
 use super::memory::lock;
 use super::operand::Operand;
 use super::source::{Form, shader};

@@ -32,7 +32,8 @@ macro_rules! shader {
 }
 pub(super) use shader;
 
-const USABLE: [Shader; 8] = [
+const USABLE: [Shader; 9] = [
+    shader!("include/f16_scaling"),
     shader!("include/mask"),
     shader!("include/matmul_block"),
     shader!("include/matmul_result_aligned"),

@@ -1,11 +1,9 @@
 //! Matrix products: cuts one into dispatches, and picks a kernel for each.
 
-mod cooperative;
-mod product;
-mod tiles;
-mod tuning;
+pub(super) mod product;
+pub(super) mod tiles;
+pub(super) mod tuning;
 
-pub(super) use cooperative::{Cooperative, describe_matrices, multiply_blocks};
 use product::Product;
 pub(super) use tuning::Tuner;
 
@@ -13,7 +11,7 @@ use super::memory::lock;
 use super::operand::{Operand, lanes_for};
 use super::reduce::reduce_operand;
 use super::source::{Form, shader};
-use super::{Wgpu, WgpuBuffer, WgpuView};
+use super::{Wgpu, WgpuBuffer, WgpuView, cooperative};
 use crate::Result;
 use crate::accel::shapes::matmul_sizes;
 use crate::accel::{Accelerator, Binary, DType, Reduction, Target};
@@ -123,7 +121,7 @@ fn dispatch(gpu: &Wgpu, mut product: Product) -> Result<()> {
         return kernel("matmul_columns", lanes).teams(depth)?.run_teams(batch * columns);
     }
     let dtypes = [product.a.dtype, product.b.dtype];
-    if let Some(tile) = gpu.cooperative.tile_for(gpu, dtypes, product.shape())? {
+    if let Some(tile) = cooperative::product::tile_for(gpu, dtypes, product.shape())? {
         return tile.multiply(gpu, &product, None);
     }
     // A tile would be mostly padding, or there would be too few.

@@ -17,10 +17,10 @@ const MOST_WORK: u64 = 1 << 34;
 const WIDEST_TILE: usize = 128;
 
 /// Ranges of the batch, the rows, the columns and the depth.
-pub(super) type Window = [Range<usize>; 4];
+pub(in crate::accel::wgpu) type Window = [Range<usize>; 4];
 
 #[derive(Clone)]
-pub(super) struct Product {
+pub(in crate::accel::wgpu) struct Product {
     /// `[batch, rows, depth]`.
     pub a: Operand,
     /// `[batch, columns, depth]`, so that kernels read both operands alike.
@@ -30,7 +30,7 @@ pub(super) struct Product {
     pub accumulate: bool,
 }
 
-pub(super) fn transposed(matrices: &Operand) -> Operand {
+pub(in crate::accel::wgpu) fn transposed(matrices: &Operand) -> Operand {
     let mut swapped = matrices.clone();
     swapped.shape.swap(1, 2);
     swapped.strides.swap(1, 2);
@@ -99,7 +99,7 @@ impl Product {
 
 /// Halves `window` until each part is within [`MOST_DEPTH`] and [`MOST_WORK`]. It cuts a matrix only
 /// at multiples of [`WIDEST_TILE`].
-pub(super) fn cut_to_size(window: Window, parts: &mut Vec<Window>) {
+pub(in crate::accel::wgpu) fn cut_to_size(window: Window, parts: &mut Vec<Window>) {
     let [batch, rows, columns, depth] = window.each_ref().map(Range::len);
     // A thin product costs as much as its padded tiles.
     let padded = [batch, rows.max(16), columns.max(16), depth].map(|size| size as u64);

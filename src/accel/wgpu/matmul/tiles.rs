@@ -14,7 +14,7 @@ const QUAD: usize = 4;
 const DIRECT_THREADS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Tile {
+pub(in crate::accel::wgpu) struct Tile {
     /// With the rows and columns of the whole tile.
     pub name: &'static str,
     /// The blocks of sums that one thread holds, down and across.
@@ -25,7 +25,7 @@ pub(super) struct Tile {
 }
 
 /// The first is quick to compile and never far from the best on a small product.
-pub(super) const TILES: [Tile; 7] = [
+pub(in crate::accel::wgpu) const TILES: [Tile; 7] = [
     Tile { name: "direct 4x4", blocks: [1, 1], team: None },
     Tile { name: "direct 8x8", blocks: [2, 2], team: None },
     Tile { name: "direct 16x16", blocks: [4, 4], team: None },
@@ -37,7 +37,7 @@ pub(super) const TILES: [Tile; 7] = [
 
 /// How a kernel reads an operand, numbered as in the shader.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Reads {
+pub(in crate::accel::wgpu) enum Reads {
     Scalars,
     AlongDepth,
     AcrossLines,
@@ -119,7 +119,7 @@ const KERNELS: [[&str; 2]; 2] =
     [["matmul_direct_unaligned", "matmul_direct"], ["matmul_staged_unaligned", "matmul_staged"]];
 
 /// The text of `shader`, with its lines of `$i` repeated `down` times, and those of `$j` `across`.
-pub(super) fn unrolled(shader: Shader, [down, across]: [usize; 2]) -> String {
+pub(in crate::accel::wgpu) fn unrolled(shader: Shader, [down, across]: [usize; 2]) -> String {
     let mut text = shader.text.to_owned();
     for (marker, count) in [("$j", across), ("$i", down)] {
         text = text.split_inclusive('\n').map(|line| repeated(line, marker, count)).collect();
@@ -128,7 +128,7 @@ pub(super) fn unrolled(shader: Shader, [down, across]: [usize; 2]) -> String {
 }
 
 /// The text of `shader`, with the operand's `name` for `$x`, and in capitals for `$X`.
-pub(super) fn for_operand(shader: Shader, name: &str) -> String {
+pub(in crate::accel::wgpu) fn for_operand(shader: Shader, name: &str) -> String {
     shader.text.replace("$x", name).replace("$X", &name.to_uppercase())
 }
 

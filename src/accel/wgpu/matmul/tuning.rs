@@ -15,11 +15,11 @@ use crate::accel::{Accelerator, DType, cache};
 use crate::{Error, Result};
 
 /// Up to this many multiplications, a product takes the first tile and starts no timing.
-pub(super) const UNTUNED_WORK: usize = 1 << 24;
+pub(in crate::accel::wgpu) const UNTUNED_WORK: usize = 1 << 24;
 /// Long beside a submit and a wait.
 const LEAST_TIMING: Duration = Duration::from_millis(2);
 /// A product is thin if its rows or its columns are at most so many.
-pub(super) const THIN_SIDE: usize = 32;
+pub(in crate::accel::wgpu) const THIN_SIDE: usize = 32;
 const ROUNDS: usize = 3;
 /// The results that a tile must share with the first one.
 const COMPARED_BYTES: usize = 16 << 10;
@@ -50,7 +50,7 @@ fn class_of(product: &Product) -> usize {
 type Choice = [Tile; CLASSES.len()];
 
 pub(in crate::accel::wgpu) struct Tuner {
-    pub(super) forced: Option<Tile>,
+    pub forced: Option<Tile>,
     folder: Option<PathBuf>,
     choice: Cell<Option<Choice>>,
 }
@@ -67,7 +67,7 @@ impl Tuner {
     }
 
     /// The first call that needs a timing makes all of them, so that no later step does.
-    pub(super) fn tile_for(&self, gpu: &Wgpu, product: &Product) -> Result<Tile> {
+    pub fn tile_for(&self, gpu: &Wgpu, product: &Product) -> Result<Tile> {
         let [_, rows, columns, _] = product.shape();
         if product.work() <= UNTUNED_WORK || rows.min(columns) <= 4 {
             return Ok(TILES[0]);
@@ -99,7 +99,7 @@ impl Tuner {
     }
 
     /// Where a choice among `shaders` is kept. Another adapter or driver has another file.
-    pub(super) fn file(&self, gpu: &Wgpu, kind: &str, shaders: impl Hash) -> Option<PathBuf> {
+    pub fn file(&self, gpu: &Wgpu, kind: &str, shaders: impl Hash) -> Option<PathBuf> {
         let (info, mut hasher) = (&gpu.adapter.info, DefaultHasher::new());
         (&info.name, info.vendor, info.device, info.backend).hash(&mut hasher);
         (&info.driver, &info.driver_info, env!("CARGO_PKG_VERSION"), shaders).hash(&mut hasher);

@@ -1,4 +1,4 @@
-//! The cooperative matrices that an adapter has, of those that the kernel can use.
+//! The cooperative matrices that an adapter has, of those that the kernels can use.
 
 use std::fmt;
 
@@ -53,6 +53,20 @@ impl Matrices {
     pub const FEATURES: Features = Features::EXPERIMENTAL_COOPERATIVE_MATRIX
         .union(Features::SHADER_F16)
         .union(Features::SUBGROUP);
+
+    /// The WGSL that a kernel on them starts with. Its analysis of uniformity is off, since naga takes
+    /// a branch on a subgroup's number for varying, though the subgroup agrees on it.
+    pub fn header(self) -> String {
+        let (side, scalar) = (self.side, self.factor.name());
+        format!(
+            "enable f16;\nenable wgpu_cooperative_matrix;\ndiagnostic(off, derivative_uniformity);\n\
+             const SIDE = {side}u;\n\
+             alias Factor = {scalar};\n\
+             alias Left = coop_mat{side}x{side}<{scalar}, A>;\n\
+             alias Right = coop_mat{side}x{side}<{scalar}, B>;\n\
+             alias Sums = coop_mat{side}x{side}<f32, C>;\n"
+        )
+    }
 
     /// The largest with such a `factor` that `adapter` has.
     pub fn offered(adapter: &Adapter, factor: Factor) -> Option<Self> {

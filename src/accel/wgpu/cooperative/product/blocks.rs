@@ -21,7 +21,7 @@ pub(in crate::accel::wgpu) fn multiply_blocks(
     if !out.is_vectorizable() || spans.iter().any(|&bytes| bytes > gpu.window_bytes()) {
         return Ok(false);
     }
-    let Some(tile) = gpu.cooperative.tile_for(gpu, [a.dtype; 2], shape)? else {
+    let Some(tile) = super::tile_for(gpu, [a.dtype; 2], shape)? else {
         return Ok(false);
     };
     let mut windows = Vec::new();

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::LazyLock;
 
-use super::offer::{Factor, Matrices};
 use crate::Result;
 use crate::accel::DType;
 use crate::accel::wgpu::Wgpu;
+use crate::accel::wgpu::cooperative::offer::{Factor, Matrices};
 use crate::accel::wgpu::kernel::Kernel;
 use crate::accel::wgpu::matmul::product::Product;
 use crate::accel::wgpu::matmul::tiles::{Reads, for_operand, unrolled};
@@ -29,41 +29,43 @@ const BLOCK_KERNELS: &str = "exponents_of_blocks cooperative_of_blocks";
 
 /// How a product's `b` is read, where it holds the words of a quantised weight.
 #[derive(Clone, Copy)]
-pub(in crate::accel::wgpu::matmul) struct Decoding {
+pub(in crate::accel::wgpu) struct Decoding {
     pub has_nibbles: bool,
     /// Whether the weight's rows are the result's columns.
     pub transposed: bool,
 }
 
-#[derive(Clone, Copy)]
-pub(in crate::accel::wgpu::matmul) struct CooperativeTile {
-    pub(super) matrices: Matrices,
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(in crate::accel::wgpu) struct CooperativeTile {
+    pub(in crate::accel::wgpu::cooperative) matrices: Matrices,
     /// The matrices of sums that a subgroup holds, both down and across.
-    pub(super) fragments: usize,
-    pub(super) shader: Shader,
+    fragments: usize,
 }
 
 impl CooperativeTile {
     /// The smaller comes first. Both add in the same order.
-    pub(super) fn all_of(matrices: Matrices) -> [Self; 2] {
-        const FRAGMENTS: [usize; 2] = [2, 4];
-        static SHADERS: LazyLock<HashMap<Matrices, [[String; 2]; 2]>> = LazyLock::new(|| {
-            let name_and_text = |own, count| [format!("{count} of {own}"), text(own, count)];
-            Matrices::ALL.map(|own| (own, FRAGMENTS.map(|count| name_and_text(own, count)))).into()
+    pub(in crate::accel::wgpu::cooperative) fn all_of(matrices: Matrices) -> [Self; 2] {
+        [2, 4].map(|fragments| Self { matrices, fragments })
+    }
+
+    pub fn shader(self) -> Shader {
+        static TEXTS: LazyLock<HashMap<CooperativeTile, [String; 2]>> = LazyLock::new(|| {
+            let tiles = Matrices::ALL.into_iter().flat_map(CooperativeTile::all_of);
+            tiles
+                .map(|tile| (tile, [tile.to_string(), text(tile.matrices, tile.fragments)]))
+                .collect()
         });
-        [0, 1].map(|index| {
-            let [name, text] = &SHADERS[&matrices][index];
-            Self { matrices, fragments: FRAGMENTS[index], shader: Shader { name, text } }
-        })
+        let [name, text] = &TEXTS[&self];
+        Shader { name, text }
     }
 
     /// Its rows, and its columns.
-    pub(super) fn side(self) -> usize {
+    pub fn side(self) -> usize {
         2 * self.fragments * self.matrices.side
     }
 
     /// An upper bound on its workgroup memory.
-    pub(super) fn workgroup_bytes(self) -> usize {
+    pub fn workgroup_bytes(self) -> usize {
         let panel = self.side() * (PANEL_DEPTH + PADDING) * self.matrices.factor.dtype().size();
         let (exponents, results) = (self.side(), QUARTERS * self.matrices.side.pow(2));
         2 * panel + size_of::<f32>() * (2 * exponents + results)
@@ -78,7 +80,7 @@ impl CooperativeTile {
     }
 
     /// The names and the WGSL of the kernels that [`multiply`](Self::multiply) would run.
-    pub(super) fn sources(
+    pub fn sources(
         self,
         gpu: &Wgpu,
         product: &Product,
@@ -107,12 +109,13 @@ impl CooperativeTile {
         let is_aligned = product.out.is_vectorizable();
         let out_form = if is_aligned { Form::Vectors } else { Form::Scalars };
         let start = |name, writes_exponents| {
-            (product.bind(gpu.kernel(self.shader, name, QUAD), [a.form(), b_form, out_form]))
-                .bind("a_exponents", a_exponents, Form::Vectors, writes_exponents)
-                .bind("b_exponents", b_exponents, Form::Vectors, writes_exponents)
-                .constant("A_READS", a as usize)
-                .constant("B_READS", b as usize)
-                .constant("HAS_NIBBLES", decoding.is_some_and(|own| own.has_nibbles))
+            (product
+                .bind(gpu.cooperative_kernel(self.shader(), name), [a.form(), b_form, out_form]))
+            .bind("a_exponents", a_exponents, Form::Vectors, writes_exponents)
+            .bind("b_exponents", b_exponents, Form::Vectors, writes_exponents)
+            .constant("A_READS", a as usize)
+            .constant("B_READS", b as usize)
+            .constant("HAS_NIBBLES", decoding.is_some_and(|own| own.has_nibbles))
         };
         let [finding, multiplying] = match (decoding, is_aligned) {
             (Some(_), _) => ["exponents_of_blocks", "cooperative_of_blocks"],
@@ -136,7 +139,7 @@ impl CooperativeTile {
 
 impl fmt::Display for CooperativeTile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "tiles of {} from {}", self.side(), self.matrices)
+        write!(f, "the cooperative product ({}, tiles of {})", self.matrices, self.side())
     }
 }
 
@@ -147,16 +150,11 @@ fn room_for_exponents(gpu: &Wgpu, product: &Product) -> Result<[Operand; 2]> {
     Ok([room(rows)?, room(columns)?])
 }
 
-fn text(Matrices { factor, side }: Matrices, fragments: usize) -> String {
-    let (scalar, is_scaled) = (factor.name(), factor == Factor::F16);
-    let mut text = format!(
-        "enable f16;\nenable wgpu_cooperative_matrix;\n\
-         const SIDE = {side}u;\nconst FRAGMENTS = {fragments}u;\nconst SCALED = {is_scaled};\n\
-         const PANEL_DEPTH = {PANEL_DEPTH}u;\nconst PADDING = {PADDING}u;\n\
-         alias Factor = {scalar};\n\
-         alias Left = coop_mat{side}x{side}<{scalar}, A>;\n\
-         alias Right = coop_mat{side}x{side}<{scalar}, B>;\n\
-         alias Sums = coop_mat{side}x{side}<f32, C>;\n"
+fn text(matrices: Matrices, fragments: usize) -> String {
+    let (mut text, is_scaled) = (matrices.header(), matrices.factor == Factor::F16);
+    text += &format!(
+        "const FRAGMENTS = {fragments}u;\nconst SCALED = {is_scaled};\n\
+         const PANEL_DEPTH = {PANEL_DEPTH}u;\nconst PADDING = {PADDING}u;\n"
     );
     text += &unrolled(shader!("cooperative/matmul"), [fragments; 2]);
     let all_kernels = format!("{DENSE_KERNELS} {BLOCK_KERNELS}");

@@ -1,11 +1,10 @@
 //! Tries a cooperative tile against the plain kernel: first its results, and then its speed.
 
-use std::time::{Duration, Instant};
-
-use super::offer::Factor;
 use super::tile::CooperativeTile;
 use crate::Result;
 use crate::accel::wgpu::Wgpu;
+use crate::accel::wgpu::cooperative::offer::Factor;
+use crate::accel::wgpu::cooperative::verdict;
 use crate::accel::wgpu::matmul::product::{Product, transposed};
 use crate::accel::wgpu::matmul::tiles::TILES;
 use crate::accel::wgpu::operand::Operand;
@@ -21,15 +20,9 @@ const LINE_EXPONENTS: [i32; 3] = [-27, 0, 17];
 
 /// The rows, columns and depth to time on a GPU, and on a software driver.
 const TIMED_SHAPES: [[usize; 3]; 2] = [[2048, 2048, 1024], [512, 256, 256]];
-/// Long beside a submit and a wait.
-const LEAST_TIMING: Duration = Duration::from_millis(10);
-const ROUNDS: usize = 3;
-/// The plain kernel stays unless it takes this many times as long. The two round differently, so
-/// noise should not decide between them.
-const LEAST_GAIN: f64 = 1.2;
 
 /// A product whose sums are exact in f32, in any order.
-pub(super) fn exact_product(
+pub(in crate::accel::wgpu::cooperative) fn exact_product(
     gpu: &Wgpu,
     factor: Factor,
     [rows, columns, depth]: [usize; 3],
@@ -76,7 +69,7 @@ pub(super) fn first_difference(gpu: &Wgpu, tile: CooperativeTile) -> Result<Opti
         let found = results(&|| tile.multiply(gpu, &product, None))?;
         if let Some((found, expected)) = found.iter().zip(&expected).find(|(x, y)| x != y) {
             return Ok(Some(format!(
-                "they give {found:e} where the plain kernel gives {expected:e}"
+                "it gives {found:e} where the plain kernel gives {expected:e}"
             )));
         }
     }
@@ -84,35 +77,14 @@ pub(super) fn first_difference(gpu: &Wgpu, tile: CooperativeTile) -> Result<Opti
 }
 
 /// The fastest of `tiles`, which take one type of factor, if it clearly beats the best plain tile.
-pub(super) fn winner(gpu: &Wgpu, tiles: &[CooperativeTile]) -> Result<Option<CooperativeTile>> {
-    let Some(first) = tiles.first() else { return Ok(None) };
+pub(super) fn race(gpu: &Wgpu, tiles: &[CooperativeTile]) -> Result<Option<CooperativeTile>> {
     let shape = TIMED_SHAPES[usize::from(gpu.adapter.is_software())];
-    let product = exact_product(gpu, first.matrices.factor, shape, CHECKED_ORDERS[0])?;
+    let product = exact_product(gpu, tiles[0].matrices.factor, shape, CHECKED_ORDERS[0])?;
     let (plain, parts) = (gpu.tuner.tile_for(gpu, &product)?, product.parts(gpu)?);
-    let seconds_of = |rival: Option<CooperativeTile>| -> Result<f64> {
-        let (start, mut runs) = (Instant::now(), 0);
-        // Each wait covers as many runs as all before it.
-        while start.elapsed() < LEAST_TIMING {
-            let more = usize::max(runs, 1);
-            (0..more).flat_map(|_| &parts).try_for_each(|part| match rival {
-                Some(tile) => tile.multiply(gpu, part, None),
-                None => plain.multiply(gpu, part),
-            })?;
-            gpu.synchronize()?;
-            runs += more;
-        }
-        let handicap = if rival.is_some() { LEAST_GAIN } else { 1.0 };
-        Ok(handicap * start.elapsed().as_secs_f64() / runs as f64)
-    };
-    // In turns, so that a rising clock favours none. The first round also compiles.
-    let mut best = (f64::INFINITY, None);
-    for _ in 0..ROUNDS {
-        for rival in tiles.iter().copied().map(Some).chain([None]) {
-            let seconds = seconds_of(rival)?;
-            if seconds < best.0 {
-                best = (seconds, rival);
-            }
-        }
-    }
-    Ok(best.1)
+    verdict::race(gpu, tiles, |rival| {
+        parts.iter().try_for_each(|part| match rival {
+            Some(tile) => tile.multiply(gpu, part, None),
+            None => plain.multiply(gpu, part),
+        })
+    })
 }

@@ -1,0 +1,113 @@
+//! How a cooperative kernel earns its place: it gives the plain kernel's results, and beats it.
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+use std::{fmt, fs};
+
+use super::VARIABLE;
+use crate::accel::wgpu::Wgpu;
+use crate::accel::wgpu::memory::lock;
+use crate::accel::{Accelerator, cache};
+use crate::{Error, Result};
+
+/// Long beside a submit and a wait.
+const LEAST_TIMING: Duration = Duration::from_millis(10);
+const ROUNDS: usize = 3;
+/// The plain kernel stays unless it takes this many times as long. The two round differently, so
+/// noise should not decide between them.
+const LEAST_GAIN: f64 = 1.2;
+/// In the cache, where the plain kernel won.
+const PLAIN: &str = "plain";
+
+/// Runs `trial` with no trace in the peak of memory. With no room for it, the plain kernel stays.
+pub(super) fn aside<T: Default>(gpu: &Wgpu, trial: impl FnOnce() -> Result<T>) -> Result<T> {
+    let peak_bytes = gpu.memory().peak_bytes;
+    let outcome = trial();
+    lock(&gpu.memory.pool).stats.peak_bytes = peak_bytes;
+    match outcome {
+        Err(Error::OutOfMemory { .. }) => Ok(T::default()),
+        other => other,
+    }
+}
+
+/// Whether a comparison of `kernel` with the plain one found no `difference`. If it found one, or if
+/// the kernel did not build, it warns.
+pub(super) fn matched(
+    gpu: &Wgpu,
+    kernel: impl fmt::Display,
+    difference: Result<Option<String>>,
+) -> Result<bool> {
+    let problem = match difference {
+        Ok(None) => return Ok(true),
+        Ok(Some(difference)) => difference,
+        Err(Error::Device(refusal)) => refusal,
+        Err(other) => return Err(other),
+    };
+    // After a failure of the device itself, there is nothing to fall back on.
+    gpu.synchronize().map_err(|failure| {
+        Error::Device(format!("{failure}, while trying {kernel}; {VARIABLE}=off avoids it"))
+    })?;
+    let warning = format!(
+        "warning: {kernel} is turned off on {}: {problem}. The plain kernel runs instead, which is \
+         right but may be slower. Please report this.\n",
+        gpu.adapter
+    );
+    std::io::stderr().write_all(warning.as_bytes()).ok();
+    Ok(false)
+}
+
+/// The fastest of `rivals` if it clearly beats the plain kernel, which `run` is given as `None`.
+pub(super) fn race<T: Copy>(
+    gpu: &Wgpu,
+    rivals: &[T],
+    run: impl Fn(Option<T>) -> Result<()>,
+) -> Result<Option<T>> {
+    let seconds_of = |rival| -> Result<f64> {
+        let (start, mut runs) = (Instant::now(), 0);
+        // Each wait covers as many runs as all before it.
+        while start.elapsed() < LEAST_TIMING {
+            let more = usize::max(runs, 1);
+            (0..more).try_for_each(|_| run(rival))?;
+            gpu.synchronize()?;
+            runs += more;
+        }
+        Ok(start.elapsed().as_secs_f64() / runs as f64)
+    };
+    // In turns, so that a rising clock favours none. The first round also compiles.
+    let mut best = (f64::INFINITY, None);
+    for _ in 0..ROUNDS {
+        for rival in rivals.iter().copied().map(Some).chain([None]) {
+            let seconds = seconds_of(rival)? * if rival.is_some() { LEAST_GAIN } else { 1.0 };
+            if seconds < best.0 {
+                best = (seconds, rival);
+            }
+        }
+    }
+    Ok(best.1)
+}
+
+/// The winner among `rivals` that the cache has for these `shaders`. Else it is that of `race`, once
+/// `check` has passed them. A fault is never cached, so that each run warns of it.
+pub(super) fn kept_winner<T: Copy + fmt::Display>(
+    gpu: &Wgpu,
+    rivals: &[T],
+    shaders: &[&str],
+    check: impl FnOnce() -> Result<bool>,
+    race: impl FnOnce() -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    let line = |choice: Option<T>| choice.map_or(PLAIN.into(), |own| own.to_string()) + "\n";
+    let file = gpu.tuner.file(gpu, "matrices", shaders);
+    let kept = file.as_ref().and_then(|file| fs::read_to_string(file).ok());
+    let mut choices = rivals.iter().copied().map(Some).chain([None]);
+    if let Some(known) = choices.find(|&choice| Some(line(choice)) == kept) {
+        return Ok(known);
+    }
+    if !check()? {
+        return Ok(None);
+    }
+    let winner = race()?;
+    if let Some(file) = file {
+        cache::write(&file, line(winner));
+    }
+    Ok(winner)
+}
