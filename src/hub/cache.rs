@@ -9,6 +9,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use super::repo::{Repo, is_commit};
 use crate::{Error, Result};
 
+/// Tells our temporary files from Python's.
+pub(super) const PRIVATE_MARK: &str = "gradmesh-";
+
 pub(super) struct RepoCache {
     folder: PathBuf,
     locks: PathBuf,
@@ -97,7 +100,8 @@ pub(super) fn private_name(path: &Path) -> PathBuf {
     static COUNTER: AtomicU64 = AtomicU64::new(0);
     let count = COUNTER.fetch_add(1, Ordering::Relaxed);
     let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().subsec_nanos();
-    path.with_added_extension(format!("{:x}-{time:x}-{count}.incomplete", std::process::id()))
+    let process = std::process::id();
+    path.with_added_extension(format!("{PRIVATE_MARK}{process:x}-{time:x}-{count}.incomplete"))
 }
 
 /// Creates a file under a private name, then renames it, so that readers see all of it or none.

@@ -1,57 +1,49 @@
-//! HTTP requests to the Hub: certificates, proxies, redirects, timeouts and retries.
+//! HTTP requests to the Hub about one model, and their retries.
 
-use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
 use ureq::http::{Method, Request, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body, Proxy, ProxyProtocol};
+use ureq::{Agent, Body, ResponseExt};
 
-use super::repo::{Repo, is_commit, is_plain};
+use super::checksum::Checksum;
+use super::failure::{Attempt, Failure, header};
+use super::repo::{CONFIG_FILE, Repo, is_commit, is_plain};
+use super::route::{origin, proxy_for, redirect, web_address};
 use super::settings::Settings;
+use crate::console::duration;
 use crate::{Error, Result};
 
 const MAX_REDIRECTS: usize = 10;
 const MAX_ATTEMPTS: u32 = 4;
+/// It doubles with each further failure.
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+/// Twice the window of the Hub's rate limits.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
 const LONGEST_CONNECT: Duration = Duration::from_secs(30);
 const LISTING_LIMIT_BYTES: u64 = 32 << 20;
-
-/// Why one attempt failed.
-pub(super) enum Failure {
-    /// The network or the server misbehaved, so another attempt may work.
-    Network(String),
-    /// Another attempt would end the same way.
-    Final(Error),
-}
-
-impl Failure {
-    pub(super) fn network(cause: impl Display) -> Self {
-        Self::Network(cause.to_string())
-    }
-}
-
-pub(super) type Attempt<T> = std::result::Result<T, Failure>;
 
 /// The files of one commit.
 pub(super) struct Listing {
     pub(super) commit: String,
-    pub(super) files: Vec<String>,
+    /// `None` from a mirror that serves files but does not list them.
+    pub(super) files: Option<Vec<String>>,
 }
 
 pub(super) struct RemoteFile {
     /// Names the content in the cache; checked to be a plain file name.
     pub(super) etag: String,
-    pub(super) size: u64,
+    pub(super) size: Option<u64>,
+    pub(super) checksum: Option<Checksum>,
 }
 
-/// Talks to the Hub about one model.
 pub(super) struct Client<'a> {
     agent: Agent,
-    settings: &'a Settings,
+    pub(super) settings: &'a Settings,
     endpoint: Uri,
-    repo: &'a Repo,
+    pub(super) repo: &'a Repo,
 }
 
 impl<'a> Client<'a> {
@@ -93,29 +85,59 @@ impl<'a> Client<'a> {
             rfilename: String,
         }
         let timeout = self.settings.metadata_timeout;
-        let mut response = self.send(Method::GET, &self.repo.listing_path(), 0, timeout)?;
+        let mut response = match self.send(Method::GET, &self.repo.listing_path(), 0, timeout) {
+            Err(Failure::Refused(refusal)) if !refusal.is_about_the_model() => {
+                return self.commit_alone();
+            }
+            response => response?,
+        };
         let body = response.body_mut().with_config().limit(LISTING_LIMIT_BYTES).read_to_vec();
         let model = serde_json::from_slice::<Model>(&body.map_err(Failure::network)?).ok();
-        let model = model
-            .filter(|model| is_commit(&model.sha))
-            .ok_or_else(|| Failure::network("the answer is not a model's list of files"))?;
+        let Some(model) = model.filter(|model| is_commit(&model.sha)) else {
+            return self.commit_alone();
+        };
         let files = model.siblings.into_iter().map(|sibling| sibling.rfilename).collect();
-        Ok(Listing { commit: model.sha, files })
+        Ok(Listing { commit: model.sha, files: Some(files) })
+    }
+
+    /// Learns the commit as huggingface_hub does, from a file's headers.
+    fn commit_alone(&self) -> Attempt<Listing> {
+        let revision = &self.repo.revision;
+        let response = self.head(revision, CONFIG_FILE)?;
+        let commit = Some(header(&response, "x-repo-commit").unwrap_or(revision))
+            .filter(|commit| is_commit(commit))
+            .ok_or_else(|| Failure::network("the server gave no list of files, and no commit"))?;
+        Ok(Listing { commit: commit.into(), files: None })
+    }
+
+    pub(super) fn has(&self, commit: &str, file: &str) -> Attempt<bool> {
+        match self.head(commit, file) {
+            Err(Failure::Refused(refusal)) if refusal.status == 404 => Ok(false),
+            response => response.map(|_| true),
+        }
     }
 
     pub(super) fn describe(&self, commit: &str, file: &str) -> Attempt<RemoteFile> {
-        let path = self.repo.file_path(commit, file);
-        let response = self.send(Method::HEAD, &path, 0, self.settings.metadata_timeout)?;
-        let etag = header(&response, "x-linked-etag").or(header(&response, "etag"));
-        let etag = etag
+        let response = self.head(commit, file)?;
+        let linked_etag = header(&response, "x-linked-etag");
+        // A proxy that compresses marks an ETag as weak, and keeps its value.
+        let etag = (linked_etag.or(header(&response, "etag")))
             .map(|etag| etag.trim_start_matches("W/").trim_matches('"'))
             .filter(|etag| (1..=128).contains(&etag.len()))
-            .filter(|etag| etag.bytes().all(is_plain) && !etag.starts_with('.'));
-        let size = header(&response, "x-linked-size").or(header(&response, "content-length"));
-        match (etag, size.and_then(|size| size.parse().ok())) {
-            (Some(etag), Some(size)) => Ok(RemoteFile { etag: etag.into(), size }),
-            _ => Err(Failure::network("the server gave no usable ETag and size")),
-        }
+            .filter(|etag| etag.bytes().all(is_plain) && !etag.starts_with('.'))
+            .ok_or_else(|| Failure::network("the server gave no usable ETag"))?;
+        // A redirect's length is not the file's, and a 0 may be only the length of this answer.
+        let length = header(&response, "content-length").filter(|_| response.status().is_success());
+        let size = header(&response, "x-linked-size").or(length).and_then(|size| size.parse().ok());
+        // A store's own ETag may look like a hash and be none.
+        let is_from_a_hub = linked_etag.is_some()
+            || header(&response, "x-repo-commit").is_some()
+            || origin(response.get_uri()) == origin(&self.endpoint);
+        Ok(RemoteFile {
+            etag: etag.into(),
+            size: size.filter(|&size| size > 0),
+            checksum: Checksum::in_etag(etag).filter(|_| is_from_a_hub),
+        })
     }
 
     /// Asks for a file from byte `start`. Gives where the body starts: there, or at 0.
@@ -132,12 +154,15 @@ impl<'a> Client<'a> {
         Ok((start, response.into_body()))
     }
 
-    /// Repeats an attempt while the network fails, a few times, with growing pauses.
+    /// Repeats an attempt a few times while the network fails or the server is busy.
     pub(super) fn retry<T>(&self, mut attempt: impl FnMut() -> Attempt<T>) -> Attempt<T> {
+        let Settings { note, sleep, .. } = self.settings;
         for failures in 0..MAX_ATTEMPTS - 1 {
             match attempt() {
-                Err(Failure::Network(_)) => {
-                    std::thread::sleep(self.settings.retry_pause * (1 << failures));
+                Err(Failure::Network(_)) => sleep(FIRST_PAUSE * (1 << failures)),
+                Err(Failure::Busy(cause, wait)) if wait <= LONGEST_WAIT => {
+                    note(format!("waiting {} for {}: {cause}", duration(wait), self.repo));
+                    sleep(wait);
                 }
                 outcome => return outcome,
             }
@@ -147,15 +172,24 @@ impl<'a> Client<'a> {
 
     /// The error for a last failure to get `what`, a part of the model.
     pub(super) fn give_up(&self, what: &str, failure: Failure) -> Error {
-        match failure {
-            Failure::Final(error) => error,
-            Failure::Network(cause) => Error::Io(format!(
-                "cannot download {what} of {} from {}: {cause}; check the network, the proxy and \
-                 the certificates (SSL_CERT_FILE), then run again",
-                self.repo,
-                self.endpoint.host().unwrap_or_default()
-            )),
-        }
+        let problem = match failure {
+            Failure::Final(error) => return error,
+            Failure::Refused(refusal) => {
+                return refusal.explain(self.repo, self.settings.token.is_some());
+            }
+            Failure::Busy(cause, wait) => format!("{cause}; run again in {}", duration(wait)),
+            Failure::Network(cause) => format!(
+                "{cause}; check the network, the proxy and the certificates (SSL_CERT_FILE), then \
+                 run again"
+            ),
+        };
+        let host = self.endpoint.host().unwrap_or_default();
+        Error::Io(format!("cannot download {what} of {} from {host}: {problem}", self.repo))
+    }
+
+    fn head(&self, revision: &str, file: &str) -> Attempt<Response<Body>> {
+        let path = self.repo.file_path(revision, file);
+        self.send(Method::HEAD, &path, 0, self.settings.metadata_timeout)
     }
 
     fn send(
@@ -188,116 +222,14 @@ impl<'a> Client<'a> {
                 return Ok(response);
             }
             if !response.status().is_redirection() {
-                return Err(self.refusal(&response, is_hub));
+                return Err(Failure::of(&response, is_hub, self.repo));
             }
-            // For a large file, the redirect itself has the name and size that the cache uses.
-            let is_described = |name| header(&response, name).is_some();
-            if method == Method::HEAD
-                && is_described("x-linked-etag")
-                && is_described("x-linked-size")
-            {
+            // The redirect itself has the name that the cache uses, which a store does not know.
+            if method == Method::HEAD && header(&response, "x-linked-etag").is_some() {
                 return Ok(response);
             }
             address = header(&response, "location").and_then(|location| redirect(&here, location));
         }
         Err(Failure::network("too many redirects"))
-    }
-
-    fn refusal(&self, response: &Response<Body>, is_hub: bool) -> Failure {
-        let Repo { id, revision } = self.repo;
-        if !is_hub || !matches!(response.status().as_u16(), 401 | 403 | 404 | 410) {
-            return Failure::Network(format!("the server answered {}", response.status()));
-        }
-        let token_mend = match self.settings.token {
-            Some(_) => "check that your token (HF_TOKEN) is valid and has access",
-            None => "set HF_TOKEN to a token that has access",
-        };
-        Failure::Final(Error::Input(match header(response, "x-error-code") {
-            Some("GatedRepo") => {
-                format!(
-                    "the model {id} is gated; accept its terms on its Hub page, and {token_mend}"
-                )
-            }
-            Some("RevisionNotFound") => {
-                format!("the model {id} has no revision {revision:?}; name a branch, tag or commit")
-            }
-            _ => format!(
-                "the model {} is not a folder here, and the Hub answered {}; check the spelling, \
-                 or if it is private or gated, {token_mend}",
-                self.repo,
-                response.status()
-            ),
-        }))
-    }
-}
-
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
-}
-
-fn web_address(text: &str) -> Option<Uri> {
-    let address: Uri = text.parse().ok()?;
-    (matches!(address.scheme_str(), Some("http" | "https")) && address.host().is_some())
-        .then_some(address)
-}
-
-fn origin(address: &Uri) -> (Option<&str>, Option<&str>, Option<u16>) {
-    (address.scheme_str(), address.host(), address.port_u16())
-}
-
-/// Where `location` leads from `here`, unless that leaves HTTPS.
-fn redirect(here: &Uri, location: &str) -> Option<Uri> {
-    let (scheme, authority) = (here.scheme_str()?, here.authority()?);
-    let next = if location.starts_with("//") {
-        web_address(&format!("{scheme}:{location}"))?
-    } else if location.starts_with('/') {
-        web_address(&format!("{scheme}://{authority}{location}"))?
-    } else {
-        web_address(location)?
-    };
-    (scheme == "http" || next.scheme_str() == Some("https")).then_some(next)
-}
-
-/// ureq's own reading of the variables would go around a proxy that it cannot use.
-fn proxy_for(endpoint: &Uri, settings: &Settings) -> Result<Option<Proxy>> {
-    let Some(address) = &settings.proxy else { return Ok(None) };
-    // The address may hold a password, so the message leaves it out.
-    let unusable = || {
-        Error::Input(
-            "the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY cannot be used; name an HTTP \
-             proxy, as http://host:port"
-                .into(),
-        )
-    };
-    let parsed = Proxy::new(address).map_err(|_| unusable())?;
-    let mut builder = Proxy::builder(parsed.protocol()).host(parsed.host()).port(parsed.port());
-    if let Some(username) = parsed.username() {
-        builder = builder.username(username).password(parsed.password().unwrap_or_default());
-    }
-    for host in settings.no_proxy.split(',').map(str::trim).filter(|host| !host.is_empty()) {
-        // As in curl and Python, a name covers both itself and its subdomains.
-        let domain = host.trim_start_matches('.');
-        builder = builder.no_proxy(domain).no_proxy(&format!(".{domain}"));
-    }
-    let proxy = builder.build().map_err(|_| unusable())?;
-    match proxy.protocol() {
-        ProxyProtocol::Http | ProxyProtocol::Https => Ok(Some(proxy)),
-        _ if proxy.is_no_proxy(endpoint) => Ok(None),
-        _ => Err(unusable()),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn redirects_never_leave_https() {
-        let here = web_address("https://hub.example/a/b").unwrap();
-        let follow = |location| redirect(&here, location).map(|next| next.to_string());
-        assert_eq!(follow("/c?d").unwrap(), "https://hub.example/c?d");
-        assert_eq!(follow("//store.example/c").unwrap(), "https://store.example/c");
-        assert_eq!(follow("http://hub.example/c"), None);
-        assert_eq!(follow("ftp://hub.example/c"), None);
     }
 }

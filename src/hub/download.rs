@@ -1,16 +1,20 @@
 //! Brings one file into the cache, once, however many processes want it.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{Read, Seek, SeekFrom, Write};
+use std::io::{ErrorKind, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use super::cache::{RepoCache, cache_failure, open_for_writing, private_name};
-use super::client::{Attempt, Client, Failure};
-use crate::Result;
+use super::cache::{RepoCache, cache_failure, open_for_writing};
+use super::client::{Client, RemoteFile};
+use super::failure::{Attempt, Failure};
+use super::partial;
+use crate::{Error, Result};
 
 const BUFFER_BYTES: usize = 1 << 18;
 const LOCK_POLL: Duration = Duration::from_millis(50);
+/// The second try starts afresh, which mends a damaged start from an earlier run.
+const HASH_TRIES: usize = 2;
 
 /// How far one file has come, in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +24,7 @@ pub(crate) struct Download<'a> {
     pub(crate) total: u64,
 }
 
-/// Fetches files of one commit.
+/// Fetches files of one commit. Each failure is a refusal, or final.
 pub(super) struct Downloader<'a> {
     pub(super) client: &'a Client<'a>,
     pub(super) cache: &'a RepoCache,
@@ -29,66 +33,97 @@ pub(super) struct Downloader<'a> {
 }
 
 impl Downloader<'_> {
-    /// Makes sure that the snapshot has `file`.
-    pub(super) fn fetch(&mut self, file: &str) -> Result<()> {
+    /// Whether the commit has `file`, for when there is no listing to tell.
+    pub(super) fn finds(&self, file: &str) -> Attempt<bool> {
         if self.cache.snapshot(self.commit).join(file).is_file() {
-            return Ok(());
+            return Ok(true);
         }
-        let client = self.client;
-        let remote = client
-            .retry(|| client.describe(self.commit, file))
-            .map_err(|failure| client.give_up(file, failure))?;
-        let blob = self.cache.blob(&remote.etag);
-        let shared_partial = blob.with_added_extension("incomplete");
-        let lock = self.cache.lock_file(&remote.etag)?;
-        let is_locked = wait_for(&lock, || {
-            let done = length(&shared_partial).unwrap_or(0).min(remote.size);
-            (self.progress)(Download { file, done, total: remote.size });
-        });
-        if length(&blob) != Some(remote.size) {
-            // Where the file system has no locks, each process downloads for itself.
-            let partial = if is_locked { shared_partial } else { private_name(&blob) };
-            let outcome = self.download(file, remote.size, &partial).and_then(|()| {
-                fs::rename(&partial, &blob).map_err(|cause| cache_failure(&blob, cause))
-            });
-            if !is_locked {
-                let _ = fs::remove_file(&partial);
-            }
-            outcome?;
-        }
-        (self.progress)(Download { file, done: remote.size, total: remote.size });
-        self.cache.link(self.commit, file, &remote.etag)
+        let found = self.client.retry(|| self.client.has(self.commit, file));
+        found.map_err(|failure| self.conclude(file, failure))
     }
 
-    fn download(&mut self, file: &str, size: u64, partial: &Path) -> Result<()> {
+    /// Makes sure that the snapshot has `file`.
+    pub(super) fn fetch(&mut self, file: &str) -> Attempt<()> {
+        let target = self.cache.snapshot(self.commit).join(file);
+        if target.is_file() {
+            return Ok(());
+        }
+        let remote = (self.client.retry(|| self.client.describe(self.commit, file)))
+            .map_err(|failure| self.conclude(file, failure))?;
+        let blob = self.cache.blob(&remote.etag);
+        let lock = self.cache.lock_file(&remote.etag)?;
+        wait_for(&lock, || self.report(file, partial::furthest(&blob), remote.size));
+        if !target.is_file() {
+            if !holds(&blob, &remote)? {
+                self.store(file, &remote, &blob)?;
+            }
+            partial::remove_all(&blob);
+            self.cache.link(self.commit, file, &remote.etag)?;
+        }
+        self.report(file, u64::MAX, length(&target));
+        Ok(())
+    }
+
+    /// Downloads and checks the blob. After a broken download, a later run finds what came.
+    fn store(&mut self, file: &str, remote: &RemoteFile, blob: &Path) -> Attempt<()> {
+        if remote.checksum.is_none() {
+            let line = format!("warning: the server gives no hash to check {file:?} against");
+            (self.client.settings.note)(line);
+        }
+        let partial = partial::start(blob);
+        for _ in 0..HASH_TRIES {
+            let stored = self.download(file, remote.size, &partial).and_then(|()| {
+                let is_right = holds(&partial, remote)?;
+                if is_right {
+                    fs::rename(&partial, blob).map_err(|cause| cache_failure(blob, cause))?;
+                }
+                Ok(is_right)
+            });
+            // Where locks do not work, another job may have finished first and cleared up.
+            if matches!(stored, Ok(true)) || holds(blob, remote)? {
+                return Ok(());
+            }
+            stored?;
+            let _ = fs::remove_file(&partial);
+        }
+        let cause = format!("what came does not have the hash {}", remote.etag);
+        Err(self.conclude(file, Failure::Network(cause)))
+    }
+
+    fn download(&mut self, file: &str, mut size: Option<u64>, partial: &Path) -> Attempt<()> {
         let client = self.client;
         loop {
             let before = length(partial).unwrap_or(0);
-            match client.retry(|| self.resume(file, size, partial)) {
+            match client.retry(|| self.resume(file, &mut size, partial)) {
                 Ok(()) => return Ok(()),
                 // A poor connection gets further attempts for as long as they gain ground.
                 Err(Failure::Network(_)) if length(partial).unwrap_or(0) > before => {}
-                Err(failure) => return Err(client.give_up(file, failure)),
+                Err(failure) => return Err(self.conclude(file, failure)),
             }
         }
     }
 
-    /// One attempt to extend `partial` to `total` bytes.
-    fn resume(&mut self, file: &str, total: u64, partial: &Path) -> Attempt<()> {
+    /// One attempt to extend `partial` to the whole file. Learns `size` if it is unknown.
+    fn resume(&mut self, file: &str, size: &mut Option<u64>, partial: &Path) -> Attempt<()> {
         let disk = |cause| Failure::Final(cache_failure(partial, cause));
-        let mut output = open_for_writing(partial).map_err(disk)?;
-        let held = length(partial).filter(|&held| held < total).unwrap_or(0);
-        let (mut done, body) = self.client.content(self.commit, file, held)?;
-        // A body of another length is not this file: a login page, say.
-        if body.content_length().is_some_and(|sent| sent != total - done) {
-            return Err(Failure::Network(format!("the server's answer is not {total} bytes long")));
+        let wrong_size =
+            |size| Failure::Network(format!("the server's answer is not {size} bytes long"));
+        let held = length(partial).filter(|&held| size.is_some_and(|size| held < size));
+        let (mut done, body) = self.client.content(self.commit, file, held.unwrap_or(0))?;
+        if let Some(sent) = body.content_length() {
+            let total = *size.get_or_insert(sent);
+            // A body of another length is not this file: a login page, say.
+            if sent != total - done {
+                return Err(wrong_size(total));
+            }
         }
+        let mut output = open_for_writing(partial).map_err(disk)?;
         output.set_len(done).map_err(disk)?;
         output.seek(SeekFrom::Start(done)).map_err(disk)?;
         let mut body = body.into_reader();
         let mut buffer = vec![0; BUFFER_BYTES];
-        while done <= total {
-            (self.progress)(Download { file, done, total });
+        while size.is_none_or(|size| done <= size) {
+            self.report(file, done, *size);
             let count = body.read(&mut buffer).map_err(Failure::network)?;
             if count == 0 {
                 break;
@@ -96,25 +131,43 @@ impl Downloader<'_> {
             output.write_all(&buffer[..count]).map_err(disk)?;
             done += count as u64;
         }
-        if done != total {
+        if let Some(size) = size.filter(|&size| size != done) {
             output.set_len(0).map_err(disk)?;
-            return Err(Failure::Network(format!("the server's answer is not {total} bytes long")));
+            return Err(wrong_size(size));
         }
         output.sync_all().map_err(disk)
     }
+
+    fn report(&mut self, file: &str, done: u64, total: Option<u64>) {
+        if let Some(total) = total {
+            (self.progress)(Download { file, done: done.min(total), total });
+        }
+    }
+
+    fn conclude(&self, file: &str, failure: Failure) -> Failure {
+        match failure {
+            Failure::Refused(_) => failure,
+            _ => Failure::Final(self.client.give_up(file, failure)),
+        }
+    }
 }
 
-/// Takes the lock, which lasts until the file is closed. False if locking is not possible.
-fn wait_for(lock: &File, mut while_waiting: impl FnMut()) -> bool {
-    loop {
-        match lock.try_lock() {
-            Ok(()) => return true,
-            Err(TryLockError::Error(_)) => return false,
-            Err(TryLockError::WouldBlock) => {
-                while_waiting();
-                std::thread::sleep(LOCK_POLL);
-            }
-        }
+/// Whether `path` is the remote file, as far as its size and hash are known.
+fn holds(path: &Path, remote: &RemoteFile) -> Result<bool> {
+    if length(path).is_none_or(|length| remote.size.is_some_and(|size| size != length)) {
+        return Ok(false);
+    }
+    match remote.checksum.as_ref().map_or(Ok(true), |checksum| checksum.matches(path)) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(false),
+        outcome => outcome.map_err(|cause| Error::io("read", path, cause)),
+    }
+}
+
+/// Takes the lock, if the file system has any, until the file is closed. It only saves traffic.
+fn wait_for(lock: &File, mut while_waiting: impl FnMut()) {
+    while let Err(TryLockError::WouldBlock) = lock.try_lock() {
+        while_waiting();
+        std::thread::sleep(LOCK_POLL);
     }
 }
 

@@ -1,10 +1,10 @@
 //! A stand-in for the Hub on the loopback interface.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use serde_json::json;
 
 pub(super) const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
@@ -37,12 +37,19 @@ pub(super) struct Reply {
 
 impl Reply {
     pub(super) fn new(status: u16, body: impl Into<Vec<u8>>) -> Self {
-        Self { status, headers: Vec::new(), body: body.into(), sent: usize::MAX, stalls: false }
+        let body = body.into();
+        let headers = vec![("content-length", body.len().to_string())];
+        Self { status, headers, body, sent: usize::MAX, stalls: false }
     }
 
-    pub(super) fn with(mut self, name: &'static str, value: impl ToString) -> Self {
+    pub(super) fn with(self, name: &'static str, value: impl ToString) -> Self {
+        let mut reply = self.without(name);
+        reply.headers.push((name, value.to_string()));
+        reply
+    }
+
+    pub(super) fn without(mut self, name: &str) -> Self {
         self.headers.retain(|(other, _)| *other != name);
-        self.headers.push((name, value.to_string()));
         self
     }
 
@@ -93,7 +100,9 @@ pub(super) fn hub_reply(files: &[(&str, &str)], request: &Request) -> Reply {
         let siblings: Vec<_> = files.iter().map(|(name, _)| json!({"rfilename": name})).collect();
         return Reply::new(200, json!({"sha": COMMIT, "siblings": siblings}).to_string());
     }
-    let is_asked = |name: &str| request.path.ends_with(&format!("{COMMIT}/{name}"));
+    let is_asked = |name: &str| {
+        [COMMIT, "main"].iter().any(|at| request.path.ends_with(&format!("/{at}/{name}")))
+    };
     let Some((_, content)) = files.iter().find(|(name, _)| is_asked(name)) else {
         return Reply::new(404, "");
     };
@@ -105,13 +114,14 @@ pub(super) fn hub_reply(files: &[(&str, &str)], request: &Request) -> Reply {
             format!("bytes {start}-{}/{}", content.len() - 1, content.len()),
         ),
     };
-    reply.with("etag", format!("W/\"{}\"", etag(content)))
+    reply.with("etag", format!("W/\"{}\"", etag(content))).with("x-repo-commit", COMMIT)
 }
 
+/// The name that git gives the content.
 pub(super) fn etag(content: &str) -> String {
-    let mut hasher = DefaultHasher::new();
-    content.hash(&mut hasher);
-    format!("{:x}", hasher.finish())
+    let object = format!("blob {}\0{content}", content.len());
+    let hash = digest(&SHA1_FOR_LEGACY_USE_ONLY, object.as_bytes());
+    hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn receive(stream: &TcpStream) -> io::Result<Request> {
@@ -127,7 +137,7 @@ fn send(mut stream: &TcpStream, request: &Request, reply: Reply) -> io::Result<(
     for (name, value) in &reply.headers {
         head += &format!("{name}: {value}\r\n");
     }
-    head += &format!("content-length: {}\r\n\r\n", reply.body.len());
+    head += "\r\n";
     let sent = if request.method == "HEAD" { 0 } else { reply.sent.min(reply.body.len()) };
     stream.write_all(&[head.as_bytes(), &reply.body[..sent]].concat())?;
     if reply.stalls {

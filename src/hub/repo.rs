@@ -4,6 +4,8 @@ use std::fmt;
 
 use crate::models::weights::naming::stays_inside;
 
+pub(super) const CONFIG_FILE: &str = "config.json";
+
 /// A model on the Hub, at a branch, tag or commit.
 pub(super) struct Repo {
     /// `owner/name`, or a legacy bare name.
@@ -24,9 +26,9 @@ impl Repo {
         format!("/api/models/{}/revision/{}", self.id, percent_encode(&self.revision))
     }
 
-    pub(super) fn file_path(&self, commit: &str, file: &str) -> String {
+    pub(super) fn file_path(&self, revision: &str, file: &str) -> String {
         let parts: Vec<_> = file.split('/').map(percent_encode).collect();
-        format!("/{}/resolve/{commit}/{}", self.id, parts.join("/"))
+        format!("/{}/resolve/{}/{}", self.id, percent_encode(revision), parts.join("/"))
     }
 }
 

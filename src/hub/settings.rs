@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::console::note;
 use crate::text_file::read_text;
 use crate::{Error, Result};
 
@@ -23,11 +24,12 @@ pub(super) struct Settings {
     pub(super) metadata_timeout: Duration,
     /// The longest silence while downloading.
     pub(super) download_timeout: Duration,
-    /// The pause after a first failure; it doubles with each further one.
-    pub(super) retry_pause: Duration,
     pub(super) proxy: Option<String>,
     /// Hosts to reach without the proxy, separated by commas.
     pub(super) no_proxy: String,
+    /// Tests replace these two, to see what is said and not to wait.
+    pub(super) note: fn(String),
+    pub(super) sleep: fn(Duration),
 }
 
 impl Settings {
@@ -65,9 +67,10 @@ impl Settings {
             offline: variables.is_on(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]),
             metadata_timeout: variables.timeout("HF_HUB_ETAG_TIMEOUT")?,
             download_timeout: variables.timeout("HF_HUB_DOWNLOAD_TIMEOUT")?,
-            retry_pause: Duration::from_millis(500),
             proxy,
             no_proxy: variables.text(&["no_proxy", "NO_PROXY"]).unwrap_or_default(),
+            note,
+            sleep: std::thread::sleep,
         })
     }
 }

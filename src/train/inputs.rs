@@ -9,6 +9,7 @@ use super::run_folder::moved_model;
 use super::settings::Settings;
 use super::source::{Origin, Source, find_folder};
 use crate::Result;
+use crate::hub::cached_model;
 use crate::models::any::Model;
 use crate::parallel::{DeviceMesh, check_same};
 
@@ -29,10 +30,18 @@ impl Inputs {
         (mesh, consensus): (&DeviceMesh, &Consensus),
         is_first_here: bool,
     ) -> Result<Self> {
-        // Rank 0 goes first, so that the download shown is the one being waited for.
         let name = moved_model(options).or_else(|| options.model.clone());
-        let find = || Origin::find(name.as_deref(), |name| find_folder(name, mesh.rank() == 0));
-        let origin = consensus.in_turn(mesh.rank() == 0, find)?;
+        let find = |asks_the_hub: bool| {
+            Origin::find(name.as_deref(), |name| {
+                let cached = if asks_the_hub { None } else { cached_model(name) };
+                cached.map_or_else(|| find_folder(name, mesh.rank() == 0), Ok)
+            })
+        };
+        // Rank 0 goes first, so that the download shown is the one being waited for. Then one rank
+        // of each other machine asks, and the rest find the model in the cache.
+        consensus.agree((mesh.rank() == 0).then(|| find(true)).transpose())?;
+        let origin =
+            consensus.in_turn(is_first_here, || find(is_first_here && mesh.rank() != 0))?;
         let source =
             consensus.agree(Source::open(origin).and_then(|own| own.with_flags(options)))?;
         let mut settings = consensus.agree(Settings::new(options, &source))?;

@@ -10,6 +10,7 @@ mod cuda;
 mod examples;
 mod finetunes;
 mod generate;
+mod hub;
 mod parity;
 mod plans;
 mod reductions;

@@ -1,3 +1,7 @@
+mod agreement;
+mod hashes;
+
+use std::cell::RefCell;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -30,6 +34,11 @@ const SHARDED: Files = &[
     ("consolidated.safetensors", "unwanted"),
 ];
 
+thread_local! {
+    static NOTES: RefCell<Vec<String>> = RefCell::default();
+    static SLEEPS: RefCell<Vec<Duration>> = RefCell::default();
+}
+
 /// An empty cache, and a server to fill it from.
 struct Hub {
     server: Server,
@@ -58,9 +67,10 @@ impl Hub {
             offline: false,
             metadata_timeout: Duration::from_secs(20),
             download_timeout: Duration::from_secs(20),
-            retry_pause: Duration::ZERO,
             proxy: None,
             no_proxy: String::new(),
+            note: |line| NOTES.with_borrow_mut(|notes| notes.push(line)),
+            sleep: |time| SLEEPS.with_borrow_mut(|sleeps| sleeps.push(time)),
         }
     }
 
@@ -76,6 +86,11 @@ impl Hub {
         self.cache.path().join("models--me--tiny").join(path)
     }
 
+    fn unfinished(&self) -> Vec<PathBuf> {
+        let blobs = self.stored("blobs").read_dir().unwrap().map(|entry| entry.unwrap().path());
+        blobs.filter(|path| path.extension().is_some()).collect()
+    }
+
     fn downloads(&self, file: &str) -> Vec<Request> {
         self.server.requests().into_iter().filter(|request| request.downloads(file)).collect()
     }
@@ -87,6 +102,13 @@ fn resolve(name: &str, settings: Settings) -> Result<PathBuf> {
 
 fn text(folder: &Path, file: &str) -> String {
     fs::read_to_string(folder.join(file)).unwrap()
+}
+
+/// That one thing was said since the last call.
+#[track_caller]
+fn assert_noted(words: &[&str]) {
+    let notes = NOTES.take();
+    assert!(notes.len() == 1 && words.iter().all(|word| notes[0].contains(word)), "{notes:?}");
 }
 
 #[track_caller]
@@ -259,7 +281,8 @@ fn the_hubs_refusals_say_what_to_do() {
     ] {
         let hub = Hub::faulty(MODEL, move |_, _| Reply::new(status, "").with("x-error-code", code));
         assert_refused(hub.get(), &["me/tiny", words]);
-        assert_eq!(hub.server.requests().len(), 1);
+        // With no reason given, it may be only the listing that is refused.
+        assert_eq!(hub.server.requests().len(), if code.is_empty() { 2 } else { 1 });
     }
     let down = Hub::faulty(MODEL, |_, _| Reply::new(500, ""));
     assert_refused(resolve("mistyped", down.settings()), &["not a folder here"]);

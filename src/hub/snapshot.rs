@@ -1,0 +1,101 @@
+//! Which files of a commit a run needs: fetches them, and tells whether the cache has them.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use super::cache::RepoCache;
+use super::download::Downloader;
+use super::failure::{Attempt, Failure};
+use super::repo::{CONFIG_FILE, Repo};
+use crate::data::COMPANION_FILES;
+use crate::models::weights::naming::{INDEX_FILE, SINGLE_FILE, read_index, unusable_weights};
+use crate::{Error, Result};
+
+/// Recorded as absent for a commit with no weights in any format. Python's records of single
+/// file names cannot show that.
+const ANY_WEIGHTS: &str = "gradmesh-any-weights";
+
+/// `listed` is every file of the commit, if the server tells.
+pub(super) fn fetch_files(listed: Option<&[String]>, downloader: &mut Downloader) -> Attempt<()> {
+    let (cache, commit, repo) = (downloader.cache, downloader.commit, downloader.client.repo);
+    let refuse = |problem: String| {
+        Err(Failure::Final(Error::Input(format!("cannot use the model {repo}: {problem}"))))
+    };
+    let has = |downloader: &Downloader, file: &str| match listed {
+        Some(listed) => Ok(listed.iter().any(|name| name == file)),
+        None => downloader.finds(file),
+    };
+    let weights = if has(downloader, SINGLE_FILE)? {
+        Some(SINGLE_FILE)
+    } else if has(downloader, INDEX_FILE)? {
+        Some(INDEX_FILE)
+    } else {
+        // Only a listing shows that there are no weights in another format.
+        let unlisted = || Some(format!("the server has no {SINGLE_FILE} or {INDEX_FILE} for it"));
+        if let Some(problem) = listed.map_or_else(unlisted, unusable_weights) {
+            return refuse(problem);
+        }
+        None
+    };
+    if !has(downloader, CONFIG_FILE)? {
+        return refuse(format!("it has no {CONFIG_FILE}; name a transformers model"));
+    }
+    downloader.fetch(CONFIG_FILE)?;
+    for file in COMPANION_FILES {
+        if has(downloader, file)? {
+            downloader.fetch(file)?;
+        } else {
+            // These records only serve later runs that do not ask.
+            let _ = cache.record_absent(commit, file);
+        }
+    }
+    let Some(weights) = weights else {
+        let _ = cache.record_absent(commit, ANY_WEIGHTS);
+        return Ok(());
+    };
+    downloader.fetch(weights)?;
+    if weights == INDEX_FILE {
+        let shards = shards_of(&cache.snapshot(commit))?;
+        for shard in &shards {
+            if !has(downloader, shard)? {
+                return refuse(format!("it lacks the shard {shard}; try another revision"));
+            }
+        }
+        shards.iter().try_for_each(|shard| downloader.fetch(shard))?;
+    }
+    Ok(())
+}
+
+/// The revision's snapshot if it can stand in for the Hub, else what is lacking.
+pub(super) fn cached_snapshot(
+    cache: &RepoCache,
+    repo: &Repo,
+) -> std::result::Result<PathBuf, &'static str> {
+    let commit = cache.commit_of(&repo.revision).ok_or("it is not cached")?;
+    let snapshot = cache.snapshot(&commit);
+    let has = |file: &str| snapshot.join(file).is_file();
+    let has_shards =
+        || shards_of(&snapshot).is_ok_and(|shards| shards.iter().all(|file| has(file)));
+    // A part that was never fetched must not pass for random weights or byte tokens.
+    if !has(CONFIG_FILE) {
+        Err("its config is not cached")
+    } else if !(has(SINGLE_FILE) || has_shards() || cache.is_absent(&commit, ANY_WEIGHTS)) {
+        Err("its weights are not cached")
+    } else if !(has("tokenizer.json") || is_settled(cache, &commit)) {
+        Err("its tokenizer is not cached")
+    } else {
+        Ok(snapshot)
+    }
+}
+
+/// Whether each file that goes with a model is either cached or known not to exist.
+pub(super) fn is_settled(cache: &RepoCache, commit: &str) -> bool {
+    let snapshot = cache.snapshot(commit);
+    COMPANION_FILES
+        .iter()
+        .all(|file| snapshot.join(file).is_file() || cache.is_absent(commit, file))
+}
+
+fn shards_of(snapshot: &Path) -> Result<BTreeSet<String>> {
+    Ok(read_index(&snapshot.join(INDEX_FILE))?.into_values().collect())
+}
