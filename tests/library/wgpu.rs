@@ -5,7 +5,7 @@ mod adapter;
 
 pub use adapter::open;
 use gradmesh::accel::WgpuRestrictions;
-use gradmesh::comms::run_local;
+use gradmesh::comms::{ReduceOp, run_local};
 use gradmesh::models::{Llama, LlamaConfig};
 use gradmesh::nn::Layer;
 use gradmesh::optim::AdamW;
@@ -148,19 +148,50 @@ fn running_out_of_memory_gives_the_sizes_and_leaves_the_device_usable() -> Resul
 }
 
 #[test]
-fn work_that_the_driver_drops_without_a_word_is_an_error_at_the_next_read() -> Result<()> {
+fn any_command_buffer_that_the_driver_drops_is_an_error_at_the_next_read() -> Result<()> {
     for reads_in_that_batch in [false, true] {
-        let Some(wgpu) = open(Default::default()) else { return Ok(()) };
-        let (probe, device) = (wgpu.probe(), Device::new(wgpu));
-        assert_eq!(Tensor::full(&device, 1.0, &[])?.item()?, 1.0);
-        probe.drop_next_batch();
-        let stale = Tensor::full(&device, 2.0, &[])?;
-        if !reads_in_that_batch {
-            device.synchronize()?;
+        // An upload, a pass, an upload and a pass. A read adds its copy, a pass and the logbook's copy.
+        let count = if reads_in_that_batch { 7 } else { 4 };
+        // The last two are a pass with the copies after it, and the whole batch.
+        for dropped in (0..=count).map(|index| index..index + 1).chain([1..3, 0..count]) {
+            let Some(wgpu) = open(Default::default()) else { return Ok(()) };
+            let (probe, device) = (wgpu.probe(), Device::new(wgpu));
+            let upload = |value: f32| Tensor::from_slice(&device, &[value], &[]);
+            assert_eq!(upload(1.0)?.item()?, 1.0);
+            probe.drop_command_buffers(dropped.clone());
+            let sum = upload(2.0)?.add(&upload(3.0)?)?.add(&upload(4.0)?)?;
+            if !reads_in_that_batch {
+                device.synchronize()?;
+            }
+            if dropped.start == count {
+                assert_eq!(sum.item()?, 9.0);
+            } else {
+                assert_fails(sum.item(), &["lost", "dropped some work"]);
+            }
         }
-        assert_fails(stale.item(), &["lost", "dropped some work"]);
     }
     Ok(())
+}
+
+#[test]
+fn no_rank_is_sent_the_results_of_a_dropped_pass() {
+    if open(Default::default()).is_none() {
+        return;
+    }
+    let ranks = run_local(2, |world| -> Result<()> {
+        let wgpu = open(Default::default()).unwrap();
+        let probe = wgpu.probe();
+        let mesh = DeviceMesh::new(wgpu, world, [("dp", 2)])?;
+        mesh.device().synchronize()?;
+        if mesh.rank() == 1 {
+            probe.drop_command_buffers(1..2);
+        }
+        let own = Tensor::full(mesh.device(), 1.0, &[])?;
+        let sum = mesh.axis("dp")?.all_reduce(&own, ReduceOp::Sum).and_then(|sum| sum.item());
+        assert_fails(sum, &["dropped some work"]);
+        Ok(())
+    });
+    ranks.unwrap().into_iter().for_each(Result::unwrap);
 }
 
 #[test]

@@ -1,9 +1,11 @@
 //! Collects dispatches and copies, and submits many at once.
 
+use std::ops::Range;
+
 use wgpu::{BufferUsages, MapMode};
 
 use super::driver::{Driver, count};
-use super::logbook::{LOGBOOK_BYTES, Logbook};
+use super::logbook::{Logbook, MOST_ROUNDS, TICKET_BYTES};
 use super::mapped::{MapRequest, Mapped};
 use crate::Result;
 
@@ -11,8 +13,9 @@ use crate::Result;
 const MOST_COMMANDS: usize = 96;
 /// The room for one dispatch's parameters, and the largest alignment that a uniform can need.
 pub(super) const PARAMETER_BYTES: usize = 256;
-/// After the parameters comes the batch's entry for the logbook.
-const PARAMETER_ROOM: usize = (MOST_COMMANDS + 1) * PARAMETER_BYTES;
+/// After the parameters come the batch's tickets for the logbook.
+const PARAMETER_ROOM: usize = MOST_COMMANDS * PARAMETER_BYTES + MOST_ROUNDS * TICKET_BYTES;
+const _: () = assert!(MOST_COMMANDS / 2 < MOST_ROUNDS);
 /// The multiplications after which a batch ends, since some watchdogs time a whole submit.
 const MOST_WORK: usize = 1 << 33;
 /// The most that one batch uploads.
@@ -32,9 +35,15 @@ pub(super) struct Dispatch {
     pub grid: [u32; 2],
 }
 
+struct Transfer {
+    from: (wgpu::Buffer, u64),
+    to: (wgpu::Buffer, u64),
+    len: u64,
+}
+
 enum Command {
     Dispatch(Dispatch),
-    Copy { from: (wgpu::Buffer, u64), to: (wgpu::Buffer, u64), len: u64 },
+    Copy(Transfer),
 }
 
 pub(super) struct Batch {
@@ -46,11 +55,12 @@ pub(super) struct Batch {
     uniforms: wgpu::Buffer,
     submitted: usize,
     work: usize,
-    pub logbook: Logbook,
-    /// Where the logbook is to be copied, after this batch's entry.
-    logbook_to: Option<wgpu::Buffer>,
-    /// Lets a test do what an aborted command buffer does.
-    pub drop_next: bool,
+    logbook: Logbook,
+    /// Where the logbook is to be copied, after this batch's last round.
+    logbook_to: Vec<wgpu::Buffer>,
+    /// Lets a test lose some of the next batch's command buffers, as Metal does those it aborts.
+    /// Each round has two, and the logbook's copies one.
+    pub to_drop: Range<usize>,
 }
 
 impl Batch {
@@ -67,8 +77,8 @@ impl Batch {
             submitted: 0,
             work: 0,
             logbook: Logbook::new(driver)?,
-            logbook_to: None,
-            drop_next: false,
+            logbook_to: Vec::new(),
+            to_drop: 0..0,
         })
     }
 
@@ -95,7 +105,13 @@ impl Batch {
 
     /// Makes this batch end by copying the logbook to the start of `buffer`.
     pub fn copy_logbook_to(&mut self, buffer: &wgpu::Buffer) {
-        self.logbook_to = Some(buffer.clone());
+        self.logbook_to.push(buffer.clone());
+    }
+
+    /// The same for a buffer that holds nothing else, which is then mapped.
+    pub fn lend_for_logbook(&mut self, receipt: &mut Mapped) {
+        self.copy_logbook_to(receipt.raw());
+        self.requests.push(receipt.lend());
     }
 
     /// Copies whole words, and then serves `request`.
@@ -108,7 +124,7 @@ impl Batch {
     ) -> Result<()> {
         self.requests.extend(request);
         let [from, to] = [from, to].map(|(buffer, offset)| (buffer.clone(), offset as u64));
-        self.push(driver, Command::Copy { from, to, len: len as u64 })
+        self.push(driver, Command::Copy(Transfer { from, to, len: len as u64 }))
     }
 
     /// Writes whole words, after the commands so far. `Queue::write_buffer` would overtake those.
@@ -143,23 +159,34 @@ impl Batch {
         if commands.is_empty() {
             return driver.check();
         }
-        let (mut uniforms, (entry_offset, entry)) =
-            (uniform_parameters(&commands), Logbook::entry(self.submitted));
-        uniforms.push(entry);
+        let (rounds, mut words) = (rounds(&commands), uniform_parameters(&commands));
+        let uniform_bytes = size_of_val(&words[..]);
+        words.extend(Logbook::tickets(self.submitted, rounds.len()));
         let outbox = &mut self.outboxes[self.submitted % DEPTH];
-        outbox.write(driver, 0, bytemuck::cast_slice(&uniforms))?;
+        outbox.write(driver, 0, bytemuck::cast_slice(&words))?;
         requests.push(outbox.lend());
 
         let mut encoder = driver.device.create_command_encoder(&Default::default());
-        let len = size_of_val(&uniforms[..]) as u64;
-        encoder.copy_buffer_to_buffer(outbox.raw(), 0, &self.uniforms, 0, len);
-        encode(&mut encoder, &commands);
-        encoder.copy_buffer_to_buffer(outbox.raw(), len - 4, &self.logbook.buffer, entry_offset, 4);
-        if let Some(to) = self.logbook_to.take() {
-            encoder.copy_buffer_to_buffer(&self.logbook.buffer, 0, &to, 0, LOGBOOK_BYTES as u64);
+        let dropped = std::mem::take(&mut self.to_drop);
+        if !dropped.contains(&0) {
+            encoder.copy_buffer_to_buffer(outbox.raw(), 0, &self.uniforms, 0, uniform_bytes as u64);
         }
-        let dropped = std::mem::take(&mut self.drop_next);
-        driver.queue.submit((!dropped).then(|| encoder.finish()));
+        for (index, round) in rounds.iter().enumerate() {
+            if !dropped.contains(&(2 * index)) {
+                round.encode_copies(&mut encoder);
+                let ticket = (outbox.raw(), uniform_bytes + index * TICKET_BYTES);
+                self.logbook.end_copies(&mut encoder, ticket);
+            }
+            if !dropped.contains(&(2 * index + 1)) {
+                let mut pass = encoder.begin_compute_pass(&Default::default());
+                round.encode_dispatches(&mut pass);
+                self.logbook.end_pass(pass);
+            }
+        }
+        for to in self.logbook_to.drain(..).filter(|_| !dropped.contains(&(2 * rounds.len()))) {
+            self.logbook.copy_mark(&mut encoder, &to);
+        }
+        driver.queue.submit([encoder.finish()]);
         count(&driver.counters.submits);
         requests.into_iter().for_each(MapRequest::make);
         (self.submitted, self.uploaded, self.work) = (self.submitted + 1, 0, 0);
@@ -179,16 +206,40 @@ fn uniform_parameters(commands: &[Command]) -> Vec<u32> {
     words
 }
 
-fn encode(encoder: &mut wgpu::CommandEncoder, commands: &[Command]) {
-    let mut commands = commands.iter().enumerate().peekable();
-    while let Some(&(_, next)) = commands.peek() {
-        if let Command::Copy { from, to, len } = next {
-            encoder.copy_buffer_to_buffer(&from.0, from.1, &to.0, to.1, *len);
-            commands.next();
-            continue;
+/// Some copies and then a compute pass. The logbook adds to both, so either may be empty.
+#[derive(Default)]
+struct Round<'a> {
+    copies: Vec<&'a Transfer>,
+    /// Each with its index among the batch's commands.
+    dispatches: Vec<(usize, &'a Dispatch)>,
+}
+
+fn rounds(commands: &[Command]) -> Vec<Round<'_>> {
+    let (mut rounds, mut round) = (Vec::new(), Round::default());
+    for (index, command) in commands.iter().enumerate() {
+        match command {
+            Command::Dispatch(dispatch) => round.dispatches.push((index, dispatch)),
+            Command::Copy(transfer) => {
+                if !round.dispatches.is_empty() {
+                    rounds.push(std::mem::take(&mut round));
+                }
+                round.copies.push(transfer);
+            }
         }
-        let mut pass = encoder.begin_compute_pass(&Default::default());
-        while let Some(&(index, Command::Dispatch(dispatch))) = commands.peek() {
+    }
+    rounds.push(round);
+    rounds
+}
+
+impl Round<'_> {
+    fn encode_copies(&self, encoder: &mut wgpu::CommandEncoder) {
+        for Transfer { from, to, len } in &self.copies {
+            encoder.copy_buffer_to_buffer(&from.0, from.1, &to.0, to.1, *len);
+        }
+    }
+
+    fn encode_dispatches(&self, pass: &mut wgpu::ComputePass) {
+        for &(index, dispatch) in &self.dispatches {
             pass.set_pipeline(&dispatch.pipeline);
             if dispatch.immediate {
                 pass.set_bind_group(0, &dispatch.bindings, &[]);
@@ -197,7 +248,6 @@ fn encode(encoder: &mut wgpu::CommandEncoder, commands: &[Command]) {
                 pass.set_bind_group(0, &dispatch.bindings, &[(index * PARAMETER_BYTES) as u32]);
             }
             pass.dispatch_workgroups(dispatch.grid[0], dispatch.grid[1], 1);
-            commands.next();
         }
     }
 }
