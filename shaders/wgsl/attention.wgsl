@@ -11,6 +11,9 @@
 // `p.sizes` and all strides are for sample, key head, query head of its group, and position.
 // `p.width` counts vectors, and a chunk is 8 of those. A band is 8 threads that share 4 rows. Each
 // of them holds the scores of 4 columns, and one vector of each chunk of the rows' results.
+//
+// The kernels that walk tiles run with no bounds checks. `pipelines.rs` says what that rests on.
+// For FXC, each loop that comes before a barrier is run by all threads, with its guards inside.
 
 // Stands for the score of a hidden key, since fast-math may assume that nothing is infinite.
 const LOWEST = -3.4e38;
@@ -25,20 +28,59 @@ fn decay(exponent: V) -> V {
 const BAND = 8u;
 const BANDS = THREADS / BAND;
 const ROWS = 4u * BANDS;
-const COLUMNS = 4u * BAND;
-const ZEROS = mat4x4<f32>();
+// The columns of a tile.
+const TILE = 4u * BAND;
+// Two tiles share each staging of the rows, unless the results leave no registers for their scores.
+const TILES = select(2u, 1u, RESULTS * CHUNKS == 8u);
+const COLUMNS = TILES * TILE;
 const ONES = V(1.0);
 
 // For each band, 32 vectors that each hold one number for every row: a chunk of the rows, or the
-// weights of the columns. The odd pitches keep neighbours out of each other's memory banks.
-const BAND_PITCH = COLUMNS + 1u;
-var<workgroup> row_tile: array<V, BANDS * BAND_PITCH>;
-// A chunk of each column.
-const COLUMN_PITCH = BAND + 1u;
-var<workgroup> column_tile: array<V, COLUMNS * COLUMN_PITCH>;
+// weights of a tile's columns.
+var<workgroup> row_tile: array<V, BANDS * TILE>;
+// A chunk in each line. The halves are two tiles, or two chunks of one.
+const HALF = TILE * BAND;
+var<workgroup> column_tile: array<V, 2u * HALF>;
 
-// `CHUNKS` chunks of each result. A matrix is a vector of each of 4 rows.
-var<private> sums: array<mat4x4<f32>, RESULTS * CHUNKS>;
+// These two swap vectors about within each 8, to keep neighbours out of each other's memory banks.
+fn row_slot(work: Work, vector: u32) -> u32 {
+    return work.band * TILE + (vector ^ (work.band & (BAND - 1u)));
+}
+
+fn column_slot(line: u32, vector: u32) -> u32 {
+    return line * BAND + (vector ^ (line & (BAND - 1u)));
+}
+
+// For each half of `column_tile`.
+struct Pair {
+    low: mat4x4<f32>,
+    high: mat4x4<f32>,
+}
+
+// A queue of `PAIRS` pairs of chunks for each result, of which only the front is worked on. It is
+// no array, since one may not stay in registers. A matrix is a vector of each of 4 rows.
+const PAIRS = CHUNKS / 2u;
+const QUEUED = RESULTS * PAIRS;
+const_assert QUEUED == 1u || QUEUED == 2u || QUEUED == 4u;
+var<private> front_sums: Pair;
+var<private> second_sums: Pair;
+var<private> third_sums: Pair;
+var<private> fourth_sums: Pair;
+
+// Takes the front off the queue, and puts `sum` at its back.
+fn send_to_back(sum: Pair) {
+    if QUEUED == 1u {
+        front_sums = sum;
+    } else if QUEUED == 2u {
+        front_sums = second_sums;
+        second_sums = sum;
+    } else {
+        front_sums = second_sums;
+        second_sums = third_sums;
+        third_sums = fourth_sums;
+        fourth_sums = sum;
+    }
+}
 
 // For each of 4 rows, the tokens or the columns from `first` up to `end`.
 struct Spans {
@@ -126,17 +168,19 @@ fn four_sample_starts(at: vec4<u32>) -> vec4<u32> {
     return vec4(sample_starts_get(at.x), sample_starts_get(at.y), sample_starts_get(at.z), sample_starts_get(at.w));
 }
 
-// By binary search. With no samples, all tokens belong together.
+// By binary search. With no samples, all tokens belong together. It has one `return`, because FXC
+// takes the result of several for uninitialised, and then refuses the barriers that depend on it.
 fn find_samples(rows: vec4<u32>) -> Samples {
     var indices = vec4(0u);
-    if p.samples == 0u {
-        return Samples(indices, Spans(vec4(0u), vec4(0xffffffffu)));
+    var tokens = Spans(vec4(0u), vec4(0xffffffffu));
+    if p.samples > 0u {
+        for (var step = 1u << firstLeadingBit(p.samples); step > 0u; step /= 2u) {
+            let next = min(indices + step, vec4(p.samples - 1u));
+            indices = select(indices, next, four_sample_starts(next) <= positions(rows));
+        }
+        tokens = Spans(four_sample_starts(indices), four_sample_starts(indices + 1u));
     }
-    for (var step = 1u << firstLeadingBit(p.samples); step > 0u; step /= 2u) {
-        let next = min(indices + step, vec4(p.samples - 1u));
-        indices = select(indices, next, four_sample_starts(next) <= positions(rows));
-    }
-    return Samples(indices, Spans(four_sample_starts(indices), four_sample_starts(indices + 1u)));
+    return Samples(indices, tokens);
 }
 
 // The columns of the dispatch that lie before each of `places`.
@@ -194,25 +238,32 @@ fn rows_get(work: Work, second: bool, index: u32) -> mat4x4<f32> {
     );
 }
 
-// The columns from `first` on, of which a tile has at most `COLUMNS`.
+// The columns from `first` on, which fill up to `TILES` tiles.
 struct Columns {
     first: u32,
     count: u32,
 }
 
+// It may have no column.
+fn tile_of(columns: Columns, tile: u32) -> Columns {
+    let before = min(tile * TILE, columns.count);
+    return Columns(columns.first + before, min(TILE, columns.count - before));
+}
+
 // What lies past the last column or the last vector is stale, and never reaches a result.
-fn stage_columns(work: Work, second: bool, columns: Columns, first_vector: u32) {
+fn stage_columns(work: Work, second: bool, columns: Columns, first_vector: u32, first_slot: u32) {
     let index = first_vector + work.seat;
-    if index < p.width {
-        for (var column = work.band; column < columns.count; column += BANDS) {
+    for (var done = 0u; done < columns.count; done += BANDS) {
+        let column = done + work.band;
+        if column < columns.count && index < p.width {
             let staged = column_get(work, second, columns.first + column, index);
-            column_tile[column * COLUMN_PITCH + work.seat] = staged;
+            column_tile[first_slot + column_slot(column, work.seat)] = staged;
         }
     }
 }
 
 fn stage_rows(work: Work, numbers: mat4x4<f32>) {
-    let at = work.band * BAND_PITCH + work.seat + BAND * LANE_NUMBERS;
+    let at = row_slot(work, work.seat) + BAND * LANE_NUMBERS;
     row_tile[at.x] = numbers[0];
     row_tile[at.y] = numbers[1];
     row_tile[at.z] = numbers[2];
@@ -224,25 +275,36 @@ fn add_product(sum: V, a: mat4x4<f32>, b: V) -> V {
     return sum + a[0] * b.x + a[1] * b.y + a[2] * b.z + a[3] * b.w;
 }
 
-// Vector `j` holds the dot products of the thread's rows with column `seat + j·BAND`.
-fn dot_products(work: Work, second: bool, columns: Columns) -> mat4x4<f32> {
-    var dots = ZEROS;
+// Multiplies `rows` by the vector in `slot`, and by the same one of the thread's other 3 columns.
+fn add_products(dots: mat4x4<f32>, rows: mat4x4<f32>, slot: u32) -> mat4x4<f32> {
+    let at = slot + BAND * BAND * LANE_NUMBERS;
+    return mat4x4(
+        add_product(dots[0], rows, column_tile[at.x]),
+        add_product(dots[1], rows, column_tile[at.y]),
+        add_product(dots[2], rows, column_tile[at.z]),
+        add_product(dots[3], rows, column_tile[at.w]),
+    );
+}
+
+// For each tile, vector `j` holds the dot products of the thread's rows with column `seat + j·BAND`.
+fn dot_products(work: Work, second: bool, columns: Columns) -> Pair {
+    var dots = Pair();
     for (var first = 0u; first < p.width; first += BAND) {
         workgroupBarrier();
         if work.row_count > 0u && first + work.seat < p.width {
             stage_rows(work, transpose(rows_get(work, second, first + work.seat)));
         }
-        stage_columns(work, second, columns, first);
+        stage_columns(work, second, columns, first, 0u);
         workgroupBarrier();
-        if work.row_count > 0u {
-            for (var i = 0u; i < min(BAND, p.width - first); i++) {
-                let row = work.band * BAND_PITCH + BAND * LANE_NUMBERS + i;
-                let column = (work.seat + BAND * LANE_NUMBERS) * COLUMN_PITCH + i;
+        for (var i = 0u; i < min(BAND, p.width - first); i++) {
+            if work.row_count > 0u {
+                let row = row_slot(work, i) + BAND * LANE_NUMBERS;
                 let rows = mat4x4(row_tile[row.x], row_tile[row.y], row_tile[row.z], row_tile[row.w]);
-                dots[0] = add_product(dots[0], rows, column_tile[column.x]);
-                dots[1] = add_product(dots[1], rows, column_tile[column.y]);
-                dots[2] = add_product(dots[2], rows, column_tile[column.z]);
-                dots[3] = add_product(dots[3], rows, column_tile[column.w]);
+                let slot = column_slot(work.seat, i);
+                dots.low = add_products(dots.low, rows, slot);
+                if TILES == 2u && columns.count > TILE {
+                    dots.high = add_products(dots.high, rows, HALF + slot);
+                }
             }
         }
     }
@@ -260,8 +322,8 @@ fn each_times(a: mat4x4<f32>, b: mat4x4<f32>) -> mat4x4<f32> {
     return mat4x4(a[0] * b[0], a[1] * b[1], a[2] * b[2], a[3] * b[3]);
 }
 
-fn find_scores(work: Work, columns: Columns) -> Scores {
-    let scaled = dot_products(work, false, columns) * p.scale;
+fn find_scores(dots: mat4x4<f32>) -> Scores {
+    let scaled = dots * p.scale;
     let ones = mat4x4(ONES, ONES, ONES, ONES);
     if p.soft_cap == 0.0 {
         return Scores(scaled, ones);
@@ -319,43 +381,60 @@ fn scale_rows(rows: mat4x4<f32>, factors: V) -> mat4x4<f32> {
     return mat4x4(rows[0] * factors.x, rows[1] * factors.y, rows[2] * factors.z, rows[3] * factors.w);
 }
 
-// Multiplies the rows of a result by `kept`, and adds the columns, each times its weight.
+fn weighted(term: V, weight: V) -> mat4x4<f32> {
+    return mat4x4(term * weight.x, term * weight.y, term * weight.z, term * weight.w);
+}
+
+// Multiplies the rows of the queue's next result by `kept`, and adds a tile's weighted columns.
 fn add_columns(work: Work, second: bool, columns: Columns, weights: mat4x4<f32>, kept: V) {
-    for (var chunk = 0u; chunk < CHUNKS; chunk++) {
-        let first = work.first_vector + chunk * BAND;
-        if first >= p.width {
-            break;
-        }
-        workgroupBarrier();
-        if chunk == 0u {
-            stage_rows(work, weights);
-        }
-        stage_columns(work, second, columns, first);
-        workgroupBarrier();
-        if work.row_count > 0u {
-            let slot = select(0u, RESULTS - 1u, second) * CHUNKS + chunk;
-            var sum = scale_rows(sums[slot], kept);
-            for (var column = 0u; column < columns.count; column++) {
-                let weight = row_tile[work.band * BAND_PITCH + column];
-                let term = column_tile[column * COLUMN_PITCH + work.seat];
-                sum += mat4x4(term * weight.x, term * weight.y, term * weight.z, term * weight.w);
+    for (var pair = 0u; pair < PAIRS; pair++) {
+        let first = work.first_vector + pair * 2u * BAND;
+        let has_high = first + BAND < p.width;
+        var sum = front_sums;
+        if first < p.width {
+            workgroupBarrier();
+            if pair == 0u {
+                stage_rows(work, weights);
             }
-            sums[slot] = sum;
+            stage_columns(work, second, columns, first, 0u);
+            if has_high {
+                stage_columns(work, second, columns, first + BAND, HALF);
+            }
+            workgroupBarrier();
+            sum = Pair(scale_rows(sum.low, kept), scale_rows(sum.high, kept));
+            for (var column = 0u; column < columns.count; column++) {
+                if work.row_count > 0u {
+                    let weight = row_tile[row_slot(work, column)];
+                    let slot = column_slot(column, work.seat);
+                    sum.low += weighted(column_tile[slot], weight);
+                    if has_high {
+                        sum.high += weighted(column_tile[HALF + slot], weight);
+                    }
+                }
+            }
         }
+        send_to_back(sum);
     }
 }
 
-// Hands each vector of a result, times its row's factor, to the kernel's `result_set`.
+fn store_vector(work: Work, result: u32, starts: vec4<u32>, index: u32, rows: mat4x4<f32>) {
+    var at = starts + index;
+    var rest = rows;
+    for (var row = 0u; row < work.row_count && index < p.width; row++) {
+        result_set(result, at.x, rest[0]);
+        at = at.yzww;
+        rest = mat4x4(rest[1], rest[2], rest[3], rest[3]);
+    }
+}
+
+// Hands each vector of the queue's next result, times its row's factor, to the kernel's `result_set`.
 fn store(work: Work, result: u32, starts: vec4<u32>, factors: V) {
-    for (var chunk = 0u; chunk < CHUNKS; chunk++) {
-        let index = work.first_vector + chunk * BAND + work.seat;
-        if index >= p.width {
-            break;
-        }
-        let rows = scale_rows(sums[result * CHUNKS + chunk], factors);
-        for (var row = 0u; row < work.row_count; row++) {
-            result_set(result, starts[row] + index, rows[row]);
-        }
+    for (var pair = 0u; pair < PAIRS; pair++) {
+        let index = work.first_vector + pair * 2u * BAND + work.seat;
+        let sum = front_sums;
+        store_vector(work, result, starts, index, scale_rows(sum.low, factors));
+        store_vector(work, result, starts, index + BAND, scale_rows(sum.high, factors));
+        send_to_back(sum);
     }
 }
 
@@ -369,19 +448,25 @@ fn exponentials(scores: mat4x4<f32>, shift: V) -> mat4x4<f32> {
 }
 
 //@kernel attention
-var<workgroup> shares: array<V, THREADS>;
-
-// Combines a number for each row over the band. A barrier must lie between two calls.
-fn over_band(work: Work, largest: bool, own: V) -> V {
-    let first = work.band * BAND;
-    shares[first + work.seat] = own;
+// Combines two numbers for each row over the band.
+fn over_band(work: Work, largest: bool, own: mat2x4<f32>) -> mat2x4<f32> {
     workgroupBarrier();
-    var whole = shares[first];
+    row_tile[row_slot(work, work.seat)] = own[0];
+    row_tile[row_slot(work, work.seat) + BAND] = own[1];
+    workgroupBarrier();
+    var low = row_tile[row_slot(work, 0u)];
+    var high = row_tile[row_slot(work, 0u) + BAND];
     for (var seat = 1u; seat < BAND; seat++) {
-        let share = shares[first + seat];
-        whole = select(whole + share, max(whole, share), largest);
+        let shares = mat2x4(row_tile[row_slot(work, seat)], row_tile[row_slot(work, seat) + BAND]);
+        low = select(low + shares[0], max(low, shares[0]), largest);
+        high = select(high + shares[1], max(high, shares[1]), largest);
     }
-    return whole;
+    return mat2x4(low, high);
+}
+
+fn largest_seen(work: Work, tile: Columns, scores: mat4x4<f32>) -> V {
+    let seen = mask(work, tile, scores, LOWEST);
+    return max(max(seen[0], seen[1]), max(seen[2], seen[3]));
 }
 
 fn query_side(second: bool, index: u32) -> V {
@@ -405,17 +490,27 @@ fn main(place: Place) {
     var own_total = V(0.0);
     for (var first = max(work.first_column, work.part * p.part_keys); first < end; first += COLUMNS) {
         let columns = Columns(first, min(COLUMNS, end - first));
-        let scores = find_scores(work, columns).values;
-        let seen = mask(work, columns, scores, LOWEST);
-        let own_largest = max(max(seen[0], seen[1]), max(seen[2], seen[3]));
-        let shift = over_band(work, true, max(largest, own_largest));
-        let weights = mask(work, columns, exponentials(scores, shift), 0.0);
-        let kept = decay(largest - shift);
-        largest = shift;
-        own_total = own_total * kept + (weights[0] + weights[1]) + (weights[2] + weights[3]);
-        add_columns(work, true, columns, dropped(work, columns, weights), kept);
+        let dots = dot_products(work, false, columns);
+        var scores = Pair(find_scores(dots.low).values, find_scores(dots.high).values);
+        var tops = over_band(work, true, mat2x4(
+            largest_seen(work, tile_of(columns, 0u), scores.low),
+            largest_seen(work, tile_of(columns, 1u), scores.high),
+        ));
+        for (var index = 0u; index < TILES; index++) {
+            let tile = tile_of(columns, index);
+            if tile.count > 0u {
+                let shift = max(largest, tops[0]);
+                let weights = mask(work, tile, exponentials(scores.low, shift), 0.0);
+                let kept = decay(largest - shift);
+                largest = shift;
+                own_total = own_total * kept + (weights[0] + weights[1]) + (weights[2] + weights[3]);
+                add_columns(work, true, tile, dropped(work, tile, weights), kept);
+            }
+            scores.low = scores.high;
+            tops[0] = tops[1];
+        }
     }
-    let total = over_band(work, false, own_total);
+    let total = over_band(work, false, mat2x4(own_total, own_total))[0];
     // A row may see no key of a part, which then has no weight when the parts are merged.
     let divisor = select(total, ONES, total == V(0.0));
     let before = work.part * p.sizes.x * p.sizes.y * p.sizes.z * p.sizes.w;
@@ -460,11 +555,19 @@ fn main(place: Place) {
     let means = four_statistics(at + 1u);
     for (var first = work.first_column; first < work.end_column; first += COLUMNS) {
         let columns = Columns(first, min(COLUMNS, work.end_column - first));
-        let scores = find_scores(work, columns);
-        let factors = each_times(exponentials(scores.values, logs), scores.slopes);
-        let dweights = dropped(work, columns, dot_products(work, true, columns));
-        let dscores = each_times(factors, dweights - mat4x4(means, means, means, means));
-        add_columns(work, false, columns, mask(work, columns, dscores, 0.0), ONES);
+        var dots = dot_products(work, false, columns);
+        var dweights = dot_products(work, true, columns);
+        for (var index = 0u; index < TILES; index++) {
+            let tile = tile_of(columns, index);
+            if tile.count > 0u {
+                let scores = find_scores(dots.low);
+                let factors = each_times(exponentials(scores.values, logs), scores.slopes);
+                let centered = dropped(work, tile, dweights.low) - mat4x4(means, means, means, means);
+                add_columns(work, false, tile, mask(work, tile, each_times(factors, centered), 0.0), ONES);
+            }
+            dots.low = dots.high;
+            dweights.low = dweights.high;
+        }
     }
     store(work, 0u, work.row_starts, V(p.scale));
 }
@@ -488,6 +591,24 @@ fn result_set(result: u32, index: u32, rows: V) {
     }
 }
 
+// Adds to the gradients of the values, and then to those of the keys.
+fn add_tile(work: Work, tile: Columns, scores: Scores, dweights: mat4x4<f32>) {
+    let queries = tile.first + min(work.seat + BAND * LANE_NUMBERS, vec4(tile.count - 1u));
+    let at = query_starts(work, p.statistic_strides, queries);
+    let logs = four_statistics(at);
+    let means = four_statistics(at + 1u);
+    let weights = mat4x4(
+        exp(scores.values[0] - logs.x),
+        exp(scores.values[1] - logs.y),
+        exp(scores.values[2] - logs.z),
+        exp(scores.values[3] - logs.w),
+    );
+    let centered = dropped(work, tile, dweights) - mat4x4(means.xxxx, means.yyyy, means.zzzz, means.wwww);
+    let dscores = each_times(each_times(weights, scores.slopes), centered);
+    add_columns(work, true, tile, mask(work, tile, dropped(work, tile, weights), 0.0), ONES);
+    add_columns(work, false, tile, mask(work, tile, dscores, 0.0), ONES);
+}
+
 // The gradients of both keys and values.
 @compute @workgroup_size(THREADS)
 fn main(place: Place) {
@@ -497,27 +618,19 @@ fn main(place: Place) {
     let work = find_work(place);
     for (var first = work.first_column; first < work.end_column; first += COLUMNS) {
         let columns = Columns(first, min(COLUMNS, work.end_column - first));
-        let queries = min(first + work.seat + BAND * LANE_NUMBERS, vec4(work.end_column - 1u));
-        let at = query_starts(work, p.statistic_strides, queries);
-
-        let scores = find_scores(work, columns);
-        let logs = four_statistics(at);
-        let weights = mat4x4(
-            exp(scores.values[0] - logs.x),
-            exp(scores.values[1] - logs.y),
-            exp(scores.values[2] - logs.z),
-            exp(scores.values[3] - logs.w),
-        );
-        let factors = each_times(weights, scores.slopes);
-        add_columns(work, true, columns, mask(work, columns, dropped(work, columns, weights), 0.0), ONES);
-
-        let dweights = dropped(work, columns, dot_products(work, true, columns));
-        let means = four_statistics(at + 1u);
-        let dscores = each_times(factors, dweights - mat4x4(means.xxxx, means.yyyy, means.zzzz, means.wwww));
-        add_columns(work, false, columns, mask(work, columns, dscores, 0.0), ONES);
+        var dots = dot_products(work, false, columns);
+        var dweights = dot_products(work, true, columns);
+        for (var index = 0u; index < TILES; index++) {
+            let tile = tile_of(columns, index);
+            if tile.count > 0u {
+                add_tile(work, tile, find_scores(dots.low), dweights.low);
+            }
+            dots.low = dots.high;
+            dweights.low = dweights.high;
+        }
     }
-    store(work, 0u, work.row_starts, V(p.scale));
     store(work, 1u, work.row_starts, ONES);
+    store(work, 0u, work.row_starts, V(p.scale));
 }
 
 //@kernel attention_statistics attention_merge

@@ -12,6 +12,9 @@ use super::driver::{Driver, count};
 use super::source::Variant;
 use crate::{Error, Result};
 
+/// Their inner loops do little but read workgroup memory, and each check is a `min` on a read.
+const WITHOUT_BOUNDS_CHECKS: [&str; 3] = ["attention", "attention_dquery", "attention_dkey"];
+
 pub(super) struct Pipeline {
     pub raw: wgpu::ComputePipeline,
     layout: wgpu::BindGroupLayout,
@@ -89,9 +92,20 @@ impl Pipeline {
         // The counters that bound loops keep a driver from unrolling them.
         let checks = wgpu::ShaderRuntimeChecks {
             force_loop_bounding: false,
+            bounds_checks: !WITHOUT_BOUNDS_CHECKS.contains(&variant.kernel),
             ..wgpu::ShaderRuntimeChecks::checked()
         };
-        // SAFETY: every loop of our shaders ends, and bounds checks stay on.
+        // SAFETY: every loop of our shaders ends. The kernels with no bounds checks stay in bounds
+        // whatever their operands hold:
+        // - A slot of workgroup memory comes from a thread's band and seat, a vector below `BAND`
+        //   and a column below `COLUMNS`, or below `TILE` in one half. Other arrays have constant
+        //   indices, and a vector is indexed only by a seat below `row_count`, which is at most 4.
+        // - An element of an operand comes from a workgroup below `p.groups`, a row clamped to the
+        //   last, a column that `columns_before` clamps, and a vector below `p.width`. Those bounds
+        //   are the shapes of the bound operands. Operands that share strides are dense and of one
+        //   shape, as `attention_sizes` and `check_attention_gradients` ensure, and an `Operand`
+        //   lies within its buffer.
+        // - The search of `sample_starts` ends at `p.samples`, its last index.
         let module = unsafe {
             device.create_shader_module_trusted(
                 wgpu::ShaderModuleDescriptor { label, source },

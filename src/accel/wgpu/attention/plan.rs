@@ -9,7 +9,7 @@ const BAND: usize = 8;
 /// The columns of a tile, as in the shader.
 pub(super) const COLUMNS: usize = 4 * BAND;
 const FEW_THREADS: usize = 32;
-/// Their tiles take 14.75 KiB of the 16 that every adapter has.
+/// Their tiles take the 16 KiB that every adapter has.
 const MANY_THREADS: usize = 128;
 /// A software driver ends a thread's loops after 65,535 iterations in all. These are for its tiles.
 const MOST_ITERATIONS: usize = 60_000;
