@@ -3,6 +3,10 @@
 #[path = "../common/adapter.rs"]
 mod adapter;
 
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
 pub use adapter::open;
 use gradmesh::accel::WgpuRestrictions;
 use gradmesh::comms::{ReduceOp, run_local};
@@ -192,6 +196,45 @@ fn no_rank_is_sent_the_results_of_a_dropped_pass() {
         Ok(())
     });
     ranks.unwrap().into_iter().for_each(Result::unwrap);
+}
+
+/// Runs a test that needs a few pipelines, in several processes at once.
+fn compile_in_processes(count: usize, cache: &Path) {
+    let test = "wgpu::running_out_of_memory_gives_the_sizes_and_leaves_the_device_usable";
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--exact", test]).env("GRADMESH_CACHE_DIR", cache).stdout(Stdio::piped());
+    for child in Vec::from_iter((0..count).map(|_| command.spawn().unwrap())) {
+        let report = String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap();
+        assert!(report.contains(" 1 passed"), "{report}");
+    }
+}
+
+#[test]
+fn pipelines_are_cached_by_ranks_at_once_and_a_damaged_file_is_replaced() {
+    if !open(Default::default()).is_some_and(|wgpu| format!("{wgpu:?}").contains("Vulkan")) {
+        return;
+    }
+    let cache = tempfile::tempdir().unwrap();
+    compile_in_processes(3, cache.path());
+    let inside = |folder: &Path| folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let files: Vec<_> = inside(cache.path()).flat_map(|adapter| inside(&adapter)).collect();
+    assert!(files.len() >= 2 && files.iter().all(|file| file.extension().unwrap() == "bin"));
+    let times =
+        || Vec::from_iter(files.iter().map(|file| file.metadata().unwrap().modified().unwrap()));
+    let written = times();
+    compile_in_processes(1, cache.path());
+    assert_eq!(times(), written);
+
+    let whole = fs::read(&files[0]).unwrap();
+    let flipped = |at: usize| [&whole[..at], &[!whole[at]], &whole[at + 1..]].concat();
+    // Byte 22 is in wgpu's name for the adapter, and the last is the driver's.
+    for damaged in [vec![], flipped(22), flipped(whole.len() - 1)] {
+        fs::write(&files[0], &damaged).unwrap();
+        compile_in_processes(1, cache.path());
+        assert_ne!(fs::read(&files[0]).unwrap(), damaged);
+    }
+    // A file is no folder to write in.
+    compile_in_processes(1, &files[0]);
 }
 
 #[test]

@@ -1,10 +1,13 @@
 //! Compiles each variant of a kernel once.
 
+mod cache_file;
+
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::num::NonZeroU64;
 use std::rc::Rc;
 
+use cache_file::CacheFile;
 use wgpu::{BindGroupLayoutEntry, BindingResource, BindingType, BufferBindingType};
 
 use super::batch::PARAMETER_BYTES;
@@ -38,7 +41,7 @@ impl Pipelines {
         assert!(parameter_bytes <= PARAMETER_BYTES, "{} has too many parameters", variant.kernel);
         // Caught here, a compiler's refusal leaves the device usable.
         let scope = driver.device.push_error_scope(wgpu::ErrorFilter::Internal);
-        let pipeline = Rc::new(Pipeline::compile(driver, &variant, parameter_bytes as u32));
+        let (pipeline, file) = Pipeline::compile(driver, &variant, parameter_bytes as u32);
         if let Some(cause) = pollster::block_on(scope.pop()) {
             let (name, kernel) = (&driver.name, variant.kernel);
             return Err(Error::Device(format!(
@@ -46,6 +49,10 @@ impl Pipelines {
             )));
         }
         driver.check()?;
+        if let Some(file) = file {
+            file.save();
+        }
+        let pipeline = Rc::new(pipeline);
         self.0.borrow_mut().insert(variant, Rc::clone(&pipeline));
         Ok(pipeline)
     }
@@ -68,7 +75,11 @@ fn layout_entry(binding: usize, ty: BufferBindingType) -> BindGroupLayoutEntry {
 }
 
 impl Pipeline {
-    fn compile(driver: &Driver, variant: &Variant, parameter_bytes: u32) -> Self {
+    fn compile(
+        driver: &Driver,
+        variant: &Variant,
+        parameter_bytes: u32,
+    ) -> (Self, Option<CacheFile>) {
         let (device, label) = (&driver.device, Some(variant.kernel));
         let immediate = parameter_bytes <= device.limits().max_immediate_size;
         let storage = variant
@@ -88,7 +99,9 @@ impl Pipeline {
             immediate_size: if immediate { parameter_bytes } else { 0 },
         });
 
-        let source = wgpu::ShaderSource::Wgsl(variant.source(immediate).into());
+        let text = variant.source(immediate);
+        let file = CacheFile::open(device, variant.kernel, &text);
+        let source = wgpu::ShaderSource::Wgsl(text.into());
         // The counters that bound loops keep a driver from unrolling them.
         let checks = wgpu::ShaderRuntimeChecks {
             force_loop_bounding: false,
@@ -121,10 +134,10 @@ impl Pipeline {
                 constants: &[],
                 zero_initialize_workgroup_memory: false,
             },
-            cache: None,
+            cache: file.as_ref().map(|file| &file.cache),
         });
         count(&driver.counters.pipelines_created);
-        Self { raw, layout, immediate }
+        (Self { raw, layout, immediate }, file)
     }
 
     /// `operands` are buffers, each with a first byte and a size.

@@ -1,0 +1,61 @@
+//! Keeps what the driver compiled for one pipeline on disk, where wgpu can: on Vulkan.
+//!
+//! With a file for each pipeline, ranks have nothing to merge, and those that race write the same.
+
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+
+use crate::accel::cache;
+
+pub(super) struct CacheFile {
+    pub cache: wgpu::PipelineCache,
+    path: PathBuf,
+    /// The driver's data, if the file was there and whole.
+    found: Option<Vec<u8>>,
+}
+
+impl CacheFile {
+    /// `None` if the device has no pipeline caches, or the user no cache folder.
+    pub fn open(device: &wgpu::Device, kernel: &str, source: &str) -> Option<Self> {
+        if !device.features().contains(wgpu::Features::PIPELINE_CACHE) {
+            return None;
+        }
+        let (info, mut hasher) = (device.adapter_info(), DefaultHasher::new());
+        let adapter = wgpu::util::pipeline_cache_key(&info)?;
+        // Machines with other drivers or versions may share the folder.
+        (&adapter, &info.driver, &info.driver_info, env!("CARGO_PKG_VERSION")).hash(&mut hasher);
+        source.hash(&mut hasher);
+        let name = format!("{kernel}-{:016x}.bin", hasher.finish());
+        let path = cache::folder()?.join(adapter).join(name);
+        let found = read(&path);
+        let descriptor =
+            wgpu::PipelineCacheDescriptor { label: None, data: found.as_deref(), fallback: true };
+        // SAFETY: by its checksum, the data is what `get_data` gave `save` for a file of this name,
+        // and so for this adapter. Like the CUDA kernels beside it, it is in the user's own folder.
+        let cache = unsafe { device.create_pipeline_cache(&descriptor) };
+        Some(Self { cache, path, found })
+    }
+
+    /// Follows the creation of the pipeline.
+    pub fn save(self) {
+        if let Some(data) = self.cache.get_data().filter(|data| Some(data) != self.found.as_ref()) {
+            cache::write(&self.path, [&checksum(&self.path, &data)[..], &data].concat());
+        }
+    }
+}
+
+/// wgpu checks only its own header, and a driver may crash on damaged data.
+fn read(path: &Path) -> Option<Vec<u8>> {
+    let contents = fs::read(path).ok()?;
+    let (sum, data) = contents.split_first_chunk()?;
+    (*sum == checksum(path, data)).then(|| data.to_vec())
+}
+
+/// It covers the file's name, since wgpu takes another adapter's data for an error.
+fn checksum(path: &Path, data: &[u8]) -> [u8; 4] {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(path.file_name().unwrap_or_default().as_encoded_bytes());
+    hasher.update(data);
+    hasher.finalize().to_le_bytes()
+}
