@@ -39,14 +39,18 @@ fn main(member: Member) {
     let a_lines = batch * p.a_strides.y + min(vec4(0u, 1u, 2u, 3u), vec4(p.rows - 1u)) * p.a_strides.z;
     let b_line = batch * p.b_strides.y + column * p.b_strides.z;
     var sums = vec4(0.0);
-    for (var k = team_lane(member); k < p.depth / LANES; k += TEAM) {
-        let b = b_get(b_line + k * p.b_strides.w);
-        let at = a_lines + k * p.a_strides.w;
-        sums.x += lane_sum(a_get(at.x) * b);
-        if p.rows > 1u {
-            sums.y += lane_sum(a_get(at.y) * b);
-            sums.z += lane_sum(a_get(at.z) * b);
-            sums.w += lane_sum(a_get(at.w) * b);
+    // Every thread takes every round, or FXC refuses the barriers of the next loop.
+    for (var done = 0u; done < p.depth / LANES; done += TEAM) {
+        let k = done + team_lane(member);
+        if k < p.depth / LANES {
+            let b = b_get(b_line + k * p.b_strides.w);
+            let at = a_lines + k * p.a_strides.w;
+            sums.x += lane_sum(a_get(at.x) * b);
+            if p.rows > 1u {
+                sums.y += lane_sum(a_get(at.y) * b);
+                sums.z += lane_sum(a_get(at.z) * b);
+                sums.w += lane_sum(a_get(at.w) * b);
+            }
         }
     }
     for (var row = 0u; row < p.rows; row++) {

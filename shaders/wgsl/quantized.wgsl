@@ -40,14 +40,18 @@ fn main(member: Member) {
     }
     let a_rows = min(LANE_NUMBERS, vec4(p.rows - 1u)) * p.a_strides.z;
     var sums = vec4(0.0);
-    for (var quad = team_lane(member); quad < p.quads; quad += TEAM) {
-        let weights = decode(column, quad);
-        let at = a_rows + quad;
-        sums.x += dot(a_get(at.x), weights);
-        if p.rows > 1u {
-            sums.y += dot(a_get(at.y), weights);
-            sums.z += dot(a_get(at.z), weights);
-            sums.w += dot(a_get(at.w), weights);
+    // Every thread takes every round, or FXC refuses the barriers of the next loop.
+    for (var done = 0u; done < p.quads; done += TEAM) {
+        let quad = done + team_lane(member);
+        if quad < p.quads {
+            let weights = decode(column, quad);
+            let at = a_rows + quad;
+            sums.x += dot(a_get(at.x), weights);
+            if p.rows > 1u {
+                sums.y += dot(a_get(at.y), weights);
+                sums.z += dot(a_get(at.z), weights);
+                sums.w += dot(a_get(at.w), weights);
+            }
         }
     }
     for (var row = 0u; row < p.rows; row++) {

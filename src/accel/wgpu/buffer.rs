@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::batch::Position;
 use super::driver::count;
-use super::logbook::LOGBOOK_BYTES;
+use super::logbook::{LOGBOOK_BYTES, Logbook};
 use super::memory::{Block, INBOX_BYTES, Memory, lock};
 use crate::Result;
 use crate::error::ensure;
@@ -119,7 +119,7 @@ impl WgpuBuffer {
             count(&driver.counters.readbacks);
             inbox.read(driver, |held| {
                 piece.copy_from_slice(&held[LOGBOOK_BYTES + start - words.start..][..piece.len()]);
-                lock(batch).logbook.check(driver, held, number)
+                Logbook::check(driver, held, number)
             })??;
         }
         driver.check()

@@ -7,6 +7,7 @@ use gradmesh_comms::{Access, HostBuffer, Staged};
 use wgpu::MapMode;
 
 use super::buffer::{WORD, WgpuBuffer, covering_words};
+use super::logbook::{LOGBOOK_BYTES, Logbook};
 use super::mapped::Mapped;
 use super::memory::{Memory, lock};
 use crate::{Error, Result};
@@ -17,6 +18,8 @@ struct Shuttle {
     words: Vec<u32>,
     /// One for each segment's worth of the words. There is none unless bytes come down.
     down: Vec<Mapped>,
+    /// The logbook comes down with them, so that no other rank gets the bytes of lost work.
+    receipt: Option<Mapped>,
 }
 
 /// Whether bytes come down from the device, and a size in bytes.
@@ -36,10 +39,10 @@ impl Shuttle {
         }
         let most = memory.segment_bytes();
         let starts = (0..size).step_by(most).filter(|_| comes_down);
-        let mapped =
-            |start: usize| Mapped::new(&memory.driver, MapMode::Read, most.min(size - start));
-        let down = starts.map(mapped).collect::<Result<_>>()?;
-        Ok(Self { words: vec![0; size / WORD], down })
+        let mapped = |size| Mapped::new(&memory.driver, MapMode::Read, size);
+        let down = starts.map(|start| mapped(most.min(size - start))).collect::<Result<_>>()?;
+        let receipt = comes_down.then(|| mapped(LOGBOOK_BYTES)).transpose()?;
+        Ok(Self { words: vec![0; size / WORD], down, receipt })
     }
 
     fn kind(&self) -> Kind {
@@ -70,7 +73,10 @@ impl Loan {
         for (down, start) in shuttle.down.iter_mut().zip(words.clone().step_by(most)) {
             let end = words.end.min(start + most);
             for piece in buffer.pieces(start..end, most) {
-                number = batch.number();
+                if let Some(receipt) = shuttle.receipt.as_mut().filter(|_| piece.end == words.end) {
+                    number = batch.number();
+                    batch.lend_for_logbook(receipt);
+                }
                 let request = (piece.end == end).then(|| down.lend());
                 let ends = [buffer.locate(piece.start), (down.raw(), piece.start - start)];
                 batch.copy(&memory.driver, ends, piece.len(), request)?;
@@ -81,16 +87,14 @@ impl Loan {
 
     /// Submitting here, and not in `start`, lets one submit serve all the buffers of a call.
     fn come_down(&mut self) -> Result<()> {
-        if self.shuttle.down.is_empty() {
-            return Ok(());
-        }
+        let Shuttle { words, down, receipt: Some(receipt) } = &mut self.shuttle else { return Ok(()) };
         let Memory { driver, batch, .. } = &**self.buffer.memory();
         let mut batch = lock(batch);
         if batch.number() == self.batch {
             batch.submit(driver)?;
         }
         drop(batch);
-        let Shuttle { words, down } = &mut self.shuttle;
+        receipt.read(driver, |held| Logbook::check(driver, held, self.batch))??;
         let mut left: &mut [u8] = &mut bytemuck::cast_slice_mut(words)[..self.bytes.len()];
         let mut skipped = self.bytes.start % WORD;
         for down in down {

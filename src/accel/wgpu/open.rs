@@ -69,7 +69,7 @@ impl Wgpu {
             false => (adapter.raw.features(), adapter.raw.limits()),
         };
         let cooperative = Cooperative::new(adapter, features)?;
-        features &= Features::SUBGROUP | Features::IMMEDIATES;
+        features &= Features::SUBGROUP | Features::IMMEDIATES | Features::PIPELINE_CACHE;
         features |= cooperative.features();
         if !features.contains(Features::IMMEDIATES) {
             limits.max_immediate_size = 0;
@@ -121,9 +121,15 @@ impl WgpuProbe {
         self.pipelines.sources()
     }
 
-    /// Drops the next batch with no error, as Metal does one that it aborts.
+    /// Drops these of the next batch's command buffers with no error, as Metal does one that it
+    /// aborts. Copies and compute passes take turns, and copies come first.
+    pub fn drop_command_buffers(&self, indices: std::ops::Range<usize>) {
+        lock(&self.memory.batch).to_drop = indices;
+    }
+
+    /// Drops all of the next batch's command buffers.
     pub fn drop_next_batch(&self) {
-        lock(&self.memory.batch).drop_next = true;
+        self.drop_command_buffers(0..usize::MAX);
     }
 
     /// Loses the device, as a reset of its driver would.
