@@ -1,8 +1,9 @@
 //! Starting a job's ranks as processes on each of its machines, and ending them together.
 
+mod lifeline;
 mod machines;
 #[cfg_attr(unix, path = "unix.rs")]
-#[cfg_attr(not(unix), path = "portable.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
 mod os;
 mod ranks;
 
@@ -12,6 +13,7 @@ use std::process::Command;
 
 use socket2::{Domain, Socket, Type};
 
+pub(crate) use self::lifeline::end_with_launcher;
 use self::machines::{History, Meeting};
 use self::os::{Interrupts, Process};
 use self::ranks::{Ending, Ranks};
@@ -25,7 +27,6 @@ use crate::{Cluster, Error, Result};
 #[derive(Clone, Copy, PartialEq)]
 enum Exit {
     Status(i32),
-    #[cfg_attr(not(unix), expect(dead_code))]
     Signal(i32),
 }
 
@@ -39,7 +40,8 @@ impl Cluster {
     ///
     /// On Unix, `SIGINT`, `SIGTERM`, `SIGHUP`, `SIGQUIT` and `SIGUSR1` are passed on to the ranks,
     /// which get as long as they need to save their work. If such a signal kills one, the result is
-    /// 128 plus its number. A `SIGINT` after any of them kills the ranks.
+    /// 128 plus its number. A `SIGINT` after any of them kills the ranks. On Windows the same
+    /// holds for Ctrl-C.
     pub fn launch(&self, ranks: usize, command: impl Fn() -> Command) -> Result<u8> {
         let Self { nodes, node_rank, max_restarts, .. } = *self;
         if ranks == 0 {

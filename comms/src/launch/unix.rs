@@ -68,6 +68,12 @@ fn die_with(_launcher: u32) -> io::Result<()> {
     Ok(())
 }
 
+/// Ends this process as the kernel would, with no exit handlers, which could wait on other threads.
+pub(super) fn die() {
+    // SAFETY: `raise` touches no memory.
+    unsafe { libc::raise(libc::SIGKILL) };
+}
+
 pub(super) const INTERRUPT: i32 = libc::SIGINT;
 const CAUGHT: [i32; 5] = [INTERRUPT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGUSR1];
 static LATEST_SIGNAL: AtomicI32 = AtomicI32::new(0);

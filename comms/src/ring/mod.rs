@@ -63,6 +63,7 @@ impl Ring {
         if rank >= size {
             return Err(Error::Config(format!("a job of {size} ranks has no rank {rank}")));
         }
+        launcher.map_or(Ok(()), crate::launch::end_with_launcher)?;
         if size == 1 {
             return Ok(Self::single());
         }

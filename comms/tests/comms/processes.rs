@@ -272,7 +272,32 @@ fn a_terminated_launcher_ends_its_ranks() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
 fn a_killed_launcher_takes_its_ranks_with_it() {
     assert_eq!(signal_launcher(libc::SIGKILL), None);
+}
+
+/// No kernel ends these, as none but Linux ends any.
+#[test]
+fn a_killed_launcher_takes_ranks_behind_a_script_with_it() {
+    if let Some(world) = join() {
+        fs::write(folder().unwrap().join(format!("joined{}", world.rank())), "").unwrap();
+        sleep(Duration::from_secs(60));
+        exit(0);
+    }
+    if folder().is_some() {
+        let behind_a_script = || {
+            let mut command = Command::new("sh");
+            command.args(["-c", r#""$@"; exit"#, "sh"]).args(env::args_os());
+            command
+        };
+        exit(launch(2, behind_a_script).unwrap().into());
+    }
+    let folder = tempdir().unwrap();
+    let mut launcher = this_test(&folder).spawn().unwrap();
+    for rank in 0..2 {
+        eventually(|| fs::metadata(folder.path().join(format!("joined{rank}"))).ok());
+    }
+    launcher.kill().unwrap();
+    launcher.wait().unwrap();
+    assert_all_gone(&folder, 2);
 }
