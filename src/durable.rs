@@ -3,8 +3,13 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
+use std::time::Duration;
 
 use crate::{Error, Result};
+
+/// A rename that finds its files busy waits this long, and then twice as long each time: 5 s in all.
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+const MOST_PAUSES: u32 = 10;
 
 /// Creates or replaces a file. Its name is durable only once its folder has been synced.
 pub(crate) fn write_file(path: &Path, content: &[u8]) -> Result<()> {
@@ -25,10 +30,35 @@ pub(crate) fn sync_folder(folder: &Path) -> Result<()> {
     }
 }
 
+/// As [`fs::rename`], but outwaits the virus scanners and indexers of Windows. They open each new
+/// file for a moment, and meanwhile neither it nor its folder can be renamed.
+pub(crate) fn rename(from: impl AsRef<Path>, to: impl AsRef<Path>) -> io::Result<()> {
+    // ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION and ERROR_LOCK_VIOLATION.
+    let busy: &[i32] = if cfg!(windows) { &[5, 32, 33] } else { &[] };
+    retry(busy, FIRST_PAUSE, || fs::rename(&from, &to))
+}
+
+/// Repeats `attempt` for a while, if it fails with one of the system's codes in `busy`.
+fn retry(
+    busy: &[i32],
+    first_pause: Duration,
+    mut attempt: impl FnMut() -> io::Result<()>,
+) -> io::Result<()> {
+    for pauses in 0..MOST_PAUSES {
+        match attempt() {
+            Err(cause) if cause.raw_os_error().is_some_and(|code| busy.contains(&code)) => {
+                std::thread::sleep(first_pause * (1 << pauses));
+            }
+            outcome => return outcome,
+        }
+    }
+    attempt()
+}
+
 /// Gives the folder `staged`, whose files are synced, the name `target`.
 pub(crate) fn publish_folder(staged: &Path, target: &Path) -> Result<()> {
     sync_folder(staged)?;
-    fs::rename(staged, target).map_err(|cause| Error::io("rename", staged, cause))?;
+    rename(staged, target).map_err(|cause| Error::io("rename", staged, cause))?;
     sync_folder(parent_of(target))
 }
 
@@ -51,4 +81,21 @@ pub(crate) fn remove_folder(path: &Path) -> Result<()> {
 
 pub(crate) fn parent_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_busy_file_is_tried_again_and_not_for_ever() {
+        let outcome_after = |failures: &[i32]| {
+            let mut codes = failures.iter().map(|&code| io::Error::from_raw_os_error(code));
+            let outcome = retry(&[5, 32], Duration::ZERO, || codes.next().map_or(Ok(()), Err));
+            outcome.err().and_then(|cause| cause.raw_os_error())
+        };
+        assert_eq!(outcome_after(&[5, 32, 5]), None);
+        assert_eq!(outcome_after(&[32, 2]), Some(2));
+        assert_eq!(outcome_after(&[32; 100]), Some(32));
+    }
 }

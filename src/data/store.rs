@@ -1,6 +1,6 @@
 //! Bytes that are written once and then read anywhere: in memory while few, and else on disk.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -11,12 +11,12 @@ use tempfile::{Builder, TempPath};
 
 use crate::console::note;
 use crate::safetensors_file::read_exact_at;
-use crate::{Error, Result};
+use crate::{Error, Result, durable};
 
 const HELD_BYTES: usize = 1 << 20;
 const PARTIAL: &str = "partial";
 const DAY: Duration = Duration::from_secs(24 * 3600);
-/// A kept file that has not been opened for so long is removed.
+/// A kept file that has not been opened for so long is removed, unless it is still open.
 const DAYS_KEPT: u32 = 30;
 
 #[derive(Default)]
@@ -50,8 +50,14 @@ impl Store {
     }
 
     pub fn cached(name: &str) -> Option<Self> {
-        let file = File::open(folder()?.join(name)).ok()?;
-        file.set_modified(SystemTime::now()).ok();
+        Self::open(&folder()?.join(name))
+    }
+
+    fn open(path: &Path) -> Option<Self> {
+        let file = File::open(path).ok()?;
+        // Windows sets a time only through a handle that may write.
+        open_to_write(path).and_then(|own| own.set_modified(SystemTime::now())).ok();
+        mark_in_use(&file);
         Some(Self { len: file.metadata().ok()?.len(), file: Some(file), ..Self::default() })
     }
 
@@ -108,9 +114,13 @@ impl Store {
             (self.partial.take(), &self.name, &self.file)
         {
             file.sync_data().map_err(failure)?;
-            // If that fails, this run still has the open file, and the next makes its own.
-            let place = partial.with_file_name(name);
-            partial.persist(place).ok();
+            mark_in_use(file);
+            // If the rest fails, this run still has the open file, and the next makes its own.
+            if let Ok(partial) = partial.keep()
+                && durable::rename(&partial, partial.with_file_name(name)).is_err()
+            {
+                fs::remove_file(partial).ok();
+            }
         }
         Ok(())
     }
@@ -145,6 +155,19 @@ impl Store {
     }
 }
 
+fn open_to_write(path: &Path) -> io::Result<File> {
+    File::options().write(true).open(path)
+}
+
+/// Lasts until `file` is closed. On a disk with no locks, a file's age alone decides.
+fn mark_in_use(file: &File) {
+    file.try_lock_shared().ok();
+}
+
+fn is_in_use(path: &Path) -> bool {
+    open_to_write(path).is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
+}
+
 /// Also removes what a killed run left half written.
 fn remove_unused(folder: &Path) {
     for path in folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()) {
@@ -155,8 +178,27 @@ fn remove_unused(folder: &Path) {
         };
         let age =
             path.metadata().and_then(|own| own.modified()).ok().and_then(|at| at.elapsed().ok());
-        if age.is_some_and(|age| age > days * DAY) {
+        if age.is_some_and(|age| age > days * DAY) && !is_in_use(&path) {
             fs::remove_file(path).ok();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::test_files::{folder, write};
+
+    #[test]
+    fn a_cache_expires_only_if_it_is_neither_open_nor_lately_opened() {
+        let cache = folder();
+        let paths @ [open, lately_opened, unused] =
+            &["a.tokens", "b.tokens", "c.tokens"].map(|name| write(&cache, name, "ids"));
+        let long_ago = SystemTime::now() - (DAYS_KEPT + 1) * DAY;
+        let _in_a_long_run = Store::open(open).unwrap();
+        paths.iter().for_each(|path| open_to_write(path).unwrap().set_modified(long_ago).unwrap());
+        Store::open(lately_opened).unwrap();
+        remove_unused(cache.path());
+        assert_eq!([open, lately_opened, unused].map(|path| path.exists()), [true, true, false]);
     }
 }

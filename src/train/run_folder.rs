@@ -14,7 +14,7 @@ use super::report::REPORT_FILE;
 use super::series::{CHECKPOINTS, Series};
 use super::source::model_name;
 use crate::checkpoint::manifest::MANIFEST_FILE;
-use crate::durable::{publish_folder, remove_folder, write_file};
+use crate::durable::{publish_folder, remove_folder, rename, write_file};
 use crate::text_file::is_listed;
 use crate::{Error, Result, console};
 
@@ -198,7 +198,7 @@ impl RunFolder {
             fs::copy(self.path.join(METRICS_FILE), aside.join(METRICS_FILE))?;
         }
         held.into_iter().try_for_each(|name| {
-            match fs::rename(self.path.join(name), aside.join(name)) {
+            match rename(self.path.join(name), aside.join(name)) {
                 // On a disk with no locks, another rank may have been first.
                 Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(cause),
                 _ => Ok(()),

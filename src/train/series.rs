@@ -1,11 +1,10 @@
 //! A run's folder of checkpoints, on one disk.
 
-use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use crate::checkpoint::staging::PARTIAL;
-use crate::durable::remove_folder;
+use crate::durable::{remove_folder, rename};
 use crate::text_file::is_listed;
 use crate::{Error, Result};
 
@@ -99,7 +98,7 @@ impl Series {
     }
 
     fn rename(&self, step: u64, to: &Path) -> Result<()> {
-        match fs::rename(self.path(step), to) {
+        match rename(self.path(step), to) {
             // On a disk with no locks, several ranks take themselves for its keeper.
             Err(cause) if cause.kind() != ErrorKind::NotFound => {
                 Err(Error::io("rename", &self.path(step), cause))
