@@ -46,6 +46,7 @@ pub use arguments::{
 pub use attention_options::{AttentionOptions, SampleBounds};
 #[cfg(feature = "cli")]
 pub(crate) use card::{CardSummary, leave_room_for_nccl};
+pub(crate) use cpu::threads_of_a_rank;
 pub use cpu::{Cpu, CpuBuffer};
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, CudaBuffer};
@@ -59,7 +60,9 @@ pub(crate) use footprint::Footprint;
 pub(crate) use geometry::{Axis, Geometry};
 #[cfg(feature = "cli")]
 pub(crate) use gpu_scratch::GpuKind;
-pub(crate) use host::{available_host_memory, host_memory};
+#[cfg(feature = "cli")]
+pub(crate) use host::HostUse;
+pub(crate) use host::{allowed_cores, available_host_memory, host_memory, machine_id};
 pub use quantization::{Blocks, Quantization};
 pub(crate) use shapes::check_attention_options;
 pub(crate) use size_class::size_class;

@@ -1,9 +1,6 @@
 //! What a choice of device means on this machine.
 
-use gradmesh_comms::{Collective, Ring};
-
 use super::DeviceChoice;
-use crate::accel::CpuBuffer;
 #[cfg(feature = "cuda")]
 use crate::accel::cuda::survey::Survey;
 #[cfg(feature = "wgpu")]
@@ -92,13 +89,6 @@ impl Backend {
             _ => None,
         }
     }
-}
-
-/// The count of ranks that have opened the card of this `uuid`. Every rank calls it, with no bytes
-/// if it is not on CUDA. Only a UUID tells, since each rank may be shown other cards.
-pub(super) fn ranks_on_card(world: &Ring, uuid: &[u8]) -> Result<usize> {
-    let all = Collective::<CpuBuffer>::exchange(world, uuid)?;
-    Ok(all.iter().filter(|theirs| *theirs == uuid).count())
 }
 
 fn has_nvidia_driver() -> bool {

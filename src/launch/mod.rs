@@ -22,6 +22,7 @@
 
 mod backend;
 mod choices;
+mod sharing;
 mod transport;
 
 use std::io::Write;
@@ -32,7 +33,7 @@ pub(crate) use backend::Backend;
 pub use choices::{CommsChoice, DeviceChoice};
 use gradmesh_comms::{Cluster, Collective, Job, Protocol, Ring};
 
-use crate::accel::{Accelerator, Cpu};
+use crate::accel::{Accelerator, Cpu, threads_of_a_rank};
 use crate::{Error, Result};
 
 /// The most ranks that one machine starts. More is surely a typing mistake.
@@ -112,7 +113,7 @@ impl Launch {
         Self { comms, ..self }
     }
 
-    /// Sets each rank's CPU threads. With `None`, the ranks of a machine share its cores.
+    /// Sets each rank's CPU threads. With `None`, ranks that may use the same cores share them.
     #[must_use]
     pub fn threads(self, threads: impl Into<Option<usize>>) -> Self {
         Self { threads: threads.into(), ..self }
@@ -209,29 +210,33 @@ impl Launch {
         if self.tf32 && backend.name() != "cuda" && place == 0 {
             complain("note: TF32 is CUDA's alone, so it has no effect here");
         }
-        // A rank that is not on CUDA still takes part in sharing out cards, and in the choice of transport.
-        let on_the_ring = |world: Ring| {
-            backend::ranks_on_card(&world, &[])?;
-            transport::tries_nccl(self.comms, &world, false).map(|_| world)
-        };
+        let ranks_on_cores = sharing::ranks_on_cores(&world, local_ranks)?;
+        // Whatever its back end, a rank takes part in sharing out GPUs and in choosing a transport.
+        let on_the_ring =
+            |world: Ring| transport::tries_nccl(self.comms, &world, false).map(|_| world);
         match backend {
             Backend::Cpu => {
-                program.run(Cpu::for_local_ranks(local_ranks, self.threads)?, on_the_ring(world)?)
+                sharing::ranks_sharing(&world, &[])?;
+                let threads = self.threads.unwrap_or_else(|| threads_of_a_rank(ranks_on_cores));
+                program.run(Cpu::for_local_ranks(local_ranks, threads)?, on_the_ring(world)?)
             }
             #[cfg(feature = "wgpu")]
             Backend::Wgpu(adapters) => {
-                let adapter = &adapters[place % adapters.len()];
-                program.run(
-                    crate::accel::Wgpu::open_shared(adapter, local_ranks)?,
-                    on_the_ring(world)?,
-                )
+                use crate::accel::wgpu::{Wgpu, budget::Sharers};
+                let index = place % adapters.len();
+                // Each rank may be shown other adapters, and not every driver tells a bus.
+                let name = format!("adapter {index} at {}", adapters[index].bus_id());
+                let of_adapter = sharing::ranks_sharing_here(&world, &name, local_ranks)?;
+                let sharers = Sharers { of_adapter, of_host: local_ranks };
+                program.run(Wgpu::open_shared(&adapters[index], sharers)?, on_the_ring(world)?)
             }
             #[cfg(feature = "cuda")]
             Backend::Cuda(_) => {
                 let cuda = crate::accel::Cuda::for_local_rank(place)?
                     .allow_tf32(self.tf32)
                     .allow_fused_attention(self.fused_attention);
-                cuda.share_card_among(backend::ranks_on_card(&world, &cuda.card_uuid())?)?;
+                // Only a UUID tells, since each rank may be shown other cards.
+                cuda.share_card_among(sharing::ranks_sharing(&world, &cuda.card_uuid())?)?;
                 transport::run_on_cuda(self.comms, cuda, world, program)
             }
         }

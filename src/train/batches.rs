@@ -57,12 +57,18 @@ impl Batches {
             samples.dataset.longest(),
         );
         if held.saturating_mul(longest) > MOST_TOKENS {
+            let flag = if longest > MOST_TOKENS { "--seq-len" } else { "--micro-batch-size" };
             return Err(Error::Input(format!(
                 "a rank would hold {held} samples of {longest} tokens, past the limit of \
-                 {MOST_TOKENS} tokens; lower --micro-batch-size"
+                 {MOST_TOKENS} tokens; lower {flag}"
             )));
         }
         Ok(Self { samples, order, shares, own })
+    }
+
+    /// The most samples that this rank holds at once.
+    pub fn largest_micro_batch(&self) -> usize {
+        self.own.iter().map(Range::len).max().unwrap_or(0)
     }
 
     /// Keeps the first and the last micro-batch, and of the others one of each size. Gives how many

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 
+use super::advice::MemoryAdvice;
 use crate::parallel::{Axis, first_failure};
 use crate::{Error, Result};
 
@@ -10,12 +11,14 @@ pub(super) struct Consensus<'a> {
     pub world: &'a Axis,
     /// Set while every rank has the same error.
     pub failure_shared: &'a Cell<bool>,
+    /// It changes once the run's batches and layout are settled.
+    pub memory_advice: &'a Cell<MemoryAdvice>,
 }
 
 impl Consensus<'_> {
     /// `result`, unless any rank's is an error. Every rank calls it.
     pub fn agree<T>(&self, result: Result<T>) -> Result<T> {
-        let result = result.map_err(super::with_memory_advice);
+        let result = result.map_err(|error| self.memory_advice.get().add_to(error));
         match first_failure(self.world, result.as_ref().err()) {
             Ok(None) => result,
             Ok(Some(failure)) => {

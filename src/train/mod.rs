@@ -1,5 +1,6 @@
 //! `gradmesh train`.
 
+mod advice;
 mod announcement;
 mod batches;
 mod cluster_options;
@@ -37,6 +38,7 @@ mod step;
 use std::cell::Cell;
 use std::process::ExitCode;
 
+use advice::MemoryAdvice;
 pub(crate) use cluster_options::ClusterOptions;
 use consensus::Consensus;
 use gradmesh_comms::{Collective, Job};
@@ -47,11 +49,11 @@ use run::Run;
 pub(crate) use series::Series;
 pub(crate) use source::{Origin, Source, find_folder};
 
-use crate::accel::{Accelerator, CardSummary, leave_room_for_nccl};
-use crate::console::{bytes, note};
+use crate::Result;
+use crate::accel::{Accelerator, CardSummary, HostUse, leave_room_for_nccl};
+use crate::console::note;
 use crate::launch::{Backend, Launch, RankProgram};
 use crate::parallel::DeviceMesh;
-use crate::{Error, Result};
 
 /// Starts the ranks, or is one of them.
 pub(crate) fn train(options: &Options) -> Result<ExitCode> {
@@ -95,14 +97,15 @@ impl RankProgram for Rank<'_> {
     fn run<A: Accelerator, C: Collective<A::Buffer>>(self, accelerator: A, world: C) -> Result<()> {
         let Self { options, job, failure_shared } = self;
         let layout = Layout::choose(options, world.size(), "the launcher started")?;
-        let card = CardSummary::of(&accelerator)?;
+        let (card, host_use) = (CardSummary::of(&accelerator)?, HostUse::of(&accelerator));
         if world.transport() == "nccl" {
             leave_room_for_nccl(&accelerator, layout.groups());
         }
         let mesh = &DeviceMesh::new(accelerator, world, layout.axes())?;
-        let consensus = Consensus { world: mesh.world(), failure_shared };
-        train_on_rank(Run { options, job, layout, mesh, consensus, card })
-            .map_err(with_memory_advice)
+        let memory_advice = &Cell::new(MemoryAdvice::new(layout, host_use, None));
+        let consensus = Consensus { world: mesh.world(), failure_shared, memory_advice };
+        train_on_rank(Run { options, job, layout, mesh, consensus, card, host_use })
+            .map_err(|error| memory_advice.get().add_to(error))
     }
 }
 
@@ -110,19 +113,14 @@ impl RankProgram for Rank<'_> {
 fn train_on_rank(run: Run) -> Result<()> {
     let is_first_here = run.job.is_none_or(|job| job.local_rank == 0);
     let inputs = &Inputs::open(run.options, run.layout, (run.mesh, &run.consensus), is_first_here)?;
+    let carry_out = |run: Run| {
+        let advice = MemoryAdvice::new(run.layout, run.host_use, Some(&inputs.batches));
+        run.consensus.memory_advice.set(advice);
+        run.carry_out(inputs)
+    };
     let Some(layout) = plan::replicated_if_it_fits(&run, inputs)? else {
-        return run.carry_out(inputs);
+        return carry_out(run);
     };
     let mesh = &run.mesh.rearranged(&layout.axes())?;
-    Run { layout, mesh, ..run }.carry_out(inputs)
-}
-
-fn with_memory_advice(error: Error) -> Error {
-    let Error::OutOfMemory { device, requested, in_use } = error else { return error };
-    Error::Device(format!(
-        "{device} is out of memory: {} more is needed, with {} in use; lower --micro-batch-size \
-         or --seq-len, or shard the model over more devices with --fsdp",
-        bytes(requested as u64),
-        bytes(in_use as u64)
-    ))
+    carry_out(Run { layout, mesh, ..run })
 }

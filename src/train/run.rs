@@ -19,7 +19,7 @@ use super::run_folder::RunFolder;
 use super::saver::Saver;
 use super::signals::StopRequest;
 use super::step::Stepper;
-use crate::accel::CardSummary;
+use crate::accel::{CardSummary, HostUse};
 use crate::console::{self, note, say};
 use crate::nn::{Param, unify};
 use crate::optim::AdamW;
@@ -42,6 +42,7 @@ pub(super) struct Run<'a> {
     pub consensus: Consensus<'a>,
     /// This rank's, if it is on CUDA.
     pub card: Option<CardSummary>,
+    pub host_use: HostUse,
 }
 
 impl Run<'_> {

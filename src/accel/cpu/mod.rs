@@ -49,8 +49,8 @@ fn rows_per_task(width: usize) -> usize {
     (TASK_ELEMENTS / width.max(1)).max(1)
 }
 
-/// Where `ranks` ranks share this machine's cores.
-pub(super) fn threads_of_a_rank(ranks: usize) -> usize {
+/// Where `ranks` ranks share the cores that this process may use.
+pub(crate) fn threads_of_a_rank(ranks: usize) -> usize {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     (cores / ranks.max(1)).clamp(1, MOST_THREADS)
 }
@@ -83,11 +83,11 @@ impl Cpu {
 
     /// A CPU with its share of the cores and the memory, where `ranks` ranks run on this machine.
     pub fn shared_by(ranks: usize) -> Result<Self> {
-        Self::for_local_ranks(ranks, None)
+        Self::for_local_ranks(ranks, threads_of_a_rank(ranks))
     }
 
-    pub(crate) fn for_local_ranks(ranks: usize, threads: Option<usize>) -> Result<Self> {
-        let cpu = Self::with_threads(threads.unwrap_or_else(|| threads_of_a_rank(ranks)))?;
+    pub(crate) fn for_local_ranks(ranks: usize, threads: usize) -> Result<Self> {
+        let cpu = Self::with_threads(threads)?;
         cpu.pool.set_limit(super::host_memory() / ranks.max(1));
         Ok(cpu)
     }
@@ -124,6 +124,11 @@ impl Cpu {
         let scratch = RefCell::new(CpuBuffer::new(&pool, 0)?);
         let (tiles, threads) = (Tiles::new(arch), Threads::new(threads)?);
         Ok(Self { arch, tiles, bf16_tiles, threads, pool, scratch })
+    }
+
+    #[cfg(feature = "cli")]
+    pub(super) fn thread_count(&self) -> usize {
+        self.threads.count()
     }
 
     /// The tiles of a product, which may round its factors to bf16 if `is_bf16`.

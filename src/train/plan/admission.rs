@@ -2,24 +2,27 @@
 
 use super::rehearsal::Rehearsal;
 use super::search::best_layout;
-use crate::accel::{Footprint, GpuKind};
+use crate::accel::{Footprint, GpuKind, HostUse};
 use crate::console::bytes;
+use crate::train::advice::more_devices;
 use crate::train::inputs::Inputs;
 use crate::train::run::Run;
 use crate::{Error, Result};
 
+/// If samples of so few tokens do not fit, shorter ones are no mend.
+const SHORTEST_USEFUL_SAMPLE: usize = 16;
+
 /// This rank's part in `run`.
 pub(super) fn rehearsal_of_run(run: &Run, inputs: &Inputs) -> Rehearsal {
-    let Run { options, job, layout, mesh, card, .. } = run;
-    let local_ranks = job.map_or(1, |job| job.local_size);
+    let Run { options, layout, mesh, card, host_use, .. } = run;
     Rehearsal {
         config: inputs.source.config.clone(),
         is_bf16: inputs.source.is_bf16,
         settings: inputs.settings.clone(),
         layout: *layout,
         rank: Some(mesh.rank()),
-        footprint: if mesh.device().name().starts_with("cpu") {
-            Footprint::of_cpu(local_ranks, options.threads)
+        footprint: if let &HostUse::CoresAndMemory { threads } = host_use {
+            Footprint::Cpu { threads }
         } else {
             Footprint::Gpu(match card {
                 Some(card) if !card.has_bf16_tensor_cores() => GpuKind::CudaWithoutBf16,
@@ -28,6 +31,20 @@ pub(super) fn rehearsal_of_run(run: &Run, inputs: &Inputs) -> Rehearsal {
             })
         },
         unlike_devices: mesh.world().has_unlike_devices(),
+    }
+}
+
+/// For a run that no layout of its ranks fits into `room`.
+fn mend_beyond_layouts(run: &Run, rehearsal: &Rehearsal, room: u64) -> String {
+    let mut shortest = rehearsal.clone();
+    shortest.settings.seq_len = SHORTEST_USEFUL_SAMPLE;
+    let shorter_fits = rehearsal.settings.seq_len > SHORTEST_USEFUL_SAMPLE
+        && best_layout(&shortest, room).is_ok_and(|best| best.is_some());
+    let or_shorter = if shorter_fits { ", or lower --seq-len" } else { "" };
+    match run.options.memory {
+        // Each added rank would have as much again.
+        Some(_) => format!("no layout on so few ranks fits, so add ranks{or_shorter}"),
+        None => format!("no layout fits, so {}{or_shorter}", more_devices(run.host_use)),
     }
 }
 
@@ -54,7 +71,7 @@ pub(in crate::train) fn admit(run: &Run, inputs: &Inputs) -> Result<String> {
                     bytes(best.forecast.peak_bytes)
                 )
             }
-            None => "no layout on so few ranks fits, so add ranks or lower --seq-len".into(),
+            None => mend_beyond_layouts(run, &rehearsal, room),
         };
         let device = match card {
             _ if options.memory.is_some() => "a device of this --memory".into(),
