@@ -41,6 +41,9 @@ correctness_rows() {
     ! $small || wgpu_tests=(wgpu::rotary)
     $row wgpu/kernels $tests_seconds wgpu with_adapter run_tests conformance $at_once "${wgpu_tests[@]}"
     $row wgpu/train 120 wgpu with_adapter same_losses 2e-5 any "--device wgpu --nproc 1"
+    # The software adapter of a small run has no cooperative matrices.
+    $small || $row wgpu/cooperative $tests_seconds wgpu with_adapter run_tests conformance $at_once \
+        cooperative:: --skip translat
 }
 
 nccl_rows() {
@@ -88,7 +91,7 @@ timing_rows() {
         done
     done
 
-    # WGPU uses no tensor cores, so it gets one sample where CUDA gets a batch.
+    # WGPU may be many times slower, so it gets one sample where CUDA gets a batch.
     record+=(--batch-size 1)
     for group in attention products others; do
         $row wgpu-speed/kernels/$group 180 wgpu "$bin/bench" kernels wgpu $group "${sizes[@]}" "${record[@]}"

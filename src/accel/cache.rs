@@ -12,7 +12,7 @@ pub(super) fn write(path: &Path, contents: impl AsRef<[u8]>) {
     let private = path.with_added_extension(format!("{unique:x}.incomplete"));
     let written = (path.parent().map_or(Ok(()), fs::create_dir_all))
         .and_then(|()| fs::write(&private, contents))
-        .and_then(|()| fs::rename(&private, path));
+        .and_then(|()| crate::durable::rename(&private, path));
     if written.is_err() {
         fs::remove_file(&private).ok();
     }

@@ -121,7 +121,7 @@ fn adapters() -> Vec<String> {
         lines.extend([adapter.to_string(), format!("  {}", adapter.details())]);
         lines.push(match adapter.shortcoming() {
             Some(shortcoming) => format!("  unusable: it {shortcoming}"),
-            None => trial(Wgpu::open_shared(&adapter, 1)),
+            None => trial(Wgpu::open_shared(&adapter, crate::accel::wgpu::budget::Sharers::ALONE)),
         });
     }
     if Backend::choose(DeviceChoice::Wgpu).is_err() {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::repo::{Repo, is_commit};
-use crate::{Error, Result};
+use crate::{Error, Result, durable};
 
 /// Tells our temporary files from Python's.
 pub(super) const PRIVATE_MARK: &str = "gradmesh-";
@@ -108,7 +108,7 @@ pub(super) fn private_name(path: &Path) -> PathBuf {
 fn replace(path: &Path, create: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
     create_parent(path)?;
     let private = private_name(path);
-    let outcome = create(&private).and_then(|()| fs::rename(&private, path));
+    let outcome = create(&private).and_then(|()| durable::rename(&private, path));
     let _ = fs::remove_file(&private);
     outcome
 }

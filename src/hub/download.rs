@@ -9,7 +9,7 @@ use super::cache::{RepoCache, cache_failure, open_for_writing};
 use super::client::{Client, RemoteFile};
 use super::failure::{Attempt, Failure};
 use super::partial;
-use crate::{Error, Result};
+use crate::{Error, Result, durable};
 
 const BUFFER_BYTES: usize = 1 << 18;
 const LOCK_POLL: Duration = Duration::from_millis(50);
@@ -75,7 +75,7 @@ impl Downloader<'_> {
             let stored = self.download(file, remote.size, &partial).and_then(|()| {
                 let is_right = holds(&partial, remote)?;
                 if is_right {
-                    fs::rename(&partial, blob).map_err(|cause| cache_failure(blob, cause))?;
+                    durable::rename(&partial, blob).map_err(|cause| cache_failure(blob, cause))?;
                 }
                 Ok(is_right)
             });

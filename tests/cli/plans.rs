@@ -103,6 +103,25 @@ fn a_run_that_cannot_fit_is_refused_with_flags_that_do() {
 }
 
 #[test]
+fn a_refusal_names_only_what_can_help() {
+    let desk = Desk::new();
+    std::fs::remove_file(desk.path("start/model.safetensors")).unwrap();
+    desk.set_config("vocab_size", 1 << 24);
+    desk.set_config("hidden_size", 9 << 12);
+    let one_sample = "--ignore-plan --micro-batch-size 1";
+    for (flags, status, helps, cannot_help) in [
+        ("--nproc 1".into(), 2, "add machines", ["ranks", "--seq-len"]),
+        (format!("--nproc 1 {one_sample}"), 1, "add machines", ["--fsdp", "--micro-batch-size"]),
+        (format!("--dp 2 {one_sample}"), 1, "--fsdp", ["machines", "--micro-batch-size"]),
+    ] {
+        let errors = desk.train(&format!("--device cpu {flags}")).fails(status, &[helps]);
+        assert!(!cannot_help.iter().any(|word| errors.contains(word)), "{errors}");
+    }
+    let long = format!("train {RUN} --nproc 1 --seq-len 256 --memory 16MiB");
+    desk.command(&long).fails(2, &["no layout", "lower --seq-len"]);
+}
+
+#[test]
 fn a_graph_is_shown_in_each_format_from_the_config_alone() {
     let desk = Desk::new();
     std::fs::write(desk.path("start/model.safetensors"), "not read").unwrap();

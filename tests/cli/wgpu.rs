@@ -109,7 +109,7 @@ fn running_out_of_memory_names_the_sizes_and_the_flags() {
     desk.set_config("vocab_size", 1 << 24);
     desk.set_config("hidden_size", 9 << 12);
     for device in ["cpu", "wgpu"].into_iter().filter(|&device| device == "cpu" || has_adapter()) {
-        let words = ["out of memory", "2.2 TiB more", "--micro-batch-size", "--fsdp"];
+        let words = ["out of memory", "2.2 TiB more", "--micro-batch-size"];
         desk.train(&format!("--device {device} --nproc 1 --ignore-plan")).fails(1, &words);
     }
 }

@@ -13,7 +13,7 @@ use gradmesh::comms::{ReduceOp, run_local};
 use gradmesh::models::{Llama, LlamaConfig};
 use gradmesh::nn::Layer;
 use gradmesh::optim::AdamW;
-use gradmesh::parallel::{DeviceMesh, Fsdp, clip_grad_norm};
+use gradmesh::parallel::{Ddp, DeviceMesh, Fsdp, clip_grad_norm};
 use gradmesh::{Device, Error, Result, Tensor};
 
 use crate::support::{assert_close, assert_fails, cpu};
@@ -76,6 +76,30 @@ fn with_no_optional_feature_and_64_kib_bindings_it_trains_as_the_cpu_does() -> R
         assert_close("loss and norm", &found.step()?, &expected.step()?, 1e-5);
     }
     assert_close("weights", &found.weights()?, &expected.weights()?, 2e-5);
+    Ok(())
+}
+
+#[test]
+fn parameters_past_the_largest_buffer_train_on_two_ranks_as_on_the_cpu() -> Result<()> {
+    let [binding_bytes, buffer_bytes] = [64 << 10, 100 << 10].map(Some);
+    let least =
+        WgpuRestrictions { baseline: true, binding_bytes, buffer_bytes, ..Default::default() };
+    if open(least).is_none() {
+        return Ok(());
+    }
+    let outcome = |mut training: Training| Ok([training.step()?.into(), training.weights()?]);
+    let expected: [Vec<f32>; 2] = outcome(Training::new(&cpu())?)?;
+    let ranks = run_local(2, |world| -> Result<[Vec<f32>; 2]> {
+        let mesh = DeviceMesh::new(open(least).unwrap(), world, [("dp", 2)])?;
+        let training = Training::new(mesh.device())?;
+        Ddp::new(mesh.axis("dp")?).apply(&training.model)?;
+        outcome(training)
+    });
+    for found in ranks? {
+        let [loss_and_norm, weights] = found?;
+        assert_close("loss and norm", &loss_and_norm, &expected[0], 1e-5);
+        assert_close("weights", &weights, &expected[1], 2e-5);
+    }
     Ok(())
 }
 

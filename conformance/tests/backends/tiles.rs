@@ -136,7 +136,9 @@ fn files(folder: &Path) -> Vec<PathBuf> {
 #[test]
 fn tiles_are_timed_once_and_the_choice_is_kept() {
     let folder = tempfile::tempdir().unwrap();
-    let device = || Some(open(WgpuRestrictions::default())?.with_cache_folder(folder.path()));
+    // Cooperative matrices would take the product where they can.
+    let plain = WgpuRestrictions { baseline: true, ..Default::default() };
+    let device = || Some(open(plain)?.with_cache_folder(folder.path()));
     let dispatches = |gpu: &Wgpu| {
         let before = gpu.probe().counts().dispatches;
         TUNED.assert_right(gpu, "the chosen tile");

@@ -18,8 +18,7 @@ pub(crate) struct Adapter {
 pub(crate) fn all_adapters() -> Vec<Adapter> {
     let mut settings = wgpu::InstanceDescriptor::new_without_display_handle();
     (settings.backends, settings.flags) = (wgpu::Backends::PRIMARY, wgpu::InstanceFlags::empty());
-    // Past its budget a driver would page to the host's memory, and be many times slower.
-    settings.memory_budget_thresholds.for_resource_creation = Some(98);
+    settings.memory_budget_thresholds.for_resource_creation = Some(super::budget::USABLE_PERCENT);
     let instance = wgpu::Instance::new(settings.with_env());
     let found = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY));
     found.into_iter().map(|raw| Adapter { info: raw.get_info(), raw }).collect()

@@ -87,7 +87,9 @@ impl Loan {
 
     /// Submitting here, and not in `start`, lets one submit serve all the buffers of a call.
     fn come_down(&mut self) -> Result<()> {
-        let Shuttle { words, down, receipt: Some(receipt) } = &mut self.shuttle else { return Ok(()) };
+        let Shuttle { words, down, receipt: Some(receipt) } = &mut self.shuttle else {
+            return Ok(());
+        };
         let Memory { driver, batch, .. } = &**self.buffer.memory();
         let mut batch = lock(batch);
         if batch.number() == self.batch {

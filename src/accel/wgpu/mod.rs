@@ -4,6 +4,7 @@ pub(crate) mod adapters;
 mod attention;
 mod batch;
 mod bridges;
+pub(crate) mod budget;
 mod buffer;
 mod convolution;
 mod cooperative;

@@ -7,12 +7,12 @@ use wgpu::{Features, Limits};
 
 use super::Wgpu;
 use super::adapters::{Adapter, chosen_adapters, why_no_adapter};
+use super::budget::Sharers;
 use super::cooperative::Cooperative;
 use super::driver::{Counts, Driver};
 use super::matmul::Tuner;
 use super::memory::{Memory, lock};
 use super::pipelines::Pipelines;
-use crate::accel::host_memory;
 use crate::{Error, Result};
 
 /// Keeps every index in a window well within a u32.
@@ -55,9 +55,9 @@ impl Wgpu {
         chosen_adapters().first().map(|adapter| Self::open(adapter, restrictions)).transpose()
     }
 
-    /// For one of the `ranks` that share this machine's memory.
-    pub(crate) fn open_shared(adapter: &Adapter, ranks: usize) -> Result<Self> {
-        let memory_bytes = Some(host_memory() / ranks).filter(|_| !adapter.has_own_memory());
+    /// With a rank's share of the memory.
+    pub(crate) fn open_shared(adapter: &Adapter, sharers: Sharers) -> Result<Self> {
+        let memory_bytes = Some(adapter.room(sharers));
         Self::open(adapter, WgpuRestrictions { memory_bytes, ..Default::default() })
     }
 
@@ -77,8 +77,7 @@ impl Wgpu {
         let binding_limit = &mut limits.max_storage_buffer_binding_size;
         *binding_limit = restrictions.binding_bytes.unwrap_or(LARGEST_BINDING).min(*binding_limit);
 
-        // A driver that takes the host's memory is granted more than the host has.
-        let room = if adapter.has_own_memory() { usize::MAX } else { host_memory() };
+        let room = adapter.room(Sharers::ALONE);
         let driver = Driver::open(adapter, features, limits.clone())?;
         let largest_buffer = restrictions.buffer_bytes.unwrap_or(limits.max_buffer_size);
         let largest_buffer = largest_buffer.try_into().unwrap_or(usize::MAX);

@@ -164,7 +164,8 @@ impl WeightWriter {
     }
 
     fn publish(&self) -> io::Result<()> {
-        let rename = |file: &str| fs::rename(self.partial(file), self.folder.join(file));
+        let rename =
+            |file: &str| crate::durable::rename(self.partial(file), self.folder.join(file));
         let is_sharded = self.shards.len() > 1;
         if is_sharded {
             let mut index = File::create(self.partial(INDEX_FILE))?;
