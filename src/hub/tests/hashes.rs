@@ -1,6 +1,5 @@
 //! Only the right bytes get a name in the cache.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
 use super::*;
@@ -90,6 +89,8 @@ fn a_later_run_resumes_and_starts_afresh_if_that_start_was_damaged() {
 #[test]
 #[cfg(unix)]
 fn two_jobs_whose_locks_both_succeed_do_not_spoil_each_others_file() {
+    use std::sync::atomic::{AtomicBool, Ordering};
+
     let is_first = AtomicBool::new(true);
     let hub = Hub::faulty(MODEL, move |request, reply| {
         let is_damaged = request.downloads(WEIGHTS) && is_first.swap(false, Ordering::Relaxed);
