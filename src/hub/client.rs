@@ -100,11 +100,11 @@ impl<'a> Client<'a> {
         Ok(Listing { commit: model.sha, files: Some(files) })
     }
 
-    /// Learns the commit as huggingface_hub does, from a file's headers.
+    /// Learns the commit as huggingface_hub does, from a file's headers. A login page has none.
     fn commit_alone(&self) -> Attempt<Listing> {
         let revision = &self.repo.revision;
         let response = self.head(revision, CONFIG_FILE)?;
-        let commit = Some(header(&response, "x-repo-commit").unwrap_or(revision))
+        let commit = header(&response, "x-repo-commit")
             .filter(|commit| is_commit(commit))
             .ok_or_else(|| Failure::network("the server gave no list of files, and no commit"))?;
         Ok(Listing { commit: commit.into(), files: None })
@@ -129,10 +129,8 @@ impl<'a> Client<'a> {
         // A redirect's length is not the file's, and a 0 may be only the length of this answer.
         let length = header(&response, "content-length").filter(|_| response.status().is_success());
         let size = header(&response, "x-linked-size").or(length).and_then(|size| size.parse().ok());
-        // A store's own ETag may look like a hash and be none.
-        let is_from_a_hub = linked_etag.is_some()
-            || header(&response, "x-repo-commit").is_some()
-            || origin(response.get_uri()) == origin(&self.endpoint);
+        // A store's own ETag may look like a hash and be none, and a proxy may pass it on.
+        let is_from_a_hub = linked_etag.is_some() || header(&response, "x-repo-commit").is_some();
         Ok(RemoteFile {
             etag: etag.into(),
             size: size.filter(|&size| size > 0),

@@ -83,7 +83,7 @@ impl Downloader<'_> {
             if matches!(stored, Ok(true)) || holds(blob, remote)? {
                 return Ok(());
             }
-            stored?;
+            stored.inspect_err(|_| partial::abandon(&partial))?;
             let _ = fs::remove_file(&partial);
         }
         let cause = format!("what came does not have the hash {}", remote.etag);

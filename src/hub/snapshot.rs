@@ -44,8 +44,8 @@ pub(super) fn fetch_files(listed: Option<&[String]>, downloader: &mut Downloader
     for file in COMPANION_FILES {
         if has(downloader, file)? {
             downloader.fetch(file)?;
-        } else {
-            // These records only serve later runs that do not ask.
+        } else if listed.is_some() {
+            // These records only serve later runs that do not ask. A mirror's 404 may not last.
             let _ = cache.record_absent(commit, file);
         }
     }

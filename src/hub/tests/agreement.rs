@@ -120,6 +120,7 @@ fn a_mirror_needs_no_api() {
         assert_eq!(snapshot, hub.stored("snapshots").join(COMMIT));
         assert_eq!(text(&snapshot, "tokenizer.json"), "tokens");
         assert_eq!(hub.get_offline().unwrap(), snapshot);
+        assert!(!hub.stored(".no_exist").exists());
     }
     assert_eq!(text(&mirror(SHARDED, 404).get().unwrap(), "more/b.safetensors"), "second");
     assert_refused(mirror(&SHARDED[..3], 404).get(), &["lacks the shard"]);

@@ -1,7 +1,5 @@
 //! Only the right bytes get a name in the cache.
 
-use std::time::SystemTime;
-
 use super::*;
 
 /// Of `CONTENT`: SHA-256 and SHA-1, each of the bare bytes and as a git object.
@@ -18,7 +16,9 @@ fn the_right_size_with_the_wrong_bytes_is_refused_by_its_hash() {
     for hash in HASHES {
         let serving = |content: &'static str| {
             Hub::faulty(MODEL, move |request, reply| match request.path.ends_with(WEIGHTS) {
-                true => Reply::new(200, content).with("etag", format!("W/\"{hash}\"")),
+                true => Reply::new(200, content)
+                    .with("etag", format!("W/\"{hash}\""))
+                    .with("x-repo-commit", COMMIT),
                 false => reply,
             })
         };
@@ -51,6 +51,23 @@ fn a_stores_bytes_are_held_to_the_hubs_hash_and_never_to_its_own_etag() {
 }
 
 #[test]
+fn a_stores_etag_that_a_proxy_passes_on_is_no_hash() {
+    let hub = Hub::faulty(MODEL, |request, reply| match request.path.ends_with(WEIGHTS) {
+        true => reply.without("x-repo-commit").with("etag", "5".repeat(64)),
+        false => reply,
+    });
+    assert_eq!(text(&hub.get().unwrap(), WEIGHTS), CONTENT);
+    assert_noted(&["no hash", WEIGHTS]);
+}
+
+#[test]
+fn a_login_page_never_passes_for_a_pinned_model() {
+    let hub = Hub::faulty(MODEL, |_, _| Reply::new(200, "<html>").with("etag", "page"));
+    assert_failed(resolve(&format!("me/tiny@{COMMIT}"), hub.settings()), "no commit");
+    assert!(!hub.stored("blobs").join("page").exists());
+}
+
+#[test]
 fn a_damaged_blob_is_replaced_rather_than_linked() {
     let hub = Hub::new(MODEL);
     fs::remove_file(hub.get().unwrap().join(WEIGHTS)).unwrap();
@@ -73,8 +90,6 @@ fn a_later_run_resumes_and_starts_afresh_if_that_start_was_damaged() {
         };
         break_off();
         // Abandoned files do not pile up.
-        let abandoned = fs::File::options().write(true).open(&hub.unfinished()[0]);
-        abandoned.unwrap().set_modified(SystemTime::now() - Duration::from_secs(3600)).unwrap();
         break_off();
         assert_eq!(hub.unfinished().len(), 1);
 
