@@ -17,9 +17,23 @@ pub(super) fn ranks_sharing_here(world: &Ring, thing: &str, local_ranks: usize) 
     Ok(ranks_sharing(world, name.as_bytes())?.min(local_ranks))
 }
 
-/// The count of ranks that are bound to the same cores as this one. Every rank calls it.
+/// The count of ranks that share this one's cores. Every rank calls it.
 pub(super) fn ranks_on_cores(world: &Ring, local_ranks: usize) -> Result<usize> {
-    ranks_sharing_here(world, &allowed_cores(), local_ranks)
+    let cores = allowed_cores();
+    let bound_alike = ranks_sharing_here(world, &cores, local_ranks)?;
+    // Less than the binding allows is a container's quota, which all of its ranks share.
+    let usable = std::thread::available_parallelism().map_or(1, usize::from);
+    let has_quota = count_cores(&cores).is_some_and(|bound| usable < bound);
+    Ok(if has_quota { local_ranks } else { bound_alike })
+}
+
+/// Of a list such as `0-3,8`.
+fn count_cores(list: &str) -> Option<usize> {
+    let count = |range: &str| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        Some(last.parse::<usize>().ok()?.checked_sub(first.parse().ok()?)? + 1)
+    };
+    list.split(',').map(count).sum()
 }
 
 #[cfg(test)]
@@ -27,6 +41,11 @@ mod tests {
     use gradmesh_comms::run_local;
 
     use super::*;
+
+    #[test]
+    fn a_list_of_cores_is_counted() {
+        assert_eq!(["0-3,8,10-11", "5", ""].map(count_cores), [Some(7), Some(1), None]);
+    }
 
     #[test]
     fn only_ranks_that_are_bound_to_the_same_cores_share_them() {

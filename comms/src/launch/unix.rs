@@ -72,6 +72,9 @@ fn die_with(_launcher: u32) -> io::Result<()> {
 pub(super) fn die() {
     // SAFETY: `raise` touches no memory.
     unsafe { libc::raise(libc::SIGKILL) };
+    // A container's first process ignores its own signals.
+    // SAFETY: `_exit` touches no memory.
+    unsafe { libc::_exit(128 + libc::SIGKILL) }
 }
 
 pub(super) const INTERRUPT: i32 = libc::SIGINT;

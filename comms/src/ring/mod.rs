@@ -52,6 +52,8 @@ impl HostBuffer for NoBuffer {
 
 impl Ring {
     /// Waits for all ranks of `job`, which may start in any order, and joins them over TCP.
+    ///
+    /// If gradmesh's launcher started this process, it ends from now on when that launcher is killed.
     pub fn connect(job: &Job) -> Result<Self> {
         Self::connect_over(Protocol::Tcp, job)
     }
