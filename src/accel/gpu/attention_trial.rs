@@ -162,7 +162,8 @@ fn unwritten<B: GpuBuffer>(
     Ok(operand)
 }
 
-fn values<B: GpuBuffer>(
+/// Those of a contiguous operand, on the host.
+pub(crate) fn values<B: GpuBuffer>(
     gpu: &impl Accelerator<Buffer = B>,
     operand: &Operand<B>,
 ) -> Result<Vec<f32>> {

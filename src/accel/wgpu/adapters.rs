@@ -1,6 +1,7 @@
 //! Finding adapters, and choosing one for each rank.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use wgpu::{Backend, DeviceType};
 
@@ -74,6 +75,15 @@ impl Adapter {
 
     pub fn has_own_memory(&self) -> bool {
         self.info.device_type == DeviceType::DiscreteGpu
+    }
+
+    /// The fewest and the most threads that a subgroup may have.
+    pub(super) fn subgroup_sizes(&self) -> RangeInclusive<usize> {
+        // wgpu gives one range for all of Metal's GPUs.
+        if self.info.backend == Backend::Metal && self.info.name.starts_with("Apple") {
+            return 32..=32;
+        }
+        self.info.subgroup_min_size as usize..=self.info.subgroup_max_size as usize
     }
 
     /// What it lacks that the kernels need. They ask for no more than WebGPU's default limits.

@@ -8,7 +8,7 @@ use crate::accel::DType;
 use crate::accel::wgpu::adapters::Adapter;
 
 /// Four subgroups of this many threads are the largest workgroup that every adapter allows.
-const LARGEST_SUBGROUP: u32 = 64;
+const LARGEST_SUBGROUP: usize = 64;
 
 /// The type in which the matrix units take the factors. They always add in f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -71,7 +71,7 @@ impl Matrices {
     /// The largest with such a `factor` that `adapter` has.
     pub fn offered(adapter: &Adapter, factor: Factor) -> Option<Self> {
         if !adapter.raw.features().contains(Self::FEATURES)
-            || adapter.info.subgroup_max_size > LARGEST_SUBGROUP
+            || *adapter.subgroup_sizes().end() > LARGEST_SUBGROUP
         {
             return None;
         }

@@ -19,13 +19,21 @@ const LEAST_GAIN: f64 = 1.2;
 /// In the cache, where the plain kernel won.
 const PLAIN: &str = "plain";
 
-/// Runs `trial` with no trace in the peak of memory. With no room for it, the plain kernel stays.
-pub(super) fn aside<T: Default>(gpu: &Wgpu, trial: impl FnOnce() -> Result<T>) -> Result<T> {
+/// Runs `trial` with no trace in the peak of memory.
+pub(super) fn aside<T>(gpu: &Wgpu, trial: impl FnOnce() -> T) -> T {
     let peak_bytes = gpu.memory().peak_bytes;
     let outcome = trial();
     lock(&gpu.memory.pool).stats.peak_bytes = peak_bytes;
-    match outcome {
-        Err(Error::OutOfMemory { .. }) => Ok(T::default()),
+    outcome
+}
+
+/// The winner that `trials` find [`aside`]. With no room for them, the plain kernel stays.
+pub(super) fn choose<T>(
+    gpu: &Wgpu,
+    trials: impl FnOnce() -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    match aside(gpu, trials) {
+        Err(Error::OutOfMemory { .. }) => Ok(None),
         other => other,
     }
 }
@@ -86,8 +94,8 @@ pub(super) fn race<T: Copy>(
     Ok(best.1)
 }
 
-/// The winner among `rivals` that the cache has for these `shaders`. Else it is that of `race`, once
-/// `check` has passed them. A fault is never cached, so that each run warns of it.
+/// The winner among `rivals` that the cache has for these `shaders`, or else that of `race`. They must
+/// pass `check` in every process, since Metal does not tell when its compiler changes.
 pub(super) fn kept_winner<T: Copy + fmt::Display>(
     gpu: &Wgpu,
     rivals: &[T],
@@ -99,11 +107,12 @@ pub(super) fn kept_winner<T: Copy + fmt::Display>(
     let file = gpu.tuner.file(gpu, "matrices", shaders);
     let kept = file.as_ref().and_then(|file| fs::read_to_string(file).ok());
     let mut choices = rivals.iter().copied().map(Some).chain([None]);
-    if let Some(known) = choices.find(|&choice| Some(line(choice)) == kept) {
-        return Ok(known);
-    }
-    if !check()? {
+    let known = choices.find(|&choice| Some(line(choice)) == kept);
+    if matches!(known, Some(None)) || !check()? {
         return Ok(None);
+    }
+    if let Some(known) = known {
+        return Ok(known);
     }
     let winner = race()?;
     if let Some(file) = file {

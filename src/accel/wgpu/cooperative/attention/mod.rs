@@ -42,7 +42,7 @@ pub(super) fn matrices(gpu: &Wgpu) -> Result<Option<Matrices>> {
     }
     let winner = match product::matrices(gpu, Factor::F16)? {
         Some(matrices) if gpu.cooperative.policy != Policy::Always => {
-            verdict::aside(gpu, || timed(gpu, matrices))?
+            verdict::choose(gpu, || timed(gpu, matrices))?
         }
         untimed => untimed,
     };
@@ -97,6 +97,7 @@ fn is_right(gpu: &Wgpu, variant: Variant) -> Result<bool> {
         }
         Ok(None)
     };
+    // Running out of memory is an error here: other ranks already count on this one's choice.
     let is_right = verdict::aside(gpu, || verdict::matched(gpu, variant, first_difference()))?;
     matches.borrow_mut().insert(variant, is_right);
     Ok(is_right)

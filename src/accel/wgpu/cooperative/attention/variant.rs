@@ -12,11 +12,11 @@ use crate::accel::wgpu::source::{Shader, shader};
 /// The subgroups that multiply. Each has a matrix's side of the rows.
 const SUBGROUPS: usize = 4;
 /// The tokens of an operand that stream past at once.
-pub(super) const COLUMNS: usize = 32;
+const COLUMNS: usize = 32;
 /// The most storage buffers that a pass binds.
 const BINDINGS: u32 = 9;
 /// The threads that share a token exchange values within a subgroup.
-const SMALLEST_SUBGROUP: u32 = 8;
+const SMALLEST_SUBGROUP: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::accel::wgpu::cooperative) struct Variant {
@@ -35,7 +35,7 @@ impl Variant {
     }
 
     pub fn threads(gpu: &Wgpu) -> usize {
-        SUBGROUPS * (gpu.adapter.info.subgroup_max_size as usize).max(32)
+        SUBGROUPS * usize::max(*gpu.adapter.subgroup_sizes().end(), 32)
     }
 
     pub fn fits(self, gpu: &Wgpu) -> bool {
@@ -46,7 +46,7 @@ impl Variant {
         let is_even = (self.width / 4).is_multiple_of(Self::threads(gpu) / self.rows());
         2 * halves + 4 * floats <= limits.max_compute_workgroup_storage_size as usize
             && limits.max_storage_buffers_per_shader_stage >= BINDINGS
-            && gpu.adapter.info.subgroup_min_size >= SMALLEST_SUBGROUP
+            && *gpu.adapter.subgroup_sizes().start() >= SMALLEST_SUBGROUP
             && is_even
     }
 

@@ -42,7 +42,7 @@ impl Choice {
 
     fn winner(&self, gpu: &Wgpu) -> Result<Option<CooperativeTile>> {
         if self.has_tiles() && self.winner.get().is_none() {
-            let winner = verdict::aside(gpu, || self.try_tiles(gpu))?;
+            let winner = verdict::choose(gpu, || self.try_tiles(gpu))?;
             self.winner.get_or_init(|| winner);
         }
         Ok(self.winner.get().copied().flatten())

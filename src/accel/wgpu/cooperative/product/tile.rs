@@ -131,7 +131,7 @@ impl CooperativeTile {
         let [down, across] = [rows, columns].map(|lines| lines.div_ceil(self.side()));
         let kernel = (start(multiplying, false).uint("tiles_down", down))
             .uint("tiles_across", across)
-            .threads(QUARTERS * gpu.adapter.info.subgroup_max_size as usize);
+            .threads(QUARTERS * gpu.adapter.subgroup_sizes().end());
         dispatches.push((kernel, batch * down * across));
         dispatches
     }
