@@ -30,8 +30,8 @@ impl Consensus<'_> {
     }
 
     /// Every rank does `work`, and those that go `first` finish before the others start.
-    pub fn in_turn<T>(&self, first: bool, work: impl Fn() -> Result<T>) -> Result<T> {
-        let early = self.agree(first.then(&work).transpose())?;
+    pub fn in_turn<T>(&self, first: bool, mut work: impl FnMut() -> Result<T>) -> Result<T> {
+        let early = self.agree(first.then(&mut work).transpose())?;
         self.agree(early.map_or_else(work, Ok))
     }
 

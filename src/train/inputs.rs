@@ -39,9 +39,9 @@ impl Inputs {
         };
         // Rank 0 goes first, so that the download shown is the one being waited for. Then one rank
         // of each other machine asks, and the rest find the model in the cache.
-        let found = consensus.agree((mesh.rank() == 0).then(|| find(true)).transpose())?;
-        let origin =
-            consensus.in_turn(is_first_here, || found.map_or_else(|| find(is_first_here), Ok))?;
+        let mut found = consensus.agree((mesh.rank() == 0).then(|| find(true)).transpose())?;
+        let origin = consensus
+            .in_turn(is_first_here, || found.take().map_or_else(|| find(is_first_here), Ok))?;
         let source =
             consensus.agree(Source::open(origin).and_then(|own| own.with_flags(options)))?;
         let mut settings = consensus.agree(Settings::new(options, &source))?;
