@@ -22,6 +22,8 @@ const MOST_WORK: usize = 1 << 33;
 pub(super) const UPLOAD_BYTES: usize = 2 << 20;
 /// The batches in flight. The host waits when it is this far ahead of the device.
 const DEPTH: usize = 8;
+/// All the buffers through which batches upload.
+pub(super) const OUTBOXES_BYTES: usize = DEPTH * (PARAMETER_ROOM + UPLOAD_BYTES);
 
 /// A buffer and a byte offset.
 pub(super) type Position<'a> = (&'a wgpu::Buffer, usize);

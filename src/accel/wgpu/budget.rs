@@ -1,11 +1,18 @@
 //! How much memory an adapter has for this process, which wgpu does not tell.
 
 use super::adapters::Adapter;
+use super::batch::OUTBOXES_BYTES;
+use super::memory::INBOX_BYTES;
 use crate::accel::host_memory;
 
 /// How much of its budget an adapter may fill. Past all of it a driver would page to the host's
 /// memory, and be many times slower.
 pub(super) const USABLE_PERCENT: u8 = 98;
+/// The staging buffers that every device has, for uploads and read-backs.
+const FIXED_STAGING_BYTES: usize = OUTBOXES_BYTES + INBOX_BYTES;
+/// Transfers between ranks are staged in the host's memory, so tensors leave them one part in this
+/// many.
+const TRANSFER_MARGIN: usize = 8;
 
 /// The counts of ranks that share a rank's memory, itself included.
 #[derive(Clone, Copy)]
@@ -18,11 +25,16 @@ impl Sharers {
     pub const ALONE: Self = Self { of_adapter: 1, of_host: 1 };
 
     /// A rank's share of the smaller of an adapter's `budget` and the `host` memory that backs it.
+    /// Staging buffers take the host's memory too, so with a `host` the share leaves room for them.
     fn share(self, budget: Option<u64>, host: Option<usize>) -> usize {
-        let usable = budget.and_then(|own| (own / 100 * u64::from(USABLE_PERCENT)).try_into().ok());
+        let usable = budget.map(|bytes| bytes / 100 * u64::from(USABLE_PERCENT));
+        let usable = usable.and_then(|bytes| usize::try_from(bytes).ok());
+        let staging = if host.is_some() { FIXED_STAGING_BYTES } else { 0 };
+        let known_host = host.filter(|&bytes| bytes < usize::MAX);
+        let host = known_host.map(|bytes| bytes - bytes / TRANSFER_MARGIN);
         let limits = [(usable, self.of_adapter), (host, self.of_host)];
         let shares = limits.into_iter().filter_map(|(bytes, ranks)| Some(bytes? / ranks.max(1)));
-        shares.min().unwrap_or(usize::MAX)
+        shares.min().map_or(usize::MAX, |share| share.saturating_sub(staging))
     }
 }
 
@@ -118,12 +130,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_rank_gets_its_share_of_whichever_memory_is_scarcer() {
+    fn a_rank_gets_its_share_of_a_budget_if_one_is_known() {
         let sharers = Sharers { of_adapter: 2, of_host: 4 };
         assert_eq!(sharers.share(Some(1000), None), 490);
-        assert_eq!(sharers.share(Some(1000), Some(4000)), 490);
-        assert_eq!(sharers.share(Some(1000), Some(1000)), 250);
         assert_eq!(sharers.share(None, None), usize::MAX);
+        assert_eq!(sharers.share(None, Some(usize::MAX)), usize::MAX);
+    }
+
+    #[test]
+    fn a_share_of_the_hosts_memory_leaves_room_for_staging() {
+        let sharers = Sharers { of_adapter: 2, of_host: 4 };
+        let share = |host_mib: usize| sharers.share(Some(1000 << 20), Some(host_mib << 20));
+        assert_eq!(share(4000), (490 << 20) - FIXED_STAGING_BYTES);
+        assert_eq!(share(800), (175 << 20) - FIXED_STAGING_BYTES);
+        assert_eq!(share(8), 0);
     }
 
     #[test]
@@ -132,7 +152,7 @@ mod tests {
         assert!(!adapters.is_empty() || std::env::var_os("GRADMESH_REQUIRE_WGPU").is_none());
         for adapter in adapters {
             let budget = budget(&adapter.raw);
-            let is_credible = budget.is_some_and(|own| (64 << 20..1 << 44).contains(&own));
+            let is_credible = budget.is_some_and(|bytes| (64 << 20..1 << 44).contains(&bytes));
             assert!(is_credible, "{adapter} tells {budget:?}");
         }
     }

@@ -1,7 +1,7 @@
 //! Lends a device buffer's bytes to a ring's transfer thread, while the device goes on computing.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use gradmesh_comms::{Access, HostBuffer, Staged};
 use wgpu::MapMode;
@@ -11,6 +11,9 @@ use super::logbook::{LOGBOOK_BYTES, Logbook};
 use super::mapped::Mapped;
 use super::memory::{Memory, lock};
 use crate::{Error, Result};
+
+/// Smaller shuttles are kept when they are outgrown, since all of them add up to little.
+const SMALLEST_FREED_BYTES: usize = 1 << 20;
 
 /// The host memory of one loan. Mapped memory is slow to read or cannot be changed, so the ring
 /// works on a plain copy.
@@ -29,12 +32,36 @@ type Kind = (bool, usize);
 #[derive(Default)]
 pub(super) struct Shuttles(BTreeMap<Kind, VecDeque<Shuttle>>);
 
-impl Shuttle {
+impl Shuttles {
     /// One of up to twice the size serves, so that varying lengths create no more buffers.
+    ///
+    /// If none does, the caller makes one, which replaces an idle one of at least half its size.
+    /// Growing lengths would otherwise leave a shuttle behind in every size class.
+    fn take(&mut self, (comes_down, size): Kind) -> Option<Shuttle> {
+        let serving = self.take_smallest(comes_down, size..=size.saturating_mul(2));
+        if serving.is_none() && size > SMALLEST_FREED_BYTES {
+            drop(self.take_smallest(comes_down, (size / 2).max(SMALLEST_FREED_BYTES)..=size));
+        }
+        serving
+    }
+
+    fn take_smallest(&mut self, comes_down: bool, sizes: RangeInclusive<usize>) -> Option<Shuttle> {
+        let kinds = (comes_down, *sizes.start())..=(comes_down, *sizes.end());
+        self.0.range_mut(kinds).find_map(|(_, idle)| idle.pop_front())
+    }
+
+    fn put_back(&mut self, shuttle: Shuttle) {
+        self.0.entry(shuttle.kind()).or_default().push_back(shuttle);
+    }
+
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+}
+
+impl Shuttle {
     fn take(memory: &Memory, (comes_down, size): Kind) -> Result<Self> {
-        let kinds = (comes_down, size)..=(comes_down, size.saturating_mul(2));
-        let idle = lock(&memory.shuttles).0.range_mut(kinds).find_map(|(_, idle)| idle.pop_front());
-        if let Some(idle) = idle {
+        if let Some(idle) = lock(&memory.shuttles).take((comes_down, size)) {
             return Ok(idle);
         }
         let most = memory.segment_bytes();
@@ -142,7 +169,43 @@ impl Staged for Loan {
             self.buffer.write(self.bytes.start, self.bytes()).map_err(Error::into_staging)?;
         }
         let Self { buffer, shuttle, .. } = *self;
-        lock(&buffer.memory().shuttles).0.entry(shuttle.kind()).or_default().push_back(shuttle);
+        lock(&buffer.memory().shuttles).put_back(shuttle);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Lends all `sizes` at once, and counts the shuttles that had to be made.
+    fn lend(shuttles: &mut Shuttles, sizes: &[usize]) -> usize {
+        let (mut lent, mut made) = (Vec::new(), 0);
+        for &size in sizes {
+            lent.push(shuttles.take((false, size)).unwrap_or_else(|| {
+                made += 1;
+                Shuttle { words: vec![0; size / WORD], down: Vec::new(), receipt: None }
+            }));
+        }
+        lent.into_iter().for_each(|shuttle| shuttles.put_back(shuttle));
+        made
+    }
+
+    #[test]
+    fn growing_loans_leave_no_shuttles_behind() {
+        let mut shuttles = Shuttles::default();
+        for mib in 2..=8 {
+            lend(&mut shuttles, &[mib << 20; 2]);
+        }
+        let idle = Vec::from_iter(shuttles.0.values().flatten().map(Shuttle::kind));
+        assert_eq!(idle, [(false, 8 << 20); 2]);
+    }
+
+    #[test]
+    fn repeated_loans_soon_make_no_shuttle() {
+        let mut shuttles = Shuttles::default();
+        let calls: [&[usize]; 3] = [&[2 << 20], &[3 << 20], &[5 << 20, 2 << 20]];
+        let mut step = || calls.iter().map(|sizes| lend(&mut shuttles, sizes)).sum::<usize>();
+        assert_eq!([step(), step()], [4, 0]);
     }
 }

@@ -106,6 +106,8 @@ impl Memory {
     /// Gives back all memory that no tensor needs, so that whatever fits the device fits the pool.
     fn reclaim(&self) -> Result<()> {
         lock(&self.pool).tighten();
+        // On an integrated GPU, idle staging buffers hold memory that a tensor could have.
+        lock(&self.shuttles).clear();
         // A dropped buffer's memory comes back only when the work that used it has ended.
         self.synchronize()?;
         let mut blocks = Vec::from_iter(lock(&self.oversized).values().filter_map(Weak::upgrade));
