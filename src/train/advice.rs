@@ -17,7 +17,7 @@ impl MemoryAdvice {
             batches.filter(|own| own.largest_micro_batch() > 1).map(|_| "lower --micro-batch-size"),
             batches.filter(|own| own.samples.dataset.longest() > 1).map(|_| "lower --seq-len"),
             Some(match replicas {
-                1 => more_devices(host_use),
+                1 => more_memory(host_use),
                 _ => "shard with --fsdp in place of --dp",
             }),
         ])
@@ -36,9 +36,30 @@ impl MemoryAdvice {
 }
 
 /// How to get more memory in all. More ranks on one memory would only divide it further.
-pub(super) fn more_devices(host_use: HostUse) -> &'static str {
+pub(super) fn more_memory(host_use: HostUse) -> &'static str {
+    more_memory_given(host_use, HostUse::is_memory_capped())
+}
+
+fn more_memory_given(host_use: HostUse, is_capped: bool) -> &'static str {
     match host_use {
         HostUse::Nothing => "shard over more GPUs with --fsdp",
+        _ if is_capped => {
+            "raise the memory limit of this container or job, or add machines with --nnodes"
+        }
         _ => "add machines with --nnodes",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cgroups_limit_is_named_first_and_only_where_it_binds() {
+        let cpu = HostUse::CoresAndMemory { threads: 1 };
+        let capped = more_memory_given(cpu, true);
+        assert!(capped.starts_with("raise the memory limit") && capped.ends_with("--nnodes"));
+        assert_eq!(more_memory_given(cpu, false), "add machines with --nnodes");
+        assert_eq!(more_memory_given(HostUse::Nothing, true), "shard over more GPUs with --fsdp");
     }
 }

@@ -24,7 +24,8 @@ pub(crate) fn allowed_cores() -> String {
 fn memory_under(root: &Path) -> Option<Memory> {
     let meminfo = read(root.join("proc/meminfo"));
     let bytes = |label| number_after(&meminfo, label)?.checked_mul(1024);
-    let (mut resident, mut swap) = (bytes("MemTotal:")?, bytes("SwapTotal:").unwrap_or(0));
+    let installed = bytes("MemTotal:")?;
+    let (mut resident, mut swap) = (installed, bytes("SwapTotal:").unwrap_or(0));
     let mut available = bytes("MemAvailable:").or_else(|| bytes("MemFree:"))?;
     let mut with_swap = u64::MAX;
     for cgroup in memory_cgroups(root).unwrap_or_default() {
@@ -36,7 +37,8 @@ fn memory_under(root: &Path) -> Option<Memory> {
         with_swap = with_swap.min(limit("memory.memsw.limit_in_bytes"));
         available = available.min(most.saturating_sub(held_bytes(&cgroup)));
     }
-    Some(Memory { total: resident.saturating_add(swap).min(with_swap), available })
+    let total = resident.saturating_add(swap).min(with_swap);
+    Some(Memory { total, available, is_capped: resident < installed })
 }
 
 /// What `cgroup` and those below it hold, less the page cache, which gives way.
@@ -96,7 +98,7 @@ mod tests {
         "MemTotal: 100 kB\nMemFree: 5 kB\nMemAvailable: 80 kB\nSwapTotal: 10 kB\n";
     const V2: &str = "30 23 0:26 / /cg rw shared:4 - cgroup2 cgroup2 rw,nsdelegate\n";
 
-    fn memory_with(cgroup: &str, mounts: &str, files: &[(&str, &str)]) -> [u64; 2] {
+    fn memory_with(cgroup: &str, mounts: &str, files: &[(&str, &str)]) -> Memory {
         let root = folder();
         let proc = [
             ("proc/meminfo", MEMINFO),
@@ -107,16 +109,23 @@ mod tests {
             std::fs::create_dir_all(root.path().join(name).parent().unwrap()).unwrap();
             write(&root, name, text);
         }
-        let Memory { total, available } = memory_under(root.path()).unwrap();
-        [total, available]
+        memory_under(root.path()).unwrap()
     }
 
     #[test]
     fn with_no_limit_the_machine_counts() {
         let unlimited = [("cg/user/memory.max", "max\n"), ("cg/other/memory.max", "1\n")];
-        assert_eq!(memory_with("0::/user\n", V2, &unlimited), [110 << 10, 80 << 10]);
-        assert_eq!(memory_with("", "", &[]), [110 << 10, 80 << 10]);
+        let machine = Memory { total: 110 << 10, available: 80 << 10, is_capped: false };
+        assert_eq!(memory_with("0::/user\n", V2, &unlimited), machine);
+        assert_eq!(memory_with("", "", &[]), machine);
         assert_eq!(memory_under(folder().path()), None);
+    }
+
+    #[test]
+    fn a_limit_past_the_machines_memory_or_on_swap_alone_is_no_cap() {
+        let files = [("cg/pod/memory.max", "999999\n"), ("cg/pod/memory.swap.max", "0\n")];
+        let expected = Memory { total: 100 << 10, available: 80 << 10, is_capped: false };
+        assert_eq!(memory_with("0::/pod\n", V2, &files), expected);
     }
 
     #[test]
@@ -129,7 +138,8 @@ mod tests {
             ("cg/slurm/job/memory.stat", "anon 1000\n"),
             ("cg/slurm/job/step/memory.max", "max\n"),
         ];
-        assert_eq!(memory_with("0::/slurm/job/step/task\n", V2, &files), [4100, 1500]);
+        let expected = Memory { total: 4100, available: 1500, is_capped: true };
+        assert_eq!(memory_with("0::/slurm/job/step/task\n", V2, &files), expected);
     }
 
     #[test]
@@ -145,6 +155,7 @@ mod tests {
             ("v1/memory/inner/memory.limit_in_bytes", "9223372036854771712\n"),
         ];
         let cgroup = "5:cpu:/docker/a\n4:memory:/docker/a/inner\n0::/\n";
-        assert_eq!(memory_with(cgroup, &mounts, &files), [6000, 3000]);
+        let expected = Memory { total: 6000, available: 3000, is_capped: true };
+        assert_eq!(memory_with(cgroup, &mounts, &files), expected);
     }
 }

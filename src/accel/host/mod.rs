@@ -15,6 +15,8 @@ struct Memory {
     total: u64,
     /// What could be taken now without swapping.
     available: u64,
+    /// Whether a cgroup, as of a container or a Slurm job, allows less than the machine has.
+    is_capped: bool,
 }
 
 /// The most memory that this process could hold, or `usize::MAX` if the system does not say.
@@ -22,13 +24,13 @@ struct Memory {
 /// Linux grants mappings that it cannot back and kills the process later, so pools check.
 pub(crate) fn host_memory() -> usize {
     static TOTAL: LazyLock<usize> =
-        LazyLock::new(|| system::memory().map_or(usize::MAX, |own| saturated(own.total)));
+        LazyLock::new(|| system::memory().map_or(usize::MAX, |memory| saturated(memory.total)));
     *TOTAL
 }
 
 /// The memory that is known to be free now, without swapping.
 pub(crate) fn available_host_memory() -> usize {
-    system::memory().map_or(0, |own| saturated(own.available))
+    system::memory().map_or(0, |memory| saturated(memory.available))
 }
 
 fn saturated(bytes: u64) -> usize {
@@ -54,11 +56,16 @@ impl HostUse {
     pub fn of(accelerator: &impl super::Accelerator) -> Self {
         let accelerator: &dyn std::any::Any = accelerator;
         #[cfg(feature = "wgpu")]
-        if accelerator.downcast_ref::<super::Wgpu>().is_some_and(|own| !own.has_own_memory()) {
+        if accelerator.downcast_ref::<super::Wgpu>().is_some_and(|gpu| !gpu.has_own_memory()) {
             return Self::Memory;
         }
         let cpu = accelerator.downcast_ref::<super::Cpu>();
         cpu.map_or(Self::Nothing, |cpu| Self::CoresAndMemory { threads: cpu.thread_count() })
+    }
+
+    /// Whether a cgroup allows this process less of the host's memory than the machine has.
+    pub fn is_memory_capped() -> bool {
+        system::memory().is_some_and(|memory| memory.is_capped)
     }
 }
 

@@ -12,6 +12,7 @@ pub(super) fn memory() -> Option<Memory> {
         total: resident.saturating_add(system.total_swap()),
         // On macOS, `available_memory` includes the pages that other programs are using.
         available: resident.saturating_sub(system.used_memory()),
+        is_capped: false,
     })
 }
 

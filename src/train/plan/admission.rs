@@ -4,7 +4,7 @@ use super::rehearsal::Rehearsal;
 use super::search::best_layout;
 use crate::accel::{Footprint, GpuKind, HostUse};
 use crate::console::bytes;
-use crate::train::advice::more_devices;
+use crate::train::advice::more_memory;
 use crate::train::inputs::Inputs;
 use crate::train::run::Run;
 use crate::{Error, Result};
@@ -44,7 +44,7 @@ fn mend_beyond_layouts(run: &Run, rehearsal: &Rehearsal, room: u64) -> String {
     match run.options.memory {
         // Each added rank would have as much again.
         Some(_) => format!("no layout on so few ranks fits, so add ranks{or_shorter}"),
-        None => format!("no layout fits, so {}{or_shorter}", more_devices(run.host_use)),
+        None => format!("no layout fits, so {}{or_shorter}", more_memory(run.host_use)),
     }
 }
 
