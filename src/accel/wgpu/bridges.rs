@@ -46,7 +46,8 @@ pub(super) struct Bridges<'a>(Vec<Bridge<'a>>);
 impl<'a> Bridges<'a> {
     pub fn build(gpu: &Wgpu, operands: &[&'a Operand]) -> Result<Self> {
         let mut bridges = Vec::<Bridge>::new();
-        for &operand in operands {
+        // Every dispatch comes here, so a buffer without seams must cost nothing.
+        for &operand in operands.iter().filter(|operand| operand.buffer.has_seams()) {
             let (original, mut bytes) = (&operand.buffer, gpu.bound_bytes(operand));
             let Some(seam) = original.seam_in(&operand.bytes()) else { continue };
             if bridges.iter().any(|bridge| bridge.serves(operand)) {

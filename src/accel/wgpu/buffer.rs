@@ -67,6 +67,10 @@ impl WgpuBuffer {
         (blocks[index].raw(), offset - index * segment_bytes)
     }
 
+    pub(super) fn has_seams(&self) -> bool {
+        self.0.blocks.len() > 1
+    }
+
     /// The first seam that `bytes` cross.
     pub(super) fn seam_in(&self, bytes: &Range<usize>) -> Option<usize> {
         let next = (bytes.start + 1).checked_next_multiple_of(self.0.segment_bytes)?;

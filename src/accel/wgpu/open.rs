@@ -77,12 +77,11 @@ impl Wgpu {
         let binding_limit = &mut limits.max_storage_buffer_binding_size;
         *binding_limit = restrictions.binding_bytes.unwrap_or(LARGEST_BINDING).min(*binding_limit);
 
-        let room = adapter.room(Sharers::ALONE);
+        let room = restrictions.memory_bytes.unwrap_or_else(|| adapter.room(Sharers::ALONE));
         let driver = Driver::open(adapter, features, limits.clone())?;
         let largest_buffer = restrictions.buffer_bytes.unwrap_or(limits.max_buffer_size);
         let largest_buffer = largest_buffer.try_into().unwrap_or(usize::MAX);
-        let memory =
-            Memory::new(driver, restrictions.memory_bytes.unwrap_or(room), largest_buffer)?;
+        let memory = Memory::new(driver, room, largest_buffer)?;
         let uniforms = lock(&memory.batch).uniforms().clone();
         Ok(Self {
             adapter: adapter.clone(),
