@@ -1,4 +1,4 @@
-//! Attention, in memory linear in the sequence. `attention.wgsl` describes its tiles.
+//! Attention, in memory linear in the sequence. `attention_tiles.wgsl` describes its tiles.
 
 mod plan;
 mod visibility;
@@ -54,7 +54,7 @@ pub(super) fn attention(
             let last = part_logs.narrow(0, &(parts * logs.shape[0]..part_logs.shape[0]));
             gpu.copy(logs.view(), last.view())?;
         }
-        with_results(gpu.kernel(shader!("attention"), "attention_merge", 4), out, logs)
+        with_results(gpu.kernel(shader!("attention_merge"), "attention_merge", 4), out, logs)
             .input("part_outputs", &part_outputs)
             .bind("part_logs", &part_logs, Form::Scalars, false)
             .uints("sizes", &logs.shape, 1)
@@ -255,7 +255,7 @@ impl<'a> Call<'a> {
             [batch, kv_heads, group, queries],
             |window| [logs, output, doutput, &statistics].map(|operand| operand.part(window)),
             |_, [logs, output, doutput, statistics]| {
-                (gpu.kernel(shader!("attention"), "attention_statistics", 4))
+                (gpu.kernel(shader!("attention_statistics"), "attention_statistics", 4))
                     .input("output", &output)
                     .input("doutput", &doutput)
                     .uints("out_strides", &row_strides(&output), 0)

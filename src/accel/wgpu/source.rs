@@ -32,7 +32,10 @@ macro_rules! shader {
 }
 pub(super) use shader;
 
-const USABLE: [Shader; 9] = [
+const USABLE: [Shader; 12] = [
+    shader!("include/attention_decay"),
+    shader!("include/attention_place"),
+    shader!("include/attention_tiles"),
     shader!("include/f16_scaling"),
     shader!("include/mask"),
     shader!("include/matmul_block"),
@@ -43,6 +46,20 @@ const USABLE: [Shader; 9] = [
     shader!("include/strided"),
     shader!("include/tanh"),
 ];
+
+impl Shader {
+    /// Its text, and that of the files that its kernels on vectors of 4 are put together with.
+    pub fn with_includes(self) -> Vec<&'static str> {
+        let used = self.text.lines().filter_map(|line| line.strip_prefix("//@use "));
+        let always = [self, shader!("include/base"), shader!("include/lanes_4")];
+        always.into_iter().chain(used.filter_map(usable)).map(|file| file.text).collect()
+    }
+}
+
+/// The file that `//@use name` adds.
+fn usable(name: &str) -> Option<Shader> {
+    USABLE.into_iter().find(|file| file.name.strip_prefix("include/") == Some(name))
+}
 
 impl PartialEq for Shader {
     fn eq(&self, other: &Self) -> bool {
@@ -171,8 +188,7 @@ impl Variant {
             if let Some(kernels) = line.strip_prefix("//@kernel ") {
                 wanted = kernels.split(' ').any(|kernel| kernel == self.kernel);
             } else if let Some(name) = line.strip_prefix("//@use ").filter(|_| wanted) {
-                let file = format!("include/{name}");
-                text.extend(USABLE.iter().filter(|own| own.name == file).map(|own| own.text));
+                text.extend(usable(name).map(|file| file.text));
             } else if wanted {
                 writeln!(text, "{line}")?;
             }
@@ -249,5 +265,18 @@ impl Binding {
             writeln!(text, "fn {name}_set(index: u32, value: {value}) {{ {place} {write} }}")?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shader_comes_with_the_files_that_it_uses() {
+        let shader = Shader { name: "test", text: "//@kernel a\n//@use tanh\n" };
+        let texts = shader.with_includes();
+        assert!(texts.contains(&shader.text) && texts.contains(&shader!("include/tanh").text));
+        assert!(!texts.contains(&shader!("include/mask").text));
     }
 }

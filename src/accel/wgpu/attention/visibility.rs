@@ -1,4 +1,4 @@
-//! Which keys each query sees. `attention.wgsl` works out the same for each of its rows.
+//! Which keys each query sees. `attention_tiles.wgsl` works out the same for each of its rows.
 
 use std::ops::Range;
 
