@@ -104,10 +104,7 @@ fn a_run_that_cannot_fit_is_refused_with_flags_that_do() {
 
 #[test]
 fn a_refusal_names_only_what_can_help() {
-    let desk = Desk::new();
-    std::fs::remove_file(desk.path("start/model.safetensors")).unwrap();
-    desk.set_config("vocab_size", 1 << 24);
-    desk.set_config("hidden_size", 9 << 12);
+    let desk = Desk::with_huge_model();
     let one_sample = "--ignore-plan --micro-batch-size 1";
     for (flags, status, helps, cannot_help) in [
         ("--nproc 1".into(), 2, "add machines", ["ranks", "--seq-len"]),

@@ -54,6 +54,15 @@ impl Desk {
         Self::with_model("tied")
     }
 
+    /// Its model has no weights, and an embedding of 2.25 TiB that fits no device.
+    pub fn with_huge_model() -> Self {
+        let desk = Self::new();
+        fs::remove_file(desk.path("start/model.safetensors")).unwrap();
+        desk.set_config("vocab_size", 1 << 24);
+        desk.set_config("hidden_size", 9 << 12);
+        desk
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }

@@ -104,10 +104,7 @@ fn with_no_adapter_auto_takes_the_cpu_and_wgpu_says_why_it_cannot() {
 
 #[test]
 fn running_out_of_memory_names_the_sizes_and_the_flags() {
-    let desk = Desk::new();
-    std::fs::remove_file(desk.path("start/model.safetensors")).unwrap();
-    desk.set_config("vocab_size", 1 << 24);
-    desk.set_config("hidden_size", 9 << 12);
+    let desk = Desk::with_huge_model();
     for device in ["cpu", "wgpu"].into_iter().filter(|&device| device == "cpu" || has_adapter()) {
         let words = ["out of memory", "2.2 TiB more", "--micro-batch-size"];
         desk.train(&format!("--device {device} --nproc 1 --ignore-plan")).fails(1, &words);
