@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::CString;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -125,25 +125,23 @@ impl Modules {
             let module = load(&compiled.cubin).map_err(|status| failed(index, describe(status)))?;
             self.loaded.push(module);
             modules[index] = Some(module);
-            if let Some((path, key)) = self.cache_entry(&sources[index]) {
-                let seal = digest((key, &compiled.cubin[..])).to_le_bytes();
-                cache::write(&path, [&compiled.cubin[..], &seal].concat());
+            if let Some(path) = self.cache_file(&sources[index]) {
+                cache::write_sealed(&path, &compiled.cubin);
             }
         }
         Ok(modules.into_iter().flatten().collect())
     }
 
     fn load_cached(&self, source: &Source) -> Option<sys::CUmodule> {
-        let (path, key) = self.cache_entry(source)?;
-        load(&recall(&path, key)?).ok()
+        load(&cache::read_sealed(&self.cache_file(source)?)?).ok()
     }
 
-    /// The file of a source's cubin, and the digest of all that decides its contents.
-    fn cache_entry(&self, source: &Source) -> Option<(PathBuf, u64)> {
+    /// The file of a source's cubin. Its name has a digest of all that decides its contents.
+    fn cache_file(&self, source: &Source) -> Option<PathBuf> {
         let options = source.options(self.architecture);
         let key = digest((&source.text, options, self.nvrtc.version(), self.nvrtc.path));
         let name = format!("{}-sm_{}-{key:016x}", source.name, self.architecture);
-        Some((self.folder.as_ref()?.join(name), key))
+        Some(self.folder.as_ref()?.join(name))
     }
 }
 
@@ -152,13 +150,6 @@ fn digest(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
-}
-
-/// The driver trusts a cubin, so a file counts only if it ends in the digest of the rest.
-fn recall(path: &Path, key: u64) -> Option<Vec<u8>> {
-    let bytes = std::fs::read(path).ok()?;
-    let (cubin, seal) = bytes.split_last_chunk()?;
-    (u64::from_le_bytes(*seal) == digest((key, cubin))).then(|| cubin.to_vec())
 }
 
 /// Into the current context.

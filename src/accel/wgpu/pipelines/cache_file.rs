@@ -2,9 +2,8 @@
 //!
 //! With a file for each pipeline, ranks have nothing to merge, and those that race write the same.
 
-use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use crate::accel::cache;
 
@@ -28,7 +27,8 @@ impl CacheFile {
         source.hash(&mut hasher);
         let name = format!("{kernel}-{:016x}.bin", hasher.finish());
         let path = cache::folder()?.join(adapter).join(name);
-        let found = read(&path);
+        // wgpu checks only its own header.
+        let found = cache::read_sealed(&path);
         let descriptor =
             wgpu::PipelineCacheDescriptor { label: None, data: found.as_deref(), fallback: true };
         // SAFETY: by its checksum, the data is what `get_data` gave `save` for a file of this name,
@@ -40,22 +40,7 @@ impl CacheFile {
     /// Follows the creation of the pipeline.
     pub fn save(self) {
         if let Some(data) = self.cache.get_data().filter(|data| Some(data) != self.found.as_ref()) {
-            cache::write(&self.path, [&checksum(&self.path, &data)[..], &data].concat());
+            cache::write_sealed(&self.path, &data);
         }
     }
-}
-
-/// wgpu checks only its own header, and a driver may crash on damaged data.
-fn read(path: &Path) -> Option<Vec<u8>> {
-    let contents = fs::read(path).ok()?;
-    let (sum, data) = contents.split_first_chunk()?;
-    (*sum == checksum(path, data)).then(|| data.to_vec())
-}
-
-/// It covers the file's name, since wgpu takes another adapter's data for an error.
-fn checksum(path: &Path, data: &[u8]) -> [u8; 4] {
-    let mut hasher = crc32fast::Hasher::new();
-    hasher.update(path.file_name().unwrap_or_default().as_encoded_bytes());
-    hasher.update(data);
-    hasher.finalize().to_le_bytes()
 }
