@@ -4,11 +4,13 @@ use std::env;
 use std::io::Write;
 use std::process::Command;
 
-use gradmesh::DType::{BF16, F32};
-use gradmesh::accel::{Accelerator, Attention, AttentionGradients, Cpu, Wgpu};
+use gradmesh::DType::{BF16, F32, U32};
+use gradmesh::accel::{
+    Accelerator, Attention, AttentionGradients, Blocks, Cpu, Quantization, Target, Wgpu,
+};
 use gradmesh::{Device, Tensor};
 use gradmesh_conformance::{Family, check_complete};
-use half::bf16;
+use half::{bf16, f16};
 use naga::back::{msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
@@ -71,6 +73,24 @@ fn layer_products(device: &Device, [tokens, inputs, outputs]: [usize; 3]) -> Vec
         .into()
 }
 
+/// The output of a linear layer whose weight is in `q8_0`.
+fn quantised_product(device: &Device) -> Vec<Vec<f32>> {
+    let (tokens, inputs, outputs, format) = (40, 64, 44, Quantization::Q8_0);
+    let x = Vec::from_iter(values([tokens, inputs], &[1.0]).into_iter().map(bf16::from_f32));
+    let x = Array::from_bytes(device, BF16, &[tokens, inputs], bytemuck::cast_slice(&x));
+    let mut bytes = Vec::new();
+    for codes in values([outputs, inputs], &[1.0]).chunks(format.block_len()) {
+        bytes.extend(f16::from_f32(0.25).to_le_bytes());
+        bytes.extend(codes.iter().map(|&code| (code as i8).cast_unsigned()));
+    }
+    let words = Array::from_bytes(device, U32, &[outputs, format.row_words(inputs)], &bytes);
+    let out = Array::new(device, BF16, &[tokens, outputs]);
+    let weight = Blocks::new(words.view(), format, inputs);
+    let target = Target { view: out.view(), accumulate: false };
+    device.kernels().quantized_matmul(true, x.view(), weight, target).unwrap();
+    vec![out.values(device)]
+}
+
 /// Attention's output, and the gradients of its queries, keys and values.
 fn attention(device: &Device) -> Vec<Vec<f32>> {
     const SHAPE: [usize; 4] = [1, 70, 1, 64];
@@ -112,29 +132,35 @@ fn assert_like_the_cpu(device: &Device, work: impl Fn(&Device) -> Vec<Vec<f32>>)
     }
 }
 
+/// Checks `family` in a process of its own, which must print no warning: a variant that was turned
+/// down would leave the suite to the plain kernels. `check_kernels` gets the names of those that ran.
+fn assert_conforms(family: Family, check_kernels: impl FnOnce(Vec<&'static str>)) {
+    let Some(gpu) = always() else { return };
+    if env::var_os(CASE).is_none() {
+        return assert_eq!(warnings_of(0), [""; 0]);
+    }
+    check_kernels(ran(gpu, |device| check_complete(family, &[device]).unwrap()));
+}
+
 #[test]
 fn products_conform() {
-    let Some(gpu) = always() else { return };
-    let kernels = ran(gpu, |device| check_complete(Family::Matmul, &[device]).unwrap());
-    assert!(kernels.contains(&"cooperative") && kernels.contains(&"cooperative_unaligned"));
+    assert_conforms(Family::Matmul, |kernels| {
+        assert!(kernels.contains(&"cooperative") && kernels.contains(&"cooperative_unaligned"));
+    });
 }
 
 #[test]
 fn quantised_weights_are_widened_in_the_tile_and_conform() {
-    let Some(gpu) = always() else { return };
-    let kernels = ran(gpu, |device| check_complete(Family::Quantized, &[device]).unwrap());
-    assert!(kernels.contains(&"cooperative_of_blocks"));
+    assert_conforms(Family::Quantized, |kernels| {
+        assert!(kernels.contains(&"cooperative_of_blocks"))
+    });
 }
 
 #[test]
 fn attention_conforms() {
-    let Some(gpu) = always() else { return };
-    if env::var_os(CASE).is_none() {
-        // A variant that was turned down would leave the suite to the plain kernels.
-        return assert_eq!(warnings_of(0), [""; 0]);
-    }
-    let kernels = ran(gpu, |device| check_complete(Family::AttentionOptions, &[device]).unwrap());
-    assert!(kernels.iter().filter(|&&kernel| kernel == "cooperative_dkeys").count() >= 10);
+    assert_conforms(Family::AttentionOptions, |kernels| {
+        assert!(kernels.iter().filter(|&&kernel| kernel == "cooperative_dkeys").count() >= 10);
+    });
 }
 
 #[test]
@@ -179,6 +205,20 @@ fn a_planted_wrong_variant_is_turned_down_with_a_warning() {
 }
 
 #[test]
+fn a_fault_in_the_quantised_variant_alone_is_found_at_its_first_use() {
+    let Some(gpu) = always() else { return };
+    if env::var_os(CASE).is_some() {
+        let spoiled = gpu.with_cooperative_source_edited("decode(lines.y,", "decode(lines.x,");
+        let device = Device::new(spoiled);
+        // The second product must not warn again.
+        assert_like_the_cpu(&device, quantised_product);
+        return assert_like_the_cpu(&device, quantised_product);
+    }
+    let warnings = warnings_of(0);
+    assert!(matches!(&warnings[..], [only] if only.contains("q8_0")), "{warnings:?}");
+}
+
+#[test]
 fn the_choice_is_timed_once_and_ranks_can_compare_it() {
     if always().is_none() {
         return;
@@ -211,6 +251,13 @@ fn every_variant_is_valid_and_translates_to_spirv_and_metal() {
     let sources = gpu.cooperative_sources().unwrap();
     for matrices in ["coop_mat16x16<f16, A>", "coop_mat8x8<f16, A>", "coop_mat8x8<f32, A>"] {
         assert!(sources.iter().any(|(_, source)| source.contains(matrices)), "{matrices}");
+    }
+    for name in ["cooperative", "cooperative_of_blocks", "cooperative_dkeys"] {
+        for threads in ["const THREADS = 128u;", "const THREADS = 256u;"] {
+            let found =
+                sources.iter().any(|(kernel, source)| *kernel == name && source.contains(threads));
+            assert!(found, "{name} with {threads}");
+        }
     }
     for (kernel, source) in sources {
         let module = naga::front::wgsl::parse_str(&source)

@@ -5,7 +5,7 @@ pub(super) mod attention;
 mod offer;
 pub(super) mod product;
 mod testing;
-mod verdict;
+pub(super) mod verdict;
 
 use std::env;
 

@@ -4,15 +4,17 @@ use super::Policy;
 use super::attention::call::Call;
 use super::attention::variant::Variant;
 use super::offer::{Factor, Matrices};
-use super::product::tile::{CooperativeTile, Decoding};
-use super::product::trial::exact_product;
+use super::product::tile::CooperativeTile;
+use super::product::trial::Trial as ProductTrial;
+use super::product::variant::{Decoding, Variant as ProductVariant};
 use crate::Result;
-use crate::accel::DType;
 use crate::accel::gpu::attention_trial::Trial;
 use crate::accel::wgpu::Wgpu;
 use crate::accel::wgpu::kernel::Kernel;
-use crate::accel::wgpu::matmul::product::Product;
 use crate::accel::wgpu::source::Shader;
+
+/// NVIDIA's and Apple's, and AMD's largest. A workgroup has four subgroups.
+const SUBGROUP_SIZES: [usize; 2] = [32, 64];
 
 /// Each with its kernel's name.
 type Sources = Vec<(&'static str, String)>;
@@ -41,7 +43,7 @@ impl Wgpu {
         self.kernel(shader, name, 4)
     }
 
-    /// The WGSL of the cooperative kernels, for every adapter's matrices.
+    /// The WGSL of the cooperative kernels, for every adapter's matrices and subgroups.
     #[doc(hidden)]
     pub fn cooperative_sources(&self) -> Result<Sources> {
         let mut sources = Vec::new();
@@ -58,16 +60,19 @@ impl Wgpu {
 
     fn product_sources(&self, tile: CooperativeTile) -> Result<Sources> {
         let mut sources = Vec::new();
-        let product = |side, order| exact_product(self, tile.matrices.factor, [side; 3], order);
-        for (side, order) in [(4, [true, false]), (4, [false, true]), (3, [true, true])] {
-            sources.extend(tile.sources(self, &product(side, order)?, None)?);
+        let common = ProductVariant::common(tile);
+        let quantized = [false, true].map(|transposed| {
+            common[0].with_blocks(Decoding { has_nibbles: transposed, transposed })
+        });
+        for variant in common.into_iter().chain(quantized) {
+            let product = ProductTrial::small(self, variant)?.product;
+            for subgroup_size in SUBGROUP_SIZES {
+                sources.extend(tile.sources(self, &product, variant.decoding, subgroup_size)?);
+            }
         }
-        let words = self.scratch(DType::U32, &[1, 1])?;
-        let quantized = Product { b: words, ..product(4, [true, true])? };
-        for transposed in [false, true] {
-            let decoding = Decoding { has_nibbles: transposed, transposed };
-            sources.extend(tile.sources(self, &quantized, Some(decoding))?);
-        }
+        // The kernels that find exponents are the same for all subgroups.
+        sources.sort();
+        sources.dedup();
         Ok(sources)
     }
 
@@ -78,7 +83,12 @@ impl Wgpu {
             let arrays = trial.arrays(self)?;
             let (operands, options, gradients) = arrays.views();
             let variant = Variant { matrices, width, soft_cap: true, dropout: true };
-            sources.extend(Call::new(self, variant, &operands, options)?.sources(&gradients)?);
+            let call = Call::new(self, variant, &operands, options)?;
+            for threads in SUBGROUP_SIZES.map(Variant::threads_for) {
+                if variant.is_shared_evenly(threads) {
+                    sources.extend(call.sources(&gradients, threads)?);
+                }
+            }
         }
         Ok(sources)
     }

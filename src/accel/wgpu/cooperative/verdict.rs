@@ -1,4 +1,5 @@
-//! How a cooperative kernel earns its place: it gives the plain kernel's results, and beats it.
+//! How a cooperative kernel earns its place: it gives the plain kernel's results, and beats it. The
+//! plain tiles race each other in the same way.
 
 use std::io::Write;
 use std::time::{Duration, Instant};
@@ -7,6 +8,7 @@ use std::{fmt, fs};
 use super::VARIABLE;
 use crate::accel::wgpu::Wgpu;
 use crate::accel::wgpu::memory::lock;
+use crate::accel::wgpu::source::Shader;
 use crate::accel::{Accelerator, cache};
 use crate::{Error, Result};
 
@@ -15,12 +17,12 @@ const LEAST_TIMING: Duration = Duration::from_millis(10);
 const ROUNDS: usize = 3;
 /// The plain kernel stays unless it takes this many times as long. The two round differently, so
 /// noise should not decide between them.
-const LEAST_GAIN: f64 = 1.2;
+pub(super) const LEAST_GAIN: f64 = 1.2;
 /// In the cache, where the plain kernel won.
 const PLAIN: &str = "plain";
 
 /// Runs `trial` with no trace in the peak of memory.
-pub(super) fn aside<T>(gpu: &Wgpu, trial: impl FnOnce() -> T) -> T {
+pub(in crate::accel::wgpu) fn aside<T>(gpu: &Wgpu, trial: impl FnOnce() -> T) -> T {
     let peak_bytes = gpu.memory().peak_bytes;
     let outcome = trial();
     lock(&gpu.memory.pool).stats.peak_bytes = peak_bytes;
@@ -64,10 +66,12 @@ pub(super) fn matched(
     Ok(false)
 }
 
-/// The fastest of `rivals` if it clearly beats the plain kernel, which `run` is given as `None`.
-pub(super) fn race<T: Copy>(
+/// The fastest of `rivals`, if it is `least_gain` times as fast as the default kernel, which `run` is
+/// given as `None`.
+pub(in crate::accel::wgpu) fn race<T: Copy>(
     gpu: &Wgpu,
     rivals: &[T],
+    least_gain: f64,
     run: impl Fn(Option<T>) -> Result<()>,
 ) -> Result<Option<T>> {
     let seconds_of = |rival| -> Result<f64> {
@@ -85,7 +89,7 @@ pub(super) fn race<T: Copy>(
     let mut best = (f64::INFINITY, None);
     for _ in 0..ROUNDS {
         for rival in rivals.iter().copied().map(Some).chain([None]) {
-            let seconds = seconds_of(rival)? * if rival.is_some() { LEAST_GAIN } else { 1.0 };
+            let seconds = seconds_of(rival)? * if rival.is_some() { least_gain } else { 1.0 };
             if seconds < best.0 {
                 best = (seconds, rival);
             }
@@ -99,11 +103,11 @@ pub(super) fn race<T: Copy>(
 pub(super) fn kept_winner<T: Copy + fmt::Display>(
     gpu: &Wgpu,
     rivals: &[T],
-    shaders: &[&str],
+    shaders: &[Shader],
     check: impl FnOnce() -> Result<bool>,
     race: impl FnOnce() -> Result<Option<T>>,
 ) -> Result<Option<T>> {
-    let line = |choice: Option<T>| choice.map_or(PLAIN.into(), |own| own.to_string()) + "\n";
+    let line = |choice: Option<T>| choice.map_or(PLAIN.into(), |rival| rival.to_string()) + "\n";
     let file = gpu.tuner.file(gpu, "matrices", shaders);
     let kept = file.as_ref().and_then(|file| fs::read_to_string(file).ok());
     let mut choices = rivals.iter().copied().map(Some).chain([None]);

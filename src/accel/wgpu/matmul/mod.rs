@@ -120,8 +120,7 @@ fn dispatch(gpu: &Wgpu, mut product: Product) -> Result<()> {
         let lanes = lanes_for([&product.a, &product.b]);
         return kernel("matmul_columns", lanes).teams(depth)?.run_teams(batch * columns);
     }
-    let dtypes = [product.a.dtype, product.b.dtype];
-    if let Some(tile) = cooperative::product::tile_for(gpu, dtypes, product.shape())? {
+    if let Some(tile) = cooperative::product::tile_for(gpu, &product)? {
         return tile.multiply(gpu, &product, None);
     }
     // A tile would be mostly padding, or there would be too few.

@@ -36,7 +36,7 @@ pub(in crate::accel::wgpu) const TILES: [Tile; 7] = [
 ];
 
 /// How a kernel reads an operand, numbered as in the shader.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::accel::wgpu) enum Reads {
     Scalars,
     AlongDepth,

@@ -4,23 +4,20 @@ use std::cell::Cell;
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use super::product::Product;
 use super::tiles::{TILES, Tile};
 use crate::accel::wgpu::Wgpu;
-use crate::accel::wgpu::memory::lock;
+use crate::accel::wgpu::cooperative::verdict;
 use crate::accel::wgpu::operand::Operand;
+use crate::accel::wgpu::source::Shader;
 use crate::accel::{Accelerator, DType, cache};
 use crate::{Error, Result};
 
 /// Up to this many multiplications, a product takes the first tile and starts no timing.
 pub(in crate::accel::wgpu) const UNTUNED_WORK: usize = 1 << 24;
-/// Long beside a submit and a wait.
-const LEAST_TIMING: Duration = Duration::from_millis(2);
 /// A product is thin if its rows or its columns are at most so many.
 pub(in crate::accel::wgpu) const THIN_SIDE: usize = 32;
-const ROUNDS: usize = 3;
 /// The results that a tile must share with the first one.
 const COMPARED_BYTES: usize = 16 << 10;
 
@@ -78,14 +75,11 @@ impl Tuner {
     }
 
     fn choose(&self, gpu: &Wgpu) -> Result<Choice> {
-        let file = self.file(gpu, "tiles", TILES.map(|tile| tile.shader().text));
+        let file = self.file(gpu, "tiles", &TILES.map(Tile::shader));
         if let Some(known) = file.as_ref().and_then(|file| parse(&fs::read_to_string(file).ok()?)) {
             return Ok(known);
         }
-        let peak_bytes = gpu.memory().peak_bytes;
-        let timed = time_classes(gpu);
-        lock(&gpu.memory.pool).stats.peak_bytes = peak_bytes;
-        match (timed, file) {
+        match (verdict::aside(gpu, || time_classes(gpu)), file) {
             // The product itself may still fit.
             (Err(Error::OutOfMemory { .. }), _) => Ok([TILES[1]; CLASSES.len()]),
             (Ok(choice), Some(file)) => {
@@ -99,10 +93,11 @@ impl Tuner {
     }
 
     /// Where a choice among `shaders` is kept. Another adapter or driver has another file.
-    pub fn file(&self, gpu: &Wgpu, kind: &str, shaders: impl Hash) -> Option<PathBuf> {
+    pub fn file(&self, gpu: &Wgpu, kind: &str, shaders: &[Shader]) -> Option<PathBuf> {
         let (info, mut hasher) = (&gpu.adapter.info, DefaultHasher::new());
         (&info.name, info.vendor, info.device, info.backend).hash(&mut hasher);
-        (&info.driver, &info.driver_info, env!("CARGO_PKG_VERSION"), shaders).hash(&mut hasher);
+        let texts = Vec::from_iter(shaders.iter().flat_map(|shader| shader.with_includes()));
+        (&info.driver, &info.driver_info, env!("CARGO_PKG_VERSION"), texts).hash(&mut hasher);
         Some(self.folder.as_ref()?.join(format!("wgpu-{kind}-{:016x}.txt", hasher.finish())))
     }
 }
@@ -121,7 +116,11 @@ fn time_classes(gpu: &Wgpu) -> Result<Choice> {
         let [rows, columns, depth] = class.trials[usize::from(gpu.adapter.is_software())];
         let (a, b) = (noise(gpu, [1, rows, depth])?, noise(gpu, [1, columns, depth])?);
         let out = gpu.scratch(DType::F32, &[1, rows, columns])?;
-        *tile = fastest(gpu, &Product { a, b, out, accumulate: false }.parts(gpu)?)?;
+        let parts = Product { a, b, out, accumulate: false }.parts(gpu)?;
+        let run = |rival: Option<Tile>| multiply(gpu, rival.unwrap_or(TILES[0]), &parts);
+        // Plain tiles give the same bits, so any gain counts.
+        let winner = verdict::race(gpu, &rivals_of_first_tile(gpu, &parts)?, 1.0, run)?;
+        *tile = winner.unwrap_or(TILES[0]);
     }
     Ok(choice)
 }
@@ -135,42 +134,29 @@ fn noise(gpu: &Wgpu, shape: [usize; 3]) -> Result<Operand> {
     Ok(operand)
 }
 
-fn fastest(gpu: &Wgpu, parts: &[Product]) -> Result<Tile> {
-    let run = |tile: Tile, times: u32| -> Result<Duration> {
-        let start = Instant::now();
-        (0..times).flat_map(|_| parts).try_for_each(|part| tile.multiply(gpu, part))?;
-        gpu.synchronize()?;
-        Ok(start.elapsed())
-    };
-    // The first run compiles. A driver that reorders one tile's sums loses that tile.
-    let (mut rivals, mut expected) = (Vec::new(), None);
-    for tile in TILES.into_iter().filter(|tile| tile.fits_registers() || gpu.adapter.is_software())
-    {
+fn multiply(gpu: &Wgpu, tile: Tile, parts: &[Product]) -> Result<()> {
+    parts.iter().try_for_each(|part| tile.multiply(gpu, part))
+}
+
+/// The other tiles that compile and give the first one's bits. A driver may reorder a tile's sums.
+fn rivals_of_first_tile(gpu: &Wgpu, parts: &[Product]) -> Result<Vec<Tile>> {
+    let results_of = |tile: Tile| -> Result<Vec<u8>> {
         let mut results = vec![0; COMPARED_BYTES];
         gpu.fill(0.0, parts[0].out.view())?;
-        if run(tile, 1).is_err() && expected.is_some() {
-            // Unless the device has failed, its compiler has only refused this tile.
-            gpu.synchronize()?;
-            continue;
-        }
+        multiply(gpu, tile, parts)?;
         gpu.read(&parts[0].out.buffer, 0, &mut results)?;
-        if *expected.get_or_insert_with(|| results.clone()) == results {
-            rivals.push((Duration::MAX, tile));
+        Ok(results)
+    };
+    let (expected, mut rivals) = (results_of(TILES[0])?, Vec::new());
+    let suits_adapter = |tile: &Tile| tile.fits_registers() || gpu.adapter.is_software();
+    for tile in TILES.into_iter().skip(1).filter(suits_adapter) {
+        match results_of(tile) {
+            Ok(results) => rivals.extend((results == expected).then_some(tile)),
+            // Unless the device has failed, its compiler has only refused this tile.
+            Err(_) => gpu.synchronize()?,
         }
     }
-    let mut times = 1;
-    while times < 64 && run(TILES[0], times)? < LEAST_TIMING {
-        times *= 2;
-    }
-    // In turns, so that a rising clock or another program favours none.
-    for _ in 0..ROUNDS {
-        for (least, tile) in &mut rivals {
-            *least = run(*tile, times)?.min(*least);
-        }
-        rivals.sort_by_key(|&(least, _)| least);
-        rivals.truncate(rivals.len().div_ceil(2));
-    }
-    Ok(rivals[0].1)
+    Ok(rivals)
 }
 
 impl Wgpu {

@@ -81,16 +81,17 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
-    /// The names and the WGSL of the kernels of both passes.
+    /// The names and the WGSL of the kernels of both passes, for workgroups of `threads`.
     pub fn sources(
         &self,
         gradients: &AttentionGradients<WgpuBuffer>,
+        threads: usize,
     ) -> Result<[(&'static str, String); 3]> {
         let (gradients, tiles) = (Gradients::new(self, gradients)?, self.tiles(Rows::Queries)?);
         let [of_queries, of_keys] =
             [Rows::Queries, Rows::Keys].map(|rows| self.backward_kernel(rows, &tiles, &gradients));
         Ok([self.forward_kernel(&tiles), of_queries, of_keys]
-            .map(|kernel| with_groups(kernel, &(0..0)).source()))
+            .map(|kernel| with_groups(kernel, &(0..0)).threads(threads).source()))
     }
 
     /// The first token of each sample, with its counts of queries and of keys.

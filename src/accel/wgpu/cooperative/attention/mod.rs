@@ -59,10 +59,12 @@ fn timed(gpu: &Wgpu, matrices: Matrices) -> Result<Option<Matrices>> {
         let [batch, tokens, heads, kv_heads] = TIMED_SIZES[usize::from(gpu.adapter.is_software())];
         let trial = Trial::causal([batch, tokens, heads, TIMED_WIDTH], kv_heads);
         let arrays = trial.arrays(gpu)?;
-        verdict::race(gpu, &[variant], |rival| both_passes(gpu, rival, &arrays))
+        verdict::race(gpu, &[variant], verdict::LEAST_GAIN, |rival| {
+            both_passes(gpu, rival, &arrays)
+        })
     };
     let check = || is_right(gpu, variant);
-    let winner = verdict::kept_winner(gpu, &[variant], &[variant.shader().text], check, race)?;
+    let winner = verdict::kept_winner(gpu, &[variant], &[variant.shader()], check, race)?;
     Ok(winner.map(|variant| variant.matrices))
 }
 

@@ -35,19 +35,27 @@ impl Variant {
     }
 
     pub fn threads(gpu: &Wgpu) -> usize {
-        SUBGROUPS * usize::max(*gpu.adapter.subgroup_sizes().end(), 32)
+        Self::threads_for(*gpu.adapter.subgroup_sizes().end())
+    }
+
+    /// A workgroup's, where a subgroup has up to `subgroup_size`.
+    pub fn threads_for(subgroup_size: usize) -> usize {
+        SUBGROUPS * subgroup_size.max(32)
+    }
+
+    /// Whether the threads of a row get equal shares of a head's quads, in a workgroup of `threads`.
+    pub fn is_shared_evenly(self, threads: usize) -> bool {
+        (self.width / 4).is_multiple_of(threads / self.rows())
     }
 
     pub fn fits(self, gpu: &Wgpu) -> bool {
         let limits = gpu.adapter.raw.limits();
         let halves = 2 * COLUMNS * (self.width + 8) + self.rows() * (COLUMNS + 8);
         let floats = 2 * COLUMNS + self.rows() * (2 * COLUMNS + 4);
-        // The threads of a row share a head's quads evenly.
-        let is_even = (self.width / 4).is_multiple_of(Self::threads(gpu) / self.rows());
         2 * halves + 4 * floats <= limits.max_compute_workgroup_storage_size as usize
             && limits.max_storage_buffers_per_shader_stage >= BINDINGS
             && *gpu.adapter.subgroup_sizes().start() >= SMALLEST_SUBGROUP
-            && is_even
+            && self.is_shared_evenly(Self::threads(gpu))
     }
 
     pub fn shader(self) -> Shader {

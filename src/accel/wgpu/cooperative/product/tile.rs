@@ -1,16 +1,17 @@
-//! One variant of the cooperative product: its source, and its dispatches.
+//! One tile of the cooperative product: its source, and its dispatches.
 
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::LazyLock;
 
+use super::variant::{Decoding, Variant};
 use crate::Result;
 use crate::accel::DType;
 use crate::accel::wgpu::Wgpu;
 use crate::accel::wgpu::cooperative::offer::{Factor, Matrices};
 use crate::accel::wgpu::kernel::Kernel;
 use crate::accel::wgpu::matmul::product::Product;
-use crate::accel::wgpu::matmul::tiles::{Reads, for_operand, unrolled};
+use crate::accel::wgpu::matmul::tiles::{for_operand, unrolled};
 use crate::accel::wgpu::operand::Operand;
 use crate::accel::wgpu::source::{Form, Shader, shader};
 
@@ -26,14 +27,6 @@ const GROUP_LINES: usize = 4 * QUAD;
 /// The kernels that read `b` as floats, and then those that decode it.
 const DENSE_KERNELS: &str = "exponents cooperative cooperative_unaligned";
 const BLOCK_KERNELS: &str = "exponents_of_blocks cooperative_of_blocks";
-
-/// How a product's `b` is read, where it holds the words of a quantised weight.
-#[derive(Clone, Copy)]
-pub(in crate::accel::wgpu) struct Decoding {
-    pub has_nibbles: bool,
-    /// Whether the weight's rows are the result's columns.
-    pub transposed: bool,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(in crate::accel::wgpu) struct CooperativeTile {
@@ -75,19 +68,22 @@ impl CooperativeTile {
     /// vectorizable.
     pub fn multiply(self, gpu: &Wgpu, product: &Product, decoding: Option<Decoding>) -> Result<()> {
         let exponents = room_for_exponents(gpu, product)?;
-        let mut dispatches = self.dispatches(gpu, product, decoding, &exponents).into_iter();
-        dispatches.try_for_each(|(kernel, groups)| kernel.run_groups(groups))
+        let subgroup_size = *gpu.adapter.subgroup_sizes().end();
+        let dispatches = self.dispatches(gpu, product, decoding, &exponents, subgroup_size);
+        dispatches.into_iter().try_for_each(|(kernel, groups)| kernel.run_groups(groups))
     }
 
-    /// The names and the WGSL of the kernels that [`multiply`](Self::multiply) would run.
+    /// The names and the WGSL of the kernels that [`multiply`](Self::multiply) would run on an adapter
+    /// whose subgroups have up to `subgroup_size` threads.
     pub fn sources(
         self,
         gpu: &Wgpu,
         product: &Product,
         decoding: Option<Decoding>,
+        subgroup_size: usize,
     ) -> Result<Vec<(&'static str, String)>> {
         let exponents = room_for_exponents(gpu, product)?;
-        let dispatches = self.dispatches(gpu, product, decoding, &exponents);
+        let dispatches = self.dispatches(gpu, product, decoding, &exponents, subgroup_size);
         Ok(dispatches.iter().map(|(kernel, _)| kernel.source()).collect())
     }
 
@@ -98,15 +94,11 @@ impl CooperativeTile {
         product: &'a Product,
         decoding: Option<Decoding>,
         [a_exponents, b_exponents]: &'a [Operand; 2],
+        subgroup_size: usize,
     ) -> Vec<(Kernel<'a>, usize)> {
         let [batch, rows, columns, _] = product.shape();
-        let a = Reads::of(&product.a);
-        let (b, b_form) = match decoding {
-            Some(Decoding { transposed: true, .. }) => (Reads::AlongDepth, Form::Ids),
-            Some(Decoding { transposed: false, .. }) => (Reads::AcrossLines, Form::Ids),
-            None => (Reads::of(&product.b), Reads::of(&product.b).form()),
-        };
-        let is_aligned = product.out.is_vectorizable();
+        let Variant { reads: [a, b], is_aligned, .. } = Variant::of(self, product, decoding);
+        let b_form = if decoding.is_some() { Form::Ids } else { b.form() };
         let out_form = if is_aligned { Form::Vectors } else { Form::Scalars };
         let start = |name, writes_exponents| {
             (product
@@ -115,7 +107,7 @@ impl CooperativeTile {
             .bind("b_exponents", b_exponents, Form::Vectors, writes_exponents)
             .constant("A_READS", a as usize)
             .constant("B_READS", b as usize)
-            .constant("HAS_NIBBLES", decoding.is_some_and(|own| own.has_nibbles))
+            .constant("HAS_NIBBLES", decoding.is_some_and(|decoding| decoding.has_nibbles))
         };
         let [finding, multiplying] = match (decoding, is_aligned) {
             (Some(_), _) => ["exponents_of_blocks", "cooperative_of_blocks"],
@@ -131,7 +123,7 @@ impl CooperativeTile {
         let [down, across] = [rows, columns].map(|lines| lines.div_ceil(self.side()));
         let kernel = (start(multiplying, false).uint("tiles_down", down))
             .uint("tiles_across", across)
-            .threads(QUARTERS * gpu.adapter.subgroup_sizes().end());
+            .threads(QUARTERS * subgroup_size);
         dispatches.push((kernel, batch * down * across));
         dispatches
     }
