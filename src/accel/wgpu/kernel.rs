@@ -42,6 +42,17 @@ impl<'a> Kernel<'a> {
         self
     }
 
+    /// For a kernel whose inner loops do little but read workgroup memory, since each check is a
+    /// `min` on a read.
+    ///
+    /// # Safety
+    ///
+    /// Every index of the kernel must stay in bounds, whatever its operands hold.
+    pub unsafe fn without_bounds_checks(mut self) -> Self {
+        self.variant.has_bounds_checks = false;
+        self
+    }
+
     /// Gives the kernel teams that suit rows of `width` elements. See `include/team_*.wgsl`.
     pub fn teams(mut self, width: usize) -> Result<Self> {
         let operation = self.variant.kernel;

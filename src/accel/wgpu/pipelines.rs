@@ -15,9 +15,6 @@ use super::driver::{Driver, count};
 use super::source::Variant;
 use crate::{Error, Result};
 
-/// Their inner loops do little but read workgroup memory, and each check is a `min` on a read.
-const WITHOUT_BOUNDS_CHECKS: [&str; 3] = ["attention", "attention_dquery", "attention_dkey"];
-
 pub(super) struct Pipeline {
     pub raw: wgpu::ComputePipeline,
     layout: wgpu::BindGroupLayout,
@@ -60,7 +57,9 @@ impl Pipelines {
     /// The name and the WGSL of each.
     pub fn sources(&self) -> Vec<(&'static str, String)> {
         let all = self.0.borrow();
-        all.iter().map(|(variant, own)| (variant.kernel, variant.source(own.immediate))).collect()
+        all.iter()
+            .map(|(variant, pipeline)| (variant.kernel, variant.source(pipeline.immediate)))
+            .collect()
     }
 }
 
@@ -85,7 +84,7 @@ impl Pipeline {
         let storage = variant
             .bindings
             .iter()
-            .map(|own| BufferBindingType::Storage { read_only: !own.writable });
+            .map(|binding| BufferBindingType::Storage { read_only: !binding.writable });
         let kinds = storage.chain((!immediate).then_some(BufferBindingType::Uniform));
         let entries: Vec<_> =
             kinds.enumerate().map(|(index, kind)| layout_entry(index, kind)).collect();
@@ -105,20 +104,11 @@ impl Pipeline {
         // The counters that bound loops keep a driver from unrolling them.
         let checks = wgpu::ShaderRuntimeChecks {
             force_loop_bounding: false,
-            bounds_checks: !WITHOUT_BOUNDS_CHECKS.contains(&variant.kernel),
+            bounds_checks: variant.has_bounds_checks,
             ..wgpu::ShaderRuntimeChecks::checked()
         };
-        // SAFETY: every loop of our shaders ends. The kernels with no bounds checks stay in bounds
-        // whatever their operands hold:
-        // - A slot of workgroup memory comes from a thread's band and seat, a vector below `BAND`
-        //   and a column below `COLUMNS`, or below `TILE` in one half. Other arrays have constant
-        //   indices, and a vector is indexed only by a seat below `row_count`, which is at most 4.
-        // - An element of an operand comes from a workgroup below `p.groups`, a row clamped to the
-        //   last, a column that `columns_before` clamps, and a vector below `p.width`. Those bounds
-        //   are the shapes of the bound operands. Operands that share strides are dense and of one
-        //   shape, as `attention_sizes` and `check_attention_gradients` ensure, and an `Operand`
-        //   lies within its buffer.
-        // - The search of `sample_starts` ends at `p.samples`, its last index.
+        // SAFETY: every loop of our shaders ends, and the caller of `Kernel::without_bounds_checks`
+        // answers for a kernel's indices.
         let module = unsafe {
             device.create_shader_module_trusted(
                 wgpu::ShaderModuleDescriptor { label, source },

@@ -130,7 +130,7 @@ impl From<usize> for Literal {
     }
 }
 
-/// Everything that decides a pipeline's source.
+/// Everything that decides a pipeline.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Variant {
     pub shader: Shader,
@@ -138,6 +138,7 @@ pub(super) struct Variant {
     pub lanes: usize,
     pub threads: usize,
     pub team: Option<Team>,
+    pub has_bounds_checks: bool,
     pub constants: SmallVec<[(&'static str, Literal); 8]>,
     pub bindings: SmallVec<[Binding; 8]>,
     /// The two halves of the name of each `vec4<u32>` parameter.
@@ -149,7 +150,19 @@ pub(super) struct Variant {
 impl Variant {
     pub fn new(shader: Shader, kernel: &'static str, lanes: usize, threads: usize) -> Self {
         let (constants, bindings, quads, words) = Default::default();
-        Self { shader, kernel, lanes, threads, team: None, constants, bindings, quads, words }
+        let (team, has_bounds_checks) = (None, true);
+        Self {
+            shader,
+            kernel,
+            lanes,
+            threads,
+            team,
+            has_bounds_checks,
+            constants,
+            bindings,
+            quads,
+            words,
+        }
     }
 
     /// A whole module, whose entry point is `main`.
