@@ -9,6 +9,9 @@ pub mod checkpoint;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+#[cfg(feature = "conformance")]
+#[doc(hidden)]
+pub mod conformance;
 #[cfg(feature = "cli")]
 mod console;
 #[cfg(feature = "cli")]

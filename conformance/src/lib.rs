@@ -34,16 +34,15 @@
 //! stderr. For a back end that is meant to have every kernel, [`check_complete`] and
 //! `conformance_tests!(complete: …)` make that answer a failure.
 
-mod families;
-mod harness;
+mod family;
 
 use std::fmt;
+use std::io::Write;
 
 use gradmesh::Device;
 use gradmesh::accel::Accelerator;
 
-pub use families::Family;
-use harness::{Skips, Suite, print_skipped};
+pub use family::Family;
 
 /// The first way in which an accelerator broke the contract.
 pub struct Failure(String);
@@ -70,15 +69,21 @@ pub fn check(family: Family, devices: &[Device]) -> Result<(), Failure> {
 
 /// Like [`check`], but a device that lacks an optional kernel fails.
 pub fn check_complete(family: Family, devices: &[Device]) -> Result<(), Failure> {
-    family.check(&Suite::new(&each_twice(devices), Skips::new(false)))
+    family.checks().check_complete(&each_twice(devices)).map_err(|failure| Failure(failure.0))
 }
 
 /// Checks one family on the first device of each pair, and that the second gives the same bits.
 pub fn check_same_bits(family: Family, pairs: &[[Device; 2]]) -> Result<(), Failure> {
-    let suite = Suite::new(pairs, Skips::new(family.is_optional()));
-    let outcome = family.check(&suite);
-    suite.skips.report();
-    outcome
+    let lacking = family.checks().check(pairs).map_err(|failure| Failure(failure.0))?;
+    for (device, kernel) in lacking {
+        print_skipped(kernel, &format!("{device} does not have this kernel"));
+    }
+    Ok(())
+}
+
+fn print_skipped(check: &str, reason: &str) {
+    // The test harness captures `eprintln!`, and would hide it for a test that passes.
+    std::io::stderr().write_all(format!("SKIPPED {check}: {reason}\n").as_bytes()).ok();
 }
 
 fn each_twice(devices: &[Device]) -> Vec<[Device; 2]> {

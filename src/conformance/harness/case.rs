@@ -4,9 +4,8 @@
 
 use std::cell::Cell;
 
-use gradmesh::DType;
-
 use super::{Layout, Suite};
+use crate::DType;
 
 pub(crate) struct Case<'a> {
     pub(super) suite: &'a Suite<'a>,
@@ -74,7 +73,7 @@ impl<'a> Case<'a> {
         let (low, end) = (f64::from(first), f64::from(first) + count as f64);
         let (inside, share) = (self.uniform(low, end), self.uniform(0.0, 1.0));
         move |index| match (share(index) * 16.0) as u8 {
-            0 => f64::from(gradmesh::IGNORED_TARGET),
+            0 => f64::from(crate::IGNORED_TARGET),
             1 => (low - 1.0).max(0.0),
             2 => end,
             3 => (end - 1.0).max(0.0),

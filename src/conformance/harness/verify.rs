@@ -3,13 +3,12 @@
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use gradmesh::Device;
-use gradmesh::accel::{AnyBuffer, View};
-
 use super::{Case, Kernels, Layout, Operand, Outcome, Skips};
-use crate::Failure;
+use crate::Device;
+use crate::accel::{AnyBuffer, View};
+use crate::conformance::Failure;
 
-type Call<'a> = &'a dyn Fn(Kernels, &[View<AnyBuffer>]) -> gradmesh::Result<()>;
+type Call<'a> = &'a dyn Fn(Kernels, &[View<AnyBuffer>]) -> crate::Result<()>;
 
 impl Case<'_> {
     /// Checks that `call`, given a view of each of `operands`, leaves them as they expect.
@@ -19,7 +18,7 @@ impl Case<'_> {
         &self,
         method: impl Display,
         operands: [Operand; N],
-        call: impl Fn(Kernels, [View<AnyBuffer>; N]) -> gradmesh::Result<()>,
+        call: impl Fn(Kernels, [View<AnyBuffer>; N]) -> crate::Result<()>,
     ) -> Outcome {
         self.verify_list(&method, &operands, &|kernels, views| {
             call(kernels, std::array::from_fn(|index| views[index]))
@@ -83,7 +82,7 @@ impl Trial<'_> {
         }
     }
 
-    fn call_and_read(&self, kernels: Kernels) -> gradmesh::Result<Vec<Vec<u8>>> {
+    fn call_and_read(&self, kernels: Kernels) -> crate::Result<Vec<Vec<u8>>> {
         let homes = self.allocate(kernels)?;
         let mut views = Vec::new();
         for ((operand, bytes), (buffer, start)) in
@@ -108,7 +107,7 @@ impl Trial<'_> {
     }
 
     /// Each operand's buffer, and the byte at which its part starts.
-    fn allocate(&self, kernels: Kernels) -> gradmesh::Result<Vec<(AnyBuffer, usize)>> {
+    fn allocate(&self, kernels: Kernels) -> crate::Result<Vec<(AnyBuffer, usize)>> {
         let lens = self.before.iter().map(Vec::len);
         if !self.one_buffer {
             return lens.map(|len| Ok((kernels.allocate(len)?, 0))).collect();

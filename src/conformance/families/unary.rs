@@ -2,9 +2,8 @@
 
 use std::f64::consts::{FRAC_2_PI, SQRT_2, TAU};
 
-use gradmesh::accel::Unary::{self, *};
-
-use crate::harness::{Case, LONG, Layout, Operand, Outcome, Real, Suite};
+use crate::accel::Unary::{self, *};
+use crate::conformance::harness::{Case, LONG, Layout, Operand, Outcome, Real, Suite};
 
 const OPS: [Unary; 22] = [
     Affine { scale: -1.7, shift: 0.3 },
@@ -68,7 +67,6 @@ fn value(op: Unary, x: Real) -> Real {
         Silu => x * sigmoid(x),
         Gelu => x * normal_cdf(x),
         GeluTanh => x * (gelu_tanh(x) + 1.0) * 0.5,
-        _ => unreachable!("{op:?} is not among the operations checked"),
     }
 }
 
@@ -97,7 +95,6 @@ fn slope(op: Unary, x: Real) -> Real {
                 (gelu_tanh(x), (one + x * x * (3.0 * GELU_CUBIC)) * FRAC_2_PI.sqrt());
             (one + tanh + x * (one - tanh) * (one + tanh) * inner) * 0.5
         }
-        _ => unreachable!("{op:?} is not among the operations checked"),
     }
 }
 

@@ -1,9 +1,8 @@
 //! `pool` and its gradient.
 
-use gradmesh::DType;
-use gradmesh::accel::{Pooler, Pooling, Target};
-
-use crate::harness::{Case, LONG, Operand, Outcome, Real, Suite, sum};
+use crate::DType;
+use crate::accel::{Pooler, Pooling, Target};
+use crate::conformance::harness::{Case, LONG, Operand, Outcome, Real, Suite, sum};
 
 type Source<'a> = &'a dyn Fn(usize) -> f64;
 

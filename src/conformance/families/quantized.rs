@@ -1,10 +1,10 @@
 //! `dequantize` and `quantized_matmul`.
 
-use gradmesh::DType;
-use gradmesh::accel::{Blocks, Quantization, Target};
 use half::{bf16, f16};
 
-use crate::harness::{Case, LONG, Layout, Operand, Outcome, Real, Suite, dot};
+use crate::DType;
+use crate::accel::{Blocks, Quantization, Target};
+use crate::conformance::harness::{Case, LONG, Layout, Operand, Outcome, Real, Suite, dot};
 
 const FORMATS: [Quantization; 2] = [Quantization::Q8_0, Quantization::Q4_0];
 const BLOCK_LEN: usize = 32;
@@ -53,7 +53,6 @@ fn integers(format: Quantization, codes: &[u8]) -> Vec<f64> {
                 (codes.iter().map(|code| code % 16), codes.iter().map(|code| code / 16));
             low.chain(high).map(|code| f64::from(code) - 8.0).collect()
         }
-        _ => unreachable!("{format} is not one of FORMATS"),
     }
 }
 

@@ -1,8 +1,7 @@
 //! `rotary`.
 
-use gradmesh::DType;
-
-use crate::harness::{Case, LONG, Outcome, Real, Suite};
+use crate::DType;
+use crate::conformance::harness::{Case, LONG, Outcome, Real, Suite};
 
 /// Turns one head, given its position's cosines and sines.
 fn reference(inverse: bool, head: &[Real], cos: &[Real], sin: &[Real]) -> Vec<Real> {

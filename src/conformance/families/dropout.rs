@@ -1,8 +1,7 @@
 //! `dropout`.
 
-use gradmesh::accel::DropoutMask;
-
-use crate::harness::{Case, LONG, Outcome, Real, Suite};
+use crate::accel::DropoutMask;
+use crate::conformance::harness::{Case, LONG, Outcome, Real, Suite};
 
 /// One whose places wrap around.
 pub(super) fn any_mask(case: &Case) -> DropoutMask {

@@ -2,12 +2,11 @@
 
 use std::cell::Cell;
 
-use gradmesh::DType;
-use gradmesh::accel::{AttentionOptions, DropoutMask, SampleBounds};
-
 use super::attention::{Problem, both};
 use super::dropout::any_mask;
-use crate::harness::{Case, Outcome, Suite};
+use crate::DType;
+use crate::accel::{AttentionOptions, DropoutMask, SampleBounds};
+use crate::conformance::harness::{Case, Outcome, Suite};
 
 impl Problem {
     /// With the default options. `sizes` are as for [`Problem::new`].

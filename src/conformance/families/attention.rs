@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use gradmesh::DType;
-use gradmesh::accel::{
+use crate::DType;
+use crate::accel::{
     AnyBuffer, Attention, AttentionGradients, AttentionOptions, DropoutMask, SampleBounds, View,
 };
-
-use crate::harness::{Case, LONG, Layout, Operand, Outcome, Real, Suite, dot, largest, sum};
+use crate::conformance::harness::{
+    Case, LONG, Layout, Operand, Outcome, Real, Suite, dot, largest, sum,
+};
 
 pub(super) struct Problem {
     pub batch: usize,

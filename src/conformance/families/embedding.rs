@@ -1,8 +1,7 @@
 //! `gather_rows` and `scatter_add_rows`.
 
-use gradmesh::DType;
-
-use crate::harness::{Case, LONG, Operand, Outcome, Real, Suite, sum};
+use crate::DType;
+use crate::conformance::harness::{Case, LONG, Operand, Outcome, Real, Suite, sum};
 
 /// The place of `id` among the `count` ids from `first` on, if it is one of them.
 pub(super) fn place(id: Real, first: u32, count: usize) -> Option<usize> {

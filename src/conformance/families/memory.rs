@@ -1,9 +1,8 @@
 //! Buffers, transfers, statistics, and the order in which calls take effect.
 
-use gradmesh::accel::{AnyBuffer, Binary, Unary, View};
-use gradmesh::{DType, Error};
-
-use crate::harness::{Kernels, Outcome, Suite};
+use crate::accel::{AnyBuffer, Binary, Unary, View};
+use crate::conformance::harness::{Kernels, Outcome, Suite};
+use crate::{DType, Error};
 
 type Finding = Result<(), Box<dyn std::error::Error>>;
 

@@ -1,9 +1,8 @@
 //! `reduce` and `sum_squares`.
 
-use gradmesh::DType;
-use gradmesh::accel::Reduction::{self, *};
-
-use crate::harness::{Case, LONG, Operand, Outcome, Real, Suite, dot, sum};
+use crate::DType;
+use crate::accel::Reduction::{self, *};
+use crate::conformance::harness::{Case, LONG, Operand, Outcome, Real, Suite, dot, sum};
 
 fn reference(op: Reduction, terms: impl Iterator<Item = Real> + Clone) -> Real {
     let values = terms.clone().map(|term| term.value);
@@ -12,7 +11,6 @@ fn reference(op: Reduction, terms: impl Iterator<Item = Real> + Clone) -> Real {
         _ if values.clone().any(f64::is_nan) => f64::NAN.into(),
         Max => values.fold(f64::NEG_INFINITY, f64::max).into(),
         Min => values.fold(f64::INFINITY, f64::min).into(),
-        _ => unreachable!("{op:?} is not among the operations checked"),
     }
 }
 

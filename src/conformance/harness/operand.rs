@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use gradmesh::DType;
 use half::bf16;
 
 use super::Real;
+use crate::DType;
 
 /// Around an output. It is finite, so that adding to it shows too.
 const GUARD: f64 = 1.2345678;
@@ -177,7 +177,7 @@ fn round(dtype: DType, value: f64) -> f64 {
     match dtype {
         DType::BF16 => bf16::from_f32(value as f32).to_f32().into(),
         DType::U32 => (value as u32).into(),
-        _ => (value as f32).into(),
+        DType::F32 => (value as f32).into(),
     }
 }
 
@@ -185,7 +185,7 @@ fn encode(dtype: DType, value: f64, bytes: &mut [u8]) {
     match dtype {
         DType::BF16 => bytes.copy_from_slice(&bf16::from_f32(value as f32).to_ne_bytes()),
         DType::U32 => bytes.copy_from_slice(&(value as u32).to_ne_bytes()),
-        _ => bytes.copy_from_slice(&(value as f32).to_ne_bytes()),
+        DType::F32 => bytes.copy_from_slice(&(value as f32).to_ne_bytes()),
     }
 }
 
@@ -193,6 +193,6 @@ fn decode(dtype: DType, bytes: &[u8]) -> f64 {
     match dtype {
         DType::BF16 => bytemuck::pod_read_unaligned::<bf16>(bytes).to_f32().into(),
         DType::U32 => bytemuck::pod_read_unaligned::<u32>(bytes).into(),
-        _ => bytemuck::pod_read_unaligned::<f32>(bytes).into(),
+        DType::F32 => bytemuck::pod_read_unaligned::<f32>(bytes).into(),
     }
 }

@@ -1,6 +1,6 @@
 //! `softmax` and its gradient.
 
-use crate::harness::{Case, Outcome, Real, Suite, dot, largest, sum};
+use crate::conformance::harness::{Case, Outcome, Real, Suite, dot, largest, sum};
 
 fn reference(log: bool, x: &[Real]) -> Vec<Real> {
     let shift = largest(x);

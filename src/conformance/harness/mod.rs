@@ -8,17 +8,18 @@ mod verify;
 
 use std::cell::Cell;
 
-use gradmesh::accel::{Accelerator, AnyBuffer};
-use gradmesh::{DType, Device};
 use proptest::prelude::{TestCaseError, any};
 use proptest::test_runner::{Config, RngSeed, TestError, TestRunner};
+
+use crate::accel::{Accelerator, AnyBuffer};
+use crate::{DType, Device};
 
 pub(crate) use case::Case;
 pub(crate) use operand::{Layout, Operand};
 pub(crate) use real::{Real, dot, largest, sum};
-pub(crate) use skips::{Skips, print_skipped};
+pub(crate) use skips::Skips;
 
-use crate::Failure;
+use crate::conformance::Failure;
 
 pub(crate) type Outcome = Result<(), Failure>;
 pub(crate) type Kernels<'a> = &'a dyn Accelerator<Buffer = AnyBuffer>;

@@ -1,9 +1,8 @@
 //! `binary`.
 
-use gradmesh::DType;
-use gradmesh::accel::Binary::{self, *};
-
-use crate::harness::{Case, LONG, Operand, Outcome, Real, Suite};
+use crate::DType;
+use crate::accel::Binary::{self, *};
+use crate::conformance::harness::{Case, LONG, Operand, Outcome, Real, Suite};
 
 fn reference(op: Binary, a: Real, b: Real) -> Real {
     // Ids are compared as the nearest f32.
@@ -21,7 +20,6 @@ fn reference(op: Binary, a: Real, b: Real) -> Real {
         Less => Real::indicator(x < y),
         Mask if y == 0.0 => Real::ZERO,
         Mask => a,
-        _ => unreachable!("{op:?} is not among the operations checked"),
     }
 }
 
@@ -92,7 +90,7 @@ fn with_itself(case: &Case, op: Binary) -> Outcome {
 }
 
 fn with_ids(case: &Case, op: Binary) -> Outcome {
-    let ids = [0.0, 1.0, 2.0, 50_256.0, 50_257.0, gradmesh::IGNORED_TARGET.into()];
+    let ids = [0.0, 1.0, 2.0, 50_256.0, 50_257.0, crate::IGNORED_TARGET.into()];
     let shape = case.any_shape();
     let dtypes = match op {
         Mask => [DType::F32, DType::U32],

@@ -1,8 +1,7 @@
 //! `convolution` and its gradients.
 
-use gradmesh::accel::{Convolution, Target};
-
-use crate::harness::{Case, LONG, Operand, Outcome, Real, Suite, sum};
+use crate::accel::{Convolution, Target};
+use crate::conformance::harness::{Case, LONG, Operand, Outcome, Real, Suite, sum};
 
 #[derive(Clone, Copy)]
 struct Problem {

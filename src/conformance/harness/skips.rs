@@ -2,12 +2,10 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::io::Write;
-
-use gradmesh::{Device, Error};
 
 use super::Outcome;
-use crate::Failure;
+use crate::conformance::Failure;
+use crate::{Device, Error};
 
 pub(crate) struct Skips {
     /// Whether [`Error::Unsupported`] skips a check. Otherwise it fails like any other error.
@@ -44,14 +42,7 @@ impl Skips {
         Ok(())
     }
 
-    pub fn report(&self) {
-        for (device, kernel) in self.lacking.borrow().iter() {
-            print_skipped(kernel, &format!("{device} does not have this kernel"));
-        }
+    pub fn into_lacking(self) -> Vec<(String, &'static str)> {
+        self.lacking.into_inner().into_iter().collect()
     }
-}
-
-pub(crate) fn print_skipped(check: &str, reason: &str) {
-    // The test harness captures `eprintln!`, and would hide it for a test that passes.
-    std::io::stderr().write_all(format!("SKIPPED {check}: {reason}\n").as_bytes()).ok();
 }

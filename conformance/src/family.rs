@@ -1,28 +1,9 @@
-//! One file for each family of kernels: its f64 reference, and its checks.
+//! The families of kernels.
 
-use crate::harness::{Outcome, Suite};
-
-mod attention;
-mod attention_options;
-mod binary;
-mod convolution;
-mod copy;
-mod cross_entropy;
-mod dropout;
-mod embedding;
-mod matmul;
-mod memory;
-mod norm;
-mod optimizer;
-mod pooling;
-mod quantized;
-mod reduce;
-mod rotary;
-mod softmax;
-mod unary;
+use gradmesh::conformance::{self, FAMILIES};
 
 macro_rules! families {
-    ($($(#[$doc:meta])+ $family:ident => $module:ident,)+) => {
+    ($($(#[$doc:meta])+ $family:ident => $name:literal,)+) => {
         /// A group of [`Accelerator`](gradmesh::accel::Accelerator) methods that one test checks.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[non_exhaustive]
@@ -34,9 +15,9 @@ macro_rules! families {
             /// Every family.
             pub const ALL: &[Self] = &[$(Self::$family),+];
 
-            pub(crate) fn check(self, suite: &Suite) -> Outcome {
+            fn name(self) -> &'static str {
                 match self {
-                    $(Self::$family => $module::check(suite),)+
+                    $(Self::$family => $name,)+
                 }
             }
         }
@@ -46,46 +27,48 @@ macro_rules! families {
 // `conformance_tests!` lists these too.
 families! {
     /// `allocate`, `write`, `read`, the memory statistics, and the order of calls.
-    Memory => memory,
+    Memory => "memory",
     /// `fill`, `copy` and `convert_each`.
-    Copy => copy,
+    Copy => "copy",
     /// `unary`, `gated` and their gradients.
-    Unary => unary,
+    Unary => "unary",
     /// `binary`.
-    Binary => binary,
+    Binary => "binary",
     /// `reduce` and `sum_squares`.
-    Reduce => reduce,
+    Reduce => "reduce",
     /// `matmul`.
-    Matmul => matmul,
+    Matmul => "matmul",
     /// `softmax` and its gradient.
-    Softmax => softmax,
+    Softmax => "softmax",
     /// `norm`, `add_norm` and their gradients.
-    Norm => norm,
+    Norm => "norm",
     /// `dropout`.
-    Dropout => dropout,
+    Dropout => "dropout",
     /// `rotary`.
-    Rotary => rotary,
+    Rotary => "rotary",
     /// `attention` and its gradients.
-    Attention => attention,
+    Attention => "attention",
     /// `convolution` and its gradients.
-    Convolution => convolution,
+    Convolution => "convolution",
     /// `pool` and its gradient.
-    Pooling => pooling,
+    Pooling => "pooling",
     /// `gather_rows` and `scatter_add_rows`.
-    Embedding => embedding,
+    Embedding => "embedding",
     /// `cross_entropy_statistics` and `cross_entropy_gradient`.
-    CrossEntropy => cross_entropy,
+    CrossEntropy => "cross_entropy",
     /// `adam` and `sgd`.
-    Optimizer => optimizer,
+    Optimizer => "optimizer",
     /// `attention_with_options` and its gradients, which a back end may lack.
-    AttentionOptions => attention_options,
+    AttentionOptions => "attention_options",
     /// `dequantize` and `quantized_matmul`, which a back end may lack.
-    Quantized => quantized,
+    Quantized => "quantized",
 }
 
+const _: () = assert!(Family::ALL.len() == FAMILIES.len(), "a family of gradmesh is missing here");
+
 impl Family {
-    /// Whether its kernels have defaults, which answer that they are unsupported.
-    pub(crate) fn is_optional(self) -> bool {
-        matches!(self, Self::AttentionOptions | Self::Quantized)
+    pub(crate) fn checks(self) -> &'static conformance::Family {
+        let found = FAMILIES.iter().find(|family| family.name == self.name());
+        found.expect("gradmesh has the same version, and so the same families")
     }
 }

@@ -1,8 +1,7 @@
 //! `adam` and `sgd`.
 
-use gradmesh::accel::{AdamStep, AdamTensors, SgdStep, SgdTensors};
-
-use crate::harness::{Case, LONG, Operand, Outcome, Real, Suite};
+use crate::accel::{AdamStep, AdamTensors, SgdStep, SgdTensors};
+use crate::conformance::harness::{Case, LONG, Operand, Outcome, Real, Suite};
 
 /// The new value, mean and mean square.
 fn adam_reference(step: AdamStep, [value, gradient, m, v]: [Real; 4]) -> [Real; 3] {

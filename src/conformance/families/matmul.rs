@@ -1,9 +1,8 @@
 //! `matmul`.
 
-use gradmesh::DType;
-use gradmesh::accel::Target;
-
-use crate::harness::{Case, LONG, Layout, Operand, Outcome, Real, Suite, dot};
+use crate::DType;
+use crate::accel::Target;
+use crate::conformance::harness::{Case, LONG, Layout, Operand, Outcome, Real, Suite, dot};
 
 fn reference(a: &Operand, b: &Operand) -> Vec<Real> {
     let (batch, m, k, n) =

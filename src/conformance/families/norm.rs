@@ -1,8 +1,7 @@
 //! `norm`, `add_norm` and their gradients.
 
-use gradmesh::accel::{Norm, Residual, Target};
-
-use crate::harness::{Case, Operand, Outcome, Real, Suite, dot, sum};
+use crate::accel::{Norm, Residual, Target};
+use crate::conformance::harness::{Case, Operand, Outcome, Real, Suite, dot, sum};
 
 /// A normalised row, and the factor that normalised it.
 fn normalised(norm: Norm, x: &[Real]) -> (Vec<Real>, Real) {

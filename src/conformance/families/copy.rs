@@ -1,8 +1,7 @@
 //! `fill`, `copy` and `convert_each`. All are exact, but for the rounding of the output's dtype.
 
-use gradmesh::DType;
-
-use crate::harness::{Case, LONG, Operand, Outcome, Real, Suite};
+use crate::DType;
+use crate::conformance::harness::{Case, LONG, Operand, Outcome, Real, Suite};
 
 const DTYPES: [DType; 3] = [DType::F32, DType::BF16, DType::U32];
 

@@ -1,10 +1,9 @@
 //! `cross_entropy_statistics` and `cross_entropy_gradient`.
 
-use gradmesh::DType;
-
 use super::embedding::place;
 use super::softmax::extreme_logits;
-use crate::harness::{Case, Outcome, Real, Suite, largest, sum};
+use crate::DType;
+use crate::conformance::harness::{Case, Outcome, Real, Suite, largest, sum};
 
 /// A row's largest logit, its sum of exponentials, and its target's logit.
 fn reference(logits: &[Real], target: Option<usize>) -> [Real; 3] {
