@@ -7,7 +7,7 @@ mod accelerator;
 mod arguments;
 mod attention_options;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
-mod cache;
+pub(crate) mod cache;
 #[cfg(feature = "cli")]
 mod card;
 pub(crate) mod cost;

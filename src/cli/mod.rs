@@ -46,7 +46,7 @@ enum Command {
     #[command(subcommand)]
     Bench(bench::Command),
     /// List the devices, drivers and networks found, and why any is missing
-    Doctor,
+    Doctor(doctor::Options),
     /// Print the script that completes these commands in a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -101,7 +101,7 @@ fn dispatch(arguments: Vec<OsString>) -> Result<ExitCode> {
         Command::Checkpoint(command) => checkpoint::run(&command),
         Command::Run(options) => run::run(&options),
         Command::Bench(command) => bench::run(&command),
-        Command::Doctor => doctor::doctor(),
+        Command::Doctor(options) => doctor::doctor(&options),
         Command::Data(DataCommand::Preview(options)) => train::preview::preview(&options),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -11,7 +11,10 @@ use crate::{Error, Result};
 type Found = std::result::Result<Backend, String>;
 
 pub(crate) enum Backend {
-    Cpu,
+    Cpu {
+        /// Why `auto` did not take the machine's GPU, if it has one.
+        gpu_passed_over: Option<String>,
+    },
     /// At least one adapter, which the machine's ranks take in turn.
     #[cfg(feature = "wgpu")]
     Wgpu(Vec<Adapter>),
@@ -26,14 +29,25 @@ impl Backend {
             Error::Input(format!("cannot use --device {name}: {why}, or use --device cpu"))
         };
         match choice {
-            DeviceChoice::Auto => {
-                let found = Self::cuda().or_else(|_| Self::wgpu());
-                Ok(found.ok().filter(|own| own.gpus() > 0).unwrap_or(Self::Cpu))
-            }
-            DeviceChoice::Cpu => Ok(Self::Cpu),
+            DeviceChoice::Auto => Ok(Self::fastest()),
+            DeviceChoice::Cpu => Ok(Self::Cpu { gpu_passed_over: None }),
             DeviceChoice::Wgpu => Self::wgpu().map_err(|why| refuse("wgpu", why)),
             DeviceChoice::Cuda => Self::cuda().map_err(|why| refuse("cuda", why)),
         }
+    }
+
+    fn fastest() -> Self {
+        let found = Self::cuda().or_else(|_| Self::wgpu());
+        let Some(backend) = found.ok().filter(|backend| backend.gpus() > 0) else {
+            return Self::Cpu { gpu_passed_over: None };
+        };
+        #[cfg(feature = "wgpu")]
+        if let Self::Wgpu(adapters) = &backend
+            && let Some(why) = super::integrated::why_the_cpu_is_better(&adapters[0])
+        {
+            return Self::Cpu { gpu_passed_over: Some(why) };
+        }
+        backend
     }
 
     fn wgpu() -> Found {
@@ -55,7 +69,7 @@ impl Backend {
 
     pub fn name(&self) -> &'static str {
         match self {
-            Self::Cpu => "cpu",
+            Self::Cpu { .. } => "cpu",
             #[cfg(feature = "wgpu")]
             Self::Wgpu(_) => "wgpu",
             #[cfg(feature = "cuda")]
@@ -66,9 +80,11 @@ impl Backend {
     /// The count of GPUs that it uses.
     pub fn gpus(&self) -> usize {
         match self {
-            Self::Cpu => 0,
+            Self::Cpu { .. } => 0,
             #[cfg(feature = "wgpu")]
-            Self::Wgpu(adapters) => adapters.iter().filter(|own| !own.is_software()).count(),
+            Self::Wgpu(adapters) => {
+                adapters.iter().filter(|adapter| !adapter.is_software()).count()
+            }
             #[cfg(feature = "cuda")]
             Self::Cuda(cards) => *cards,
         }
@@ -76,6 +92,9 @@ impl Backend {
 
     /// What a user who made `choice` may not expect.
     pub fn caveat(&self, choice: DeviceChoice) -> Option<String> {
+        if let Self::Cpu { gpu_passed_over: Some(why) } = self {
+            return Some(format!("using the CPU, since {why}; --device wgpu takes that GPU"));
+        }
         match (choice, self.gpus()) {
             (DeviceChoice::Wgpu, 0) => Some(
                 "wgpu has only a software driver here, which is far slower than --device cpu".into(),

@@ -32,7 +32,8 @@ macro_rules! choice {
 choice! {
     /// Which back end a rank computes on.
     DeviceChoice, "a device" {
-        /// CUDA if it can be used, else another GPU, else the CPU. Never a software driver.
+        /// CUDA if it can be used, else another GPU, else the CPU. Never a software driver, nor
+        /// an integrated GPU that is slower than the CPU.
         #[default]
         Auto = "auto",
         /// The host's processor.

@@ -22,7 +22,11 @@
 
 mod backend;
 mod choices;
+#[cfg(feature = "wgpu")]
+pub(crate) mod integrated;
 mod sharing;
+#[cfg(any(feature = "cli", feature = "wgpu"))]
+pub(crate) mod speed;
 mod transport;
 
 use std::io::Write;
@@ -215,7 +219,7 @@ impl Launch {
         let on_the_ring =
             |world: Ring| transport::tries_nccl(self.comms, &world, false).map(|_| world);
         match backend {
-            Backend::Cpu => {
+            Backend::Cpu { .. } => {
                 sharing::ranks_sharing(&world, &[])?;
                 let threads = self.threads.unwrap_or_else(|| threads_of_a_rank(ranks_on_cores));
                 program.run(Cpu::for_local_ranks(local_ranks, threads)?, on_the_ring(world)?)

@@ -110,3 +110,17 @@ fn running_out_of_memory_names_the_sizes_and_the_flags() {
         desk.train(&format!("--device {device} --nproc 1 --ignore-plan")).fails(1, &words);
     }
 }
+
+#[test]
+fn a_report_has_every_check_and_timing_of_the_cpu_and_no_address() {
+    let desk = Desk::new();
+    let hidden = [("WGPU_ADAPTER_NAME", "no such adapter"), ("CUDA_VISIBLE_DEVICES", "")];
+    desk.command("doctor --report nowhere/report.txt").fails(2, &["nowhere/report.txt"]);
+
+    let printed = desk.command("doctor --report report.txt").envs(hidden).succeeds();
+    let report = std::fs::read_to_string(desk.path("report.txt")).unwrap();
+    assert_eq!(report.matches("passes\n").count(), gradmesh::conformance::FAMILIES.len());
+    assert_eq!([" GFLOP/s", " tokens/s"].map(|unit| report.matches(unit).count()), [2, 2]);
+    assert!(report.contains("every check passed"), "{report}");
+    assert!(printed.contains("127.0.0.1") && !report.contains("127.0.0.1"), "{report}");
+}

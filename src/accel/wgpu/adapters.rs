@@ -25,14 +25,19 @@ pub(crate) fn all_adapters() -> Vec<Adapter> {
     found.into_iter().map(|raw| Adapter { info: raw.get_info(), raw }).collect()
 }
 
-/// The adapters that a machine's ranks take in turn: distinct GPUs of its best kind.
-pub(crate) fn chosen_adapters() -> Vec<Adapter> {
+/// The adapters that have what the kernels need, and the name that the user asked for.
+pub(crate) fn usable_adapters() -> Vec<Adapter> {
     let wanted = std::env::var(NAME_VARIABLE).unwrap_or_default().to_lowercase();
     let mut adapters = all_adapters();
     adapters.retain(|adapter| {
         adapter.info.name.to_lowercase().contains(&wanted) && adapter.shortcoming().is_none()
     });
-    best_of(adapters, |adapter| (adapter.info.device_type, adapter.info.backend))
+    adapters
+}
+
+/// The adapters that a machine's ranks take in turn: distinct GPUs of its best kind.
+pub(crate) fn chosen_adapters() -> Vec<Adapter> {
+    best_of(usable_adapters(), |adapter| (adapter.info.device_type, adapter.info.backend))
 }
 
 /// Why [`chosen_adapters`] is empty, and the mend.

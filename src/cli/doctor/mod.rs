@@ -1,8 +1,13 @@
 //! `gradmesh doctor`.
 
+mod report;
+mod sheet;
+
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use gradmesh_comms::{Job, run_local};
+use sheet::Sheet;
 
 use crate::accel::{Accelerator, Cpu, host_memory};
 use crate::console::{bytes, counted, say};
@@ -11,35 +16,54 @@ use crate::models::{Llama, LlamaConfig};
 use crate::parallel::{DeviceMesh, clip_grad_norm};
 use crate::{Device, Error, Result, Tensor};
 
-pub(super) fn doctor() -> Result<ExitCode> {
-    say(format!(
+#[derive(clap::Args)]
+pub(super) struct Options {
+    /// Also check every kernel and time each device, and write it all to this file to share.
+    /// It takes a few minutes
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+}
+
+pub(super) fn doctor(options: &Options) -> Result<ExitCode> {
+    let mut sheet = Sheet::new(options.report.as_deref())?;
+    sheet.line(format!(
         "gradmesh {} on {} {}",
         env!("CARGO_PKG_VERSION"),
         std::env::consts::OS,
         std::env::consts::ARCH
-    ));
+    ))?;
+    sheet.section("cpu", processor()?)?;
+    sheet.section("cuda", cards())?;
+    sheet.section("nccl", nccl())?;
+    sheet.section("wgpu", adapters())?;
+    // A report is meant for others, who need not know this machine's addresses.
+    Sheet::new(None)?.section("network", network())?;
+    sheet.section("launcher", [launcher()])?;
+    sheet.section("auto", [automatic_choice()?])?;
+
+    let Some(path) = &options.report else { return Ok(ExitCode::SUCCESS) };
+    let passed = report::examine_devices(&mut sheet)?;
+    say(format!("the report is in {}", path.display()));
+    Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn processor() -> Result<[String; 2]> {
     let cpu = Cpu::new()?;
     let memory = Some(host_memory()).filter(|&known| known < usize::MAX);
     let memory = memory.map(|known| format!(", {} of memory", bytes(known as u64)));
-    section("cpu", [format!("{}{}", cpu.name(), memory.unwrap_or_default()), trial(Ok(cpu))]);
-    section("cuda", cards());
-    section("nccl", nccl());
-    section("wgpu", adapters());
-    section("network", network());
-    section("launcher", [launcher()]);
-    let backend = Backend::choose(DeviceChoice::Auto)?;
-    let auto = match backend.gpus() {
-        0 => "the CPU, since no GPU can be used".into(),
-        gpus => format!("{}, on {}", backend.name(), counted(gpus, "GPU")),
-    };
-    section("auto", [format!("--device auto takes {auto}")]);
-    Ok(ExitCode::SUCCESS)
+    Ok([format!("{}{}", cpu.name(), memory.unwrap_or_default()), trial(Ok(cpu))])
 }
 
-fn section(title: &str, lines: impl IntoIterator<Item = String>) {
-    for (index, line) in lines.into_iter().enumerate() {
-        say(format!("{:10}{line}", if index == 0 { title } else { "" }));
-    }
+fn automatic_choice() -> Result<String> {
+    #[cfg(feature = "wgpu")]
+    crate::launch::integrated::forget_speeds();
+    let backend = Backend::choose(DeviceChoice::Auto)?;
+    let choice = match (&backend, backend.gpus()) {
+        (Backend::Cpu { gpu_passed_over: Some(why) }, _) => format!("the CPU, since {why}"),
+        (_, 0) => "the CPU, since no GPU can be used".into(),
+        (_, gpus) => format!("{}, on {}", backend.name(), counted(gpus, "GPU")),
+    };
+    Ok(format!("--device auto takes {choice}"))
 }
 
 /// The loss and the gradient's norm of a small model, which takes every kernel of a training step.
@@ -62,10 +86,12 @@ fn trial(accelerator: Result<impl Accelerator>) -> String {
         ])
     };
     match both() {
-        Ok([own, cpus]) if own.iter().zip(cpus).all(|(a, b)| (a / b - 1.0).abs() < 1e-4) => {
+        Ok([found, cpus]) if found.iter().zip(cpus).all(|(a, b)| (a / b - 1.0).abs() < 1e-4) => {
             "  works".into()
         }
-        Ok([own, cpus]) => format!("  FAILS: a test gave {own:?}, not {cpus:?}; update the driver"),
+        Ok([found, cpus]) => {
+            format!("  FAILS: a test gave {found:?}, not {cpus:?}; update the driver")
+        }
         Err(error) => format!("  FAILS: {error}"),
     }
 }
@@ -137,7 +163,7 @@ fn adapters() -> Vec<String> {
 
 fn network() -> Vec<String> {
     let mut lines: Vec<String> = match if_addrs::get_if_addrs() {
-        Ok(all) => all.iter().map(|own| format!("{} {}", own.name, own.ip())).collect(),
+        Ok(all) => all.iter().map(|link| format!("{} {}", link.name, link.ip())).collect(),
         Err(cause) => vec![format!("cannot list the interfaces: {cause}")],
     };
     let met = run_local(2, |world| {

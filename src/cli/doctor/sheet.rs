@@ -1,0 +1,37 @@
+//! Where `doctor` writes: the terminal, and with `--report` a file too.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use crate::console::say;
+use crate::{Error, Result};
+
+/// Each line reaches the file at once, so a driver that crashes leaves all that came before.
+pub(super) struct Sheet {
+    file: Option<(PathBuf, File)>,
+}
+
+impl Sheet {
+    pub fn new(path: Option<&Path>) -> Result<Self> {
+        let Some(path) = path else { return Ok(Self { file: None }) };
+        let file = File::create(path).map_err(|cause| {
+            Error::Input(format!("cannot write the report to {}: {cause}", path.display()))
+        })?;
+        Ok(Self { file: Some((path.into(), file)) })
+    }
+
+    pub fn line(&mut self, line: impl AsRef<str>) -> Result<()> {
+        let line = line.as_ref();
+        say(line);
+        let Some((path, file)) = &mut self.file else { return Ok(()) };
+        writeln!(file, "{line}").map_err(|cause| Error::io("write", path, cause))
+    }
+
+    pub fn section(&mut self, title: &str, lines: impl IntoIterator<Item = String>) -> Result<()> {
+        for (index, line) in lines.into_iter().enumerate() {
+            self.line(format!("{:10}{line}", if index == 0 { title } else { "" }))?;
+        }
+        Ok(())
+    }
+}
