@@ -336,7 +336,19 @@ impl<'a> Call<'a> {
         // The rows that each head has in dropout's mask.
         let head_rows = if sample_count > 0 { mask.row_pitch as usize } else { queries };
         let first_row = (kv_head * group + head) * head_rows + first_query;
-        (self.gpu.kernel(shader!("attention"), name, 4).threads(window.threads(pass)))
+        let kernel = self.gpu.kernel(shader!("attention"), name, 4);
+        // SAFETY: these three kernels stay in bounds whatever their operands hold:
+        // - A slot of workgroup memory comes from a thread's band and seat, a vector below `BAND`
+        //   and a column below `COLUMNS`, or below `TILE` in one half. Other arrays have constant
+        //   indices, and a vector is indexed only by a seat below `row_count`, which is at most 4.
+        // - An element of an operand comes from a workgroup below `p.groups`, a row clamped to the
+        //   last, a column that `columns_before` clamps, and a vector below `p.width`. Those bounds
+        //   are the shapes of the bound operands. Operands that share strides are dense and of one
+        //   shape, as `attention_sizes` and `check_attention_gradients` ensure, and an `Operand`
+        //   lies within its buffer.
+        // - The search of `sample_starts` ends at `p.samples`, its last index.
+        let kernel = unsafe { kernel.without_bounds_checks() };
+        (kernel.threads(window.threads(pass)))
             .constant("CHUNKS", plan.chunks(pass, window))
             .input("query", query)
             .input("key", key)

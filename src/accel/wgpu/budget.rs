@@ -10,9 +10,6 @@ use crate::accel::host_memory;
 pub(super) const USABLE_PERCENT: u8 = 98;
 /// The staging buffers that every device has, for uploads and read-backs.
 const FIXED_STAGING_BYTES: usize = OUTBOXES_BYTES + INBOX_BYTES;
-/// Transfers between ranks are staged in the host's memory, so tensors leave them one part in this
-/// many.
-const TRANSFER_MARGIN: usize = 8;
 
 /// The counts of ranks that share a rank's memory, itself included.
 #[derive(Clone, Copy)]
@@ -30,8 +27,7 @@ impl Sharers {
         let usable = budget.map(|bytes| bytes / 100 * u64::from(USABLE_PERCENT));
         let usable = usable.and_then(|bytes| usize::try_from(bytes).ok());
         let staging = if host.is_some() { FIXED_STAGING_BYTES } else { 0 };
-        let known_host = host.filter(|&bytes| bytes < usize::MAX);
-        let host = known_host.map(|bytes| bytes - bytes / TRANSFER_MARGIN);
+        let host = host.filter(|&bytes| bytes < usize::MAX);
         let limits = [(usable, self.of_adapter), (host, self.of_host)];
         let shares = limits.into_iter().filter_map(|(bytes, ranks)| Some(bytes? / ranks.max(1)));
         shares.min().map_or(usize::MAX, |share| share.saturating_sub(staging))
@@ -142,7 +138,7 @@ mod tests {
         let sharers = Sharers { of_adapter: 2, of_host: 4 };
         let share = |host_mib: usize| sharers.share(Some(1000 << 20), Some(host_mib << 20));
         assert_eq!(share(4000), (490 << 20) - FIXED_STAGING_BYTES);
-        assert_eq!(share(800), (175 << 20) - FIXED_STAGING_BYTES);
+        assert_eq!(share(800), (200 << 20) - FIXED_STAGING_BYTES);
         assert_eq!(share(8), 0);
     }
 
