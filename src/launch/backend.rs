@@ -93,7 +93,9 @@ impl Backend {
     /// What a user who made `choice` may not expect.
     pub fn caveat(&self, choice: DeviceChoice) -> Option<String> {
         if let Self::Cpu { gpu_passed_over: Some(why) } = self {
-            return Some(format!("using the CPU, since {why}; --device wgpu takes that GPU"));
+            let no_cuda = Self::cuda().err().filter(|_| has_nvidia_driver());
+            let no_cuda = no_cuda.map(|why| format!(". CUDA cannot be used: {why}"));
+            return Some(format!("using the CPU, since {why}{}", no_cuda.unwrap_or_default()));
         }
         match (choice, self.gpus()) {
             (DeviceChoice::Wgpu, 0) => Some(

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::speed::product_flops;
 use crate::accel::wgpu::adapters::Adapter;
 use crate::accel::wgpu::budget::Sharers;
-use crate::accel::{Accelerator, Cpu, Wgpu, cache};
+use crate::accel::{Accelerator, Cpu, Wgpu, cache, machine_id};
 use crate::{DType, Device, Result};
 
 /// How long a rank waits for another's timing, before it takes that rank to be stuck.
@@ -29,43 +29,48 @@ pub(super) fn why_the_cpu_is_better(adapter: &Adapter) -> Option<String> {
     if adapter.has_own_memory() {
         return None;
     }
-    match SPEEDS.get_or_init(|| speeds_of(adapter)) {
+    let speeds = SPEEDS.get_or_init(|| match speeds_file(adapter) {
+        Some(path) => cached(&path, || measure(adapter)),
+        None => measure(adapter),
+    });
+    objection(speeds).map(|objection| format!("{adapter} {objection}"))
+}
+
+/// What speaks against the GPU, as the end of a sentence about it.
+fn objection(speeds: &Result<Speeds>) -> Option<String> {
+    match speeds {
         Ok(Speeds { gpu_flops, cpu_flops }) => (gpu_flops < cpu_flops).then(|| {
             let (gpu, cpu) = (gpu_flops / 1e9, cpu_flops / 1e9);
-            format!("{adapter} multiplies matrices more slowly ({gpu:.0} against {cpu:.0} GFLOP/s)")
+            format!(
+                "multiplies matrices more slowly ({gpu:.0} against {cpu:.0} GFLOP/s); --device wgpu \
+                 takes it anyway"
+            )
         }),
-        Err(error) => Some(format!("{adapter} could not be timed ({error})")),
+        Err(error) => Some(format!("could not be timed: {error}")),
     }
 }
 
-/// Makes the next choice time the devices again.
+/// Makes the next choice time `adapter` again.
 #[cfg(feature = "cli")]
-pub(crate) fn forget_speeds() {
-    if let Some(folder) = speeds_folder() {
-        fs::remove_dir_all(folder).ok();
+pub(crate) fn forget_speeds(adapter: &Adapter) {
+    if let Some(path) = speeds_file(adapter) {
+        fs::remove_file(path).ok();
     }
 }
 
-fn speeds_folder() -> Option<PathBuf> {
-    Some(cache::folder()?.join("speeds"))
+/// Machines may share a cache, and a rank may be bound to some of the cores.
+fn speeds_file(adapter: &Adapter) -> Option<PathBuf> {
+    let (version, cpu) = (env!("CARGO_PKG_VERSION"), Cpu::new().ok()?.name());
+    let key = format!("{version} {} {adapter} {} {cpu}", machine_id(), adapter.details());
+    Some(cache::folder()?.join(format!("speeds/{:08x}.json", crc32fast::hash(key.as_bytes()))))
 }
 
-fn speeds_of(adapter: &Adapter) -> Result<Speeds> {
-    let cpu = Cpu::new()?;
-    let version = env!("CARGO_PKG_VERSION");
-    let machine = format!("{version} {adapter} {} {}", adapter.details(), cpu.name());
-    let measure = || {
-        let gpu = Wgpu::open_shared(adapter, Sharers::ALONE)?;
-        Ok(Speeds {
-            gpu_flops: product_flops(&Device::new(gpu), DType::F32)?,
-            cpu_flops: product_flops(&Device::new(cpu), DType::F32)?,
-        })
-    };
-    let name = format!("{:08x}.json", crc32fast::hash(machine.as_bytes()));
-    match speeds_folder() {
-        Some(folder) => cached(&folder.join(name), measure),
-        None => measure(),
-    }
+fn measure(adapter: &Adapter) -> Result<Speeds> {
+    let gpu = Wgpu::open_shared(adapter, Sharers::ALONE)?;
+    Ok(Speeds {
+        gpu_flops: product_flops(&Device::new(gpu), DType::F32)?,
+        cpu_flops: product_flops(&Device::new(Cpu::new()?), DType::F32)?,
+    })
 }
 
 /// Ranks that start together take turns, so that one times the devices and the rest agree with it.
@@ -96,6 +101,16 @@ mod tests {
     use std::sync::atomic::{AtomicU32, Ordering};
 
     use super::*;
+    use crate::Error;
+
+    #[test]
+    fn only_a_gpu_that_is_slower_or_fails_is_passed_over() {
+        let against = |gpu_flops| objection(&Ok(Speeds { gpu_flops, cpu_flops: 2e11 }));
+        assert_eq!(against(3e11), None);
+        assert!(against(1e11).unwrap().contains("(100 against 200 GFLOP/s); --device wgpu"));
+        let failed = objection(&Err(Error::Device("it is lost".into())));
+        assert_eq!(failed.unwrap(), "could not be timed: it is lost");
+    }
 
     #[test]
     fn of_ranks_that_start_together_one_measures_and_all_agree() {

@@ -85,7 +85,8 @@ fn a_software_driver_is_taken_only_on_request_and_is_named() {
     let Some(wgpu) = adapter::open(Default::default()) else { return };
     let (desk, is_software) = (Desk::new(), wgpu.name().contains("software"));
     let printed = desk.train("--device auto --nproc 1").env("CUDA_VISIBLE_DEVICES", "").succeeds();
-    assert_eq!(printed.contains("on cpu"), is_software, "{printed}");
+    let is_slower = desk.command("doctor").succeeds().contains("more slowly");
+    assert_eq!(printed.contains("on cpu"), is_software || is_slower, "{printed}");
     let printed = desk.train("--device wgpu --nproc 1 --overwrite").succeeds();
     assert!(printed.contains(&wgpu.name()), "{printed}");
     let report = desk.command("doctor").succeeds();

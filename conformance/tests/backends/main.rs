@@ -1,23 +1,32 @@
 //! Runs the conformance suite on gradmesh's own back ends.
+//!
+//! `scripts/arm-check` sets `cpu_only`, since its emulator is too slow for more than NEON.
 
-cfg_select! {
-    // Under `scripts/arm-check`, whose emulator is too slow for every instruction set.
-    cpu_only => {
-        mod neon;
-    }
-    _ => {
-        mod cooperative;
-        mod cpu;
-        mod cuda;
-        mod cuda_attention;
-        mod cuda_products;
-        mod cuda_runtime;
-        mod faults;
-        mod frozen_weights;
-        mod long_attention;
-        mod long_options;
-        mod tiles;
-        mod translation;
-        mod wgpu;
-    }
-}
+#[cfg(not(cpu_only))]
+mod cooperative;
+#[cfg(not(cpu_only))]
+mod cpu;
+#[cfg(not(cpu_only))]
+mod cuda;
+#[cfg(not(cpu_only))]
+mod cuda_attention;
+#[cfg(not(cpu_only))]
+mod cuda_products;
+#[cfg(not(cpu_only))]
+mod cuda_runtime;
+#[cfg(not(cpu_only))]
+mod faults;
+#[cfg(not(cpu_only))]
+mod frozen_weights;
+#[cfg(not(cpu_only))]
+mod long_attention;
+#[cfg(not(cpu_only))]
+mod long_options;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+#[cfg(not(cpu_only))]
+mod tiles;
+#[cfg(not(cpu_only))]
+mod translation;
+#[cfg(not(cpu_only))]
+mod wgpu;

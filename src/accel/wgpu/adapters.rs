@@ -27,11 +27,8 @@ pub(crate) fn all_adapters() -> Vec<Adapter> {
 
 /// The adapters that have what the kernels need, and the name that the user asked for.
 pub(crate) fn usable_adapters() -> Vec<Adapter> {
-    let wanted = std::env::var(NAME_VARIABLE).unwrap_or_default().to_lowercase();
     let mut adapters = all_adapters();
-    adapters.retain(|adapter| {
-        adapter.info.name.to_lowercase().contains(&wanted) && adapter.shortcoming().is_none()
-    });
+    adapters.retain(|adapter| adapter.has_the_wanted_name() && adapter.shortcoming().is_none());
     adapters
 }
 
@@ -76,6 +73,12 @@ impl Adapter {
     /// Whether it computes on the host's processor.
     pub fn is_software(&self) -> bool {
         self.info.device_type == DeviceType::Cpu
+    }
+
+    /// Whether `WGPU_ADAPTER_NAME`, if it is set, names it.
+    pub fn has_the_wanted_name(&self) -> bool {
+        let wanted = std::env::var(NAME_VARIABLE).unwrap_or_default();
+        self.info.name.to_lowercase().contains(&wanted.to_lowercase())
     }
 
     pub fn has_own_memory(&self) -> bool {

@@ -1,5 +1,6 @@
 //! Opening a device: in full, or restricted so that tests reach the paths of lesser adapters.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -98,20 +99,30 @@ impl Wgpu {
 
     #[doc(hidden)]
     pub fn probe(&self) -> WgpuProbe {
-        WgpuProbe { memory: Arc::clone(&self.memory), pipelines: Rc::clone(&self.pipelines) }
+        WgpuProbe {
+            memory: Arc::clone(&self.memory),
+            pipelines: Rc::clone(&self.pipelines),
+            refusals: Rc::clone(&self.cooperative.refusals),
+        }
     }
 }
 
-/// Lets a test look into a device that it has handed over.
+/// Lets a check look into a device that it has handed over.
 #[doc(hidden)]
 pub struct WgpuProbe {
     memory: Arc<Memory>,
     pipelines: Rc<Pipelines>,
+    refusals: Rc<RefCell<Vec<String>>>,
 }
 
 impl WgpuProbe {
     pub fn counts(&self) -> Counts {
         self.memory.driver.counts()
+    }
+
+    /// Each cooperative variant that was turned off, and why.
+    pub fn refusals(&self) -> Vec<String> {
+        self.refusals.borrow().clone()
     }
 
     /// The kernel's name and the WGSL of every pipeline so far.

@@ -18,8 +18,8 @@ use crate::{Device, Error, Result, Tensor};
 
 #[derive(clap::Args)]
 pub(super) struct Options {
-    /// Also check every kernel and time each device, and write it all to this file to share.
-    /// It takes a few minutes
+    /// Also run the conformance checks and a benchmark on each device, and write it all to this
+    /// file to share. It takes a few minutes
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
 }
@@ -56,7 +56,9 @@ fn processor() -> Result<[String; 2]> {
 
 fn automatic_choice() -> Result<String> {
     #[cfg(feature = "wgpu")]
-    crate::launch::integrated::forget_speeds();
+    for adapter in crate::accel::wgpu::adapters::chosen_adapters() {
+        crate::launch::integrated::forget_speeds(&adapter);
+    }
     let backend = Backend::choose(DeviceChoice::Auto)?;
     let choice = match (&backend, backend.gpus()) {
         (Backend::Cpu { gpu_passed_over: Some(why) }, _) => format!("the CPU, since {why}"),
@@ -96,17 +98,14 @@ fn trial(accelerator: Result<impl Accelerator>) -> String {
     }
 }
 
+/// Each trial runs only once the lines before it are out, since a driver may crash in it.
 #[cfg(feature = "cuda")]
-fn cards() -> Vec<String> {
+fn cards() -> impl Iterator<Item = String> {
     let survey = crate::accel::cuda::survey::Survey::get();
-    let mut lines = survey.lines().to_vec();
-    match survey.devices() {
-        Ok(count) => lines.extend((0..count).map(|card| {
-            format!("{} (card {card})", trial(crate::accel::Cuda::for_local_rank(card)))
-        })),
-        Err(why) => lines.push(format!("missing: {why}")),
-    }
-    lines
+    let trials = (0..survey.devices().unwrap_or(0))
+        .map(|card| format!("{} (card {card})", trial(crate::accel::Cuda::for_local_rank(card))));
+    let missing = survey.devices().err().map(|why| format!("missing: {why}"));
+    survey.lines().iter().cloned().chain(trials).chain(missing)
 }
 
 #[cfg(feature = "cuda")]
@@ -137,23 +136,27 @@ fn nccl() -> Vec<String> {
     vec!["missing: gradmesh was built without the feature `cuda`".into()]
 }
 
+/// Lazy, as [`cards`] is.
 #[cfg(feature = "wgpu")]
-fn adapters() -> Vec<String> {
+fn adapters() -> impl Iterator<Item = String> {
     use crate::accel::Wgpu;
-    use crate::accel::wgpu::adapters::{all_adapters, why_no_adapter};
+    use crate::accel::wgpu::adapters::{Adapter, all_adapters, why_no_adapter};
+    use crate::accel::wgpu::budget::Sharers;
 
-    let mut lines = Vec::new();
-    for adapter in all_adapters() {
-        lines.extend([adapter.to_string(), format!("  {}", adapter.details())]);
-        lines.push(match adapter.shortcoming() {
+    let lines_of = |adapter: Adapter| {
+        let description = [adapter.to_string(), format!("  {}", adapter.details())];
+        let verdict = move || match adapter.shortcoming() {
             Some(shortcoming) => format!("  unusable: it {shortcoming}"),
-            None => trial(Wgpu::open_shared(&adapter, crate::accel::wgpu::budget::Sharers::ALONE)),
-        });
-    }
-    if Backend::choose(DeviceChoice::Wgpu).is_err() {
-        lines.push(format!("missing: {}", why_no_adapter()));
-    }
-    lines
+            None if !adapter.has_the_wanted_name() => "  not tried, by WGPU_ADAPTER_NAME".into(),
+            None => trial(Wgpu::open_shared(&adapter, Sharers::ALONE)),
+        };
+        description.into_iter().chain(std::iter::once_with(verdict))
+    };
+    let missing = Backend::choose(DeviceChoice::Wgpu).is_err().then(why_no_adapter);
+    all_adapters()
+        .into_iter()
+        .flat_map(lines_of)
+        .chain(missing.map(|why| format!("missing: {why}")))
 }
 
 #[cfg(not(feature = "wgpu"))]

@@ -10,20 +10,23 @@ use crate::{Error, Result};
 /// Each line reaches the file at once, so a driver that crashes leaves all that came before.
 pub(super) struct Sheet {
     file: Option<(PathBuf, File)>,
+    /// The count of lines that say `FAILS:`.
+    pub failures: usize,
 }
 
 impl Sheet {
     pub fn new(path: Option<&Path>) -> Result<Self> {
-        let Some(path) = path else { return Ok(Self { file: None }) };
+        let Some(path) = path else { return Ok(Self { file: None, failures: 0 }) };
         let file = File::create(path).map_err(|cause| {
             Error::Input(format!("cannot write the report to {}: {cause}", path.display()))
         })?;
-        Ok(Self { file: Some((path.into(), file)) })
+        Ok(Self { file: Some((path.into(), file)), failures: 0 })
     }
 
     pub fn line(&mut self, line: impl AsRef<str>) -> Result<()> {
         let line = line.as_ref();
         say(line);
+        self.failures += usize::from(line.contains("FAILS:"));
         let Some((path, file)) = &mut self.file else { return Ok(()) };
         writeln!(file, "{line}").map_err(|cause| Error::io("write", path, cause))
     }

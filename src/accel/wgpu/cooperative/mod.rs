@@ -7,7 +7,9 @@ pub(super) mod product;
 mod testing;
 pub(super) mod verdict;
 
+use std::cell::RefCell;
 use std::env;
+use std::rc::Rc;
 
 pub(super) use offer::describe_matrices;
 use offer::{Factor, Matrices};
@@ -43,6 +45,8 @@ pub(super) struct Cooperative {
     /// For each [`Factor`].
     products: [product::Choice; 2],
     attention: attention::Choice,
+    /// Each variant that was turned off, and why.
+    pub refusals: Rc<RefCell<Vec<String>>>,
     /// A test's fault: a text of the kernels' source, and what replaces it.
     edit: Option<[&'static str; 2]>,
 }
@@ -54,7 +58,8 @@ impl Cooperative {
         let is_allowed = policy != Policy::Off && allowed.contains(Matrices::FEATURES);
         let offered = |factor| Matrices::offered(adapter, factor).filter(|_| is_allowed);
         let products = Factor::ALL.map(|factor| product::Choice::new(adapter, offered(factor)));
-        Ok(Self { policy, products, attention: Default::default(), edit: None })
+        let (attention, refusals) = Default::default();
+        Ok(Self { policy, products, attention, refusals, edit: None })
     }
 
     /// Those that the device must be opened with.

@@ -57,6 +57,7 @@ pub(super) fn matched(
     gpu.synchronize().map_err(|failure| {
         Error::Device(format!("{failure}, while trying {kernel}; {VARIABLE}=off avoids it"))
     })?;
+    gpu.cooperative.refusals.borrow_mut().push(format!("{kernel}: {problem}"));
     let warning = format!(
         "warning: {kernel} is turned off on {}: {problem}. The plain kernel runs instead, which is \
          right but may be slower. Please report this.\n",
