@@ -33,7 +33,7 @@ pub(super) fn why_the_cpu_is_better(adapter: &Adapter) -> Option<String> {
         Some(path) => cached(&path, || measure(adapter)),
         None => measure(adapter),
     });
-    objection(speeds).map(|objection| format!("{adapter} {objection}"))
+    objection(speeds).map(|objection| format!("the GPU ({adapter}) {objection}"))
 }
 
 /// What speaks against the GPU, as the end of a sentence about it.
@@ -42,7 +42,7 @@ fn objection(speeds: &Result<Speeds>) -> Option<String> {
         Ok(Speeds { gpu_flops, cpu_flops }) => (gpu_flops < cpu_flops).then(|| {
             let (gpu, cpu) = (gpu_flops / 1e9, cpu_flops / 1e9);
             format!(
-                "multiplies matrices more slowly ({gpu:.0} against {cpu:.0} GFLOP/s); --device wgpu \
+                "multiplies matrices more slowly ({gpu:.1} against {cpu:.1} GFLOP/s); --device wgpu \
                  takes it anyway"
             )
         }),
@@ -66,6 +66,8 @@ fn speeds_file(adapter: &Adapter) -> Option<PathBuf> {
 }
 
 fn measure(adapter: &Adapter) -> Result<Speeds> {
+    // A slow GPU's first products also tune its tiles, which takes a while.
+    super::complain(&format!("note: timing {adapter} against the CPU, to choose the faster"));
     let gpu = Wgpu::open_shared(adapter, Sharers::ALONE)?;
     Ok(Speeds {
         gpu_flops: product_flops(&Device::new(gpu), DType::F32)?,
@@ -107,7 +109,7 @@ mod tests {
     fn only_a_gpu_that_is_slower_or_fails_is_passed_over() {
         let against = |gpu_flops| objection(&Ok(Speeds { gpu_flops, cpu_flops: 2e11 }));
         assert_eq!(against(3e11), None);
-        assert!(against(1e11).unwrap().contains("(100 against 200 GFLOP/s); --device wgpu"));
+        assert!(against(1e11).unwrap().contains("(100.0 against 200.0 GFLOP/s); --device wgpu"));
         let failed = objection(&Err(Error::Device("it is lost".into())));
         assert_eq!(failed.unwrap(), "could not be timed: it is lost");
     }

@@ -133,8 +133,12 @@ impl Adapter {
 
 impl fmt::Display for Adapter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let software = if self.is_software() { ", a software driver" } else { "" };
-        write!(f, "{} on {:?}{software}", self.info.name, self.info.backend)
+        let kind = match self.info.device_type {
+            DeviceType::Cpu => ", a software driver",
+            DeviceType::IntegratedGpu => ", an integrated GPU",
+            _ => "",
+        };
+        write!(f, "{} on {:?}{kind}", self.info.name, self.info.backend)
     }
 }
 

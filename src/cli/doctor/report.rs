@@ -24,6 +24,10 @@ const COOPERATIVE_FAMILIES: [&str; 3] = ["matmul", "attention_options", "quantiz
 
 /// Examines every device, and gives whether all of them passed.
 pub(super) fn examine_devices(sheet: &mut Sheet) -> Result<bool> {
+    sheet.line(format!(
+        "\nThe training step is that of a Llama of 21M parameters, on samples of {SEQUENCE_LENGTH} \
+         tokens.\nA report that does not end with a verdict was cut short."
+    ))?;
     let start = Instant::now();
     let cpu = Device::new(Cpu::new()?);
     let mut report = Report { sheet, expected: first_step(&timed_model(&cpu, DType::F32)?, &cpu)? };
