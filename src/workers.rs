@@ -1,7 +1,9 @@
 //! Spreads independent pieces of host work over the cores.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::sync_channel;
+
+use rayon::prelude::*;
+use rayon::{ThreadBuilder, ThreadPoolBuilder};
 
 use crate::{Error, Result};
 
@@ -14,29 +16,28 @@ fn worker_failed() -> Error {
 }
 
 /// The results in the order of `items`, or the first error in that order.
+///
+/// A thread that waits for another rayon pool, such as the CPU back end's, starts other items
+/// meanwhile. So `work` must not hold a lock or thread-local state across such a wait.
 pub(crate) fn in_parallel<T: Sync, R: Send>(
     items: &[T],
     most_threads: usize,
     work: impl Fn(&T) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
-    let (next, threads) = (AtomicUsize::new(0), cores());
-    let take_turns = || {
-        let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        Vec::from_iter(indices.map_while(|index| Some((index, work(items.get(index)?)))))
-    };
-    let mut results = std::thread::scope(|scope| {
-        let start = |_| std::thread::Builder::new().spawn_scoped(scope, take_turns).ok();
-        let helpers =
-            Vec::from_iter((1..threads.min(most_threads).min(items.len())).filter_map(start));
-        let own = take_turns();
-        let theirs = helpers.into_iter().map(|helper| helper.join().map_err(|_| worker_failed()));
-        theirs.chain([Ok(own)]).collect::<Result<Vec<_>>>()
-    })?
-    .into_iter()
-    .flatten()
-    .collect::<Vec<_>>();
-    results.sort_by_key(|own| own.0);
-    results.into_iter().map(|own| own.1).collect()
+    let threads = cores().min(most_threads).min(items.len());
+    if threads > 1 {
+        // Items differ in cost, so each is a task. Rayon's own collection into a `Result` would
+        // give any of the errors, not the first.
+        let run_all = || items.par_iter().with_max_len(1).map(&work).collect::<Vec<_>>();
+        // The global pool has no limit per call, and panics if its threads cannot start.
+        let builder = ThreadPoolBuilder::new().num_threads(threads);
+        if let Ok(results) = builder.build_scoped(ThreadBuilder::run, |pool| pool.install(run_all))
+        {
+            return results.into_iter().collect();
+        }
+    }
+    // One thread is enough, or the system refused more.
+    items.iter().map(work).collect()
 }
 
 /// Gives `consume` the results in the order of `items`, on this thread, while `threads` others work
@@ -72,6 +73,8 @@ pub(crate) fn pipeline<T: Sync, R: Send>(
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
     use super::*;
 
     #[test]
