@@ -5,13 +5,50 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use prost::Message;
+
 use super::step::StepReport;
 use crate::{Error, Result};
 
 const PREFIX: &str = "events.out.tfevents.";
 const SUFFIX: &str = ".gradmesh";
-/// A `SessionLog` whose status is `START`.
-const SESSION_START: &[u8] = &[0x08, 1];
+const STATUS_START: i32 = 1;
+
+/// The part of TensorBoard's `event.proto` that a run needs. One of the last three fields is set.
+#[derive(Message)]
+struct Event {
+    #[prost(double, required, tag = "1")]
+    wall_time: f64,
+    #[prost(uint64, required, tag = "2")]
+    step: u64,
+    #[prost(string, optional, tag = "3")]
+    file_version: Option<String>,
+    #[prost(message, optional, tag = "5")]
+    summary: Option<Summary>,
+    #[prost(message, optional, tag = "7")]
+    session_log: Option<SessionLog>,
+}
+
+#[derive(Message)]
+struct Summary {
+    #[prost(message, repeated, tag = "1")]
+    values: Vec<SummaryValue>,
+}
+
+#[derive(Message)]
+struct SummaryValue {
+    #[prost(string, tag = "1")]
+    name: String,
+    /// Without `required` a zero would be left out, and TensorBoard would see no value.
+    #[prost(float, required, tag = "2")]
+    simple_value: f32,
+}
+
+#[derive(Message)]
+struct SessionLog {
+    #[prost(int32, tag = "1")]
+    status: i32,
+}
 
 pub(super) struct Events {
     path: PathBuf,
@@ -30,7 +67,7 @@ impl Events {
             .into_iter()
             .flatten()
             .flatten()
-            .filter_map(|own| own.file_name().into_string().ok());
+            .filter_map(|entry| entry.file_name().into_string().ok());
         for name in
             names.filter(|name| taken == 0 && name.starts_with(PREFIX) && name.ends_with(SUFFIX))
         {
@@ -41,36 +78,36 @@ impl Events {
             folder.join(format!("{PREFIX}{}.{:06}{SUFFIX}", time.as_secs(), time.subsec_micros()));
         let file = File::create(&path).map_err(|cause| Error::io("write", &path, cause))?;
         let mut events = Self { path, file };
-        events.write(0, &field(3, b"brain.Event:2"))?;
-        events.write(taken + 1, &field(7, SESSION_START)).map(|()| events)
+        let file_version = Some("brain.Event:2".into());
+        events.write(Event { file_version, ..Event::default() })?;
+        let session_log = Some(SessionLog { status: STATUS_START });
+        events.write(Event { step: taken + 1, session_log, ..Event::default() })?;
+        Ok(events)
     }
 
     pub fn record(&mut self, report: &StepReport) -> Result<()> {
         let evaluation = report.evaluation.as_ref();
+        let accuracy = evaluation.and_then(|evaluation| evaluation.eval_accuracy);
         let scalars = [
             ("train/loss", Some(report.loss)),
             ("train/grad_norm", Some(report.grad_norm)),
             ("train/lr", Some(report.lr as f32)),
-            ("eval/loss", evaluation.map(|own| own.eval_loss)),
-            ("eval/accuracy", evaluation.and_then(|own| own.eval_accuracy).map(|own| own as f32)),
+            ("eval/loss", evaluation.map(|evaluation| evaluation.eval_loss)),
+            ("eval/accuracy", accuracy.map(|accuracy| accuracy as f32)),
             ("system/step_seconds", Some(report.step_seconds as f32)),
             ("system/tokens_per_second", Some((report.tokens as f64 / report.step_seconds) as f32)),
             ("system/peak_bytes", Some(report.peak_bytes as f32)),
         ];
-        // A `Summary.Value` has a tag, and in its field 2 a float.
-        let value = |(tag, own): (&str, Option<f32>)| {
-            Some(field(1, &[&field(1, tag.as_bytes()), &[0x15][..], &own?.to_le_bytes()].concat()))
-        };
-        self.write(
-            report.step,
-            &field(5, &Vec::from_iter(scalars.into_iter().filter_map(value).flatten())),
-        )
+        let values = scalars.into_iter().filter_map(|(name, value)| {
+            value.map(|simple_value| SummaryValue { name: name.into(), simple_value })
+        });
+        let summary = Some(Summary { values: values.collect() });
+        self.write(Event { step: report.step, summary, ..Event::default() })
     }
 
-    /// An `Event` has a time, a step, and one more field.
-    fn write(&mut self, step: u64, rest: &[u8]) -> Result<()> {
-        let event = [&[0x09][..], &now().as_secs_f64().to_le_bytes(), &[0x10], &varint(step), rest]
-            .concat();
+    fn write(&mut self, mut event: Event) -> Result<()> {
+        event.wall_time = now().as_secs_f64();
+        let event = event.encode_to_vec();
         let length = (event.len() as u64).to_le_bytes();
         let frame = [&length[..], &checksum(&length), &event, &checksum(&event)].concat();
         self.file.write_all(&frame).map_err(|cause| Error::io("write", &self.path, cause))
@@ -79,17 +116,4 @@ impl Events {
 
 fn checksum(bytes: &[u8]) -> [u8; 4] {
     crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
-}
-
-fn varint(value: u64) -> Vec<u8> {
-    if value < 0x80 {
-        vec![value as u8]
-    } else {
-        [vec![value as u8 | 0x80], varint(value >> 7)].concat()
-    }
-}
-
-/// One whose content has a length.
-fn field(number: u8, content: &[u8]) -> Vec<u8> {
-    [&[number << 3 | 2][..], &varint(content.len() as u64), content].concat()
 }
