@@ -1,35 +1,27 @@
 //! Turns a text file's bytes into clean text, a part at a time.
 
+use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
+
 use crate::text_file::{LFS_POINTER_PROBLEM, LFS_POINTER_START};
 
 /// Takes UTF-8, or UTF-16 with a BOM. Its text has no BOM, and LF in place of CRLF.
 #[derive(Default)]
 pub(crate) struct TextDecoder {
-    /// Bytes whose meaning depends on those to come.
+    /// Bytes that wait until there are enough to tell what kind of file it is.
     held: Vec<u8>,
-    encoding: Option<Encoding>,
+    decoder: Option<Decoder>,
     holds_return: bool,
     lines_ended: usize,
-}
-
-#[derive(Clone, Copy)]
-enum Encoding {
-    Utf8,
-    Utf16(fn([u8; 2]) -> u16),
 }
 
 impl TextDecoder {
     /// The text that `bytes` complete. The error is a problem, and its mend.
     pub fn push(&mut self, bytes: &[u8], is_end: bool) -> Result<String, String> {
         self.held.extend_from_slice(bytes);
-        if self.encoding.is_none() && (is_end || self.held.len() >= LFS_POINTER_START.len()) {
+        if self.decoder.is_none() && (is_end || self.held.len() >= LFS_POINTER_START.len()) {
             self.recognise()?;
         }
-        let mut text = match self.encoding {
-            None => return Ok(String::new()),
-            Some(Encoding::Utf8) => self.take_utf8(is_end)?,
-            Some(Encoding::Utf16(unit)) => self.take_utf16(unit, is_end)?,
-        };
+        let mut text = self.decode_held(is_end)?;
         self.refuse_zeros(text.as_bytes())?;
         if self.holds_return {
             text.insert(0, '\r');
@@ -41,53 +33,36 @@ impl TextDecoder {
     }
 
     fn recognise(&mut self) -> Result<(), String> {
-        let (encoding, mark) = match self.held[..] {
-            [0xff, 0xfe, ..] => (Encoding::Utf16(u16::from_le_bytes), 2),
-            [0xfe, 0xff, ..] => (Encoding::Utf16(u16::from_be_bytes), 2),
-            [0xef, 0xbb, 0xbf, ..] => (Encoding::Utf8, 3),
-            _ => (Encoding::Utf8, 0),
-        };
-        self.encoding = Some(encoding);
-        self.held.drain(..mark);
+        let (encoding, bom_length) = Encoding::for_bom(&self.held).unwrap_or((UTF_8, 0));
+        self.decoder = Some(encoding.new_decoder_without_bom_handling());
+        self.held.drain(..bom_length);
         let is_pointer = self.held.starts_with(LFS_POINTER_START.as_bytes());
         if is_pointer { Err(LFS_POINTER_PROBLEM.into()) } else { Ok(()) }
     }
 
-    fn take_utf8(&mut self, is_end: bool) -> Result<String, String> {
-        let error = match String::from_utf8(std::mem::take(&mut self.held)) {
-            Ok(text) => return Ok(text),
-            Err(error) => error,
+    fn decode_held(&mut self, is_end: bool) -> Result<String, String> {
+        let Some(decoder) = &mut self.decoder else {
+            return Ok(String::new());
         };
-        let (valid, rest) = error.as_bytes().split_at(error.utf8_error().valid_up_to());
-        if is_end || error.utf8_error().error_len().is_some() {
-            self.refuse_zeros(error.as_bytes())?;
-            let line = self.line_after(valid);
-            return Err(format!("line {line} is not valid UTF-8; save the file as UTF-8"));
+        let bytes = std::mem::take(&mut self.held);
+        let capacity = decoder
+            .max_utf8_buffer_length_without_replacement(bytes.len())
+            .ok_or("its text does not fit in memory; use a smaller file")?;
+        // With this much room, only malformed input stops the decoder early.
+        let mut text = String::with_capacity(capacity);
+        let (outcome, _) = decoder.decode_to_string_without_replacement(&bytes, &mut text, is_end);
+        if outcome == DecoderResult::InputEmpty {
+            return Ok(text);
         }
-        self.held = rest.into();
-        Ok(String::from_utf8_lossy(valid).into_owned())
-    }
-
-    fn take_utf16(&mut self, unit: fn([u8; 2]) -> u16, is_end: bool) -> Result<String, String> {
-        let (mut pairs, mut text) = (self.held.as_chunks().0, String::new());
-        let broken = |before: &str| {
-            let line = self.line_after(before.as_bytes());
-            format!("line {line} is not valid UTF-16; save the file as UTF-8")
+        let encoding = if decoder.encoding() == UTF_8 {
+            // A zero byte is the better clue to what the file is.
+            self.refuse_zeros(&bytes)?;
+            "UTF-8"
+        } else {
+            "UTF-16"
         };
-        if let [before @ .., last] = pairs
-            && (0xd800..0xdc00).contains(&unit(*last))
-        {
-            pairs = before;
-        }
-        for character in char::decode_utf16(pairs.iter().map(|&pair| unit(pair))) {
-            text.push(character.map_err(|_| broken(&text))?);
-        }
-        let used = 2 * pairs.len();
-        if is_end && used < self.held.len() {
-            return Err(broken(&text));
-        }
-        self.held.drain(..used);
-        Ok(text)
+        let line = self.line_after(text.as_bytes());
+        Err(format!("line {line} is not valid {encoding}; save the file as UTF-8"))
     }
 
     fn refuse_zeros(&self, bytes: &[u8]) -> Result<(), String> {
