@@ -91,6 +91,7 @@ impl Images {
         Ok(Sample::Image { pixels, label: self.labels.read(index as u64, 1)?[0] })
     }
 
+    /// Checkpoints store this text, so its wording must not change.
     pub(super) fn identity(&self) -> String {
         format!("{} images with hash {:08x}", self.len(), self.checksum.clone().finalize())
     }

@@ -13,6 +13,7 @@ mod export;
 pub(crate) mod flag_values;
 mod inputs;
 mod journal;
+mod keys;
 mod layout;
 pub(crate) mod lora_flags;
 mod metrics;

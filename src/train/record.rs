@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::inputs::Inputs;
-use super::settings::UNSET;
+use super::keys::{self, UNSET};
 use crate::checkpoint::State;
 use crate::durable::write_file;
 use crate::models::Lora;
@@ -47,18 +47,18 @@ impl Record {
             serde_json::from_str(&source.config.to_json()).unwrap_or_default();
         let config = config.into_iter().filter(|(key, _)| key != "transformers_version");
         let mut fixed: Facts =
-            config.map(|(key, value)| (format!("the model's {key}"), value.to_string())).collect();
+            config.map(|(key, value)| (format!("{}{key}", keys::CONFIG_PREFIX), value.to_string())).collect();
         let start = if source.has_weights() {
             // An adapter's recipe follows from the seed and the flags, which have their own lines.
             let mut params = model.layer.parameters();
             params.retain(|own| settings.lora.is_none() || !own.is_trainable());
             let rows: String = params.iter().flat_map(|own| own.recipe_identity()).collect();
-            format!("weights with hash {:08x}", crc32fast::hash(rows.as_bytes()))
+            format!("{}{:08x}", keys::PRETRAINED_PREFIX, crc32fast::hash(rows.as_bytes()))
         } else {
-            "random weights".into()
+            keys::RANDOM_WEIGHTS.into()
         };
-        fixed.insert("the model's start".into(), start);
-        fixed.insert("the data".into(), batches.samples.dataset.identity());
+        fixed.insert(keys::INITIAL_WEIGHTS.into(), start);
+        fixed.insert(keys::DATA.into(), batches.samples.dataset.identity());
         let named = |(flag, value): (&str, String)| (flag.to_owned(), value);
         fixed.extend(settings.fixed_flags().map(named));
         let adjustable = settings.adjustable_flags().into_iter().chain(settings.saving_flags());
@@ -68,7 +68,7 @@ impl Record {
     pub fn to_state(&self) -> State {
         let texts =
             |facts: &Facts| State::map(facts.iter().map(|(key, own)| (key, own.as_str().into())));
-        State::map([("fixed", texts(&self.fixed)), ("adjustable", texts(&self.adjustable))])
+        State::map([(keys::FIXED, texts(&self.fixed)), (keys::ADJUSTABLE, texts(&self.adjustable))])
     }
 
     pub fn from_state(state: &State) -> Result<Self> {
@@ -76,7 +76,7 @@ impl Record {
             let entries = state.get(key)?.as_map()?.iter();
             entries.map(|(key, own)| Ok((key.clone(), own.as_text()?.clone()))).collect()
         };
-        Ok(Self { fixed: facts("fixed")?, adjustable: facts("adjustable")? })
+        Ok(Self { fixed: facts(keys::FIXED)?, adjustable: facts(keys::ADJUSTABLE)? })
     }
 
     /// Fails unless this run continues `earlier`, which is at `place`. Gives what else has changed.

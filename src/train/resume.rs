@@ -2,6 +2,7 @@
 
 use super::consensus::Consensus;
 use super::inputs::Inputs;
+use super::keys;
 use super::position::{Position, restore};
 use super::record::{Finished, Record};
 use super::run_folder::{MODEL, RunFolder};
@@ -66,7 +67,7 @@ impl Resume<'_> {
             ));
         } else if !self.folder.checkpoints().steps()?.is_empty() {
             note(format!(
-                "note: the {name} of step {steps} waits in `replaced` until this run is finished; \
+                "note: the {name} of step {steps} is kept in `replaced` until this run is finished; \
                  the steps after the newest checkpoint are taken again"
             ));
         }
@@ -77,7 +78,7 @@ impl Resume<'_> {
         let (path, last) = (self.folder.checkpoints().path(step), self.inputs.settings.steps);
         let state = checkpoint::open(&path, self.mesh)?;
         let parsed = Position::from_state(&state).and_then(|position| {
-            state.get("run").and_then(Record::from_state).map(|record| (position, record))
+            state.get(keys::RUN).and_then(Record::from_state).map(|record| (position, record))
         });
         let (position, record) = parsed.map_err(|_| {
             bad_file("checkpoint", &path, "`gradmesh train` did not write it; move it away")

@@ -2,6 +2,7 @@
 
 use super::data::Data;
 use super::flag_values::MOST_STEPS;
+use super::keys::UNSET;
 use super::lora_flags::lora_of;
 use super::options::{Options, ScheduleKind};
 use super::shares::Shares;
@@ -12,8 +13,6 @@ use crate::nn::Param;
 use crate::optim::{AdamW, ParamGroup, Schedule};
 use crate::{DType, Error, Result};
 
-/// The value of a flag that was not given.
-pub(super) const UNSET: &str = "unset";
 /// A shorter run is a trial, and does not wait for the model to write samples.
 const LEAST_STEPS_FOR_SAMPLES: u64 = 20;
 
