@@ -20,11 +20,11 @@ impl Run<'_> {
     /// Every rank calls it.
     pub fn facts(&self, inputs: &Inputs, plan: String) -> Result<Facts> {
         let Inputs { source, settings, batches, evaluation, model } = inputs;
-        let start = if source.has_weights() { "its own weights" } else { "random weights" };
+        let start = if source.has_weights() { "pretrained" } else { "from random weights" };
         let (name, [all, trained]) =
             (model_name(self.options.model.as_deref()), parameter_counts(inputs));
         let mut facts =
-            vec![("model", format!("{name}: {} parameters, from {start}", quantity(all)))];
+            vec![("model", format!("{name}: {} parameters, {start}", quantity(all)))];
         if let Some(lora) = &settings.lora {
             let (rank, trained) = (lora.rank_and_alpha().0, quantity(trained));
             let from =
@@ -39,15 +39,15 @@ impl Run<'_> {
         }
         let samples =
             match (batches.samples.dataset.common_size(), batches.samples.dataset.longest()) {
-                (_, 0) => "images".into(),
-                (Some(_), length) => format!("x {length} tokens"),
-                (None, longest) => format!("x up to {longest} tokens"),
+                (_, 0) => " images".into(),
+                (Some(_), length) => format!(", {length} tokens each"),
+                (None, longest) => format!(", up to {longest} tokens each"),
             };
         let (steps, size, rate) = (settings.steps, settings.batch_size, settings.lr);
         let epochs = steps as f64 * size as f64 / batches.samples.len as f64;
         facts.push((
             "steps",
-            format!("{steps} of {size} {samples} ({epochs:.2} epochs), at a rate of {rate:e}"),
+            format!("{steps} ({epochs:.2} epochs), batch {size}{samples}, learning rate {rate:e}"),
         ));
         let link = (self.mesh.size() > 1).then(|| format!(" over {}", self.mesh.transport()));
         let layout =

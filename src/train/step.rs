@@ -47,7 +47,7 @@ pub(super) struct Stepper<'a> {
     pub settings: &'a Settings,
     pub batches: &'a Batches,
     pub model: &'a Model,
-    /// Those that train.
+    /// The trainable parameters.
     pub params: Vec<Param>,
     pub optimizer: AdamW,
     /// The wrapping, if its reductions are to wait for the last micro-batch.

@@ -111,8 +111,13 @@ impl Report<'_> {
         );
         if let Some(alone) = self.seconds_alone().filter(|_| self.rehearsal.layout.ranks() > 1) {
             let (ranks, gain) = (self.rehearsal.layout.ranks(), alone / times.floor());
+            let comparison = if gain < 1.0 {
+                format!("at least {:.2} times slower", gain.recip())
+            } else {
+                format!("at most {gain:.2} times as fast")
+            };
             lines.push(format!(
-                "  one device would need {}, so {ranks} are at most {gain:.2} times as fast",
+                "  one device would need {}, so {ranks} are {comparison}",
                 seconds(alone)
             ));
         }
