@@ -27,6 +27,8 @@
 //! ```
 
 mod adapter;
+mod conv1d;
+mod group_norm;
 mod image;
 mod init;
 mod layer;
@@ -39,6 +41,8 @@ mod seams;
 mod storage;
 
 pub(crate) use adapter::Adapter;
+pub use conv1d::Conv1d;
+pub use group_norm::GroupNorm;
 pub use image::{AvgPool2d, Conv2d, MaxPool2d};
 pub use init::Init;
 pub(crate) use init::{Recipe, Region};

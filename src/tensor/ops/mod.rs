@@ -1,15 +1,19 @@
 //! The operations on tensors, each beside its gradient.
 
+mod adaptive_pooling;
 mod attention;
 mod binary;
 mod blocks;
 mod checksum;
+mod conv1d;
 mod convolution;
 mod dropout;
 mod embedding;
+mod logistic;
 mod loss;
 mod matmul;
 mod norm;
+mod padding;
 mod pooling;
 mod reduce;
 mod rotary;

@@ -1,5 +1,5 @@
-//! Attention with options, from matrix products, for a back end that has no kernel for it. It is
-//! slower, makes its masks on the host, and keeps its weights for backward.
+//! Attention with options, from matrix products, for an explicit mask or a back end that has no
+//! kernel for it. It is slower, makes its masks on the host, and keeps its weights for backward.
 
 use std::ops::Range;
 
@@ -9,29 +9,40 @@ use crate::{Result, Tensor};
 
 const BLOCK_QUERIES: usize = 256;
 
-pub(super) fn attention(operands: [&Tensor; 3], settings: &Settings) -> Result<Tensor> {
+/// `mask` is f32 and `[…, queries, keys]`, and is added to the scores.
+pub(super) fn attention(
+    operands: [&Tensor; 3],
+    mask: Option<&Tensor>,
+    settings: &Settings,
+) -> Result<Tensor> {
     if operands[0].numel() == 0 {
         // Whatever the options, there is nothing to compute, and the gradients are 0.
         return operands[0].attention(operands[1], operands[2], settings.causal);
     }
     let mut blocks = Vec::new();
-    let mut add_sample = |index: usize, [query, key, value]: [&Tensor; 3]| -> Result<()> {
-        let queries = query.shape()[1];
-        for first in (0..queries).step_by(BLOCK_QUERIES) {
-            let own = first..queries.min(first + BLOCK_QUERIES);
-            let block =
-                Block { settings, sample: index, sizes: [queries, key.shape()[1]], queries: own };
-            blocks.push(block.attend([query, key, value])?);
-        }
-        Ok(())
-    };
+    let mut add_sample =
+        |index: usize, start: usize, [query, key, value]: [&Tensor; 3]| -> Result<()> {
+            let queries = query.shape()[1];
+            for first in (0..queries).step_by(BLOCK_QUERIES) {
+                let block = Block {
+                    settings,
+                    mask,
+                    sample: index,
+                    start,
+                    sizes: [queries, key.shape()[1]],
+                    queries: first..queries.min(first + BLOCK_QUERIES),
+                };
+                blocks.push(block.attend([query, key, value])?);
+            }
+            Ok(())
+        };
     match &settings.options.samples {
-        None => add_sample(0, operands)?,
+        None => add_sample(0, 0, operands)?,
         Some(samples) => {
             for (index, tokens) in samples.ranges().enumerate() {
                 let [query, key, value] =
                     operands.map(|own| own.narrow(1, tokens.start, tokens.len()));
-                add_sample(index, [&query?, &key?, &value?])?;
+                add_sample(index, tokens.start, [&query?, &key?, &value?])?;
             }
         }
     }
@@ -41,7 +52,11 @@ pub(super) fn attention(operands: [&Tensor; 3], settings: &Settings) -> Result<T
 /// Some queries of one sample, or of every row of a plain batch.
 struct Block<'a> {
     settings: &'a Settings,
+    /// The explicit mask of the whole batch.
+    mask: Option<&'a Tensor>,
     sample: usize,
+    /// The sample's first token in a packed row.
+    start: usize,
     /// The sample's queries and keys.
     sizes: [usize; 2],
     queries: Range<usize>,
@@ -69,13 +84,35 @@ impl Block<'_> {
             scores = scores.scale(cap.recip())?.tanh()?.scale(cap)?;
         }
         let shape = [batch, heads, len, keys.len()];
-        let mut weights = scores.reshape(&shape)?.add(&self.bias(query, &keys)?)?.softmax(-1)?;
+        let (bias, is_fully_masked) = self.with_explicit_mask(self.bias(query, &keys)?, &keys)?;
+        let mut weights = scores.reshape(&shape)?.add(&bias)?.softmax(-1)?;
         if let Some(mask) = self.settings.dropout {
             let factors = self.dropout_factors(mask, [batch, heads], &keys);
             weights = weights.mul(&Tensor::from_slice(query.device(), &factors, &shape)?)?;
         }
         let mixed = grouped(weights, keys.len())?.matmul(&by_head(value, &keys)?)?;
-        mixed.reshape(&[batch, heads, len, width])?.transpose(1, 2)
+        let mut mixed = mixed.reshape(&[batch, heads, len, width])?;
+        if let Some(is_fully_masked) = is_fully_masked {
+            mixed = mixed.mul(&is_fully_masked.affine(-1.0, 1.0)?)?;
+        }
+        mixed.transpose(1, 2)
+    }
+
+    /// Adds its part of the explicit mask, if there is one, to `bias`. The second result is then
+    /// `[…, queries, 1]`: 1 for a query that sees no key, and 0 for any other.
+    fn with_explicit_mask(
+        &self,
+        bias: Tensor,
+        keys: &Range<usize>,
+    ) -> Result<(Tensor, Option<Tensor>)> {
+        let Some(mask) = self.mask else { return Ok((bias, None)) };
+        let rows = mask.narrow(-2, self.start + self.queries.start, self.queries.len())?;
+        let bias = rows.narrow(-1, self.start + keys.start, keys.len())?.add(&bias)?;
+        let hidden = Tensor::full(bias.device(), f32::NEG_INFINITY, &[])?;
+        let is_fully_masked = bias.detach().max_dim(-1)?.equal(&hidden)?;
+        // The softmax of a row of −∞ is NaN, so such a row gets zeros and its result is cleared.
+        let bias = Tensor::zeros(bias.device(), &[])?.select(&is_fully_masked, &bias)?;
+        Ok((bias, Some(is_fully_masked)))
     }
 
     /// `[queries, keys]`: 0 for a key that the query sees, and −∞ for any other.

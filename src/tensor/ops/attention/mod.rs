@@ -2,6 +2,7 @@
 
 mod composed;
 mod config;
+mod masked;
 
 pub use config::AttentionConfig;
 
@@ -101,7 +102,7 @@ impl Tensor {
         let tensors = [&query, &key, &value, &out, &log_sum_exp];
         match settings.forward(tensors) {
             Err(Error::Unsupported { .. }) => {
-                return composed::attention([&query, &key, &value], &settings);
+                return composed::attention([&query, &key, &value], None, &settings);
             }
             outcome => outcome?,
         }
