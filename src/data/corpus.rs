@@ -81,7 +81,6 @@ impl Corpus {
     }
 
     /// Tells it from other data, on every platform. Checkpoints record it, so it cannot change.
-    /// Checkpoints store this text, so its wording must not change.
     pub(super) fn identity(&self) -> String {
         format!("{} tokens with hash {:016x}", self.tokens, self.fingerprint)
     }

@@ -240,6 +240,7 @@ impl Lora {
     }
 }
 
+// Checkpoints store this text, so its wording must not change.
 impl fmt::Display for Lora {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let targets = BTreeSet::from_iter(self.given_targets().iter().map(String::as_str));
