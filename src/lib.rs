@@ -47,4 +47,4 @@ struct Tutorial;
 pub use accel::{DType, Device};
 pub use error::{Error, Result};
 pub use gradmesh_comms as comms;
-pub use tensor::{Gradients, IGNORED_TARGET, Saved, Tensor, no_grad};
+pub use tensor::{Gradients, IGNORED_TARGET, Saved, Tensor, TopK, no_grad};

@@ -19,7 +19,7 @@ pub use autograd::{Gradients, Phase, Saved, no_grad};
 pub use context::Context;
 use layout::Layout;
 pub(crate) use layout::{Dims, chunk_sizes};
-pub use ops::{AttentionConfig, IGNORED_TARGET};
+pub use ops::{AttentionConfig, IGNORED_TARGET, TopK};
 pub(crate) use ops::{BlockColumns, BlockMatrix, LinearTerm};
 pub(crate) use piece::{Peers, Piece};
 

@@ -23,8 +23,7 @@ impl Run<'_> {
         let start = if source.has_weights() { "pretrained" } else { "from random weights" };
         let (name, [all, trained]) =
             (model_name(self.options.model.as_deref()), parameter_counts(inputs));
-        let mut facts =
-            vec![("model", format!("{name}: {} parameters, {start}", quantity(all)))];
+        let mut facts = vec![("model", format!("{name}: {} parameters, {start}", quantity(all)))];
         if let Some(lora) = &settings.lora {
             let (rank, trained) = (lora.rank_and_alpha().0, quantity(trained));
             let from =

@@ -24,11 +24,18 @@ impl Position {
     /// Frozen weights are left out, since `--model` still has them.
     pub fn state_with(self, model: &Model, optimizer: &AdamW, run: &Record) -> Result<State> {
         let Self { step, samples, skipped_in_a_row } = self;
-        let counts = [(keys::STEP, step), (keys::SAMPLES, samples), (keys::SKIPPED_IN_A_ROW, skipped_in_a_row)];
+        let counts = [
+            (keys::STEP, step),
+            (keys::SAMPLES, samples),
+            (keys::SKIPPED_IN_A_ROW, skipped_in_a_row),
+        ];
         Ok(State::map([
             (keys::MODEL, state_of_params(&model.trained())?),
             (keys::OPTIMIZER, optimizer_state(&model.layer, optimizer)?),
-            (keys::POSITION, State::map(counts.map(|(key, count)| (key, count.cast_signed().into())))),
+            (
+                keys::POSITION,
+                State::map(counts.map(|(key, count)| (key, count.cast_signed().into()))),
+            ),
             (keys::RUN, run.to_state()),
         ]))
     }

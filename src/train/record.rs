@@ -46,8 +46,9 @@ impl Record {
         let config: BTreeMap<String, Value> =
             serde_json::from_str(&source.config.to_json()).unwrap_or_default();
         let config = config.into_iter().filter(|(key, _)| key != "transformers_version");
-        let mut fixed: Facts =
-            config.map(|(key, value)| (format!("{}{key}", keys::CONFIG_PREFIX), value.to_string())).collect();
+        let mut fixed: Facts = config
+            .map(|(key, value)| (format!("{}{key}", keys::CONFIG_PREFIX), value.to_string()))
+            .collect();
         let start = if source.has_weights() {
             // An adapter's recipe follows from the seed and the flags, which have their own lines.
             let mut params = model.layer.parameters();

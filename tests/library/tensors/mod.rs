@@ -4,6 +4,7 @@ mod autograd;
 mod cases;
 mod gradients;
 mod images;
+mod indexing;
 mod layers;
 mod misuse;
 mod modules;
