@@ -7,9 +7,9 @@ INLINE Strided second_half(Strided x, i64 half) {
 
 template <int N>
 INLINE void rotary_at(
-    const Place& place, const Strided& x, const Strided& turns, const Strided& out, i64 half, float direction) {
+    const Place& place, const Strided& x, const Strided& cos_sin, const Strided& out, i64 half, float direction) {
     Pack<N> low = get<N>(x, place), high = get<N>(second_half(x, half), place);
-    Pack<N> cosines = get<N>(turns, place), sines = get<N>(second_half(turns, half), place);
+    Pack<N> cosines = get<N>(cos_sin, place), sines = get<N>(second_half(cos_sin, half), place);
     EACH_LANE(lane) {
         float a = low[lane], b = high[lane], sine = sines[lane] * direction;
         low[lane] = a * cosines[lane] - b * sine;
@@ -19,14 +19,14 @@ INLINE void rotary_at(
     put(second_half(out, half), place, high);
 }
 
-extern "C" __global__ void rotary(Shape shape, Strided x, Strided turns, Strided out, i64 half, float direction) {
-    EACH_PLACE(shape, rotary_at, x, turns, out, half, direction);
+extern "C" __global__ void rotary(Shape shape, Strided x, Strided cos_sin, Strided out, i64 half, float direction) {
+    EACH_PLACE(shape, rotary_at, x, cos_sin, out, half, direction);
 }
 
-// For whole packs of bf16, and turns in f32. Once the compiler knows that, all loads are in flight at once.
-extern "C" __global__ void rotary_bf16(Shape shape, Strided x, Strided turns, Strided out, i64 half, float direction) {
+// For whole packs of bf16, and cos_sin in f32. Once the compiler knows that, all loads are in flight at once.
+extern "C" __global__ void rotary_bf16(Shape shape, Strided x, Strided cos_sin, Strided out, i64 half, float direction) {
     x.array.dtype = out.array.dtype = BF16;
-    turns.array.dtype = F32;
-    x.strides[0] = turns.strides[0] = out.strides[0] = 1;
-    EACH_ITEM(i, shape.count) rotary_at<WIDE>(place_of(shape, i), x, turns, out, half, direction);
+    cos_sin.array.dtype = F32;
+    x.strides[0] = cos_sin.strides[0] = out.strides[0] = 1;
+    EACH_ITEM(i, shape.count) rotary_at<WIDE>(place_of(shape, i), x, cos_sin, out, half, direction);
 }

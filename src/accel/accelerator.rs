@@ -220,13 +220,13 @@ pub trait Accelerator: 'static {
     ) -> Result<()>;
 
     /// Rotates each head of `x`, `[batch, positions, heads, width]`, pairing element `i` with
-    /// `i + width/2`. `turns` is `[positions, 2, width/2]`: cosines, then sines. `inverse` negates
+    /// `i + width/2`. `cos_sin` is `[positions, 2, width/2]`: cosines, then sines. `inverse` negates
     /// the sines, which gives the gradient.
     fn rotary(
         &self,
         inverse: bool,
         x: View<Self::Buffer>,
-        turns: View<Self::Buffer>,
+        cos_sin: View<Self::Buffer>,
         out: View<Self::Buffer>,
     ) -> Result<()>;
 

@@ -67,9 +67,9 @@ macro_rules! with_kernels {
             dropout(Read [mask]: DropoutMask, Read x: View<$buffer>, Write out: View<$buffer>)
                 => Cost::NONE;
             rotary(
-                Read [inverse]: bool, Read x: View<$buffer>, Read turns: View<$buffer>,
+                Read [inverse]: bool, Read x: View<$buffer>, Read cos_sin: View<$buffer>,
                 Write out: View<$buffer>
-            ) => Cost::NONE.widening(&[turns]);
+            ) => Cost::NONE.widening(&[cos_sin]);
             attention(Write operands: Attention<$buffer>)
                 => Cost::attention(&operands, &AttentionOptions::default());
             attention_backward(

@@ -89,7 +89,7 @@ pub fn optimizer_state<M: Module + ?Sized, R: Rule>(
     model: &Layer<M>,
     optimizer: &Optimizer<R>,
 ) -> Result<State> {
-    optimizer.unify_histories()?;
+    optimizer.sync_histories()?;
     let (mut histories, mut groups) = (BTreeMap::new(), Vec::new());
     for (params, (_, [rate, decay])) in
         named_groups(model, optimizer)?.into_iter().zip(optimizer.groups())

@@ -10,7 +10,7 @@ use crate::checkpoint::folder::Folder;
 use crate::checkpoint::manifest::{MANIFEST_FILE, damaged};
 use crate::checkpoint::staging::PARTIAL;
 use crate::console::{bytes, counted, note, quantity, say};
-use crate::data::COMPANION_FILES;
+use crate::data::TOKENIZER_FILES;
 use crate::durable::{create_folders, parent_of, publish_folder, write_file};
 use crate::models::Lora;
 use crate::models::any::Config;
@@ -189,7 +189,7 @@ fn write_model(folder: &Folder, tensors: &[(String, Vec<usize>)], staged: &Path)
     export.stream(read, &mut |values| writer.write(values)).map_err(hint)?;
     writer.finish()?;
     let config = if is_adapter { Lora::CONFIG_FILE } else { CONFIG_FILE };
-    let belongs = |name: &str| name == config || COMPANION_FILES.contains(&name);
+    let belongs = |name: &str| name == config || TOKENIZER_FILES.contains(&name);
     let mut attachments = attachments.iter().filter(|(name, _)| belongs(name));
     attachments.try_for_each(|(name, content)| write_file(&staged.join(name), content))
 }

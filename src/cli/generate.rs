@@ -94,7 +94,7 @@ impl Options {
         }
         let tokenizer = &source.tokenizer;
         tokenizer.warning_for(vocabulary.size).into_iter().for_each(note);
-        let template = self.chat.then(|| ChatTemplate::of(&source.companions, tokenizer));
+        let template = self.chat.then(|| ChatTemplate::of(&source.tokenizer_files, tokenizer));
         let template = template
             .transpose()
             .map_err(|why| refusal(why.split(';').next().unwrap_or_default()))?;

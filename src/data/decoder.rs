@@ -2,7 +2,7 @@
 
 use std::char::REPLACEMENT_CHARACTER;
 
-use super::tokenizer::Learned;
+use super::tokenizer::HfTokenizer;
 use crate::Result;
 
 /// No UTF-8 text has this byte, so it decodes as U+FFFD.
@@ -11,15 +11,15 @@ const INVALID_BYTE: u8 = 0xff;
 /// Holds tokens back until they make whole characters. Special tokens give no text.
 pub(crate) struct Decoder<'a> {
     /// `None` for bytes.
-    learned: Option<&'a Learned>,
+    hf_tokenizer: Option<&'a HfTokenizer>,
     /// The tokens given out last. A token's text depends on whether any come before it.
     context: Vec<u32>,
     held: Vec<u32>,
 }
 
 impl<'a> Decoder<'a> {
-    pub(super) fn new(learned: Option<&'a Learned>) -> Self {
-        Self { learned, context: Vec::new(), held: Vec::new() }
+    pub(super) fn new(hf_tokenizer: Option<&'a HfTokenizer>) -> Self {
+        Self { hf_tokenizer, context: Vec::new(), held: Vec::new() }
     }
 
     /// Takes the prompt without giving its text, so that the next token keeps its leading space.
@@ -30,7 +30,7 @@ impl<'a> Decoder<'a> {
     /// Takes one token and gives the text that is now certain, which may be none.
     pub(crate) fn push(&mut self, id: u32) -> Result<String> {
         self.held.push(id);
-        if self.learned.is_none() {
+        if self.hf_tokenizer.is_none() {
             return Ok(self.take_whole_characters());
         }
         let text = self.held_text()?;
@@ -50,15 +50,15 @@ impl<'a> Decoder<'a> {
     }
 
     fn held_text(&self) -> Result<String> {
-        let Some(learned) = self.learned else {
+        let Some(hf_tokenizer) = self.hf_tokenizer else {
             return Ok(String::from_utf8_lossy(&self.held_bytes()).into_owned());
         };
-        let before = learned.decode(&self.context)?;
-        let after = learned.decode(&[self.context.as_slice(), &self.held].concat())?;
+        let before = hf_tokenizer.decode(&self.context)?;
+        let after = hf_tokenizer.decode(&[self.context.as_slice(), &self.held].concat())?;
         match after.strip_prefix(&before) {
             Some(text) => Ok(text.into()),
             // One stray byte token turns the whole run of them, context included, into U+FFFD.
-            None => learned.decode(&self.held),
+            None => hf_tokenizer.decode(&self.held),
         }
     }
 

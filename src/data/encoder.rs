@@ -6,7 +6,7 @@ use super::json_stream::RawRecord;
 use super::pieces::Token;
 use super::record::Record;
 use super::tokens::Tokens;
-use super::{ChatTemplate, Companions, Tokenizer};
+use super::{ChatTemplate, Tokenizer, TokenizerFiles};
 use crate::Result;
 use crate::models::any::Vocabulary;
 
@@ -32,7 +32,7 @@ pub(super) struct Encoded {
 impl<'a> Encoder<'a> {
     pub fn new(
         tokenizer: &'a Tokenizer,
-        files: &Companions,
+        files: &TokenizerFiles,
         vocabulary: &Vocabulary,
     ) -> Result<Self> {
         let named = files.special_tokens().unwrap_or_default();

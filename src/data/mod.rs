@@ -1,7 +1,6 @@
 //! Training data: texts, conversations and images, their tokens, and the order of their samples.
 
 mod chat;
-mod companions;
 mod corpus;
 mod dataset;
 mod decoder;
@@ -19,11 +18,11 @@ mod test_tokenizers;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
+mod tokenizer_files;
 mod tokenizing;
 mod tokens;
 
 pub(crate) use chat::ChatTemplate;
-pub(crate) use companions::{COMPANION_FILES, Companions};
 pub(crate) use corpus::Corpus;
 pub(crate) use dataset::{Collated, Dataset, Sample, Size, Subset, collate};
 pub(crate) use encoder::Encoder;
@@ -32,6 +31,7 @@ pub(crate) use images::{Images, Role};
 pub(crate) use order::SampleOrder;
 pub(crate) use samples::Samples;
 pub(crate) use tokenizer::Tokenizer;
+pub(crate) use tokenizer_files::{TOKENIZER_FILES, TokenizerFiles};
 pub(crate) use tokens::Tokens;
 
 /// The text that a run trains on when it is given none.

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use tokenizers::ModelWrapper;
 
-use super::tokenizer::Learned;
+use super::tokenizer::HfTokenizer;
 use crate::workers::in_parallel;
 use crate::{Error, Result};
 
@@ -38,7 +38,7 @@ type Sink<'a> = &'a mut dyn FnMut(&[Token]) -> Result<()>;
 /// Takes a text in parts, and holds only the latest.
 pub(super) struct Cutter<'a> {
     /// `None` for bytes.
-    learned: Option<&'a Learned>,
+    hf_tokenizer: Option<&'a HfTokenizer>,
     /// What messages call the text.
     name: &'a str,
     cores: usize,
@@ -52,16 +52,16 @@ pub(super) struct Cutter<'a> {
 }
 
 impl<'a> Cutter<'a> {
-    pub fn new(learned: Option<&'a Learned>, name: &'a str, cores: usize) -> Self {
+    pub fn new(hf_tokenizer: Option<&'a HfTokenizer>, name: &'a str, cores: usize) -> Self {
         // A cut inside an added token spoils as many bytes as the token has.
-        let overlap = OVERLAP_BYTES.max(4 * learned.map_or(0, |own| own.longest_added_token));
+        let overlap = OVERLAP_BYTES.max(4 * hf_tokenizer.map_or(0, |own| own.longest_added_token));
         let (piece_bytes, text, pieces) = (PIECE_BYTES.max(4 * overlap), String::new(), Vec::new());
-        Self { learned, name, cores, piece_bytes, overlap, text, first_held: 0, pieces }
+        Self { hf_tokenizer, name, cores, piece_bytes, overlap, text, first_held: 0, pieces }
     }
 
     /// Gives `sink` the tokens that `text` makes certain.
     pub fn push(&mut self, text: &str, is_end: bool, sink: Sink) -> Result<()> {
-        let Some(learned) = self.learned else {
+        let Some(hf_tokenizer) = self.hf_tokenizer else {
             let token = |(byte, at): (u8, usize)| Token {
                 id: byte.into(),
                 bytes: at..at + 1,
@@ -87,10 +87,10 @@ impl<'a> Cutter<'a> {
                 .step_by(self.piece_bytes - self.overlap);
             let adds_text = |&start: &usize| start == 0 || start + self.overlap < end;
             let starts = Vec::from_iter(starts.take(batch).take_while(adds_text));
-            let encode = |&start: &usize| self.piece(learned, start, self.piece_bytes);
+            let encode = |&start: &usize| self.piece(hf_tokenizer, start, self.piece_bytes);
             for next in in_parallel(&starts, self.cores, encode)? {
-                if !self.join(learned, next) {
-                    self.grow(learned)?;
+                if !self.join(hf_tokenizer, next) {
+                    self.grow(hf_tokenizer)?;
                     break;
                 }
             }
@@ -98,9 +98,9 @@ impl<'a> Cutter<'a> {
         }
     }
 
-    fn join(&mut self, learned: &Learned, mut next: Piece) -> bool {
+    fn join(&mut self, hf_tokenizer: &HfTokenizer, mut next: Piece) -> bool {
         if let Some(last) = self.pieces.len().checked_sub(1) {
-            let seam = self.seam(learned, &self.pieces[last], &next);
+            let seam = self.seam(hf_tokenizer, &self.pieces[last], &next);
             let Some((end, first)) = seam.filter(|own| own.0 >= self.pieces[last].own.start) else {
                 return false;
             };
@@ -111,13 +111,13 @@ impl<'a> Cutter<'a> {
     }
 
     /// Doubles the last piece. If distant text then changes its seam, the piece before takes it in.
-    fn grow(&mut self, learned: &Learned) -> Result<()> {
+    fn grow(&mut self, hf_tokenizer: &HfTokenizer) -> Result<()> {
         let end = self.pieces.last().map_or(0, |own| own.bytes.end + own.bytes.len());
         while let Some(Piece { bytes, tokens, own }) = self.pieces.pop() {
             if end - bytes.start > MOST_PIECE_BYTES {
                 break;
             }
-            let longer = self.piece(learned, bytes.start, end - bytes.start)?;
+            let longer = self.piece(hf_tokenizer, bytes.start, end - bytes.start)?;
             if bytes.start == 0 || longer.tokens.get(own.start) == tokens.get(own.start) {
                 self.pieces.push(Piece { own: own.start..longer.own.end, ..longer });
                 return Ok(());
@@ -144,12 +144,12 @@ impl<'a> Cutter<'a> {
         Ok(())
     }
 
-    fn piece(&self, learned: &Learned, start: usize, length: usize) -> Result<Piece> {
+    fn piece(&self, hf_tokenizer: &HfTokenizer, start: usize, length: usize) -> Result<Piece> {
         let start = start - self.first_held;
         let held =
             self.text.floor_char_boundary(start)..self.text.ceil_char_boundary(start + length);
         let (first, encoding) =
-            (self.first_held + held.start, learned.encode(&self.text[held.clone()])?);
+            (self.first_held + held.start, hf_tokenizer.encode(&self.text[held.clone()])?);
         let words = encoding.get_word_ids();
         let token = |(index, (&id, &(start, end))): (usize, (&u32, &(usize, usize)))| Token {
             id,
@@ -163,7 +163,12 @@ impl<'a> Cutter<'a> {
     }
 
     /// The index, in each piece, of one token at which they can be joined.
-    fn seam(&self, learned: &Learned, left: &Piece, right: &Piece) -> Option<(usize, usize)> {
+    fn seam(
+        &self,
+        hf_tokenizer: &HfTokenizer,
+        left: &Piece,
+        right: &Piece,
+    ) -> Option<(usize, usize)> {
         let margin = self.overlap / 4;
         let middle = right.bytes.start + margin..left.bytes.end - margin;
         let (left_first, shared) = left.tokens_starting_in(&middle);
@@ -173,7 +178,7 @@ impl<'a> Cutter<'a> {
         }
         // BPE's result is decided by neighbouring pairs, so a shared token joins it even inside
         // a word. Other models weigh a whole word at once.
-        let joins_in_words = matches!(learned.rules.get_model(), ModelWrapper::BPE(_));
+        let joins_in_words = matches!(hf_tokenizer.rules.get_model(), ModelWrapper::BPE(_));
         // How a run of white space splits can depend on its far end.
         let is_solid = |Token { bytes, .. }: &Token| {
             let text = self.text.get(bytes.start - self.first_held..bytes.end - self.first_held);
@@ -219,17 +224,17 @@ mod tests {
         text
     }
 
-    fn small_cutter(learned: &Learned) -> Cutter<'_> {
-        Cutter { piece_bytes: 256, overlap: 64, ..Cutter::new(Some(learned), "the text", 1) }
+    fn small_cutter(hf_tokenizer: &HfTokenizer) -> Cutter<'_> {
+        Cutter { piece_bytes: 256, overlap: 64, ..Cutter::new(Some(hf_tokenizer), "the text", 1) }
     }
 
     #[test]
     fn pieces_give_the_ids_of_the_whole() {
         for (kind, tokenizer) in every_kind().iter().map(load).enumerate() {
-            let learned = tokenizer.learned.as_ref().unwrap();
+            let hf_tokenizer = tokenizer.hf_tokenizer.as_ref().unwrap();
             for seed in 0..4 {
                 let (text, mut cutter, mut ids) =
-                    (awkward_text(seed), small_cutter(learned), Vec::new());
+                    (awkward_text(seed), small_cutter(hf_tokenizer), Vec::new());
                 for (part, is_end) in
                     text.split_inclusive(' ').map(|own| (own, false)).chain([("", true)])
                 {
@@ -240,7 +245,7 @@ mod tests {
                     cutter.push(part, is_end, &mut keep).unwrap();
                 }
                 assert!(
-                    ids == learned.encode(&text).unwrap().get_ids(),
+                    ids == hf_tokenizer.encode(&text).unwrap().get_ids(),
                     "kind {kind}, seed {seed}"
                 );
             }
@@ -250,7 +255,7 @@ mod tests {
     #[test]
     fn prose_is_joined_at_every_cut_and_little_of_it_is_held() {
         for tokenizer in [byte_level(), sentencepiece()].iter().map(load) {
-            let mut cutter = small_cutter(tokenizer.learned.as_ref().unwrap());
+            let mut cutter = small_cutter(tokenizer.hf_tokenizer.as_ref().unwrap());
             for _ in 0..20 {
                 cutter.push(BUILTIN_TEXT, false, &mut |_| Ok(())).unwrap();
                 assert!(

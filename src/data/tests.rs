@@ -58,7 +58,7 @@ impl Bench {
             positions_are_fixed: false,
         };
         let encoder =
-            Encoder::new(&self.tokenizer, &Companions::read(self.folder.path())?, &vocabulary)?;
+            Encoder::new(&self.tokenizer, &TokenizerFiles::read(self.folder.path())?, &vocabulary)?;
         let corpus = Corpus::open(&DataFiles::find(paths, &[])?, &encoder)?;
         Ok(Subset::whole(Dataset::Text(Samples::new(corpus, seq_len)?)))
     }

@@ -20,10 +20,10 @@ pub(super) const LIMIT_BYTES: u64 = 256 << 20;
 /// Turns text into token ids and back.
 pub(crate) struct Tokenizer {
     /// `None` for bytes.
-    pub(super) learned: Option<Learned>,
+    pub(super) hf_tokenizer: Option<HfTokenizer>,
 }
 
-pub(super) struct Learned {
+pub(super) struct HfTokenizer {
     pub rules: tokenizers::Tokenizer,
     pub longest_added_token: usize,
     path: PathBuf,
@@ -32,7 +32,7 @@ pub(super) struct Learned {
 impl Tokenizer {
     /// Each byte of the UTF-8 text is a token, and its value is the id.
     pub(crate) fn bytes() -> Self {
-        Self { learned: None }
+        Self { hf_tokenizer: None }
     }
 
     /// The folder's `tokenizer.json`, or bytes if the model has no tokenizer at all.
@@ -43,7 +43,9 @@ impl Tokenizer {
             let rules = parse(&text).map_err(|problem| bad_file(WHAT, &path, problem))?;
             let added = rules.get_added_vocabulary().get_vocab().keys();
             let longest_added_token = added.map(String::len).max().unwrap_or(0);
-            return Ok(Self { learned: Some(Learned { rules, longest_added_token, path }) });
+            return Ok(Self {
+                hf_tokenizer: Some(HfTokenizer { rules, longest_added_token, path }),
+            });
         }
         let Some(file) = SIGNS_OF_A_TOKENIZER.iter().find(|file| is_listed(&folder.join(file)))
         else {
@@ -57,7 +59,7 @@ impl Tokenizer {
     }
 
     pub(crate) fn is_bytes(&self) -> bool {
-        self.learned.is_none()
+        self.hf_tokenizer.is_none()
     }
 
     /// What to tell the user if trained weights with this vocabulary are unlikely to read bytes.
@@ -87,23 +89,26 @@ impl Tokenizer {
     }
 
     pub(super) fn cutter<'a>(&'a self, name: &'a str, cores: usize) -> Cutter<'a> {
-        Cutter::new(self.learned.as_ref(), name, cores)
+        Cutter::new(self.hf_tokenizer.as_ref(), name, cores)
     }
 
     pub(super) fn start_tokens(&self) -> Result<Vec<u32>> {
-        let Some(learned) = &self.learned else { return Ok(Vec::new()) };
-        let probe = learned.rules.encode_fast("a", true).map_err(|cause| learned.failure(cause))?;
+        let Some(hf_tokenizer) = &self.hf_tokenizer else { return Ok(Vec::new()) };
+        let probe = hf_tokenizer
+            .rules
+            .encode_fast("a", true)
+            .map_err(|cause| hf_tokenizer.failure(cause))?;
         let added = probe.get_special_tokens_mask().iter().take_while(|&&own| own == 1).count();
         Ok(probe.get_ids()[..added].into())
     }
 
     pub(super) fn id_of(&self, token: &str) -> Option<u32> {
-        self.learned.as_ref()?.rules.token_to_id(token)
+        self.hf_tokenizer.as_ref()?.rules.token_to_id(token)
     }
 
     /// Its id, and where in `text` it ends.
     pub(super) fn first_special_token(&self, text: &str) -> Option<(u32, usize)> {
-        let added = self.learned.as_ref()?.rules.get_added_vocabulary().get_vocab().iter();
+        let added = self.hf_tokenizer.as_ref()?.rules.get_added_vocabulary().get_vocab().iter();
         let solid = added.filter(|(token, _)| !token.trim().is_empty());
         let found = solid.filter_map(|(token, &id)| Some((text.find(token)?, token.len(), id)));
         found.min_by_key(|&(start, len, _)| (start, !len)).map(|(start, len, id)| (id, start + len))
@@ -111,19 +116,19 @@ impl Tokenizer {
 
     /// The text of `ids`, special tokens included.
     pub(crate) fn spell(&self, ids: &[u32]) -> Result<String> {
-        let Some(learned) = &self.learned else {
+        let Some(hf_tokenizer) = &self.hf_tokenizer else {
             let bytes = Vec::from_iter(ids.iter().map(|&id| u8::try_from(id).unwrap_or(u8::MAX)));
             return Ok(String::from_utf8_lossy(&bytes).into_owned());
         };
-        learned.rules.decode(ids, false).map_err(|cause| learned.failure(cause))
+        hf_tokenizer.rules.decode(ids, false).map_err(|cause| hf_tokenizer.failure(cause))
     }
 
     pub(crate) fn decoder(&self) -> Decoder<'_> {
-        Decoder::new(self.learned.as_ref())
+        Decoder::new(self.hf_tokenizer.as_ref())
     }
 }
 
-impl Learned {
+impl HfTokenizer {
     /// With each token's place, and no special tokens added.
     pub(super) fn encode(&self, text: &str) -> Result<Encoding> {
         self.rules.encode(text, false).map_err(|cause| self.failure(cause))
@@ -222,7 +227,7 @@ mod tests {
             let (from, to) = (folder(), folder());
             write(&from, "tokenizer.json", form);
             assert!(!Tokenizer::for_model(from.path()).unwrap().is_bytes());
-            crate::data::Companions::read(from.path()).unwrap().write(to.path()).unwrap();
+            crate::data::TokenizerFiles::read(from.path()).unwrap().write(to.path()).unwrap();
             assert_eq!(std::fs::read_to_string(to.path().join("tokenizer.json")).unwrap(), clean);
         }
     }

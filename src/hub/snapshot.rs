@@ -7,7 +7,7 @@ use super::cache::RepoCache;
 use super::download::Downloader;
 use super::failure::{Attempt, Failure};
 use super::repo::{CONFIG_FILE, Repo};
-use crate::data::COMPANION_FILES;
+use crate::data::TOKENIZER_FILES;
 use crate::models::weights::naming::{INDEX_FILE, SINGLE_FILE, read_index, unusable_weights};
 use crate::{Error, Result};
 
@@ -41,7 +41,7 @@ pub(super) fn fetch_files(listed: Option<&[String]>, downloader: &mut Downloader
         return refuse(format!("it has no {CONFIG_FILE}; name a transformers model"));
     }
     downloader.fetch(CONFIG_FILE)?;
-    for file in COMPANION_FILES {
+    for file in TOKENIZER_FILES {
         if has(downloader, file)? {
             downloader.fetch(file)?;
         } else if listed.is_some() {
@@ -91,7 +91,7 @@ pub(super) fn cached_snapshot(
 /// Whether each file that goes with a model is either cached or known not to exist.
 pub(super) fn is_settled(cache: &RepoCache, commit: &str) -> bool {
     let snapshot = cache.snapshot(commit);
-    COMPANION_FILES
+    TOKENIZER_FILES
         .iter()
         .all(|file| snapshot.join(file).is_file() || cache.is_absent(commit, file))
 }

@@ -53,7 +53,8 @@ pub use module::{Module, Part, Parts};
 pub use param::Param;
 pub(crate) use residual::add_and_norm;
 pub(crate) use seams::{
-    CallHook, InputKeeper, Precision, Reader, Replicas, Scattered, Steward, by_replicas, unify,
+    CallHook, InputKeeper, ParamHandle, Precision, Reader, Replicas, Scattered, by_replicas,
+    sync_replicas,
 };
 pub(crate) use storage::Storage;
 

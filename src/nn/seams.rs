@@ -31,7 +31,7 @@ pub(crate) trait CallHook {
 
 /// Serves the reads of a set of parameters, and collects their new gradients. It knows each by a
 /// slot number.
-pub(crate) trait Steward {
+pub(crate) trait ParamHandle {
     /// The gathered value, as [`Param::value_to_send`] gave its pieces, or `None` if it is all here.
     fn read(&self, slot: usize) -> Result<Option<Tensor>>;
 
@@ -59,7 +59,7 @@ pub(crate) trait Replicas {
     fn identity(&self) -> *const ();
 
     /// Overwrites contiguous tensors, which differ only by rounding, with the same bits on all.
-    fn unify(&self, copies: &[Tensor]) -> Result<()>;
+    fn sync_replicas(&self, copies: &[Tensor]) -> Result<()>;
 
     fn mean(&self, own: &Tensor) -> Result<Tensor>;
 }
@@ -81,6 +81,8 @@ pub(crate) fn by_replicas<'a, T: Clone>(
 }
 
 /// Makes each tensor, which is laid out like its parameter, the same on that one's replicas.
-pub(crate) fn unify<'a>(tensors: impl IntoIterator<Item = (&'a Param, Tensor)>) -> Result<()> {
-    by_replicas(tensors).iter().try_for_each(|(replicas, copies)| replicas.unify(copies))
+pub(crate) fn sync_replicas<'a>(
+    tensors: impl IntoIterator<Item = (&'a Param, Tensor)>,
+) -> Result<()> {
+    by_replicas(tensors).iter().try_for_each(|(replicas, copies)| replicas.sync_replicas(copies))
 }

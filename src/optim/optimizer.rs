@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::error::ensure;
-use crate::nn::{Param, unify};
+use crate::nn::{Param, sync_replicas};
 use crate::tensor::{Phase, Scope};
 use crate::{Result, Tensor};
 
@@ -158,14 +158,14 @@ impl<R: Rule> Optimizer<R> {
             }
         }
         calls.iter().try_for_each(|(settings, updates)| self.rule.apply(*settings, updates))?;
-        unify(updated)
+        sync_replicas(updated)
     }
 
     /// Gives all replicas the averages of each element's owner, the only ones that have any effect.
-    pub(crate) fn unify_histories(&self) -> Result<()> {
+    pub(crate) fn sync_histories(&self) -> Result<()> {
         let params = self.groups.iter().flat_map(|group| &group.params);
         let known = params.filter_map(|param| Some((param, self.history(param)?)));
-        unify(
+        sync_replicas(
             known.flat_map(|(param, own)| own.moments.iter().map(move |own| (param, own.clone()))),
         )
     }

@@ -34,7 +34,7 @@ struct Inner {
 }
 
 impl Axis {
-    /// All ranks of the job, which all call it. Imagined ones can be said to be unlike.
+    /// All ranks of the job, which all call it. Those of a fake group can be said to be unlike.
     pub(super) fn of_job(device: &Device, group: Group, are_unlike: bool) -> Result<Self> {
         // The host's own mathematics gives a step's rate and a weight's first value.
         let (processor, system) = (std::env::consts::ARCH, std::env::consts::OS);

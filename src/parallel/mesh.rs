@@ -9,8 +9,8 @@ use gradmesh_comms::Collective;
 use super::Axis;
 use super::agreement::check_same;
 use super::axis::Group;
+use super::fake_group::FakeGroup;
 use super::group::Erased;
-use super::imagined::Imagined;
 use super::waits::Waits;
 use crate::accel::{Accelerator, Device, Trace, row_major_strides, size_class};
 use crate::error::ensure;
@@ -121,10 +121,10 @@ impl DeviceMesh {
         rank: usize,
         shape: impl IntoIterator<Item = (&'a str, usize)>,
     ) -> Result<Self> {
-        Self::imagined(Trace::new(size_class), rank, &Vec::from_iter(shape), false)
+        Self::fake(Trace::new(size_class), rank, &Vec::from_iter(shape), false)
     }
 
-    pub(crate) fn imagined(
+    pub(crate) fn fake(
         trace: Trace,
         rank: usize,
         shape: &Shape,
@@ -135,7 +135,7 @@ impl DeviceMesh {
         ensure!(size <= MOST_RANKS, "mesh", "{shape:?} is past the limit of {MOST_RANKS} ranks");
         ensure!(rank < size, "mesh", "{shape:?} has no rank {rank}");
         Self::arrange(
-            Self::job(trace, Imagined { rank, size }, unlike_devices)?,
+            Self::job(trace, FakeGroup { rank, size }, unlike_devices)?,
             shape,
             &Vec::from_iter(0..size),
         )

@@ -41,7 +41,7 @@ impl Replicas for Axis {
         self.address()
     }
 
-    fn unify(&self, mut copies: &[Tensor]) -> Result<()> {
+    fn sync_replicas(&self, mut copies: &[Tensor]) -> Result<()> {
         while !copies.is_empty() {
             let mut elements = 0;
             let fits = |copy: &&Tensor| {

@@ -92,7 +92,7 @@ impl Run<'_> {
             .options
             .chat_template
             .as_ref()
-            .and_then(|_| ChatTemplate::of(&source.companions, &source.tokenizer).ok());
+            .and_then(|_| ChatTemplate::of(&source.tokenizer_files, &source.tokenizer).ok());
         if template.is_some_and(|own| own.end_token.is_none()) && !source.tokenizer.is_bytes() {
             all.push("warning: the chat template ends no answer with a special token, such as {{ eos_token }}, so the model will not learn to stop".into());
         }

@@ -23,7 +23,7 @@ impl Stepper<'_> {
         let own = no_grad(|| self.own_sums(batches));
         self.model.layer.train();
         let (own, targets) = own?;
-        let own = if self.layout.leads_its_share(self.mesh.rank()) { own } else { [0.0; 2] };
+        let own = if self.layout.is_tp_rank_0(self.mesh.rank()) { own } else { [0.0; 2] };
         let all = self.mesh.world().exchange(bytemuck::bytes_of(&own))?;
         let all =
             Vec::from_iter(all.iter().map(|own| bytemuck::pod_read_unaligned::<[f64; 2]>(own)));

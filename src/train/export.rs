@@ -19,7 +19,7 @@ impl Inputs {
         let trained: usize = model.trained().iter().map(|(_, param)| param.numel()).sum();
         let in_adapter = if settings.lora.is_some() { trained } else { 0 };
         let in_model = model.layer.parameter_count() - in_adapter;
-        let model_bytes = |dtype: DType| in_model * dtype.size() + source.companions.bytes();
+        let model_bytes = |dtype: DType| in_model * dtype.size() + source.tokenizer_files.bytes();
         (in_adapter * size_of::<f32>() + settings.export_dtype.map_or(0, model_bytes)) as u64
     }
 }
@@ -51,7 +51,7 @@ impl Run<'_> {
         self.publish(folder, MODEL, |staged| {
             model.save(staged, dtype)?;
             let Some(staged) = staged else { return Ok(()) };
-            source.companions.write(staged)?;
+            source.tokenizer_files.write(staged)?;
             mark_finished(staged)
         })
     }
@@ -94,7 +94,9 @@ impl Run<'_> {
                 files.push((Lora::CONFIG_FILE, config.into()));
                 files.extend(source.chat_template_file().map(|(name, own)| (name, own.into())));
             }
-            None => files.extend(source.companions.files().map(|(name, own)| (name, own.into()))),
+            None => {
+                files.extend(source.tokenizer_files.files().map(|(name, own)| (name, own.into())))
+            }
         }
         Ok(files)
     }

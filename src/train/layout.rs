@@ -154,7 +154,7 @@ impl Layout {
     }
 
     /// Whether `rank` is the first of those that work on its share.
-    pub fn leads_its_share(self, rank: usize) -> bool {
+    pub fn is_tp_rank_0(self, rank: usize) -> bool {
         rank.is_multiple_of(self.tp)
     }
 

@@ -21,7 +21,7 @@ use super::signals::StopRequest;
 use super::step::Stepper;
 use crate::accel::{CardSummary, HostUse};
 use crate::console::{self, note, say};
-use crate::nn::{Param, unify};
+use crate::nn::{Param, sync_replicas};
 use crate::optim::AdamW;
 use crate::parallel::DeviceMesh;
 use crate::{Error, Result};
@@ -130,7 +130,7 @@ impl Run<'_> {
             let make = |param: &Param| param.local_value_to_update();
             let values = consensus.agree(params.iter().map(make).collect::<Result<Vec<_>>>())?;
             // Hosts may draw the last bit of a random weight differently.
-            unify(params.iter().zip(values))
+            sync_replicas(params.iter().zip(values))
         };
         // A run that cannot start leaves no folder behind.
         let start_afresh = || admit(self, inputs).and_then(|plan| make_weights().map(|()| plan));

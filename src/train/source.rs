@@ -9,7 +9,7 @@ use serde_json::json;
 use super::Options;
 use super::run_folder::adapter_folder;
 use crate::console::{bytes, note};
-use crate::data::{ChatTemplate, Companions, Encoder, Tokenizer};
+use crate::data::{ChatTemplate, Encoder, Tokenizer, TokenizerFiles};
 use crate::hub::{Download, resolve_config, resolve_model};
 use crate::models::any::{Config, Model};
 use crate::models::weights::WeightFiles;
@@ -134,7 +134,7 @@ pub(crate) struct Source {
     pub origin: Origin,
     pub config: Config,
     pub tokenizer: Tokenizer,
-    pub companions: Companions,
+    pub tokenizer_files: TokenizerFiles,
     weights: Option<WeightFiles>,
     /// Whether its matrices are bf16 in their files, as far as is known.
     pub is_bf16: bool,
@@ -150,9 +150,11 @@ impl Source {
                 (config, Tokenizer::for_model(folder)?, weights)
             }
         };
-        let (companions, is_bf16) = (Companions::default(), weights.as_ref().is_some_and(are_bf16));
-        let mut source = Self { origin, config, tokenizer, companions, weights, is_bf16 };
-        source.companions = source.folder().map(Companions::read).transpose()?.unwrap_or_default();
+        let (tokenizer_files, is_bf16) =
+            (TokenizerFiles::default(), weights.as_ref().is_some_and(are_bf16));
+        let mut source = Self { origin, config, tokenizer, tokenizer_files, weights, is_bf16 };
+        source.tokenizer_files =
+            source.folder().map(TokenizerFiles::read).transpose()?.unwrap_or_default();
         Ok(source)
     }
 
@@ -174,14 +176,15 @@ impl Source {
                 }
             }
         };
-        let (tokenizer, companions) = (Tokenizer::bytes(), Companions::default());
-        Self { origin, config, tokenizer, companions, weights: None, is_bf16 }.with_flags(options)
+        let (tokenizer, tokenizer_files) = (Tokenizer::bytes(), TokenizerFiles::default());
+        Self { origin, config, tokenizer, tokenizer_files, weights: None, is_bf16 }
+            .with_flags(options)
     }
 
     pub fn with_flags(mut self, options: &Options) -> Result<Self> {
         options.dropout.into_iter().for_each(|given| self.config.set_dropout(given as f32));
         if let Some(path) = &options.chat_template {
-            self.companions.set_chat_template(path)?;
+            self.tokenizer_files.set_chat_template(path)?;
             self.end_where_answers_end().map_err(|why| bad_file("--chat-template", path, why))?;
         } else if let Some(folder) = adapter_folder(options) {
             self.use_template_of_adapter(&folder)?;
@@ -193,7 +196,7 @@ impl Source {
     pub fn use_template_of_adapter(&mut self, folder: &Path) -> Result<()> {
         let path = folder.join(TEMPLATE_FILE);
         if is_listed(&path) {
-            self.companions.set_chat_template(&path)?;
+            self.tokenizer_files.set_chat_template(&path)?;
             // A template that cannot be used is reported if a conversation needs it.
             self.end_where_answers_end().ok();
         }
@@ -202,22 +205,23 @@ impl Source {
 
     /// The export must stop where the template ends an answer, whoever runs it.
     fn end_where_answers_end(&mut self) -> std::result::Result<(), String> {
-        let template = ChatTemplate::of(&self.companions, &self.tokenizer)?;
+        let template = ChatTemplate::of(&self.tokenizer_files, &self.tokenizer)?;
         if let Some((id, ends)) = template.end_token.zip(self.config.end_tokens_mut()) {
             ends.extend(Some(id).filter(|id| !ends.contains(id)));
-            self.companions.set_end_tokens(ends);
+            self.tokenizer_files.set_end_tokens(ends);
         }
         Ok(())
     }
 
     /// Its name and content, if the chat template is in a file of its own.
     pub fn chat_template_file(&self) -> Option<(&'static str, &[u8])> {
-        self.companions.files().find(|(file, _)| *file == TEMPLATE_FILE)
+        self.tokenizer_files.files().find(|(file, _)| *file == TEMPLATE_FILE)
     }
 
     /// `None` unless it is a language model.
     pub fn encoder(&self) -> Result<Option<Encoder<'_>>> {
-        let encoder = |vocabulary| Encoder::new(&self.tokenizer, &self.companions, &vocabulary);
+        let encoder =
+            |vocabulary| Encoder::new(&self.tokenizer, &self.tokenizer_files, &vocabulary);
         self.config.vocabulary().map(encoder).transpose()
     }
 

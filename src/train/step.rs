@@ -102,7 +102,7 @@ impl<'a> Stepper<'a> {
 
         // Reading the loss waits for the device, and so for the whole step.
         let own_loss = f64::from(own_loss.item()?);
-        let counts = self.layout.leads_its_share(self.mesh.rank());
+        let counts = self.layout.is_tp_rank_0(self.mesh.rank());
         let sent =
             self.mesh.world().bytes_sent().zip(sent_before).map(|(now, before)| now - before);
         let memory = self.mesh.device().memory();

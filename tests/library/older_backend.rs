@@ -68,7 +68,7 @@ impl Accelerator for OlderCpu {
         gated(op: Unary, gate: V, up: V, out: V) -> Result<()>;
         gated_backward(op: Unary, gate: V, up: V, dy: V, dgate: V, dup: V) -> Result<()>;
         dropout(mask: DropoutMask, x: V, out: V) -> Result<()>;
-        rotary(inverse: bool, x: V, turns: V, out: V) -> Result<()>;
+        rotary(inverse: bool, x: V, cos_sin: V, out: V) -> Result<()>;
         attention(x: Attention<CpuBuffer>) -> Result<()>;
         attention_backward(x: Attention<CpuBuffer>, dx: AttentionGradients<CpuBuffer>) -> Result<()>;
         convolution(options: Convolution, x: V, weight: V, bias: Option<V>, out: V) -> Result<()>;

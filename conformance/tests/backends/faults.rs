@@ -189,9 +189,9 @@ impl Accelerator for Faulty {
         self.cpu.dropout(DropoutMask { first_sample, ..mask }, x, out)
     }
 
-    fn rotary(&self, inverse: bool, x: V, turns: V, out: V) -> Result<()> {
+    fn rotary(&self, inverse: bool, x: V, cos_sin: V, out: V) -> Result<()> {
         self.lacks(RotaryIsUnsupported, "rotary")?;
-        self.cpu.rotary(self.choose(RotaryIsNeverInverse, false, inverse), x, turns, out)
+        self.cpu.rotary(self.choose(RotaryIsNeverInverse, false, inverse), x, cos_sin, out)
     }
 
     fn attention(&self, operands: Attention<CpuBuffer>) -> Result<()> {

@@ -327,8 +327,8 @@ impl Accelerator for Cpu {
         dropout::dropout(self, mask, x, out)
     }
 
-    fn rotary(&self, inverse: bool, x: CpuView, turns: CpuView, out: CpuView) -> Result<()> {
-        rotary::rotary(self, inverse, [x, turns, out])
+    fn rotary(&self, inverse: bool, x: CpuView, cos_sin: CpuView, out: CpuView) -> Result<()> {
+        rotary::rotary(self, inverse, [x, cos_sin, out])
     }
 
     fn attention(&self, operands: Attention<CpuBuffer>) -> Result<()> {

@@ -6,10 +6,10 @@ use super::{Cpu, CpuView};
 use crate::Result;
 use crate::accel::shapes::rotary_sizes;
 
-/// Turns each pair `(x[0][i], x[1][i])` by the angle whose cosine and sine are in `turns`.
+/// Rotates each pair `(x[0][i], x[1][i])` by the angle whose cosine and sine are in `cos_sin`.
 #[inline(always)]
-fn turn(sign: f32, x: [&[f32]; 2], turns: [&[f32]; 2], [out_low, out_high]: [&mut [f32]; 2]) {
-    let inputs = x[0].iter().zip(x[1]).zip(turns[0].iter().zip(turns[1]));
+fn rotate(sign: f32, x: [&[f32]; 2], cos_sin: [&[f32]; 2], [out_low, out_high]: [&mut [f32]; 2]) {
+    let inputs = x[0].iter().zip(x[1]).zip(cos_sin[0].iter().zip(cos_sin[1]));
     for ((low, high), ((&a, &b), (&cos, &sin))) in out_low.iter_mut().zip(out_high).zip(inputs) {
         *low = a * cos - b * (sign * sin);
         *high = b * cos + a * (sign * sin);
@@ -17,7 +17,7 @@ fn turn(sign: f32, x: [&[f32]; 2], turns: [&[f32]; 2], [out_low, out_high]: [&mu
 }
 
 #[inline(always)]
-fn turn_head(sign: f32, x: &[f32], turns: &[f32], out: &mut [f32]) {
+fn rotate_head(sign: f32, x: &[f32], cos_sin: &[f32], out: &mut [f32]) {
     let half = x.len() / 2;
     let (out_low, out_high) = out.split_at_mut(half);
     // Heads are short, and a loop of unknown length would spend them in its scalar remainder.
@@ -26,27 +26,27 @@ fn turn_head(sign: f32, x: &[f32], turns: &[f32], out: &mut [f32]) {
         let halves = |from: &[f32]| -> [[f32; LANES]; 2] {
             [first, half + first].map(|at| std::array::from_fn(|lane| from[at..at + LANES][lane]))
         };
-        let ([a, b], [cos, sin]) = (halves(x), halves(turns));
+        let ([a, b], [cos, sin]) = (halves(x), halves(cos_sin));
         let (mut low, mut high) = ([0.0; LANES], [0.0; LANES]);
-        turn(sign, [&a, &b], [&cos, &sin], [&mut low, &mut high]);
+        rotate(sign, [&a, &b], [&cos, &sin], [&mut low, &mut high]);
         out_low[first..first + LANES].copy_from_slice(&low);
         out_high[first..first + LANES].copy_from_slice(&high);
     }
-    let (x, turns) =
-        ([&x[whole..half], &x[half + whole..]], [&turns[whole..], &turns[half + whole..]]);
-    turn(sign, x, turns, [&mut out_low[whole..], &mut out_high[whole..]]);
+    let (x, cos_sin) =
+        ([&x[whole..half], &x[half + whole..]], [&cos_sin[whole..], &cos_sin[half + whole..]]);
+    rotate(sign, x, cos_sin, [&mut out_low[whole..], &mut out_high[whole..]]);
 }
 
-pub(super) fn rotary(cpu: &Cpu, inverse: bool, [x, turns, out]: [CpuView; 3]) -> Result<()> {
+pub(super) fn rotary(cpu: &Cpu, inverse: bool, [x, cos_sin, out]: [CpuView; 3]) -> Result<()> {
     let (arch, len, [_, positions, heads, width]) = (cpu.arch, x.numel(), rotary_sizes(x)?);
-    let (x, turns) = (cpu.floats(x, len)?, cpu.input(turns, positions * width)?);
+    let (x, cos_sin) = (cpu.floats(x, len)?, cpu.input(cos_sin, positions * width)?);
     let mut out = cpu.floats_mut(out, len)?;
     let sign = if inverse { -1.0 } else { 1.0 };
     Rows::new([x.floats()], out.floats_mut(), heads * width).each(cpu, |token, [x], out| {
-        let turns = &turns[token % positions * width..][..width];
+        let cos_sin = &cos_sin[token % positions * width..][..width];
         simd!(arch, {
             for (x, out) in x.chunks_exact(width).zip(out.chunks_exact_mut(width)) {
-                turn_head(sign, x, turns, out);
+                rotate_head(sign, x, cos_sin, out);
             }
         });
     })

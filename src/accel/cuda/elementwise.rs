@@ -97,18 +97,18 @@ pub(super) fn dropout(gpu: &Cuda, mask: DropoutMask, x: CudaView, out: CudaView)
     })
 }
 
-pub(super) fn rotary(gpu: &Cuda, inverse: bool, [x, turns, out]: [CudaView; 3]) -> Result<()> {
+pub(super) fn rotary(gpu: &Cuda, inverse: bool, [x, cos_sin, out]: [CudaView; 3]) -> Result<()> {
     let [batch, positions, heads, width] = rotary_sizes(x)?;
     let (strides, half) = ([positions * heads * width, heads * width, width, 1], width / 2);
     let operands = [
         (gpu.dense(x, x.numel())?, &strides[..]),
-        (gpu.dense(turns, positions * width)?, &[0, width, 0, 1]),
+        (gpu.dense(cos_sin, positions * width)?, &[0, width, 0, 1]),
         (gpu.dense(out, x.numel())?, &strides),
     ];
     let direction: f32 = if inverse { -1.0 } else { 1.0 };
-    let is_bf16 = [x.dtype, turns.dtype, out.dtype] == [DType::BF16, DType::F32, DType::BF16];
-    walk(&[batch, positions, heads, half], operands, &|shape, [x, turns, out]| {
+    let is_bf16 = [x.dtype, cos_sin.dtype, out.dtype] == [DType::BF16, DType::F32, DType::BF16];
+    walk(&[batch, positions, heads, half], operands, &|shape, [x, cos_sin, out]| {
         let name = if is_bf16 && shape.is_wide() { "rotary_bf16" } else { "rotary" };
-        launch!(gpu, "rotary", name, shape.grid(), shape, x, turns, out, half, direction)
+        launch!(gpu, "rotary", name, shape.grid(), shape, x, cos_sin, out, half, direction)
     })
 }

@@ -13,7 +13,7 @@ use crate::accel::pool::{lock, size_class};
 use crate::{Error, Result};
 
 /// The streams and host memory of all loans.
-pub(super) struct Ferry {
+pub(super) struct HostStaging {
     /// One each way, so that bytes going up never queue behind a wait for a later kernel.
     down: Stream,
     up: Stream,
@@ -28,7 +28,7 @@ struct Shuttle {
     began: Event,
 }
 
-impl Ferry {
+impl HostStaging {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
         Ok(Self { down: Stream::new(context)?, up: Stream::new(context)?, idle: Mutex::default() })
     }
@@ -59,12 +59,12 @@ impl Loan {
     fn start(buffer: &CudaBuffer, bytes: Range<usize>, access: Access) -> Result<Self> {
         let (memory, len) = (buffer.memory(), bytes.len());
         let (address, size) = (buffer.locate(bytes.start, len)?, size_class(len).unwrap_or(len));
-        let mut shuttle = memory.ferry.shuttle(size)?;
+        let mut shuttle = memory.host_staging.shuttle(size)?;
         memory.stream.record(&shuttle.began)?;
         if len > 0 && access != Access::Write {
-            memory.ferry.down.wait_for(&shuttle.began)?;
+            memory.host_staging.down.wait_for(&shuttle.began)?;
             // SAFETY: the loan holds the buffer until the copy has ended.
-            unsafe { shuttle.pinned.download(&memory.ferry.down, len, address) }?;
+            unsafe { shuttle.pinned.download(&memory.host_staging.down, len, address) }?;
         }
         let returns = len > 0 && matches!(access, Access::Write | Access::Update);
         Ok(Self { shuttle, buffer: buffer.clone(), address, len, returns, arrived: false })
@@ -84,12 +84,15 @@ impl Loan {
         let (memory, Shuttle { pinned, began, .. }) = (self.buffer.memory(), &self.shuttle);
         if self.returns {
             // Kernels from before the loan may still use these bytes.
-            memory.ferry.up.wait_for(began)?;
+            memory.host_staging.up.wait_for(began)?;
             // SAFETY: the computing stream waits for the copy, and so does whatever frees the buffer.
-            unsafe { pinned.upload(&memory.ferry.up, 0..self.len, self.address) }?;
+            unsafe { pinned.upload(&memory.host_staging.up, 0..self.len, self.address) }?;
             memory.stream.wait_for(&pinned.moved)?;
         }
-        lock(&memory.ferry.idle).entry(self.shuttle.size).or_default().push_back(self.shuttle);
+        lock(&memory.host_staging.idle)
+            .entry(self.shuttle.size)
+            .or_default()
+            .push_back(self.shuttle);
         Ok(())
     }
 

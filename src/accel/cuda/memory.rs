@@ -14,7 +14,7 @@ use gradmesh_comms::nvidia::CudaMemory;
 use super::Cuda;
 use super::driver::Stream;
 use super::libraries::driver::{self as sys, CUresult};
-use super::loan::Ferry;
+use super::loan::HostStaging;
 use super::pinned::Staging;
 use crate::accel::MemoryStats;
 use crate::accel::pool::{Extent, SlabPool, lock};
@@ -28,7 +28,7 @@ pub(super) struct Memory {
     pool: Mutex<SlabPool<Allocation>>,
     /// The ranks that share the card, this one included.
     ranks: AtomicUsize,
-    pub ferry: Ferry,
+    pub host_staging: HostStaging,
     staging: Mutex<Staging>,
 }
 
@@ -80,7 +80,7 @@ impl Memory {
             stream: Arc::clone(stream),
             pool: Mutex::new(SlabPool::new(0)),
             ranks: AtomicUsize::new(1),
-            ferry: Ferry::new(&stream.context)?,
+            host_staging: HostStaging::new(&stream.context)?,
             staging: Mutex::default(),
         };
         memory.claim_share(1)?;

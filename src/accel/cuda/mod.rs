@@ -245,8 +245,8 @@ impl Accelerator for Cuda {
         elementwise::dropout(self, mask, x, out)
     }
 
-    fn rotary(&self, inverse: bool, x: CudaView, turns: CudaView, out: CudaView) -> Result<()> {
-        elementwise::rotary(self, inverse, [x, turns, out])
+    fn rotary(&self, inverse: bool, x: CudaView, cos_sin: CudaView, out: CudaView) -> Result<()> {
+        elementwise::rotary(self, inverse, [x, cos_sin, out])
     }
 
     fn attention(&self, operands: Attention<CudaBuffer>) -> Result<()> {

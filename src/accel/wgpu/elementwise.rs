@@ -133,12 +133,12 @@ pub(super) fn unary<const N: usize>(
     })
 }
 
-pub(super) fn rotary(gpu: &Wgpu, inverse: bool, [x, turns, out]: [WgpuView; 3]) -> Result<()> {
+pub(super) fn rotary(gpu: &Wgpu, inverse: bool, [x, cos_sin, out]: [WgpuView; 3]) -> Result<()> {
     let shape @ [_, positions, _, width] = rotary_sizes(x)?;
     let halves = |own: Operand| [0..width / 2, width / 2..width].map(|half| own.narrow(3, &half));
-    let turns = Operand::dense(turns, &[positions, width])?;
+    let cos_sin = Operand::dense(cos_sin, &[positions, width])?;
     let [cosines, sines] =
-        halves(Operand { shape: shape.into(), strides: [0, width, 0, 1].into(), ..turns });
+        halves(Operand { shape: shape.into(), strides: [0, width, 0, 1].into(), ..cos_sin });
     let ([low, high], [new_low, new_high]) =
         (halves(Operand::dense(x, &shape)?), halves(Operand::dense(out, &shape)?));
     let operands = [

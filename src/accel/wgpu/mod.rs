@@ -208,8 +208,8 @@ impl Accelerator for Wgpu {
         dropout::dropout(self, mask, x, out)
     }
 
-    fn rotary(&self, inverse: bool, x: WgpuView, turns: WgpuView, out: WgpuView) -> Result<()> {
-        elementwise::rotary(self, inverse, [x, turns, out])
+    fn rotary(&self, inverse: bool, x: WgpuView, cos_sin: WgpuView, out: WgpuView) -> Result<()> {
+        elementwise::rotary(self, inverse, [x, cos_sin, out])
     }
 
     fn attention(&self, operands: Attention<WgpuBuffer>) -> Result<()> {

@@ -3,7 +3,7 @@
 use crate::DType;
 use crate::conformance::harness::{Case, LONG, Outcome, Real, Suite};
 
-/// Turns one head, given its position's cosines and sines.
+/// Rotates one head, given its position's cosines and sines.
 fn reference(inverse: bool, head: &[Real], cos: &[Real], sin: &[Real]) -> Vec<Real> {
     let (low, high) = head.split_at(cos.len());
     let sin = |pair: usize| if inverse { -sin[pair] } else { sin[pair] };
@@ -34,17 +34,17 @@ fn with_turns_in(dtype: Option<DType>, case: &Case, inverse: bool, sizes: [usize
     let [batch, positions, heads, half] = sizes;
     let shape = [batch, positions, heads, 2 * half];
     let x = case.dense(&shape).holding("x", case.uniform(-2.0, 2.0));
-    let mut turns = case.dense(&[positions, 2, half]);
-    turns.dtype = dtype.unwrap_or(turns.dtype);
-    let turns = turns.holding("turns", case.uniform(-1.0, 1.0));
+    let mut cos_sin = case.dense(&[positions, 2, half]);
+    cos_sin.dtype = dtype.unwrap_or(cos_sin.dtype);
+    let cos_sin = cos_sin.holding("cos_sin", case.uniform(-1.0, 1.0));
     let expected = (0..batch * positions * heads).flat_map(|head| {
         let position = head / heads % positions;
-        reference(inverse, x.row(head), turns.row(2 * position), turns.row(2 * position + 1))
+        reference(inverse, x.row(head), cos_sin.row(2 * position), cos_sin.row(2 * position + 1))
     });
     let out = case.dense(&shape).output("out", expected);
     case.verify(
         format!("rotary(inverse: {inverse})"),
-        [x, turns, out],
-        |kernels, [x, turns, out]| kernels.rotary(inverse, x, turns, out),
+        [x, cos_sin, out],
+        |kernels, [x, cos_sin, out]| kernels.rotary(inverse, x, cos_sin, out),
     )
 }

@@ -7,7 +7,7 @@ use minijinja::Environment;
 use minijinja::value::Serde;
 use serde_json::{Map, Value, json};
 
-use super::{Companions, Tokenizer};
+use super::{Tokenizer, TokenizerFiles};
 
 /// A value, or a problem and its mend.
 type Checked<T> = Result<T, String>;
@@ -25,7 +25,7 @@ pub(crate) struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    pub fn of(files: &Companions, tokenizer: &Tokenizer) -> Checked<Self> {
+    pub fn of(files: &TokenizerFiles, tokenizer: &Tokenizer) -> Checked<Self> {
         let source = files.chat_template()?.ok_or(
             "the model has no chat template; use an instruction-tuned model, or give one with \
              --chat-template",

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::LlamaConfig;
 use super::family::Family;
-use super::turns::Turns;
+use super::rotary_embedding::RotaryEmbedding;
 use crate::models::cache::LayerCache;
 use crate::models::heads::{causal_attention, heads};
 use crate::nn::{Init, Layer, Linear, Module, Param, RmsNorm, add_and_norm};
@@ -13,12 +13,12 @@ use crate::{Device, Result, Tensor, parts};
 
 /// Makes layers as transformers initialises them.
 #[derive(Clone, Copy)]
-pub(super) struct Maker<'a> {
+pub(super) struct Builder<'a> {
     pub config: &'a LlamaConfig,
     pub device: &'a Device,
 }
 
-impl Maker<'_> {
+impl Builder<'_> {
     pub fn matrix(self, rows: usize, columns: usize) -> Param {
         Param::new(self.device, &[rows, columns], Init::Normal(self.config.initializer_range))
     }
@@ -43,28 +43,29 @@ struct Attention {
     k_norm: Option<Layer<RmsNorm>>,
     head_width: usize,
     window: Option<usize>,
-    turns: Rc<Turns>,
+    rotary_emb: Rc<RotaryEmbedding>,
     dropout: f32,
     training: Cell<bool>,
 }
 
 impl Attention {
-    fn new(make: Maker, turns: &Rc<Turns>, layer: usize) -> Layer<Self> {
-        let &LlamaConfig { hidden_size, head_dim, attention_bias: bias, family, .. } = make.config;
-        let head_norm = || RmsNorm::new(make.device, head_dim, make.config.rms_norm_eps);
-        let queries = make.config.num_attention_heads * head_dim;
-        let keys = make.config.num_key_value_heads * head_dim;
+    fn new(builder: Builder, rotary_emb: &Rc<RotaryEmbedding>, layer: usize) -> Layer<Self> {
+        let &LlamaConfig { hidden_size, head_dim, attention_bias: bias, family, .. } =
+            builder.config;
+        let head_norm = || RmsNorm::new(builder.device, head_dim, builder.config.rms_norm_eps);
+        let queries = builder.config.num_attention_heads * head_dim;
+        let keys = builder.config.num_key_value_heads * head_dim;
         Layer::new(Self {
-            q_proj: make.linear(hidden_size, queries, bias),
-            k_proj: make.linear(hidden_size, keys, bias),
-            v_proj: make.linear(hidden_size, keys, bias),
-            o_proj: make.linear(queries, hidden_size, bias && family != Family::Qwen2),
+            q_proj: builder.linear(hidden_size, queries, bias),
+            k_proj: builder.linear(hidden_size, keys, bias),
+            v_proj: builder.linear(hidden_size, keys, bias),
+            o_proj: builder.linear(queries, hidden_size, bias && family != Family::Qwen2),
             q_norm: (family == Family::Qwen3).then(head_norm),
             k_norm: (family == Family::Qwen3).then(head_norm),
             head_width: head_dim,
-            window: make.config.window.as_ref().and_then(|own| own.of_layer(layer)),
-            turns: Rc::clone(turns),
-            dropout: make.config.attention_dropout,
+            window: builder.config.window.as_ref().and_then(|own| own.of_layer(layer)),
+            rotary_emb: Rc::clone(rotary_emb),
+            dropout: builder.config.attention_dropout,
             training: Cell::new(true),
         })
     }
@@ -83,9 +84,9 @@ impl Attention {
         let dropout = if self.training.get() && cache.is_none() { self.dropout } else { 0.0 };
         let query = self.heads(x, &self.q_proj, self.q_norm.as_ref())?;
         let first = cache.as_ref().map_or(0, |cache| cache.positions());
-        let turns = self.turns.of(x.device(), first..first + query.shape()[1])?;
-        let query = query.rotary(&turns)?;
-        let key = self.heads(x, &self.k_proj, self.k_norm.as_ref())?.rotary(&turns)?;
+        let cos_sin = self.rotary_emb.cos_sin(x.device(), first..first + query.shape()[1])?;
+        let query = query.rotary(&cos_sin)?;
+        let key = self.heads(x, &self.k_proj, self.k_norm.as_ref())?.rotary(&cos_sin)?;
         let [key, value] =
             LayerCache::with_earlier(cache, [key, self.heads(x, &self.v_proj, None)?])?;
         let mixed =
@@ -113,12 +114,12 @@ struct Mlp {
 }
 
 impl Mlp {
-    fn new(make: Maker) -> Layer<Self> {
-        let &LlamaConfig { hidden_size, intermediate_size, mlp_bias, .. } = make.config;
+    fn new(builder: Builder) -> Layer<Self> {
+        let &LlamaConfig { hidden_size, intermediate_size, mlp_bias, .. } = builder.config;
         Layer::new(Self {
-            gate_proj: make.linear(hidden_size, intermediate_size, mlp_bias),
-            up_proj: make.linear(hidden_size, intermediate_size, mlp_bias),
-            down_proj: make.linear(intermediate_size, hidden_size, mlp_bias),
+            gate_proj: builder.linear(hidden_size, intermediate_size, mlp_bias),
+            up_proj: builder.linear(hidden_size, intermediate_size, mlp_bias),
+            down_proj: builder.linear(intermediate_size, hidden_size, mlp_bias),
         })
     }
 }
@@ -139,12 +140,12 @@ pub(super) struct Block {
 }
 
 impl Block {
-    pub fn new(make: Maker, turns: &Rc<Turns>, layer: usize) -> Layer<Self> {
+    pub fn new(builder: Builder, rotary_emb: &Rc<RotaryEmbedding>, layer: usize) -> Layer<Self> {
         Layer::pure(Self {
-            input_layernorm: make.norm(),
-            self_attn: Attention::new(make, turns, layer),
-            post_attention_layernorm: make.norm(),
-            mlp: Mlp::new(make),
+            input_layernorm: builder.norm(),
+            self_attn: Attention::new(builder, rotary_emb, layer),
+            post_attention_layernorm: builder.norm(),
+            mlp: Mlp::new(builder),
         })
     }
 

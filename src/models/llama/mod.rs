@@ -6,7 +6,7 @@ mod family;
 mod model;
 mod plan;
 mod rope;
-mod turns;
+mod rotary_embedding;
 
 pub use config::LlamaConfig;
 pub use model::Llama;

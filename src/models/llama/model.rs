@@ -4,8 +4,8 @@ use std::path::Path;
 use std::rc::Rc;
 
 use super::LlamaConfig;
-use super::block::{Block, Maker};
-use super::turns::Turns;
+use super::block::{Block, Builder};
+use super::rotary_embedding::RotaryEmbedding;
 use crate::models::export::Naming;
 use crate::models::heads::check_ids;
 use crate::models::language::Architecture;
@@ -48,22 +48,25 @@ pub struct Llama {
 }
 
 impl Llama {
-    /// The pattern that names its decoder layers, which make good FSDP units.
+    /// The pattern that names its decoder layers, which builder good FSDP units.
     pub const BLOCKS: &str = "model.layers.*";
 
     /// A model with random weights. See [`Device::set_seed`].
     pub fn new(config: &LlamaConfig, device: &Device) -> Result<Layer<Self>> {
         config.validate()?;
-        let (make, turns) = (Maker { config, device }, Rc::new(Turns::new(config)));
-        let table = make.matrix(config.vocab_size, config.hidden_size);
+        let (builder, rotary_emb) =
+            (Builder { config, device }, Rc::new(RotaryEmbedding::new(config)));
+        let table = builder.matrix(config.vocab_size, config.hidden_size);
         let model = Layer::new(Decoder {
             embed_tokens: Embedding::from_param(table.clone(), config.pad_token_id),
-            layers: (0..config.num_hidden_layers).map(|at| Block::new(make, &turns, at)).collect(),
-            norm: make.norm(),
+            layers: (0..config.num_hidden_layers)
+                .map(|at| Block::new(builder, &rotary_emb, at))
+                .collect(),
+            norm: builder.norm(),
         });
         let head = match config.tie_word_embeddings {
             true => table,
-            false => make.matrix(config.vocab_size, config.hidden_size),
+            false => builder.matrix(config.vocab_size, config.hidden_size),
         };
         let lm_head = Linear::from_params(head, None);
         Ok(Layer::new(Self { model, lm_head, config: config.clone() }))

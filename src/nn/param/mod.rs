@@ -11,7 +11,7 @@ use std::rc::{Rc, Weak};
 use reading::Form;
 pub(super) use reading::Weight;
 
-use super::{Init, Precision, Reader, Recipe, Region, Replicas, Scattered, Steward, Storage};
+use super::{Init, ParamHandle, Precision, Reader, Recipe, Region, Replicas, Scattered, Storage};
 use crate::accel::{Binary, DType, Device};
 use crate::error::ensure;
 use crate::tensor::{BackwardObserver, Dims, Leaf, sum_gradients};
@@ -48,7 +48,7 @@ struct Inner {
     /// With a factor that is not yet applied, so that clipping costs no pass over memory.
     gradient: RefCell<Option<(Tensor, f32)>>,
     scattered: RefCell<Option<Rc<dyn Scattered>>>,
-    steward: RefCell<Option<(Weak<dyn Steward>, usize)>>,
+    handle: RefCell<Option<(Weak<dyn ParamHandle>, usize)>>,
     reader: RefCell<Option<Rc<Reader>>>,
     precision: Cell<Precision>,
     unlike_replicas: RefCell<Vec<Rc<dyn Replicas>>>,
@@ -88,7 +88,7 @@ impl Param {
             trainable: Cell::new(true),
             gradient: RefCell::default(),
             scattered: RefCell::default(),
-            steward: RefCell::default(),
+            handle: RefCell::default(),
             reader: RefCell::default(),
             unlike_replicas: RefCell::default(),
             precision: Cell::new(Precision { read: DType::F32, reduced: DType::F32 }),
@@ -161,8 +161,8 @@ impl Param {
     pub fn zero_grad(&self) {
         self.0.gradient.take();
         // A layout holds the gradients whose reduction was deferred.
-        if let Ok(Some((steward, slot))) = self.0.steward() {
-            steward.take_gradient(slot);
+        if let Ok(Some((handle, slot))) = self.0.handle() {
+            handle.take_gradient(slot);
         }
     }
 
@@ -302,11 +302,11 @@ impl Param {
     }
 
     pub(crate) fn has_steward(&self) -> bool {
-        self.0.steward.borrow().is_some()
+        self.0.handle.borrow().is_some()
     }
 
-    pub(crate) fn set_steward(&self, steward: Weak<dyn Steward>, slot: usize) {
-        self.0.steward.replace(Some((steward, slot)));
+    pub(crate) fn set_handle(&self, handle: Weak<dyn ParamHandle>, slot: usize) {
+        self.0.handle.replace(Some((handle, slot)));
         self.zero_grad();
     }
 }
@@ -331,11 +331,11 @@ impl Inner {
         self.version.set(self.version.get() + 1);
     }
 
-    fn steward(&self) -> Result<Option<(Rc<dyn Steward>, usize)>> {
-        let Some((steward, slot)) = &*self.steward.borrow() else { return Ok(None) };
+    fn handle(&self) -> Result<Option<(Rc<dyn ParamHandle>, usize)>> {
+        let Some((handle, slot)) = &*self.handle.borrow() else { return Ok(None) };
         let gone =
             || Error::invalid("parameter", "the data-parallel model that held it was dropped");
-        Ok(Some((steward.upgrade().ok_or_else(gone)?, *slot)))
+        Ok(Some((handle.upgrade().ok_or_else(gone)?, *slot)))
     }
 
     fn take_stored_gradient(&self) -> Result<Option<Tensor>> {
@@ -351,28 +351,28 @@ impl Inner {
 
 impl Leaf for Inner {
     fn take_gradient(&self) -> Result<Option<Tensor>> {
-        match self.steward()? {
-            Some((steward, slot)) => Ok(steward.take_gradient(slot)),
+        match self.handle()? {
+            Some((handle, slot)) => Ok(handle.take_gradient(slot)),
             None => self.take_stored_gradient(),
         }
     }
 
     fn put_gradient(&self, gradient: Tensor) -> Result<()> {
-        match self.steward()? {
-            Some((steward, slot)) => steward.put_gradient(slot, gradient),
+        match self.handle()? {
+            Some((handle, slot)) => handle.put_gradient(slot, gradient),
             None => drop(self.gradient.replace(self.trainable.get().then_some((gradient, 1.0)))),
         }
         Ok(())
     }
 
     fn expect_gradient(&self) -> Option<Rc<dyn BackwardObserver>> {
-        // A dropped steward is reported when the gradient arrives.
-        let (steward, slot) = self.steward().ok()??;
-        Some(steward.expect_gradient(slot))
+        // A dropped handle is reported when the gradient arrives.
+        let (handle, slot) = self.handle().ok()??;
+        Some(handle.expect_gradient(slot))
     }
 
     fn gradient_complete(&self) -> Result<()> {
         self.converted.take();
-        self.steward()?.map_or(Ok(()), |(steward, slot)| steward.gradient_complete(slot))
+        self.handle()?.map_or(Ok(()), |(handle, slot)| handle.gradient_complete(slot))
     }
 }

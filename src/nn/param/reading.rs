@@ -64,7 +64,7 @@ impl Param {
 
 impl Inner {
     fn read(&self, form: Form) -> Result<Tensor> {
-        let served = self.steward()?.map(|(steward, slot)| steward.read(slot)).transpose()?;
+        let served = self.handle()?.map(|(handle, slot)| handle.read(slot)).transpose()?;
         let served = served.flatten();
         let value = served.clone().map_or_else(|| self.stored_value(), Ok)?;
         match form {

@@ -17,7 +17,7 @@ use reductions::Reductions;
 use sweep::Sweep;
 
 use crate::error::ensure;
-use crate::nn::{CallHook, Steward};
+use crate::nn::{CallHook, ParamHandle};
 use crate::tensor::{BackwardObserver, Context, is_grad_enabled};
 use crate::{Result, Tensor};
 
@@ -83,7 +83,7 @@ impl Schedule {
             let mut slots = Vec::new();
             for (unit, own) in plan.units.iter().enumerate() {
                 for (member, (_, param)) in own.members.params.iter().enumerate() {
-                    param.set_steward(schedule.clone(), slots.len());
+                    param.set_handle(schedule.clone(), slots.len());
                     slots.push((unit, member));
                 }
             }
@@ -159,7 +159,7 @@ impl CallHook for Schedule {
     }
 }
 
-impl Steward for Schedule {
+impl ParamHandle for Schedule {
     fn read(&self, slot: usize) -> Result<Option<Tensor>> {
         let (unit, member) = self.slots[slot];
         if self.plan.units[unit].sharding.is_none() {

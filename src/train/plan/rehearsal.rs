@@ -50,7 +50,7 @@ impl Rehearsal {
         let mut trace = Trace::new(footprint.rounding());
         trace.prefers_large_calls = footprint.is_cuda();
         let mesh =
-            DeviceMesh::imagined(trace.clone(), self.rank(), &layout.axes(), self.unlike_devices)?;
+            DeviceMesh::fake(trace.clone(), self.rank(), &layout.axes(), self.unlike_devices)?;
         let model = config.build(mesh.device())?;
         if self.is_bf16 {
             model.assume_bf16_file();

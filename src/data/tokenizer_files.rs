@@ -16,7 +16,7 @@ const TEMPLATE_FILE: &str = "chat_template.jinja";
 const TEMPLATE_LIMIT_BYTES: u64 = 1 << 20;
 
 /// The files that travel with a model's config and weights.
-pub(crate) const COMPANION_FILES: &[&str] = &[
+pub(crate) const TOKENIZER_FILES: &[&str] = &[
     GENERATION_FILE,
     "tokenizer.json",
     "tokenizer_config.json",
@@ -30,11 +30,11 @@ pub(crate) const COMPANION_FILES: &[&str] = &[
 
 /// Their contents, read before training so that a bad one cannot spoil its end.
 #[derive(Default)]
-pub(crate) struct Companions(Vec<(&'static str, Vec<u8>)>);
+pub(crate) struct TokenizerFiles(Vec<(&'static str, Vec<u8>)>);
 
-impl Companions {
+impl TokenizerFiles {
     pub fn read(folder: &Path) -> Result<Self> {
-        let present = COMPANION_FILES.iter().filter(|file| is_listed(&folder.join(file)));
+        let present = TOKENIZER_FILES.iter().filter(|file| is_listed(&folder.join(file)));
         present
             .map(|&file| Ok((file, read_one(&folder.join(file))?)))
             .collect::<Result<_>>()
@@ -132,12 +132,12 @@ mod tests {
     fn links_are_followed_and_a_broken_one_is_refused() {
         let (from, to) = (folder(), folder());
         symlink(write(&from, "blob", b"\0\r\n"), from.path().join("tokenizer.model")).unwrap();
-        Companions::read(from.path()).unwrap().write(to.path()).unwrap();
+        TokenizerFiles::read(from.path()).unwrap().write(to.path()).unwrap();
         let copy = to.path().join("tokenizer.model");
         assert!(copy.symlink_metadata().unwrap().is_file());
         assert_eq!(std::fs::read(copy).unwrap(), b"\0\r\n");
 
         symlink("nowhere", from.path().join("added_tokens.json")).unwrap();
-        assert_refused(Companions::read(from.path()), &["added_tokens.json"]);
+        assert_refused(TokenizerFiles::read(from.path()), &["added_tokens.json"]);
     }
 }

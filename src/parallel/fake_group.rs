@@ -1,9 +1,9 @@
-//! A group whose other ranks are only imagined, for a mesh that holds only shapes.
+//! A group whose other ranks do not exist, for a mesh that holds only shapes.
 
 use gradmesh_comms::{Collective, Error, Pending, ReduceOp, Result, Sharded, Span, Transfer};
 
 /// Its calls move nothing, and the other ranks say whatever this one does.
-pub(super) struct Imagined {
+pub(super) struct FakeGroup {
     pub rank: usize,
     pub size: usize,
 }
@@ -17,7 +17,7 @@ impl<T> Transfer for Held<T> {
     }
 }
 
-impl<B: 'static> Collective<B> for Imagined {
+impl<B: 'static> Collective<B> for FakeGroup {
     fn transport(&self) -> &'static str {
         "trace"
     }

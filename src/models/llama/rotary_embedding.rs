@@ -7,7 +7,7 @@ use super::LlamaConfig;
 use crate::nn::{Context, SampleBounds};
 use crate::{Device, Result, Tensor};
 
-pub(super) struct Turns {
+pub(super) struct RotaryEmbedding {
     config: LlamaConfig,
     /// Every layer and every step asks for the same positions.
     last: RefCell<Option<(Range<usize>, Tensor)>>,
@@ -15,16 +15,18 @@ pub(super) struct Turns {
     last_packed: RefCell<Option<(SampleBounds, Tensor)>>,
 }
 
-impl Turns {
+impl RotaryEmbedding {
     pub fn new(config: &LlamaConfig) -> Self {
         Self { config: config.clone(), last: RefCell::default(), last_packed: RefCell::default() }
     }
 
     /// The table that [`Tensor::rotary`] takes: for the samples of the current context, or else for
     /// the last `positions` of a text.
-    pub fn of(&self, device: &Device, positions: Range<usize>) -> Result<Tensor> {
+    pub fn cos_sin(&self, device: &Device, positions: Range<usize>) -> Result<Tensor> {
         let context = Context::current();
-        let Some(samples) = context.samples() else { return self.of_run(device, positions) };
+        let Some(samples) = context.samples() else {
+            return self.cos_sin_of_range(device, positions);
+        };
         if let Some((known, table)) = &*self.last_packed.borrow()
             && known == samples
         {
@@ -36,7 +38,7 @@ impl Turns {
             false => samples.padded_len().next_power_of_two(),
         };
         let (run, positions) =
-            (self.of_run(device, 0..len)?, context.positions().unwrap_or_default());
+            (self.cos_sin_of_range(device, 0..len)?, context.positions().unwrap_or_default());
         let table = run.flatten(1)?.gather_rows(&positions)?.reshape(&[
             positions.len(),
             2,
@@ -46,7 +48,7 @@ impl Turns {
         Ok(table)
     }
 
-    fn of_run(&self, device: &Device, positions: Range<usize>) -> Result<Tensor> {
+    fn cos_sin_of_range(&self, device: &Device, positions: Range<usize>) -> Result<Tensor> {
         if let Some((known, table)) = &*self.last.borrow()
             && *known == positions
         {
