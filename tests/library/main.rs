@@ -6,6 +6,7 @@ mod bf16_products;
 #[path = "../common/card.rs"]
 mod card;
 mod checkpoints;
+mod composed;
 mod frozen;
 mod graphs;
 mod layouts;

@@ -48,7 +48,7 @@ pub struct Llama {
 }
 
 impl Llama {
-    /// The pattern that names its decoder layers, which builder good FSDP units.
+    /// The pattern that names its decoder layers, which make good FSDP units.
     pub const BLOCKS: &str = "model.layers.*";
 
     /// A model with random weights. See [`Device::set_seed`].
