@@ -71,7 +71,6 @@ pub(crate) fn create_folders(folder: &Path) -> Result<()> {
 }
 
 /// A folder that is not there counts as removed.
-#[cfg(feature = "cli")]
 pub(crate) fn remove_folder(path: &Path) -> Result<()> {
     match fs::remove_dir_all(path) {
         Err(cause) if cause.kind() != ErrorKind::NotFound => Err(Error::io("remove", path, cause)),

@@ -4,6 +4,9 @@
 //! spreads it over ranks, and an optimizer from [`optim`] trains it. [`launch`] starts the ranks,
 //! each with an [`Accelerator`](accel::Accelerator) and a [`Collective`](comms::Collective).
 
+// Lower layers hold helpers that only the command line calls. The default build finds what is unused.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+
 pub mod accel;
 pub mod checkpoint;
 #[cfg(feature = "cli")]
@@ -14,16 +17,18 @@ pub mod cli;
 pub mod conformance;
 #[cfg(feature = "cli")]
 mod console;
-#[cfg(feature = "cli")]
-mod data;
+#[cfg(feature = "trainer")]
+pub mod data;
 mod durable;
 mod error;
-#[cfg(feature = "cli")]
-mod generate;
+#[cfg(feature = "trainer")]
+pub mod generate;
 pub mod graph;
-#[cfg(feature = "cli")]
-mod hub;
+#[cfg(feature = "trainer")]
+pub mod hub;
 pub mod launch;
+#[cfg(feature = "trainer")]
+mod messages;
 pub mod models;
 pub mod nn;
 pub mod optim;
@@ -35,8 +40,6 @@ mod tensor;
 mod test_files;
 mod text_decoder;
 mod text_file;
-#[cfg(feature = "cli")]
-mod train;
 mod units;
 mod workers;
 

@@ -47,7 +47,6 @@ impl SampleBounds {
     }
 
     /// For a part of a batch whose longest sample has `len` tokens.
-    #[cfg(feature = "cli")]
     pub(crate) fn padded_to(self, len: usize) -> Self {
         Self { padded_len: self.padded_len.max(len), ..self }
     }

@@ -24,7 +24,6 @@ pub(crate) struct Cost {
     /// What the CPU's kernel holds while it runs, besides its threads' lasting scratch.
     pub cpu_scratch_bytes: usize,
     /// The same for each [`GpuKind`].
-    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     pub gpu_scratch_bytes: [usize; GpuKind::ALL.len()],
 }
 

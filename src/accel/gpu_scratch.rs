@@ -13,7 +13,6 @@ pub(crate) const CUDA_PATCH_VALUES: usize = 1 << 25;
 /// It keeps the windows over one element, which a thread of WGPU's `fold` loops over, within its root.
 pub(crate) const WGPU_PATCH_VALUES: usize = 1 << 24;
 /// What NVIDIA recommends from Hopper on. Older cards take an eighth of it.
-#[cfg(any(feature = "cli", feature = "cuda"))]
 pub(crate) const CUBLAS_WORKSPACE_BYTES: usize = 32 << 20;
 
 const F32_BYTES: usize = size_of::<f32>();

@@ -8,7 +8,6 @@ mod arguments;
 mod attention_options;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) mod cache;
-#[cfg(feature = "cli")]
 mod card;
 pub(crate) mod cost;
 mod cpu;
@@ -17,7 +16,6 @@ pub(crate) mod cuda;
 mod device;
 mod dropout;
 mod erased;
-#[cfg(feature = "cli")]
 mod footprint;
 mod geometry;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
@@ -44,7 +42,6 @@ pub use arguments::{
     Reduction, Residual, SgdStep, SgdTensors, Target, Unary,
 };
 pub use attention_options::{AttentionOptions, SampleBounds};
-#[cfg(feature = "cli")]
 pub(crate) use card::{CardSummary, leave_room_for_nccl};
 pub(crate) use cpu::threads_of_a_rank;
 pub use cpu::{Cpu, CpuBuffer};
@@ -55,12 +52,9 @@ pub(crate) use device::DropoutState;
 pub use dropout::DropoutMask;
 pub use erased::AnyBuffer;
 pub(crate) use erased::downcast;
-#[cfg(feature = "cli")]
 pub(crate) use footprint::Footprint;
 pub(crate) use geometry::{Axis, Geometry};
-#[cfg(feature = "cli")]
 pub(crate) use gpu_scratch::GpuKind;
-#[cfg(feature = "cli")]
 pub(crate) use host::HostUse;
 pub(crate) use host::{allowed_cores, available_host_memory, host_memory, machine_id};
 pub use quantization::{Blocks, Quantization};

@@ -1,11 +1,9 @@
 //! The sizes in which GPUs hand out memory.
 
 /// What `cuMemAlloc` promises of an address, and what cuBLAS asks of its workspace.
-#[cfg(any(feature = "cuda", feature = "cli"))]
 pub(super) const CUDA_ALIGNMENT: usize = 256;
 
 /// The size of the block that serves `bytes` on CUDA.
-#[cfg(any(feature = "cuda", feature = "cli"))]
 pub(super) fn cuda_block_size(bytes: usize) -> Option<usize> {
     bytes.max(1).checked_next_multiple_of(CUDA_ALIGNMENT)
 }

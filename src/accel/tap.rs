@@ -41,7 +41,6 @@ pub(crate) struct Traffic<'a> {
     pub axis: &'a str,
     /// What this rank sends if the transport is a ring, and in how many steps.
     pub sent_bytes: u64,
-    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     pub hops: usize,
     /// Present if it is waited for later.
     pub ticket: Option<u64>,

@@ -31,7 +31,7 @@ struct Ledger {
 }
 
 #[derive(Clone)]
-pub(crate) struct TraceBuffer(#[cfg_attr(not(feature = "cli"), expect(dead_code))] Rc<Block>);
+pub(crate) struct TraceBuffer(Rc<Block>);
 
 struct Block {
     number: usize,
@@ -52,7 +52,6 @@ impl Trace {
     }
 }
 
-#[cfg(feature = "cli")]
 impl Trace {
     /// The numbers and sizes of the buffers that were in use at the peak.
     pub fn buffers_at_peak(&self) -> Vec<(usize, usize)> {

@@ -10,7 +10,6 @@ use std::rc::Rc;
 use super::boxes::{Area, Run};
 use super::elements::width;
 use super::foreign;
-#[cfg(feature = "cli")]
 use super::manifest::TensorEntry;
 use super::manifest::{
     BLOCK_BYTES, BoxEntry, FileEntry, MANIFEST_FILE, MANIFEST_LIMIT_BYTES, Manifest, damaged,
@@ -165,7 +164,6 @@ impl Folder {
     }
 }
 
-#[cfg(feature = "cli")]
 impl Folder {
     /// Whether gradmesh wrote it, and not PyTorch.
     pub fn has_checksums(&self) -> bool {

@@ -51,5 +51,4 @@ pub use training::{
     load_model_state, load_optimizer_state, load_random_state, model_state, optimizer_state,
     random_state,
 };
-#[cfg(feature = "cli")]
 pub(crate) use training::{load_params, state_of_params};

@@ -104,7 +104,6 @@ impl Outline {
     }
 
     /// Each leaf's name, and its value or what `tensor` says of it.
-    #[cfg(feature = "cli")]
     pub fn leaves(&self, name: Option<&str>, tensor: &impl Fn(&str) -> String) -> Vec<[String; 2]> {
         let below = |(key, own): (&String, &Self)| own.leaves(Some(&joined(name, key)), tensor);
         let value = match self {

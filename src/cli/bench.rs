@@ -8,11 +8,11 @@ use gradmesh_comms::{Collective, ElementType, Pending, ReduceOp, Ring, Sharded, 
 use serde_json::json;
 
 use crate::accel::Accelerator;
+use crate::cli::train::ClusterOptions;
+use crate::cli::train::flag_values::{not_negative, size};
 use crate::console::{bytes, counted, say};
 use crate::launch::{CommsChoice, DeviceChoice, Launch, RankProgram};
 use crate::tensor::chunk_sizes;
-use crate::train::ClusterOptions;
-use crate::train::flag_values::{not_negative, size};
 use crate::{Error, Result};
 
 const SWEEP_BYTES: [u64; 5] = [4, 16 << 10, 1 << 20, 16 << 20, 64 << 20];

@@ -9,6 +9,7 @@ use clap::Subcommand;
 use crate::checkpoint::folder::Folder;
 use crate::checkpoint::manifest::{MANIFEST_FILE, damaged};
 use crate::checkpoint::staging::PARTIAL;
+use crate::cli::train::Series;
 use crate::console::{bytes, counted, note, quantity, say};
 use crate::data::TOKENIZER_FILES;
 use crate::durable::{create_folders, parent_of, publish_folder, write_file};
@@ -18,7 +19,6 @@ use crate::models::export::{Export, Sink};
 use crate::models::weights::WeightWriter;
 use crate::models::weights::naming::SINGLE_FILE;
 use crate::text_file::{bad_file, is_listed};
-use crate::train::Series;
 use crate::{DType, Error, Result};
 
 /// What the names of a model's tensors start with.

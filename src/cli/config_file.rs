@@ -8,9 +8,9 @@ use clap::{Arg, ArgAction, Args, Command};
 use toml::{Table, Value};
 
 use crate::Result;
+use crate::cli::train::Options;
 use crate::console::nearest;
 use crate::text_file::{bad_file, read_text};
-use crate::train::Options;
 
 const WHAT: &str = "config file";
 const LIMIT_BYTES: u64 = 1 << 20;

@@ -9,14 +9,14 @@ use gradmesh_comms::Collective;
 use serde_json::json;
 
 use crate::accel::{Accelerator, Quantization};
+use crate::cli::train::flag_values::{not_negative, quantization, size, thread_count};
+use crate::cli::train::lora_flags::base_warning;
+use crate::cli::train::{Origin, Source, find_folder};
 use crate::console::{note, show_text};
 use crate::data::ChatTemplate;
 use crate::generate::{Sampling, Writer};
 use crate::launch::{DeviceChoice, Launch, RankProgram};
 use crate::models::Lora;
-use crate::train::flag_values::{not_negative, quantization, size, thread_count};
-use crate::train::lora_flags::base_warning;
-use crate::train::{Origin, Source, find_folder};
 use crate::{Device, Error, Result};
 
 #[derive(Args)]

@@ -6,15 +6,16 @@ mod config_file;
 mod doctor;
 mod generate;
 mod run;
+mod train;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::Result;
 use crate::console::say;
 use crate::launch::report;
-use crate::{Result, train};
 
 /// Trains neural networks with DDP, FSDP and tensor parallelism, on CPUs and GPUs.
 #[derive(Parser)]

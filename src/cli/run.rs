@@ -6,8 +6,8 @@ use std::process::{Command, ExitCode};
 use clap::Args;
 
 use crate::Result;
+use crate::cli::train::ClusterOptions;
 use crate::launch::checked_local_ranks;
-use crate::train::ClusterOptions;
 
 #[derive(Args)]
 pub(super) struct Options {

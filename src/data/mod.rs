@@ -1,5 +1,6 @@
 //! Training data: texts, conversations and images, their tokens, and the order of their samples.
 
+mod any;
 mod chat;
 mod corpus;
 mod dataset;
@@ -22,9 +23,9 @@ mod tokenizer_files;
 mod tokenizing;
 mod tokens;
 
+pub(crate) use any::{Collated, Dataset, Sample, Size, Subset, collate};
 pub(crate) use chat::ChatTemplate;
 pub(crate) use corpus::Corpus;
-pub(crate) use dataset::{Collated, Dataset, Sample, Size, Subset, collate};
 pub(crate) use encoder::Encoder;
 pub(crate) use files::{DataFiles, Format};
 pub(crate) use images::{Images, Role};

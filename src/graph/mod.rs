@@ -26,13 +26,11 @@ mod picture;
 mod replay;
 mod svg;
 mod text;
-#[cfg(feature = "cli")]
 pub(crate) mod timeline;
 mod values;
 
 use std::fmt;
 use std::panic::Location;
-#[cfg(feature = "cli")]
 pub(crate) use svg::escaped;
 
 use crate::DType;

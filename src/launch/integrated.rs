@@ -51,7 +51,6 @@ fn objection(speeds: &Result<Speeds>) -> Option<String> {
 }
 
 /// Makes the next choice time `adapter` again.
-#[cfg(feature = "cli")]
 pub(crate) fn forget_speeds(adapter: &Adapter) {
     if let Some(path) = speeds_file(adapter) {
         fs::remove_file(path).ok();

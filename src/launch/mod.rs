@@ -25,7 +25,6 @@ mod choices;
 #[cfg(feature = "wgpu")]
 pub(crate) mod integrated;
 mod sharing;
-#[cfg(any(feature = "cli", feature = "wgpu"))]
 pub(crate) mod speed;
 mod transport;
 

@@ -178,7 +178,6 @@ pub(super) fn with_dtype(config: &str, dtype: DType) -> String {
 }
 
 /// Whether the folder's config says that its weights are bf16.
-#[cfg(feature = "cli")]
 pub(crate) fn declares_bf16(folder: &Path) -> Result<bool> {
     read_config(folder, |text| {
         let keys = ConfigKeys::parse(text)?;

@@ -1,9 +1,7 @@
 //! Model architectures, and the files that hold them.
 
-#[cfg(feature = "cli")]
 pub(crate) mod any;
 mod cache;
-#[cfg(feature = "cli")]
 mod cnn;
 mod config_file;
 mod config_keys;
@@ -16,8 +14,9 @@ mod llama;
 mod lora;
 pub(crate) mod weights;
 
+pub(crate) use any::Vocabulary;
 pub use cache::KvCache;
-#[cfg(feature = "cli")]
+pub(crate) use cnn::Cnn;
 pub(crate) use config_file::declares_bf16;
 pub use gpt2::{Gpt2, Gpt2Config};
 pub use language::LanguageModel;

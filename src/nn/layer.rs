@@ -170,7 +170,6 @@ impl<M: Module + ?Sized> Layer<M> {
     }
 
     /// The same layer, with its module behind a trait.
-    #[cfg(feature = "cli")]
     pub(crate) fn viewed<N: ?Sized>(self, view: impl FnOnce(Rc<M>) -> Rc<N>) -> Layer<N> {
         Layer { module: view(self.module), shared: self.shared }
     }

@@ -69,7 +69,6 @@ impl Axis {
     }
 
     /// What this rank has sent along all axes, if the transport counts that.
-    #[cfg(feature = "cli")]
     pub(crate) fn bytes_sent(&self) -> Option<u64> {
         self.group().bytes_sent()
     }

@@ -33,7 +33,6 @@ pub struct DeviceMesh {
 struct Job {
     everyone: Axis,
     split: Box<Split>,
-    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     waits: Rc<Waits>,
 }
 
@@ -189,7 +188,6 @@ impl DeviceMesh {
     }
 
     /// All ranks of the job in another `shape`. Every rank calls it.
-    #[cfg(feature = "cli")]
     pub(crate) fn rearranged(&self, shape: &Shape) -> Result<Self> {
         Self::arrange(Rc::clone(&self.job), shape, &Vec::from_iter(0..self.job.everyone.size()))
     }
@@ -220,7 +218,6 @@ impl DeviceMesh {
     }
 
     /// The result of `work`, and the time that it took apart from waiting for collectives.
-    #[cfg(feature = "cli")]
     pub(crate) fn busy_time<T>(
         &self,
         work: impl FnOnce() -> Result<T>,

@@ -21,7 +21,6 @@ impl Waits {
     }
 
     /// The result of `work`, and the time that it took apart from waiting for collectives.
-    #[cfg(feature = "cli")]
     pub fn busy_time<T>(
         &self,
         work: impl FnOnce() -> crate::Result<T>,

@@ -56,7 +56,6 @@ pub(crate) fn threads_of_a_rank(ranks: usize) -> usize {
 }
 
 /// What each thread keeps for matrix products.
-#[cfg(feature = "cli")]
 pub(super) fn scratch_bytes() -> usize {
     matmul::SCRATCH_LEN * size_of::<f32>()
 }
@@ -126,7 +125,6 @@ impl Cpu {
         Ok(Self { arch, tiles, bf16_tiles, threads, pool, scratch })
     }
 
-    #[cfg(feature = "cli")]
     pub(super) fn thread_count(&self) -> usize {
         self.threads.count()
     }

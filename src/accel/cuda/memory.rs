@@ -165,7 +165,6 @@ impl Cuda {
 
     /// Takes from the capacity what NCCL's `communicators` will allocate as they connect. NCCL cannot
     /// recover if the pool has taken that first.
-    #[cfg(feature = "cli")]
     pub(crate) fn leave_room_for_nccl(&self, communicators: usize) {
         // Its users report 544 to 688 MB for one communicator of eight A100s.
         let each = (self.runtime.context.card.bytes / 32).min(768 << 20);
@@ -177,7 +176,6 @@ impl Cuda {
         self.runtime.context.card.uuid
     }
 
-    #[cfg(feature = "cli")]
     pub(crate) fn card_summary(&self) -> Result<crate::accel::CardSummary> {
         Ok(crate::accel::CardSummary {
             name_with_other_users: self.runtime.memory.name_with_other_users()?,

@@ -38,7 +38,6 @@ fn saturated(bytes: u64) -> usize {
 }
 
 /// What an accelerator takes of the host.
-#[cfg(feature = "cli")]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum HostUse {
     /// It is the CPU.
@@ -51,7 +50,6 @@ pub(crate) enum HostUse {
     Nothing,
 }
 
-#[cfg(feature = "cli")]
 impl HostUse {
     pub fn of(accelerator: &impl super::Accelerator) -> Self {
         let accelerator: &dyn std::any::Any = accelerator;

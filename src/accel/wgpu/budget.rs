@@ -49,7 +49,6 @@ impl Adapter {
     }
 }
 
-#[cfg(feature = "cli")]
 impl super::Wgpu {
     pub(crate) fn has_own_memory(&self) -> bool {
         self.adapter.has_own_memory()

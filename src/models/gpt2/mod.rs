@@ -6,6 +6,5 @@ mod files;
 mod model;
 
 pub use config::Gpt2Config;
-#[cfg(feature = "cli")]
 pub(super) use files::NAMING;
 pub use model::Gpt2;

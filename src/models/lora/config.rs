@@ -51,7 +51,6 @@ const MERGE_FIRST: &str =
 
 #[derive(Clone, Debug)]
 pub(super) struct AdapterConfig {
-    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     pub base_model: Option<String>,
     pub rank: usize,
     pub alpha: f64,

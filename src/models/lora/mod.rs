@@ -214,7 +214,6 @@ impl Lora {
 }
 
 /// What a run says of its adapters.
-#[cfg(feature = "cli")]
 impl Lora {
     /// Those of the layers for which a loaded adapter has no pattern.
     pub(crate) fn rank_and_alpha(&self) -> (usize, f64) {

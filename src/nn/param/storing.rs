@@ -65,7 +65,6 @@ impl Param {
     }
 
     /// The bytes that store the whole of it.
-    #[cfg(feature = "cli")]
     pub(crate) fn stored_bytes(&self) -> usize {
         let shape = self.storage().shape(&crate::nn::Region::whole(self.shape()));
         shape.into_iter().fold(self.storage().dtype().size(), usize::saturating_mul)

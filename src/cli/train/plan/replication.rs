@@ -4,10 +4,10 @@ use super::admission::rehearsal_of_run;
 use super::rehearsal::Rehearsal;
 use crate::Result;
 use crate::accel::{Footprint, available_host_memory};
-use crate::train::Options;
-use crate::train::inputs::Inputs;
-use crate::train::layout::Layout;
-use crate::train::run::Run;
+use crate::cli::train::Options;
+use crate::cli::train::inputs::Inputs;
+use crate::cli::train::layout::Layout;
+use crate::cli::train::run::Run;
 
 /// The share of a device's own memory that the choice may plan to fill. Sharding is the safer
 /// layout, and a plan leaves out the process's own memory.
@@ -36,7 +36,7 @@ pub(super) fn cpu_capacity(local_ranks: usize) -> usize {
 }
 
 /// [`replicated`], if that is every rank's answer for its own device. Every rank calls it.
-pub(in crate::train) fn replicated_if_it_fits(
+pub(in crate::cli::train) fn replicated_if_it_fits(
     run: &Run,
     inputs: &Inputs,
 ) -> Result<Option<Layout>> {

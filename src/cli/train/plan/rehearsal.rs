@@ -2,14 +2,14 @@
 
 use crate::Result;
 use crate::accel::{Footprint, Trace};
+use crate::cli::train::batches::{Batches, MOST_TOKENS};
+use crate::cli::train::layout::Layout;
+use crate::cli::train::settings::Settings;
+use crate::cli::train::shares::Shares;
+use crate::cli::train::step::Stepper;
 use crate::data::{Dataset, Subset};
 use crate::models::any::Config;
 use crate::parallel::DeviceMesh;
-use crate::train::batches::{Batches, MOST_TOKENS};
-use crate::train::layout::Layout;
-use crate::train::settings::Settings;
-use crate::train::shares::Shares;
-use crate::train::step::Stepper;
 
 /// All that decides a rank's memory, traffic and arithmetic.
 #[derive(Clone)]

@@ -9,8 +9,8 @@ use crate::Result;
 use crate::accel::cost::Kind;
 use crate::accel::tap::{Call, Event, Tap, Usage};
 use crate::accel::{Accelerator, Footprint, Trace, View};
+use crate::cli::train::position::Position;
 use crate::tensor::{Phase, Scope};
-use crate::train::position::Position;
 
 /// What a buffer is for. Of two, the earlier wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use crate::cli::train::evaluation::likeliest_classes;
+use crate::cli::train::inputs::Inputs;
 use crate::data::{Sample, Tokens, collate};
 use crate::generate::{Sampling, Writer};
 use crate::parallel::DeviceMesh;
-use crate::train::evaluation::likeliest_classes;
-use crate::train::inputs::Inputs;
 use crate::{Result, no_grad};
 
 const TEXTS: usize = 3;
@@ -17,7 +17,7 @@ const NEW_TOKENS: usize = 48;
 /// For each text. A sharded model gathers all its weights for every token.
 const MOST_TIME: Duration = Duration::from_secs(4);
 
-pub(in crate::train) enum Exhibit {
+pub(in crate::cli::train) enum Exhibit {
     Text {
         /// Each with whether its tokens are targets.
         runs: Vec<(String, bool)>,
@@ -33,7 +33,7 @@ pub(in crate::train) enum Exhibit {
 
 /// From the evaluation data, if there is any. The model is tried on the first `tried`, so every
 /// rank calls it.
-pub(in crate::train) fn exhibits(
+pub(in crate::cli::train) fn exhibits(
     inputs: &Inputs,
     mesh: &DeviceMesh,
     tried: usize,

@@ -3,10 +3,10 @@
 use super::rehearsal::Rehearsal;
 use super::search::best_layout;
 use crate::accel::{Footprint, GpuKind, HostUse};
+use crate::cli::train::advice::more_memory;
+use crate::cli::train::inputs::Inputs;
+use crate::cli::train::run::Run;
 use crate::console::bytes;
-use crate::train::advice::more_memory;
-use crate::train::inputs::Inputs;
-use crate::train::run::Run;
 use crate::{Error, Result};
 
 /// If samples of so few tokens do not fit, shorter ones are no mend.
@@ -49,7 +49,7 @@ fn mend_beyond_layouts(run: &Run, rehearsal: &Rehearsal, room: u64) -> String {
 }
 
 /// Refuses a run that some rank has no room for. Gives this rank's plan in words.
-pub(in crate::train) fn admit(run: &Run, inputs: &Inputs) -> Result<String> {
+pub(in crate::cli::train) fn admit(run: &Run, inputs: &Inputs) -> Result<String> {
     let Run { options, mesh, consensus, card, .. } = run;
     let (kernels, mut rehearsal) = (mesh.device().kernels(), rehearsal_of_run(run, inputs));
     rehearsal.settings.seq_len = inputs.batches.samples.dataset.longest();

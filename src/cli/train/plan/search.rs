@@ -4,8 +4,8 @@ use super::forecast::Forecast;
 use super::rehearsal::Rehearsal;
 use super::timing::Speeds;
 use crate::Result;
-use crate::train::Options;
-use crate::train::layout::Layout;
+use crate::cli::train::Options;
+use crate::cli::train::layout::Layout;
 use crate::workers::in_parallel;
 
 const MOST_LISTED: usize = 4;

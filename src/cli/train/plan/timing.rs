@@ -3,7 +3,7 @@
 use clap::Args;
 
 use super::forecast::Forecast;
-use crate::train::flag_values::{not_negative, positive};
+use crate::cli::train::flag_values::{not_negative, positive};
 
 /// With no speeds given, layouts are ranked as if these were: 1,000 FLOPs take as long as a byte.
 const ASSUMED_TFLOPS: f64 = 100.0;
