@@ -40,6 +40,8 @@ mod tensor;
 mod test_files;
 mod text_decoder;
 mod text_file;
+#[cfg(feature = "trainer")]
+pub mod train;
 mod units;
 mod workers;
 

@@ -1,4 +1,4 @@
-//! `--profile`: a few steps of every rank, as a file that Perfetto opens.
+//! A few steps of every rank, as a file that Perfetto opens.
 
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -9,7 +9,7 @@ use crate::graph::timeline::Timeline;
 use crate::nn::Layer;
 use crate::parallel::DeviceMesh;
 
-pub(super) const PROFILE_FILE: &str = "profile.json";
+pub(crate) const PROFILE_FILE: &str = "profile.json";
 const STEPS: u64 = 3;
 
 pub(super) struct Profile {
@@ -28,7 +28,8 @@ impl Profile {
     /// Takes `step` by `work`, and times it if its turn has come.
     pub fn around<T>(
         &mut self,
-        (mesh, model): (&DeviceMesh, &Layer),
+        mesh: &DeviceMesh,
+        model: &Layer,
         step: u64,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
@@ -44,16 +45,15 @@ impl Profile {
         step + 1 == self.first_step + STEPS
     }
 
-    /// Every rank calls it. Gives rank 0's words for the user, if there was anything to write.
-    pub fn write(&mut self, mesh: &DeviceMesh) -> Result<Option<String>> {
-        let Some(timeline) = self.timeline.take() else { return Ok(None) };
+    /// Every rank calls it. Returns the file's path on rank 0, if it was written.
+    pub fn write(self, mesh: &DeviceMesh) -> Result<Option<PathBuf>> {
+        let Some(timeline) = self.timeline else { return Ok(None) };
         let ranks = mesh.world().exchange(timeline.to_lines().as_bytes())?;
-        Ok((mesh.rank() == 0).then(|| {
-            let file = [&b"{\"traceEvents\":[\n"[..], &ranks.join(&b",\n"[..]), b"\n]}\n"].concat();
-            match write_file(&self.path, &file) {
-                Ok(()) => format!("saved {}, which ui.perfetto.dev opens", self.path.display()),
-                Err(error) => format!("warning: {error}"),
-            }
-        }))
+        if mesh.rank() > 0 {
+            return Ok(None);
+        }
+        let file = [&b"{\"traceEvents\":[\n"[..], &ranks.join(&b",\n"[..]), b"\n]}\n"].concat();
+        let written = write_file(&self.path, &file).inspect_err(|error| tracing::warn!("{error}"));
+        Ok(written.ok().map(|()| self.path))
     }
 }

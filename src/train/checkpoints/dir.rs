@@ -8,12 +8,12 @@ use crate::durable::{remove_folder, rename};
 use crate::text_file::is_listed;
 use crate::{Error, Result};
 
-pub(super) const CHECKPOINTS: &str = "checkpoints";
+pub(crate) const CHECKPOINTS: &str = "checkpoints";
 
 #[derive(Clone)]
-pub(crate) struct Series(PathBuf);
+pub(crate) struct CheckpointDir(PathBuf);
 
-impl Series {
+impl CheckpointDir {
     pub fn of_run(run: &Path) -> Self {
         Self(run.join(CHECKPOINTS))
     }
@@ -62,13 +62,13 @@ impl Series {
     }
 
     /// Whether it holds something, and nothing that a run wrote.
-    pub(super) fn is_foreign(&self) -> bool {
+    pub fn is_foreign(&self) -> bool {
         let is_ours = |name: &String| name.starts_with("step-");
         self.names().map_or(true, |names| !names.is_empty() && !names.iter().any(is_ours))
     }
 
     /// Removes what saves and removals that were cut short have left.
-    pub(super) fn remove_partials(&self) -> Result<()> {
+    pub fn remove_partials(&self) -> Result<()> {
         let is_partial = |name: &&String| name.starts_with("step-") && name.contains(PARTIAL);
         self.names()?
             .iter()
@@ -78,23 +78,23 @@ impl Series {
 
     /// Frees the names of the steps after `step`, whose checkpoints a resume could not use.
     pub(super) fn set_aside_after(&self, step: u64) -> Result<()> {
-        self.steps()?.into_iter().filter(|&own| own > step).try_for_each(|own| {
+        self.steps()?.into_iter().filter(|&later| later > step).try_for_each(|later| {
             let numbered = (2u64..).map(|number| format!("damaged-{number}"));
             let mut names = std::iter::once("damaged".into()).chain(numbered);
-            let aside = |ending: String| self.path(own).with_extension(ending);
+            let aside = |ending: String| self.path(later).with_extension(ending);
             let free = names.by_ref().map(aside).find(|path| !is_listed(path));
-            self.rename(own, &free.unwrap_or_default())
+            self.rename(later, &free.unwrap_or_default())
         })
     }
 
     /// Takes the names from the checkpoints before `step`, and gives the folders to remove. With
     /// its name gone first, one that is half removed cannot pass for a checkpoint.
     pub(super) fn retire_before(&self, step: u64) -> Result<Vec<PathBuf>> {
-        let retire = |own: u64| {
-            let retired = self.0.join(format!("step-{own}{PARTIAL}old"));
-            self.rename(own, &retired).map(|()| retired)
+        let retire = |old: u64| {
+            let retired = self.0.join(format!("step-{old}{PARTIAL}old"));
+            self.rename(old, &retired).map(|()| retired)
         };
-        self.steps()?.into_iter().filter(|&own| own < step).map(retire).collect()
+        self.steps()?.into_iter().filter(|&old| old < step).map(retire).collect()
     }
 
     fn rename(&self, step: u64, to: &Path) -> Result<()> {
@@ -106,4 +106,10 @@ impl Series {
             _ => Ok(()),
         }
     }
+}
+
+/// The free space on the disk of `path`, or `None` on a file system that reports no size.
+pub(crate) fn free_bytes(path: &Path) -> Option<u64> {
+    let disk = fs4::statvfs(path).ok().filter(|disk| disk.total_space() > 0);
+    disk.map(|disk| disk.available_space())
 }

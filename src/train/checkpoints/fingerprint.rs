@@ -1,0 +1,82 @@
+//! What a run says of itself, so that a resume can tell whether it is the same run.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::keys;
+use crate::Result;
+use crate::checkpoint::State;
+use crate::train::config::TrainConfig;
+
+const MOST_DIFFERENCES_NAMED: usize = 4;
+
+/// Values by the names that messages give them.
+pub(crate) type Facts = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct RunFingerprint {
+    /// What a resume must keep, such as the data and their order.
+    pub fixed: Facts,
+    /// The settings that a resume may change.
+    pub adjustable: Facts,
+}
+
+impl RunFingerprint {
+    /// The model needs no entry, since loading compares its names and shapes.
+    pub(in crate::train) fn of(config: &TrainConfig, data_fingerprint: String) -> Self {
+        let fixed = [
+            (keys::DATA, data_fingerprint),
+            (keys::SEED, config.seed.to_string()),
+            (keys::SHUFFLE, config.shuffle.to_string()),
+        ];
+        let adjustable = [
+            (keys::STEPS, config.steps.to_string()),
+            (keys::BATCH_SIZE, config.batch_size.to_string()),
+        ];
+        Self {
+            fixed: fixed.map(|(key, value)| (key.into(), value)).into(),
+            adjustable: adjustable.map(|(key, value)| (key.into(), value)).into(),
+        }
+    }
+
+    pub(super) fn to_state(&self) -> State {
+        let texts = |facts: &Facts| {
+            State::map(facts.iter().map(|(key, value)| (key, value.as_str().into())))
+        };
+        State::map([(keys::FIXED, texts(&self.fixed)), (keys::ADJUSTABLE, texts(&self.adjustable))])
+    }
+
+    pub(super) fn from_state(state: &State) -> Result<Self> {
+        let facts = |key: &str| -> Result<Facts> {
+            let entries = state.get(key)?.as_map()?.iter();
+            entries.map(|(key, value)| Ok((key.clone(), value.as_text()?.clone()))).collect()
+        };
+        Ok(Self { fixed: facts(keys::FIXED)?, adjustable: facts(keys::ADJUSTABLE)? })
+    }
+
+    /// Why this run cannot continue `earlier`, in words.
+    pub fn conflicts_with(&self, earlier: &Self) -> Option<String> {
+        let mut conflicts = differences(&earlier.fixed, &self.fixed);
+        if conflicts.len() > MOST_DIFFERENCES_NAMED {
+            let more = conflicts.split_off(MOST_DIFFERENCES_NAMED).len();
+            conflicts.push(format!("and {more} more"));
+        }
+        (!conflicts.is_empty()).then(|| conflicts.join("; "))
+    }
+
+    /// The adjustable settings that differ from those of `earlier`, in words.
+    pub fn changes_since(&self, earlier: &Self) -> Vec<String> {
+        differences(&earlier.adjustable, &self.adjustable)
+    }
+}
+
+/// A fact that only a later release records is no difference.
+fn differences(earlier: &Facts, now: &Facts) -> Vec<String> {
+    let difference = |(name, was): (&String, &String)| {
+        let is = now.get(name).map_or("absent", String::as_str);
+        let words = format!("{name} was {was}, and is now {is}");
+        (was != is).then(|| words.replace(char::is_control, " "))
+    };
+    earlier.iter().filter_map(difference).collect()
+}

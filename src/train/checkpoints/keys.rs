@@ -1,0 +1,36 @@
+//! The keys and values that checkpoints and `training.json` store. Runs that were saved earlier
+//! resume only while these stay as they are, so none may be reworded.
+
+pub(crate) const MODEL: &str = "model";
+pub(crate) const OPTIMIZER: &str = "optimizer";
+pub(crate) const POSITION: &str = "position";
+pub(crate) const RUN: &str = "run";
+
+// Under `POSITION`.
+pub(crate) const STEP: &str = "step";
+pub(crate) const SAMPLES: &str = "samples";
+pub(crate) const SKIPPED_IN_A_ROW: &str = "skipped_in_a_row";
+
+// Under `RUN`. Besides the keys below, the command line stores its flags in both, by their names.
+pub(crate) const FIXED: &str = "fixed";
+pub(crate) const ADJUSTABLE: &str = "adjustable";
+
+// Under `FIXED`.
+pub(crate) const DATA: &str = "the data";
+pub(crate) const SEED: &str = "seed";
+pub(crate) const SHUFFLE: &str = "shuffle";
+pub(crate) const INITIAL_WEIGHTS: &str = "the model's start";
+/// Followed by a key of `config.json`.
+pub(crate) const CONFIG_PREFIX: &str = "the model's ";
+
+// Under `ADJUSTABLE`.
+pub(crate) const STEPS: &str = "steps";
+pub(crate) const BATCH_SIZE: &str = "batch_size";
+
+// The values of `INITIAL_WEIGHTS`.
+pub(crate) const RANDOM_WEIGHTS: &str = "random weights";
+/// Followed by the hash.
+pub(crate) const PRETRAINED_PREFIX: &str = "weights with hash ";
+
+/// The value of a flag that was not given.
+pub(crate) const UNSET: &str = "unset";

@@ -1,0 +1,82 @@
+//! The lock by which one job alone writes a run's folder, on each of its disks.
+
+use std::fs::{self, File, TryLockError};
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use crate::train::consensus::Consensus;
+use crate::{Error, Result};
+
+/// Locked by the disk's keeper, and holding the id of its job.
+pub(crate) const LOCK_FILE: &str = ".lock";
+
+/// A run's folder, locked for as long as a clone of this lives.
+#[derive(Clone)]
+pub(crate) struct LockedFolder {
+    path: PathBuf,
+    /// One rank on each disk holds the lock, and tidies that disk. Rank 0 is one of these keepers.
+    lock: Option<Rc<File>>,
+}
+
+/// `setting` is the name by which the user chose the folder.
+pub(crate) fn unwritable(path: &Path, setting: &str, cause: io::Error) -> Error {
+    let path = path.display();
+    Error::Input(format!("cannot write a run to {path}: {cause}; choose another {setting}"))
+}
+
+impl LockedFolder {
+    /// Creates the folder if need be. Every rank calls it.
+    pub fn claim(path: &Path, setting: &str, consensus: &Consensus) -> Result<Self> {
+        let random_id = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
+        let job_id = consensus.broadcast(&random_id)?;
+        let is_rank_0 = consensus.world.rank() == 0;
+        let lock = || Self::lock(path, &job_id).map_err(|cause| unwritable(path, setting, cause));
+        let in_use = || {
+            Error::Input(format!(
+                "{} is being written by another run; wait for it, or choose another {setting}",
+                path.display()
+            ))
+        };
+        let folder = consensus.in_turn(is_rank_0, || {
+            let folder = lock()?;
+            if is_rank_0 && !folder.is_keeper() { Err(in_use()) } else { Ok(folder) }
+        })?;
+        consensus.agree(if folder.is_held_by(&job_id) { Ok(folder) } else { Err(in_use()) })
+    }
+
+    fn lock(path: &Path, job_id: &str) -> io::Result<Self> {
+        fs::create_dir_all(path)?;
+        let mut options = File::options();
+        let mut file = options.create(true).truncate(false).write(true).open(path.join(LOCK_FILE))?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => return Ok(Self { path: path.into(), lock: None }),
+            // Some network file systems have no locks, which is no reason to refuse a run.
+            Err(TryLockError::Error(cause)) => tracing::warn!(
+                "cannot lock {} ({cause}), so see to it that no other run writes there",
+                path.display()
+            ),
+        }
+        file.write_all(job_id.as_bytes())?;
+        file.sync_data()?;
+        Ok(Self { path: path.into(), lock: Some(Rc::new(file)) })
+    }
+
+    fn is_held_by(&self, job_id: &str) -> bool {
+        // Where locks forbid reading, as on Windows, only rank 0 can tell.
+        let names_job = || {
+            fs::read(self.path.join(LOCK_FILE)).map_or(true, |holder| holder == job_id.as_bytes())
+        };
+        self.is_keeper() || names_job()
+    }
+
+    pub fn is_keeper(&self) -> bool {
+        self.lock.is_some()
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}

@@ -1,0 +1,9 @@
+//! A run's checkpoints: saving, keeping and resuming.
+
+pub(super) mod checkpointer;
+pub(super) mod dir;
+pub(super) mod fingerprint;
+pub(crate) mod keys;
+pub(super) mod lock;
+pub(super) mod resume;
+pub(super) mod state;

@@ -1,0 +1,86 @@
+//! What a step takes of one rank's memory, traffic and arithmetic.
+
+use std::collections::BTreeMap;
+
+/// What a buffer is for. Of two, the earlier wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Purpose {
+    Parameter,
+    Gradient,
+    Optimizer,
+    Buffer,
+    Activation,
+}
+
+impl Purpose {
+    pub const ALL: [Self; 5] =
+        [Self::Parameter, Self::Gradient, Self::Optimizer, Self::Buffer, Self::Activation];
+
+    /// Its key in a plan's JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Parameter => "parameters",
+            Self::Gradient => "gradients",
+            Self::Optimizer => "optimizer_state",
+            Self::Buffer => "buffers",
+            Self::Activation => "activations",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct AxisTraffic {
+    pub sent_bytes: u64,
+    pub calls: u64,
+    /// The steps of all those calls around their ring.
+    pub hops: u64,
+}
+
+/// What one training step will take on this rank. [`of_step`](Self::of_step) makes it.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Forecast {
+    /// The count of elements in the whole model's parameters.
+    pub parameters: usize,
+    /// The most device memory that is in use at once.
+    pub peak_bytes: u64,
+    /// The floating-point operations of the step.
+    pub flops: f64,
+    /// The count of forward and backward passes in the step.
+    pub micro_batches: u64,
+    /// What is in use at the peak, for each [`Purpose`].
+    pub(super) bytes_by_purpose: [u64; Purpose::ALL.len()],
+    /// The peak of each [`Phase`](crate::tensor::Phase).
+    pub(super) phase_peaks: [u64; 3],
+    pub(crate) traffic: BTreeMap<String, AxisTraffic>,
+}
+
+impl Forecast {
+    /// What the rank sends in the step, over a ring.
+    pub fn sent_bytes(&self) -> u64 {
+        self.traffic.values().map(|axis| axis.sent_bytes).sum()
+    }
+
+    pub(crate) fn bytes_for(&self, purpose: Purpose) -> u64 {
+        self.bytes_by_purpose[purpose as usize]
+    }
+
+    /// For a model with `more` layers than this one's, where `smaller` is for one with a layer fewer.
+    /// The bytes for each purpose are not extended.
+    pub(crate) fn extended(mut self, smaller: &Self, more: usize) -> Self {
+        let grow = |figure: &mut u64, before: u64| {
+            *figure += figure.saturating_sub(before) * more as u64;
+        };
+        for (peak, before) in self.phase_peaks.iter_mut().zip(smaller.phase_peaks) {
+            grow(peak, before);
+        }
+        self.peak_bytes = self.phase_peaks.into_iter().max().unwrap_or_default();
+        self.flops += (self.flops - smaller.flops) * more as f64;
+        for (axis, traffic) in &mut self.traffic {
+            let before = smaller.traffic.get(axis).copied().unwrap_or_default();
+            grow(&mut traffic.sent_bytes, before.sent_bytes);
+            grow(&mut traffic.hops, before.hops);
+        }
+        self
+    }
+}

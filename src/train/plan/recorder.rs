@@ -1,0 +1,118 @@
+//! Listens to a step on a traced device, and adds up its [`Forecast`].
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use super::forecast::{Forecast, Purpose};
+use crate::accel::cost::Kind;
+use crate::accel::tap::{Call, Event, Tap, Usage};
+use crate::accel::{Accelerator, AnyBuffer, Footprint, Trace};
+use crate::tensor::{Phase, Scope};
+
+pub(super) struct StepRecorder {
+    trace: Trace,
+    footprint: Footprint,
+    /// How many micro-batches each that is run stands for.
+    repeats: Vec<u64>,
+    recorded: RefCell<Recorded>,
+}
+
+#[derive(Default)]
+struct Recorded {
+    forecast: Forecast,
+    /// By the buffer's number.
+    purposes: HashMap<usize, Purpose>,
+    batches_started: usize,
+}
+
+impl StepRecorder {
+    pub fn new(trace: Trace, footprint: Footprint, repeats: Vec<u64>) -> Self {
+        Self { trace, footprint, repeats, recorded: RefCell::default() }
+    }
+
+    pub fn start_step(&self) {
+        self.recorded.borrow_mut().forecast = Forecast::default();
+    }
+
+    /// The forecast of the latest step, for a model of so many `parameters`.
+    pub fn finish(&self, parameters: usize) -> Forecast {
+        let Recorded { mut forecast, purposes, .. } = self.recorded.take();
+        for (number, bytes) in self.trace.buffers_at_peak() {
+            let purpose = purposes.get(&number).copied().unwrap_or(Purpose::Activation);
+            forecast.bytes_by_purpose[purpose as usize] += bytes as u64;
+        }
+        Forecast {
+            parameters,
+            peak_bytes: self.trace.memory().peak_bytes as u64,
+            micro_batches: self.repeats.iter().sum(),
+            ..forecast
+        }
+    }
+
+    pub fn mark(&self, buffer: &AnyBuffer, purpose: Purpose) {
+        if let Some(number) = Trace::number_of(buffer) {
+            let purposes = &mut self.recorded.borrow_mut().purposes;
+            let known = purposes.entry(number).or_insert(purpose);
+            *known = purpose.min(*known);
+        }
+    }
+
+    fn is_parameter(&self, buffer: &AnyBuffer) -> bool {
+        let purposes = &self.recorded.borrow().purposes;
+        Trace::number_of(buffer).and_then(|number| purposes.get(&number)) == Some(&Purpose::Parameter)
+    }
+
+    fn note_memory(&self) {
+        let peaks = &mut self.recorded.borrow_mut().forecast.phase_peaks;
+        let peak = &mut peaks[Scope::current().phase as usize];
+        *peak = (self.trace.memory().current_bytes as u64).max(*peak);
+    }
+
+    fn note_purposes(&self, call: &Call) {
+        let moves_weights = call.traffic.as_ref().is_some_and(|traffic| traffic.axis != "tp")
+            || call.cost.kind == Kind::Conversion && self.is_parameter(call.operands[0].view.buffer);
+        for operand in &call.operands {
+            let purpose = match (call.cost.kind, operand.usage) {
+                (Kind::Optimizer, Usage::Read) => Purpose::Gradient,
+                (Kind::Optimizer, _) => Purpose::Optimizer,
+                _ if moves_weights => Purpose::Buffer,
+                _ => continue,
+            };
+            self.mark(operand.view.buffer, purpose);
+        }
+    }
+
+    fn note_call(&self, call: &Call) {
+        self.note_purposes(call);
+        if let bytes @ 1.. = self.footprint.passing_bytes(call)
+            && let Ok(scratch) = self.trace.allocate(bytes)
+        {
+            self.note_memory();
+            self.mark(&(Rc::new(scratch) as _), Purpose::Buffer);
+        }
+        let Recorded { forecast, batches_started, .. } = &mut *self.recorded.borrow_mut();
+        let repeats = match Scope::current().phase {
+            Phase::Update => 1,
+            _ => self.repeats[batches_started.saturating_sub(1) % self.repeats.len()],
+        };
+        forecast.flops += call.cost.flops * repeats as f64;
+        if let Some(traffic) = call.traffic.as_ref().filter(|traffic| traffic.ticket.is_some()) {
+            let axis = forecast.traffic.entry(traffic.axis.into()).or_default();
+            axis.sent_bytes += traffic.sent_bytes * repeats;
+            axis.calls += repeats;
+            axis.hops += traffic.hops as u64 * repeats;
+        }
+    }
+}
+
+impl Tap for StepRecorder {
+    fn note(&self, event: Event) {
+        match event {
+            Event::Allocated(..) => self.note_memory(),
+            Event::Began(call) => self.note_call(call),
+            Event::BatchStarted => self.recorded.borrow_mut().batches_started += 1,
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! The stages before a trainer's first step. `fit` goes through those that are left, so the command
+//! line can call some itself, to check and print between them.
+
+use std::path::Path;
+
+use super::checkpoints::checkpointer::{CheckpointSetup, Checkpointer};
+use super::checkpoints::dir::CheckpointDir;
+use super::checkpoints::fingerprint::RunFingerprint;
+use super::checkpoints::lock::LockedFolder;
+use super::checkpoints::resume::{CheckpointLoader, ResumeCheck};
+use super::checkpoints::state::SavedRun;
+use super::consensus::Consensus;
+use super::trainer::Trainer;
+use crate::data::Dataset;
+use crate::error::ensure;
+use crate::nn::{Module, Param, sync_replicas};
+use crate::parallel::check_same;
+use crate::text_file::bad_file;
+use crate::{Error, Result};
+
+impl<M: Module + ?Sized> Trainer<'_, M> {
+    pub(crate) fn set_consensus(&mut self, consensus: &Consensus) {
+        self.consensus = consensus.clone();
+    }
+
+    pub(super) fn check_ranks_agree<D: Dataset>(
+        &self,
+        training: &D,
+        validation: Option<&D>,
+    ) -> Result<()> {
+        let world = self.runner.mesh.world();
+        check_same(world, "training config", &self.runner.config.shared_settings())?;
+        let describe = |data: &D| [format!("{} samples", data.len()), data.fingerprint()];
+        let data_sets = [training].into_iter().chain(validation);
+        check_same(world, "data", &Vec::from_iter(data_sets.flat_map(describe)))
+    }
+
+    /// Checks the config and wraps the model, unless that has been done.
+    pub(crate) fn parallelize(&mut self) -> Result<()> {
+        let too_late = "set `blocks` and `tp_plan` before the first step";
+        ensure!(!self.startup.is_plan_stale, "Trainer", "{too_late}");
+        if !self.startup.is_parallelized {
+            let runner = &mut self.runner;
+            runner.axes.check_cover(&runner.mesh)?;
+            runner.config.check(runner.axes.data_parallel_size())?;
+            runner.parallelize(&self.parallel_plan)?;
+            self.startup.is_parallelized = true;
+        }
+        Ok(())
+    }
+
+    /// Reads or draws this rank's part of each weight that does not exist yet.
+    pub(crate) fn materialize_weights(&mut self) -> Result<()> {
+        if !self.startup.has_weights {
+            let params = self.runner.model.parameters();
+            let values = params.iter().map(Param::local_value_to_update).collect();
+            let values: Vec<_> = self.consensus.agree(values)?;
+            // Hosts may draw the last bit of a random weight differently.
+            sync_replicas(params.iter().zip(values))?;
+            self.startup.has_weights = true;
+        }
+        Ok(())
+    }
+
+    /// Loads the newest whole checkpoint in `dir`, if there is any.
+    pub(crate) fn resume(
+        &mut self,
+        dir: CheckpointDir,
+        check: ResumeCheck,
+    ) -> Result<Option<SavedRun>> {
+        let loader = CheckpointLoader {
+            dir,
+            check,
+            mesh: &self.runner.mesh,
+            consensus: &self.consensus,
+            model: self.runner.model.erased(),
+            optimizer: &mut *self.runner.optimizer,
+        };
+        let saved = loader.load_newest()?;
+        if let Some(saved) = &saved {
+            self.state = saved.state;
+        }
+        Ok(saved)
+    }
+
+    /// Says where checkpoints go from the present step on.
+    pub(crate) fn save_to(&mut self, setup: CheckpointSetup) {
+        let runner = &mut self.runner;
+        runner.config.output_dir = Some(setup.folder.path().into());
+        let (keep, step) = (runner.config.keep_checkpoints, self.state.step);
+        self.checkpointer = Some(Checkpointer::new(setup, &runner.mesh, &self.consensus, keep, step));
+    }
+
+    /// Locks the config's folder, and resumes from it or checks that it holds no run.
+    pub(super) fn open_output_dir(&mut self, training: &impl Dataset) -> Result<()> {
+        let (Some(path), None) = (&self.runner.config.output_dir, &self.checkpointer) else {
+            return Ok(());
+        };
+        let folder = LockedFolder::claim(path, "`output_dir`", &self.consensus)?;
+        let dir = CheckpointDir::of_run(folder.path());
+        let fingerprint = RunFingerprint::of(&self.runner.config, training.fingerprint());
+        if self.runner.config.resume {
+            self.resume_same_run(dir.clone(), &fingerprint)?;
+        } else if let Some(step) = self.consensus.union(dir.steps())?.last() {
+            return Err(Error::Input(format!(
+                "{} already holds a run; set `resume` to go on from step {step}, or choose another \
+                 `output_dir`",
+                folder.path().display()
+            )));
+        }
+        self.consensus.agree(if folder.is_keeper() { dir.remove_partials() } else { Ok(()) })?;
+        self.save_to(CheckpointSetup { folder, fingerprint, attachments: Vec::new(), reserved_bytes: 0 });
+        Ok(())
+    }
+
+    fn resume_same_run(&mut self, dir: CheckpointDir, fingerprint: &RunFingerprint) -> Result<()> {
+        let steps = self.runner.config.steps;
+        let check = |saved: &SavedRun, path: &Path| {
+            let problem = match fingerprint.conflicts_with(&saved.fingerprint) {
+                Some(conflicts) => {
+                    format!("it is of another run: {conflicts}; choose another `output_dir`")
+                }
+                None if saved.state.step > steps => {
+                    format!("it is past the config's {steps} `steps`; raise them")
+                }
+                None => return Ok(()),
+            };
+            Err(bad_file("checkpoint", path, problem))
+        };
+        if let Some(saved) = self.resume(dir, &check)? {
+            tracing::info!("resumed from the checkpoint of step {}", saved.state.step);
+            for change in fingerprint.changes_since(&saved.fingerprint) {
+                self.consensus.warn(change);
+            }
+        }
+        Ok(())
+    }
+}

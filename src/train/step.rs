@@ -1,0 +1,214 @@
+//! One training step, from micro-batches to the update, and one evaluation.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use super::batches::{DataLoader, MicroBatch, MicroBatches, prefetched};
+use super::config::TrainConfig;
+use super::layout::{MeshAxes, ParallelPlan};
+use super::objective::{Classification, Loss, Objective};
+use super::optimizer::{AnyOptimizer, default_optimizer};
+use super::report::{Evaluation, StepReport};
+use super::speeds::RankSpeeds;
+use super::totals::Totals;
+use crate::data::Dataset;
+use crate::nn::{Entry, Layer, Module, Param};
+use crate::parallel::{DataParallel, DeviceMesh, clip_grad_norm};
+use crate::{Error, Result, Tensor, no_grad};
+
+/// A model on its mesh, with its objective and optimizer: all that a step needs but the data.
+pub(super) struct StepRunner<'a, M: ?Sized> {
+    pub config: TrainConfig,
+    pub mesh: DeviceMesh,
+    pub axes: MeshAxes,
+    pub model: Layer<M>,
+    pub trainable: Vec<Param>,
+    pub objective: Box<dyn Objective<M> + 'a>,
+    pub optimizer: Box<dyn AnyOptimizer + 'a>,
+    /// The wrapping, if its reductions are to wait for the last micro-batch.
+    deferring: Option<DataParallel>,
+}
+
+/// This rank's part of a batch's results, still on the device.
+struct LocalSums {
+    /// Already divided by the batch's targets.
+    loss: Tensor,
+    metrics: BTreeMap<String, Tensor>,
+    batch_targets: usize,
+}
+
+impl<M: Module + ?Sized> StepRunner<'_, M> {
+    pub fn new(config: TrainConfig, mesh: &DeviceMesh, model: Layer<M>) -> Self {
+        let mut trainable = model.parameters();
+        trainable.retain(Param::is_trainable);
+        Self {
+            optimizer: Box::new(default_optimizer(&trainable, &config)),
+            objective: Box::new(Classification),
+            axes: MeshAxes::of(mesh),
+            mesh: mesh.clone(),
+            deferring: None,
+            config,
+            model,
+            trainable,
+        }
+    }
+
+    pub fn parallelize(&mut self, plan: &ParallelPlan) -> Result<()> {
+        let wrapping = plan.apply(&self.model.erased(), &self.axes, &self.config)?;
+        self.deferring = wrapping.filter(|_| self.axes.holds_whole_gradients());
+        Ok(())
+    }
+
+    /// Takes step number `step` on the next of `micro_batches`, which `loader` has read.
+    pub fn train_step<D: Dataset>(
+        &mut self,
+        step: u64,
+        loader: &DataLoader<D>,
+        micro_batches: &mut MicroBatches<D::Sample>,
+        speeds: Option<&mut RankSpeeds>,
+    ) -> Result<StepReport> {
+        let started = Instant::now();
+        let sent_before = self.mesh.world().bytes_sent();
+        let mut forward_backward = || self.accumulate_gradients(step, loader, micro_batches);
+        let sums = match speeds {
+            Some(speeds) => speeds.measure(&self.mesh, forward_backward)?,
+            None => forward_backward()?,
+        };
+        let grad_norm = clip_grad_norm(&self.trainable, self.config.max_grad_norm)?;
+        let learning_rate = self.optimizer.step_at(self.config.lr_schedule().factor(step))?;
+        self.trainable.iter().for_each(Param::zero_grad);
+
+        // Reading the loss waits for the device, and so for the whole step.
+        let mut local = Totals::default();
+        self.add_to(&mut local, &sums.loss, &sums.metrics)?;
+        let memory = self.mesh.device().memory();
+        local.figures.peak_bytes = memory.peak_bytes as u64;
+        local.figures.held_bytes = memory.held_bytes.unwrap_or(0) as u64;
+        let has_largest_share = self.axes.data_parallel_rank() == loader.shares.index_of_largest();
+        if let Some((now, before)) = self.mesh.world().bytes_sent().zip(sent_before)
+            && has_largest_share
+            && self.axes.is_tp_rank_0()
+        {
+            local.figures.sent_bytes = now - before;
+        }
+        let all = local.over_ranks(self.mesh.world())?;
+        Ok(StepReport {
+            step,
+            loss: all.figures.loss as f32,
+            grad_norm,
+            learning_rate,
+            targets: sums.batch_targets,
+            step_seconds: started.elapsed().as_secs_f64(),
+            peak_bytes: all.figures.peak_bytes,
+            held_bytes: Some(all.figures.held_bytes).filter(|&bytes| bytes > 0),
+            comm_bytes: sent_before.map(|_| all.figures.sent_bytes),
+            skipped: !grad_norm.is_finite(),
+            metrics: all.mean_metrics(sums.batch_targets),
+            checkpoint_seconds: None,
+            evaluation: None,
+            share_advice: None,
+        })
+    }
+
+    fn accumulate_gradients<D: Dataset>(
+        &self,
+        step: u64,
+        loader: &DataLoader<D>,
+        micro_batches: &mut MicroBatches<D::Sample>,
+    ) -> Result<LocalSums> {
+        let (device, count) = (self.mesh.device(), loader.micro_batch_count());
+        let loss = Tensor::zeros(device, &[])?;
+        let mut sums = LocalSums { loss, metrics: BTreeMap::new(), batch_targets: 0 };
+        for index in 0..count {
+            if let Some(wrapping) = &self.deferring {
+                wrapping.defer_reduction(index + 1 < count);
+            }
+            let micro_batch = micro_batches.next().ok_or_else(reader_ended)??;
+            sums.batch_targets = micro_batch.whole.targets;
+            device.start_batch(step, micro_batch.first_sample);
+            let Loss { sum, metrics } = self.forward(loader.dataset, micro_batch)?;
+            let loss = sum.scale((sums.batch_targets.max(1) as f64).recip() as f32)?;
+            loss.backward()?;
+            sums.loss = sums.loss.add(&loss.detach())?;
+            for (name, mut sum) in metrics {
+                if let Some(earlier) = sums.metrics.get(&name) {
+                    sum = sum.add(earlier)?;
+                }
+                sums.metrics.insert(name, sum);
+            }
+        }
+        Ok(sums)
+    }
+
+    /// Moves a micro-batch to the device, and gives its loss and metrics as f32 scalars.
+    fn forward<D: Dataset>(&self, dataset: &D, micro_batch: MicroBatch<D::Sample>) -> Result<Loss> {
+        let batch = dataset.collate(self.mesh.device(), micro_batch.samples, &micro_batch.whole)?;
+        batch.context.scope(|| self.objective.loss(&self.model, &batch))?.checked()
+    }
+
+    /// The ranks of a tensor-parallel group all have the same sums, so only the first counts them.
+    fn add_to(
+        &self,
+        totals: &mut Totals,
+        loss: &Tensor,
+        metrics: &BTreeMap<String, Tensor>,
+    ) -> Result<()> {
+        let loss = loss.item()?;
+        if self.axes.is_tp_rank_0() {
+            totals.figures.loss += f64::from(loss);
+            for (name, sum) in metrics {
+                *totals.metrics.entry(name.clone()).or_default() += f64::from(sum.item()?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Every rank calls it, and gets the same.
+    pub fn evaluate<D: Dataset>(&self, loader: &DataLoader<D>) -> Result<Evaluation> {
+        let modes = LayerModes::of(&self.model.erased());
+        self.model.eval();
+        let (mut local, mut targets) = (Totals::default(), 0);
+        let outcome = prefetched(loader.one_epoch(), |micro_batches| {
+            for (index, micro_batch) in micro_batches.enumerate() {
+                let micro_batch = micro_batch?;
+                if index % loader.micro_batch_count() == 0 {
+                    targets += micro_batch.whole.targets;
+                }
+                let Loss { sum, metrics } = no_grad(|| self.forward(loader.dataset, micro_batch))?;
+                self.add_to(&mut local, &sum, &metrics)?;
+            }
+            Ok(())
+        });
+        modes.restore();
+        outcome?;
+        let all = local.over_ranks(self.mesh.world())?;
+        let loss = (all.figures.loss / targets.max(1) as f64) as f32;
+        Ok(Evaluation { loss, metrics: all.mean_metrics(targets) })
+    }
+}
+
+/// Whether each layer of a model is in training mode. A user may have set some apart.
+struct LayerModes(Vec<(Layer, bool)>);
+
+impl LayerModes {
+    fn of(model: &Layer) -> Self {
+        let mut modes = vec![(model.clone(), model.is_training())];
+        model.walk("", &mut |_, entry| {
+            if let Entry::Layer(layer) = entry {
+                modes.push((layer.clone(), layer.is_training()));
+            }
+        });
+        Self(modes)
+    }
+
+    /// Each layer comes before those in it, which it sets too.
+    fn restore(self) {
+        for (layer, is_training) in self.0 {
+            if is_training { layer.train() } else { layer.eval() }
+        }
+    }
+}
+
+fn reader_ended() -> Error {
+    Error::Io("the thread that reads the data has ended".into())
+}

@@ -1,0 +1,78 @@
+//! Combines the ranks' figures for a step or an evaluation, in one exchange.
+
+use std::collections::BTreeMap;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::report::Metrics;
+use crate::Result;
+use crate::parallel::Axis;
+
+/// The figures that every objective has.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Figures {
+    /// Summed over the ranks.
+    pub loss: f64,
+    /// Each of these three is the largest of any rank.
+    pub peak_bytes: u64,
+    pub held_bytes: u64,
+    pub sent_bytes: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Totals {
+    pub figures: Figures,
+    /// Summed over the ranks.
+    pub metrics: Metrics,
+}
+
+impl Totals {
+    /// Every rank calls it, and gets the same.
+    pub fn over_ranks(&self, world: &Axis) -> Result<Self> {
+        let mut all = Self::default();
+        for message in world.exchange(&self.encode())? {
+            let Self { figures, metrics } = Self::decode(&message);
+            all.figures = Figures {
+                loss: all.figures.loss + figures.loss,
+                peak_bytes: all.figures.peak_bytes.max(figures.peak_bytes),
+                held_bytes: all.figures.held_bytes.max(figures.held_bytes),
+                sent_bytes: all.figures.sent_bytes.max(figures.sent_bytes),
+            };
+            for (name, sum) in metrics {
+                *all.metrics.entry(name).or_default() += sum;
+            }
+        }
+        Ok(all)
+    }
+
+    /// The metrics, each divided by the count of `targets`.
+    pub fn mean_metrics(&self, targets: usize) -> Metrics {
+        let mean = |(name, sum): (&String, &f64)| (name.clone(), sum / targets.max(1) as f64);
+        self.metrics.iter().map(mean).collect()
+    }
+
+    /// The figures' bytes, and then the metrics as JSON. Those travel as bits, since JSON has no NaN.
+    fn encode(&self) -> Vec<u8> {
+        let mut message = bytemuck::bytes_of(&self.figures).to_vec();
+        if !self.metrics.is_empty() {
+            let bits = self.metrics.iter().map(|(name, sum)| (name, sum.to_bits()));
+            message.extend(serde_json::json!(BTreeMap::from_iter(bits)).to_string().bytes());
+        }
+        message
+    }
+
+    fn decode(message: &[u8]) -> Self {
+        let Some((figures, metrics)) = message.split_at_checked(size_of::<Figures>()) else {
+            return Self::default();
+        };
+        let bits: BTreeMap<String, u64> = match metrics {
+            [] => BTreeMap::new(),
+            json => serde_json::from_slice(json).unwrap_or_default(),
+        };
+        Self {
+            figures: bytemuck::pod_read_unaligned(figures),
+            metrics: bits.into_iter().map(|(name, sum)| (name, f64::from_bits(sum))).collect(),
+        }
+    }
+}
