@@ -47,7 +47,7 @@ pub struct Case {
 }
 
 pub fn name(value: impl ValueEnum) -> String {
-    value.to_possible_value().map(|own| own.get_name().into()).unwrap_or_default()
+    value.to_possible_value().map(|possible| possible.get_name().into()).unwrap_or_default()
 }
 
 impl Case {

@@ -143,7 +143,7 @@ fn rivals(ranking: &mut Ranking, small: bool) -> Result<Vec<Rival>> {
         let bf16_peak = has_bf16.then(peaks::cpu_bf16_flops).flatten().or(peak);
         let source = match peak.zip(bf16_peak) {
             Some((f32, bf16)) => {
-                let [f32, bf16] = [f32, bf16].map(|own| per_second(own, "FLOP"));
+                let [f32, bf16] = [f32, bf16].map(|rate| per_second(rate, "FLOP"));
                 format!("of multiply-adds in registers, {f32} in f32 and {bf16} in bf16")
             }
             None => "its own matmul".into(),

@@ -157,8 +157,8 @@ fn print_steps(steps: &[StepTimes]) {
         let peer_speed = peer.map(|peer| peer.tokens_per_second.median());
         let peer_bytes = peer.and_then(|peer| peer.peak_bytes);
         let bytes = times.peak_bytes.map(|bytes| bytes as f64);
-        let ratio = |own: Option<f64>, peer: Option<f64>| {
-            own.zip(peer).map(|(own, peer)| format!("{:.2}x", own / peer)).unwrap_or_default()
+        let ratio = |ours: Option<f64>, peer: Option<f64>| {
+            ours.zip(peer).map(|(ours, peer)| format!("{:.2}x", ours / peer)).unwrap_or_default()
         };
         [
             case.clone(),
@@ -194,7 +194,7 @@ fn print_steps(steps: &[StepTimes]) {
     print_table(header, 3, rows);
     println!();
     let mut seen = HashSet::new();
-    for StepTimes { trainer, on, .. } in steps.iter().filter(|own| seen.insert(&own.on)) {
+    for StepTimes { trainer, on, .. } in steps.iter().filter(|times| seen.insert(&times.on)) {
         println!("- {trainer}: {on}");
     }
 }

@@ -92,10 +92,10 @@ impl Operations<'_> {
     pub fn attention(self, pass: Pass, records: Option<&[usize]>) -> Result<Work> {
         let Shape { batch, length, heads, kv_heads, .. } = self.shape;
         let lengths = records.map_or(vec![length; batch], Vec::from);
-        let (batch, length) = records.map_or((batch, length), |own| (1, own.iter().sum()));
+        let (batch, length) = records.map_or((batch, length), |lengths| (1, lengths.iter().sum()));
         let mut options = AttentionOptions::default();
         options.samples =
-            records.map(|own| SampleBounds::from_lengths(own.to_vec())).transpose()?;
+            records.map(|lengths| SampleBounds::from_lengths(lengths.to_vec())).transpose()?;
         let width = self.shape.head_width();
         let of_heads = |heads| self.array(&[batch, length, heads, width]);
         let operands =
@@ -134,7 +134,8 @@ impl Operations<'_> {
             Pass::Backward => 2,
             Pass::Both => 3,
         };
-        let forward_flops: f64 = lengths.iter().map(|&own| self.shape.attention_flops(own)).sum();
+        let forward_flops: f64 =
+            lengths.iter().map(|&length| self.shape.attention_flops(length)).sum();
         let device = self.device.clone();
         let work = Work::new(self.device, move || run(device.kernels(), pass));
         Ok(work.with_flops(forwards as f64 * forward_flops).with_bytes(forwards * forward_bytes))

@@ -36,7 +36,7 @@ fn course_with(case: &Case, flags: &str) -> Result<Course> {
 
 /// Relative, and NaN where both are zero.
 fn largest_difference(found: &[f64], expected: &[f64]) -> f64 {
-    let differences = found.iter().zip(expected).map(|(own, other)| (own / other - 1.0).abs());
+    let differences = found.iter().zip(expected).map(|(value, other)| (value / other - 1.0).abs());
     differences.max_by(f64::total_cmp).unwrap_or(f64::NAN)
 }
 

@@ -15,7 +15,7 @@ fn per_second(threads: usize, work: impl Fn() -> usize + Sync) -> f64 {
         let started = Instant::now();
         let amount: usize = std::thread::scope(|scope| {
             let running = Vec::from_iter((0..threads).map(|_| scope.spawn(&work)));
-            running.into_iter().map(|own| own.join().expect("the work does not panic")).sum()
+            running.into_iter().map(|thread| thread.join().expect("the work does not panic")).sum()
         });
         amount as f64 / started.elapsed().as_secs_f64()
     };
@@ -82,7 +82,9 @@ pub fn copy_speed(bytes: usize) -> f64 {
     let (rounds, source) = ((256 << 20) / bytes, vec![1u8; bytes]);
     let targets = [(); 2].map(|()| std::sync::Mutex::new(vec![2u8; bytes]));
     let copy = || {
-        let Some(mut target) = targets.iter().find_map(|own| own.try_lock().ok()) else { return 0 };
+        let Some(mut target) = targets.iter().find_map(|slot| slot.try_lock().ok()) else {
+            return 0;
+        };
         (0..rounds).for_each(|_| black_box(&mut target).copy_from_slice(&source));
         rounds * bytes
     };

@@ -11,11 +11,15 @@ use crate::Result;
 
 /// It is looked for beside this program, as a bundle has it, and one folder up, as cargo has it.
 pub fn gradmesh(words: &str) -> Result<Command> {
-    let own = std::env::current_exe()?;
-    let mut places =
-        own.ancestors().skip(1).take(2).map(|folder| folder.join(format!("gradmesh{EXE_SUFFIX}")));
+    let this_program = std::env::current_exe()?;
+    let mut places = this_program
+        .ancestors()
+        .skip(1)
+        .take(2)
+        .map(|folder| folder.join(format!("gradmesh{EXE_SUFFIX}")));
     let found = places.find(|place| place.is_file());
-    let missing = || format!("there is no gradmesh beside {}, or one folder up", own.display());
+    let missing =
+        || format!("there is no gradmesh beside {}, or one folder up", this_program.display());
     let mut command = Command::new(found.ok_or_else(missing)?);
     command.args(words.split_whitespace());
     Ok(command)

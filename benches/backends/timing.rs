@@ -29,7 +29,7 @@ impl Samples {
 
     /// The count of rounds in which it is larger than `other`.
     pub fn wins_against(&self, other: &Self) -> usize {
-        self.0.iter().zip(&other.0).filter(|(own, other)| own > other).count()
+        self.0.iter().zip(&other.0).filter(|(ours, other)| ours > other).count()
     }
 }
 

@@ -106,10 +106,11 @@ impl Pass {
         &self,
         peer: &mut (impl AsyncRead + AsyncWrite + Unpin),
     ) -> io::Result<Message> {
-        let own = random_bytes()?;
-        peer.write_all(&[&MAGIC[..], &own].concat()).await?;
+        let local_challenge = random_bytes()?;
+        peer.write_all(&[&MAGIC[..], &local_challenge].concat()).await?;
         take_magic(peer).await?;
-        let (ticket, challenges) = (peer.read_u64_le().await?, [own, take(peer).await?]);
+        let (ticket, challenges) =
+            (peer.read_u64_le().await?, [local_challenge, take(peer).await?]);
         let proof: [u8; 32] = take(peer).await?;
         if ticket != self.ticket {
             return peer.write_u8(OTHER_JOB).await.and(Err(nonsense()));
@@ -161,7 +162,9 @@ impl Gate {
     fn challenge(&mut self, mut stream: TcpStream) {
         self.unproven.retain(|handshake| !handshake.is_finished());
         if self.unproven.len() == MOST_UNPROVEN {
-            self.unproven.pop_front().inspect(AbortHandle::abort);
+            if let Some(oldest) = self.unproven.pop_front() {
+                oldest.abort();
+            }
         }
         let pass = self.pass.clone();
         self.unproven.push_back(self.handshakes.spawn(async move {

@@ -37,7 +37,7 @@ pub fn parse_everything(bytes: &[u8]) {
             assert_eq!(at_once(Message::read(&mut &again[..], usize::MAX)).ok(), Some(message));
         }
     }
-    if let Some(header) = bytes.first_chunk().and_then(|&own| Header::decode(own)) {
+    if let Some(header) = bytes.first_chunk().and_then(|&chunk| Header::decode(chunk)) {
         assert_eq!(Header::decode(header.encode()), Some(header));
         assert!(!header.to_string().is_empty());
     }
@@ -60,9 +60,9 @@ mod tests {
         let words = "join roster refusal accepted link note watch lost mismatch tcp quic 0 7 -1 \
                      18446744073709551616 [::1]:7 127.0.0.1:80 a[1-2 ] 2(x3), é";
         let word =
-            select(Vec::from_iter(words.split(' '))).prop_map(|own| format!("{own} ").into());
-        let number =
-            select(vec![0, 1, 2, 8, 1 << 60, u64::MAX]).prop_map(|own| own.to_le_bytes().into());
+            select(Vec::from_iter(words.split(' '))).prop_map(|word| format!("{word} ").into());
+        let number = select(vec![0, 1, 2, 8, 1 << 60, u64::MAX])
+            .prop_map(|number| number.to_le_bytes().into());
         prop_oneof![6 => word, 3 => number, 1 => Just(MAGIC.into()), 2 => vec(any::<u8>(), 0..40)]
     }
 

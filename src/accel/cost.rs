@@ -73,7 +73,8 @@ impl Cost {
         };
         let mean_keys = match &options.samples {
             Some(samples) => {
-                let scores = samples.ranges().map(|own| own.len() as f64 * mean_keys(own.len()));
+                let scores =
+                    samples.ranges().map(|sample| sample.len() as f64 * mean_keys(sample.len()));
                 scores.sum::<f64>() / samples.tokens().max(1) as f64
             }
             None => mean_keys(size(operands.key, 1)),

@@ -149,7 +149,7 @@ impl Device {
         let state = self.dropout_state();
         self.0.dropout.set(DropoutState { masks_drawn: state.masks_drawn + 1, ..state });
         // Parameters take the streams from 1 up, so these come from the top.
-        let stream = Stream::new(state.seed, !state.batch.map_or(0, |own| own.wrapping_add(1)));
+        let stream = Stream::new(state.seed, !state.batch.map_or(0, |batch| batch.wrapping_add(1)));
         let key = stream.bits(state.masks_drawn);
         ([key as u32, (key >> 32) as u32], state.first_sample)
     }

@@ -106,8 +106,8 @@ impl Geometry {
 
     /// Itself, if its result has this shape.
     pub fn giving(self, shape: &[usize]) -> Result<Self> {
-        let own = self.output_shape();
-        ensure!(shape == own, "kernel", "the windows give shape {own:?}, not {shape:?}");
+        let expected = self.output_shape();
+        ensure!(shape == expected, "kernel", "the windows give shape {expected:?}, not {shape:?}");
         Ok(self)
     }
 }

@@ -84,7 +84,7 @@ impl<'a, B: 'a, T: Views<'a, B>> Views<'a, B> for Option<T> {
         usage: Usage,
         change: Change<'_, 'a, 'b, B, C>,
     ) -> Result<Self::On<'b, C>> {
-        self.as_ref().map(|own| own.map_views(usage, change)).transpose()
+        self.as_ref().map(|operand| operand.map_views(usage, change)).transpose()
     }
 }
 
@@ -96,7 +96,7 @@ impl<'a, B: 'a, T: Views<'a, B>> Views<'a, B> for [T] {
         usage: Usage,
         change: Change<'_, 'a, 'b, B, C>,
     ) -> Result<Self::On<'b, C>> {
-        self.iter().map(|own| own.map_views(usage, change)).collect()
+        self.iter().map(|operand| operand.map_views(usage, change)).collect()
     }
 }
 

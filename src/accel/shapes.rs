@@ -24,7 +24,7 @@ pub(crate) fn attention_sizes<B>(operands: &Attention<B>) -> Result<Option<[usiz
         && output.shape == query.shape
         && heads.is_multiple_of(kv_heads)
         && keys >= if causal { queries } else { 1 };
-    let shapes = [query, key, value, output].map(|own| own.shape);
+    let shapes = [query, key, value, output].map(|view| view.shape);
     ensure!(fits, "attention", "its queries, keys, values and output cannot be {shapes:?}");
     Ok(Some([batch, kv_heads, heads / kv_heads, queries, keys]))
 }
@@ -59,8 +59,8 @@ pub(crate) fn check_attention_gradients<B>(
     gradients: &AttentionGradients<B>,
 ) -> Result<()> {
     let Attention { query, key, .. } = operands;
-    let like_query = [gradients.output, gradients.query].map(|own| own.shape == query.shape);
-    let like_key = [gradients.key, gradients.value].map(|own| own.shape == key.shape);
+    let like_query = [gradients.output, gradients.query].map(|view| view.shape == query.shape);
+    let like_key = [gradients.key, gradients.value].map(|view| view.shape == key.shape);
     let fits = [like_query, like_key] == [[true; 2]; 2];
     ensure!(fits, "attention", "each gradient must have the shape of its operand");
     Ok(())

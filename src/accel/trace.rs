@@ -58,13 +58,13 @@ impl Trace {
         let Ledger { buffers, peak_at, .. } = &*self.ledger.borrow();
         let made = buffers.iter().enumerate().take(peak_at + 1);
         made.filter(|(_, (_, freed))| freed > peak_at)
-            .map(|(number, own)| (number, own.0))
+            .map(|(number, allocation)| (number, allocation.0))
             .collect()
     }
 
     /// `None` for another device's.
     pub fn number_of(buffer: &super::AnyBuffer) -> Option<usize> {
-        buffer.downcast_ref::<TraceBuffer>().map(|own| own.0.number)
+        buffer.downcast_ref::<TraceBuffer>().map(|traced| traced.0.number)
     }
 }
 
@@ -90,7 +90,8 @@ impl Accelerator for Trace {
     fn allocate(&self, requested: usize) -> Result<TraceBuffer> {
         let Ledger { stats, buffers, peak_at } = &mut *self.ledger.borrow_mut();
         let (number, in_use) = (buffers.len(), stats.current_bytes);
-        let bytes = (self.rounding)(requested).filter(|&own| own.checked_add(in_use).is_some());
+        let bytes =
+            (self.rounding)(requested).filter(|&rounded| rounded.checked_add(in_use).is_some());
         let bytes = bytes.ok_or_else(|| Error::OutOfMemory {
             device: "any device".into(),
             requested,

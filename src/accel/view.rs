@@ -122,19 +122,20 @@ pub(crate) fn merge_dims<B>(shape: &[usize], views: &[View<B>]) -> (Dims, Vec<Di
     let mut merged = Dims::new();
     let mut strides = vec![Dims::new(); views.len()];
     for (dim, &size) in shape.iter().enumerate().filter(|&(_, &size)| size > 1) {
-        let continues =
-            |(own, view): (&Dims, &View<B>)| own.last() == Some(&(view.strides[dim] * size));
+        let continues = |(merged_strides, view): (&Dims, &View<B>)| {
+            merged_strides.last() == Some(&(view.strides[dim] * size))
+        };
         let joins = strides.iter().zip(views).all(continues);
         let outer = if joins { merged.pop().unwrap_or(1) } else { 1 };
         merged.push(outer * size);
-        for (own, view) in strides.iter_mut().zip(views) {
-            own.truncate(merged.len() - 1);
-            own.push(view.strides[dim]);
+        for (merged_strides, view) in strides.iter_mut().zip(views) {
+            merged_strides.truncate(merged.len() - 1);
+            merged_strides.push(view.strides[dim]);
         }
     }
     if merged.is_empty() {
         merged.push(1);
-        strides.iter_mut().for_each(|own| own.push(1));
+        strides.iter_mut().for_each(|merged_strides| merged_strides.push(1));
     }
     (merged, strides)
 }

@@ -40,12 +40,12 @@ impl Graph {
     ) -> Result<Self> {
         let device = device_of(model, inputs)?;
         ensure!(
-            inputs.iter().all(|own| *own.device() == device),
+            inputs.iter().all(|input| *input.device() == device),
             "capture",
             "an input is not on the model's device"
         );
         // A buffer of its own tells each from the others, and from any parameter.
-        let inputs: Vec<Tensor> = inputs.iter().map(|own| own.twin()).collect::<Result<_>>()?;
+        let inputs: Vec<Tensor> = inputs.iter().map(|input| input.twin()).collect::<Result<_>>()?;
         let mut recording = Recording::new(&model.erased(), device.holds_values())?;
         let windows = Vec::from_iter(inputs.iter().enumerate().map(|(index, input)| {
             recording.values.add(input.view().buffer, Origin::Input(index), String::new());
@@ -123,12 +123,12 @@ impl Recording {
         let Self { values, calls, breaks, instructions, .. } = self;
         let mut names = Names::new(&values.list, &calls);
         let (named_inputs, operations) = (
-            inputs.iter().map(|own| names.operand(own)).collect(),
+            inputs.iter().map(|input| names.operand(input)).collect(),
             calls.into_iter().map(|call| names.operation(call)).collect(),
         );
-        let named_output = output.as_ref().map(|own| names.operand(own));
+        let named_output = output.as_ref().map(|output| names.operand(output));
         let program = instructions.transpose()?.zip(output).map(|(instructions, output)| {
-            let origins = values.list.into_iter().map(|own| own.origin).collect();
+            let origins = values.list.into_iter().map(|value| value.origin).collect();
             Program { device: device.clone(), origins, inputs, instructions, output }
         });
         Ok(Graph { inputs: named_inputs, operations, output: named_output, breaks, program })
@@ -180,7 +180,7 @@ impl Recording {
         });
         self.tickets.extend(ticket.map(|ticket| (ticket, self.calls.len())));
         let operands = Vec::from_iter(
-            call.operands.iter().map(|own| (self.values.window(own.view), own.usage)),
+            call.operands.iter().map(|operand| (self.values.window(operand.view), operand.usage)),
         );
         let outlives = |(window, usage): &(Window, Usage)| {
             *usage != Usage::Read
@@ -217,29 +217,30 @@ impl Recording {
 
 impl Tap for RefCell<Option<Recording>> {
     fn note(&self, event: Event) {
-        let Some(own) = &mut *self.borrow_mut() else { return };
+        let Some(recording) = &mut *self.borrow_mut() else { return };
         match event {
             Event::Allocated(buffer, bytes) => {
-                _ = own.values.add(buffer, Origin::Made(bytes), String::new())
+                _ = recording.values.add(buffer, Origin::Made(bytes), String::new())
             }
-            Event::Written(buffer, offset, bytes) => own.instruct(|values| {
+            Event::Written(buffer, offset, bytes) => recording.instruct(|values| {
                 Ok(Instruction::Write { value: values.number(buffer), offset, bytes: bytes.into() })
             }),
-            Event::Began(call) => own.add_call(call),
-            Event::Unsupported => own.forget_last_call(),
-            Event::Waiting(ticket) => own.add_wait(ticket),
-            Event::Break(reason, location) => own.add_break(reason, location),
-            Event::Drawn(location) if own.instructions.is_some() => {
-                own.add_break("dropout draws a mask; put the model in evaluation mode", location);
+            Event::Began(call) => recording.add_call(call),
+            Event::Unsupported => recording.forget_last_call(),
+            Event::Waiting(ticket) => recording.add_wait(ticket),
+            Event::Break(reason, location) => recording.add_break(reason, location),
+            Event::Drawn(location) if recording.instructions.is_some() => {
+                recording
+                    .add_break("dropout draws a mask; put the model in evaluation mode", location);
             }
-            Event::IdsChecked(buffer, count, may_ignore) => own.instruct(|values| {
+            Event::IdsChecked(buffer, count, may_ignore) => recording.instruct(|values| {
                 Ok(Instruction::CheckIds { value: values.number(buffer), count, may_ignore })
             }),
             Event::Cut(buffer, dim, axis, shape) => {
                 // Kernels see the leading dimensions as one, so the last is named from the end,
                 // and any other with the shape that it is of.
-                let number = own.values.number(buffer);
-                own.values.list[number].placement = match dim + 1 == shape.len() {
+                let number = recording.values.number(buffer);
+                recording.values.list[number].placement = match dim + 1 == shape.len() {
                     true => format!("{axis}: Shard(-1)"),
                     false => format!("{axis}: Shard({dim}) of {shape:?}"),
                 };
@@ -249,6 +250,6 @@ impl Tap for RefCell<Option<Recording>> {
     }
 
     fn replays(&self) -> bool {
-        self.borrow().as_ref().is_some_and(|own| own.instructions.is_some())
+        self.borrow().as_ref().is_some_and(|recording| recording.instructions.is_some())
     }
 }

@@ -22,7 +22,9 @@ impl Graph {
             let phase = phase_name(picture.nodes[pass.start].phase);
             lines.push(format!("subgraph cluster_pass{} {{ label=\"{phase}\";", pass.start));
             for index in pass {
-                if let Some((_, title)) = picture.frames.iter().find(|own| own.0.start == index) {
+                if let Some((_, title)) =
+                    picture.frames.iter().find(|(members, _)| members.start == index)
+                {
                     let title = escaped(title);
                     lines.push(format!(
                         "subgraph cluster_block{index} {{ label=\"{title}\"; style=dashed;"
@@ -31,14 +33,18 @@ impl Graph {
                 let node = &picture.nodes[index];
                 let texts = [&node.title, &node.detail, &node.aside]
                     .into_iter()
-                    .filter(|own| !own.is_empty());
-                let label = Vec::from_iter(texts.map(|own| escaped(own))).join("\\n");
+                    .filter(|text| !text.is_empty());
+                let label = Vec::from_iter(texts.map(|text| escaped(text))).join("\\n");
                 lines.push(format!(
                     "n{index} [label=\"{label}\", fillcolor=\"{}\"];",
                     node.kind.colour()
                 ));
                 lines.extend(
-                    picture.frames.iter().find(|own| own.0.end == index + 1).map(|_| "}".into()),
+                    picture
+                        .frames
+                        .iter()
+                        .find(|(members, _)| members.end == index + 1)
+                        .map(|_| "}".into()),
                 );
             }
             lines.push("}".into());

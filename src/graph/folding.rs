@@ -18,7 +18,7 @@ pub(super) struct Fold {
 pub(super) fn split_at_number(module: &str) -> Option<(&str, &str, &str)> {
     let mut start = 0;
     for part in module.split('.') {
-        if !part.is_empty() && part.bytes().all(|own| own.is_ascii_digit()) {
+        if !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit()) {
             return Some((&module[..start], part, &module[start + part.len()..]));
         }
         start += part.len() + 1;
@@ -40,10 +40,10 @@ pub(super) fn folds(operations: &[Operation]) -> Vec<Fold> {
     let runs = indices.chunk_by(|&a, &b| block_of(a) == block_of(b));
     let runs = Vec::from_iter(runs.map(|run| run[0]..run[0] + run.len()));
     let arithmetic = |block: &Range<usize>| {
-        let heavy = operations[block.clone()].iter().filter(|own| own.flops > 0.0);
-        Vec::from_iter(
-            heavy.map(|own| (within_block(own), own.name, own.flops, &own.outputs[0].shape)),
-        )
+        let heavy = operations[block.clone()].iter().filter(|operation| operation.flops > 0.0);
+        Vec::from_iter(heavy.map(|operation| {
+            (within_block(operation), operation.name, operation.flops, &operation.outputs[0].shape)
+        }))
     };
     let are_alike = |a: &Range<usize>, b: &Range<usize>| {
         let siblings =
@@ -53,7 +53,7 @@ pub(super) fn folds(operations: &[Operation]) -> Vec<Fold> {
     let fold = |blocks: &[Range<usize>]| {
         let (shown, count) = ((blocks.len() - 1) / 2, blocks.len());
         let [(_, parent, first), (.., middle), (.., last)] =
-            [0, shown, count - 1].map(|own| block_of(blocks[own].start)).map(Option::unwrap);
+            [0, shown, count - 1].map(|block| block_of(blocks[block].start)).map(Option::unwrap);
         let title = format!("{count} × {parent}{first} to {last} (number {middle} shown)");
         Fold { blocks: blocks.into(), shown, title }
     };
@@ -71,7 +71,7 @@ impl Fold {
             let mut counts = HashMap::new();
             Vec::from_iter(block.clone().map(|index| {
                 let kind = (within_block(&operations[index]), operations[index].name);
-                let count = counts.entry(kind).and_modify(|own| *own += 1).or_insert(0);
+                let count = counts.entry(kind).and_modify(|count| *count += 1).or_insert(0);
                 ((kind, *count), index)
             }))
         };

@@ -85,7 +85,7 @@ impl<'a> Names<'a> {
         let (mut name, is_weight) = self.name(*value);
         let span: usize =
             shape.iter().zip(strides).map(|(size, step)| size.saturating_sub(1) * step).sum();
-        let whole = self.shapes.get(value).map_or(0, |own| numel(own));
+        let whole = self.shapes.get(value).map_or(0, |shape| numel(shape));
         if numel(shape) > 0 && (*offset > 0 || span + 1 < whole) {
             name += &format!("[{offset}:{}]", offset + span + 1);
         }
@@ -129,7 +129,7 @@ impl<'a> Names<'a> {
                 let whole = self
                     .shapes
                     .get(&window.value)
-                    .filter(|own| is_flat && numel(own) == numel(&window.shape));
+                    .filter(|shape| is_flat && numel(shape) == numel(&window.shape));
                 operand.shape =
                     whole.cloned().unwrap_or_else(|| without_batch(kind, operand.shape));
                 if wanted == Usage::Read { &mut operation.inputs } else { &mut operation.outputs }

@@ -64,7 +64,7 @@ impl Node {
     fn of(turn: &[&Operation], is_framed: bool) -> Self {
         let (first, last) = (turn[0], turn[turn.len() - 1]);
         if let Some(traffic) = first.traffic_text() {
-            let weights = Vec::from_iter(first.inputs.iter().filter(|own| own.is_weight));
+            let weights = Vec::from_iter(first.inputs.iter().filter(|input| input.is_weight));
             let moved = match (&first.outputs[..], &weights[..]) {
                 (_, [_, ..]) => format!("weights {}", common_start(&weights)),
                 ([only], _) => only.type_text(),
@@ -78,15 +78,15 @@ impl Node {
             .filter(|_| is_framed)
             .map(|(.., rest)| rest.trim_start_matches('.'));
         let mut labels: Vec<String> = Vec::new();
-        for label in turn.iter().map(|own| own.label()) {
+        for label in turn.iter().map(|operation| operation.label()) {
             labels.extend((!labels.contains(&label)).then_some(label));
         }
         // In backward, the gradient of a layer's input comes before that of its weight.
         let last = if first.phase == Phase::Backward { first } else { last };
         let result = last.outputs.first().filter(|_| last.outputs.len() <= 3);
-        let placement = result.map(|own| &own.placement).filter(|own| !own.is_empty());
+        let placement = result.map(|result| &result.placement).filter(|text| !text.is_empty());
         let result = result.map(Operand::type_text).unwrap_or_default();
-        let placed = placement.map(|own| format!("result is {own}"));
+        let placed = placement.map(|placement| format!("result is {placement}"));
         let (title, listed) = match inner.unwrap_or(&first.module) {
             "" => (labels.join(", "), None),
             module => (module.into(), Some(labels.join(", "))),
@@ -98,7 +98,7 @@ impl Node {
 
 /// It would only hide the flow of the data.
 fn is_bookkeeping(operation: &Operation) -> bool {
-    let is_aside = |own: &Operand| own.is_weight || own.shape.contains(&0);
+    let is_aside = |operand: &Operand| operand.is_weight || operand.shape.contains(&0);
     match operation.name {
         "wait" | "exchange" => true,
         "copy" | "fill" => operation.outputs.iter().all(is_aside),
@@ -109,7 +109,8 @@ fn is_bookkeeping(operation: &Operation) -> bool {
 /// The dotted name that all start with, and a `*`.
 fn common_start(weights: &[&Operand]) -> String {
     let shared = weights[0].name.match_indices('.').map(|(at, _)| &weights[0].name[..=at]);
-    let shared = shared.take_while(|start| weights.iter().all(|own| own.name.starts_with(start)));
+    let shared =
+        shared.take_while(|start| weights.iter().all(|weight| weight.name.starts_with(start)));
     match (weights, shared.last()) {
         ([only], _) => only.name.clone(),
         (_, Some(start)) => format!("{start}*"),
@@ -121,11 +122,11 @@ impl Picture {
     pub fn of(graph: &Graph) -> Self {
         let (operations, folds) = (&graph.operations, folds(&graph.operations));
         let mut picture = Self { caption: graph.totals(), ..Self::default() };
-        picture.nodes.extend(graph.inputs.iter().map(|own| Node::terminal(&own.name, own)));
+        picture.nodes.extend(graph.inputs.iter().map(|input| Node::terminal(&input.name, input)));
         let mut nodes = picture.add_nodes(graph, &folds);
         for fold in &folds {
             let drawn = Vec::from_iter(
-                fold.blocks[fold.shown].clone().filter_map(|own| nodes.get(&own).copied()),
+                fold.blocks[fold.shown].clone().filter_map(|index| nodes.get(&index).copied()),
             );
             picture.frames.push((drawn[0]..drawn[drawn.len() - 1] + 1, plain(&fold.title)));
             for (operation, counterpart) in fold.counterparts(operations) {
@@ -142,7 +143,7 @@ impl Picture {
         let fold_of = |index: usize| folds.iter().find(|fold| fold.span().contains(&index));
         let is_drawn = |&index: &usize| {
             !is_bookkeeping(&operations[index])
-                && fold_of(index).is_none_or(|own| own.blocks[own.shown].contains(&index))
+                && fold_of(index).is_none_or(|fold| fold.blocks[fold.shown].contains(&index))
         };
         let drawn = Vec::from_iter((0..operations.len()).filter(is_drawn));
         let together = |&a: &usize, &b: &usize| {
@@ -150,18 +151,27 @@ impl Picture {
             (first.phase, &first.module) == (second.phase, &second.module)
                 && first.axis.is_none()
                 && second.axis.is_none()
-                && !graph.breaks.iter().any(|own| (a + 1..=b).contains(&own.position))
+                && !graph
+                    .breaks
+                    .iter()
+                    .any(|graph_break| (a + 1..=b).contains(&graph_break.position))
         };
         let (mut nodes, mut breaks) = (HashMap::new(), graph.breaks.iter().peekable());
         for turn in drawn.chunk_by(together).map(Some).chain([None]) {
             let mut places = BTreeSet::new();
-            while let Some(own) =
-                breaks.next_if(|own| turn.is_none_or(|turn| own.position <= turn[0]))
+            while let Some(graph_break) = breaks
+                .next_if(|graph_break| turn.is_none_or(|turn| graph_break.position <= turn[0]))
             {
                 let phase = self.nodes.last().map_or(Phase::Forward, |last| last.phase);
-                let texts = ["graph break".into(), own.location.to_string(), own.reason.into()];
+                let texts = [
+                    "graph break".into(),
+                    graph_break.location.to_string(),
+                    graph_break.reason.into(),
+                ];
                 self.nodes.extend(
-                    places.insert(own.location).then(|| Node::new(Kind::Break, phase, texts)),
+                    places
+                        .insert(graph_break.location)
+                        .then(|| Node::new(Kind::Break, phase, texts)),
                 );
             }
             let Some(turn) = turn else { break };
@@ -178,23 +188,30 @@ impl Picture {
             Some((fold, folds[fold].blocks.partition_point(|block| block.end <= index)))
         };
         // By value, the node and the block that wrote it last.
-        let mut writers: HashMap<usize, (usize, Option<(usize, usize)>)> =
-            graph.inputs.iter().enumerate().map(|(node, own)| (own.value, (node, None))).collect();
+        let mut writers: HashMap<usize, (usize, Option<(usize, usize)>)> = graph
+            .inputs
+            .iter()
+            .enumerate()
+            .map(|(node, input)| (input.value, (node, None)))
+            .collect();
         for (index, operation) in graph.operations.iter().enumerate() {
             let (Some(&node), block) = (nodes.get(&index), block_of(index)) else { continue };
             // A unit's gradients come from every box above.
             let is_bucket = operation.axis.is_some() && operation.inputs.len() > 2;
-            let data = operation.inputs.iter().filter(|own| !own.is_weight && !is_bucket);
-            for &(from, source) in data.filter_map(|own| writers.get(&own.value)) {
+            let data = operation.inputs.iter().filter(|input| !input.is_weight && !is_bucket);
+            for &(from, source) in data.filter_map(|input| writers.get(&input.value)) {
                 let crosses_blocks = block.zip(source).is_some_and(|(a, b)| a.0 == b.0 && a != b);
                 let is_in_pass = from < node
-                    && self.nodes[from..node].iter().all(|own| own.phase == operation.phase);
+                    && self.nodes[from..node]
+                        .iter()
+                        .all(|between| between.phase == operation.phase);
                 self.edges.extend((is_in_pass && !crosses_blocks).then_some((from, node)));
             }
-            writers.extend(operation.outputs.iter().map(|own| (own.value, (node, block))));
+            writers.extend(operation.outputs.iter().map(|output| (output.value, (node, block))));
         }
         if let Some(output) = &graph.output {
-            self.edges.extend(writers.get(&output.value).map(|own| (own.0, self.nodes.len())));
+            self.edges
+                .extend(writers.get(&output.value).map(|&(writer, _)| (writer, self.nodes.len())));
             self.nodes.push(Node::terminal("output", output));
         }
     }
@@ -202,6 +219,6 @@ impl Picture {
     /// The nodes of each pass, in order.
     pub fn passes(&self) -> Vec<Range<usize>> {
         let passes = self.nodes.chunk_by(|a, b| a.phase == b.phase);
-        passes.scan(0, |end, own| Some(std::mem::replace(end, *end + own.len())..*end)).collect()
+        passes.scan(0, |end, pass| Some(std::mem::replace(end, *end + pass.len())..*end)).collect()
     }
 }

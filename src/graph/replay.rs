@@ -46,7 +46,7 @@ impl Instruction {
     fn values(&self) -> Vec<usize> {
         match self {
             Self::Write { value, .. } => vec![*value],
-            Self::Call { windows, .. } => windows.iter().map(|own| own.value).collect(),
+            Self::Call { windows, .. } => windows.iter().map(|window| window.value).collect(),
             Self::Wait(_) | Self::CheckIds { .. } => Vec::new(),
         }
     }
@@ -103,8 +103,9 @@ impl Program {
 
     fn run(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let uses = self.instructions.iter().enumerate();
-        let uses =
-            uses.flat_map(|(index, own)| own.values().into_iter().map(move |value| (value, index)));
+        let uses = uses.flat_map(|(index, instruction)| {
+            instruction.values().into_iter().map(move |value| (value, index))
+        });
         let last_uses: HashMap<usize, usize> =
             uses.chain([(self.output.value, usize::MAX)]).collect();
         let (mut buffers, mut in_flight, kernels) =
@@ -121,12 +122,13 @@ impl Program {
                     kernels.write(&buffers[value], *offset, bytes)?
                 }
                 Instruction::Call { replay, windows, ticket } => {
-                    let views =
-                        Vec::from_iter(windows.iter().map(|own| own.on(&buffers[&own.value])));
+                    let views = Vec::from_iter(
+                        windows.iter().map(|window| window.on(&buffers[&window.value])),
+                    );
                     in_flight.extend(ticket.zip(replay(kernels, &views)?));
                 }
                 Instruction::Wait(ticket) => {
-                    in_flight.remove(ticket).map_or(Ok(()), |own| own.wait())?
+                    in_flight.remove(ticket).map_or(Ok(()), |pending| pending.wait())?
                 }
                 Instruction::CheckIds { .. } => {}
             }
@@ -136,7 +138,7 @@ impl Program {
                 .filter(|value| last_uses[value] == index)
                 .for_each(|value| drop(buffers.remove(value)));
         }
-        in_flight.into_values().try_for_each(|own| own.wait())?;
+        in_flight.into_values().try_for_each(|pending| pending.wait())?;
         let buffer = buffers
             .remove(&self.output.value)
             .map_or_else(|| self.buffer(self.output.value, inputs), Ok)?;

@@ -60,10 +60,10 @@ fn draw_node(node: &Node, [x, y]: [usize; 2]) -> String {
 /// The edges that pass other nodes, each with a lane beside the column. Those from one node share one.
 fn lanes(picture: &Picture, pass: &Range<usize>) -> Vec<(usize, Vec<usize>, usize)> {
     let targets = |from: usize| {
-        Vec::from_iter(picture.edges.range((from, from + 2)..(from + 1, 0)).map(|own| own.1))
+        Vec::from_iter(picture.edges.range((from, from + 2)..(from + 1, 0)).map(|&(_, to)| to))
     };
     let mut sources = Vec::from_iter(
-        pass.clone().map(|from| (from, targets(from))).filter(|own| !own.1.is_empty()),
+        pass.clone().map(|from| (from, targets(from))).filter(|(_, ends)| !ends.is_empty()),
     );
     sources.sort_by_key(|(from, targets)| targets[targets.len() - 1] - from);
     let mut placed: Vec<(usize, Vec<usize>, usize)> = Vec::new();
@@ -71,7 +71,7 @@ fn lanes(picture: &Picture, pass: &Range<usize>) -> Vec<(usize, Vec<usize>, usiz
         let crossed = placed.iter().filter(|(start, ends, _)| {
             *start < targets[targets.len() - 1] && from < ends[ends.len() - 1]
         });
-        let taken = Vec::from_iter(crossed.map(|own| own.2));
+        let taken = Vec::from_iter(crossed.map(|&(.., lane)| lane));
         placed.push((from, targets, (1..).find(|lane| !taken.contains(lane)).unwrap_or(1)));
     }
     placed
@@ -80,16 +80,16 @@ fn lanes(picture: &Picture, pass: &Range<usize>) -> Vec<(usize, Vec<usize>, usiz
 /// Gives the column's elements, and its lower right corner.
 fn draw_pass(picture: &Picture, pass: Range<usize>, left: usize) -> (String, [usize; 2]) {
     let lanes = lanes(picture, &pass);
-    let x = left + MARGIN + LANE * lanes.iter().map(|own| own.2).max().unwrap_or(0);
+    let x = left + MARGIN + LANE * lanes.iter().map(|&(.., lane)| lane).max().unwrap_or(0);
     let (mut y, mut tops, mut frames, mut nodes) =
         (3 * MARGIN, Vec::new(), String::new(), String::new());
     for index in pass.clone() {
-        let frame = picture.frames.iter().find(|own| own.0.contains(&index));
-        y += if frame.is_some_and(|own| own.0.start == index) { LINE + GAP } else { 0 };
+        let frame = picture.frames.iter().find(|(members, _)| members.contains(&index));
+        y += if frame.is_some_and(|(members, _)| members.start == index) { LINE + GAP } else { 0 };
         tops.push(y);
         nodes += &draw_node(&picture.nodes[index], [x, y]);
         y += height(&picture.nodes[index]) + GAP;
-        if let Some((members, title)) = frame.filter(|own| own.0.end == index + 1) {
+        if let Some((members, title)) = frame.filter(|(members, _)| members.end == index + 1) {
             let top = tops[members.start - pass.start] - LINE - GAP;
             let [corner, width, height] = [left + 8, x - left + NODE_WIDTH + 2, y - top];
             frames += &format!(

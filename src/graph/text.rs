@@ -10,7 +10,10 @@ const MOST_OPERANDS: usize = 6;
 
 /// On one line, and with nothing that a terminal would act on.
 pub(super) fn plain(text: &str) -> String {
-    text.replace(|own: char| own.is_control() || matches!(own, '\u{fffe}' | '\u{ffff}'), "\u{fffd}")
+    text.replace(
+        |character: char| character.is_control() || matches!(character, '\u{fffe}' | '\u{ffff}'),
+        "\u{fffd}",
+    )
 }
 
 pub(super) fn phase_name(phase: Phase) -> &'static str {
@@ -44,7 +47,7 @@ fn listed<'a>(
     let operands = Vec::from_iter(operands);
     let shown = if operands.len() > MOST_OPERANDS { 2 } else { operands.len() };
     let more = (shown < operands.len()).then(|| format!("… {} more", operands.len() - shown));
-    Vec::from_iter(operands[..shown].iter().map(|own| text(own)).chain(more)).join(", ")
+    Vec::from_iter(operands[..shown].iter().map(|operand| text(operand)).chain(more)).join(", ")
 }
 
 impl Operation {
@@ -61,17 +64,20 @@ impl Operation {
     }
 
     fn code(&self) -> String {
-        let is_kept = |input: &&Operand| self.outputs.iter().any(|own| own.name == input.name);
-        let adds = self.flops > 0.0 && self.inputs.iter().any(|own| is_kept(&own));
-        let inputs = self.inputs.iter().filter(|own| !(adds && is_kept(own)));
-        let arguments = [listed(inputs, |own| own.name.clone()), self.settings.clone()];
+        let is_kept =
+            |input: &&Operand| self.outputs.iter().any(|output| output.name == input.name);
+        let adds = self.flops > 0.0 && self.inputs.iter().any(|input| is_kept(&input));
+        let inputs = self.inputs.iter().filter(|input| !(adds && is_kept(input)));
+        let arguments = [listed(inputs, |input| input.name.clone()), self.settings.clone()];
         let arguments =
-            Vec::from_iter(arguments.into_iter().filter(|own| !own.is_empty())).join(", ");
+            Vec::from_iter(arguments.into_iter().filter(|argument| !argument.is_empty()))
+                .join(", ");
         let assigned = match listed(&self.outputs, Operand::declared) {
             outputs if outputs.is_empty() => outputs,
             outputs => format!("{outputs} {} ", if adds { "+=" } else { "=" }),
         };
-        let comment = self.traffic_text().map(|own| format!("  # {own}")).unwrap_or_default();
+        let comment =
+            self.traffic_text().map(|traffic| format!("  # {traffic}")).unwrap_or_default();
         format!("{assigned}{}({arguments}){comment}", self.name)
     }
 }
@@ -82,9 +88,14 @@ impl Graph {
         let title = if self.output.is_some() { "forward" } else { "step" };
         let mut lines = vec![format!("def {title}({}):", listed(&self.inputs, Operand::declared))];
         let mut seen = std::collections::HashSet::new();
-        let weights =
-            self.operations.iter().flat_map(|own| &own.inputs).filter(|own| own.is_weight);
-        for weight in weights.filter(|own| !own.placement.is_empty() && seen.insert(own.value)) {
+        let weights = self
+            .operations
+            .iter()
+            .flat_map(|operation| &operation.inputs)
+            .filter(|input| input.is_weight);
+        for weight in
+            weights.filter(|weight| !weight.placement.is_empty() && seen.insert(weight.value))
+        {
             lines.push(format!(
                 "    # {} is stored as ({})",
                 weight.name.trim_end_matches(".T"),
@@ -93,39 +104,46 @@ impl Graph {
         }
         let mut place = None;
         for index in 0..=self.operations.len() {
-            let breaks = self.breaks.iter().filter(|own| own.position == index);
-            lines.extend(breaks.map(|own| format!("    # {own}")));
+            let breaks = self.breaks.iter().filter(|graph_break| graph_break.position == index);
+            lines.extend(breaks.map(|graph_break| format!("    # {graph_break}")));
             let Some(operation) = self.operations.get(index) else { break };
-            let own = Some((operation.phase, &operation.module));
-            if std::mem::replace(&mut place, own) != own {
+            let current = Some((operation.phase, &operation.module));
+            if std::mem::replace(&mut place, current) != current {
                 let heading = format!("    # {} {}", phase_name(operation.phase), operation.module);
                 lines.extend([String::new(), heading.trim_end().into()]);
             }
             lines.push(format!("    {}", operation.code()));
         }
-        lines.extend(self.output.iter().map(|own| format!("    return {}", own.name)));
+        lines.extend(self.output.iter().map(|output| format!("    return {}", output.name)));
         lines.iter().map(|line| plain(line) + "\n").collect()
     }
 
     /// A row for each operation, then the totals and the breaks.
     pub fn to_table(&self) -> String {
         let heading = ["phase", "module", "operation", "result", "placement", "FLOPs", "operands"];
-        let row = |own: &Operation| {
-            let placed =
-                own.outputs.iter().chain(&own.inputs).find(|own| !own.placement.is_empty());
-            let placed = placed.map(|own| {
-                format!("{} @ {}", if own.is_weight { "weight" } else { &own.name }, own.placement)
+        let row = |operation: &Operation| {
+            let placed = operation
+                .outputs
+                .iter()
+                .chain(&operation.inputs)
+                .find(|operand| !operand.placement.is_empty());
+            let placed = placed.map(|operand| {
+                format!(
+                    "{} @ {}",
+                    if operand.is_weight { "weight" } else { &operand.name },
+                    operand.placement
+                )
             });
             [
-                phase_name(own.phase).into(),
-                own.module.clone(),
-                own.label(),
-                listed(&own.outputs[..own.outputs.len().min(1)], |own| {
-                    format!("{} {}", own.name, own.type_text())
+                phase_name(operation.phase).into(),
+                operation.module.clone(),
+                operation.label(),
+                listed(&operation.outputs[..operation.outputs.len().min(1)], |output| {
+                    format!("{} {}", output.name, output.type_text())
                 }),
-                own.traffic_text().or(placed).unwrap_or_default(),
-                if own.flops > 0.0 { quantity(own.flops) } else { String::new() },
-                listed(&own.inputs, |own| own.name.clone()),
+                operation.traffic_text().or(placed).unwrap_or_default(),
+                if operation.flops > 0.0 { quantity(operation.flops) } else { String::new() },
+                listed(&operation.inputs, |input| input.name.clone()),
             ]
             .map(|cell| plain(&cell))
         };
@@ -147,13 +165,15 @@ impl Graph {
             );
         }
         _ = writeln!(table, "\n{}", self.totals());
-        self.breaks.iter().for_each(|own| _ = writeln!(table, "{}", plain(&own.to_string())));
+        self.breaks
+            .iter()
+            .for_each(|graph_break| _ = writeln!(table, "{}", plain(&graph_break.to_string())));
         table
     }
 
     pub(super) fn totals(&self) -> String {
-        let flops = quantity(self.operations.iter().map(|own| own.flops).sum());
-        let sent = bytes(self.operations.iter().map(|own| own.sent_bytes).sum());
+        let flops = quantity(self.operations.iter().map(|operation| operation.flops).sum());
+        let sent = bytes(self.operations.iter().map(|operation| operation.sent_bytes).sum());
         format!("{} operations, {flops} FLOPs, {sent} sent", self.operations.len())
     }
 }
@@ -161,8 +181,11 @@ impl Graph {
 impl Operation {
     /// Its name, or for a kernel of a family the function, such as `relu`.
     pub(super) fn label(&self) -> String {
-        let function =
-            self.settings.split(|own: char| !own.is_alphanumeric()).next().unwrap_or_default();
+        let function = self
+            .settings
+            .split(|character: char| !character.is_alphanumeric())
+            .next()
+            .unwrap_or_default();
         match self.name {
             "unary" | "binary" | "reduce" => function.to_lowercase(),
             "unary_backward" => format!("{}_backward", function.to_lowercase()),

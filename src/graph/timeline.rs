@@ -76,18 +76,18 @@ impl Timeline {
         let name = call
             .traffic
             .as_ref()
-            .map_or(call.name.into(), |own| format!("{} on {}", call.name, own.axis));
+            .map_or(call.name.into(), |traffic| format!("{} on {}", call.name, traffic.axis));
         let mut slice =
             self.slice(&name, if call.traffic.is_some() { "collective" } else { "kernel" });
         let shapes = call
             .operands
             .iter()
             .take(4)
-            .map(|own| format!("{}{:?}", own.view.dtype, own.view.shape));
+            .map(|operand| format!("{}{:?}", operand.view.dtype, operand.view.shape));
         slice["args"]["operands"] = Vec::from_iter(shapes).join(", ").into();
         slice["args"]["settings"] = call.settings.as_str().into();
         if let Some((traffic, ticket)) =
-            call.traffic.as_ref().and_then(|own| Some((own, own.ticket?)))
+            call.traffic.as_ref().and_then(|traffic| Some((traffic, traffic.ticket?)))
         {
             slice["args"]["sent_bytes"] = traffic.sent_bytes.into();
             // Collectives overlap each other and the kernels, so they get tracks of their own.
@@ -111,7 +111,7 @@ impl Tap for Timeline {
                 // A GPU has only queued the work. A failure shows at the step's next read.
                 self.device.synchronize().ok();
                 state.events.push(self.close(slice));
-                if let Some(first) = ticket.and_then(|own| state.in_flight.remove(&own)) {
+                if let Some(first) = ticket.and_then(|ticket| state.in_flight.remove(&ticket)) {
                     let mut last = first.clone();
                     (last["ph"], last["ts"]) = ("e".into(), self.now().into());
                     state.events.extend([first, last]);

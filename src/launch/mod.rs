@@ -160,7 +160,7 @@ impl Launch {
             }
             // The ranks would fail alike, and each say so.
             self.choice_for(0, self.ranks)?;
-            self.devices.iter().try_for_each(|&own| Backend::choose(own).map(drop))?;
+            self.devices.iter().try_for_each(|&choice| Backend::choose(choice).map(drop))?;
             return Ok(self.cluster.relaunch(checked_local_ranks(self.ranks)?)?.into());
         };
         if job.size > 1 {
@@ -178,9 +178,10 @@ impl Launch {
     fn choice_for(&self, place: usize, local_ranks: usize) -> Result<(DeviceChoice, usize)> {
         match self.devices[..] {
             [only] => Ok((only, place)),
-            ref each if each.len() == local_ranks => {
-                Ok((each[place], each[..place].iter().filter(|&&own| own == each[place]).count()))
-            }
+            ref each if each.len() == local_ranks => Ok((
+                each[place],
+                each[..place].iter().filter(|&&choice| choice == each[place]).count(),
+            )),
             ref each => Err(Error::Input(format!(
                 "--device lists {} devices, and the count of ranks here is {local_ranks}; give one \
                  for all, or one for each",

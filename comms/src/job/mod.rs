@@ -119,7 +119,7 @@ impl Cluster {
         // With several nodes, mpirun or srun has started our launcher and not the ranks.
         if place.is_none() && self.nodes == 1 {
             place = launchers::mpirun(variables)?
-                .map_or_else(|| launchers::srun(variables), |own| Ok(Some(own)))?;
+                .map_or_else(|| launchers::srun(variables), |place| Ok(Some(place)))?;
         }
         let Some(place) = place else { return Ok(None) };
         // Our launcher has settled the address and the token already.
@@ -171,7 +171,7 @@ impl Cluster {
     pub(crate) fn checked_liveness(&self, variables: Variables) -> Result<Duration> {
         let given = self
             .liveness
-            .map_or_else(|| variables.seconds(LIVENESS_VARIABLE), |own| Ok(Some(own)))?;
+            .map_or_else(|| variables.seconds(LIVENESS_VARIABLE), |limit| Ok(Some(limit)))?;
         match given.unwrap_or(DEFAULT_LIVENESS) {
             limit if limit >= SHORTEST_LIVENESS => Ok(limit.min(LONGEST_WAIT)),
             limit => Err(Error::Config(format!(
@@ -195,14 +195,14 @@ impl Cluster {
         let port = self
             .master_port
             .or(port)
-            .map_or_else(|| variables.optional("MASTER_PORT", PORT), |own| Ok(Some(own)))?;
+            .map_or_else(|| variables.optional("MASTER_PORT", PORT), |port| Ok(Some(port)))?;
         let port = port.map(NonZeroU16::get).or(place.port);
         Ok((host.into(), port.ok_or_else(|| unset("MASTER_PORT", PORT))?))
     }
 
     fn token(&self, variables: Variables, is_local: bool) -> Result<TokenSource> {
         let is_waived =
-            self.no_token || variables.get("GRADMESH_NO_TOKEN").is_some_and(|own| own == "1");
+            self.no_token || variables.get("GRADMESH_NO_TOKEN").is_some_and(|value| value == "1");
         Ok(if let Some(path) = &self.token_file {
             TokenSource::File(path.clone())
         } else if let Some(text) = variables.get(TOKEN_VARIABLE) {
@@ -220,8 +220,9 @@ impl Cluster {
 }
 
 pub(crate) fn split_address(address: &str) -> Option<(&str, Option<NonZeroU16>)> {
-    let is_ipv6 =
-        |text: &str| text.split('%').next().is_some_and(|own| own.parse::<Ipv6Addr>().is_ok());
+    let is_ipv6 = |text: &str| {
+        text.split('%').next().is_some_and(|address| address.parse::<Ipv6Addr>().is_ok())
+    };
     let (host, port) = match address.strip_prefix('[') {
         Some(rest) => rest.split_once(']').filter(|(host, _)| is_ipv6(host))?,
         None if is_ipv6(address) => (address, ""),

@@ -18,7 +18,8 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(250);
 /// Holds for the rest of the process's life, so only the first call does anything.
 pub(crate) fn end_with_launcher(inbox: SocketAddr) -> Result<()> {
     static IS_WATCHED: AtomicBool = AtomicBool::new(false);
-    let is_held = || UdpSocket::bind(inbox).is_err_and(|own| own.kind() == ErrorKind::AddrInUse);
+    let is_held =
+        || UdpSocket::bind(inbox).is_err_and(|error| error.kind() == ErrorKind::AddrInUse);
     // A rank in a container may have a loopback of its own, on which the port was never held.
     if IS_WATCHED.swap(true, SeqCst) || !is_held() {
         return Ok(());

@@ -70,11 +70,11 @@ impl Meeting {
         let mut job = cluster.job_of_launchers()?;
         let token = history.token.take().map_or_else(|| job.token.resolve(), Ok)?;
         (job.token, history.token) = (TokenSource::Given(token.clone()), Some(token.clone()));
-        let own =
+        let introduction =
             format!("{ranks} {} {} {}", cluster.max_restarts, history.restarts, history.launch_id);
         let (others, told) = saying_if_slow(&job, || {
             loop {
-                match Others::meet(&job, &own) {
+                match Others::meet(&job, &introduction) {
                     // It was stopped while it waited, and may be started again.
                     Err(Error::RankLost { rank, .. }) => {
                         complain(&format!("machine {rank} has left; waiting for it"))
@@ -109,8 +109,8 @@ impl Meeting {
         let others = self.others.as_ref()?;
         let endings = others.endings();
         let failed = endings.iter().find(|(_, ending)| ending.status != 0);
-        let failed = failed.map(|(node, own)| {
-            format!("the ranks of machine {node} ended with status {}", own.status)
+        let failed = failed.map(|(node, ending)| {
+            format!("the ranks of machine {node} ended with status {}", ending.status)
         });
         failed.or_else(|| match others.node.failure()? {
             Error::RankLost { rank, .. } if endings.contains_key(&rank) => None,
@@ -120,15 +120,15 @@ impl Meeting {
     }
 
     /// How the whole job has ended, given how it has here.
-    pub fn conclude(&self, own: Ending) -> Ending {
-        let Some(others) = &self.others else { return own };
-        others.tell(own);
+    pub fn conclude(&self, local: Ending) -> Ending {
+        let Some(others) = &self.others else { return local };
+        others.tell(local);
         let (started, mut first_failure) = (Instant::now(), None);
         while others.endings().len() < others.count
             && started.elapsed() < PATIENCE[1]
-            && !(own.is_final && own.status != 0)
+            && !(local.is_final && local.status != 0)
         {
-            if own.status != 0 || self.news().is_some() {
+            if local.status != 0 || self.news().is_some() {
                 first_failure.get_or_insert_with(Instant::now);
             }
             if first_failure.is_some_and(|since| since.elapsed() > PATIENCE[0]) {
@@ -136,24 +136,28 @@ impl Meeting {
             }
             std::thread::sleep(POLL_INTERVAL);
         }
-        let is_final = own.is_final || others.endings().values().any(|theirs| theirs.is_final);
-        let news =
-            self.news().inspect(|news| _ = (own.status == 0 || is_final).then(|| complain(news)));
-        Ending { status: own.status.max(news.is_some().into()), is_final }
+        let is_final = local.is_final || others.endings().values().any(|theirs| theirs.is_final);
+        let news = self.news();
+        if let Some(news) = &news
+            && (local.status == 0 || is_final)
+        {
+            complain(news);
+        }
+        Ending { status: local.status.max(news.is_some().into()), is_final }
     }
 }
 
 impl Others {
     /// Also gives what each machine has told.
-    fn meet(job: &Job, own: &str) -> Result<(Self, Vec<String>)> {
+    fn meet(job: &Job, introduction: &str) -> Result<(Self, Vec<String>)> {
         let ring = Ring::connect(job)?;
         let node = ring
             .node()
             .cloned()
             .ok_or_else(|| Error::Config("there is only one machine".into()))?;
         let heard = RefCell::new((node.open_mailbox(ENDINGS), BTreeMap::new()));
-        let told = ring.host().exchange(own.as_bytes())?;
-        let told = told.iter().map(|own| String::from_utf8_lossy(own).into()).collect();
+        let told = ring.host().exchange(introduction.as_bytes())?;
+        let told = told.iter().map(|bytes| String::from_utf8_lossy(bytes).into()).collect();
         Ok((Self { node, count: job.size - 1, heard }, told))
     }
 
@@ -191,8 +195,9 @@ fn saying_if_slow<T>(job: &Job, meet: impl FnOnce() -> T) -> T {
         job.size, job.master_port, job.master_host
     );
     let say = move || {
-        (over.recv_timeout(SILENT_WAITING) == Err(RecvTimeoutError::Timeout))
-            .then(|| complain(&line))
+        if over.recv_timeout(SILENT_WAITING) == Err(RecvTimeoutError::Timeout) {
+            complain(&line);
+        }
     };
     let _ = std::thread::Builder::new().spawn(say);
     meet()

@@ -62,11 +62,13 @@ impl Cluster {
         };
         loop {
             let meeting = Meeting::hold(self, ranks, &mut history)?;
-            let own = run_ranks(&meeting, &history.launch_id, ranks, command);
+            let local_ending = run_ranks(&meeting, &history.launch_id, ranks, command);
             let hopeless = Ending { status: 1, is_final: true };
-            let Ending { status, is_final } = meeting.conclude(*own.as_ref().unwrap_or(&hopeless));
-            if own.is_err() || status == 0 || is_final || history.restarts >= max_restarts {
-                return own.map(|_| status);
+            let Ending { status, is_final } =
+                meeting.conclude(*local_ending.as_ref().unwrap_or(&hopeless));
+            if local_ending.is_err() || status == 0 || is_final || history.restarts >= max_restarts
+            {
+                return local_ending.map(|_| status);
             }
             history.restarts += 1;
             complain(&format!(

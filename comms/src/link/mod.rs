@@ -36,7 +36,7 @@ impl Protocol {
     }
 
     pub(crate) fn named(name: &str) -> Option<Self> {
-        [Self::Tcp, Self::Quic].into_iter().find(|own| own.name() == name)
+        [Self::Tcp, Self::Quic].into_iter().find(|protocol| protocol.name() == name)
     }
 
     pub(crate) fn check_is_built(self) -> crate::Result<()> {

@@ -22,6 +22,6 @@ pub(super) fn leave_at_exit(state: &Arc<State>) {
 #[cfg(unix)]
 extern "C" fn leave_all() {
     let nodes = std::mem::take(&mut *lock(&NODES));
-    let own = nodes.iter().filter(|(process, _)| *process == std::process::id());
-    own.filter_map(|(_, node)| node.upgrade()).for_each(|node| node.leave());
+    let of_this_process = nodes.iter().filter(|(process, _)| *process == std::process::id());
+    of_this_process.filter_map(|(_, node)| node.upgrade()).for_each(|node| node.leave());
 }

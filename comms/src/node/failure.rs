@@ -59,7 +59,9 @@ impl State {
             Error::RankLost { rank, reason } => {
                 Message::RankLost { rank: *rank, reason: clip(reason) }
             }
-            own => Message::RankLost { rank: self.rank, reason: clip(&own.to_string()) },
+            local_error => {
+                Message::RankLost { rank: self.rank, reason: clip(&local_error.to_string()) }
+            }
         };
         let lost = if let Message::RankLost { rank, .. } = notice { Some(rank) } else { None };
         if let Some((launcher, rank)) = self.launcher.zip(lost) {

@@ -31,7 +31,7 @@ impl Node {
     pub fn transport(&self) -> &'static str {
         let ranks = self.state.roster.addresses.len();
         let [worked, failed] =
-            [&self.sharing.has_worked, &self.sharing.has_failed].map(|own| own.load(Relaxed));
+            [&self.sharing.has_worked, &self.sharing.has_failed].map(|flag| flag.load(Relaxed));
         match (self.protocol, (0..ranks).filter(|&rank| self.is_beside(rank)).count()) {
             (Protocol::SharedMemory, here) if here == 1 || failed && !worked => {
                 Protocol::Tcp.name()
@@ -130,8 +130,8 @@ impl State {
         protocol: Protocol,
     ) -> io::Result<()> {
         if protocol == Protocol::Tcp {
-            let inlet = |own| Ok(Box::new(TcpStream::from_std(own)?) as Box<dyn Inlet>);
-            let arrival = |own| Ok(Box::new(move || inlet(own)) as Arrival);
+            let inlet = |socket| Ok(Box::new(TcpStream::from_std(socket)?) as Box<dyn Inlet>);
+            let arrival = |socket| Ok(Box::new(move || inlet(socket)) as Arrival);
             return self.accept(stream, label, arrival).await;
         }
         #[cfg(feature = "quic")]
@@ -148,7 +148,7 @@ impl State {
         label: Label,
         name: u64,
     ) -> io::Result<()> {
-        self.accept(stream, label, |own| take_offer(name, own)).await
+        self.accept(stream, label, |socket| take_offer(name, socket)).await
     }
 
     /// Posts a link before accepting it: its sender may then finish and exit at any moment.
@@ -160,7 +160,7 @@ impl State {
     ) -> io::Result<()> {
         let stream = stream.into_std()?;
         let mut reply = TcpStream::from_std(stream.try_clone()?)?;
-        match arrival(stream).map(|own| self.deliver(label, own)) {
+        match arrival(stream).map(|arrived| self.deliver(label, arrived)) {
             Ok(true) => Message::Accepted.write(&mut reply).await,
             Ok(false) => Ok(()),
             Err(cause) => Message::Refusal(cause.to_string()).write(&mut reply).await,

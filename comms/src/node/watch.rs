@@ -152,9 +152,9 @@ impl State {
     }
 
     fn fail_by_silence(&self, peer: usize) {
-        let (own, address) = (self.rank, self.roster.addresses[peer].ip());
+        let (rank, address) = (self.rank, self.roster.addresses[peer].ip());
         let reason = format!(
-            "it is frozen or cut off: rank {own} heard nothing from it, at {address}, within the \
+            "it is frozen or cut off: rank {rank} heard nothing from it, at {address}, within the \
              liveness limit of {:?}",
             self.liveness
         );

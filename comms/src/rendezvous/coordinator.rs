@@ -23,14 +23,14 @@ const MOST_RANKS_NAMED: usize = 16;
 pub(super) async fn run(
     listener: std::net::TcpListener,
     pass: Pass,
-    own: &Applicant,
+    applicant: &Applicant,
     deadline: Instant,
 ) -> Result<()> {
     let mut lobby = Lobby {
-        size: own.job.size,
-        terms: own.terms(),
-        may_return: own.job.of_launchers,
-        words: own.words(),
+        size: applicant.job.size,
+        terms: applicant.terms(),
+        may_return: applicant.job.of_launchers,
+        words: applicant.words(),
         deadline,
         addresses: BTreeMap::new(),
         waiting: Vec::new(),

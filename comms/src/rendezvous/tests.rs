@@ -94,11 +94,11 @@ fn a_local_job_listens_on_loopback_only_whatever_it_calls_its_machine() {
         let (_held, port) = reserve("127.0.0.1").unwrap();
         staggered(&[0, 1].map(|rank| job(rank, 2, host, port)), |job| {
             let token = job.token.resolve().unwrap();
-            let own = Applicant { job: job.clone(), token, protocol: Protocol::Quic };
+            let applicant = Applicant { job: job.clone(), token, protocol: Protocol::Quic };
             let (_, sockets) =
-                crate::worker::block_on("test", async move || own.meet().await).unwrap();
+                crate::worker::block_on("test", async move || applicant.meet().await).unwrap();
             let addresses = [sockets.tcp.local_addr(), sockets.udp.unwrap().local_addr()];
-            assert!(addresses.into_iter().all(|own| own.unwrap().ip().is_loopback()));
+            assert!(addresses.into_iter().all(|address| address.unwrap().ip().is_loopback()));
         });
     }
 }
@@ -163,12 +163,14 @@ fn strays_and_wrong_tokens_are_dropped_and_the_ranks_still_meet() {
 #[test]
 fn strays_do_a_running_job_no_harm() {
     use crate::node::{Membership, Node};
-    for protocol in
-        [Protocol::Tcp, Protocol::Quic].into_iter().filter(|own| own.check_is_built().is_ok())
+    for protocol in [Protocol::Tcp, Protocol::Quic]
+        .into_iter()
+        .filter(|protocol| protocol.check_is_built().is_ok())
     {
         let sockets =
             [(); 2].map(|()| Sockets::open(([127, 0, 0, 1], 0).into(), protocol).unwrap());
-        let roster = Roster::new(sockets.iter().map(|own| own.tcp.local_addr().unwrap()).collect());
+        let roster =
+            Roster::new(sockets.iter().map(|bound| bound.tcp.local_addr().unwrap()).collect());
         let token = Token::fresh().unwrap();
         let start = |(rank, sockets)| {
             let (roster, token, liveness) =

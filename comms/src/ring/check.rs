@@ -65,7 +65,7 @@ pub(super) fn partition(
         }
     }
     match (places.iter().position(Option::is_none), places[rank]) {
-        (None, Some(own)) => Ok(own),
+        (None, Some(place)) => Ok(place),
         (missing, _) => invalid(format!("a split leaves out rank {}", missing.unwrap_or(rank))),
     }
 }

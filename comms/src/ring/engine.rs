@@ -36,7 +36,7 @@ pub(super) struct Engine<'a> {
     sent: Cursor,
     /// Counts bytes that are in their place, and so may be passed on.
     received: Cursor,
-    own_header: [u8; Header::LEN],
+    local_header: [u8; Header::LEN],
     peer_header: [u8; Header::LEN],
     scratch: &'a mut [u8],
     /// The bytes at the start of `scratch` that are not yet a whole element.
@@ -87,7 +87,7 @@ impl<'a> Engine<'a> {
             Kind::Receive { .. } => sent.header = Header::LEN,
             _ => {}
         }
-        let (own_header, peer_header, leftover) = (header.encode(), [0; Header::LEN], 0);
+        let (local_header, peer_header, leftover) = (header.encode(), [0; Header::LEN], 0);
         Self {
             header,
             schedule,
@@ -95,7 +95,7 @@ impl<'a> Engine<'a> {
             arrays,
             sent,
             received,
-            own_header,
+            local_header,
             peer_header,
             scratch,
             leftover,
@@ -156,7 +156,7 @@ impl<'a> Engine<'a> {
         };
         let mut slices = Vec::with_capacity(self.arrays.len() + 1);
         if header < Header::LEN {
-            slices.push(IoSlice::new(&self.own_header[header..]));
+            slices.push(IoSlice::new(&self.local_header[header..]));
         }
         let piece = self.schedule.sends.get(step).copied();
         if let Some(piece) = piece {
@@ -189,7 +189,7 @@ impl<'a> Engine<'a> {
     fn poll_receive(&mut self, cx: &mut Context, inlet: &mut dyn Inlet) -> Poll<Result<(), Fault>> {
         let Cursor { header, step, offset } = self.received;
         let receive = self.schedule.receives.get(step).copied();
-        if let Some((piece, action)) = receive.filter(|own| own.1 != Action::Store)
+        if let Some((piece, action)) = receive.filter(|(_, action)| *action != Action::Store)
             && (header, self.leftover) == (Header::LEN, 0)
             && let used @ 1.. = self.reduce(piece, action, inlet.peek())
         {
@@ -251,8 +251,11 @@ impl<'a> Engine<'a> {
         for (array, part) in parts(&mut self.arrays, piece, start..start + received.len()) {
             let len = part.in_whole.len() - part.in_whole.len() % array.element.size();
             let operands = if action == Action::CompleteIntoShard {
-                let own = &array.whole.bytes()[part.in_whole][..len];
-                Operands::Apart { own, results: &mut array.shard.bytes_mut()[part.in_piece][..len] }
+                let local = &array.whole.bytes()[part.in_whole][..len];
+                Operands::Apart {
+                    local,
+                    results: &mut array.shard.bytes_mut()[part.in_piece][..len],
+                }
             } else {
                 Operands::InPlace(&mut array.whole.bytes_mut()[part.in_whole][..len])
             };

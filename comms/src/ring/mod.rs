@@ -180,14 +180,14 @@ impl Ring {
     }
 
     /// Gives the ranks' bytes end to end, where each rank has its entry of `lens`.
-    fn gather_bytes(&self, header: Header, own: &[u8], lens: &[usize]) -> Result<Vec<u8>> {
-        let Some(queue) = &self.queue else { return Ok(own.to_vec()) };
+    fn gather_bytes(&self, header: Header, local_bytes: &[u8], lens: &[usize]) -> Result<Vec<u8>> {
+        let Some(queue) = &self.queue else { return Ok(local_bytes.to_vec()) };
         let total = lens.iter().fold(0usize, |total, &len| total.saturating_add(len));
         let mut whole = Vec::new();
         let room = whole.try_reserve_exact(total);
         room.map_err(|cause| queue.fail(Error::system("hold the ranks' messages", cause)))?;
         whole.resize(total, 0);
-        let (whole, shard) = (Loan::Owned(whole), Loan::Owned(own.to_vec()));
+        let (whole, shard) = (Loan::Owned(whole), Loan::Owned(local_bytes.to_vec()));
         let array = Array { element: ElementType::U32, cuts: cuts(lens, 1), whole, shard };
         let gathered = queue.submit(header, vec![array]).redeem()?.pop();
         Ok(gathered.map(|array| array.whole.into_owned()).unwrap_or_default())
@@ -264,8 +264,8 @@ impl<B: HostBuffer> Collective<B> for Ring {
 
     fn exchange(&self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
         let header = self.begin(Kind::Exchange)?;
-        let own_len = (message.len() as u64).to_le_bytes();
-        let lens = self.gather_bytes(header, &own_len, &vec![own_len.len(); self.size])?;
+        let local_len = (message.len() as u64).to_le_bytes();
+        let lens = self.gather_bytes(header, &local_len, &vec![local_len.len(); self.size])?;
         let decode =
             |len: &[u8; 8]| usize::try_from(u64::from_le_bytes(*len)).unwrap_or(usize::MAX);
         let lens: Vec<_> = lens.as_chunks().0.iter().map(decode).collect();
@@ -279,19 +279,19 @@ impl<B: HostBuffer> Collective<B> for Ring {
 
     fn split(&self, groups: &[Vec<usize>]) -> Result<Self> {
         let mut header = self.begin(Kind::Split)?;
-        let (own, rank) = check::partition(groups, self.rank, self.size)?;
+        let (local_group, rank) = check::partition(groups, self.rank, self.size)?;
         let Some(parent) = &self.queue else { return Ok(Self::single()) };
         groups.iter().for_each(|group| header.shape.add_list(group));
         // The mailbox is open before any rank gets past the meeting and dials it.
         let group = header::mix(parent.group, header.sequence);
         let mailbox = parent.node.open_mailbox(group);
         self.meet(header)?;
-        if own.len() == 1 {
+        if local_group.len() == 1 {
             return Ok(Self::single());
         }
-        let members = own.iter().map(|&rank| parent.members[rank]).collect();
+        let members = local_group.iter().map(|&rank| parent.members[rank]).collect();
         let queue = Queue::start(parent.node.clone(), group, mailbox, rank, members);
-        Ok(Self::new(rank, own.len(), Some(queue.map_err(|error| parent.fail(error))?)))
+        Ok(Self::new(rank, local_group.len(), Some(queue.map_err(|error| parent.fail(error))?)))
     }
 }
 

@@ -5,7 +5,7 @@ use crate::{ElementType, ReduceOp};
 /// Where one hop of a reduction reads this rank's values and leaves its results.
 pub(super) enum Operands<'a> {
     InPlace(&'a mut [u8]),
-    Apart { own: &'a [u8], results: &'a mut [u8] },
+    Apart { local: &'a [u8], results: &'a mut [u8] },
 }
 
 /// Combines `received` with this rank's values. A mean is divided by `ranks`, which is 1 on every
@@ -67,15 +67,15 @@ fn zip<const N: usize, E: Element<N>>(
     let received = received.as_chunks::<N>().0;
     let combine = |a: [u8; N], b: [u8; N]| E::store(combine(E::load(a), E::load(b)));
     match operands {
-        Operands::InPlace(own) => {
-            for (own, received) in own.as_chunks_mut().0.iter_mut().zip(received) {
-                *own = combine(*received, *own);
+        Operands::InPlace(local) => {
+            for (local, received) in local.as_chunks_mut().0.iter_mut().zip(received) {
+                *local = combine(*received, *local);
             }
         }
-        Operands::Apart { own, results } => {
-            let pairs = received.iter().zip(own.as_chunks().0);
-            for (result, (received, own)) in results.as_chunks_mut().0.iter_mut().zip(pairs) {
-                *result = combine(*received, *own);
+        Operands::Apart { local, results } => {
+            let pairs = received.iter().zip(local.as_chunks().0);
+            for (result, (received, local)) in results.as_chunks_mut().0.iter_mut().zip(pairs) {
+                *result = combine(*received, *local);
             }
         }
     }

@@ -105,9 +105,9 @@ mod tests {
     /// Plays the schedules step by step, checking that neighbours agree on every piece.
     fn play(size: usize, pieces: usize, schedule: impl Fn(usize) -> Schedule) -> Vec<Rank> {
         let schedules: Vec<_> = (0..size).map(schedule).collect();
-        let own = |rank| (vec![rank], false);
+        let values_of = |rank| (vec![rank], false);
         let mut ranks: Vec<_> = (0..size)
-            .map(|rank| Rank { whole: vec![own(rank); pieces], shard: own(rank) })
+            .map(|rank| Rank { whole: vec![values_of(rank); pieces], shard: values_of(rank) })
             .collect();
         let mut wires = vec![std::collections::VecDeque::new(); size];
         let (mut sent, mut received) = (vec![0; size], vec![0; size]);

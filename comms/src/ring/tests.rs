@@ -30,7 +30,7 @@ fn value(rank: usize, index: usize) -> usize {
     (7 * rank + 3 * index) % 41
 }
 
-fn own_piece(counts: &[usize], rank: usize) -> std::ops::Range<usize> {
+fn piece_of(counts: &[usize], rank: usize) -> std::ops::Range<usize> {
     let cuts = cuts(counts, 1);
     cuts[rank]..cuts[rank + 1]
 }
@@ -45,7 +45,7 @@ fn run(kind: Kind, layouts: &[Layout], capacity: usize, chunk: usize) -> Vec<Vec
         let array = |(element, counts): &Layout| {
             let fill =
                 |at: std::ops::Range<_>| Loan::Owned(encode(*element, at.map(|i| value(rank, i))));
-            let (whole, shard) = (fill(0..counts.iter().sum()), fill(own_piece(counts, rank)));
+            let (whole, shard) = (fill(0..counts.iter().sum()), fill(piece_of(counts, rank)));
             Array { element: *element, cuts: cuts(counts, element.size()), whole, shard }
         };
         let mut arrays: Vec<_> = layouts.iter().map(array).collect();
@@ -87,11 +87,11 @@ proptest! {
         for kind in [Kind::AllReduce(ReduceOp::Sum), Kind::ReduceScatter(ReduceOp::Sum), Kind::AllGather] {
             for (rank, arrays) in run(kind, &layouts, capacity, chunk).into_iter().enumerate() {
                 for (array, (element, counts)) in arrays.into_iter().zip(&layouts) {
-                    let shard = |rank| own_piece(counts, rank).map(move |index| value(rank, index));
+                    let shard = |rank| piece_of(counts, rank).map(move |index| value(rank, index));
                     let (actual, expected) = match kind {
                         Kind::AllGather => (array.whole, encode(*element, (0..size).flat_map(shard))),
                         Kind::AllReduce(_) => (array.whole, encode(*element, (0..counts.iter().sum()).map(sum))),
-                        _ => (array.shard, encode(*element, own_piece(counts, rank).map(sum))),
+                        _ => (array.shard, encode(*element, piece_of(counts, rank).map(sum))),
                     };
                     prop_assert_eq!(actual.into_owned(), expected, "{:?} on rank {}", kind, rank);
                 }

@@ -95,7 +95,7 @@ impl TransferThread {
         let schedule = schedule_for(header.kind, self.rank, self.members.len());
         let mut engine = Engine::new(header, &schedule, self.members.len(), views, scratch);
         let mut patience = pin!(from.is_none().then(|| tokio::time::sleep(SEND_PATIENCE)));
-        let own = self.node.rank();
+        let this_rank = self.node.rank();
         let mut linger = Linger::for_call(bytes);
         let lingers = Cell::new(true);
         let transfer = poll_fn(|cx| {
@@ -105,11 +105,13 @@ impl TransferThread {
                 if !matches!(header.kind, Kind::Exchange | Kind::Barrier | Kind::Split) {
                     self.node.bytes_sent.fetch_add(engine.bytes_sent as u64, Ordering::Relaxed);
                 }
-                let (to, from) = (to.unwrap_or(own), from.unwrap_or(own));
+                let (to, from) = (to.unwrap_or(this_rank), from.unwrap_or(this_rank));
                 return Poll::Ready(outcome.map_err(|fault| match fault {
                     Fault::Outlet(error) => broken(to, error),
                     Fault::Inlet(error) => broken(from, error),
-                    Fault::Mismatch(theirs) => Header::mismatch([(own, header), (from, theirs)]),
+                    Fault::Mismatch(theirs) => {
+                        Header::mismatch([(this_rank, header), (from, theirs)])
+                    }
                 }));
             }
             if patience.as_mut().as_pin_mut().is_some_and(|timer| timer.poll(cx).is_ready()) {

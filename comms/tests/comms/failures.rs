@@ -17,7 +17,9 @@ pub fn assert_lost(outcome: Result<()>, expected: usize) {
 }
 
 fn on_each_protocol(ranks: usize, body: impl Fn(Ring) + Sync) {
-    crate::PROTOCOLS.iter().for_each(|&own| drop(run_local_over(own, ranks, &body).unwrap()));
+    crate::PROTOCOLS
+        .iter()
+        .for_each(|&protocol| drop(run_local_over(protocol, ranks, &body).unwrap()));
 }
 
 #[test]

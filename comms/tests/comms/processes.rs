@@ -60,7 +60,7 @@ pub fn join() -> Option<Ring> {
     let (folder, job) = (folder()?, Job::from_env().unwrap()?);
     fs::write(folder.join(format!("pid{}", job.rank)), format!("{}\n", std::process::id()))
         .unwrap();
-    let protocol = crate::PROTOCOLS[env::var(PROTOCOL).map_or(0, |own| own.parse().unwrap())];
+    let protocol = crate::PROTOCOLS[env::var(PROTOCOL).map_or(0, |index| index.parse().unwrap())];
     Some(Ring::connect_over(protocol, &job).unwrap())
 }
 

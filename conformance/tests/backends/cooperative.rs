@@ -122,7 +122,7 @@ fn attention(device: &Device) -> Vec<Vec<f32>> {
 fn assert_like_the_cpu(device: &Device, work: impl Fn(&Device) -> Vec<Vec<f32>>) {
     let expected = work(&Device::new(Cpu::new().unwrap()));
     for (found, expected) in work(device).into_iter().zip(expected) {
-        let largest = expected.iter().fold(0.0, |largest, own| own.abs().max(largest));
+        let largest = expected.iter().fold(0.0, |largest, value| value.abs().max(largest));
         assert!(largest > 0.0);
         for (found, expected) in found.into_iter().zip(expected) {
             // A result may round to the next bf16, and attention rounds its weights too.

@@ -66,7 +66,7 @@ fn convolve(device: &Device, options: Convolution, shapes: [[usize; 4]; 3]) -> [
     kernels
         .convolution_weight_gradient(options, x.view(), dy.view(), target(dweight.view()))
         .unwrap();
-    [y, dx, dweight].map(|own| own.values(device))
+    [y, dx, dweight].map(|result| result.values(device))
 }
 
 #[test]

@@ -69,7 +69,7 @@ fn a_steady_step_neither_allocates_nor_waits_and_one_launch_serves_all_tensors()
     let Some(gpu) = on_standins().then(open).flatten() else { return };
     let tensors: Vec<_> = (0..200).map(|_| [1.0; 4].map(|x| filled(&gpu, x, 100))).collect();
     let views: Vec<_> =
-        tensors.iter().map(|own| own.each_ref().map(|x| floats(x, &[100]))).collect();
+        tensors.iter().map(|buffers| buffers.each_ref().map(|x| floats(x, &[100]))).collect();
     let step = || {
         let total = gpu.allocate(4).unwrap();
         gpu.write(&total, 0, &[0; 4]).unwrap();
@@ -162,7 +162,7 @@ fn a_loan_follows_earlier_kernels_and_precedes_later_ones() {
     let Some(gpu) = open() else { return };
     let mut results = Vec::new();
     for access in [Access::Update, Access::Write, Access::Write, Access::Read, Access::Update] {
-        let (buffer, own) = (filled(&gpu, 7.0, 4), results.len() as f32);
+        let (buffer, written) = (filled(&gpu, 7.0, 4), results.len() as f32);
         let mut loan = buffer.stage(4..12, access).unwrap();
         let transfer = move || {
             loan.arrive().unwrap();
@@ -170,14 +170,14 @@ fn a_loan_follows_earlier_kernels_and_precedes_later_ones() {
                 assert_eq!(bytemuck::cast_slice::<_, f32>(loan.bytes()), [7.0; 2]);
             }
             if access != Access::Read {
-                bytemuck::cast_slice_mut(loan.bytes_mut()).fill(own);
+                bytemuck::cast_slice_mut(loan.bytes_mut()).fill(written);
             }
             loan
         };
         thread::spawn(transfer).join().unwrap().finish().unwrap();
         let all = floats(&buffer, &[4]);
         gpu.binary(Binary::Add, all, all, all).unwrap();
-        results.push((buffer, if access == Access::Read { 14.0 } else { 2.0 * own }));
+        results.push((buffer, if access == Access::Read { 14.0 } else { 2.0 * written }));
     }
     for (buffer, middle) in results {
         assert_eq!(values(&gpu, &buffer, 4), [14.0, middle, middle, 14.0]);
@@ -194,7 +194,10 @@ fn operands_outside_their_buffer_or_on_another_device_are_refused() {
         gpu.read(&buffer, usize::MAX, &mut [0]),
         other.fill(0.0, floats(&buffer, &[4])),
     ];
-    assert!(refusals.iter().all(|own| matches!(own, Err(Error::Invalid { .. }))), "{refusals:?}");
+    assert!(
+        refusals.iter().all(|refusal| matches!(refusal, Err(Error::Invalid { .. }))),
+        "{refusals:?}"
+    );
     assert_eq!(values(&gpu, &buffer, 4), [1.0; 4]);
 }
 

@@ -133,10 +133,14 @@ fn check(device: &Device) {
 fn a_large_weight_is_never_widened_whole_on_wgpu() {
     let one_tile =
         gradmesh::accel::WgpuRestrictions { tile: Some("direct 8x8"), ..Default::default() };
-    crate::wgpu::open(one_tile).map(Device::new).inspect(check);
+    if let Some(gpu) = crate::wgpu::open(one_tile) {
+        check(&Device::new(gpu));
+    }
 }
 
 #[test]
 fn a_large_weight_is_never_widened_whole_on_cuda() {
-    crate::cuda::open().map(Device::new).inspect(check);
+    if let Some(gpu) = crate::cuda::open() {
+        check(&Device::new(gpu));
+    }
 }

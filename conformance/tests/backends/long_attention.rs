@@ -146,7 +146,7 @@ impl Problem {
             kernels.attention_backward(operands(), gradients)?;
         }
         let peak = device.memory().peak_bytes;
-        Ok(([&output, &logs, &dquery, &dkey, &dvalue].map(|own| own.values(device)), peak))
+        Ok(([&output, &logs, &dquery, &dkey, &dvalue].map(|result| result.values(device)), peak))
     }
 
     pub fn assert_equals_the_cpu(&self, gpu: &Device) {

@@ -93,7 +93,7 @@ fn tensors_in_oversized_buffers_move_with_their_values_when_memory_runs_out() {
     let three = full(3.0, 5).unwrap();
     assert!(full(4.0, 1).is_err());
     for (tensor, value) in [(one, 1.0), (two, 2.0), (three, 3.0)] {
-        assert!(tensor.to_vec().unwrap().iter().all(|&own: &f32| own == value));
+        assert!(tensor.to_vec().unwrap().iter().all(|&element: &f32| element == value));
     }
     assert_eq!(full(4.0, 7).unwrap().to_vec().unwrap().last(), Some(&4.0f32));
 }

@@ -109,9 +109,9 @@ impl Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         let mut claimed = self.block.claimed();
-        let own =
+        let is_this_claim =
             |(bytes, write): &(Range<usize>, bool)| *bytes == self.bytes && *write == self.write;
-        if let Some(index) = claimed.iter().position(own) {
+        if let Some(index) = claimed.iter().position(is_this_claim) {
             claimed.swap_remove(index);
         }
     }

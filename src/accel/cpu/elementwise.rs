@@ -170,7 +170,7 @@ pub(super) fn gated_backward(
     let (arch, len) = (cpu.arch, gate.numel());
     let (gate, up, dy) = (cpu.floats(gate, len)?, cpu.floats(up, len)?, cpu.floats(dy, len)?);
     let (mut dgate, mut dup) = (cpu.floats_mut(dgate, len)?, cpu.floats_mut(dup, len)?);
-    let [gate, up, dy] = [&gate, &up, &dy].map(|own| own.floats());
+    let [gate, up, dy] = [&gate, &up, &dy].map(|input| input.floats());
     let tasks =
         dgate.floats_mut().chunks(TASK_ELEMENTS).zip(dup.floats_mut().chunks(TASK_ELEMENTS));
     cpu.each_with_scratch(5 * RUN_LEN, tasks.enumerate(), |scratch, (task, (dgate, dup))| {

@@ -45,13 +45,16 @@ pub(super) fn scatter_add_rows(
         let tasks = cpu.threads.count().min(rows.len().div_ceil(TASK_ELEMENTS));
         let share = entries.div_ceil(tasks);
         let shares = table.chunks_mut(share * width).enumerate();
-        cpu.each_with_scratch(width, shares, |room, (task, own)| {
+        cpu.each_with_scratch(width, shares, |room, (task, task_entries)| {
             for (index, &id) in ids.iter().enumerate() {
                 let entry =
                     local_index(id, first_id, entries).filter(|entry| entry / share == task);
                 if let Some(entry) = entry {
                     let row = rows.slice(index * width..(index + 1) * width).read(arch, room);
-                    simd!(arch, math::add_to(&mut own[entry % share * width..][..width], row));
+                    simd!(
+                        arch,
+                        math::add_to(&mut task_entries[entry % share * width..][..width], row)
+                    );
                 }
             }
         })?;

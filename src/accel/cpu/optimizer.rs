@@ -31,15 +31,15 @@ pub(super) fn adam(cpu: &Cpu, step: AdamStep, tensors: &AdamTensors<CpuBuffer>) 
     let mut value = cpu.floats_mut(tensors.value, len)?;
     let mut mean = cpu.floats_mut(tensors.mean, len)?;
     let mut mean_square = cpu.floats_mut(tensors.mean_square, len)?;
-    let [values, means, mean_squares] =
-        [&mut value, &mut mean, &mut mean_square].map(|own| own.floats_mut().chunks(TASK_ELEMENTS));
+    let [values, means, mean_squares] = [&mut value, &mut mean, &mut mean_square]
+        .map(|operand| operand.floats_mut().chunks(TASK_ELEMENTS));
     let gradients = gradient.floats().chunks(TASK_ELEMENTS);
     let tasks = values.zip(gradients).zip(means.zip(mean_squares));
     cpu.each_with_scratch(4 * TASK_ELEMENTS, tasks, |scratch, ((value, gradient), (m, v))| {
         let [gradient_room, value_room, m_room, v_room] = carve(scratch, [TASK_ELEMENTS; 4]);
         let gradient = gradient.read(arch, gradient_room);
         let [mut value, mut m, mut v] = [(value, value_room), (m, m_room), (v, v_room)]
-            .map(|(own, room)| own.open(arch, room, true));
+            .map(|(chunk, room)| chunk.open(arch, room, true));
         simd!(arch, adam_piece(step, gradient, [&mut value, &mut m, &mut v]));
     })
 }
@@ -66,7 +66,8 @@ pub(super) fn sgd(cpu: &Cpu, step: SgdStep, tensors: &SgdTensors<CpuBuffer>) -> 
     let gradient = cpu.floats(tensors.gradient, len)?;
     let mut value = cpu.floats_mut(tensors.value, len)?;
     let mut velocity = tensors.velocity.map(|view| cpu.floats_mut(view, len)).transpose()?;
-    let mut velocities = velocity.as_mut().map(|own| own.floats_mut().chunks(TASK_ELEMENTS));
+    let mut velocities =
+        velocity.as_mut().map(|velocity| velocity.floats_mut().chunks(TASK_ELEMENTS));
     let gradients = gradient.floats().chunks(TASK_ELEMENTS);
     let tasks = (value.floats_mut().chunks(TASK_ELEMENTS).zip(gradients))
         .map(|piece| (piece, velocities.as_mut().and_then(Iterator::next)));
@@ -74,7 +75,7 @@ pub(super) fn sgd(cpu: &Cpu, step: SgdStep, tensors: &SgdTensors<CpuBuffer>) -> 
         let [gradient_room, value_room, velocity_room] = carve(scratch, [TASK_ELEMENTS; 3]);
         let gradient = gradient.read(arch, gradient_room);
         let mut value = value.open(arch, value_room, true);
-        let mut velocity = velocity.map(|own| own.open(arch, velocity_room, true));
+        let mut velocity = velocity.map(|chunk| chunk.open(arch, velocity_room, true));
         simd!(arch, sgd_piece(step, gradient, &mut value, velocity.as_deref_mut()));
     })
 }

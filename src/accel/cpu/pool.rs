@@ -110,7 +110,8 @@ impl Pool {
 impl State {
     fn cut(&mut self, len: usize) -> Option<Extent> {
         let segments = self.segments.iter_mut().enumerate();
-        let mut suited = segments.filter(|(_, own)| own.is_for_small == (len < LARGE_BYTES));
+        let mut suited =
+            segments.filter(|(_, segment)| segment.is_for_small == (len < LARGE_BYTES));
         suited.find_map(|(segment, Segment { free, .. })| {
             let (&offset, &room) = free.iter().find(|&(_, &room)| room >= len)?;
             free.remove(&offset);

@@ -66,8 +66,8 @@ pub(super) fn pool_backward(
                 if !accumulate {
                     dx.fill(0.0);
                 }
-                let own = plane * windows..(plane + 1) * windows;
-                for (&winner, dy) in winners[own.clone()].iter().zip(&dy[own]) {
+                let of_plane = plane * windows..(plane + 1) * windows;
+                for (&winner, dy) in winners[of_plane.clone()].iter().zip(&dy[of_plane]) {
                     if let Some(dx) = dx.get_mut(winner as usize) {
                         *dx += dy;
                     }
@@ -146,9 +146,9 @@ fn largest(down: Axis, columns: &Columns, x: &[f32], out: &mut [f32], winners: &
         for row in rows {
             columns.each(
                 #[inline(always)]
-                |own, column, stride| {
+                |span, column, stride| {
                     let first = row * across.size + column;
-                    let (out, winners) = (&mut out[own.clone()], &mut winners[own]);
+                    let (out, winners) = (&mut out[span.clone()], &mut winners[span]);
                     let x = &x[first..][..(out.len() - 1) * stride + 1];
                     for (i, (best, winner)) in out.iter_mut().zip(winners).enumerate() {
                         // SAFETY: `i` is below `out.len()`, from which `x` has its length.

@@ -43,7 +43,7 @@ impl<'a, const N: usize> Rows<'a, N> {
             return Ok(());
         }
         let (arch, run_rows) = (cpu.arch, (RUN_LEN / width).max(1));
-        let converts = inputs.iter().chain([&out.as_floats()]).any(|own| own.is_bf16());
+        let converts = inputs.iter().chain([&out.as_floats()]).any(|operand| operand.is_bf16());
         let room_len = if converts { (run_rows * width).next_multiple_of(LANES) } else { LANES };
         let tasks = out.chunks(group * width).zip(states).enumerate();
         cpu.each_with_scratch((N + 1) * room_len, tasks, |scratch, (task, (out, mut state))| {
@@ -58,7 +58,7 @@ impl<'a, const N: usize> Rows<'a, N> {
                 }
                 let mut out = out.open(arch, out_room, updates);
                 for (row, out) in out.chunks_exact_mut(width).enumerate() {
-                    let inputs = values.map(|own| &own[row * width..][..width]);
+                    let inputs = values.map(|input| &input[row * width..][..width]);
                     kernel(&mut state, first_row + row, inputs, out);
                 }
             }

@@ -81,7 +81,8 @@ impl Nvrtc {
     pub fn compile(&self, source: &Source, options: &[String]) -> Result<Compiled, String> {
         let c_string = |text: &str| CString::new(text).map_err(|error| error.to_string());
         let (name, text) = (c_string(&format!("{}.cu", source.name))?, c_string(&source.text)?);
-        let options = options.iter().map(|own| c_string(own)).collect::<Result<Vec<_>, _>>()?;
+        let options =
+            options.iter().map(|option| c_string(option)).collect::<Result<Vec<_>, _>>()?;
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let mut raw = null_mut();
         // SAFETY: the strings outlive the call, and there are no headers.

@@ -75,7 +75,8 @@ fn pointwise(
     images: [&Operand; 2],
     accumulate: bool,
 ) -> Result<()> {
-    let [x, out] = images.map(|own| own.reshaped(&[own.shape[0], own.shape[1], own.strides[1]]));
+    let [x, out] =
+        images.map(|image| image.reshaped(&[image.shape[0], image.shape[1], image.strides[1]]));
     (weight.shape[0], weight.strides[0]) = (x.shape[0], 0);
     multiply(gpu, [&weight, &x, &out], accumulate)
 }

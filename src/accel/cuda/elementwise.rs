@@ -37,13 +37,13 @@ fn bf16_packs<const N: usize>(gpu: &Cuda, views: [CudaView; N]) -> Option<(usize
     let (shape, count) = (views[0].shape, views[0].numel());
     if !views
         .iter()
-        .all(|own| own.dtype == DType::BF16 && own.shape == shape && own.is_contiguous())
+        .all(|view| view.dtype == DType::BF16 && view.shape == shape && view.is_contiguous())
     {
         return None;
     }
     // The general kernel reports a view that is out of bounds.
     let arrays = gpu.all_dense(views, count).ok()?;
-    (lanes(count, &arrays) == WIDE).then(|| (count / WIDE, arrays.map(|own| own.address)))
+    (lanes(count, &arrays) == WIDE).then(|| (count / WIDE, arrays.map(|array| array.address)))
 }
 
 pub(super) fn binary(gpu: &Cuda, op: Binary, views: [CudaView; 3]) -> Result<()> {

@@ -96,7 +96,7 @@ pub(super) fn scatter_add_rows(
         gpu.scratch(DType::U32, 2 * count)?,
         gpu.scratch(DType::F32, 2 * count.div_ceil(FAN) * width)?,
     ];
-    let [keys, repeats, partials] = scratch.each_ref().map(|own| own.array.address);
+    let [keys, repeats, partials] = scratch.each_ref().map(|part| part.array.address);
     launch!(gpu, "embedding", "count_repeats", Grid::items(count), count, keys, repeats)?;
     powers_below(FAN, count).try_for_each(|span| {
         let tree = Tree { keys, repeats, partials, span };

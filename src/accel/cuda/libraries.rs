@@ -31,7 +31,7 @@ macro_rules! library {
                 static FUNCTION: OnceLock<unsafe extern "C" fn($($type),*) -> $result> = OnceLock::new();
                 let function = FUNCTION.get_or_init(|| {
                     // SAFETY: the constant above shows that this is the signature in NVIDIA's header.
-                    let found = load(Library::$library).and_then(|own| unsafe { own.symbol(stringify!($name)) });
+                    let found = load(Library::$library).and_then(|loaded| unsafe { loaded.symbol(stringify!($name)) });
                     found.expect("`open` has found every function")
                 });
                 // SAFETY: the caller keeps to NVIDIA's rules for it.

@@ -41,7 +41,7 @@ impl List {
             if count > 0 {
                 let aligned = arrays.iter().all(|array| array.is_aligned());
                 let wide_count = if aligned { count / WIDE * WIDE } else { 0 };
-                words.extend(arrays.iter().flat_map(|own| [own.address, own.dtype() as u64]));
+                words.extend(arrays.iter().flat_map(|array| [array.address, array.dtype() as u64]));
                 words.extend([count, chunks, wide_count].map(|word| word as u64));
                 entries += 1;
                 chunks += count.div_ceil(CHUNK);

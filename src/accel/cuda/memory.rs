@@ -104,9 +104,9 @@ impl Memory {
     /// The card's name as the subject of a sentence, with whoever else takes its memory.
     fn name_with_other_users(&self) -> Result<String> {
         let (context, ranks) = (&self.stream.context, self.ranks.load(Ordering::Relaxed));
-        let (card, own) = (&context.card, lock(&self.pool).held_bytes());
+        let (card, pool_bytes) = (&context.card, lock(&self.pool).held_bytes());
         // The driver does not say who holds the rest, and a little is always this process's context.
-        let others = card.bytes.saturating_sub(context.free_bytes()? + own);
+        let others = card.bytes.saturating_sub(context.free_bytes()? + pool_bytes);
         let mut clauses = Vec::from_iter((ranks > 1).then(|| format!("which {ranks} ranks share")));
         if others > self.reserve() {
             let [others, all] = [others, card.bytes].map(|bytes| units::bytes(bytes as u64));

@@ -18,7 +18,7 @@ const MOST_BACKWARD_THREADS: usize = 1 << 16;
 
 /// Whether these kernels take rows of `width` elements in those `arrays` that are present.
 pub(super) fn takes(width: usize, arrays: &[Array]) -> bool {
-    let are_bf16 = arrays.iter().all(|&own| own == Array::NONE || own.dtype() == DType::BF16);
+    let are_bf16 = arrays.iter().all(|&array| array == Array::NONE || array.dtype() == DType::BF16);
     are_bf16 && lanes(width, arrays) == WIDE && (1..=LARGEST_TEAM * HELD * WIDE).contains(&width)
 }
 
@@ -32,7 +32,7 @@ fn grid(norm: &Rows, most_threads: usize) -> Grid {
 
 /// The term and the sum may be absent together, and so may the bias.
 pub(super) fn forward(gpu: &Cuda, norm: Rows, arrays: [Array; 6]) -> Result<()> {
-    let [x, term, sum, weight, bias, out] = arrays.map(|own| own.address);
+    let [x, term, sum, weight, bias, out] = arrays.map(|array| array.address);
     let grid = grid(&norm, MOST_THREADS);
     launch!(gpu, "norm_bf16", "norm_bf16", grid, norm, x, term, sum, weight, bias, out)
 }
@@ -43,7 +43,7 @@ pub(super) fn backward(
     [x, weight, dy, dx, dweight]: [Array; 5],
     accumulate: bool,
 ) -> Result<()> {
-    let [x, weight, dy, dx] = [x, weight, dy, dx].map(|own| own.address);
+    let [x, weight, dy, dx] = [x, weight, dy, dx].map(|array| array.address);
     let (grid, width) = (grid(&norm, MOST_BACKWARD_THREADS), norm.width);
     let teams = grid.blocks[0] * grid.threads[1];
     let scratch = gpu.scratch(DType::F32, teams * width)?;

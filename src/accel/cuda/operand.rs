@@ -81,9 +81,10 @@ impl Cuda {
     /// A view with any strides, checked to lie within a buffer of this device.
     pub(super) fn strided(&self, view: CudaView) -> Result<Array> {
         let CudaView { buffer, shape, strides, .. } = view;
-        let own = Arc::ptr_eq(buffer.memory(), &self.runtime.memory);
-        ensure!(own, "cuda", "a tensor is on another device");
-        let address = view.byte_range().and_then(|own| buffer.locate(own.start, own.len()).ok());
+        let is_on_this_device = Arc::ptr_eq(buffer.memory(), &self.runtime.memory);
+        ensure!(is_on_this_device, "cuda", "a tensor is on another device");
+        let address =
+            view.byte_range().and_then(|bytes| buffer.locate(bytes.start, bytes.len()).ok());
         let outside = || format!("shape {shape:?} with strides {strides:?} is outside {buffer:?}");
         let address = address.ok_or_else(|| Error::invalid("cuda", outside()))?;
         Ok(Array { address, dtype: view.dtype as u32 })

@@ -7,8 +7,9 @@ use crate::Result;
 use crate::accel::{AdamStep, AdamTensors, SgdStep, SgdTensors};
 
 pub(super) fn adam(gpu: &Cuda, step: AdamStep, all: &[AdamTensors<CudaBuffer>]) -> Result<()> {
-    let groups =
-        all.iter().map(|own| (own.value, [own.gradient, own.mean, own.mean_square].map(Some)));
+    let groups = all.iter().map(|tensors| {
+        (tensors.value, [tensors.gradient, tensors.mean, tensors.mean_square].map(Some))
+    });
     let list = List::new(gpu, groups)?;
     let step = [
         step.gradient_scale,
@@ -25,7 +26,8 @@ pub(super) fn adam(gpu: &Cuda, step: AdamStep, all: &[AdamTensors<CudaBuffer>]) 
 }
 
 pub(super) fn sgd(gpu: &Cuda, step: SgdStep, all: &[SgdTensors<CudaBuffer>]) -> Result<()> {
-    let groups = all.iter().map(|own| (own.value, [Some(own.gradient), own.velocity, None]));
+    let groups =
+        all.iter().map(|tensors| (tensors.value, [Some(tensors.gradient), tensors.velocity, None]));
     let list = List::new(gpu, groups)?;
     let factors = [step.gradient_scale, step.l2, step.momentum, step.rate];
     launch!(gpu, "optimizer", "sgd", list.grid, list.entries, factors, step.nesterov)

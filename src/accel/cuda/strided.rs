@@ -69,7 +69,7 @@ pub(super) fn map<const N: usize>(
             walk(&[body], operands, launch)?;
             walk(
                 &[len - body],
-                operands.map(|(own, steps)| (own.skip(body * steps[0]), steps)),
+                operands.map(|(array, steps)| (array.skip(body * steps[0]), steps)),
                 launch,
             )
         }
@@ -89,7 +89,7 @@ pub(super) fn walk<const N: usize>(
         let (rest, strides) = (without(shape), operands.map(|(_, strides)| without(strides)));
         return (0..shape[dim]).try_for_each(|index| {
             let first = operands.map(|(array, strides)| array.skip(index * strides[dim]));
-            walk(&rest, array::from_fn(|own| (first[own], &strides[own][..])), launch)
+            walk(&rest, array::from_fn(|operand| (first[operand], &strides[operand][..])), launch)
         });
     }
     let reversed = |all: &[usize], padding| -> [usize; RANK] {

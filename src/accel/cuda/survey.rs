@@ -102,18 +102,20 @@ impl Card {
 
     /// What to compile for. A cubin also runs on later cards of its own generation.
     fn architecture(&self, nvrtc: &Nvrtc) -> Result<i32, String> {
-        let (own, known) = (self.capability, nvrtc.architectures.iter().copied());
-        let has = format!("{} has compute capability {}", self.name, dotted(own));
-        if own < OLDEST_CAPABILITY {
+        let (capability, known) = (self.capability, nvrtc.architectures.iter().copied());
+        let has = format!("{} has compute capability {}", self.name, dotted(capability));
+        if capability < OLDEST_CAPABILITY {
             return Err(format!("{has}, and gradmesh needs {}", dotted(OLDEST_CAPABILITY)));
         }
-        known.clone().filter(|&known| known / 10 == own / 10 && known <= own).max().ok_or_else(
-            || {
-                let too_old = known.min().is_some_and(|oldest| own < oldest);
+        known
+            .clone()
+            .filter(|&known| known / 10 == capability / 10 && known <= capability)
+            .max()
+            .ok_or_else(|| {
+                let too_old = known.min().is_some_and(|oldest| capability < oldest);
                 let mend = if too_old { "that of CUDA 12 in its place" } else { "a newer one" };
                 format!("{has}, which NVRTC {} does not support; install {mend}", nvrtc.version())
-            },
-        )
+            })
     }
 }
 
@@ -169,14 +171,14 @@ fn look(lines: &mut Vec<String>) -> Result<(Nvrtc, Vec<(Card, i32)>), String> {
         return Err(format!("{}; update the driver", too_old(OLDEST_CUDA)));
     }
     // Within a major version, any driver runs the cubins and libraries of any toolkit.
-    let suits = |library: &str, own: i32| match own {
+    let suits = |library: &str, found_major: i32| match found_major {
         ..OLDEST_CUDA => Err(format!(
-            "{library} is too old: found version {own}, need {OLDEST_CUDA}; install a newer one"
+            "{library} is too old: found version {found_major}, need {OLDEST_CUDA}; install a newer one"
         )),
-        _ if own > major => Err(format!(
-            "{} for {library} {own}; update the driver, or install {library} {major}, as in NVIDIA's \
+        _ if found_major > major => Err(format!(
+            "{} for {library} {found_major}; update the driver, or install {library} {major}, as in NVIDIA's \
              wheels whose names end in -cu{major}",
-            too_old(own)
+            too_old(found_major)
         )),
         _ => Ok(()),
     };

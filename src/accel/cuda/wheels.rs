@@ -30,8 +30,10 @@ fn files() -> Vec<Source> {
         let name = path.file_stem().unwrap().to_str().unwrap();
         Source::of_file(name, &fs::read_to_string(&path).unwrap())
     };
-    let found: Vec<_> =
-        paths.filter(|path| path.extension().is_some_and(|own| own == "cu")).map(source).collect();
+    let found: Vec<_> = paths
+        .filter(|path| path.extension().is_some_and(|extension| extension == "cu"))
+        .map(source)
+        .collect();
     assert!(!found.is_empty());
     found
 }
@@ -78,6 +80,7 @@ fn every_symbol_resolves() {
     }
     nvrtc::open().unwrap();
     cublas::open().unwrap();
-    let (_, names) = Nccl::symbols().into_iter().find(|&(own, _)| own == Library::Nccl).unwrap();
+    let (_, names) =
+        Nccl::symbols().into_iter().find(|&(library, _)| library == Library::Nccl).unwrap();
     load(Library::Nccl).unwrap().check_symbols(names).unwrap();
 }

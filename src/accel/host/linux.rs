@@ -50,14 +50,16 @@ fn held_bytes(cgroup: &Path) -> u64 {
 
 /// The folder of this process's cgroup, and those above it, whose limits bind it too.
 fn memory_cgroups(root: &Path) -> Option<Vec<PathBuf>> {
-    let has_memory = |controllers: &str| controllers.split(',').any(|own| own == "memory");
+    let has_memory =
+        |controllers: &str| controllers.split(',').any(|controller| controller == "memory");
     let memberships = read(root.join("proc/self/cgroup"));
     // Where both versions are mounted, the controller is version 1's if that lists it.
     let in_v1 = memberships.lines().find_map(|line| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
         has_memory(controllers).then_some(path)
     });
-    let own = in_v1.or_else(|| memberships.lines().find_map(|line| line.strip_prefix("0::")))?;
+    let membership =
+        in_v1.or_else(|| memberships.lines().find_map(|line| line.strip_prefix("0::")))?;
     read(root.join("proc/self/mountinfo")).lines().find_map(|line| {
         let (mount, file_system) = line.split_once(" - ")?;
         let is_its_hierarchy = match Vec::from_iter(file_system.split(' '))[..] {
@@ -68,7 +70,7 @@ fn memory_cgroups(root: &Path) -> Option<Vec<PathBuf>> {
         // A container may be shown only a part of the hierarchy.
         let mut fields = mount.split(' ').skip(3);
         let (shown, mount_point) = (fields.next()?, fields.next()?.strip_prefix('/')?);
-        let below = Path::new(own).strip_prefix(shown).ok().filter(|_| is_its_hierarchy)?;
+        let below = Path::new(membership).strip_prefix(shown).ok().filter(|_| is_its_hierarchy)?;
         Some(below.ancestors().map(|path| root.join(mount_point).join(path)).collect())
     })
 }

@@ -152,8 +152,8 @@ mod tests {
         let windows = [IntegratedGpu, DiscreteGpu, DiscreteGpu, Cpu]
             .into_iter()
             .flat_map(|kind| [(kind, Dx12), (kind, Vulkan)]);
-        assert_eq!(best_of(windows.collect(), |&own| own), [(DiscreteGpu, Vulkan); 2]);
+        assert_eq!(best_of(windows.collect(), |&adapter| adapter), [(DiscreteGpu, Vulkan); 2]);
         let laptop = vec![(Cpu, Vulkan), (IntegratedGpu, Dx12)];
-        assert_eq!(best_of(laptop, |&own| own), [(IntegratedGpu, Dx12)]);
+        assert_eq!(best_of(laptop, |&adapter| adapter), [(IntegratedGpu, Dx12)]);
     }
 }

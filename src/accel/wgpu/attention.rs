@@ -28,7 +28,7 @@ pub(super) fn attention(
     let logs = call.statistics(operands.log_sum_exp)?;
     let out = call.room_for(operands.output)?;
     let by_query = [call.by_head(&query), call.by_head(&out), logs];
-    let by_key = [&key, &value].map(|own| call.by_head(own));
+    let by_key = [&key, &value].map(|operand| call.by_head(operand));
     call.each_window::<5>(Pass::Forward, &by_query, &by_key, |window, operands| {
         let [query, out, logs, key, value] = &operands;
         let parts = call.plan.parts(window, gpu.window_bytes());
@@ -85,7 +85,7 @@ pub(super) fn attention_backward(
     let Attention { query, key, value, output, log_sum_exp, .. } = operands;
     check_attention_gradients(&operands, &gradients)?;
     let inputs = call.inputs([query, key, value, output, gradients.output])?;
-    let [query, key, value, output, doutput] = inputs.map(|own| call.by_head(&own));
+    let [query, key, value, output, doutput] = inputs.map(|operand| call.by_head(&operand));
     let statistics =
         call.backward_statistics([&call.statistics(log_sum_exp)?, &output, &doutput])?;
     let (by_query, by_key) = ([query, doutput, statistics], [key, value]);
@@ -118,7 +118,7 @@ pub(super) fn attention_backward(
     }
 
     let (dkey, dvalue) = (call.room_for(gradients.key)?, call.room_for(gradients.value)?);
-    let by_key = [by_key, [&dkey, &dvalue].map(|own| call.by_head(own))].concat();
+    let by_key = [by_key, [&dkey, &dvalue].map(|operand| call.by_head(operand))].concat();
     call.each_window::<7>(Pass::Keys, &by_query, &by_key, |window, operands| {
         let [query, doutput, statistics, key, value, dkey, dvalue] = &operands;
         let shared = [query, doutput, statistics, key, value];
@@ -191,17 +191,18 @@ impl<'a> Call<'a> {
     /// other input is copied to f32, and padded with zeros.
     fn inputs<const N: usize>(&self, views: [WgpuView; N]) -> Result<[Operand; N]> {
         let operands = views.map(dense).into_iter().collect::<Result<Vec<_>>>()?;
-        let is_ready = |own: &Operand, dtype| own.dtype == dtype && own.is_vectorizable();
-        let all_bf16 = operands.iter().all(|own| is_ready(own, DType::BF16));
-        let prepare = |own: Operand| {
-            if all_bf16 || is_ready(&own, DType::F32) {
-                return Ok(own);
+        let is_ready =
+            |operand: &Operand, dtype| operand.dtype == dtype && operand.is_vectorizable();
+        let all_bf16 = operands.iter().all(|operand| is_ready(operand, DType::BF16));
+        let prepare = |operand: Operand| {
+            if all_bf16 || is_ready(&operand, DType::F32) {
+                return Ok(operand);
             }
-            let padded = self.padded(&own)?;
-            if padded.shape != own.shape {
+            let padded = self.padded(&operand)?;
+            if padded.shape != operand.shape {
                 self.gpu.fill(0.0, padded.view())?;
             }
-            self.gpu.copy(own.view(), padded.narrow(3, &(0..own.shape[3])).view())?;
+            self.gpu.copy(operand.view(), padded.narrow(3, &(0..operand.shape[3])).view())?;
             Ok(padded)
         };
         let prepared = operands.into_iter().map(prepare).collect::<Result<Vec<_>>>()?;
@@ -214,8 +215,12 @@ impl<'a> Call<'a> {
 
     /// Whole vectors of f32, where a result builds up until it is [delivered](Self::deliver).
     fn room_for(&self, result: WgpuView) -> Result<Operand> {
-        let own = dense(result)?;
-        if own.dtype == DType::F32 && own.is_vectorizable() { Ok(own) } else { self.padded(&own) }
+        let operand = dense(result)?;
+        if operand.dtype == DType::F32 && operand.is_vectorizable() {
+            Ok(operand)
+        } else {
+            self.padded(&operand)
+        }
     }
 
     fn deliver(&self, room: &Operand, result: WgpuView) -> Result<()> {
@@ -228,11 +233,11 @@ impl<'a> Call<'a> {
     /// `[batch, positions, heads, width]` as `[batch, kv_heads, group, positions, width]`.
     fn by_head(&self, operand: &Operand) -> Operand {
         let (shape, kv_heads) = (&operand.shape, self.plan.sizes[1]);
-        let mut own =
+        let mut by_head =
             operand.reshaped(&[shape[0], shape[1], kv_heads, shape[2] / kv_heads, shape[3]]);
-        own.shape[1..4].rotate_left(1);
-        own.strides[1..4].rotate_left(1);
-        own
+        by_head.shape[1..4].rotate_left(1);
+        by_head.strides[1..4].rotate_left(1);
+        by_head
     }
 
     /// A number for each query, as `[batch, kv_heads, group, queries]`.

@@ -54,7 +54,8 @@ impl<const N: usize> Map<'_, N> {
         let Ok(shape) = <[usize; RANK]>::try_from(&shape[..]) else {
             let dim = (0..shape.len()).min_by_key(|&dim| shape[dim]).unwrap_or_default();
             return (0..shape[dim]).try_for_each(|index| {
-                let slices: Vec<_> = operands.iter().map(|own| slice(own, dim, index)).collect();
+                let slices: Vec<_> =
+                    operands.iter().map(|operand| slice(operand, dim, index)).collect();
                 self.run_merged(gpu, &slices, arguments)
             });
         };
@@ -110,7 +111,8 @@ pub(super) fn fill(gpu: &Wgpu, value: f32, out: WgpuView) -> Result<()> {
 
 pub(super) fn copy(gpu: &Wgpu, x: WgpuView, out: WgpuView) -> Result<()> {
     let (operands, ids) = ([("x", x), ("out", out)], [x.dtype, out.dtype] == [DType::U32; 2]);
-    Map { shader: shader!("copy"), kernel: "copy", operands, inputs: 1, ids }.run(gpu, |own| own)
+    Map { shader: shader!("copy"), kernel: "copy", operands, inputs: 1, ids }
+        .run(gpu, |kernel| kernel)
 }
 
 pub(super) fn binary(gpu: &Wgpu, op: Binary, [a, b, out]: [WgpuView; 3]) -> Result<()> {
@@ -135,7 +137,8 @@ pub(super) fn unary<const N: usize>(
 
 pub(super) fn rotary(gpu: &Wgpu, inverse: bool, [x, cos_sin, out]: [WgpuView; 3]) -> Result<()> {
     let shape @ [_, positions, _, width] = rotary_sizes(x)?;
-    let halves = |own: Operand| [0..width / 2, width / 2..width].map(|half| own.narrow(3, &half));
+    let halves =
+        |operand: Operand| [0..width / 2, width / 2..width].map(|half| operand.narrow(3, &half));
     let cos_sin = Operand::dense(cos_sin, &[positions, width])?;
     let [cosines, sines] =
         halves(Operand { shape: shape.into(), strides: [0, width, 0, 1].into(), ..cos_sin });

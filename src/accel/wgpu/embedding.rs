@@ -67,8 +67,8 @@ pub(super) fn scatter_add_rows(
     let most = (gpu.window_bytes() / (width.max(1) * terms.dtype.size())).clamp(1, MOST_LINKED);
     gpu.update_in_f32(&Operand::dense(table, &shape)?, true, |table| {
         (0..count).step_by(most).try_for_each(|first| {
-            let own = first..count.min(first + most);
-            add_linked(gpu, [table, &ids.narrow(0, &own), &terms.narrow(0, &own)], first_id)
+            let chunk = first..count.min(first + most);
+            add_linked(gpu, [table, &ids.narrow(0, &chunk), &terms.narrow(0, &chunk)], first_id)
         })
     })
 }

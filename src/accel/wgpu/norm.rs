@@ -78,7 +78,7 @@ fn weight_gradient(gpu: &Wgpu, by_row: [Operand; 3], dweight: &Operand) -> Resul
         [pieces],
         |[pieces]| {
             let [x, dy, moments] =
-                by_row.each_ref().map(|own| own.narrow(0, &covered(pieces, piece, rows)));
+                by_row.each_ref().map(|operand| operand.narrow(0, &covered(pieces, piece, rows)));
             [x, dy, moments, sums.narrow(0, pieces)]
         },
         |_, [x, dy, moments, out]| {

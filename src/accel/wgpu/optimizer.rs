@@ -10,8 +10,8 @@ pub(super) fn adam(gpu: &Wgpu, step: AdamStep, tensors: &AdamTensors<WgpuBuffer>
     let &AdamTensors { value, gradient, mean, mean_square } = tensors;
     let flat = |view| Operand::dense(view, &[value.numel()]);
     let operands = [flat(value)?, flat(gradient)?, flat(mean)?, flat(mean_square)?];
-    gpu.each_rows(&operands, |elements, own| {
-        let (lanes, [value, gradient, mean, mean_square]) = (lanes_for(&own), &own);
+    gpu.each_rows(&operands, |elements, parts| {
+        let (lanes, [value, gradient, mean, mean_square]) = (lanes_for(&parts), &parts);
         (gpu.kernel(shader!("optimizer"), "adam", lanes).input("gradient", gradient))
             .output("value", value)
             .output("mean", mean)
@@ -35,8 +35,8 @@ pub(super) fn sgd(gpu: &Wgpu, step: SgdStep, tensors: &SgdTensors<WgpuBuffer>) -
     let flat = |view| Operand::dense(view, &[value.numel()]);
     let operands = [flat(value)?, flat(gradient)?, flat(velocity.unwrap_or(value))?];
     let has_velocity = velocity.is_some();
-    gpu.each_rows(&operands, |elements, own| {
-        let (lanes, [value, gradient, velocity]) = (lanes_for(&own), &own);
+    gpu.each_rows(&operands, |elements, parts| {
+        let (lanes, [value, gradient, velocity]) = (lanes_for(&parts), &parts);
         (gpu.kernel(shader!("optimizer"), "sgd", lanes).constant("HAS_VELOCITY", has_velocity))
             .input("gradient", gradient)
             .output("value", value)

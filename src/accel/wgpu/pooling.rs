@@ -34,7 +34,7 @@ pub(super) fn pool(
         |Frame { places, windows, .. }| {
             [x.part(places), out.part(windows), winners.as_ref().unwrap_or(&out).part(windows)]
         },
-        |frame, [x, out, own_winners]| {
+        |frame, [x, out, winners_part]| {
             let mut kernel = (frame.kernel(gpu, shader!("pooling"), name, &out.shape))
                 .teams(if taps > MOST_TAPS_ALONE { taps } else { 1 })?
                 .input("x", &x)
@@ -43,7 +43,7 @@ pub(super) fn pool(
                 .with_strides()
                 .uint("width", geometry.axes[1].size);
             if winners.is_some() {
-                kernel = kernel.bind("winners", &own_winners, Form::Ids, true);
+                kernel = kernel.bind("winners", &winners_part, Form::Ids, true);
             }
             kernel.run_teams(out.numel())
         },
@@ -73,7 +73,7 @@ pub(super) fn pool_backward(
         |Frame { places, windows, .. }| {
             [dx.part(places), dy.part(windows), winners.as_ref().unwrap_or(&dy).part(windows)]
         },
-        |frame, [dx, dy, own_winners]| {
+        |frame, [dx, dy, winners_part]| {
             let mut kernel = (frame.kernel(gpu, shader!("pooling"), name, &dx.shape))
                 .input("dy", &dy)
                 .with_strides()
@@ -82,7 +82,7 @@ pub(super) fn pool_backward(
                 .uint("width", geometry.axes[1].size)
                 .uint("accumulate", accumulate.into());
             if winners.is_some() {
-                kernel = kernel.bind("winners", &own_winners, Form::Ids, false);
+                kernel = kernel.bind("winners", &winners_part, Form::Ids, false);
             }
             kernel.run_threads(dx.numel())
         },

@@ -54,8 +54,8 @@ fn column_pass(gpu: &Wgpu, op: Reduction, piece: usize, x: &Operand, out: &Opera
     gpu.each_window(
         [out.shape[0], out.shape[1], out.shape[2]],
         |window @ [outer, pieces, inner]| {
-            let own = [outer.clone(), covered(pieces, piece, x.shape[1]), inner.clone()];
-            [x.part(&own), out.part(window)]
+            let x_window = [outer.clone(), covered(pieces, piece, x.shape[1]), inner.clone()];
+            [x.part(&x_window), out.part(window)]
         },
         |[_, pieces, inner], [x, out]| {
             let lanes = lanes_for([&x, &out]);
@@ -125,8 +125,8 @@ pub(super) fn sum_squares(gpu: &Wgpu, views: &[WgpuView], out: WgpuView) -> Resu
     let total = views.iter().map(pieces).sum();
     let (sums, mut done) = (gpu.scratch(DType::F32, &[1, total])?, 0);
     for view in views {
-        let own = sums.narrow(1, &(done..done + pieces(view)));
-        row_pass(gpu, SUM_OF_SQUARES, &Operand::dense(*view, &[1, view.numel()])?, &own)?;
+        let view_sums = sums.narrow(1, &(done..done + pieces(view)));
+        row_pass(gpu, SUM_OF_SQUARES, &Operand::dense(*view, &[1, view.numel()])?, &view_sums)?;
         done += pieces(view);
     }
     reduce_operand(gpu, Reduction::Sum, &sums.reshaped(&[1, total, 1]), &Operand::dense(out, &[1])?)

@@ -43,7 +43,11 @@ impl Frame {
     ) -> Result<()> {
         let frame = |part: &Region| self.reading(placed(part, &self.windows));
         let shape = shape_of(&self.windows);
-        gpu.each_window(shape, |part| cut(&frame(part)), |part, own| run(&frame(part), own))
+        gpu.each_window(
+            shape,
+            |part| cut(&frame(part)),
+            |part, operands| run(&frame(part), operands),
+        )
     }
 
     /// Calls `run` on frames that share out its places, with the operands that `cut` gives.
@@ -55,7 +59,11 @@ impl Frame {
     ) -> Result<()> {
         let frame = |part: &Region| self.read_at(placed(part, &self.places));
         let shape = shape_of(&self.places);
-        gpu.each_window(shape, |part| cut(&frame(part)), |part, own| run(&frame(part), own))
+        gpu.each_window(
+            shape,
+            |part| cut(&frame(part)),
+            |part, operands| run(&frame(part), operands),
+        )
     }
 
     /// A kernel that spreads its work over `shape`.

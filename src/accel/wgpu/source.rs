@@ -215,7 +215,9 @@ impl Variant {
         self.quads.iter().try_for_each(|[name, end]| writeln!(text, "{name}{end}: vec4<u32>,"))?;
         self.words.iter().try_for_each(|(name, kind)| writeln!(text, "{name}: {kind},"))?;
         writeln!(text, "grid_width: u32,")?;
-        self.bindings.iter().try_for_each(|own| writeln!(text, "{}_start: u32,", own.name))?;
+        self.bindings
+            .iter()
+            .try_for_each(|binding| writeln!(text, "{}_start: u32,", binding.name))?;
         match immediate {
             true => writeln!(text, "}}\nvar<immediate> p: Parameters;"),
             false => {
@@ -258,7 +260,7 @@ impl Binding {
     fn write_accessors(&self, text: &mut String, index: usize, lanes: usize) -> fmt::Result {
         let name = self.name;
         let [element, read, write] =
-            self.access(lanes).map(|own| own.replace("DATA", &format!("{name}_data")));
+            self.access(lanes).map(|code| code.replace("DATA", &format!("{name}_data")));
         let value = match self.form {
             Form::Vectors | Form::Splats => "V",
             Form::Scalars => "f32",

@@ -77,7 +77,7 @@ impl Wgpu {
             let best = halved.min_by_key(|[first, _]| excess(&cut(first)));
             match best.filter(|[first, _]| excess(&cut(first)) < too_much) {
                 Some([first, second]) => left.extend([second, first]),
-                None if operands.iter().all(|own| own.bytes().len() <= most) => {
+                None if operands.iter().all(|operand| operand.bytes().len() <= most) => {
                     run(&window, operands)?;
                 }
                 None => {
@@ -102,7 +102,7 @@ impl Wgpu {
         self.each_window(
             [rows],
             |[rows]| operands.each_ref().map(|operand| operand.narrow(0, rows)),
-            |[rows], own| run(rows, own),
+            |[rows], parts| run(rows, parts),
         )
     }
 }

@@ -133,11 +133,11 @@ fn all_three(case: &Case, problem: Problem, source: &dyn Fn(usize) -> f64) -> Ou
     let weight = || case.dense(&shapes[1]).holding("weight", case.uniform(-1.0, 1.0));
     let dy = || case.dense(&shapes[2]).holding("dy", source);
     // The terms of each element of one of the three, from the other two.
-    let terms = |own: usize, factors: [(usize, &Operand); 2]| {
-        let mut terms = vec![Vec::new(); shapes[own].iter().product()];
+    let terms = |target: usize, factors: [(usize, &Operand); 2]| {
+        let mut terms = vec![Vec::new(); shapes[target].iter().product()];
         for indices in &products {
             let [a, b] = factors.map(|(which, operand)| operand.values[indices[which]]);
-            terms[indices[own]].push(a * b);
+            terms[indices[target]].push(a * b);
         }
         terms.into_iter()
     };

@@ -83,7 +83,8 @@ fn common_ids_count_exactly(case: &Case) -> Outcome {
     let ids = case.dense(&[count]).of(DType::U32).holding("ids", |row| id_of(row) as f64);
     let rows = case.dense(&[count, WIDTH]).holding("rows", case.among(&[1.0, 2.0, 3.0, 5.0]));
     let table = case.dense(&[REPEATS.len(), WIDTH]).of(DType::F32).holding("table", |_| 7.0);
-    let totals = scattered(&rows, &ids, 0, &table).into_iter().map(|own| Real::exact(own.value));
+    let totals =
+        scattered(&rows, &ids, 0, &table).into_iter().map(|total| Real::exact(total.value));
     verify_scatter(case, [rows, ids, table.becoming(totals)], 0)
 }
 

@@ -93,12 +93,12 @@ fn sgd(case: &Case, shapes: &[Vec<usize>]) -> Outcome {
     case.verify_list(&format!("sgd({step:?})"), &operands, &|kernels, mut views| {
         let mut parameters = Vec::new();
         for &has_velocity in &have_velocity {
-            let own;
-            (own, views) = views.split_at(2 + usize::from(has_velocity));
+            let of_parameter;
+            (of_parameter, views) = views.split_at(2 + usize::from(has_velocity));
             parameters.push(SgdTensors {
-                value: own[0],
-                gradient: own[1],
-                velocity: own.get(2).copied(),
+                value: of_parameter[0],
+                gradient: of_parameter[1],
+                velocity: of_parameter.get(2).copied(),
             });
         }
         kernels.sgd(step, &parameters)

@@ -140,7 +140,7 @@ impl Operand {
         let (dtype, size) = (self.layout.dtype, self.layout.dtype.size());
         let place = first.iter().zip(second).take_while(|(a, b)| a == b).count() / size;
         let [was, is] = [first, second].map(|bytes| decode(dtype, &bytes[place * size..][..size]));
-        let element = match self.places.iter().position(|&own| own == place) {
+        let element = match self.places.iter().position(|&candidate| candidate == place) {
             Some(index) => self.element(index),
             None => format!("element {place} of the buffer of {}, outside the view,", self.name),
         };

@@ -76,8 +76,8 @@ impl Real {
     pub fn tanh(self) -> Self {
         let value = self.value.tanh();
         // Far out it must be exactly ±1, or GELU's slope multiplies the gap by x³.
-        let own = if self.value.abs() > 20.0 { 0.0 } else { 4.0 * ULP };
-        Self { value, error: self.error * (1.0 - value * value) + own }
+        let rounding = if self.value.abs() > 20.0 { 0.0 } else { 4.0 * ULP };
+        Self { value, error: self.error * (1.0 - value * value) + rounding }
     }
 }
 

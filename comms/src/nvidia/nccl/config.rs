@@ -91,9 +91,15 @@ mod tests {
             Order::choose(version, variable.map(OsStr::new)) == Order::Implicit
         };
         let settings = [None, Some("1"), Some("0"), Some("yes")];
-        assert_eq!(settings.map(|own| is_implicit(22_501, own)), [false; 4]);
-        assert_eq!(settings.map(|own| is_implicit(23_007, own)), [false, true, false, false]);
-        assert_eq!(settings.map(|own| is_implicit(23_100, own)), [true, true, false, false]);
+        assert_eq!(settings.map(|setting| is_implicit(22_501, setting)), [false; 4]);
+        assert_eq!(
+            settings.map(|setting| is_implicit(23_007, setting)),
+            [false, true, false, false]
+        );
+        assert_eq!(
+            settings.map(|setting| is_implicit(23_100, setting)),
+            [true, true, false, false]
+        );
     }
 
     /// The bytes that a C compiler gives the header's struct, with the fields that we set.

@@ -44,7 +44,7 @@ impl DeadlockSearch {
         let messages = fate.messages();
         let flights = communicators.iter().filter_map(|each| Some((each, each.oldest_flight()?)));
         let oldest = flights.min_by_key(|(_, flight)| flight.number);
-        let Some((owner, flight)) = oldest.filter(|(_, own)| own.since.elapsed() > SUSPICION)
+        let Some((owner, flight)) = oldest.filter(|(_, flight)| flight.since.elapsed() > SUSPICION)
         else {
             return;
         };

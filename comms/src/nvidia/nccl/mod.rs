@@ -66,7 +66,9 @@ impl Nccl {
         }
         let device = Device { api: Api::get().map_err(Error::Config)?, compute: stream };
         let watchdog = Watchdog::start(Launcher::new(Session::new(device, Fate::of(&world))))?;
-        world.node().inspect(|node| node.stop_sharing_memory());
+        if let Some(node) = world.node() {
+            node.stop_sharing_memory();
+        }
         let everyone = [(0..world.size()).collect()];
         let ring = Collective::<NoBuffer>::split(&world, &everyone)?;
         // Even a job of one rank gets a communicator, as only that shows whether NCCL starts.

@@ -159,10 +159,10 @@ pub(super) fn sharded<B: CudaMemory>(
         }
         for (owner, &count) in counts.iter().enumerate() {
             // Only the root uses its shard. The others need some address in its place.
-            let (root, own) = (owner as c_int, if owner == rank { shard } else { piece });
+            let (root, local_shard) = (owner as c_int, if owner == rank { shard } else { piece });
             let rooted = match op {
-                Some(op) => (Function::Reduce { op, root }, piece, own),
-                None => (Function::Broadcast { root }, own, piece),
+                Some(op) => (Function::Reduce { op, root }, piece, local_shard),
+                None => (Function::Broadcast { root }, local_shard, piece),
             };
             add(rooted, count);
             piece += bytes(element, count);

@@ -144,13 +144,13 @@ fn groups_in_different_orders_are_an_error() {
 #[test]
 fn first_sends_and_receives_need_not_be_grouped_alike() {
     TwoHosts::with(&[]).run_on_nccl(|world| {
-        let (own, inbox) = (span::<Buffer>(F32, [world.rank() as f64 + 7.0]), ones(1));
+        let (outbox, inbox) = (span::<Buffer>(F32, [world.rank() as f64 + 7.0]), ones(1));
         if world.rank() == 0 {
-            let sent = world.send(vec![own], 1).unwrap();
+            let sent = world.send(vec![outbox], 1).unwrap();
             world.receive(vec![inbox.clone()], 1).unwrap().wait().and(sent.wait()).unwrap();
         } else {
             world.receive(vec![inbox.clone()], 0).unwrap().wait().unwrap();
-            world.send(vec![own], 0).unwrap().wait().unwrap();
+            world.send(vec![outbox], 0).unwrap().wait().unwrap();
         }
         assert_eq!(read(&inbox), [8.0 - world.rank() as f64]);
     });
@@ -195,7 +195,7 @@ fn variables_that_nccl_cannot_work_under_are_named() {
     ];
     for (variable, _) in problems {
         TwoHosts::with(&[variable]).run(|ring| {
-            let is_set = |name, value| std::env::var(name).is_ok_and(|own| own == value);
+            let is_set = |name, value| std::env::var(name).is_ok_and(|found| found == value);
             let (_, problem) =
                 problems.iter().find(|((name, value), _)| is_set(name, *value)).unwrap();
             let obstacle =

@@ -39,7 +39,7 @@ fn highest(levels: impl IntoIterator<Item = Level>) -> Level {
 }
 
 fn raise(value: &mut Value, to: Value) {
-    value.iter_mut().zip(to).for_each(|(own, to)| *own = to.max(*own));
+    value.iter_mut().zip(to).for_each(|(level, to)| *level = to.max(*level));
 }
 
 /// The name of a function with a barrier that FXC would refuse.
@@ -49,14 +49,18 @@ pub fn misplaced_barrier(module: &Module, info: &ModuleInfo) -> Option<String> {
         Some(Binding::BuiltIn(BuiltIn::WorkGroupId)) => Uniform,
         _ => Varying,
     };
-    let arguments = function.arguments.iter().map(|own| match &module.types[own.ty].inner {
-        TypeInner::Struct { members, .. } => {
-            by_member(members.iter().map(|own| level(&own.binding)))
-        }
-        _ => whole(level(&own.binding)),
-    });
-    let (own, arguments, known) = (info.get_entry_point(0), arguments.collect(), Known::default());
-    Call { module, info, function, own, arguments, known }.walk(&function.body, Constant).err()
+    let arguments =
+        function.arguments.iter().map(|argument| match &module.types[argument.ty].inner {
+            TypeInner::Struct { members, .. } => {
+                by_member(members.iter().map(|member| level(&member.binding)))
+            }
+            _ => whole(level(&argument.binding)),
+        });
+    let (function_info, arguments, known) =
+        (info.get_entry_point(0), arguments.collect(), Known::default());
+    Call { module, info, function, function_info, arguments, known }
+        .walk(&function.body, Constant)
+        .err()
 }
 
 /// What is learnt as a function is walked.
@@ -77,7 +81,7 @@ struct Call<'a> {
     module: &'a Module,
     info: &'a ModuleInfo,
     function: &'a Function,
-    own: &'a FunctionInfo,
+    function_info: &'a FunctionInfo,
     arguments: Vec<Value>,
     known: Known,
 }
@@ -108,7 +112,7 @@ impl Call<'_> {
                         self.walk(body, branch)?;
                         self.walk(continuing, branch)?;
                         self.known.some_left |=
-                            break_if.is_some_and(|own| self.condition(own) == Varying);
+                            break_if.is_some_and(|condition| self.condition(condition) == Varying);
                     }
                     self.known.after_uneven_loop |= self.known.some_left;
                     self.known.some_left = outer;
@@ -116,7 +120,7 @@ impl Call<'_> {
                 Statement::Break | Statement::Continue => self.known.some_left |= apart,
                 Statement::Return { value } => {
                     let value = value.filter(|_| branch == Constant && !apart);
-                    let value = value.map_or(whole(Varying), |own| self.value(own));
+                    let value = value.map_or(whole(Varying), |returned| self.value(returned));
                     raise(&mut self.known.returned, value);
                     self.known.some_absent |= apart;
                 }
@@ -125,14 +129,16 @@ impl Call<'_> {
                     self.store(pointer, flow);
                 }
                 Statement::Call { function: callee, ref arguments, result } => {
-                    let (function, own) = (&self.module.functions[callee], &self.info[callee]);
-                    let arguments = arguments.iter().map(|&own| self.value(own)).collect();
+                    let (function, function_info) =
+                        (&self.module.functions[callee], &self.info[callee]);
+                    let arguments =
+                        arguments.iter().map(|&argument| self.value(argument)).collect();
                     let after_uneven_loop = self.known.after_uneven_loop;
                     let known = Known { some_absent: apart, after_uneven_loop, ..Known::default() };
-                    let mut call = Self { function, own, arguments, known, ..*self };
+                    let mut call = Self { function, function_info, arguments, known, ..*self };
                     call.walk(&function.body, Constant)?;
                     self.known.after_uneven_loop = call.known.after_uneven_loop;
-                    self.known.results.extend(result.map(|own| (own, call.known.returned)));
+                    self.known.results.extend(result.map(|handle| (handle, call.known.returned)));
                 }
                 _ => {}
             }
@@ -149,8 +155,8 @@ impl Call<'_> {
 
     fn store(&mut self, pointer: Handle<Expression>, value: Value) {
         match self.function.expressions[pointer] {
-            Expression::LocalVariable(own) => {
-                raise(self.known.variables.entry(own).or_default(), value);
+            Expression::LocalVariable(variable) => {
+                raise(self.known.variables.entry(variable).or_default(), value);
             }
             Expression::AccessIndex { base, index } if self.is_struct(base) => {
                 let mut members = Value::default();
@@ -167,7 +173,7 @@ impl Call<'_> {
 
     /// Or a pointer to one.
     fn is_struct(&self, expression: Handle<Expression>) -> bool {
-        let inner = match *self.own[expression].ty.inner_with(&self.module.types) {
+        let inner = match *self.function_info[expression].ty.inner_with(&self.module.types) {
             TypeInner::Pointer { base, .. } => &self.module.types[base].inner,
             ref other => other,
         };
@@ -181,32 +187,36 @@ impl Call<'_> {
     /// Of a pointer, it is what that points to.
     fn value(&self, expression: Handle<Expression>) -> Value {
         use Expression as E;
-        let of = |parts: &[_]| whole(highest(parts.iter().map(|&own| self.level(own))));
+        let of = |parts: &[_]| whole(highest(parts.iter().map(|&part| self.level(part))));
         match self.function.expressions[expression] {
             E::Literal(_) | E::Constant(_) | E::ZeroValue(_) => whole(Constant),
             E::FunctionArgument(index) => self.arguments[index as usize],
-            E::LocalVariable(own) => self.known.variables.get(&own).copied().unwrap_or_default(),
-            E::GlobalVariable(own) => whole(match self.module.global_variables[own].space {
-                AddressSpace::Uniform | AddressSpace::Immediate => Uniform,
-                AddressSpace::Storage { access: StorageAccess::LOAD } => Uniform,
-                _ => Varying,
-            }),
+            E::LocalVariable(variable) => {
+                self.known.variables.get(&variable).copied().unwrap_or_default()
+            }
+            E::GlobalVariable(variable) => {
+                whole(match self.module.global_variables[variable].space {
+                    AddressSpace::Uniform | AddressSpace::Immediate => Uniform,
+                    AddressSpace::Storage { access: StorageAccess::LOAD } => Uniform,
+                    _ => Varying,
+                })
+            }
             E::CallResult(_) => self.known.results[&expression],
             E::Load { pointer } => self.value(pointer),
             E::Compose { ref components, .. } if self.is_struct(expression) => {
-                by_member(components.iter().map(|&own| self.level(own)))
+                by_member(components.iter().map(|&component| self.level(component)))
             }
             E::Compose { ref components, .. } => of(components),
             E::AccessIndex { base, index } if self.is_struct(base) => {
                 whole(self.value(base)[index as usize])
             }
-            E::AccessIndex { base: own, .. }
-            | E::Splat { value: own, .. }
-            | E::Swizzle { vector: own, .. }
-            | E::Relational { argument: own, .. }
-            | E::Unary { expr: own, .. }
-            | E::As { expr: own, .. }
-            | E::Bitcast { expr: own, .. } => of(&[own]),
+            E::AccessIndex { base: operand, .. }
+            | E::Splat { value: operand, .. }
+            | E::Swizzle { vector: operand, .. }
+            | E::Relational { argument: operand, .. }
+            | E::Unary { expr: operand, .. }
+            | E::As { expr: operand, .. }
+            | E::Bitcast { expr: operand, .. } => of(&[operand]),
             E::Access { base: left, index: right } | E::Binary { left, right, .. } => {
                 of(&[left, right])
             }

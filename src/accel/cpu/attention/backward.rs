@@ -48,7 +48,7 @@ pub(in crate::accel::cpu) fn backward(
         (cpu.floats(gradients.output, len)?, cpu.floats_mut(gradients.query, len)?);
     let log_sum_exp = cpu.input(operands.log_sum_exp, len / width)?;
     let [query, key, value, out, dout] =
-        [&query, &key, &value, &out, &dout].map(|own| own.floats());
+        [&query, &key, &value, &out, &dout].map(|input| input.floats());
     let inputs = Inputs { query, key, value, out, dout, log_sum_exp: &log_sum_exp };
 
     let partials_len = kv_len / kv_heads * (heads / task_heads);
@@ -57,8 +57,9 @@ pub(in crate::accel::cpu) fn backward(
     let [rows, columns] = problem.task_grid();
     let shape = [len / (heads * width), heads * width];
     let dqueries = Product::new(dquery.floats_mut(), shape).into_grid(&rows, &columns);
-    let own_partials = partials_of_tasks(&problem, dkeys).zip(partials_of_tasks(&problem, dvalues));
-    let tasks = problem.schedule(dqueries.into_iter().zip(own_partials)).into_iter();
+    let task_partials =
+        partials_of_tasks(&problem, dkeys).zip(partials_of_tasks(&problem, dvalues));
+    let tasks = problem.schedule(dqueries.into_iter().zip(task_partials)).into_iter();
     let scratch_len = task_rooms(&problem).iter().sum();
     cpu.each_with_scratch(scratch_len, tasks, |scratch, (task, ((_, dquery), (dkey, dvalue)))| {
         run_task(&problem, &task, inputs, (dquery, [dkey, dvalue]), scratch);
@@ -82,7 +83,7 @@ fn sum_partials(cpu: &Cpu, problem: &Problem, partials: &[f32], out: FloatsMut) 
     let Problem { tiles, heads, kv_heads, task_heads, width, .. } = *problem;
     let (tasks, sharers) = (heads / task_heads, heads / task_heads / kv_heads);
     Rows::new([], out, kv_heads * width).each(cpu, |token, [], out| {
-        let sample = problem.samples.partition_point(|own| own.keys.end <= token);
+        let sample = problem.samples.partition_point(|sample| sample.keys.end <= token);
         let keys = &problem.samples[sample].keys;
         let of_task = |task: usize| {
             let row = keys.start * tasks + task * keys.len() + token - keys.start;
@@ -133,7 +134,7 @@ fn run_task(
     let Problem { tiles, width, .. } = *problem;
     let [keys_across, values_across, keys_down, later_dkey, later_dvalue, scratch] =
         carve(scratch, task_rooms(problem));
-    let [key, value] = [inputs.key, inputs.value].map(|own| problem.kv_head(own, task));
+    let [key, value] = [inputs.key, inputs.value].map(|input| problem.kv_head(input, task));
     let packed = Packed {
         keys_across: tiles.pack(key.transposed(), keys_across),
         values_across: tiles.pack(value.transposed(), values_across),
@@ -168,14 +169,14 @@ impl Head<'_> {
         let Self { problem, task: &Task { sample, .. }, head, inputs, packed } = *self;
         let Problem { tiles, width, .. } = *problem;
         let [scores, dscores, staging, packed_rows, rows] = carve(scratch, block_rooms(problem));
-        let [mut dkey, mut dvalue] = kv_gradients.map(|own| {
-            own.fill(0.0);
-            MatrixMut::new(own, [sample.keys.len(), width], width)
+        let [mut dkey, mut dvalue] = kv_gradients.map(|gradient| {
+            gradient.fill(0.0);
+            MatrixMut::new(gradient, [sample.keys.len(), width], width)
         });
         for queries in pieces(sample.queries.len(), QUERY_BLOCK).rev() {
             let block = Block::new(problem, sample, head, queries.clone());
             let [query, out, dout] = [inputs.query, inputs.out, inputs.dout]
-                .map(|own| problem.query_head(own, sample, head).rows(queries.clone()));
+                .map(|input| problem.query_head(input, sample, head).rows(queries.clone()));
             let keys = packed.keys_across.skipping([0, block.keys.start]);
             keys.multiply(tiles.stage(query, staging), block.scores_mut(scores), false);
             let values = packed.values_across.skipping([0, block.keys.start]);

@@ -27,7 +27,7 @@ pub(in crate::accel::cpu) fn forward(
     let outs = Product::new(out.floats_mut(), shape).into_grid(&rows, &columns);
     let statistics = MatrixMut::new(&mut log_sum_exp, [len / (queries * width), queries], queries);
     let outputs = outs.into_iter().zip(statistics_of_tasks(&problem, statistics));
-    let inputs = [&query, &key, &value].map(|own| own.floats());
+    let inputs = [&query, &key, &value].map(|input| input.floats());
     let tasks = problem.schedule(outputs).into_iter();
     cpu.each_with_scratch(
         rooms(&problem).iter().sum(),
@@ -42,8 +42,9 @@ pub(in crate::accel::cpu) fn forward(
 /// Cuts `statistics`, `[batch·heads, queries]`, into a block for each task, in the tasks' order.
 fn statistics_of_tasks<'a>(problem: &Problem, statistics: MatrixMut<'a>) -> Vec<MatrixMut<'a>> {
     let heads = Vec::from_iter(pieces(statistics.shape()[0], problem.task_heads));
-    let in_first_row = problem.samples.iter().take_while(|own| own.queries.end <= problem.queries);
-    let queries = Vec::from_iter(in_first_row.map(|own| own.queries.clone()));
+    let in_first_row =
+        problem.samples.iter().take_while(|sample| sample.queries.end <= problem.queries);
+    let queries = Vec::from_iter(in_first_row.map(|sample| sample.queries.clone()));
     let mut blocks = Vec::from_iter(statistics.into_grid(&heads, &queries));
     blocks.sort_by_key(|&([head, query], _)| (query, head));
     blocks.into_iter().map(|(_, block)| block).collect()
@@ -70,9 +71,9 @@ fn run_task(
         let query = problem.query_head(query, task.sample, head);
         for queries in pieces(task.sample.queries.len(), QUERY_BLOCK) {
             let block = Block::new(problem, task.sample, head, queries.clone());
-            let own_query = tiles.stage(query.rows(queries.clone()), staging);
+            let staged_query = tiles.stage(query.rows(queries.clone()), staging);
             keys.skipping([0, block.keys.start]).multiply(
-                own_query,
+                staged_query,
                 block.scores_mut(scores),
                 false,
             );

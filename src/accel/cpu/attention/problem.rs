@@ -69,10 +69,10 @@ impl<'a> Problem<'a> {
         };
         let has_tasks_to_spare =
             samples.len() * kv_heads >= TASKS_FOR_A_THREAD * cpu.threads.count();
-        let is_bf16 = [query, key, value].iter().all(|own| own.dtype == DType::BF16);
+        let is_bf16 = [query, key, value].iter().all(|view| view.dtype == DType::BF16);
         Ok(Some(Self {
             tiles: cpu.tiles_for(is_bf16 && may_round),
-            most_keys: samples.iter().map(|own| own.keys.len()).max().unwrap_or_default(),
+            most_keys: samples.iter().map(|sample| sample.keys.len()).max().unwrap_or_default(),
             samples,
             queries,
             heads,
@@ -103,7 +103,7 @@ impl<'a> Problem<'a> {
     /// The rows and the columns of each task's block of a `[tokens, heads·width]` matrix.
     pub fn task_grid(&self) -> [Vec<Range<usize>>; 2] {
         let columns = pieces(self.heads * self.width, self.task_heads * self.width);
-        [self.samples.iter().map(|own| own.queries.clone()).collect(), columns.collect()]
+        [self.samples.iter().map(|sample| sample.queries.clone()).collect(), columns.collect()]
     }
 
     /// One head of one sample, of a tensor shaped like the queries.

@@ -112,14 +112,14 @@ fn phase_gradients(
     let Geometry { batch, groups, inputs, outputs, axes } = geometry;
     let (all_taps, mut room) = (geometry.taps(), cpu.temporary(weight.len())?);
     for phase in 0..phases.count() {
-        let own = phases.taps_of(phase);
-        // `[groups, inputs, outputs, own taps]`
-        let turned = &mut room[..weight.len() / all_taps * own.len()];
-        cpu.each_row(turned, outputs * own.len(), |channel, row| {
+        let phase_taps = phases.taps_of(phase);
+        // `[groups, inputs, outputs, phase taps]`
+        let turned = &mut room[..weight.len() / all_taps * phase_taps.len()];
+        cpu.each_row(turned, outputs * phase_taps.len(), |channel, row| {
             let (group, input) = (channel / inputs, channel % inputs);
-            for (filter, to) in (group * outputs..).zip(row.chunks_exact_mut(own.len())) {
+            for (filter, to) in (group * outputs..).zip(row.chunks_exact_mut(phase_taps.len())) {
                 let from = &weight[(filter * inputs + input) * all_taps..][..all_taps];
-                to.iter_mut().zip(&own).for_each(|(to, &tap)| *to = from[tap]);
+                to.iter_mut().zip(&phase_taps).for_each(|(to, &tap)| *to = from[tap]);
             }
         });
         let backward = |&tap: &usize| Tap { start: 0, shift: phases.place(tap).1.map(|by| -by) };
@@ -131,7 +131,7 @@ fn phase_gradients(
             channel_len: geometry.output_area(),
             plane: axes.map(|axis| axis.windows),
             grid: phases.plane(),
-            taps: own.iter().map(backward).collect(),
+            taps: phase_taps.iter().map(backward).collect(),
         };
         let out = Canvas::new(&mut dx[phase * phases.area()..]);
         let (weight, channel_len) = (&*turned, phases.count() * phases.area());

@@ -223,7 +223,7 @@ impl WithSimd for Gather<'_> {
         let source = Source { values: source, ends: source.len().saturating_sub(S::F32_LANES - 1) };
         for channel in rows.start / taps..rows.end.div_ceil(taps) {
             let first_row = channel * taps;
-            let own = rows.start.saturating_sub(first_row)..taps.min(rows.end - first_row);
+            let channel_taps = rows.start.saturating_sub(first_row)..taps.min(rows.end - first_row);
             let from = (group * channels + channel) * channel_len;
             let to = block.wrapping_add(first_row * width).wrapping_sub(rows.start * width);
             let copy = inlined(
@@ -247,8 +247,8 @@ impl WithSimd for Gather<'_> {
                     }
                 },
             );
-            copy(plan.first.of(&own), false);
-            copy(plan.further.of(&own), true);
+            copy(plan.first.of(&channel_taps), false);
+            copy(plan.further.of(&channel_taps), true);
         }
     }
 }

@@ -53,8 +53,8 @@ impl Product<'_> {
         let mut tasks = Vec::new();
         for groups in pieces(groups, task_groups) {
             for outputs in pieces(self.outputs, outputs) {
-                let own = |positions| (groups.clone(), outputs.clone(), positions);
-                tasks.extend(pieces(positions, block.positions).map(own));
+                let task_at = |positions| (groups.clone(), outputs.clone(), positions);
+                tasks.extend(pieces(positions, block.positions).map(task_at));
             }
         }
         let scratch = (depth + outputs) * block.positions;
@@ -92,11 +92,11 @@ impl Product<'_> {
         let weight = Matrix::new(&self.weight[filters.start * depth..], [rows, depth], [depth, 1]);
         for steps in pieces(depth, block.depth) {
             plan.gather(filters.start / self.outputs, steps.clone(), room);
-            for own_rows in pieces(rows, TILE_ROWS) {
-                let left = weight.rows(own_rows.clone()).columns(steps.clone());
-                for own in pieces(columns, tiles.width) {
-                    let panel = &room[own.start * block.depth..];
-                    let tile = sums.block(own_rows.clone(), own);
+            for tile_rows in pieces(rows, TILE_ROWS) {
+                let left = weight.rows(tile_rows.clone()).columns(steps.clone());
+                for tile_columns in pieces(columns, tiles.width) {
+                    let panel = &room[tile_columns.start * block.depth..];
+                    let tile = sums.block(tile_rows.clone(), tile_columns);
                     tiles.multiply(left, panel, tiles.width, tile, steps.start > 0);
                 }
             }

@@ -125,16 +125,16 @@ impl Gradient<'_> {
         let (dy_rows, rest) = rest.split_at_mut(rooms[1]);
         let (packed, sums) = rest.split_at_mut(rooms[2]);
         let (rows, outputs, strides) = (task.rows.len(), task.outputs.len(), self.sum_strides());
-        for own in pieces(task.positions.len(), self.positions) {
-            let first = task.positions.start + own.start;
-            let runs = self.patches.runs(&(first..first + own.len()));
+        for chunk in pieces(task.positions.len(), self.positions) {
+            let first = task.positions.start + chunk.start;
+            let runs = self.patches.runs(&(first..first + chunk.len()));
             let plan = self.patches.plan(tiles, &runs, Panels { width: pitch, step: 0 });
-            let add = own.start > 0;
+            let add = chunk.start > 0;
             for (group, sums) in task.groups.clone().zip(sums.chunks_exact_mut(self.group_len())) {
                 plan.gather(group, task.rows.clone(), block);
                 self.copy_dy(group, &task.outputs, &runs, dy_rows);
-                let patches = Matrix::new(block, [rows, own.len()], [pitch, 1]);
-                let dy = Matrix::new(dy_rows, [outputs, own.len()], [pitch, 1]);
+                let patches = Matrix::new(block, [rows, chunk.len()], [pitch, 1]);
+                let dy = Matrix::new(dy_rows, [outputs, chunk.len()], [pitch, 1]);
                 if self.is_thin() {
                     let sums = MatrixMut::new(sums, [outputs, rows], strides[1]);
                     thin::multiply(tiles.arch, dy, patches.transposed(), sums, add);
@@ -143,8 +143,8 @@ impl Gradient<'_> {
                 let panels = tiles.pack(dy.transposed(), packed);
                 let shape = [rows, outputs.next_multiple_of(tiles.lanes)];
                 let mut sums = MatrixMut::new(sums, shape, strides[0]);
-                for own in pieces(rows, TILE_ROWS) {
-                    panels.multiply(patches.rows(own.clone()), sums.rows(own), add);
+                for tile_rows in pieces(rows, TILE_ROWS) {
+                    panels.multiply(patches.rows(tile_rows.clone()), sums.rows(tile_rows), add);
                 }
             }
         }

@@ -59,17 +59,20 @@ pub(super) fn multiply(
     let most_rows = SUMS_LEN / block_columns.next_multiple_of(LANES);
     let band_rows = if holds_sums { even_size(rows, most_rows, TILE_ROWS) } else { rows };
 
-    for own_columns in pieces(columns, block_columns) {
+    for column_range in pieces(columns, block_columns) {
         for band in pieces(rows, band_rows) {
-            let (a, mut c) = (a.rows(band.clone()), c.block(band.clone(), own_columns.clone()));
-            for own in pieces(depth, block_depth) {
-                let pass =
-                    Pass { is_first: own.start == 0, is_last: own.end == depth, accumulates };
-                let right = b.rows(own.clone()).columns(own_columns.clone());
+            let (a, mut c) = (a.rows(band.clone()), c.block(band.clone(), column_range.clone()));
+            for depth_range in pieces(depth, block_depth) {
+                let pass = Pass {
+                    is_first: depth_range.start == 0,
+                    is_last: depth_range.end == depth,
+                    accumulates,
+                };
+                let right = b.rows(depth_range.clone()).columns(column_range.clone());
                 let panels = tiles.pack(right, right_room);
                 each_group(
                     tiles,
-                    a.columns(own),
+                    a.columns(depth_range),
                     [left_room, staging_room],
                     |group, left, next| {
                         panels.multiply_into(left, pass.destination(&mut c, group, sums), next);
@@ -96,11 +99,15 @@ fn each_group(
         }
         return;
     }
-    for own in pieces(rows, LEFT_ROWS) {
-        tiles.pack_left(a.rows(own.clone()), packed_room);
-        for group in pieces(own.len(), TILE_ROWS) {
+    for packed_rows in pieces(rows, LEFT_ROWS) {
+        tiles.pack_left(a.rows(packed_rows.clone()), packed_room);
+        for group in pieces(packed_rows.len(), TILE_ROWS) {
             let left = pack::left_group(packed_room, group.start, [group.len(), steps]);
-            work(own.start + group.start..own.start + group.end, left, Upcoming::NOTHING);
+            work(
+                packed_rows.start + group.start..packed_rows.start + group.end,
+                left,
+                Upcoming::NOTHING,
+            );
         }
     }
 }

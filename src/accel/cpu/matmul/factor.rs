@@ -169,16 +169,16 @@ impl<'a> Factor<'a> {
         let (first, len, [pitch, step]) = (self.first, self.shape[1], self.strides);
         match self.elements {
             _ if step != 1 => Upcoming::NOTHING,
-            Elements::Floats(Floats::F32(own)) => {
-                Upcoming::new(own.as_ptr().wrapping_add(first), pitch, len)
+            Elements::Floats(Floats::F32(values)) => {
+                Upcoming::new(values.as_ptr().wrapping_add(first), pitch, len)
             }
-            Elements::Floats(Floats::Bf16(own)) => {
-                Upcoming::new(own.as_ptr().wrapping_add(first), pitch, len)
+            Elements::Floats(Floats::Bf16(values)) => {
+                Upcoming::new(values.as_ptr().wrapping_add(first), pitch, len)
             }
-            Elements::Blocks(own) => {
-                let start = own.bytes.as_ptr().wrapping_add(own.block_start(first));
-                let bytes = len.div_ceil(own.format.block_len()) * own.format.block_bytes();
-                Upcoming::new(start, own.block_start(own.columns), bytes)
+            Elements::Blocks(blocks) => {
+                let start = blocks.bytes.as_ptr().wrapping_add(blocks.block_start(first));
+                let bytes = len.div_ceil(blocks.format.block_len()) * blocks.format.block_bytes();
+                Upcoming::new(start, blocks.block_start(blocks.columns), bytes)
             }
         }
     }
@@ -200,22 +200,22 @@ impl<'a> Product<'a> {
 
     pub fn shape(&self) -> [usize; 2] {
         match self {
-            Self::F32(own) => own.shape(),
-            Self::Bf16(own) => own.shape(),
+            Self::F32(matrix) => matrix.shape(),
+            Self::Bf16(matrix) => matrix.shape(),
         }
     }
 
     pub fn block(&mut self, rows: Range<usize>, columns: Range<usize>) -> Product<'_> {
         match self {
-            Self::F32(own) => Product::F32(own.block(rows, columns)),
-            Self::Bf16(own) => Product::Bf16(own.block(rows, columns)),
+            Self::F32(matrix) => Product::F32(matrix.block(rows, columns)),
+            Self::Bf16(matrix) => Product::Bf16(matrix.block(rows, columns)),
         }
     }
 
     pub fn row(&mut self, row: usize) -> FloatsMut<'_> {
         match self {
-            Self::F32(own) => FloatsMut::F32(own.row(row)),
-            Self::Bf16(own) => FloatsMut::Bf16(own.row(row)),
+            Self::F32(matrix) => FloatsMut::F32(matrix.row(row)),
+            Self::Bf16(matrix) => FloatsMut::Bf16(matrix.row(row)),
         }
     }
 
@@ -226,11 +226,11 @@ impl<'a> Product<'a> {
         columns: &[Range<usize>],
     ) -> Vec<([usize; 2], Self)> {
         match self {
-            Self::F32(own) => {
-                own.into_grid(rows, columns).map(|(at, own)| (at, Self::F32(own))).collect()
+            Self::F32(matrix) => {
+                matrix.into_grid(rows, columns).map(|(at, block)| (at, Self::F32(block))).collect()
             }
-            Self::Bf16(own) => {
-                own.into_grid(rows, columns).map(|(at, own)| (at, Self::Bf16(own))).collect()
+            Self::Bf16(matrix) => {
+                matrix.into_grid(rows, columns).map(|(at, block)| (at, Self::Bf16(block))).collect()
             }
         }
     }

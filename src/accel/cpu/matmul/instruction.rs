@@ -154,7 +154,7 @@ mod avx512 {
                 let normal = |stream, lane| Stream::new(case, stream).normal(lane as u64);
                 let pair = |stream, lane| {
                     let [low, high] =
-                        [stream, stream + 1].map(|own| normal(own, lane).to_bits() >> 16);
+                        [stream, stream + 1].map(|stream| normal(stream, lane).to_bits() >> 16);
                     f32::from_bits(low | high << 16)
                 };
                 let [left, right]: [[f32; 16]; 2] =

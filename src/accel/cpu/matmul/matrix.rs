@@ -119,7 +119,8 @@ impl<'a, T> MatrixMut<'a, T> {
         for ranges in [rows, columns] {
             assert!(ranges.windows(2).all(|pair| pair[0].end <= pair[1].start));
         }
-        let places = rows.iter().flat_map(move |rows| columns.iter().map(move |own| (rows, own)));
+        let places =
+            rows.iter().flat_map(move |rows| columns.iter().map(move |columns| (rows, columns)));
         places.map(move |(rows, columns)| {
             ([rows.start, columns.start], self.alias(rows.clone(), columns.clone()))
         })

@@ -36,11 +36,11 @@ impl Panels<'_> {
     pub(super) fn multiply_into(&self, a: Matrix, mut c: Destination, next: Upcoming) {
         let (width, columns) = (self.tiles.width, c.sums.shape()[1]);
         let whole = columns / width * width;
-        for own in [0..whole, whole..columns].into_iter().filter(|own| !own.is_empty()) {
+        for span in [0..whole, whole..columns].into_iter().filter(|span| !span.is_empty()) {
             let (panels, steps) =
-                (&self.values[own.start * self.depth..], [width, width * self.depth]);
-            let next = if own.start == 0 { next } else { Upcoming::NOTHING };
-            self.tiles.multiply_across((a, next), panels, steps, c.columns(own));
+                (&self.values[span.start * self.depth..], [width, width * self.depth]);
+            let next = if span.start == 0 { next } else { Upcoming::NOTHING };
+            self.tiles.multiply_across((a, next), panels, steps, c.columns(span));
         }
     }
 }
@@ -65,8 +65,11 @@ impl Tiles {
             if words.has_contiguous_rows() {
                 return simd!(self.arch, copy_rows(words, [width, steps], panels));
             }
-            for own in pieces(words.shape()[1], width) {
-                self.transpose(words.columns(own.clone()), &mut panels[own.start * steps..]);
+            for panel_columns in pieces(words.shape()[1], width) {
+                self.transpose(
+                    words.columns(panel_columns.clone()),
+                    &mut panels[panel_columns.start * steps..],
+                );
             }
         });
         Panels { tiles: *self, values, depth: steps }
@@ -84,10 +87,13 @@ impl Tiles {
             false => (line_len, lines),
         };
         let mut room = CacheLines([0.0; SLAB[0] * SLAB[1]]);
-        for own in pieces(outer, slab_outer) {
+        for slab_rows in pieces(outer, slab_outer) {
             for values in pieces(depth, slab_steps * self.values_in_a_word()) {
-                let first = [own.start, self.steps(values.start)];
-                work(first, self.stage(factor.rows(own.clone()).columns(values), &mut room.0));
+                let first = [slab_rows.start, self.steps(values.start)];
+                work(
+                    first,
+                    self.stage(factor.rows(slab_rows.clone()).columns(values), &mut room.0),
+                );
             }
         }
     }

@@ -52,14 +52,14 @@ pub(super) fn multiply_factors(
                 a.columns(steps.clone()).read_row(arch, row, &mut room[..steps.len()]);
             }
             let left = Matrix::new(left_room, [rows, steps.len()], [LINE, 1]);
-            for own in pieces(band.len(), slab_columns) {
-                let slab = by_column.rows(own.clone()).columns(steps.clone());
+            for slab_range in pieces(band.len(), slab_columns) {
+                let slab = by_column.rows(slab_range.clone()).columns(steps.clone());
                 let right = tiles.stage_copy(slab, right_room).transposed();
                 multiply(
                     arch,
                     left,
                     right,
-                    sums.block(0..rows, own),
+                    sums.block(0..rows, slab_range),
                     accumulate || steps.start > 0,
                 );
             }
@@ -91,11 +91,11 @@ pub(in crate::accel::cpu) fn multiply(
 #[inline(always)]
 fn add_scaled_rows(a: Matrix, b: Matrix, mut c: MatrixMut) {
     let [rows, depth] = a.shape();
-    for own in pieces(depth, STREAMS) {
+    for steps in pieces(depth, STREAMS) {
         for row in 0..rows {
             let sums = c.row(row);
-            if own.len() < STREAMS {
-                for step in own.clone() {
+            if steps.len() < STREAMS {
+                for step in steps.clone() {
                     let factor = a.at(row, step);
                     for (sum, &b) in sums.iter_mut().zip(b.row(step)) {
                         *sum = factor.mul_add(b, *sum);
@@ -104,7 +104,7 @@ fn add_scaled_rows(a: Matrix, b: Matrix, mut c: MatrixMut) {
                 continue;
             }
             let mut terms = [(0.0f32, &[][..]); STREAMS];
-            for (term, step) in terms.iter_mut().zip(own.clone()) {
+            for (term, step) in terms.iter_mut().zip(steps.clone()) {
                 *term = (a.at(row, step), &b.row(step)[..sums.len()]);
             }
             for (column, sum) in sums.iter_mut().enumerate() {
@@ -130,13 +130,13 @@ impl WithSimd for AddDots<'_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { a, columns, mut c } = self;
-        for own in pieces(columns.shape()[0], STREAMS) {
+        for group in pieces(columns.shape()[0], STREAMS) {
             for row in 0..a.shape()[0] {
                 let (left, left_rest) = S::as_simd_f32s(a.row(row));
                 // A short last group repeats its final column, and drops the extra sums.
                 let mut rights = [(left, left_rest); STREAMS];
-                for (right, column) in rights.iter_mut().zip(own.start..) {
-                    let (vectors, rest) = S::as_simd_f32s(columns.row(column.min(own.end - 1)));
+                for (right, column) in rights.iter_mut().zip(group.start..) {
+                    let (vectors, rest) = S::as_simd_f32s(columns.row(column.min(group.end - 1)));
                     *right = (&vectors[..left.len()], rest);
                 }
                 let mut sums = [simd.splat_f32s(0.0); STREAMS];
@@ -146,7 +146,7 @@ impl WithSimd for AddDots<'_> {
                     }
                 }
                 for ((out, sum), (_, rest)) in
-                    c.row(row)[own.clone()].iter_mut().zip(sums).zip(rights)
+                    c.row(row)[group.clone()].iter_mut().zip(sums).zip(rights)
                 {
                     let rest: f32 = left_rest.iter().zip(rest).map(|(a, b)| a * b).sum();
                     *out += simd.reduce_sum_f32s(sum) + rest;

@@ -46,9 +46,9 @@ impl<'a> Destination<'a> {
 
     pub fn columns(&mut self, columns: Range<usize>) -> Destination<'_> {
         let rows = 0..self.sums.shape()[0];
-        let rounded = self.rounded.as_mut().map(|own| Rounded {
-            c: own.c.block(rows.clone(), columns.clone()),
-            accumulates: own.accumulates,
+        let rounded = self.rounded.as_mut().map(|rounded| Rounded {
+            c: rounded.c.block(rows.clone(), columns.clone()),
+            accumulates: rounded.accumulates,
         });
         Destination { sums: self.sums.block(rows, columns), adds_sums: self.adds_sums, rounded }
     }
@@ -137,26 +137,26 @@ impl Tiles {
         let columns = all_columns.min(self.width);
         let (vectors, tiles) = (columns.div_ceil(self.lanes), all_columns / columns);
         assert!(c.shape()[0] == rows && tiles * columns == all_columns);
-        assert!(rounded.as_ref().is_none_or(|own| own.c.shape() == c.shape()));
+        assert!(rounded.as_ref().is_none_or(|rounded| rounded.c.shape() == c.shape()));
         assert!(
             depth == 0
                 || (tiles - 1) * step + (depth - 1) * pitch + vectors * self.lanes <= b.len()
         );
-        for own in pieces(rows, TILE_ROWS) {
+        for tile_rows in pieces(rows, TILE_ROWS) {
             let operands = Operands {
-                a: a.rows(own.clone()).values().as_ptr(),
+                a: a.rows(tile_rows.clone()).values().as_ptr(),
                 a_strides: a.strides(),
                 b: b.as_ptr(),
                 b_pitch: pitch,
                 b_step: step,
-                c: c.rows(own.clone()).as_mut_ptr(),
+                c: c.rows(tile_rows.clone()).as_mut_ptr(),
                 c_pitch: c.pitch(),
                 depth,
                 columns,
                 tiles,
                 accumulate,
                 rounded: rounded.as_mut().map(|Rounded { c, accumulates }| RoundedRows {
-                    start: c.rows(own.clone()).as_mut_ptr(),
+                    start: c.rows(tile_rows.clone()).as_mut_ptr(),
                     pitch: c.pitch(),
                     accumulates: *accumulates,
                 }),
@@ -164,7 +164,7 @@ impl Tiles {
             };
             macro_rules! by_shape {
                 ($($rows:literal)+) => {
-                    match (own.len(), vectors) {
+                    match (tile_rows.len(), vectors) {
                         $(
                             ($rows, 1) => self.run(Tile::<$rows, 1>(&operands)),
                             ($rows, 2) => self.run(Tile::<$rows, 2>(&operands)),
@@ -253,10 +253,10 @@ impl<const ROWS: usize, const VECTORS: usize> Tile<'_, ROWS, VECTORS> {
         let (mut b, c) =
             (self.0.b.wrapping_add(tile * self.0.b_step), self.0.c.wrapping_add(tile * columns));
         let lanes = S::LANES;
-        let rounded = self
-            .0
-            .rounded
-            .map(|own| RoundedRows { start: own.start.wrapping_add(tile * columns), ..own });
+        let rounded = self.0.rounded.map(|rounded| RoundedRows {
+            start: rounded.start.wrapping_add(tile * columns),
+            ..rounded
+        });
         for row in 0..ROWS {
             for column in (0..VECTORS * lanes).step_by(16) {
                 if accumulate || rounded.is_none() {
@@ -344,13 +344,13 @@ fn round_row(sums: &[f32], earlier: Option<&[f32]>, out: &mut [u16], accumulates
     }
     let (vectors, rest) = out.as_chunks_mut::<LANES>();
     for (index, out) in vectors.iter_mut().enumerate() {
-        let earlier = earlier.map(|own| own.as_chunks().0[index]);
+        let earlier = earlier.map(|earlier| earlier.as_chunks().0[index]);
         *out = rounded(sums.as_chunks().0[index], earlier, accumulates.then_some(*out));
     }
     for (column, out) in (vectors.len() * LANES..).zip(rest) {
         [*out] = rounded(
             [sums[column]],
-            earlier.map(|own| [own[column]]),
+            earlier.map(|earlier| [earlier[column]]),
             accumulates.then_some([*out]),
         );
     }

@@ -33,12 +33,12 @@ pub(super) fn forward(
         let [weight, bias] = [weight, bias.unwrap_or(weight)].map(|all| all.narrow(0, &places[1]));
         [x.part(places), weight, bias, out.part(windows)]
     };
-    whole(geometry).share_windows(gpu, cut, |frame, [x, weight, own_bias, out]| {
+    whole(geometry).share_windows(gpu, cut, |frame, [x, weight, bias_part, out]| {
         (frame.kernel(gpu, shader!("convolution"), "depthwise", &out.shape))
             .input("x", &x)
             .with_strides()
             .input("weight", &weight)
-            .input("bias", &own_bias)
+            .input("bias", &bias_part)
             .output("out", &out)
             .with_strides()
             .uint("has_bias", bias.is_some().into())

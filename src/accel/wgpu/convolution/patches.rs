@@ -22,8 +22,8 @@ fn patches_of(chunk: &Chunk<WgpuBuffer>, frame: &Frame) -> Operand {
         strides: [windows, rows * columns, taps * windows, columns, 1][..].into(),
         ..chunk.patches.clone()
     };
-    let own = within(&frame.windows, &chunk.frame.windows);
-    (1..).zip(&own).fold(all, |part, (dim, range)| part.narrow(dim, range))
+    let ranges = within(&frame.windows, &chunk.frame.windows);
+    (1..).zip(&ranges).fold(all, |part, (dim, range)| part.narrow(dim, range))
 }
 
 impl Patcher for Wgpu {

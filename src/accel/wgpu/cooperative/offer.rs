@@ -81,13 +81,14 @@ impl Matrices {
         };
         let listed = adapter.raw.cooperative_matrix_properties();
         let is_listed = |side: usize| {
-            listed.iter().any(|own| {
-                [own.m_size, own.n_size, own.k_size] == [side as u32; 3]
-                    && (own.ab_type, own.cr_type) == (scalar, CooperativeScalarType::F32)
-                    && !own.saturating_accumulation
+            listed.iter().any(|properties| {
+                [properties.m_size, properties.n_size, properties.k_size] == [side as u32; 3]
+                    && (properties.ab_type, properties.cr_type)
+                        == (scalar, CooperativeScalarType::F32)
+                    && !properties.saturating_accumulation
             })
         };
-        Self::ALL.into_iter().find(|own| own.factor == factor && is_listed(own.side))
+        Self::ALL.into_iter().find(|matrices| matrices.factor == factor && is_listed(matrices.side))
     }
 }
 
@@ -99,7 +100,7 @@ impl fmt::Display for Matrices {
 
 /// `all` in words.
 pub(super) fn listed(all: impl Iterator<Item = Matrices>) -> String {
-    let names = Vec::from_iter(all.map(|own| own.to_string()));
+    let names = Vec::from_iter(all.map(|matrices| matrices.to_string()));
     if names.is_empty() {
         return "no cooperative matrices".into();
     }

@@ -74,13 +74,13 @@ fn multiply_in_pieces(gpu: &Wgpu, product: &Product, piece: usize) -> Result<()>
     let [_, rows, columns, depth] = product.shape();
     let (whole, pieces) = (depth / piece, depth.div_ceil(piece));
     let sums = gpu.scratch(DType::F32, &[pieces, rows, columns])?;
-    for (own, length) in [(0..whole, piece), (whole..pieces, depth % piece)] {
+    for (piece_range, length) in [(0..whole, piece), (whole..pieces, depth % piece)] {
         let [a, b] = [&product.a, &product.b].map(|operand| {
             let mut batched = operand.narrow(2, &(0..length));
             batched.strides[0] = piece * operand.strides[2];
-            batched.narrow(0, &own)
+            batched.narrow(0, &piece_range)
         });
-        multiply(gpu, Product { a, b, out: sums.narrow(0, &own), accumulate: false })?;
+        multiply(gpu, Product { a, b, out: sums.narrow(0, &piece_range), accumulate: false })?;
     }
     let (sums, out) = (sums.reshaped(&[1, pieces, rows * columns]), &product.out);
     if !product.accumulate {

@@ -41,7 +41,7 @@ impl<'a> Heads<'a> {
     /// Room of `dtype` for the values of `view`, until they are [delivered](Self::deliver).
     pub fn room(gpu: &Cuda, view: CudaView, units: Units<'a>, dtype: DType) -> Result<Self> {
         // cuBLAS does not promise to write matrices that are interleaved.
-        Self::new(gpu, view, units, dtype, |own| is_contiguous(&own.shape, &own.strides))
+        Self::new(gpu, view, units, dtype, |heads| is_contiguous(&heads.shape, &heads.strides))
     }
 
     pub fn deliver(self, gpu: &Cuda) -> Result<()> {
@@ -76,11 +76,17 @@ impl<'a> Heads<'a> {
             strides: [unit, row, 1][..].into(),
             ..home.clone()
         });
-        Ok(match in_place.filter(|own| bucket.is_none() && own.dtype == dtype && will_do(own)) {
-            Some(matrices) => Self { matrices, home: None, bucket },
-            None => {
-                Self { matrices: Operand::scratch(gpu, dtype, &shape)?, home: Some(home), bucket }
-            }
-        })
+        Ok(
+            match in_place
+                .filter(|heads| bucket.is_none() && heads.dtype == dtype && will_do(heads))
+            {
+                Some(matrices) => Self { matrices, home: None, bucket },
+                None => Self {
+                    matrices: Operand::scratch(gpu, dtype, &shape)?,
+                    home: Some(home),
+                    bucket,
+                },
+            },
+        )
     }
 }

@@ -97,7 +97,9 @@ impl<'a> Call<'a> {
     /// The first token of each sample, with its counts of queries and of keys.
     fn samples(&self) -> Vec<[usize; 3]> {
         match &self.options.samples {
-            Some(all) => all.ranges().map(|own| [own.start, own.len(), own.len()]).collect(),
+            Some(all) => {
+                all.ranges().map(|sample| [sample.start, sample.len(), sample.len()]).collect()
+            }
             None => vec![[0, self.query.shape[1], self.key.shape[1]]],
         }
     }
@@ -127,13 +129,14 @@ impl<'a> Call<'a> {
             (self.query.shape[0], self.query.shape[2], self.key.shape[2]);
         let (units, heads_of_a_unit) =
             if rows == Rows::Keys { (kv_heads, heads / kv_heads) } else { (heads, 1) };
-        let longest = self.samples().iter().fold(1, |most, own| most.max(own[1]).max(own[2]));
+        let longest =
+            self.samples().iter().fold(1, |most, sample| most.max(sample[1]).max(sample[2]));
         let work = PRODUCTS * self.variant.rows() * self.variant.width * longest * heads_of_a_unit;
         let (groups, at_once) = (batch * units * tiles.shape[0], (MOST_WORK / work).max(1));
         (0..groups).step_by(at_once).try_for_each(|first| {
-            let own = first..groups.min(first + at_once);
-            with_groups(kernel(), &own).run_groups(own.len())?;
-            lock(&self.gpu.memory.batch).add_work(&self.gpu.memory.driver, work * own.len())
+            let dispatched = first..groups.min(first + at_once);
+            with_groups(kernel(), &dispatched).run_groups(dispatched.len())?;
+            lock(&self.gpu.memory.batch).add_work(&self.gpu.memory.driver, work * dispatched.len())
         })
     }
 

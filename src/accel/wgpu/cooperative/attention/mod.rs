@@ -91,9 +91,9 @@ fn is_right(gpu: &Wgpu, variant: Variant) -> Result<bool> {
     }
     let first_difference = || {
         for trial in Trial::for_checks(variant.width, variant.soft_cap, variant.dropout)? {
-            let [own, reference] = [Some(variant), None]
+            let [candidate, reference] = [Some(variant), None]
                 .map(|which| trial.results(gpu, |arrays| both_passes(gpu, which, arrays)));
-            if let Some(difference) = own?.difference_from(&reference?, "the plain kernel") {
+            if let Some(difference) = candidate?.difference_from(&reference?, "the plain kernel") {
                 return Ok(Some(difference));
             }
         }
@@ -123,7 +123,7 @@ fn call_for<'a>(
             && view.numel() * view.dtype.size() <= gpu.window_bytes()
     };
     let longest_sample =
-        options.samples.as_ref().and_then(|all| all.ranges().map(|own| own.len()).max());
+        options.samples.as_ref().and_then(|all| all.ranges().map(|sample| sample.len()).max());
     let streamed = longest_sample.map_or(keys.max(queries * group), |longest| longest * group);
     let applies = [query, key, value, output].iter().chain(gradients).all(suits)
         && log_sum_exp.dtype == DType::F32

@@ -65,7 +65,7 @@ impl Variant {
                 let body = unrolled(shader!("cooperative/attention"), [width / matrices.side, 0]);
                 [format!("heads of {width} on {matrices}"), matrices.header() + &constants + &body]
             };
-            let all = Matrices::ALL.map(|own| Variant::WIDTHS.map(|width| (own, width)));
+            let all = Matrices::ALL.map(|matrices| Variant::WIDTHS.map(|width| (matrices, width)));
             all.concat().into_iter().map(|key| (key, name_and_text(key.0, key.1))).collect()
         });
         let [name, text] = &SHADERS[&(self.matrices, self.width)];
