@@ -71,7 +71,7 @@ pub fn compare(ranking: &mut Ranking, small: bool) -> Result<()> {
     for axis in ["dp", "fsdp", "tp"] {
         compare_steps(ranking, &mut transports, axis, small)?;
     }
-    for collective in COLLECTIVES.into_iter().filter(|&(_, bytes)| !small || bytes <= 1 << 20) {
+    for collective in COLLECTIVES.into_iter().filter(|&(_, bytes, _)| !small || bytes <= 1 << 20) {
         compare_collective(ranking, &mut transports, collective, small)?;
     }
     ranking.notes.push(

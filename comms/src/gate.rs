@@ -161,10 +161,10 @@ impl Gate {
 
     fn challenge(&mut self, mut stream: TcpStream) {
         self.unproven.retain(|handshake| !handshake.is_finished());
-        if self.unproven.len() == MOST_UNPROVEN {
-            if let Some(oldest) = self.unproven.pop_front() {
-                oldest.abort();
-            }
+        if self.unproven.len() == MOST_UNPROVEN
+            && let Some(oldest) = self.unproven.pop_front()
+        {
+            oldest.abort();
         }
         let pass = self.pass.clone();
         self.unproven.push_back(self.handshakes.spawn(async move {

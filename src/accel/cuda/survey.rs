@@ -171,14 +171,14 @@ fn look(lines: &mut Vec<String>) -> Result<(Nvrtc, Vec<(Card, i32)>), String> {
         return Err(format!("{}; update the driver", too_old(OLDEST_CUDA)));
     }
     // Within a major version, any driver runs the cubins and libraries of any toolkit.
-    let suits = |library: &str, found_major: i32| match found_major {
+    let suits = |library: &str, version: i32| match version {
         ..OLDEST_CUDA => Err(format!(
-            "{library} is too old: found version {found_major}, need {OLDEST_CUDA}; install a newer one"
+            "{library} is too old: found version {version}, need {OLDEST_CUDA}; install a newer one"
         )),
-        _ if found_major > major => Err(format!(
-            "{} for {library} {found_major}; update the driver, or install {library} {major}, as in NVIDIA's \
+        _ if version > major => Err(format!(
+            "{} for {library} {version}; update the driver, or install {library} {major}, as in NVIDIA's \
              wheels whose names end in -cu{major}",
-            too_old(found_major)
+            too_old(version)
         )),
         _ => Ok(()),
     };
