@@ -19,6 +19,8 @@ mod local;
 mod locking;
 mod message;
 mod node;
+#[doc(hidden)]
+pub mod notice;
 #[cfg(feature = "nvidia")]
 pub mod nvidia;
 mod rendezvous;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
+use gradmesh_comms::notice;
 use serde::{Deserialize, Serialize};
 
 use super::speed::product_flops;
@@ -66,7 +67,7 @@ fn speeds_file(adapter: &Adapter) -> Option<PathBuf> {
 
 fn measure(adapter: &Adapter) -> Result<Speeds> {
     // A slow GPU's first products also tune its tiles, which takes a while.
-    super::complain(&format!("note: timing {adapter} against the CPU, to choose the faster"));
+    notice::note(&format!("note: timing {adapter} against the CPU, to choose the faster"));
     let gpu = Wgpu::open_shared(adapter, Sharers::ALONE)?;
     Ok(Speeds {
         gpu_flops: product_flops(&Device::new(gpu), DType::F32)?,

@@ -28,13 +28,12 @@ mod sharing;
 pub(crate) mod speed;
 mod transport;
 
-use std::io::Write;
 use std::process::ExitCode;
 use std::sync::OnceLock;
 
 pub(crate) use backend::Backend;
 pub use choices::{CommsChoice, DeviceChoice};
-use gradmesh_comms::{Cluster, Collective, Job, Protocol, Ring};
+use gradmesh_comms::{Cluster, Collective, Job, Protocol, Ring, notice};
 
 use crate::accel::{Accelerator, Cpu, threads_of_a_rank};
 use crate::{Error, Result};
@@ -43,7 +42,7 @@ use crate::{Error, Result};
 const MOST_LOCAL_RANKS: usize = 256;
 
 /// This process's number, once it is known to be one of several ranks.
-static OWN_RANK: OnceLock<usize> = OnceLock::new();
+static RANK: OnceLock<usize> = OnceLock::new();
 
 /// What each rank does, written once for every back end and transport.
 pub trait RankProgram {
@@ -135,7 +134,8 @@ impl Launch {
     }
 
     /// Runs `program` on every rank, and gives the status for `main` to return: 0, or 2 for bad
-    /// input, or 1 for any other failure. A rank that fails prints its error.
+    /// input, or 1 for any other failure. A rank that fails reports its error as a `tracing` event,
+    /// or on standard error if no subscriber takes that event.
     pub fn run(&self, program: impl RankProgram) -> ExitCode {
         self.start(program).unwrap_or_else(|error| report(&error))
     }
@@ -153,7 +153,7 @@ impl Launch {
             (self.cluster.job()?, &self.cluster);
         let Some(job) = job else {
             if *nodes == 1 && self.cluster.master_addr.is_some() {
-                complain("warning: without --nnodes, this machine runs the job alone");
+                notice::warning("without --nnodes, this machine runs the job alone");
             }
             if (self.ranks, *nodes, *node_rank, *max_restarts) == (1, 1, 0, 0) {
                 return self.run_rank(None, program).map(|()| ExitCode::SUCCESS);
@@ -164,10 +164,10 @@ impl Launch {
             return Ok(self.cluster.relaunch(checked_local_ranks(self.ranks)?)?.into());
         };
         if job.size > 1 {
-            OWN_RANK.get_or_init(|| job.rank);
+            RANK.get_or_init(|| job.rank);
         }
         if *max_restarts > 0 && job.launch_id.is_none() && job.rank == 0 {
-            complain(
+            notice::note(
                 "note: another launcher started the ranks, so restarts are its to make; pass --resume",
             );
         }
@@ -209,10 +209,10 @@ impl Launch {
         let (choice, place) = self.choice_for(place, local_ranks)?;
         let backend = Backend::choose(choice)?;
         if let Some(caveat) = backend.caveat(choice).filter(|_| place == 0) {
-            complain(&format!("note: {caveat}"));
+            notice::note(&format!("note: {caveat}"));
         }
         if self.tf32 && backend.name() != "cuda" && place == 0 {
-            complain("note: TF32 is CUDA's alone, so it has no effect here");
+            notice::note("note: TF32 is CUDA's alone, so it has no effect here");
         }
         let ranks_on_cores = sharing::ranks_on_cores(&world, local_ranks)?;
         // Whatever its back end, a rank takes part in sharing out GPUs and in choosing a transport.
@@ -222,7 +222,11 @@ impl Launch {
             Backend::Cpu { .. } => {
                 sharing::ranks_sharing(&world, &[])?;
                 let threads = self.threads.unwrap_or_else(|| threads_of_a_rank(ranks_on_cores));
-                program.run(Cpu::for_local_ranks(local_ranks, threads)?, on_the_ring(world)?)
+                start_program(
+                    program,
+                    Cpu::for_local_ranks(local_ranks, threads)?,
+                    on_the_ring(world)?,
+                )
             }
             #[cfg(feature = "wgpu")]
             Backend::Wgpu(adapters) => {
@@ -232,7 +236,11 @@ impl Launch {
                 let name = format!("adapter {index} at {}", adapters[index].bus_id());
                 let of_adapter = sharing::ranks_sharing_here(&world, &name, local_ranks)?;
                 let sharers = Sharers { of_adapter, of_host: local_ranks };
-                program.run(Wgpu::open_shared(&adapters[index], sharers)?, on_the_ring(world)?)
+                start_program(
+                    program,
+                    Wgpu::open_shared(&adapters[index], sharers)?,
+                    on_the_ring(world)?,
+                )
             }
             #[cfg(feature = "cuda")]
             Backend::Cuda(_) => {
@@ -247,6 +255,21 @@ impl Launch {
     }
 }
 
+/// Runs `program`, after logging the device and the transport that were chosen for it.
+fn start_program<A: Accelerator, C: Collective<A::Buffer>>(
+    program: impl RankProgram,
+    accelerator: A,
+    world: C,
+) -> Result<()> {
+    tracing::info!(
+        device = accelerator.name(),
+        transport = world.transport(),
+        world_size = world.size(),
+        "starting the program"
+    );
+    program.run(accelerator, world)
+}
+
 pub(crate) fn checked_local_ranks(ranks: usize) -> Result<usize> {
     if (1..=MOST_LOCAL_RANKS).contains(&ranks) {
         return Ok(ranks);
@@ -256,19 +279,19 @@ pub(crate) fn checked_local_ranks(ranks: usize) -> Result<usize> {
     )))
 }
 
-/// Prints `error`, naming this rank if there are several, and gives the exit status for it.
+/// This process's rank, once it is known to be one of several.
+pub(crate) fn rank_among_several() -> Option<usize> {
+    RANK.get().copied()
+}
+
+/// Reports `error`, naming this rank if there are several, and gives the exit status for it.
 pub(crate) fn report(error: &Error) -> ExitCode {
     static TOLD: OnceLock<String> = OnceLock::new();
-    let place = OWN_RANK.get().map(|rank| format!(" on rank {rank}")).unwrap_or_default();
+    let place = rank_among_several().map(|rank| format!(" on rank {rank}")).unwrap_or_default();
     let line = format!("error{place}: {error}");
     // A job's failure is told as it happens, and then comes back from a call.
     if TOLD.set(line.clone()).is_ok() || TOLD.get() != Some(&line) {
-        complain(&line);
+        notice::failure(&line);
     }
     error.exit_status().into()
-}
-
-/// One write, so that the ranks' lines do not interleave. No one is left to tell if it fails.
-fn complain(line: &str) {
-    std::io::stderr().write_all(format!("{line}\n").as_bytes()).ok();
 }

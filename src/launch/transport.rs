@@ -2,11 +2,11 @@
 
 #[cfg(feature = "cuda")]
 use gradmesh_comms::nvidia::Nccl;
-use gradmesh_comms::{Collective, Ring};
+use gradmesh_comms::{Collective, Ring, notice};
 
+use super::CommsChoice;
 #[cfg(feature = "cuda")]
-use super::RankProgram;
-use super::{CommsChoice, complain};
+use super::{RankProgram, start_program};
 use crate::accel::CpuBuffer;
 #[cfg(feature = "cuda")]
 use crate::accel::Cuda;
@@ -39,7 +39,7 @@ fn give_up_nccl(choice: CommsChoice, world: &Ring, why: &str) -> Result<()> {
         )));
     }
     if world.rank() == 0 {
-        complain(&format!("note: using the ring, which is slower than NCCL: {why}"));
+        notice::note(&format!("note: using the ring, which is slower than NCCL: {why}"));
     }
     Ok(())
 }
@@ -54,9 +54,9 @@ pub(super) fn run_on_cuda(
     let stream = cuda.compute_stream();
     if tries_nccl(choice, &world, true)? {
         match Nccl::obstacle(&world, Some(&stream))? {
-            None => return program.run(cuda, Nccl::connect(world, stream)?),
+            None => return start_program(program, cuda, Nccl::connect(world, stream)?),
             Some(why) => give_up_nccl(choice, &world, &why)?,
         }
     }
-    program.run(cuda, world)
+    start_program(program, cuda, world)
 }

@@ -11,6 +11,7 @@ mod examples;
 mod finetunes;
 mod generate;
 mod hub;
+mod logging;
 mod parity;
 mod plans;
 mod reductions;

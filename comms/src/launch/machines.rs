@@ -12,10 +12,10 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::ranks::{Ending, POLL_INTERVAL};
-use super::{complain, reserve_port};
+use super::reserve_port;
 use crate::node::{Mailbox, Node};
 use crate::token::{Token, TokenSource};
-use crate::{Cluster, Error, Job, Result, Ring, worker};
+use crate::{Cluster, Error, Job, Result, Ring, notice, worker};
 
 /// Where the launchers tell each other how their ranks have ended.
 const ENDINGS: u64 = u64::MAX;
@@ -77,7 +77,7 @@ impl Meeting {
                 match Others::meet(&job, &introduction) {
                     // It was stopped while it waited, and may be started again.
                     Err(Error::RankLost { rank, .. }) => {
-                        complain(&format!("machine {rank} has left; waiting for it"))
+                        notice::note(&format!("machine {rank} has left; waiting for it"))
                     }
                     outcome => return outcome,
                 }
@@ -141,7 +141,7 @@ impl Meeting {
         if let Some(news) = &news
             && (local.status == 0 || is_final)
         {
-            complain(news);
+            notice::failure(news);
         }
         Ending { status: local.status.max(news.is_some().into()), is_final }
     }
@@ -196,7 +196,7 @@ fn saying_if_slow<T>(job: &Job, meet: impl FnOnce() -> T) -> T {
     );
     let say = move || {
         if over.recv_timeout(SILENT_WAITING) == Err(RecvTimeoutError::Timeout) {
-            complain(&line);
+            notice::note(&line);
         }
     };
     let _ = std::thread::Builder::new().spawn(say);

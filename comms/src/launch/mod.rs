@@ -7,7 +7,7 @@ mod machines;
 mod os;
 mod ranks;
 
-use std::io::{self, Write};
+use std::io;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::process::Command;
 
@@ -21,7 +21,7 @@ use crate::job::variables::Variables;
 use crate::job::{AGENT_STORE_VARIABLE, LAUNCH_ID_VARIABLE, LAUNCHER_VARIABLE, LIVENESS_VARIABLE};
 use crate::rendezvous::fresh_id;
 use crate::token::TOKEN_VARIABLE;
-use crate::{Cluster, Error, Result};
+use crate::{Cluster, Error, Result, notice};
 
 /// How a rank ended.
 #[derive(Clone, Copy, PartialEq)]
@@ -71,7 +71,7 @@ impl Cluster {
                 return local_ending.map(|_| status);
             }
             history.restarts += 1;
-            complain(&format!(
+            notice::note(&format!(
                 "starting the ranks again: restart {} of {max_restarts}",
                 history.restarts
             ));
@@ -120,6 +120,7 @@ fn run_ranks(
             Error::Config(format!("cannot start `{}`: {cause}", command.get_program().display()))
         })
     };
+    tracing::info!(ranks, first_rank, world_size = size, "starting this machine's ranks");
     let mut ranks = Ranks::new((0..ranks).map(start).collect::<Result<_>>()?, interrupts);
     ranks.supervise(&inbox, meeting).map_err(|cause| Error::system("wait for a rank", cause))
 }
@@ -146,9 +147,4 @@ fn reserve_port() -> io::Result<(Option<Socket>, u16)> {
     socket.set_reuse_address(true)?;
     let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::AddrNotAvailable)?;
     Ok((cfg!(target_os = "linux").then_some(socket), address.port()))
-}
-
-/// One write, so that the ranks' own lines cannot cut into it.
-fn complain(line: &str) {
-    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }

@@ -4,9 +4,10 @@ use std::io;
 use std::net::UdpSocket;
 use std::time::{Duration, Instant};
 
+use super::Exit;
 use super::machines::Meeting;
 use super::os::{self, Interrupts, Process};
-use super::{Exit, complain};
+use crate::notice;
 
 pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// After a rank fails, how long the rest get to exit unasked, and then again once asked.
@@ -63,7 +64,7 @@ impl Ranks {
         // Settled first, so that the launcher's own signals are not taken for failures.
         let mut status = self.status(first_blamed(inbox));
         if let Some(news) = meeting.news().filter(|_| status == 0 && !self.running.is_empty()) {
-            complain(&format!("ending the ranks here, since {news}"));
+            notice::failure(&format!("ending the ranks here, since {news}"));
             status = 1;
         }
         self.running.iter_mut().for_each(|(_, process)| process.terminate());
@@ -111,7 +112,10 @@ impl Ranks {
             None => 0,
             Some(&(_, Exit::Status(status))) => u8::try_from(status).unwrap_or(1),
             Some(&(rank, Exit::Signal(signal))) => {
-                complain(&format!("rank {rank} was killed by {}", os::describe_signal(signal)));
+                notice::failure(&format!(
+                    "rank {rank} was killed by {}",
+                    os::describe_signal(signal)
+                ));
                 1
             }
         }

@@ -63,9 +63,11 @@ impl Node {
             && !self.sharing.is_over.load(Relaxed)
             && let Some(outlet) = self.dial_shared(group, to).await?
         {
+            tracing::debug!(group, to, "opened a link through shared memory");
             return Ok(outlet);
         }
         let protocol = if protocol == Protocol::Quic { protocol } else { Protocol::Tcp };
+        tracing::debug!(group, to, protocol = protocol.name(), "opening a link");
         let greeting = Message::Link { group, from, protocol };
         #[cfg(feature = "quic")]
         if let Some(quic) = state.quic.clone().filter(|_| protocol == Protocol::Quic) {
@@ -112,9 +114,11 @@ impl Node {
             }
         };
         self.sharing.has_failed.store(true, Relaxed);
-        let warning =
-            format!("warning: rank {from} uses TCP to rank {to}, and not shared memory: {cause}\n");
-        WARNING.call_once(|| drop(io::Write::write_all(&mut io::stderr(), warning.as_bytes())));
+        WARNING.call_once(|| {
+            crate::notice::warning(&format!(
+                "rank {from} uses TCP to rank {to}, and not shared memory: {cause}"
+            ));
+        });
         Ok(None)
     }
 }

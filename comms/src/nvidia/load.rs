@@ -66,7 +66,12 @@ pub fn load(library: Library) -> Result<&'static Loaded, String> {
         let version = driver.and_then(Loaded::driver_version).map(|(_, version)| version);
         let variable = |name: &str| env::var_os(name);
         let search = Search { variable: &variable, toolkits: Path::new("/usr/local") };
-        find(library, &search, majors(version))
+        let found = find(library, &search, majors(version));
+        match &found {
+            Ok(Loaded { path, .. }) => tracing::debug!(?library, ?path, "loaded an NVIDIA library"),
+            Err(reason) => tracing::debug!(?library, %reason, "cannot load an NVIDIA library"),
+        }
+        found
     });
     loaded.as_ref().map_err(String::clone)
 }

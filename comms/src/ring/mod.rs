@@ -70,9 +70,15 @@ impl Ring {
             return Ok(Self::single());
         }
         let token = job.token.resolve()?;
+        let (host, port) = (&job.master_host, job.master_port);
+        tracing::info!(host, port, world_size = size, "waiting for all ranks at the rendezvous");
         let applicant = rendezvous::Applicant { job: job.clone(), token: token.clone(), protocol };
         let (roster, sockets) =
             worker::block_on("gradmesh-meet", async move || applicant.meet().await)?;
+        tracing::info!(
+            address = roster.addresses.get(rank).map(tracing::field::display),
+            "all ranks have met"
+        );
         let (node, mailbox) =
             Node::start(Membership { rank, roster, token, liveness, launcher, protocol }, sockets)?;
         Self::world(node, mailbox, size)

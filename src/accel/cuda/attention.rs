@@ -21,7 +21,7 @@ impl Cuda {
     }
 
     /// Compares each fused attention kernel with cuBLAS at its first use. If they differ, a warning
-    /// goes to stderr and cuBLAS takes over. It is on at first; tests of those kernels turn it off.
+    /// is logged and cuBLAS takes over. It is on at first; tests of those kernels turn it off.
     pub fn check_fused_attention(mut self, check: bool) -> Self {
         self.runtime.fused_attention.is_checked = check;
         self

@@ -119,6 +119,12 @@ impl Modules {
         let (nvrtc, architecture) = (self.nvrtc, self.architecture);
         let compiled = in_parallel(&missing, usize::MAX, |&index| {
             let source = &sources[index];
+            tracing::info!(
+                file = source.name,
+                defines = ?source.defines,
+                architecture,
+                "compiling CUDA kernels"
+            );
             nvrtc.compile(source, &source.options(architecture)).map_err(|why| failed(index, why))
         })?;
         for (index, compiled) in missing.into_iter().zip(compiled) {

@@ -6,6 +6,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::num::NonZeroU64;
 use std::rc::Rc;
+use std::time::Instant;
 
 use cache_file::CacheFile;
 use wgpu::{BindGroupLayoutEntry, BindingResource, BindingType, BufferBindingType};
@@ -36,6 +37,7 @@ impl Pipelines {
             return Ok(Rc::clone(known));
         }
         assert!(parameter_bytes <= PARAMETER_BYTES, "{} has too many parameters", variant.kernel);
+        let start = Instant::now();
         // Caught here, a compiler's refusal leaves the device usable.
         let scope = driver.device.push_error_scope(wgpu::ErrorFilter::Internal);
         let (pipeline, file) = Pipeline::compile(driver, &variant, parameter_bytes as u32);
@@ -46,6 +48,7 @@ impl Pipelines {
             )));
         }
         driver.check()?;
+        tracing::debug!(kernel = variant.kernel, elapsed = ?start.elapsed(), "compiled a pipeline");
         if let Some(file) = file {
             file.save();
         }

@@ -8,8 +8,8 @@ pub(in crate::accel::cuda) mod variant;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::io::Write;
 
+use gradmesh_comms::notice;
 use kernels::{BackwardScratch, Kernels};
 use schedule::{Division, SampleTables};
 use variant::{Pass, Variant};
@@ -124,11 +124,10 @@ fn load_checked(gpu: &Cuda, variant: Variant) -> Result<Option<Kernels>> {
     };
     // After a failure of the device itself, there is nothing to fall back on.
     context.enter()?;
-    let warning = format!(
-        "warning: fused attention for {variant} is turned off on {}: {problem}. Attention runs on \
-         cuBLAS instead, which is right but several times slower. Please report this.\n",
+    notice::warning(&format!(
+        "fused attention for {variant} is turned off on {}: {problem}. Attention runs on \
+         cuBLAS instead, which is right but several times slower. Please report this.",
         context.card
-    );
-    std::io::stderr().write_all(warning.as_bytes()).ok();
+    ));
     Ok(None)
 }

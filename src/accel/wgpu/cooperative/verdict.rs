@@ -1,9 +1,10 @@
 //! How a cooperative kernel earns its place: it gives the plain kernel's results, and beats it. The
 //! plain tiles race each other in the same way.
 
-use std::io::Write;
 use std::time::{Duration, Instant};
 use std::{fmt, fs};
+
+use gradmesh_comms::notice;
 
 use super::VARIABLE;
 use crate::accel::wgpu::Wgpu;
@@ -58,12 +59,11 @@ pub(super) fn matched(
         Error::Device(format!("{failure}, while trying {kernel}; {VARIABLE}=off avoids it"))
     })?;
     gpu.cooperative.refusals.borrow_mut().push(format!("{kernel}: {problem}"));
-    let warning = format!(
-        "warning: {kernel} is turned off on {}: {problem}. The plain kernel runs instead, which is \
-         right but may be slower. Please report this.\n",
+    notice::warning(&format!(
+        "{kernel} is turned off on {}: {problem}. The plain kernel runs instead, which is \
+         right but may be slower. Please report this.",
         gpu.adapter
-    );
-    std::io::stderr().write_all(warning.as_bytes()).ok();
+    ));
     Ok(false)
 }
 
@@ -120,6 +120,10 @@ pub(super) fn kept_winner<T: Copy + fmt::Display>(
         return Ok(known);
     }
     let winner = race()?;
+    tracing::info!(
+        winner = line(winner).trim_end(),
+        "timed cooperative kernels against the plain one"
+    );
     if let Some(file) = file {
         cache::write(&file, line(winner));
     }

@@ -77,6 +77,7 @@ impl Tuner {
     fn choose(&self, gpu: &Wgpu) -> Result<Choice> {
         let file = self.file(gpu, "tiles", &TILES.map(Tile::shader));
         if let Some(known) = file.as_ref().and_then(|file| parse(&fs::read_to_string(file).ok()?)) {
+            tracing::debug!(tiles = ?known.map(|tile| tile.name), "using the cached tiles");
             return Ok(known);
         }
         match (verdict::aside(gpu, || time_classes(gpu)), file) {
@@ -121,6 +122,7 @@ fn time_classes(gpu: &Wgpu) -> Result<Choice> {
         // Plain tiles give the same bits, so any gain counts.
         let winner = verdict::race(gpu, &rivals_of_first_tile(gpu, &parts)?, 1.0, run)?;
         *tile = winner.unwrap_or(TILES[0]);
+        tracing::info!(class = class.name, tile = tile.name, "tuned the matrix product");
     }
     Ok(choice)
 }
