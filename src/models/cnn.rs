@@ -4,7 +4,7 @@ use crate::nn::{Conv2d, Convolution, Layer, Linear, Module};
 use crate::parallel::{Layout, Style};
 use crate::{Device, Result, Tensor, parts};
 
-/// It takes `[batch, 1, SIDE, SIDE]`, and gives the logarithm of each class's probability.
+/// Takes images, `[batch, 1, SIDE, SIDE]`, and gives the logarithm of each class's probability.
 pub(crate) struct Cnn {
     conv1: Layer<Conv2d>,
     conv2: Layer<Conv2d>,
@@ -22,6 +22,10 @@ impl Cnn {
         let (conv1, conv2) = (halving(1, 16)?, halving(16, 32)?);
         let fc = Linear::new(device, 32 * (Self::SIDE / 4).pow(2), Self::CLASSES);
         Ok(Layer::new(Self { conv1, conv2, fc }))
+    }
+
+    pub fn config_json() -> String {
+        format!("{:#}\n", serde_json::json!({"model_type": Self::MODEL_TYPE}))
     }
 
     /// The last layer has nearly all the parameters.

@@ -3,40 +3,97 @@
 use std::path::Path;
 
 use super::KvCache;
-use super::export::{Naming, save_folder};
-use super::import::attach_weights;
-use super::weights::WeightFiles;
+use super::decoder::naming_of;
+use super::hf::export::save_folder;
+use super::hf::import::attach_weights;
+use super::hf::weights::WeightFiles;
 use crate::error::ensure;
 use crate::nn::{Layer, Linear, Module};
-use crate::parallel::{Layout, Style};
+use crate::parallel::Style;
 use crate::text_file::bad_file;
-use crate::{DType, Result, Tensor, no_grad};
+use crate::{DType, Error, Result, Tensor, no_grad};
 
-/// The dimension of the positions in an activation.
-pub(super) const SEQUENCE: isize = 1;
-
-/// A [`Llama`](super::Llama) or a [`Gpt2`](super::Gpt2). No other crate can implement it.
+/// A model that predicts the next token, such as a [`Llama`](super::Llama) or one of your own.
 ///
 /// `forward` takes ids, `[batch, positions]`, and gives logits, `[batch, positions, vocabulary]`.
-/// Its [`Layer`] also has `loss`, `loss_sum`, `next_logits` and `save`.
-pub trait LanguageModel: Architecture {}
+/// The logits must be [`lm_head`](Self::lm_head) applied to [`hidden_states`](Self::hidden_states).
+/// The model's [`Layer`] then has `loss`, `loss_sum`, `next_logits` and `save`.
+///
+/// ```
+/// use gradmesh::models::LanguageModel;
+/// use gradmesh::nn::{Embedding, Layer, Linear, Module};
+/// use gradmesh::{Device, Result, Tensor, accel::Cpu};
+///
+/// struct Bigram {
+///     embedding: Layer<Embedding>,
+///     lm_head: Layer<Linear>,
+/// }
+///
+/// impl Module for Bigram {
+///     gradmesh::parts!(embedding, lm_head);
+///
+///     fn forward(&self, ids: &Tensor) -> Result<Tensor> {
+///         self.lm_head.forward(&self.hidden_states(ids)?)
+///     }
+/// }
+///
+/// impl LanguageModel for Bigram {
+///     fn hidden_states(&self, ids: &Tensor) -> Result<Tensor> {
+///         self.embedding.forward(ids)
+///     }
+///
+///     fn lm_head(&self) -> &Layer<Linear> {
+///         &self.lm_head
+///     }
+/// }
+///
+/// let device = Device::new(Cpu::new()?);
+/// let model = Layer::new(Bigram {
+///     embedding: Embedding::new(&device, 256, 16),
+///     lm_head: Linear::without_bias(&device, 16, 256),
+/// });
+/// let ids = Tensor::from_ids(&device, &[1, 2, 3], &[1, 3])?;
+/// let targets = Tensor::from_ids(&device, &[2, 3, 4], &[1, 3])?;
+/// model.loss(&ids, &targets)?.backward()?;
+/// # Ok::<(), gradmesh::Error>(())
+/// ```
+pub trait LanguageModel: Module {
+    /// The output layer's input, `[batch, positions, width]`.
+    fn hidden_states(&self, ids: &Tensor) -> Result<Tensor>;
 
-pub trait Architecture: Module {
-    /// The output layer's input, for the `ids` that follow those in `cache`.
-    #[doc(hidden)]
-    fn hidden(&self, ids: &Tensor, cache: Option<&mut KvCache>) -> Result<Tensor>;
+    /// The output layer. [`Lora`](super::Lora) leaves it alone if its part is named `lm_head`.
+    fn lm_head(&self) -> &Layer<Linear>;
 
-    #[doc(hidden)]
-    fn head(&self) -> &Layer<Linear>;
+    /// Hidden states that end with those of `ids`, which continue the text in `cache`.
+    ///
+    /// The default keeps the ids in the cache, and runs the whole text again. A model with
+    /// attention saves that work by overriding this method and calling [`KvCache::append`].
+    fn cached_hidden_states(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
+        self.hidden_states(&cache.append_ids(ids)?)
+    }
 
-    #[doc(hidden)]
-    fn plan(&self, sequence_parallel: bool) -> Vec<(String, Style)>;
+    /// The pattern that names the model's repeated blocks, such as `layers.*`. They are the units
+    /// of FSDP and of gradient checkpointing. The default is none.
+    fn blocks(&self) -> Option<&'static str> {
+        None
+    }
 
-    #[doc(hidden)]
-    fn config_json(&self) -> String;
+    /// The plan for [`parallelize`](crate::parallel::parallelize). The default shards nothing.
+    fn tp_plan(&self, _sequence_parallel: bool) -> Vec<(String, Style)> {
+        Vec::new()
+    }
 
-    #[doc(hidden)]
-    fn naming(&self) -> Naming;
+    /// The `config.json` that `save` writes. By default, `save` writes only the weights.
+    fn config_json(&self) -> Option<String> {
+        None
+    }
+}
+
+impl<M: LanguageModel> Layer<M> {
+    /// The same layer, as a language model of any family.
+    pub fn into_dyn(self) -> Layer<dyn LanguageModel> {
+        self.viewed(|model| model as _)
+    }
 }
 
 impl<M: LanguageModel + ?Sized> Layer<M> {
@@ -46,56 +103,69 @@ impl<M: LanguageModel + ?Sized> Layer<M> {
         self.loss_sum(ids, targets)?.mean_over_targets(targets)
     }
 
-    /// Like [`loss`](Self::loss), but the sum. The logits never exist whole.
+    /// Like [`loss`](Self::loss), but the sum. The logits never exist whole, unless the output
+    /// layer has a bias or an adapter.
     pub fn loss_sum(&self, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
         self.call(ids, |model, ids| {
-            model.head().call(&model.hidden(ids, None)?, |head, hidden| {
-                hidden.linear_cross_entropy_sum(&head.weight.dense_weight()?, targets)
+            let (hidden, lm_head) = (model.hidden_states(ids)?, model.lm_head());
+            if lm_head.bias.is_some() || lm_head.adapter().is_some() {
+                return lm_head.forward(&hidden)?.cross_entropy_each(targets)?.sum();
+            }
+            lm_head.call(&hidden, |lm_head, hidden| {
+                hidden.linear_cross_entropy_sum(&lm_head.weight.dense_weight()?, targets)
             })
         })
     }
 
     /// The logits, `[batch, vocabulary]`, of the token that follows those in `cache` and then
-    /// `ids`, which are added to it. There is no gradient.
+    /// `ids`, which are added to the cache. There is no gradient.
     pub fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
         let positions = ids.shape().last().copied().unwrap_or_default();
         ensure!(positions > 0, "next_logits", "the ids {ids:?} hold no token to go on from");
-        let last = |x: &Tensor| x.narrow(1, positions - 1, 1)?.squeeze(1);
         no_grad(|| {
             self.call(ids, |model, ids| {
-                let hidden = model.hidden(ids, Some(cache))?;
+                let hidden = model.cached_hidden_states(ids, cache)?;
                 match hidden.piece_along(1) {
                     // Only the output layer brings the ranks' positions together.
-                    Some(_) => last(&model.head().forward(&hidden)?),
-                    None => model.head().forward(&last(&hidden)?),
+                    Some(_) => last_position(&model.lm_head().forward(&hidden)?),
+                    None => model.lm_head().forward(&last_position(&hidden)?),
                 }
             })
         })
     }
 
-    /// Writes its config and f32 weights as transformers loads them, a slab of rows at a time.
+    /// Writes the config and the f32 weights as transformers loads them, a slab of rows at a time.
     /// [`Lora`](super::Lora)'s adapters are merged into the weights.
     ///
-    /// If it is sharded, every rank calls this: one with the folder, and the others with `None`.
+    /// If the model is sharded, every rank calls this: one with the folder, the others with `None`.
     pub fn save(&self, folder: Option<&Path>) -> Result<()> {
         self.save_as(folder, DType::F32)
     }
 
     /// Like [`save`](Self::save), with the weights rounded to `dtype`, which is f32 or bf16.
     pub fn save_as(&self, folder: Option<&Path>, dtype: DType) -> Result<()> {
-        save_folder(&self.erased(), self.naming(), (&self.config_json(), dtype), folder)
+        let model = self.erased();
+        save_folder(&model, naming_of(&model), self.config_json().as_deref(), dtype, folder)
     }
 
+    /// Makes the parameters start from the weights in `folder`.
     pub(super) fn with_weights_of(self, folder: &Path) -> Result<Self> {
-        let problem = "it has no weights; download its model.safetensors";
-        let files = WeightFiles::open(folder)?;
-        let files = files.ok_or_else(|| bad_file("model folder", folder, problem))?;
-        attach_weights(&self.erased(), folder, &files, self.naming()).map(|()| self)
+        let Some(files) = WeightFiles::open(folder)? else {
+            let problem = "it has no weights; download its model.safetensors";
+            return Err(bad_file("model folder", folder, problem));
+        };
+        let model = self.erased();
+        attach_weights(&model, folder, &files, naming_of(&model))?;
+        Ok(self)
     }
 }
 
-/// The styles of the layers that read the residual stream, and of those that add to it.
-pub(super) fn stream_styles(sequence_parallel: bool) -> [Style; 2] {
-    let stream = if sequence_parallel { Layout::Shard(SEQUENCE) } else { Layout::Replicate };
-    [Style::column_wise().input(stream), Style::row_wise().output(stream)]
+fn last_position(x: &Tensor) -> Result<Tensor> {
+    match *x.shape() {
+        [_, positions, _] if positions > 0 => x.narrow(1, positions - 1, 1)?.squeeze(1),
+        _ => {
+            let problem = format!("the model gave {x:?}, which is not [batch, positions, width]");
+            Err(Error::invalid("next_logits", problem))
+        }
+    }
 }

@@ -1,24 +1,26 @@
-//! Model architectures, and the files that hold them.
+//! Language models, the Hugging Face folders that hold them, and LoRA.
+//!
+//! [`Llama`] and [`Gpt2`] are built in, and any other model can implement [`LanguageModel`].
+//! A [`Registry`] opens a folder of whichever family its `config.json` names.
 
-pub(crate) mod any;
-mod cache;
+mod any_config;
+mod any_model;
 mod cnn;
-mod config_file;
-mod config_keys;
-pub(crate) mod export;
-mod gpt2;
-mod heads;
-mod import;
+mod decoder;
+mod families;
+pub(crate) mod hf;
 mod language;
-mod llama;
 mod lora;
-pub(crate) mod weights;
+mod model_config;
+mod registry;
 
-pub(crate) use any::Vocabulary;
-pub use cache::KvCache;
+pub(crate) use any_config::AnyConfig;
+pub(crate) use any_model::AnyModel;
 pub(crate) use cnn::Cnn;
-pub(crate) use config_file::declares_bf16;
-pub use gpt2::{Gpt2, Gpt2Config};
+pub use decoder::KvCache;
+pub use families::{Gpt2, Gpt2Config, Llama, LlamaConfig};
+pub(crate) use hf::declares_bf16;
 pub use language::LanguageModel;
-pub use llama::{Llama, LlamaConfig};
 pub use lora::Lora;
+pub use model_config::{ModelConfig, Vocabulary};
+pub use registry::Registry;

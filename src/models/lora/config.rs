@@ -4,8 +4,8 @@ use serde_json::{Map, Value};
 
 use super::ALL_LINEAR;
 use super::patterns::{Modules, Overrides, Pattern, Selection};
-use crate::models::config_file::{check_fractions, is_off, refusal};
-use crate::models::config_keys::{Checked, ConfigKeys, excerpt};
+use crate::models::hf::config_file::{check_fractions, is_off, refusal};
+use crate::models::hf::config_keys::{Checked, ConfigKeys, excerpt};
 
 /// Keys that describe the adapter, or that acted only when it was first initialised. PEFT sets
 /// `fan_in_fan_out` from each layer's type, and ties only layers that are refused here.
@@ -60,7 +60,7 @@ pub(super) struct AdapterConfig {
     pub selection: Selection,
     pub ranks: Overrides<usize>,
     pub alphas: Overrides<f64>,
-    /// The [`SHAPING_KEYS`] that it has, as they were written.
+    /// The [`SHAPING_KEYS`] in the file, as they were written.
     pub shaping_keys: Map<String, Value>,
 }
 

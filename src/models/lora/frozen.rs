@@ -8,14 +8,14 @@ use crate::nn::{Layer, Storage};
 use crate::{DType, Error, Result};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Frozen {
+pub(super) struct FrozenStorage {
     /// `None` keeps the dtype of each matrix's file.
     pub dtype: Option<DType>,
     pub quantization: Option<Quantization>,
 }
 
-impl Frozen {
-    /// Freezes `model`, whose decoder has these `linears`.
+impl FrozenStorage {
+    /// Freezes `model`. Only the weights of `linears` are quantised.
     pub fn apply(self, model: &Layer, linears: &[Target]) -> Result<()> {
         let float = match self.dtype {
             None => None,
@@ -25,10 +25,11 @@ impl Frozen {
                 return Err(Error::invalid(NAME, "frozen weights must be f32 or bf16"));
             }
         };
-        let of_linears: HashSet<_> = linears.iter().map(|(_, layer)| layer.weight.id()).collect();
+        let linear_weights: HashSet<_> =
+            linears.iter().map(|target| target.layer.weight.id()).collect();
         for param in model.parameters() {
             let fits = |format: &Quantization| {
-                of_linears.contains(&param.id())
+                linear_weights.contains(&param.id())
                     && param.shape()[1].is_multiple_of(format.block_len())
             };
             // Norms and biases are small, so rounding them would save nothing.

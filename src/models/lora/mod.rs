@@ -11,19 +11,20 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use frozen::Frozen;
+use frozen::FrozenStorage;
 use saved::SavedAdapter;
 use serde_json::json;
-pub(super) use targets::decoder_linears;
-use targets::{Target, last_words, linears, name_in_file};
+pub(super) use targets::adaptable_linears;
+use targets::{Target, has_output_layer};
 
-use super::LanguageModel;
-use super::export::Export;
-use super::weights::WeightWriter;
+use super::decoder::naming_of;
+use super::hf::Naming;
+use super::hf::export::{Export, adapters};
+use super::hf::weights::WeightWriter;
 use crate::accel::Quantization;
 use crate::durable::write_file;
 use crate::error::ensure;
-use crate::nn::{Adapter, Init, Layer, Param};
+use crate::nn::{Adapter, Init, Layer, Module, Param};
 use crate::{DType, Result};
 
 const NAME: &str = "Lora";
@@ -32,8 +33,11 @@ const ALL_LINEAR: &str = "all-linear";
 
 /// LoRA: the model is frozen, and each chosen `Linear` gains a trainable product of two thin matrices.
 ///
-/// They are named `lora_A.weight` and `lora_B.weight` within their layer. New ones start as PEFT's
-/// do, so at first the model's results are unchanged.
+/// The matrices are named `lora_A.weight` and `lora_B.weight` within their layer. New ones start as
+/// PEFT's do, so at first the model's results are unchanged.
+///
+/// The model may be any [`Module`]. Two kinds of `Linear` are never adapted: a language model's
+/// output layer, which is the one named `lm_head`, and a layer whose weight is tied to another's.
 ///
 /// A frozen matrix that has yet to be read from a bf16 file is stored as bf16, which changes no
 /// value. [`frozen_dtype`](Self::frozen_dtype) and [`quantize`](Self::quantize) round to save more.
@@ -42,9 +46,9 @@ pub struct Lora {
     rank: usize,
     alpha: f64,
     dropout: f64,
-    /// `None` until they are given. Empty means all.
+    /// `None` until targets are given. An empty list means every adaptable layer.
     targets: Option<Vec<String>>,
-    frozen: Frozen,
+    frozen: FrozenStorage,
     saved: Option<Arc<SavedAdapter>>,
 }
 
@@ -53,9 +57,9 @@ impl Lora {
     pub(crate) const WEIGHTS_FILE: &str = "adapter_model.safetensors";
     pub(crate) const TENSOR_PREFIX: &str = "base_model.model.";
 
-    /// For every `Linear` but the output layer, with an alpha of twice the `rank`.
+    /// Adapters for every `Linear` but `lm_head`, with an alpha of twice the `rank`.
     pub fn new(rank: usize) -> Self {
-        let (alpha, frozen) = (2.0 * rank as f64, Frozen::default());
+        let (alpha, frozen) = (2.0 * rank as f64, FrozenStorage::default());
         Self { rank, alpha, dropout: 0.0, targets: None, frozen, saved: None }
     }
 
@@ -74,7 +78,7 @@ impl Lora {
         Self { alpha, ..self }
     }
 
-    /// Only for the layers whose names in transformers end in one of these, such as `q_proj`.
+    /// Adapts only the layers whose names in transformers end in one of these, such as `q_proj`.
     /// `all-linear` alone stands for the default. A loaded adapter must have the same layers.
     #[must_use]
     pub fn targets(self, targets: impl IntoIterator<Item = impl Into<String>>) -> Self {
@@ -82,7 +86,7 @@ impl Lora {
         Self { targets: Some(if targets == [ALL_LINEAR] { Vec::new() } else { targets }), ..self }
     }
 
-    /// Drops each element of an adapter's own input with `probability`, in training mode and while
+    /// Drops each element of an adapter's input with `probability`, in training mode and while
     /// gradients are recorded.
     #[must_use]
     pub fn dropout(self, probability: f64) -> Self {
@@ -96,55 +100,58 @@ impl Lora {
         self
     }
 
-    /// Rounds the weights of the decoder's linear layers to blocks of `format` as they are read,
-    /// where their input width is whole blocks. Activations, embeddings and the output layer are
-    /// not quantised. A merge adds to the rounded values.
+    /// Rounds the weights of all adaptable linear layers to blocks of `format` as they are read,
+    /// where their input width is whole blocks. Activations, embeddings and `lm_head` are not
+    /// quantised. A merge adds to the rounded values.
     #[must_use]
     pub fn quantize(mut self, format: Quantization) -> Self {
         self.frozen.quantization = Some(format);
         self
     }
 
-    /// Applies it to `model`, before any layout or mixed precision.
-    pub fn apply<M: LanguageModel + ?Sized>(&self, model: &Layer<M>) -> Result<()> {
-        let is_sane = self.rank > 0 && self.alpha.is_finite() && self.alpha > 0.0;
-        ensure!(is_sane, NAME, "its rank and its alpha must be above 0");
-        ensure!((0.0..1.0).contains(&self.dropout), NAME, "its dropout must be from 0 to below 1");
-        ensure!(adapters(&model.erased()).is_empty(), NAME, "the model has adapters already");
+    /// Freezes `model` and adds the adapters. Call it before any layout or mixed precision.
+    pub fn apply<M: Module + ?Sized>(&self, model: &Layer<M>) -> Result<()> {
+        let model = &model.erased();
+        let is_positive = self.rank > 0 && self.alpha.is_finite() && self.alpha > 0.0;
+        ensure!(is_positive, NAME, "the rank and alpha must be above 0");
+        ensure!((0.0..1.0).contains(&self.dropout), NAME, "the dropout must be from 0 to below 1");
+        ensure!(adapters(model).is_empty(), NAME, "the model has adapters already");
         let is_plain = model.parameters().iter().all(Param::is_read_plainly);
-        ensure!(is_plain, NAME, "apply it before any layout or mixed precision");
-        let chosen = self.chosen(model)?;
-        let adapters = self.new_adapters(model, &chosen)?;
-        self.saved.iter().try_for_each(|saved| saved.check_all_used(&chosen))?;
-        self.frozen.apply(&model.erased(), &decoder_linears(model))?;
-        chosen.iter().zip(adapters).for_each(|((_, layer), adapter)| layer.adapt(adapter));
+        ensure!(is_plain, NAME, "apply LoRA before any layout or mixed precision");
+
+        let adaptable = adaptable_linears(model);
+        let chosen = self.chosen(model, &adaptable)?;
+        let adapters = self.new_adapters(&chosen, naming_of(model))?;
+        if let Some(saved) = &self.saved {
+            saved.check_all_used(&chosen)?;
+        }
+        self.frozen.apply(model, &adaptable)?;
+        for (target, adapter) in chosen.iter().zip(adapters) {
+            target.layer.adapt(adapter);
+        }
         Ok(())
     }
 
-    fn new_adapters<M: LanguageModel + ?Sized>(
-        &self,
-        model: &Layer<M>,
-        chosen: &[Target],
-    ) -> Result<Vec<Adapter>> {
-        let names_in_model: HashMap<_, _> =
-            linears(&model.erased()).into_iter().map(|(name, layer)| (layer.id(), name)).collect();
-        // Layers that a file has as one share their first matrix, as they do in PEFT.
+    fn new_adapters(&self, chosen: &[Target], naming: Naming) -> Result<Vec<Adapter>> {
+        // Layers that a file fuses into one share their first matrix, as they do in PEFT.
         let mut downs: HashMap<&str, Param> = HashMap::new();
         let mut adapters = Vec::new();
-        for (name, layer) in chosen {
-            let (rank, scale) = self.rank_and_scale_of(name)?;
-            let (device, shape) = (layer.weight.device(), layer.weight.shape());
-            let init = Init::Uniform((shape[1] as f32).sqrt().recip());
-            let down =
-                downs.entry(name).or_insert_with(|| Param::new(device, &[rank, shape[1]], init));
-            let up = Param::new(device, &[shape[0], rank], Init::Constant(0.0));
+        for Target { name, name_in_file, layer } in chosen {
+            let (rank, scale) = self.rank_and_scale_of(name_in_file)?;
+            let device = layer.weight.device();
+            let (outputs, inputs) = (layer.weight.shape()[0], layer.weight.shape()[1]);
+            let init = Init::Uniform((inputs.max(1) as f32).sqrt().recip());
+            let new_down = || Param::new(device, &[rank, inputs], init);
+            let down = downs.entry(name_in_file).or_insert_with(new_down).clone();
+            let up = Param::new(device, &[outputs, rank], Init::Constant(0.0));
             if let Some(saved) = &self.saved {
-                for (matrix, param) in Adapter::NAMES.iter().zip([&*down, &up]) {
-                    let name = format!("{}.{matrix}", names_in_model[&layer.id()]);
-                    param.set_recipe(saved.recipe(model.naming(), &name, param.shape())?);
+                for (matrix, param) in Adapter::NAMES.iter().zip([&down, &up]) {
+                    let recipe =
+                        saved.recipe(naming, &format!("{name}.{matrix}"), param.shape())?;
+                    param.set_recipe(recipe);
                 }
             }
-            adapters.push(Adapter { down: down.clone(), up, scale, dropout: self.dropout as f32 });
+            adapters.push(Adapter { down, up, scale, dropout: self.dropout as f32 });
         }
         Ok(adapters)
     }
@@ -160,62 +167,71 @@ impl Lora {
         Ok((rank, (alpha / divisor) as f32))
     }
 
-    /// Writes the adapters that it gave `model` as PEFT loads them. `base` is that model's folder
-    /// or Hub id. If it is sharded, every rank calls this: one with the folder, the others with `None`.
-    pub fn save<M: LanguageModel + ?Sized>(
+    /// Writes the adapters of `model` as PEFT loads them. `base` is that model's folder or Hub id.
+    ///
+    /// If the model is sharded, every rank calls this: one with the folder, the others with `None`.
+    pub fn save<M: Module + ?Sized>(
         &self,
         model: &Layer<M>,
         base: &str,
         folder: Option<&Path>,
     ) -> Result<()> {
-        let (config, mut params) = (self.config_json(model, base)?, model.named_parameters());
-        params.retain(|(name, _)| Adapter::NAMES.iter().any(|own| name.ends_with(own)));
-        ensure!(!params.is_empty(), NAME, "the model has no adapters; apply it first");
-        let shapes = params.iter().map(|(name, own)| (&name[..], own.shape()));
-        let export = Export::new(shapes, model.naming());
+        let config = self.config_json(model, base)?;
+        let mut params = model.named_parameters();
+        params.retain(|(name, _)| Adapter::NAMES.iter().any(|matrix| name.ends_with(matrix)));
+        ensure!(!params.is_empty(), NAME, "the model has no adapters; call `apply` first");
+
+        let shapes = params.iter().map(|(name, param)| (name.as_str(), param.shape()));
+        let export = Export::new(shapes, naming_of(&model.erased()));
         let create = |folder| {
             WeightWriter::single(folder, Self::WEIGHTS_FILE, export.listed(Self::TENSOR_PREFIX))
         };
         export.gather_into(folder.map(create).transpose(), |index, sink| {
-            let whole = params[index].1.full_value()?;
+            let (_, param) = &params[index];
+            let whole = param.full_value()?;
             sink.map_or(Ok(()), |sink| whole.read_in_pieces(sink))
         })?;
-        folder.map_or(Ok(()), |own| write_file(&own.join(Self::CONFIG_FILE), config.as_bytes()))
+        if let Some(folder) = folder {
+            write_file(&folder.join(Self::CONFIG_FILE), config.as_bytes())?;
+        }
+        Ok(())
     }
 
-    pub(crate) fn config_json<M: LanguageModel + ?Sized>(
+    /// The text of `adapter_config.json`.
+    pub(crate) fn config_json<M: Module + ?Sized>(
         &self,
         model: &Layer<M>,
         base: &str,
     ) -> Result<String> {
-        let chosen = self.chosen(model)?;
-        let transposed =
-            |(name, _): &Target| (model.naming().place)(&format!("{name}.weight")).transposed;
+        let model = &model.erased();
+        let adaptable = adaptable_linears(model);
+        let chosen = self.chosen(model, &adaptable)?;
+        let locate = naming_of(model).locate;
+        let is_transposed = |target: &Target| locate(&format!("{}.weight", target.name)).transposed;
         let mut config = json!({
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
+            "task_type": has_output_layer(model).then_some("CAUSAL_LM"),
             "base_model_name_or_path": base,
             "r": self.rank,
             "lora_alpha": self.alpha,
             "lora_dropout": self.dropout,
             "bias": "none",
-            "fan_in_fan_out": chosen.iter().any(transposed),
-            "target_modules": match self.given_targets() {
-                [] => last_words(&chosen),
-                targets => targets.iter().map(String::as_str).collect(),
-            },
+            "fan_in_fan_out": chosen.iter().any(is_transposed),
+            "target_modules": self.target_modules(model, &adaptable, &chosen),
             "inference_mode": true,
         });
-        for (key, value) in self.saved.iter().flat_map(|saved| &saved.config.shaping_keys) {
-            config[key] = value.clone();
+        if let Some(saved) = &self.saved {
+            for (key, value) in &saved.config.shaping_keys {
+                config[key] = value.clone();
+            }
         }
         Ok(format!("{config:#}\n"))
     }
 }
 
-/// What a run says of its adapters.
+/// The settings that a run reports and records.
 impl Lora {
-    /// Those of the layers for which a loaded adapter has no pattern.
+    /// The rank and alpha of every layer for which a loaded adapter has no pattern.
     pub(crate) fn rank_and_alpha(&self) -> (usize, f64) {
         (self.rank, self.alpha)
     }
@@ -250,10 +266,4 @@ impl fmt::Display for Lora {
         };
         write!(f, "{} with alpha {} on {layers}", self.rank, self.alpha)
     }
-}
-
-/// By the id of the weight that each adds to.
-pub(super) fn adapters(model: &Layer) -> HashMap<*const (), Adapter> {
-    let adapter = |(_, layer): Target| Some((layer.weight.id(), layer.adapter()?.clone()));
-    linears(model).into_iter().filter_map(adapter).collect()
 }

@@ -2,7 +2,7 @@
 
 use fancy_regex::Regex;
 
-use crate::models::config_keys::Checked;
+use crate::models::hf::config_keys::Checked;
 
 /// A regular expression from one key of an adapter's config.
 #[derive(Clone, Debug)]
@@ -13,8 +13,8 @@ pub(super) struct Pattern {
 
 impl Pattern {
     /// `text`, between the expressions `before` and `after`.
-    fn new(key: &'static str, [before, text, after]: [&str; 3]) -> Checked<Self> {
-        // It is compiled alone too, or a stray bracket could pair with those around it.
+    fn new(key: &'static str, before: &str, text: &str, after: &str) -> Checked<Self> {
+        // `text` is compiled alone too, or a stray bracket could pair with those around it.
         let regex =
             Regex::new(text).and_then(|_| Regex::new(&format!("{before}(?:{text}){after}")));
         let regex = regex.map_err(|cause| {
@@ -25,30 +25,30 @@ impl Pattern {
 
     /// Matches a whole name.
     pub fn whole(key: &'static str, text: &str) -> Checked<Self> {
-        Self::new(key, ["^", text, "$"])
+        Self::new(key, "^", text, "$")
     }
 
     /// Matches the last words of a name.
     pub fn ending(key: &'static str, text: &str) -> Checked<Self> {
-        Self::new(key, [r"^(?:.*\.)?", text, "$"])
+        Self::new(key, r"^(?:.*\.)?", text, "$")
     }
 
     /// Matches the word before a decoder layer's index, or any word but the first.
     pub fn before_index(key: &'static str, text: Option<&str>) -> Checked<Self> {
         let before = if text.is_some() { r"^(?:|.*?\.)" } else { r"^.*?\." };
-        Self::new(key, [before, text.unwrap_or("[^.]*"), r"\.(?P<layer_index>\d+)\."])
+        Self::new(key, before, text.unwrap_or("[^.]*"), r"\.(?P<layer_index>\d+)\.")
     }
 
     pub fn matches(&self, name: &str) -> Checked<bool> {
-        self.regex.is_match(name).map_err(|cause| self.too_hard(&cause))
+        self.regex.is_match(name).map_err(|cause| self.match_failure(&cause))
     }
 
     fn layer_index(&self, name: &str) -> Checked<Option<usize>> {
-        let found = self.regex.captures(name).map_err(|cause| self.too_hard(&cause))?;
+        let found = self.regex.captures(name).map_err(|cause| self.match_failure(&cause))?;
         Ok(found.and_then(|groups| groups.name("layer_index")?.as_str().parse().ok()))
     }
 
-    fn too_hard(&self, cause: &fancy_regex::Error) -> String {
+    fn match_failure(&self, cause: &fancy_regex::Error) -> String {
         format!("`{}` cannot be matched ({cause}); make it simpler", self.key)
     }
 }
@@ -67,9 +67,9 @@ pub(super) enum Modules {
 }
 
 impl Modules {
-    fn includes(&self, name: &str, is_decoder_linear: bool) -> Checked<bool> {
+    fn includes(&self, name: &str, is_adaptable: bool) -> Checked<bool> {
         match self {
-            Self::AllLinear => Ok(is_decoder_linear),
+            Self::AllLinear => Ok(is_adaptable),
             Self::Endings(endings) => Ok(endings.iter().any(|ending| ends_in(name, ending))),
             Self::Matching(pattern) => pattern.matches(name),
         }
@@ -89,14 +89,13 @@ pub(super) struct Selection {
 
 impl Selection {
     /// As PEFT's `check_target_module_exists`.
-    pub fn includes(&self, name: &str, is_decoder_linear: bool) -> Checked<bool> {
-        if self.excluded.includes(name, is_decoder_linear)?
-            || !self.targets.includes(name, is_decoder_linear)?
+    pub fn includes(&self, name: &str, is_adaptable: bool) -> Checked<bool> {
+        if self.excluded.includes(name, is_adaptable)?
+            || !self.targets.includes(name, is_adaptable)?
         {
             return Ok(false);
         }
-        let is_named_in_full =
-            matches!(&self.targets, Modules::Endings(names) if names.iter().any(|own| own == name));
+        let is_named_in_full = matches!(&self.targets, Modules::Endings(names) if names.iter().any(|target| target == name));
         if is_named_in_full || self.layers.is_empty() {
             return Ok(true);
         }

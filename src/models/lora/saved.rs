@@ -5,13 +5,13 @@ use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 
 use super::config::AdapterConfig;
-use super::{Lora, Target, name_in_file};
-use crate::models::LanguageModel;
-use crate::models::config_keys::Checked;
-use crate::models::export::Naming;
-use crate::models::import::recipe_of;
-use crate::models::weights::WeightFiles;
-use crate::nn::{Adapter, Entry, Layer, Recipe};
+use super::targets::unadaptable_layer_names;
+use super::{Lora, Target};
+use crate::models::hf::Naming;
+use crate::models::hf::config_keys::Checked;
+use crate::models::hf::import::recipe_of;
+use crate::models::hf::weights::WeightFiles;
+use crate::nn::{Adapter, Layer, Recipe};
 use crate::text_file::{bad_file, is_listed, read_text};
 use crate::{Error, Result};
 
@@ -22,10 +22,10 @@ const USE_ITS_BASE: &str = "use the model that it was trained on";
 #[derive(Debug)]
 pub(super) struct SavedAdapter {
     pub folder: PathBuf,
-    /// Its regular expressions change only their caches.
+    /// The config's regular expressions change only their caches.
     pub config: AssertUnwindSafe<AdapterConfig>,
     weights: WeightFiles,
-    /// Of its values, and of the keys that give each layer its scale.
+    /// The hash of the values, and of the keys that give each layer its scale.
     pub hash: u32,
 }
 
@@ -71,31 +71,21 @@ impl SavedAdapter {
         bad_file(WHAT, &self.folder, problem)
     }
 
-    /// Those of the decoder's `linears` that its config selects.
-    pub fn selected<M: LanguageModel + ?Sized>(
-        &self,
-        model: &Layer<M>,
-        linears: &[Target],
-    ) -> Checked<Vec<Target>> {
-        let (selection, mut others) = (&self.config.selection, Vec::new());
-        let adaptable: HashSet<_> = linears.iter().map(|(_, layer)| layer.id()).collect();
-        model.walk("", &mut |name, entry| {
-            if matches!(entry, Entry::Layer(layer) if !adaptable.contains(&layer.id())) {
-                others.push(name_in_file(model.naming(), name));
-            }
-        });
-        for name in others {
+    /// The layers that the config selects, among the `adaptable` ones of `model`.
+    pub fn selected(&self, model: &Layer, adaptable: &[Target]) -> Checked<Vec<Target>> {
+        let selection = &self.config.selection;
+        for name in unadaptable_layer_names(model, adaptable) {
             if selection.includes(&name, false)? {
                 return Err(format!(
-                    "its `target_modules` select `{name}`, which is not supported: only the \
-                     decoder's linear layers are; merge it with PEFT's `merge_and_unload`, and use \
-                     that model"
+                    "its `target_modules` select `{name}`, which is not supported: only linear \
+                     layers are, other than the output layer; merge it with PEFT's \
+                     `merge_and_unload`, and use that model"
                 ));
             }
         }
         let mut selected = Vec::new();
-        for target in linears {
-            if selection.includes(&target.0, true)? {
+        for target in adaptable {
+            if selection.includes(&target.name_in_file, true)? {
                 selected.push(target.clone());
             }
         }
@@ -109,25 +99,26 @@ impl SavedAdapter {
 
     /// The recipe of the parameter `name`, which has `shape`.
     pub fn recipe(&self, naming: Naming, name: &str, shape: &[usize]) -> Result<Recipe> {
-        let place = (naming.place)(name);
-        let name = format!("{}{}", Lora::TENSOR_PREFIX, place.name);
+        let location = (naming.locate)(name);
+        let name = format!("{}{}", Lora::TENSOR_PREFIX, location.name);
         let Some(stored) = self.weights.get(&name) else {
             let problem = format!("it lacks `{name}`, which its config needs here; {USE_ITS_BASE}");
             return Err(self.refusal(problem));
         };
-        let (found, needed) = (stored.shape(), place.shape(shape));
+        let (found, needed) = (stored.shape(), location.shape_in_file(shape));
         if found != needed {
             return Err(self.refusal(format!(
                 "`{name}` has shape {found:?}, but its config and the model need {needed:?}; \
                  {USE_ITS_BASE}"
             )));
         }
-        recipe_of(&name, stored, place)
+        recipe_of(&name, stored, location)
     }
 
-    /// Fails if it holds a tensor for a layer that is not `chosen`.
+    /// Fails if the adapter holds a tensor for a layer that is not `chosen`.
     pub fn check_all_used(&self, chosen: &[Target]) -> Result<()> {
-        let names_of = |(layer, _): &Target| {
+        let names_of = |target: &Target| {
+            let layer = &target.name_in_file;
             Adapter::NAMES.map(|matrix| format!("{}{layer}.{matrix}", Lora::TENSOR_PREFIX))
         };
         let used: HashSet<String> = chosen.iter().flat_map(names_of).collect();
@@ -143,11 +134,11 @@ impl SavedAdapter {
 
 fn check_has_its_files(folder: &Path) -> Checked<()> {
     let has = |file: &str| is_listed(&folder.join(file));
-    let of_run = folder.join("adapter");
+    let in_run_folder = folder.join("adapter");
     if !folder.is_dir() {
         Err(format!("it is no folder; name the one that holds {}", Lora::CONFIG_FILE))
-    } else if !has(Lora::CONFIG_FILE) && is_listed(&of_run.join(Lora::CONFIG_FILE)) {
-        Err(format!("it has no {}; did you mean {}?", Lora::CONFIG_FILE, of_run.display()))
+    } else if !has(Lora::CONFIG_FILE) && is_listed(&in_run_folder.join(Lora::CONFIG_FILE)) {
+        Err(format!("it has no {}; did you mean {}?", Lora::CONFIG_FILE, in_run_folder.display()))
     } else if !has(Lora::CONFIG_FILE) {
         Err(format!("it has no {}; name a folder in the form that PEFT saves", Lora::CONFIG_FILE))
     } else if !has(Lora::WEIGHTS_FILE) && has("manifest.json") {

@@ -1,85 +1,159 @@
 //! Finds the layers that get adapters.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use serde_json::{Value, json};
 
 use super::patterns::ends_in;
 use super::{ALL_LINEAR, Lora};
-use crate::models::LanguageModel;
-use crate::models::export::Naming;
+use crate::models::decoder::naming_of;
+use crate::models::hf::Naming;
 use crate::nn::{Entry, Layer, Linear};
 use crate::{Error, Result};
 
-/// A `Linear`, with the name of the layer that a file has it in.
-pub(super) type Target = (String, Layer<Linear>);
+/// The name of a language model's output layer, in transformers and here.
+const OUTPUT_LAYER: &str = "lm_head";
+
+/// A linear layer that can take an adapter.
+#[derive(Clone)]
+pub(in crate::models) struct Target {
+    /// The layer's dotted name in the model.
+    pub name: String,
+    /// The layer's name in a weight file, which may fuse several layers into one.
+    pub name_in_file: String,
+    pub layer: Layer<Linear>,
+}
 
 impl Lora {
     pub(super) fn given_targets(&self) -> &[String] {
         self.targets.as_deref().unwrap_or_default()
     }
 
-    pub(super) fn chosen<M: LanguageModel + ?Sized>(
-        &self,
-        model: &Layer<M>,
-    ) -> Result<Vec<Target>> {
-        let all = decoder_linears(model);
-        let targeted = self.targeted(&all)?;
+    /// The layers that get adapters, among the `adaptable` ones of `model`.
+    pub(super) fn chosen(&self, model: &Layer, adaptable: &[Target]) -> Result<Vec<Target>> {
+        let targeted = self.targeted(adaptable)?;
         let Some(saved) = &self.saved else { return Ok(targeted) };
-        let selected = saved.selected(model, &all).map_err(|problem| saved.refusal(problem))?;
-        let [given, own] = [&targeted, &selected]
-            .map(|layers| BTreeSet::from_iter(layers.iter().map(|(name, _)| name.as_str())));
-        match given.symmetric_difference(&own).next().filter(|_| self.targets.is_some()) {
-            Some(name) => Err(saved.refusal(format!(
-                "it {} `{name}`, which contradicts the LoRA targets that were given; leave those out",
-                if own.contains(name) { "adapts" } else { "does not adapt" }
-            ))),
-            None => Ok(selected),
+        let selected =
+            saved.selected(model, adaptable).map_err(|problem| saved.refusal(problem))?;
+        let (given_names, saved_names) = (names_in_file(&targeted), names_in_file(&selected));
+        if self.targets.is_some()
+            && let Some(name) = given_names.symmetric_difference(&saved_names).next()
+        {
+            let verb = if saved_names.contains(name) { "adapts" } else { "does not adapt" };
+            return Err(saved.refusal(format!(
+                "it {verb} `{name}`, which contradicts the LoRA targets that were given; leave \
+                 those out"
+            )));
         }
+        Ok(selected)
     }
 
-    /// Those of `all` that [`targets`](Self::targets) names.
-    fn targeted(&self, all: &[Target]) -> Result<Vec<Target>> {
-        let targets = self.given_targets();
-        if targets.iter().any(|target| target == ALL_LINEAR) {
+    /// The `adaptable` layers that [`targets`](Self::targets) names.
+    fn targeted(&self, adaptable: &[Target]) -> Result<Vec<Target>> {
+        if adaptable.is_empty() {
+            let problem = "the model has no linear layer that LoRA can adapt";
+            return Err(Error::Input(problem.into()));
+        }
+        let endings = self.given_targets();
+        if endings.iter().any(|ending| ending == ALL_LINEAR) {
             let problem = "the LoRA target `all-linear` is every layer already; give it alone";
             return Err(Error::Input(problem.into()));
         }
-        let is_unknown = |target: &&String| !all.iter().any(|(name, _)| ends_in(name, target));
-        if let Some(target) = targets.iter().find(is_unknown) {
-            let known = Vec::from_iter(last_words(all)).join(", ");
-            return Err(Error::Input(format!(
-                "the model has no layer {target:?} that LoRA can adapt; it has {known}"
-            )));
+        for ending in endings {
+            if !adaptable.iter().any(|target| ends_in(&target.name_in_file, ending)) {
+                let known = Vec::from_iter(last_words(adaptable)).join(", ");
+                return Err(Error::Input(format!(
+                    "the model has no layer {ending:?} that LoRA can adapt; it has {known}"
+                )));
+            }
         }
-        let is_named = |(name, _): &&Target| {
-            targets.is_empty() || targets.iter().any(|target| ends_in(name, target))
+        let is_named = |target: &&Target| {
+            endings.is_empty() || endings.iter().any(|ending| ends_in(&target.name_in_file, ending))
         };
-        Ok(all.iter().filter(is_named).cloned().collect())
+        Ok(adaptable.iter().filter(is_named).cloned().collect())
+    }
+
+    /// PEFT's `target_modules` for the `chosen` layers: a list of name endings, or a regular
+    /// expression of whole names if the list would also select a layer that is not `adaptable`.
+    pub(super) fn target_modules(
+        &self,
+        model: &Layer,
+        adaptable: &[Target],
+        chosen: &[Target],
+    ) -> Value {
+        let endings = match self.given_targets() {
+            [] => last_words(chosen),
+            given => given.iter().map(String::as_str).collect(),
+        };
+        let is_selected = |name: &String| endings.iter().any(|ending| ends_in(name, ending));
+        if !unadaptable_layer_names(model, adaptable).iter().any(is_selected) {
+            return json!(endings);
+        }
+        let escaped: Vec<_> = names_in_file(chosen).into_iter().map(fancy_regex::escape).collect();
+        json!(escaped.join("|"))
     }
 }
 
-pub(super) fn name_in_file(naming: Naming, layer: &str) -> String {
-    (naming.place)(&format!("{layer}.weight")).name.trim_end_matches(".weight").into()
+/// Every `Linear` in `model`, each once, but the output layer and those with a tied weight.
+/// Merging an adapter into a tied weight would change the other layer too.
+pub(in crate::models) fn adaptable_linears(model: &Layer) -> Vec<Target> {
+    let (naming, layers) = (naming_of(model), named_layers(model));
+    let mut owner_counts = HashMap::new();
+    for layer in layers.iter().map(|(_, layer)| layer).chain([model]) {
+        for (_, entry) in layer.entries() {
+            *owner_counts.entry(entry.id()).or_insert(0) += 1;
+        }
+    }
+    let mut targets = Vec::new();
+    for (name, layer) in layers {
+        if let Some(layer) = layer.downcast::<Linear>()
+            && !ends_in(&name, OUTPUT_LAYER)
+            && layer.weight.shape().len() == 2
+            && owner_counts.get(&layer.weight.id()) == Some(&1)
+        {
+            targets.push(Target { name_in_file: name_in_file(naming, &name), name, layer });
+        }
+    }
+    targets
 }
 
-/// Every `Linear` but the output layer.
-pub(in crate::models) fn decoder_linears<M: LanguageModel + ?Sized>(
-    model: &Layer<M>,
-) -> Vec<Target> {
-    let all = linears(&model.erased()).into_iter();
-    let inner = all.filter(|(_, layer)| layer.id() != model.head().id());
-    inner.map(|(name, layer)| (name_in_file(model.naming(), &name), layer)).collect()
+/// The names in a weight file of the layers of `model` that are not `adaptable`.
+pub(super) fn unadaptable_layer_names(model: &Layer, adaptable: &[Target]) -> Vec<String> {
+    let naming = naming_of(model);
+    let adaptable: HashSet<_> = adaptable.iter().map(|target| target.layer.id()).collect();
+    let mut layers = named_layers(model);
+    layers.retain(|(_, layer)| !adaptable.contains(&layer.id()));
+    layers.iter().map(|(name, _)| name_in_file(naming, name)).collect()
 }
 
-pub(super) fn last_words(layers: &[Target]) -> BTreeSet<&str> {
-    layers.iter().filter_map(|(name, _)| name.rsplit('.').next()).collect()
+/// Whether `model` itself ends in a language model's output layer.
+pub(super) fn has_output_layer(model: &Layer) -> bool {
+    model.entries().iter().any(|(name, _)| name == OUTPUT_LAYER)
 }
 
-pub(super) fn linears(model: &Layer) -> Vec<Target> {
-    let mut found = Vec::new();
+/// Every layer inside `model`. A layer that is used twice comes once, by its first name.
+fn named_layers(model: &Layer) -> Vec<(String, Layer)> {
+    let (mut layers, mut seen) = (Vec::new(), HashSet::new());
     model.walk("", &mut |name, entry| {
-        if let Entry::Layer(layer) = entry {
-            found.extend(layer.downcast().map(|own| (name.to_owned(), own)));
+        if let Entry::Layer(layer) = entry
+            && seen.insert(layer.id())
+        {
+            layers.push((name.to_owned(), layer.clone()));
         }
     });
-    found
+    layers
+}
+
+fn name_in_file(naming: Naming, layer: &str) -> String {
+    let weight = (naming.locate)(&format!("{layer}.weight")).name;
+    weight.strip_suffix(".weight").unwrap_or(&weight).into()
+}
+
+fn names_in_file(targets: &[Target]) -> BTreeSet<&str> {
+    targets.iter().map(|target| target.name_in_file.as_str()).collect()
+}
+
+/// The distinct last words of the targets' names, sorted.
+fn last_words(targets: &[Target]) -> BTreeSet<&str> {
+    targets.iter().filter_map(|target| target.name_in_file.rsplit('.').next()).collect()
 }

@@ -1,0 +1,100 @@
+//! A language model or the image classifier, behind one set of methods.
+
+use std::path::Path;
+
+use super::decoder::naming_of;
+use super::hf::Naming;
+use super::hf::export::save_folder;
+use super::hf::import::attach_weights;
+use super::hf::weights::WeightFiles;
+use super::lora::adaptable_linears;
+use super::{Cnn, LanguageModel, Lora};
+use crate::nn::{Layer, Param, Recipe, Storage};
+use crate::parallel::Style;
+use crate::{DType, Result};
+
+/// Any model that the command line trains.
+#[derive(Clone)]
+pub(crate) struct AnyModel {
+    pub layer: Layer,
+    /// The pattern that names the units of FSDP and of gradient checkpointing.
+    pub blocks: Option<&'static str>,
+    /// The same layer, unless it is the classifier.
+    language: Option<Layer<dyn LanguageModel>>,
+}
+
+/// How many of the linear layers that LoRA can adapt are quantised.
+pub(crate) struct QuantizedLayers {
+    pub quantized: usize,
+    pub total: usize,
+}
+
+impl From<Layer<dyn LanguageModel>> for AnyModel {
+    fn from(model: Layer<dyn LanguageModel>) -> Self {
+        Self { layer: model.erased(), blocks: model.blocks(), language: Some(model) }
+    }
+}
+
+impl From<Layer<Cnn>> for AnyModel {
+    fn from(model: Layer<Cnn>) -> Self {
+        Self { layer: model.erased(), blocks: Some(Cnn::BLOCKS), language: None }
+    }
+}
+
+impl AnyModel {
+    /// `None` for the classifier.
+    pub fn language(&self) -> Option<&Layer<dyn LanguageModel>> {
+        self.language.as_ref()
+    }
+
+    pub fn trainable_parameters(&self) -> Vec<(String, Param)> {
+        let mut params = self.layer.named_parameters();
+        params.retain(|(_, param)| param.is_trainable());
+        params
+    }
+
+    /// Makes the parameters start from `files`, which are in `folder`.
+    pub fn attach(&self, folder: &Path, files: &WeightFiles) -> Result<()> {
+        attach_weights(&self.layer, folder, files, naming_of(&self.layer))
+    }
+
+    /// Stores the weights as if they came from a bf16 file, for a plan, which reads no values.
+    pub fn assume_bf16_file(&self) {
+        let unread = Recipe::new("a bf16 file".into(), |_, _| Ok(())).lossless_in(Storage::BF16);
+        for param in self.layer.parameters() {
+            param.set_recipe(unread.clone());
+        }
+    }
+
+    pub fn quantized_layers(&self) -> QuantizedLayers {
+        let linears = adaptable_linears(&self.layer);
+        let storages = linears.iter().map(|target| target.layer.weight.storage());
+        let quantized = storages.filter(|storage| matches!(storage, Storage::Blocks(_))).count();
+        QuantizedLayers { quantized, total: linears.len() }
+    }
+
+    /// Applies `lora` to a language model. The classifier stays as it is.
+    pub fn adapt(&self, lora: Option<&Lora>) -> Result<()> {
+        match lora {
+            Some(lora) if self.language.is_some() => lora.apply(&self.layer),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn tp_plan(&self, sequence_parallel: bool) -> Vec<(String, Style)> {
+        match &self.language {
+            Some(model) => model.tp_plan(sequence_parallel),
+            None => Cnn::tp_plan(),
+        }
+    }
+
+    /// Every rank calls this, and one has a `folder`.
+    pub fn save(&self, folder: Option<&Path>, dtype: DType) -> Result<()> {
+        match &self.language {
+            Some(model) => model.save_as(folder, dtype),
+            None => {
+                save_folder(&self.layer, Naming::PLAIN, Some(&Cnn::config_json()), dtype, folder)
+            }
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! The table of rotary angles that all layers share.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use super::Rope;
+use crate::nn::{Context, SampleBounds};
+use crate::{Device, Result, Tensor};
+
+pub(super) struct RotaryEmbedding {
+    rope: Rope,
+    head_dim: usize,
+    max_positions: usize,
+    /// Every layer and every step asks for the same positions.
+    range_table: LastTable<Range<usize>>,
+    /// Every layer asks for the same samples.
+    packed_table: LastTable<SampleBounds>,
+}
+
+impl RotaryEmbedding {
+    pub fn new(rope: Rope, head_dim: usize, max_positions: usize) -> Self {
+        let (range_table, packed_table) = (LastTable::empty(), LastTable::empty());
+        Self { rope, head_dim, max_positions, range_table, packed_table }
+    }
+
+    /// The table that [`Tensor::rotary`] takes: for the samples of the current context, or else for
+    /// the last `positions` of a text.
+    pub fn cos_sin(&self, device: &Device, positions: Range<usize>) -> Result<Tensor> {
+        let context = Context::current();
+        let Some(samples) = context.samples() else {
+            return self.cos_sin_of_range(device, positions);
+        };
+        self.packed_table.get_or_make(samples, || {
+            // Rounding up leaves few distinct lengths, so most batches reuse the range's table.
+            let len = if self.rope.depends_on_length() {
+                samples.padded_len()
+            } else {
+                samples.padded_len().next_power_of_two()
+            };
+            let by_position = self.cos_sin_of_range(device, 0..len)?;
+            let positions = context.positions().unwrap_or_default();
+            let by_token = by_position.flatten(1)?.gather_rows(&positions)?;
+            by_token.reshape(&[positions.len(), 2, by_position.shape()[2]])
+        })
+    }
+
+    fn cos_sin_of_range(&self, device: &Device, positions: Range<usize>) -> Result<Tensor> {
+        self.range_table.get_or_make(&positions, || {
+            let rope = self.rope.frequencies(self.head_dim, self.max_positions, positions.end);
+            let mut values = Vec::with_capacity(positions.len() * self.head_dim);
+            for position in positions.clone() {
+                // Rounded to f32 as in transformers, whose models were trained on those angles.
+                let angles = rope.inverse.iter().map(|frequency| position as f32 * frequency);
+                values.extend(angles.clone().map(|angle| angle.cos() * rope.attention_factor));
+                values.extend(angles.map(|angle| angle.sin() * rope.attention_factor));
+            }
+            Tensor::from_slice(device, &values, &[positions.len(), 2, rope.inverse.len()])
+        })
+    }
+}
+
+/// The table that was made last, with the key that it was made for.
+struct LastTable<K>(RefCell<Option<(K, Tensor)>>);
+
+impl<K: Clone + PartialEq> LastTable<K> {
+    fn empty() -> Self {
+        Self(RefCell::new(None))
+    }
+
+    fn get_or_make(&self, key: &K, make: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
+        if let Some((last_key, table)) = &*self.0.borrow()
+            && last_key == key
+        {
+            return Ok(table.clone());
+        }
+        let table = make()?;
+        self.0.replace(Some((key.clone(), table.clone())));
+        Ok(table)
+    }
+}

@@ -1,0 +1,246 @@
+//! What every family's `config.json` has in common.
+
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+
+use super::config_keys::{Checked, ConfigKeys, excerpt};
+use crate::text_file::{bad_file, is_listed, read_text};
+use crate::{DType, Error, Result};
+
+const WHAT: &str = "model config";
+const LIMIT_BYTES: u64 = 1 << 20;
+pub(crate) const MAX_WIDTH: usize = 1 << 24;
+pub(crate) const MAX_LAYERS: usize = 1 << 12;
+/// The names in transformers 5 and 4.
+const DTYPE_KEYS: [&str; 2] = ["dtype", "torch_dtype"];
+const BF16_NAME: &str = "bfloat16";
+const MAX_PARAMETERS: u128 = 1 << 41;
+
+/// Keys that an export sets itself, or that would be untrue of it.
+pub(crate) const NOT_CARRIED_OVER: &[&str] = &[
+    "_name_or_path",
+    "architectures",
+    "dtype",
+    "model_type",
+    "pretraining_tp",
+    "torch_dtype",
+    "transformers_version",
+    "transformers_weights",
+];
+
+/// A key that changes the arithmetic in an unsupported way, unless its value is harmless.
+pub(crate) struct Rule {
+    key: &'static str,
+    is_harmless: fn(&Value) -> bool,
+    /// What the user can do about any other value.
+    fix: &'static str,
+}
+
+impl Rule {
+    pub const fn new(
+        key: &'static str,
+        is_harmless: fn(&Value) -> bool,
+        fix: &'static str,
+    ) -> Self {
+        Self { key, is_harmless, fix }
+    }
+}
+
+/// A key whose value must be from 1 to `limit`.
+pub(crate) struct Size {
+    pub key: &'static str,
+    pub value: usize,
+    limit: usize,
+}
+
+impl Size {
+    pub fn new(key: &'static str, value: usize, limit: usize) -> Self {
+        Self { key, value, limit }
+    }
+}
+
+const USE_UNQUANTIZED: &str = "use the model's unquantized weights";
+const USE_DECODER: &str = "use a model that is a decoder alone";
+const USE_UNIFORM_LAYERS: &str = "use a model whose layers all have one shape";
+
+const REMOVE_AUTO_MAP: &str =
+    "gradmesh runs no custom code, so remove the key if the model needs none";
+
+/// The rules of every family.
+const COMMON_RULES: &[Rule] = &[
+    Rule::new("auto_map", is_off, REMOVE_AUTO_MAP),
+    Rule::new("quantization_config", is_off, USE_UNQUANTIZED),
+    Rule::new("quantization", is_off, USE_UNQUANTIZED),
+    Rule::new("compression_config", is_off, USE_UNQUANTIZED),
+    Rule::new("is_causal", |value| value == true, USE_DECODER),
+    Rule::new("is_encoder_decoder", is_off, USE_DECODER),
+    Rule::new("add_cross_attention", is_off, USE_DECODER),
+    Rule::new("pruned_heads", is_off, USE_UNIFORM_LAYERS),
+    Rule::new("per_layer_config", is_off, USE_UNIFORM_LAYERS),
+    Rule::new(
+        "transformers_weights",
+        |value| value == "model.safetensors" || value == "model.safetensors.index.json",
+        "rename the weights to model.safetensors and remove the key",
+    ),
+];
+
+/// Gives `parse` the text of the folder's `config.json`, and names that file in any error.
+pub(crate) fn read_config<T>(folder: &Path, parse: impl FnOnce(&str) -> Checked<T>) -> Result<T> {
+    let path = folder.join("config.json");
+    if folder.is_dir() && !is_listed(&path) {
+        return Err(bad_file("model folder", folder, missing_config_problem(folder)));
+    }
+    parse(&read_text(&path, WHAT, LIMIT_BYTES)?).map_err(|problem| bad_file(WHAT, &path, problem))
+}
+
+/// The `model_type` in the text of a config.
+pub(crate) fn model_type(text: &str) -> Checked<Option<String>> {
+    ConfigKeys::parse(text)?.text("model_type")
+}
+
+/// Adds the end tokens of the folder's `generation_config.json` to `ids`.
+pub(crate) fn add_end_tokens(folder: &Path, ids: &mut Vec<u32>) -> Result<()> {
+    let path = folder.join("generation_config.json");
+    if is_listed(&path) {
+        let mut more = ConfigKeys::parse(&read_text(&path, WHAT, LIMIT_BYTES)?)
+            .and_then(|mut keys| keys.token_ids("eos_token_id", &[]))
+            .map_err(|problem| bad_file(WHAT, &path, problem))?;
+        more.retain(|id| !ids.contains(id));
+        ids.extend(more);
+    }
+    Ok(())
+}
+
+fn missing_config_problem(folder: &Path) -> String {
+    let (exported, adapter) = (folder.join("model"), folder.join("adapter"));
+    if exported.join("config.json").is_file() {
+        format!("it has no config.json; did you mean {}?", exported.display())
+    } else if folder.join("adapter_config.json").is_file() {
+        "it holds an adapter and no config.json; name the merged model, or the base model, \
+         and give this folder as --adapter"
+            .into()
+    } else if adapter.join("adapter_config.json").is_file() {
+        format!("it has no merged model; name the base model, with --adapter {}", adapter.display())
+    } else {
+        "it has no config.json; name a folder in the form that transformers saves".into()
+    }
+}
+
+pub(crate) fn bad_config(problem: String) -> Error {
+    Error::Input(format!("cannot use the model config: {problem}"))
+}
+
+/// Names the first key that breaks one of `family_rules`, or a rule of every family.
+pub(crate) fn refuse_unsupported(keys: &ConfigKeys, family_rules: &[Rule]) -> Checked<()> {
+    for rule in family_rules.iter().chain(COMMON_RULES) {
+        if let Some(value) = keys.peek(rule.key)
+            && !(rule.is_harmless)(value)
+        {
+            return Err(refusal(rule.key, value, rule.fix));
+        }
+    }
+    Ok(())
+}
+
+/// Fails if `architectures` names a class other than the language model or its base.
+pub(crate) fn check_class(keys: &ConfigKeys, causal_lm: &str, base: &str) -> Checked<()> {
+    match keys.peek("architectures") {
+        Some(value) if !all_are(value, causal_lm) && !all_are(value, base) => {
+            Err(refusal("architectures", value, &format!("use a {causal_lm} model")))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn refusal(key: &str, value: &Value, fix: &str) -> String {
+    format!("`{key}` is {}, which is not supported; {fix}", excerpt(value))
+}
+
+pub(crate) fn is_off(value: &Value) -> bool {
+    value == false || value.as_object().is_some_and(|entries| entries.is_empty())
+}
+
+/// Ignores case, since the first conversions wrote `LLaMAForCausalLM`.
+pub(crate) fn all_are(list: &Value, name: &str) -> bool {
+    let matches = |item: &Value| item.as_str().is_some_and(|text| text.eq_ignore_ascii_case(name));
+    list.as_array().is_some_and(|items| items.iter().all(matches))
+}
+
+pub(crate) fn check_sizes(sizes: &[Size]) -> Checked<()> {
+    for Size { key, value, limit } in sizes {
+        if !(1..=*limit).contains(value) {
+            return Err(format!("`{key}` is {value}; make it a number from 1 to {limit}"));
+        }
+    }
+    Ok(())
+}
+
+/// Checks that each key's value is from 0 to 1, and that a dropout is below 1.
+pub(crate) fn check_fractions(fractions: &[(&str, f32)]) -> Checked<()> {
+    fractions.iter().try_for_each(|&(key, value)| match value {
+        1.0 if key.contains("drop") => {
+            Err(format!("`{key}` is 1, which drops everything; make it smaller"))
+        }
+        0.0..=1.0 => Ok(()),
+        _ => Err(format!("`{key}` is {value}; make it a number from 0 to 1")),
+    })
+}
+
+pub(crate) fn check_parameter_count(count: u128) -> Checked<()> {
+    if count > MAX_PARAMETERS {
+        return Err(format!(
+            "its sizes make {count} parameters, past the limit of {MAX_PARAMETERS}; check them for \
+             a typing mistake"
+        ));
+    }
+    Ok(())
+}
+
+/// The `config.json` of an f32 export. `other_keys` are the keys that had no effect.
+pub(crate) fn to_json(
+    mut keys: Value,
+    end_tokens: &[u32],
+    other_keys: &Map<String, Value>,
+) -> String {
+    for key in DTYPE_KEYS {
+        keys[key] = json!("float32");
+    }
+    keys["eos_token_id"] = match end_tokens {
+        [] => Value::Null,
+        [id] => json!(id),
+        ids => json!(ids),
+    };
+    for (key, value) in other_keys {
+        keys[key] = value.clone();
+    }
+    keys.sort_all_objects();
+    format!("{keys:#}\n")
+}
+
+/// Changes the `config.json` of an f32 export to that of an export in `dtype`.
+pub(crate) fn with_dtype(config: &str, dtype: DType) -> String {
+    match serde_json::from_str::<Value>(config) {
+        Ok(mut keys) if dtype == DType::BF16 && keys.is_object() => {
+            for key in DTYPE_KEYS {
+                keys[key] = json!(BF16_NAME);
+            }
+            format!("{keys:#}\n")
+        }
+        _ => config.into(),
+    }
+}
+
+/// Whether the folder's config says that its weights are bf16.
+pub(crate) fn declares_bf16(folder: &Path) -> Result<bool> {
+    read_config(folder, |text| {
+        let keys = ConfigKeys::parse(text)?;
+        let dtype = DTYPE_KEYS.iter().find_map(|key| keys.peek(key));
+        Ok(dtype.is_some_and(|name| name == BF16_NAME))
+    })
+}
+
+/// Writes `1e-5` where a plain cast would write `9.999999747378752e-6`.
+pub(crate) fn shortest_decimal(value: f32) -> f64 {
+    value.to_string().parse().unwrap_or(value.into())
+}

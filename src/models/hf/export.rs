@@ -1,0 +1,178 @@
+//! Writes parameters as the tensors of a Hugging Face folder.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+
+use super::Naming;
+use super::config_file::with_dtype;
+use super::weights::WeightWriter;
+use crate::durable::write_file;
+use crate::error::ensure;
+use crate::nn::{Adapter, Entry, Layer, Linear, Param};
+use crate::{DType, Result};
+
+/// The most values that pass through the host at once.
+pub(super) const SLAB_VALUES: usize = 1 << 20;
+
+/// Takes a tensor's values, in pieces.
+pub(crate) type Sink<'a> = &'a mut dyn FnMut(&[f32]) -> Result<()>;
+
+/// The tensors of a file, each with the parameters that it is made of.
+pub(crate) struct Export(Vec<FileTensor>);
+
+struct FileTensor {
+    name: String,
+    shape: Vec<usize>,
+    transposed: bool,
+    /// In the order of their rows.
+    parts: Vec<TensorPart>,
+}
+
+struct TensorPart {
+    /// The part's place among the tensor's parts.
+    number: usize,
+    /// The index of the parameter that fills the part.
+    param: usize,
+}
+
+impl Export {
+    /// `params` gives each parameter's name and shape.
+    pub fn new<'a>(params: impl Iterator<Item = (&'a str, &'a [usize])>, naming: Naming) -> Self {
+        let mut tensors = Vec::new();
+        let mut index_by_name = HashMap::new();
+        for (param, (name, shape)) in params.enumerate() {
+            let location = (naming.locate)(name);
+            let index = *index_by_name.entry(location.name.clone()).or_insert(tensors.len());
+            if index == tensors.len() {
+                tensors.push(FileTensor {
+                    shape: location.shape_in_file(shape),
+                    name: location.name,
+                    transposed: location.transposed,
+                    parts: Vec::new(),
+                });
+            }
+            tensors[index].parts.push(TensorPart { number: location.part, param });
+            tensors[index].parts.sort_by_key(|part| part.number);
+        }
+        Self(tensors)
+    }
+
+    /// The tensors' names, each after `prefix`, and their shapes.
+    pub fn listed(&self, prefix: &str) -> Vec<(String, Vec<usize>)> {
+        let entry =
+            |tensor: &FileTensor| (format!("{prefix}{}", tensor.name), tensor.shape.clone());
+        self.0.iter().map(entry).collect()
+    }
+
+    /// Gives `out` the values of all tensors in turn. `read` gives a parameter's, by its index.
+    pub fn stream(&self, read: &mut dyn FnMut(usize, Sink) -> Result<()>, out: Sink) -> Result<()> {
+        for FileTensor { shape, transposed, parts, .. } in &self.0 {
+            if !transposed {
+                parts.iter().try_for_each(|part| read(part.param, out))?;
+                continue;
+            }
+            let mut whole = Vec::new();
+            let mut keep = |values: &[f32]| {
+                whole.extend_from_slice(values);
+                Ok(())
+            };
+            parts.iter().try_for_each(|part| read(part.param, &mut keep))?;
+            out(&transposed_rows(&whole, shape[0]))?;
+        }
+        Ok(())
+    }
+
+    /// Gathers each parameter in turn, with `gather`, which gets a sink only if there is a `writer`.
+    pub fn gather_into(
+        &self,
+        mut writer: Result<Option<WeightWriter>>,
+        gather: impl Fn(usize, Option<Sink>) -> Result<()>,
+    ) -> Result<()> {
+        let writes = matches!(writer, Ok(Some(_)));
+        let mut read = |index: usize, sink: Sink| gather(index, writes.then_some(sink));
+        // After a failed write the gathers go on, since the other ranks wait for them.
+        self.stream(&mut read, &mut |values| {
+            if let Ok(Some(open)) = &mut writer
+                && let Err(error) = open.write(values)
+            {
+                writer = Err(error);
+            }
+            Ok(())
+        })?;
+        writer?.map_or(Ok(()), WeightWriter::finish)
+    }
+}
+
+/// The transpose of a matrix whose rows have `width` values.
+pub(super) fn transposed_rows(values: &[f32], width: usize) -> Vec<f32> {
+    (0..width).flat_map(|column| values.iter().skip(column).step_by(width).copied()).collect()
+}
+
+/// Gathers `param` in slabs of rows, so that it is never whole in f32, and gives them to `sink`
+/// with the product of its `adapter` added.
+fn gather_merged(param: &Param, adapter: Option<&Adapter>, mut sink: Option<Sink>) -> Result<()> {
+    let &[rows, columns] = param.shape() else {
+        let whole = param.full_value()?;
+        return sink.map_or(Ok(()), |sink| whole.read_in_pieces(sink));
+    };
+    let factors = match adapter {
+        Some(Adapter { up, down, scale, .. }) => {
+            Some((up.full_value()?.scale(*scale)?, down.full_value()?))
+        }
+        None => None,
+    };
+    let slab_rows = (SLAB_VALUES / columns.max(1)).max(1);
+    for first in (0..rows).step_by(slab_rows) {
+        let len = slab_rows.min(rows - first);
+        let mut slab = param.full_rows(first..first + len)?;
+        let Some(sink) = &mut sink else { continue };
+        if let Some((up, down)) = &factors {
+            slab = slab.add(&up.narrow(0, first, len)?.matmul(down)?)?;
+        }
+        slab.read_in_pieces(sink)?;
+    }
+    Ok(())
+}
+
+/// The adapters in `model`, by the id of the weight that each adds to.
+pub(crate) fn adapters(model: &Layer) -> HashMap<*const (), Adapter> {
+    let mut adapters = HashMap::new();
+    model.walk("", &mut |_, entry| {
+        if let Entry::Layer(layer) = entry
+            && let Some(linear) = layer.downcast::<Linear>()
+            && let Some(adapter) = linear.adapter()
+        {
+            adapters.insert(linear.weight.id(), adapter.clone());
+        }
+    });
+    adapters
+}
+
+/// Writes the weights of `model` with its adapters merged, and `config` as its `config.json`.
+/// Every rank calls this, and one has a `folder`.
+pub(crate) fn save_folder(
+    model: &Layer,
+    naming: Naming,
+    config: Option<&str>,
+    dtype: DType,
+    folder: Option<&Path>,
+) -> Result<()> {
+    ensure!(dtype.is_float(), "save", "weights must be f32 or bf16");
+    let adapters = adapters(model);
+    let adapter_params: HashSet<_> =
+        adapters.values().flat_map(|adapter| [adapter.down.id(), adapter.up.id()]).collect();
+    let mut params = model.named_parameters();
+    params.retain(|(_, param)| !adapter_params.contains(&param.id()));
+
+    let shapes = params.iter().map(|(name, param)| (name.as_str(), param.shape()));
+    let export = Export::new(shapes, naming);
+    let create = |folder| WeightWriter::create(folder, export.listed(""), dtype);
+    export.gather_into(folder.map(create).transpose(), |index, sink| {
+        let (_, param) = &params[index];
+        gather_merged(param, adapters.get(&param.id()), sink)
+    })?;
+    if let (Some(folder), Some(config)) = (folder, config) {
+        write_file(&folder.join("config.json"), with_dtype(config, dtype).as_bytes())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,12 @@
+//! The files of a Hugging Face model folder: `config.json` and the safetensors weights.
+
+pub(super) mod config_file;
+pub(super) mod config_keys;
+pub(crate) mod export;
+pub(super) mod import;
+mod tensor_names;
+pub(crate) mod weights;
+
+pub(crate) use config_file::declares_bf16;
+pub(super) use tensor_names::Location;
+pub(crate) use tensor_names::Naming;

@@ -1,0 +1,124 @@
+//! Finds the family that a config's `model_type` names.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::families::{Gpt2Config, LLAMA_VARIANTS, LlamaConfig};
+use super::hf::config_file::{add_end_tokens, bad_config, model_type, read_config, refusal};
+use super::hf::config_keys::Checked;
+use super::{LanguageModel, ModelConfig};
+use crate::nn::Layer;
+use crate::{Device, Result};
+
+/// The first Llama configs have `architectures` and no `model_type`.
+const DEFAULT_MODEL_TYPE: &str = "llama";
+
+type Parser = dyn Fn(&str) -> Checked<Box<dyn ModelConfig>> + Send + Sync;
+
+#[derive(Clone)]
+struct Family {
+    model_type: String,
+    parse: Arc<Parser>,
+}
+
+/// The model families that a program can open, by the `model_type` in a `config.json`.
+///
+/// ```no_run
+/// use gradmesh::models::Registry;
+/// use gradmesh::{Device, accel::Cpu};
+///
+/// let (registry, device) = (Registry::new(), Device::new(Cpu::new()?));
+/// let pretrained = registry.load("SmolLM2-135M", &device)?;
+/// let from_scratch = registry.open("SmolLM2-135M")?.build(&device)?;
+/// # Ok::<(), gradmesh::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Registry {
+    families: Vec<Family>,
+}
+
+impl Registry {
+    /// A registry of the built-in families: `llama`, `mistral`, `qwen2`, `qwen3` and `gpt2`.
+    pub fn new() -> Self {
+        let mut registry = Self { families: Vec::new() };
+        for variant in LLAMA_VARIANTS {
+            registry.insert(variant.model_type, LlamaConfig::parse);
+        }
+        registry.insert(Gpt2Config::MODEL_TYPE, Gpt2Config::parse);
+        registry
+    }
+
+    /// Adds a family, or replaces the one that has this `model_type`. `parse` gets the text of a
+    /// `config.json`, and the registry adds the file's name to any error that it returns.
+    pub fn register<C: ModelConfig>(
+        &mut self,
+        model_type: &str,
+        parse: impl Fn(&str) -> Result<C> + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.insert(model_type, move |text| parse(text).map_err(|error| error.to_string()));
+        self
+    }
+
+    /// Parses the text of a `config.json`.
+    pub fn parse(&self, text: &str) -> Result<Box<dyn ModelConfig>> {
+        self.parse_by_model_type(text).map_err(bad_config)
+    }
+
+    /// Reads a folder's `config.json`, and adds the end tokens of its `generation_config.json`.
+    pub fn open(&self, folder: impl AsRef<Path>) -> Result<Box<dyn ModelConfig>> {
+        let folder = folder.as_ref();
+        let mut config = read_config(folder, |text| self.parse_by_model_type(text))?;
+        if let Some(end_tokens) = config.end_tokens_mut() {
+            add_end_tokens(folder, end_tokens)?;
+        }
+        Ok(config)
+    }
+
+    /// The model in a folder, with its weights. See [`ModelConfig::load`].
+    pub fn load(
+        &self,
+        folder: impl AsRef<Path>,
+        device: &Device,
+    ) -> Result<Layer<dyn LanguageModel>> {
+        let folder = folder.as_ref();
+        self.open(folder)?.load(folder, device)
+    }
+
+    fn insert<C: ModelConfig>(
+        &mut self,
+        model_type: &str,
+        parse: impl Fn(&str) -> Checked<C> + Send + Sync + 'static,
+    ) {
+        let parse: Arc<Parser> = Arc::new(move |text| Ok(Box::new(parse(text)?)));
+        self.families.retain(|family| family.model_type != model_type);
+        self.families.push(Family { model_type: model_type.into(), parse });
+    }
+
+    fn parse_by_model_type(&self, text: &str) -> Checked<Box<dyn ModelConfig>> {
+        let model_type = model_type(text)?.unwrap_or_else(|| DEFAULT_MODEL_TYPE.into());
+        match self.families.iter().find(|family| family.model_type == model_type) {
+            Some(family) => (family.parse)(text.trim_start_matches('\u{feff}')),
+            None => {
+                let fix = format!("use one of {}", self.model_types().join(", "));
+                Err(refusal("model_type", &model_type.into(), &fix))
+            }
+        }
+    }
+
+    fn model_types(&self) -> Vec<&str> {
+        self.families.iter().map(|family| family.model_type.as_str()).collect()
+    }
+}
+
+impl Default for Registry {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Registry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Registry").field(&self.model_types()).finish()
+    }
+}
