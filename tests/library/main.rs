@@ -7,6 +7,7 @@ mod bf16_products;
 mod card;
 mod checkpoints;
 mod composed;
+mod custom_models;
 mod frozen;
 mod graphs;
 mod layouts;

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use gradmesh::models::{Gpt2, KvCache, Llama, Lora};
+use gradmesh::models::{Gpt2, KvCache, Llama, Lora, Registry};
 use gradmesh::nn::{Layer, Linear, Sequential};
 use gradmesh::parallel::{Ddp, Fsdp};
 use gradmesh::{Device, Result, Tensor};
@@ -45,6 +45,25 @@ fn logits_are_pytorchs_with_and_without_a_cache() -> Result<()> {
 }
 
 #[test]
+fn the_registry_opens_every_built_in_family() -> Result<()> {
+    for name in ["biased", "mistral", "qwen2", "qwen3", "gpt2"] {
+        let (registry, device) = (Registry::new(), cpu());
+        let model = registry.load(reference(name), &device)?;
+        let logits = model.forward(&ids(&device, "A ring has no")?)?;
+        assert_close(name, &logits.to_vec()?, &pytorchs_logits(name), 1e-5);
+
+        let config = registry.open(reference(name))?;
+        assert_eq!(config.vocabulary().size, logits.shape()[2]);
+        assert_eq!(config.vocabulary().positions_are_fixed, name == "gpt2");
+        let mut deeper = config.clone();
+        deeper.set_layer_count(config.layer_count().unwrap() + 1);
+        assert_fails(deeper.load(&reference(name), &device), &["lack"]);
+        assert_eq!(config.build(&device)?.parameter_count(), model.parameter_count());
+    }
+    Ok(())
+}
+
+#[test]
 fn a_sliding_window_gives_the_same_logits_in_blocks_as_token_by_token() -> Result<()> {
     let (device, text) = (cpu(), "A ring has no end. ".repeat(14));
     let model = Llama::load(reference("mistral"), &device)?;
@@ -75,7 +94,7 @@ fn gpt2_gives_pytorchs_logits_with_new_adapters_too() -> Result<()> {
         model
             .named_parameters()
             .iter()
-            .all(|(name, own)| own.is_trainable() == name.contains("lora"))
+            .all(|(name, param)| param.is_trainable() == name.contains("lora"))
     );
     assert_fails(Lora::new(2).apply(&model), &["already"]);
     assert_fails(model.forward(&ids(&device, &"a".repeat(41))?), &["n_positions"]);
