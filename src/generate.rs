@@ -1,87 +1,202 @@
-//! Continues a text with a model, one token at a time.
+//! Generates text with a language model, one token at a time.
+//!
+//! ```no_run
+//! use gradmesh::data::Tokenizer;
+//! use gradmesh::generate::{Generator, Sampling};
+//! use gradmesh::models::{Llama, ModelConfig};
+//!
+//! # let device = gradmesh::Device::new(gradmesh::accel::Cpu::with_threads(1)?);
+//! let folder = gradmesh::hub::download_model("HuggingFaceTB/SmolLM2-135M")?;
+//! let tokenizer = Tokenizer::from_folder(&folder)?;
+//! let model = Llama::load(&folder, &device)?;
+//! let generator = Generator::new(&model, &tokenizer, model.config().vocabulary())
+//!     .sampling(Sampling::with_temperature(0.8).top_k(40));
+//! println!("{}", generator.generate("The otter", 50)?);
+//! # Ok::<(), gradmesh::Error>(())
+//! ```
 
 use crate::data::Tokenizer;
-use crate::models::KvCache;
-use crate::models::any::{AnyLanguageModel, Vocabulary};
+use crate::error::ensure;
+use crate::messages::SettingNames;
+use crate::models::{KvCache, LanguageModel, Vocabulary};
+use crate::nn::Layer;
 use crate::random::Stream;
-use crate::{Device, Error, Result, Tensor};
+use crate::{Error, Result, Tensor};
 
-/// How the next token is chosen.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Sampling {
-    /// 0 takes the likeliest token.
+/// How the next token is chosen. The default is [`greedy`](Self::greedy).
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Sampling {
+    /// The logits are divided by this before the draw. 0 takes the likeliest token.
     pub temperature: f32,
     /// Only this many of the likeliest tokens can be drawn.
     pub top_k: Option<usize>,
+    /// Each draw depends only on this and on the token's position.
     pub seed: u64,
 }
 
+struct Candidate {
+    id: u32,
+    logit: f32,
+}
+
 impl Sampling {
-    fn choose(&self, logits: &[f32], position: usize) -> Result<u32> {
-        if logits.iter().any(|logit| !logit.is_finite()) {
-            let problem = "the model's output is not finite; check that its weights are";
-            return Err(Error::Input(problem.into()));
-        }
-        let mut ranked: Vec<(f32, u32)> = logits.iter().copied().zip(0..).collect();
-        let likelier_first =
-            |a: &(f32, u32), b: &(f32, u32)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
-        let kept = if self.temperature == 0.0 { 1 } else { self.top_k.unwrap_or(usize::MAX) };
-        if kept < ranked.len() {
-            ranked.select_nth_unstable_by(kept, likelier_first);
-            ranked.truncate(kept);
-        }
-        ranked.sort_unstable_by(likelier_first);
-        let (largest, likeliest) = ranked[0];
-        let weight = |logit: f32| (f64::from(logit - largest) / f64::from(self.temperature)).exp();
-        let total: f64 = ranked.iter().map(|&(logit, _)| weight(logit)).sum();
-        let mut left = total * f64::from(Stream::new(self.seed, 0).uniform(position as u64));
-        let drawn = ranked.iter().find(|&&(logit, _)| {
-            left -= weight(logit);
-            left < 0.0
-        });
-        Ok(drawn.map_or(likeliest, |&(_, id)| id))
+    /// Always takes the likeliest token.
+    pub fn greedy() -> Self {
+        Self::default()
     }
-}
 
-/// A model with what it needs to read and write text.
-pub(crate) struct Writer<'a> {
-    pub model: &'a AnyLanguageModel,
-    pub vocabulary: Vocabulary,
-    pub tokenizer: &'a Tokenizer,
-    pub device: &'a Device,
-    pub sampling: Sampling,
-    /// Turns this rank's choice of a token into every rank's, or into `None` to stop.
-    pub agree: &'a dyn Fn(Result<u32>) -> Result<Option<u32>>,
-}
+    /// Draws among all tokens at this [`temperature`](Self::temperature), with seed 0.
+    pub fn with_temperature(temperature: f32) -> Self {
+        Self { temperature, ..Self::default() }
+    }
 
-impl Writer<'_> {
-    /// Gives `emit` the text that follows `prompt`, until an end token, `most_tokens`, the model's
-    /// last position, or `emit` returns `false`.
-    pub fn write(
-        &self,
-        prompt: &[u32],
-        most_tokens: usize,
-        emit: &mut dyn FnMut(&str) -> bool,
-    ) -> Result<()> {
-        let (room, mut ids) = (self.room_after(prompt)?, prompt.to_vec());
-        let (mut decoder, mut cache) = (self.tokenizer.decoder(), KvCache::default());
-        decoder.prime(&ids)?;
-        self.model.eval();
-        for _ in 0..most_tokens.min(room) {
-            let input = Tensor::from_ids(self.device, &ids, &[1, ids.len()])?;
-            let logits = self.model.next_logits(&input, &mut cache)?.to_vec()?;
-            match (self.agree)(self.sampling.choose(&logits, cache.positions()))? {
-                Some(id) if !self.vocabulary.ends.contains(&id) && emit(&decoder.push(id)?) => {
-                    ids = vec![id]
-                }
-                _ => break,
-            }
-        }
-        emit(&decoder.finish());
+    /// Draws among only the `count` likeliest tokens.
+    #[must_use]
+    pub fn top_k(self, count: usize) -> Self {
+        Self { top_k: Some(count), ..self }
+    }
+
+    /// Sets the seed of the draws.
+    #[must_use]
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    fn check(&self) -> Result<()> {
+        let temperature = self.temperature;
+        ensure!(temperature >= 0.0, "Sampling", "the temperature is {temperature}, not 0 or more");
+        ensure!(self.top_k != Some(0), "Sampling", "top_k is 0, which leaves no token to draw");
         Ok(())
     }
 
-    pub fn prompt_ids(&self, prompt: &str) -> Result<Vec<u32>> {
+    fn choose(&self, logits: &[f32], position: usize) -> Result<u32> {
+        ensure!(!logits.is_empty(), "Sampling", "the model gives no logits");
+        if logits.iter().any(|logit| !logit.is_finite()) {
+            let problem = "the model's output is not finite; check its weights for NaN or infinity";
+            return Err(Error::Input(problem.into()));
+        }
+        let candidates = self.likeliest(logits);
+        let best = &candidates[0];
+        if self.temperature == 0.0 {
+            return Ok(best.id);
+        }
+        let weight = |candidate: &Candidate| {
+            (f64::from(candidate.logit - best.logit) / f64::from(self.temperature)).exp()
+        };
+        let total: f64 = candidates.iter().map(weight).sum();
+        let mut remaining = total * f64::from(Stream::new(self.seed, 0).uniform(position as u64));
+        for candidate in &candidates {
+            remaining -= weight(candidate);
+            if remaining < 0.0 {
+                return Ok(candidate.id);
+            }
+        }
+        Ok(best.id)
+    }
+
+    /// The tokens that may be drawn, likeliest first. Of equal tokens, the lower id comes first.
+    fn likeliest(&self, logits: &[f32]) -> Vec<Candidate> {
+        let mut candidates: Vec<_> =
+            logits.iter().zip(0..).map(|(&logit, id)| Candidate { id, logit }).collect();
+        let order =
+            |a: &Candidate, b: &Candidate| b.logit.total_cmp(&a.logit).then(a.id.cmp(&b.id));
+        let count = if self.temperature == 0.0 { 1 } else { self.top_k.unwrap_or(usize::MAX) };
+        if count < candidates.len() {
+            candidates.select_nth_unstable_by(count, order);
+            candidates.truncate(count);
+        }
+        candidates.sort_unstable_by(order);
+        candidates
+    }
+}
+
+/// Turns this rank's choice of a token into every rank's, or into `None` to stop.
+type AgreeOnToken<'a> = &'a dyn Fn(Result<u32>) -> Result<Option<u32>>;
+
+/// Continues a prompt with a model, which keeps its keys and values in a [`KvCache`].
+///
+/// Generation ends at an end token, after `max_tokens`, or at the model's last position if it has
+/// one. The model is in evaluation mode meanwhile, and then returns to the mode that it had.
+pub struct Generator<'a, M: ?Sized = dyn LanguageModel> {
+    model: &'a Layer<M>,
+    tokenizer: &'a Tokenizer,
+    vocabulary: Vocabulary,
+    sampling: Sampling,
+    agree: AgreeOnToken<'a>,
+    names: SettingNames,
+}
+
+impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
+    /// A greedy generator. `vocabulary` is the model's, and gives the end tokens.
+    pub fn new(model: &'a Layer<M>, tokenizer: &'a Tokenizer, vocabulary: Vocabulary) -> Self {
+        Self {
+            model,
+            tokenizer,
+            vocabulary,
+            sampling: Sampling::greedy(),
+            agree: &|choice| choice.map(Some),
+            names: SettingNames::LIBRARY,
+        }
+    }
+
+    /// Sets how each token is chosen.
+    #[must_use]
+    pub fn sampling(self, sampling: Sampling) -> Self {
+        Self { sampling, ..self }
+    }
+
+    /// Adds end tokens, such as a chat template's
+    /// [`end_token`](crate::data::ChatTemplate::end_token).
+    #[must_use]
+    pub fn stop_at(mut self, tokens: impl IntoIterator<Item = u32>) -> Self {
+        self.vocabulary.ends.extend(tokens);
+        self
+    }
+
+    /// The text that follows `prompt`, which gets the tokenizer's start token.
+    pub fn generate(&self, prompt: &str, max_tokens: usize) -> Result<String> {
+        let mut text = String::new();
+        self.stream(&self.prompt_ids(prompt)?, max_tokens, |part| {
+            text.push_str(part);
+            true
+        })?;
+        Ok(text)
+    }
+
+    /// Gives `emit` the text that follows the ids of `prompt`, as it is generated. `emit` returns
+    /// whether to go on.
+    ///
+    /// A part holds only whole characters, so it may be empty. Special tokens give no text. One
+    /// last call gives what was held back, even after `emit` has returned `false`.
+    pub fn stream(
+        &self,
+        prompt: &[u32],
+        max_tokens: usize,
+        mut emit: impl FnMut(&str) -> bool,
+    ) -> Result<()> {
+        self.sampling.check()?;
+        let max_tokens = max_tokens.min(self.room_after(prompt)?);
+        let was_training = self.model.is_training();
+        self.model.eval();
+        let outcome = self.decode_loop(prompt, max_tokens, &mut emit);
+        if was_training {
+            self.model.train();
+        }
+        outcome
+    }
+
+    /// For a sharded model, whose ranks must all take the same tokens and stop together.
+    pub(crate) fn agree_with(self, agree: AgreeOnToken<'a>) -> Self {
+        Self { agree, ..self }
+    }
+
+    pub(crate) fn setting_names(self, names: SettingNames) -> Self {
+        Self { names, ..self }
+    }
+
+    /// An empty prompt becomes the model's start token.
+    pub(crate) fn prompt_ids(&self, prompt: &str) -> Result<Vec<u32>> {
         let mut ids = self.tokenizer.encode_prompt(prompt)?;
         if ids.is_empty() && !self.tokenizer.is_bytes() {
             ids.extend(self.vocabulary.start);
@@ -89,22 +204,58 @@ impl Writer<'_> {
         Ok(ids)
     }
 
-    /// The most tokens that the model can add to `prompt`, if it can read that at all.
+    fn decode_loop(
+        &self,
+        prompt: &[u32],
+        max_tokens: usize,
+        emit: &mut dyn FnMut(&str) -> bool,
+    ) -> Result<()> {
+        let device = match self.model.parameters().first() {
+            Some(param) => param.device().clone(),
+            None => return Err(Error::invalid("Generator", "the model has no parameters")),
+        };
+        let mut decoder = self.tokenizer.stream_decoder();
+        decoder.prime(prompt)?;
+        let mut cache = KvCache::default();
+        let mut new_ids = prompt.to_vec();
+        for _ in 0..max_tokens {
+            let input = Tensor::from_ids(&device, &new_ids, &[1, new_ids.len()])?;
+            let logits = self.model.next_logits(&input, &mut cache)?.to_vec()?;
+            let choice = self.sampling.choose(&logits, cache.positions());
+            let Some(id) = (self.agree)(choice)? else { break };
+            if self.vocabulary.ends.contains(&id) || !emit(&decoder.push(id)?) {
+                break;
+            }
+            new_ids = vec![id];
+        }
+        emit(&decoder.finish());
+        Ok(())
+    }
+
+    /// The most tokens that the model can add to `prompt`. It is an error if it cannot read that.
     fn room_after(&self, prompt: &[u32]) -> Result<usize> {
         let Vocabulary { size, positions, positions_are_fixed, .. } = self.vocabulary;
-        Err(Error::Input(match prompt.iter().max() {
-            None => "the prompt is empty; give --prompt some text".into(),
-            Some(&id) if id as usize >= size => format!(
-                "the prompt gives the token id {id}, but the model's `vocab_size` is {size}; use the \
-                 tokenizer.json that belongs to this model"
-            ),
-            _ if !positions_are_fixed => return Ok(usize::MAX),
-            _ if prompt.len() <= positions => return Ok(positions + 1 - prompt.len()),
-            _ => format!(
+        let Some(&largest_id) = prompt.iter().max() else {
+            let setting = self.names.prompt;
+            return Err(Error::Input(format!("the prompt is empty; give {setting} some text")));
+        };
+        if largest_id as usize >= size {
+            return Err(Error::Input(format!(
+                "the prompt gives the token id {largest_id}, but the model's `vocab_size` is \
+                 {size}; use the tokenizer.json that belongs to this model"
+            )));
+        }
+        if !positions_are_fixed {
+            return Ok(usize::MAX);
+        }
+        if prompt.len() > positions {
+            return Err(Error::Input(format!(
                 "the prompt has {} tokens, and the model reads at most {positions}; shorten it",
                 prompt.len()
-            ),
-        }))
+            )));
+        }
+        // The last token that is generated is never read.
+        Ok(positions - prompt.len() + 1)
     }
 }
 

@@ -1,16 +1,43 @@
-//! Helpers for messages that quote a user's text.
+//! Helpers for error messages: the names of settings, and quoting a user's text.
 
-/// With no control character but line ends and tabs.
-pub(crate) fn harmless(text: &str) -> String {
-    text.replace(|own: char| own.is_control() && !matches!(own, '\n' | '\t'), "\u{fffd}")
+/// A value, or a problem and its fix in words. The caller adds where the problem is.
+pub(crate) type Checked<T> = Result<T, String>;
+
+/// What messages call the settings that they tell a user to change. The command line gives its flags.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SettingNames {
+    /// As in "raise …", and "cut to … 512".
+    pub seq_len: &'static str,
+    /// As in "give another template with …".
+    pub chat_template: &'static str,
+    /// As in "give … some text".
+    pub prompt: &'static str,
+    /// As in "it holds images; use …".
+    pub images: &'static str,
 }
 
-/// The one of `known` that `word` may be a misspelling of.
+impl SettingNames {
+    pub const LIBRARY: Self = Self {
+        seq_len: "seq_len",
+        chat_template: "`Tokenizer::set_chat_template`",
+        prompt: "the generator",
+        images: "`ImageDataset`",
+    };
+}
+
+/// Replaces the control characters in `text`, except line feeds and tabs, so that it is safe to print.
+pub(crate) fn harmless(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}")
+}
+
+/// The `known` word that `word` may be a misspelling of.
 pub(crate) fn nearest<'a>(word: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
-    let likeness = |other: &&str| {
-        let is_a_part = word.contains(other) || other.contains(&word);
-        strsim::normalized_damerau_levenshtein(&word, other) + if is_a_part { 0.3 } else { 0.0 }
+    let similarity = |candidate: &str| {
+        let is_substring = word.contains(candidate) || candidate.contains(&word);
+        let bonus = if is_substring { 0.3 } else { 0.0 };
+        strsim::normalized_damerau_levenshtein(&word, candidate) + bonus
     };
-    known.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|own| likeness(own) > 0.55)
+    let best = known.max_by(|a, b| similarity(a).total_cmp(&similarity(b)))?;
+    (similarity(best) > 0.55).then_some(best)
 }

@@ -10,29 +10,40 @@ pub(crate) struct TextDecoder {
     /// Bytes that wait until there are enough to tell what kind of file it is.
     held: Vec<u8>,
     decoder: Option<Decoder>,
+    /// Whether a last CR is held back, since an LF may follow it.
     holds_return: bool,
     lines_ended: usize,
 }
 
 impl TextDecoder {
-    /// The text that `bytes` complete. The error is a problem, and its mend.
-    pub fn push(&mut self, bytes: &[u8], is_end: bool) -> Result<String, String> {
+    /// Returns the text that `bytes` complete. The error is a problem and its fix.
+    pub fn push(&mut self, bytes: &[u8]) -> Result<String, String> {
+        self.decode(bytes, false)
+    }
+
+    /// Like [`push`](Self::push), for the last bytes. It consumes the decoder, because encoding_rs
+    /// panics if one is used after its last input.
+    pub fn finish(mut self, bytes: &[u8]) -> Result<String, String> {
+        self.decode(bytes, true)
+    }
+
+    fn decode(&mut self, bytes: &[u8], is_last: bool) -> Result<String, String> {
         self.held.extend_from_slice(bytes);
-        if self.decoder.is_none() && (is_end || self.held.len() >= LFS_POINTER_START.len()) {
-            self.recognise()?;
+        if self.decoder.is_none() && (is_last || self.held.len() >= LFS_POINTER_START.len()) {
+            self.detect_encoding()?;
         }
-        let mut text = self.decode_held(is_end)?;
+        let mut text = self.decode_held(is_last)?;
         self.refuse_zeros(text.as_bytes())?;
         if self.holds_return {
             text.insert(0, '\r');
         }
-        self.holds_return = !is_end && text.ends_with('\r');
+        self.holds_return = !is_last && text.ends_with('\r');
         text.truncate(text.len() - usize::from(self.holds_return));
         self.lines_ended = self.line_after(text.as_bytes()) - 1;
         Ok(if text.contains('\r') { text.replace("\r\n", "\n") } else { text })
     }
 
-    fn recognise(&mut self) -> Result<(), String> {
+    fn detect_encoding(&mut self) -> Result<(), String> {
         let (encoding, bom_length) = Encoding::for_bom(&self.held).unwrap_or((UTF_8, 0));
         self.decoder = Some(encoding.new_decoder_without_bom_handling());
         self.held.drain(..bom_length);
@@ -40,7 +51,7 @@ impl TextDecoder {
         if is_pointer { Err(LFS_POINTER_PROBLEM.into()) } else { Ok(()) }
     }
 
-    fn decode_held(&mut self, is_end: bool) -> Result<String, String> {
+    fn decode_held(&mut self, is_last: bool) -> Result<String, String> {
         let Some(decoder) = &mut self.decoder else {
             return Ok(String::new());
         };
@@ -50,7 +61,7 @@ impl TextDecoder {
             .ok_or("its text does not fit in memory; use a smaller file")?;
         // With this much room, only malformed input stops the decoder early.
         let mut text = String::with_capacity(capacity);
-        let (outcome, _) = decoder.decode_to_string_without_replacement(&bytes, &mut text, is_end);
+        let (outcome, _) = decoder.decode_to_string_without_replacement(&bytes, &mut text, is_last);
         if outcome == DecoderResult::InputEmpty {
             return Ok(text);
         }
@@ -76,6 +87,7 @@ impl TextDecoder {
         ))
     }
 
+    /// The line that is reached after the text so far and then `bytes`.
     fn line_after(&self, bytes: &[u8]) -> usize {
         self.lines_ended + 1 + bytes.iter().filter(|&&byte| byte == b'\n').count()
     }
@@ -89,12 +101,12 @@ mod tests {
     #[test]
     fn parts_of_any_size_give_the_clean_text() {
         let text = "café\n\n🦀 a lone \r stays\n".repeat(4);
-        for (form, size) in saved_forms(&text).iter().flat_map(|own| (1..6).map(move |n| (own, n)))
-        {
-            let mut decoder = TextDecoder::default();
-            let parts: String =
-                form.chunks(size).map(|own| decoder.push(own, false).unwrap()).collect();
-            assert_eq!(parts + &decoder.push(&[], true).unwrap(), text);
+        for form in saved_forms(&text) {
+            for size in 1..6 {
+                let mut decoder = TextDecoder::default();
+                let parts = form.chunks(size).map(|bytes| decoder.push(bytes).unwrap());
+                assert_eq!(String::from_iter(parts) + &decoder.finish(&[]).unwrap(), text);
+            }
         }
     }
 }

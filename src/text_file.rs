@@ -19,7 +19,7 @@ pub(crate) const LFS_POINTER_PROBLEM: &str =
 /// `what` names the file's role in messages, such as "config file".
 pub(crate) fn read_text(path: &Path, what: &str, limit_bytes: u64) -> Result<String> {
     let text =
-        read_bytes(path, limit_bytes).and_then(|own| TextDecoder::default().push(&own, true));
+        read_bytes(path, limit_bytes).and_then(|bytes| TextDecoder::default().finish(&bytes));
     text.map_err(|problem| bad_file(what, path, problem))
 }
 
@@ -40,7 +40,7 @@ pub(crate) fn parse_json<T: DeserializeOwned>(text: &str) -> std::result::Result
     })
 }
 
-/// The error for an input file. `problem` gives the cause, then the mend.
+/// The error for an input file. `problem` gives the cause, then the fix.
 pub(crate) fn bad_file(what: &str, path: &Path, problem: impl Display) -> Error {
     Error::Input(format!("cannot use {what} {}: {problem}", path.display()))
 }

@@ -15,18 +15,18 @@ fn worker_failed() -> Error {
     Error::Io("a worker thread failed".into())
 }
 
-/// The results in the order of `items`, or the first error in that order.
+/// Runs `work` on each item. Returns the results in the order of `items`, or the first error.
 ///
 /// A thread that waits for another rayon pool, such as the CPU back end's, starts other items
 /// meanwhile. So `work` must not hold a lock or thread-local state across such a wait.
 pub(crate) fn in_parallel<T: Sync, R: Send>(
     items: &[T],
-    most_threads: usize,
+    max_threads: usize,
     work: impl Fn(&T) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
-    let threads = cores().min(most_threads).min(items.len());
+    let threads = cores().min(max_threads).min(items.len());
     if threads > 1 {
-        // Items differ in cost, so each is a task. Rayon's own collection into a `Result` would
+        // Items differ in cost, so each is a task. Rayon's collection into a `Result` would
         // give any of the errors, not the first.
         let run_all = || items.par_iter().with_max_len(1).map(&work).collect::<Vec<_>>();
         // The global pool has no limit per call, and panics if its threads cannot start.
@@ -57,17 +57,20 @@ pub(crate) fn pipeline<T: Sync, R: Send>(
             let (sender, receiver) = sync_channel(1);
             let mut results = items.iter().skip(first).step_by(threads).map(work);
             let send_all = move || results.try_for_each(|result| sender.send(result)).is_ok();
-            std::thread::Builder::new().spawn_scoped(scope, send_all).ok().map(|_| receiver)
+            std::thread::Builder::new().spawn_scoped(scope, send_all).ok()?;
+            Some(receiver)
         };
-        // Dropping these, before the scope waits, ends the threads.
+        // Dropping the receivers, before the scope waits, ends the threads.
         let receivers = Vec::from_iter((0..threads).map(start));
-        items.iter().zip(receivers.iter().cycle()).try_for_each(|(item, receiver)| {
-            consume(match receiver {
-                Some(receiver) => receiver.recv().map_err(|_| worker_failed())??,
+        for (item, receiver) in items.iter().zip(receivers.iter().cycle()) {
+            let result = match receiver {
+                Some(receiver) => receiver.recv().map_err(|_| worker_failed())?,
                 // The system refused that thread.
-                None => work(item)?,
-            })
-        })
+                None => work(item),
+            };
+            consume(result?)?;
+        }
+        Ok(())
     })
 }
 

@@ -1,5 +1,6 @@
 //! What a trainer asks of a data set, and the batch that it gets.
 
+use crate::error::ensure;
 use crate::nn::Context;
 use crate::{Device, Result, Tensor};
 
@@ -88,4 +89,10 @@ impl Batch {
     pub fn with_context(self, context: Context) -> Self {
         Self { context, ..self }
     }
+}
+
+/// Refuses an `index` that a data set of `len` samples does not have.
+pub(super) fn check_index(index: usize, len: usize) -> Result<()> {
+    ensure!(index < len, "Dataset", "there is no sample {index} in a data set of {len}");
+    Ok(())
 }

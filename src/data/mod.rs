@@ -1,42 +1,43 @@
-//! Training data: texts, conversations and images, their tokens, and the order of their samples.
+//! Data sets, tokenizers and chat templates.
+//!
+//! A trainer reads any [`Dataset`]. [`TextDataset`] holds texts or conversations, [`ImageDataset`]
+//! holds labelled images, and [`Subset`] holds some of the samples out for evaluation.
+//!
+//! ```no_run
+//! use gradmesh::data::{Dataset, Subset, TextDataset, Tokenizer};
+//!
+//! let tokenizer = Tokenizer::from_folder("SmolLM2-135M-Instruct")?;
+//! let chats = TextDataset::open(["chats.jsonl"], &tokenizer, 1024)?;
+//! println!("{}", chats.summary());
+//!
+//! let split = Subset::hold_out(chats, 100)?;
+//! let ids: Vec<u32> = split.training.sample(0)?.ids().collect();
+//! println!("{}", tokenizer.decode(&ids)?);
+//! # Ok::<(), gradmesh::Error>(())
+//! ```
 
-mod any;
+mod cache;
 mod chat;
-mod corpus;
 mod dataset;
-mod decoder;
-mod encoder;
-mod files;
-mod images;
-mod json_stream;
-mod order;
-mod pieces;
-mod record;
-mod samples;
-mod store;
-#[cfg(test)]
-mod test_tokenizers;
+mod formats;
+mod image;
+mod sampler;
+mod subset;
 #[cfg(test)]
 mod tests;
+mod text;
 mod tokenizer;
-mod tokenizer_files;
-mod tokenizing;
 mod tokens;
 
-pub(crate) use any::{Collated, Dataset, Sample, Size, Subset, collate};
-pub(crate) use chat::ChatTemplate;
-pub(crate) use corpus::Corpus;
-pub(crate) use encoder::Encoder;
-pub(crate) use files::{DataFiles, Format};
-pub(crate) use images::{Images, Role};
-pub(crate) use order::SampleOrder;
-pub(crate) use samples::Samples;
-pub(crate) use tokenizer::Tokenizer;
-pub(crate) use tokenizer_files::{TOKENIZER_FILES, TokenizerFiles};
-pub(crate) use tokens::Tokens;
-
-/// The text that a run trains on when it is given none.
-pub(crate) const BUILTIN_TEXT: &str = include_str!("builtin.txt");
-
-/// A data file's role in messages.
-const WHAT: &str = "data file";
+pub use chat::{ChatTemplate, Message};
+pub use dataset::{Batch, BatchInfo, Dataset};
+pub(crate) use formats::{DataFiles, Format};
+pub(crate) use image::collate_images;
+pub use image::{Image, ImageDataset};
+pub(crate) use sampler::SampleOrder;
+pub use subset::{Split, Subset};
+pub use text::{DataChange, TextDataset, TextOptions, TokenizeProgress};
+pub(crate) use tokenizer::TOKENIZER_FILES;
+pub use tokenizer::Tokenizer;
+pub use tokens::Tokens;
+pub(crate) use tokens::{TextSpan, collate_tokens};

@@ -4,14 +4,15 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use flate2::write::GzEncoder;
-use proptest::prelude::*;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::test_tokenizers::{byte_level, sentencepiece};
+use super::text::BUILTIN_TEXT;
+use super::tokenizer::fixtures::{byte_level, sentencepiece};
 use super::*;
 use crate::accel::Cpu;
-use crate::models::any::Vocabulary;
+use crate::messages::SettingNames;
+use crate::models::Vocabulary;
 use crate::test_files::{assert_refused, folder, saved_forms, write};
 use crate::{Device, Result};
 
@@ -19,18 +20,18 @@ const TURNS: &str = "{% for m in messages %}{{ m.role }}: {{ m.content }}<s>\n{%
                      {% if add_generation_prompt %}assistant: {% endif %}";
 
 /// A model's files and some data in one folder. `<s>`, id 0, both starts and ends a text.
-struct Bench {
+struct Fixture {
     folder: TempDir,
     tokenizer: Tokenizer,
     vocabulary_size: usize,
 }
 
-impl Bench {
-    fn new(rules: Option<Value>, template: &str) -> Self {
+impl Fixture {
+    fn new(definition: Option<Value>, template: &str) -> Self {
         let folder = folder();
         write(&folder, "chat_template.jinja", template);
-        if let Some(rules) = rules {
-            write(&folder, "tokenizer.json", rules.to_string());
+        if let Some(definition) = definition {
+            write(&folder, "tokenizer.json", definition.to_string());
             write(
                 &folder,
                 "tokenizer_config.json",
@@ -38,7 +39,7 @@ impl Bench {
             );
         }
         Self {
-            tokenizer: Tokenizer::for_model(folder.path()).unwrap(),
+            tokenizer: Tokenizer::from_folder(folder.path()).unwrap(),
             folder,
             vocabulary_size: 400,
         }
@@ -48,7 +49,7 @@ impl Bench {
         Self::new(None, TURNS)
     }
 
-    fn open_all(&self, paths: &[PathBuf], seq_len: usize) -> Result<Subset> {
+    fn open_all(&self, paths: &[PathBuf], seq_len: usize) -> Result<TextDataset> {
         let size = self.vocabulary_size;
         let vocabulary = Vocabulary {
             size,
@@ -57,25 +58,24 @@ impl Bench {
             positions: 99,
             positions_are_fixed: false,
         };
-        let encoder =
-            Encoder::new(&self.tokenizer, &TokenizerFiles::read(self.folder.path())?, &vocabulary)?;
-        let corpus = Corpus::open(&DataFiles::find(paths, &[])?, &encoder)?;
-        Ok(Subset::whole(Dataset::Text(Samples::new(corpus, seq_len)?)))
+        let names = SettingNames { seq_len: "--seq-len", ..SettingNames::LIBRARY };
+        let options = TextOptions::new(seq_len).vocabulary(&vocabulary).setting_names(names);
+        options.open(paths, &self.tokenizer)
     }
 
-    fn open(&self, name: &str, content: impl AsRef<[u8]>, seq_len: usize) -> Result<Subset> {
+    fn open(&self, name: &str, content: impl AsRef<[u8]>, seq_len: usize) -> Result<TextDataset> {
         self.open_all(&[write(&self.folder, name, content)], seq_len)
     }
 
     /// Each sample's text, with its targets in brackets.
-    fn shown(&self, samples: &Subset) -> Vec<String> {
+    fn shown(&self, dataset: &TextDataset) -> Vec<String> {
+        let bracket =
+            |TextSpan { text, is_target }| if is_target { format!("[{text}]") } else { text };
         let show = |index| {
-            let Ok(Sample::Text(tokens)) = samples.sample(index) else { panic!("no text") };
-            let runs = tokens.runs(&self.tokenizer).unwrap().into_iter();
-            runs.map(|(text, is_target)| if is_target { format!("[{text}]") } else { text })
-                .collect()
+            let spans = dataset.sample(index).unwrap().spans(&self.tokenizer).unwrap();
+            spans.into_iter().map(bracket).collect()
         };
-        (0..samples.len).map(show).collect()
+        (0..dataset.len()).map(show).collect()
     }
 
     fn record(&self, record: Value) -> String {
@@ -84,7 +84,8 @@ impl Bench {
 }
 
 fn chat(turns: &[(&str, &str)]) -> Value {
-    json!({"messages": Vec::from_iter(turns.iter().map(|(role, text)| json!({"role": role, "content": text})))})
+    let messages = turns.iter().map(|(role, text)| json!({"role": role, "content": text}));
+    json!({"messages": Vec::from_iter(messages)})
 }
 
 fn two_turns() -> Value {
@@ -105,27 +106,27 @@ fn gzipped(bytes: &[u8]) -> Vec<u8> {
 
 #[test]
 fn a_window_starts_at_the_last_target_of_the_one_before() {
-    let bench = Bench::bytes();
-    assert_eq!(bench.shown(&bench.open("a.txt", "abcdefgh", 3).unwrap()), ["a[bcd]", "d[efg]"]);
+    let fixture = Fixture::bytes();
+    assert_eq!(fixture.shown(&fixture.open("a.txt", "abcdefgh", 3).unwrap()), ["a[bcd]", "d[efg]"]);
     assert_refused(
-        bench.open("a.txt", "abcdefg", 7),
+        fixture.open("a.txt", "abcdefg", 7),
         &["a.txt", "8 tokens", "has 7", "--seq-len 6"],
     );
-    let identity = |text| bench.open("a.txt", text, 1).unwrap().dataset.identity();
-    assert_eq!(identity("abc"), format!("3 tokens with hash {:016x}", 2288267609076171107u64));
-    assert_ne!(identity("abc"), identity("acb"));
+    let fingerprint = |text| fixture.open("a.txt", text, 1).unwrap().fingerprint();
+    assert_eq!(fingerprint("abc"), format!("3 tokens with hash {:016x}", 2288267609076171107u64));
+    assert_ne!(fingerprint("abc"), fingerprint("acb"));
 }
 
 #[test]
 fn every_saved_form_gives_the_clean_files_samples() {
-    let bench = Bench::new(Some(byte_level()), TURNS);
+    let fixture = Fixture::new(Some(byte_level()), TURNS);
     let records = [
         two_turns(),
         json!({"text": "a \"}\" \\ [é", "id": 7}),
         json!({"prompt": "a", "completion": "b"}),
     ];
     let lines = records.each_ref().map(Value::to_string);
-    let spread = records.each_ref().map(|own| format!("{own:#}"));
+    let spread = records.each_ref().map(|record| format!("{record:#}"));
     let record_forms = [
         ("d'été.jsonl", lines.join("\n") + "\n"),
         ("blank.JSONL", format!("\n{}\n \n", lines.join("\n\n"))),
@@ -138,14 +139,14 @@ fn every_saved_form_gives_the_clean_files_samples() {
     ];
     for forms in [&record_forms[..], &[("contes d'été.txt", "the café\n\nthe otter\n".repeat(30))]]
     {
-        let clean = bench.open(forms[0].0, &forms[0].1, 99).unwrap().dataset.identity();
+        let clean = fixture.open(forms[0].0, &forms[0].1, 99).unwrap().fingerprint();
         for (name, text) in forms {
             for bytes in saved_forms(text) {
                 for (name, bytes) in
                     [(format!("{name}.gz"), gzipped(&bytes)), (name.to_string(), bytes)]
                 {
                     assert_eq!(
-                        bench.open(&name, bytes, 99).unwrap().dataset.identity(),
+                        fixture.open(&name, bytes, 99).unwrap().fingerprint(),
                         clean,
                         "{name}"
                     );
@@ -161,16 +162,16 @@ fn the_loss_covers_exactly_the_answers_and_their_end_markers() {
     // These tokens hold no space before an answer.
     let template = TURNS.replace(": ", ":|");
     assert_eq!(
-        Bench::new(Some(byte_level()), &template).record(two_turns()),
+        Fixture::new(Some(byte_level()), &template).record(two_turns()),
         expected.replace(": ", ":|")
     );
     // With no special token, all that follows an answer ends it.
-    assert_eq!(Bench::bytes().record(two_turns()), expected.replace("<s>]\n", "<s>\n]"));
+    assert_eq!(Fixture::bytes().record(two_turns()), expected.replace("<s>]\n", "<s>\n]"));
 }
 
 #[test]
 fn answers_are_found_whatever_the_template_does_around_them() {
-    let shown = |template: &str, record| Bench::new(Some(byte_level()), template).record(record);
+    let shown = |template: &str, record| Fixture::new(Some(byte_level()), template).record(record);
     let trims = "{% for m in messages %}{%- generation -%}|{{ m.content | trim }}<s>{%- endgeneration %}{% endfor %}";
     assert_eq!(shown(trims, two_turns()), "|be<s>|the otter?<s>|[the otter<s>]|é<s>|[no<s>]");
     // No prefix of this conversation renders as a prefix of its text.
@@ -200,58 +201,56 @@ fn answers_are_found_whatever_the_template_does_around_them() {
 
 #[test]
 fn an_ending_never_takes_in_the_next_turn_and_a_lost_tool_call_is_refused() {
-    let bench =
-        Bench::new(Some(byte_level()), "{% for m in messages %}<{{ m.content }}>\n{% endfor %}<s>");
+    let fixture = Fixture::new(
+        Some(byte_level()),
+        "{% for m in messages %}<{{ m.content }}>\n{% endfor %}<s>",
+    );
     let mut record = chat(&[("user", "a"), ("assistant", "b"), ("user", "c"), ("assistant", "d")]);
     record["system"] = json!("z");
-    assert_eq!(bench.record(record.clone()), "<z>\n<a>\n<[b>\n]<c>\n<[d>\n<s>]");
+    assert_eq!(fixture.record(record.clone()), "<z>\n<a>\n<[b>\n]<c>\n<[d>\n<s>]");
     record["messages"][1]["tool_calls"] = json!([{"function": {"name": "f"}}]);
     assert_refused(
-        bench.open("a.jsonl", record.to_string(), 99),
+        fixture.open("a.jsonl", record.to_string(), 99),
         &["does not write the tool call"],
     );
 }
 
 #[test]
 fn a_start_token_is_never_doubled() {
-    let bench = Bench::new(
+    let fixture = Fixture::new(
         Some(sentencepiece()),
         "{{ bos_token }}{% for m in messages %}{{ m.content }}.{% endfor %}",
     );
     for record in
         [chat(&[("user", "a"), ("assistant", "b")]), json!({"text": "<s>a"}), json!({"text": "a"})]
     {
-        let Ok(Sample::Text(tokens)) =
-            bench.open("a.jsonl", record.to_string(), 99).unwrap().sample(0)
-        else {
-            panic!()
-        };
+        let tokens = fixture.open("a.jsonl", record.to_string(), 99).unwrap().sample(0).unwrap();
         assert_eq!(tokens.ids().take_while(|&id| id == 0).count(), 1, "{record}");
     }
 }
 
 #[test]
 fn prompts_are_read_and_not_learnt() {
-    let bench = Bench::new(Some(byte_level()), &TURNS.replace(": ", ":"));
+    let fixture = Fixture::new(Some(byte_level()), &TURNS.replace(": ", ":"));
     assert_eq!(
-        bench.record(json!({"prompt": "Q: x\n", "completion": "y", "text": null})),
+        fixture.record(json!({"prompt": "Q: x\n", "completion": "y", "text": null})),
         "Q: x\n[y<s>]"
     );
-    assert_eq!(bench.record(json!({"text": "xyz<s>"})), "x[yz<s>]");
+    assert_eq!(fixture.record(json!({"text": "xyz<s>"})), "x[yz<s>]");
     let turns = chat(&[("user", "a"), ("assistant", "b"), ("user", "c")]);
     let answer = json!([{"role": "assistant", "content": [{"type": "text", "text": "d"}]}]);
-    let shown = bench.record(json!({"prompt": turns["messages"], "completion": answer}));
+    let shown = fixture.record(json!({"prompt": turns["messages"], "completion": answer}));
     assert!(shown.ends_with("assistant:b<s>\nuser:c<s>\nassistant:[d<s>]\n"), "{shown}");
 }
 
 #[test]
 fn records_of_unequal_length_lie_end_to_end_with_their_end_tokens_as_targets() -> Result<()> {
-    let bench = Bench::new(Some(byte_level()), TURNS);
-    let set = bench.open("a.jsonl", "{\"text\": \"xy\"}\n{\"text\": \"wxyz\"}", 99)?;
-    assert_eq!(set.size(0..1)?, Size { positions: 2, targets: 2 });
-    assert_eq!(set.size(0..2)?, Size { positions: 4, targets: 6 });
-    let Collated { inputs, targets, context } =
-        collate(&Device::new(Cpu::with_threads(1)?), &[set.sample(0)?, set.sample(1)?], 4)?;
+    let fixture = Fixture::new(Some(byte_level()), TURNS);
+    let set = fixture.open("a.jsonl", "{\"text\": \"xy\"}\n{\"text\": \"wxyz\"}", 99)?;
+    assert_eq!(set.batch_info(&mut (0..1))?, BatchInfo::new(2).with_max_len(2));
+    assert_eq!(set.batch_info(&mut (0..2))?, BatchInfo::new(6).with_max_len(4));
+    let Batch { inputs, targets, context } =
+        collate_tokens(&Device::new(Cpu::with_threads(1)?), &[set.sample(0)?, set.sample(1)?], 4)?;
     let (inputs, targets) = (inputs.to_ids()?, targets.to_ids()?);
     assert_eq!(inputs[..2], inputs[3..5]);
     assert_eq!(targets, [inputs[1], 0, inputs[3], inputs[4], inputs[5], 0]);
@@ -261,8 +260,10 @@ fn records_of_unequal_length_lie_end_to_end_with_their_end_tokens_as_targets() -
 
 #[test]
 fn long_records_are_split_or_cut_and_counted() {
-    let (bench, pair) =
-        (Bench::bytes(), |prompt, completion| json!({"prompt": prompt, "completion": completion}));
+    let (fixture, pair) = (
+        Fixture::bytes(),
+        |prompt, completion| json!({"prompt": prompt, "completion": completion}),
+    );
     let records = [
         json!({"text": "abcdef"}),
         pair("ab", "cdef"),
@@ -270,9 +271,10 @@ fn long_records_are_split_or_cut_and_counted() {
         json!({"text": " "}),
         chat(&[("user", "a")]),
     ];
-    let set = bench.open("a.json", json!(records).to_string(), 3).unwrap();
-    assert_eq!(bench.shown(&set), ["a[bcd]", "d[ef]", "ab[cd]"]);
-    let changes = Vec::from_iter(set.dataset.changes().into_iter().map(|own| own.0)).join("; ");
+    let set = fixture.open("a.json", json!(records).to_string(), 3).unwrap();
+    assert_eq!(fixture.shown(&set), ["a[bcd]", "d[ef]", "ab[cd]"]);
+    let changes =
+        Vec::from_iter(set.changes().into_iter().map(|change| change.description)).join("; ");
     for words in [
         "1 record split",
         "1 record cut",
@@ -283,15 +285,33 @@ fn long_records_are_split_or_cut_and_counted() {
         assert!(changes.contains(words), "{changes}");
     }
     assert_refused(
-        bench.open("a.jsonl", records[2].to_string(), 3),
+        fixture.open("a.jsonl", records[2].to_string(), 3),
         &["no answer within the first 3", "--seq-len"],
     );
-    assert_refused(bench.open("a.jsonl", records[4].to_string(), 3), &["nothing to learn"]);
+    assert_refused(fixture.open("a.jsonl", records[4].to_string(), 3), &["nothing to learn"]);
+}
+
+#[test]
+fn a_file_may_end_exactly_at_a_chunk_of_the_reader() {
+    let fixture = Fixture::bytes();
+    for len in [(256 << 10) - 1, 256 << 10, (256 << 10) + 1] {
+        // The last character lies before, at or across the end of the first chunk.
+        let text = "a".repeat(len - 2) + "é";
+        let path = write(&fixture.folder, "a.txt.gz", gzipped(text.as_bytes()));
+        let mut read = String::new();
+        let mut last_chunks = 0;
+        let outcome = formats::Reader::open(&path).unwrap().for_each_text(|chunk| {
+            read.push_str(chunk.text);
+            last_chunks += usize::from(chunk.is_last);
+            Ok(())
+        });
+        assert!(outcome.is_ok() && read == text && last_chunks == 1, "{len} bytes");
+    }
 }
 
 #[test]
 fn a_bad_record_is_named_by_its_line() {
-    let bench = Bench::new(
+    let fixture = Fixture::new(
         None,
         &format!("{{{{ raise_exception('no x') if messages[0].content == 'x' }}}}{TURNS}"),
     );
@@ -315,16 +335,16 @@ fn a_bad_record_is_named_by_its_line() {
     ] {
         let good = r#"{"text": "fine"}"#;
         assert_refused(
-            bench.open("a.jsonl", format!("{good}\n\n{line}\n{good}\n"), 99),
+            fixture.open("a.jsonl", format!("{good}\n\n{line}\n{good}\n"), 99),
             &["a.jsonl", "line 3", words],
         );
         assert_refused(
-            bench.open("a.json", format!("[\n{good},\n{line},\n{good}]"), 99),
+            fixture.open("a.json", format!("[\n{good},\n{line},\n{good}]"), 99),
             &["a.json", words],
         );
     }
-    assert_refused(bench.open("a.json", "[{\"text\": \"fine\"},\n", 99), &["closing `]`"]);
-    assert_refused(bench.open("a.json", "[{\"text\":\n\n fine}]", 99), &["line 3"]);
+    assert_refused(fixture.open("a.json", "[{\"text\": \"fine\"},\n", 99), &["closing `]`"]);
+    assert_refused(fixture.open("a.json", "[{\"text\":\n\n fine}]", 99), &["line 3"]);
 }
 
 #[test]
@@ -333,15 +353,15 @@ fn a_template_that_cannot_work_stops_only_conversations() {
     for (template, words) in
         [("{% if", "cannot be read"), ("none", "leaves the answers out"), (endless, "fuel")]
     {
-        let bench = Bench::new(None, template);
-        assert_refused(bench.open("a.jsonl", two_turns().to_string(), 99), &[words]);
-        assert_eq!(bench.record(json!({"text": "ab"})), "a[b]");
+        let fixture = Fixture::new(None, template);
+        assert_refused(fixture.open("a.jsonl", two_turns().to_string(), 99), &[words]);
+        assert_eq!(fixture.record(json!({"text": "ab"})), "a[b]");
     }
 }
 
 #[test]
 fn files_that_are_no_data_are_refused() {
-    let mut bench = Bench::bytes();
+    let mut fixture = Fixture::bytes();
     for (name, content, words) in [
         ("a.txt", &b""[..], "is empty"),
         ("b.txt", b"\xef\xbb\xbf\r\n", "is empty"),
@@ -352,24 +372,24 @@ fn files_that_are_no_data_are_refused() {
         ("g.tar.gz", b"x", "unpack"),
         ("h.parquet", b"PAR1", "JSON Lines"),
     ] {
-        assert_refused(bench.open(name, content, 1), &[name, words]);
+        assert_refused(fixture.open(name, content, 1), &[name, words]);
     }
-    bench.vocabulary_size = 122;
-    assert_refused(bench.open("a.txt", "the z", 1), &["id 122", "reads bytes"]);
+    fixture.vocabulary_size = 122;
+    assert_refused(fixture.open("a.txt", "the z", 1), &["id 122", "reads bytes"]);
 }
 
 #[test]
 fn a_folder_gives_its_files_of_one_kind_in_order() {
-    let (bench, data) = (Bench::new(Some(byte_level()), TURNS), folder());
-    let open = |seq_len| bench.open_all(&[data.path().into()], seq_len);
+    let (fixture, data) = (Fixture::new(Some(byte_level()), TURNS), folder());
+    let open = |seq_len| fixture.open_all(&[data.path().into()], seq_len);
     assert_refused(open(1), &["no .jsonl"]);
     std::fs::create_dir(data.path().join("c")).unwrap();
     let texts = [("c/a.txt", "z"), ("b.txt", "xy"), (".hidden.txt", "q"), ("README.md", "q")]
-        .map(|own| write(&data, own.0, own.1));
-    assert_eq!(bench.shown(&open(3).unwrap()), ["x[y<s>z]"]);
+        .map(|(name, text)| write(&data, name, text));
+    assert_eq!(fixture.shown(&open(3).unwrap()), ["x[y<s>z]"]);
     let records = write(&data, "d.jsonl", r#"{"text": "w"}"#);
-    assert_eq!(bench.shown(&open(3).unwrap()), ["w[<s>]"]);
-    assert_refused(bench.open_all(&[records, texts[0].clone()], 3), &["of one kind"]);
+    assert_eq!(fixture.shown(&open(3).unwrap()), ["w[<s>]"]);
+    assert_refused(fixture.open_all(&[records, texts[0].clone()], 3), &["of one kind"]);
 }
 
 #[test]
@@ -377,20 +397,18 @@ fn images_are_read_gzipped_or_not_and_flaws_are_named() -> Result<()> {
     let idx = |sizes: &[u32], bytes: &[u8]| {
         [
             &[0, 0, 8, sizes.len() as u8],
-            &Vec::from_iter(sizes.iter().flat_map(|own| own.to_be_bytes()))[..],
+            &Vec::from_iter(sizes.iter().flat_map(|size| size.to_be_bytes()))[..],
             bytes,
         ]
         .concat()
     };
     let (data, pixels) = (folder(), Vec::from_iter((0..2 * 784).map(|at| (at / 7) as u8)));
-    let open = |role| {
-        Images::open(&[data.path().into()], role).map(|own| Subset::whole(Dataset::Images(own)))
-    };
-    assert_refused(open(Role::Training), &["no IDX images"]);
+    let open = || ImageDataset::open([data.path()]);
+    assert_refused(open(), &["no IDX images"]);
     write(&data, "train-images-idx3-ubyte.gz", gzipped(&idx(&[2, 28, 28], &pixels)));
-    assert_refused(open(Role::Training), &["labels are missing"]);
+    assert_refused(open(), &["labels are missing"]);
     write(&data, "train-labels.idx1-ubyte", idx(&[2], &[3, 9]));
-    assert!(Images::with_test_sets(&[data.path().into()]).is_empty());
+    assert!(ImageDataset::folders_with_test_sets(&[data.path().into()]).is_empty());
     write(&data, "t10k-labels-idx1-ubyte", idx(&[1], &[5]));
     for (content, words) in [
         (idx(&[1, 28, 28], &pixels[..783]), "fewer bytes"),
@@ -401,14 +419,11 @@ fn images_are_read_gzipped_or_not_and_flaws_are_named() -> Result<()> {
         (b"text".into(), "not an IDX file"),
     ] {
         write(&data, "t10k-images-idx3-ubyte", content);
-        assert_refused(open(Role::Test), &["t10k", words]);
+        assert_refused(ImageDataset::open_test([data.path()]), &["t10k", words]);
     }
-    assert_eq!(
-        open(Role::Training)?.sample(1)?,
-        Sample::Image { pixels: pixels[784..].into(), label: 9 }
-    );
+    assert_eq!(open()?.sample(1)?, Image { pixels: pixels[784..].into(), label: 9 });
     write(&data, "train-labels.idx1-ubyte", idx(&[2], &[3, 10]));
-    assert_refused(open(Role::Training), &["label 2 is 10"]);
+    assert_refused(open(), &["label 2 is 10"]);
     Ok(())
 }
 
@@ -416,22 +431,4 @@ fn images_are_read_gzipped_or_not_and_flaws_are_named() -> Result<()> {
 fn the_builtin_text_is_plain_ascii_on_every_checkout() {
     assert!(BUILTIN_TEXT.starts_with("The "));
     assert!(BUILTIN_TEXT.bytes().all(|byte| matches!(byte, b'\n' | b' '..=b'~')));
-}
-
-proptest! {
-    #![proptest_config(ProptestConfig { cases: 200, rng_seed: prop::test_runner::RngSeed::Fixed(9), failure_persistence: None, ..Default::default() })]
-
-    #[test]
-    fn records_are_cut_apart_wherever_the_text_breaks(texts in prop::collection::vec(r#"[\]\[{}",\\é\n a]{0,9}"#, 0..5), size in 1..9usize) {
-        let records = Vec::from_iter(texts.iter().map(|own| json!({"text": own, "more": [{own: []}]})));
-        let lines = records.iter().map(|own| format!("{own}\n")).collect();
-        for (name, text) in [("a.json", format!("{:#}", json!(records))), ("a.jsonl", lines)] {
-            let (mut stream, mut found) = (json_stream::JsonStream::new(name.as_ref()), Vec::new());
-            for part in Vec::from_iter(text.chars()).chunks(size) {
-                stream.push(&String::from_iter(part), false, &mut found).unwrap();
-            }
-            stream.push("", true, &mut found).unwrap();
-            prop_assert_eq!(&Vec::from_iter(found.iter().map(|own| serde_json::from_slice::<Value>(&own.json).unwrap())), &records);
-        }
-    }
 }

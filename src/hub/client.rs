@@ -11,14 +11,14 @@ use ureq::{Agent, Body};
 use super::checksum::Checksum;
 use super::failure::{Attempt, Failure, header};
 use super::repo::{CONFIG_FILE, Repo, is_commit, is_plain};
-use super::route::{origin, proxy_for, redirect, web_address};
+use super::route::{is_same_origin, proxy_for, redirect, web_address};
 use super::settings::Settings;
-use crate::console::duration;
+use crate::units::duration;
 use crate::{Error, Result};
 
 const MAX_REDIRECTS: usize = 10;
 const MAX_ATTEMPTS: u32 = 4;
-/// It doubles with each further failure.
+/// The pause before a retry, which doubles with each further failure.
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 /// Twice the window of the Hub's rate limits.
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
@@ -37,6 +37,12 @@ pub(super) struct RemoteFile {
     pub(super) etag: String,
     pub(super) size: Option<u64>,
     pub(super) checksum: Option<Checksum>,
+}
+
+/// A file's bytes from `start` on.
+pub(super) struct Content {
+    pub(super) start: u64,
+    pub(super) body: Body,
 }
 
 pub(super) struct Client<'a> {
@@ -87,21 +93,21 @@ impl<'a> Client<'a> {
         let timeout = self.settings.metadata_timeout;
         let mut response = match self.send(Method::GET, &self.repo.listing_path(), 0, timeout) {
             Err(Failure::Refused(refusal)) if !refusal.is_about_the_model() => {
-                return self.commit_alone();
+                return self.listing_without_files();
             }
             response => response?,
         };
         let body = response.body_mut().with_config().limit(LISTING_LIMIT_BYTES).read_to_vec();
         let model = serde_json::from_slice::<Model>(&body.map_err(Failure::network)?).ok();
         let Some(model) = model.filter(|model| is_commit(&model.sha)) else {
-            return self.commit_alone();
+            return self.listing_without_files();
         };
         let files = model.siblings.into_iter().map(|sibling| sibling.rfilename).collect();
         Ok(Listing { commit: model.sha, files: Some(files) })
     }
 
     /// Learns the commit as huggingface_hub does, from a file's headers. A login page has none.
-    fn commit_alone(&self) -> Attempt<Listing> {
+    fn listing_without_files(&self) -> Attempt<Listing> {
         let revision = &self.repo.revision;
         let response = self.head(revision, CONFIG_FILE)?;
         let commit = header(&response, "x-repo-commit")
@@ -138,28 +144,32 @@ impl<'a> Client<'a> {
         })
     }
 
-    /// Asks for a file from byte `start`. Gives where the body starts: there, or at 0.
-    pub(super) fn content(&self, commit: &str, file: &str, start: u64) -> Attempt<(u64, Body)> {
+    /// Asks for a file from byte `start`. The server may send all of it instead.
+    pub(super) fn content(&self, commit: &str, file: &str, start: u64) -> Attempt<Content> {
         let path = self.repo.file_path(commit, file);
         let response = self.send(Method::GET, &path, start, self.settings.download_timeout)?;
         if response.status() != 206 {
-            return Ok((0, response.into_body()));
+            return Ok(Content { start: 0, body: response.into_body() });
         }
         let range = header(&response, "content-range").unwrap_or_default();
         if !range.starts_with(&format!("bytes {start}-")) {
             return Err(Failure::network("the server sent the wrong part of the file"));
         }
-        Ok((start, response.into_body()))
+        Ok(Content { start, body: response.into_body() })
     }
 
     /// Repeats an attempt a few times while the network fails or the server is busy.
     pub(super) fn retry<T>(&self, mut attempt: impl FnMut() -> Attempt<T>) -> Attempt<T> {
-        let Settings { note, sleep, .. } = self.settings;
+        let Settings { warn, sleep, .. } = self.settings;
         for failures in 0..MAX_ATTEMPTS - 1 {
             match attempt() {
-                Err(Failure::Network(_)) => sleep(FIRST_PAUSE * (1 << failures)),
+                Err(Failure::Network(cause)) => {
+                    let pause = FIRST_PAUSE * (1 << failures);
+                    tracing::info!("retrying a request for {} in {pause:?}: {cause}", self.repo);
+                    sleep(pause);
+                }
                 Err(Failure::Busy(cause, wait)) if wait <= LONGEST_WAIT => {
-                    note(format!("waiting {} for {}: {cause}", duration(wait), self.repo));
+                    warn(format!("waiting {} for {}: {cause}", duration(wait), self.repo));
                     sleep(wait);
                 }
                 outcome => return outcome,
@@ -195,12 +205,12 @@ impl<'a> Client<'a> {
         method: Method,
         path: &str,
         start: u64,
-        patience: Duration,
+        timeout: Duration,
     ) -> Attempt<Response<Body>> {
         let mut address = web_address(&format!("{}{path}", self.settings.endpoint));
         for _ in 0..=MAX_REDIRECTS {
             let here = address.ok_or_else(|| Failure::network("a redirect leads nowhere safe"))?;
-            let is_hub = origin(&here) == origin(&self.endpoint);
+            let is_hub = is_same_origin(&here, &self.endpoint);
             let mut request =
                 Request::builder().method(&method).uri(&here).header("accept-encoding", "identity");
             if let Some(token) = self.settings.token.as_ref().filter(|_| is_hub) {
@@ -212,15 +222,18 @@ impl<'a> Client<'a> {
             let request = self
                 .agent
                 .configure_request(request.body(()).map_err(Failure::network)?)
-                .timeout_per_read(Some(patience))
-                .timeout_per_write(Some(patience))
+                .timeout_per_read(Some(timeout))
+                .timeout_per_write(Some(timeout))
                 .build();
             let response = self.agent.run(request).map_err(Failure::network)?;
+            // A redirect's address may be signed, so only its host is logged.
+            let host = here.host().unwrap_or_default();
+            tracing::debug!("{method} {path}: {host} answered {}", response.status());
             if response.status().is_success() {
                 return Ok(response);
             }
             if !response.status().is_redirection() {
-                return Err(Failure::of(&response, is_hub, self.repo));
+                return Err(Failure::from_response(&response, is_hub, self.repo));
             }
             // The redirect itself has the name that the cache uses, which a store does not know.
             if method == Method::HEAD && header(&response, "x-linked-etag").is_some() {

@@ -6,22 +6,26 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::cache::{RepoCache, cache_failure, open_for_writing};
-use super::client::{Client, RemoteFile};
+use super::client::{Client, Content, RemoteFile};
 use super::failure::{Attempt, Failure};
 use super::partial;
 use crate::{Error, Result, durable};
 
 const BUFFER_BYTES: usize = 1 << 18;
 const LOCK_POLL: Duration = Duration::from_millis(50);
-/// The second try starts afresh, which mends a damaged start from an earlier run.
+/// The second try starts afresh, which replaces a damaged start from an earlier run.
 const HASH_TRIES: usize = 2;
 
-/// How far one file has come, in bytes.
+/// How far the download of one file has come.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Download<'a> {
-    pub(crate) file: &'a str,
-    pub(crate) done: u64,
-    pub(crate) total: u64,
+#[non_exhaustive]
+pub struct DownloadProgress<'a> {
+    /// The file's name within the model.
+    pub file: &'a str,
+    /// The bytes that have arrived.
+    pub done: u64,
+    /// The file's size in bytes.
+    pub total: u64,
 }
 
 /// Fetches files of one commit. Each failure is a refusal, or final.
@@ -29,32 +33,34 @@ pub(super) struct Downloader<'a> {
     pub(super) client: &'a Client<'a>,
     pub(super) cache: &'a RepoCache,
     pub(super) commit: &'a str,
-    pub(super) progress: &'a mut dyn FnMut(Download),
+    pub(super) progress: &'a mut dyn FnMut(DownloadProgress),
 }
 
 impl Downloader<'_> {
     /// Whether the commit has `file`, for when there is no listing to tell.
-    pub(super) fn finds(&self, file: &str) -> Attempt<bool> {
+    pub(super) fn exists(&self, file: &str) -> Attempt<bool> {
         if self.cache.snapshot(self.commit).join(file).is_file() {
             return Ok(true);
         }
         let found = self.client.retry(|| self.client.has(self.commit, file));
-        found.map_err(|failure| self.conclude(file, failure))
+        found.map_err(|failure| self.final_failure(file, failure))
     }
 
     /// Makes sure that the snapshot has `file`.
     pub(super) fn fetch(&mut self, file: &str) -> Attempt<()> {
         let target = self.cache.snapshot(self.commit).join(file);
         if target.is_file() {
+            tracing::debug!("{file:?} of {} is in the cache", self.client.repo);
             return Ok(());
         }
         let remote = (self.client.retry(|| self.client.describe(self.commit, file)))
-            .map_err(|failure| self.conclude(file, failure))?;
+            .map_err(|failure| self.final_failure(file, failure))?;
         let blob = self.cache.blob(&remote.etag);
         let lock = self.cache.lock_file(&remote.etag)?;
         wait_for(&lock, || self.report(file, partial::furthest(&blob), remote.size));
         if !target.is_file() {
-            if !holds(&blob, &remote)? {
+            if !is_intact_copy(&blob, &remote)? {
+                tracing::info!("downloading {file:?} of {}", self.client.repo);
                 self.store(file, &remote, &blob)?;
             }
             partial::remove_all(&blob);
@@ -64,30 +70,30 @@ impl Downloader<'_> {
         Ok(())
     }
 
-    /// Downloads and checks the blob. After a broken download, a later run finds what came.
+    /// Downloads and checks the blob. A later run resumes a download that broke off.
     fn store(&mut self, file: &str, remote: &RemoteFile, blob: &Path) -> Attempt<()> {
         if remote.checksum.is_none() {
-            let line = format!("warning: the server gives no hash to check {file:?} against");
-            (self.client.settings.note)(line);
+            let warning = format!("the server gives no hash to check {file:?} against");
+            (self.client.settings.warn)(warning);
         }
         let partial = partial::start(blob);
         for _ in 0..HASH_TRIES {
             let stored = self.download(file, remote.size, &partial).and_then(|()| {
-                let is_right = holds(&partial, remote)?;
+                let is_right = is_intact_copy(&partial, remote)?;
                 if is_right {
                     durable::rename(&partial, blob).map_err(|cause| cache_failure(blob, cause))?;
                 }
                 Ok(is_right)
             });
             // Where locks do not work, another job may have finished first and cleared up.
-            if matches!(stored, Ok(true)) || holds(blob, remote)? {
+            if matches!(stored, Ok(true)) || is_intact_copy(blob, remote)? {
                 return Ok(());
             }
             stored.inspect_err(|_| partial::abandon(&partial))?;
             let _ = fs::remove_file(&partial);
         }
-        let cause = format!("what came does not have the hash {}", remote.etag);
-        Err(self.conclude(file, Failure::Network(cause)))
+        let cause = format!("the downloaded file does not have the hash {}", remote.etag);
+        Err(self.final_failure(file, Failure::Network(cause)))
     }
 
     fn download(&mut self, file: &str, mut size: Option<u64>, partial: &Path) -> Attempt<()> {
@@ -98,7 +104,7 @@ impl Downloader<'_> {
                 Ok(()) => return Ok(()),
                 // A poor connection gets further attempts for as long as they gain ground.
                 Err(Failure::Network(_)) if length(partial).unwrap_or(0) > before => {}
-                Err(failure) => return Err(self.conclude(file, failure)),
+                Err(failure) => return Err(self.final_failure(file, failure)),
             }
         }
     }
@@ -109,7 +115,8 @@ impl Downloader<'_> {
         let wrong_size =
             |size| Failure::Network(format!("the server's answer is not {size} bytes long"));
         let held = length(partial).filter(|&held| size.is_some_and(|size| held < size));
-        let (mut done, body) = self.client.content(self.commit, file, held.unwrap_or(0))?;
+        let Content { start: mut done, body } =
+            self.client.content(self.commit, file, held.unwrap_or(0))?;
         if let Some(sent) = body.content_length() {
             let total = *size.get_or_insert(sent);
             // A body of another length is not this file: a login page, say.
@@ -140,11 +147,11 @@ impl Downloader<'_> {
 
     fn report(&mut self, file: &str, done: u64, total: Option<u64>) {
         if let Some(total) = total {
-            (self.progress)(Download { file, done: done.min(total), total });
+            (self.progress)(DownloadProgress { file, done: done.min(total), total });
         }
     }
 
-    fn conclude(&self, file: &str, failure: Failure) -> Failure {
+    fn final_failure(&self, file: &str, failure: Failure) -> Failure {
         match failure {
             Failure::Refused(_) => failure,
             _ => Failure::Final(self.client.give_up(file, failure)),
@@ -153,7 +160,7 @@ impl Downloader<'_> {
 }
 
 /// Whether `path` is the remote file, as far as its size and hash are known.
-fn holds(path: &Path, remote: &RemoteFile) -> Result<bool> {
+fn is_intact_copy(path: &Path, remote: &RemoteFile) -> Result<bool> {
     if length(path).is_none_or(|length| remote.size.is_some_and(|size| size != length)) {
         return Ok(false);
     }

@@ -8,7 +8,7 @@ use ureq::http::Response;
 
 use super::repo::Repo;
 use crate::Error;
-use crate::console::harmless;
+use crate::messages::harmless;
 
 const MESSAGE_LIMIT_CHARS: usize = 500;
 
@@ -39,8 +39,8 @@ impl Failure {
         Self::Network(cause.to_string())
     }
 
-    /// Reads an error status. One that is not from the Hub itself says nothing of the model.
-    pub(super) fn of(response: &Response<Body>, is_hub: bool, repo: &Repo) -> Self {
+    /// Classifies an error status. A status from another host than the Hub says nothing of the model.
+    pub(super) fn from_response(response: &Response<Body>, is_hub: bool, repo: &Repo) -> Self {
         let (status, answer) = (response.status().as_u16(), answer_in(response));
         let code = header(response, "x-error-code").unwrap_or_default().to_string();
         if !is_hub || matches!(status, 408 | 429 | 500 | 502..) {
@@ -75,19 +75,19 @@ impl Refusal {
 
     pub(super) fn explain(&self, repo: &Repo, has_token: bool) -> Error {
         let answer = &self.answer;
-        let token_mend = match has_token {
+        let token_hint = match has_token {
             true => "check that your token (HF_TOKEN) is valid and has access",
             false => "set HF_TOKEN to a token that has access",
         };
         match (self.code.as_str(), self.status) {
             ("GatedRepo", _) => Error::Input(format!(
                 "the model {} is gated: the Hub answered {answer}; accept its terms on its Hub \
-                 page, and {token_mend}",
+                 page, and {token_hint}",
                 repo.id
             )),
             (_, 401 | 403 | 404 | 410) => Error::Input(format!(
                 "the model {repo} is not a folder here, and the Hub answered {answer}; check the \
-                 spelling, or if it is private or gated, {token_mend}"
+                 spelling, or if it is private or gated, {token_hint}"
             )),
             _ => Error::Io(format!("cannot download {repo}: the Hub answered {answer}")),
         }

@@ -1,4 +1,13 @@
-//! Finds a model by name: in a local folder, the Hugging Face cache, or on the Hub.
+//! Downloads models from the Hugging Face Hub.
+//!
+//! Files go to the cache of Python's `huggingface_hub`, and its environment variables apply:
+//! `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN`, `HF_ENDPOINT`, `HF_HUB_OFFLINE` and the timeouts.
+//!
+//! ```no_run
+//! let folder = gradmesh::hub::download_model("HuggingFaceTB/SmolLM2-135M")?;
+//! let tokenizer = gradmesh::data::Tokenizer::from_folder(&folder)?;
+//! # Ok::<(), gradmesh::Error>(())
+//! ```
 
 mod cache;
 mod checksum;
@@ -16,5 +25,6 @@ mod snapshot;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use download::Download;
-pub(crate) use resolve::{cached_model, resolve_config, resolve_model};
+pub use download::DownloadProgress;
+pub(crate) use resolve::{cached_model, download_config};
+pub use resolve::{download_model, download_model_with_progress};

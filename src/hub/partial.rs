@@ -1,6 +1,6 @@
 //! Unfinished downloads of a blob.
 //!
-//! On some cluster file systems every lock succeeds, so a job writes only to a file of its own,
+//! On some cluster file systems every lock succeeds, so a job writes only to a private file,
 //! and never knows for sure that another job's file is abandoned.
 
 use std::fs::{self, File, Metadata};
@@ -13,29 +13,34 @@ use super::cache::{PRIVATE_MARK, open_for_writing, private_name};
 /// A job that loses its file after this long a silence starts that download again.
 const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 
+struct PartialFile {
+    path: PathBuf,
+    metadata: Metadata,
+}
+
 /// Names a private file, which starts with the longest earlier download if there is one.
 pub(super) fn start(blob: &Path) -> PathBuf {
-    let (own, others) = (private_name(blob), all_of(blob));
-    if let Some((longest, metadata)) = others.iter().max_by_key(|(_, metadata)| metadata.len()) {
-        let is_taken_over = is_abandoned(metadata)
-            && set_modified(longest, SystemTime::now()).is_ok()
-            && fs::rename(longest, &own).is_ok();
+    let (private, others) = (private_name(blob), partial_files(blob));
+    if let Some(longest) = others.iter().max_by_key(|file| file.metadata.len()) {
+        let is_taken_over = is_abandoned(&longest.metadata)
+            && set_modified(&longest.path, SystemTime::now()).is_ok()
+            && fs::rename(&longest.path, &private).is_ok();
         if !is_taken_over {
             // A copy that breaks off is still a start of the file. `fs::copy` would also take over
             // another user's permissions.
-            let _ = File::open(longest)
-                .and_then(|mut earlier| io::copy(&mut earlier, &mut open_for_writing(&own)?));
+            let _ = File::open(&longest.path)
+                .and_then(|mut earlier| io::copy(&mut earlier, &mut open_for_writing(&private)?));
         }
     }
-    for (path, _) in others.iter().filter(|(_, metadata)| is_abandoned(metadata)) {
-        let _ = fs::remove_file(path);
+    for file in others.iter().filter(|file| is_abandoned(&file.metadata)) {
+        let _ = fs::remove_file(&file.path);
     }
-    own
+    private
 }
 
 /// Lets the next job take over this one's file at once, with no copy.
-pub(super) fn abandon(own: &Path) {
-    let _ = set_modified(own, SystemTime::now() - 2 * ABANDONED_AFTER);
+pub(super) fn abandon(private: &Path) {
+    let _ = set_modified(private, SystemTime::now() - 2 * ABANDONED_AFTER);
 }
 
 fn is_abandoned(metadata: &Metadata) -> bool {
@@ -49,22 +54,24 @@ fn set_modified(path: &Path, time: SystemTime) -> io::Result<()> {
 
 /// The bytes that the furthest job has.
 pub(super) fn furthest(blob: &Path) -> u64 {
-    all_of(blob).iter().map(|(_, metadata)| metadata.len()).max().unwrap_or(0)
+    partial_files(blob).iter().map(|file| file.metadata.len()).max().unwrap_or(0)
 }
 
-/// For a blob that is whole: a job that loses its file finds the blob instead.
+/// Call this once the blob is whole. A job that loses its file then finds the blob instead.
 pub(super) fn remove_all(blob: &Path) {
-    for (path, _) in all_of(blob) {
-        let _ = fs::remove_file(path);
+    for file in partial_files(blob) {
+        let _ = fs::remove_file(&file.path);
     }
 }
 
-/// Leaves out Python's files, whose jobs would not survive losing them.
-fn all_of(blob: &Path) -> Vec<(PathBuf, Metadata)> {
+/// The unfinished downloads of `blob`, except Python's, whose jobs would not survive losing them.
+fn partial_files(blob: &Path) -> Vec<PartialFile> {
     let start = format!("{}.{PRIVATE_MARK}", blob.file_name().unwrap_or_default().display());
     let entries = blob.parent().and_then(|folder| folder.read_dir().ok());
     (entries.into_iter().flatten().flatten())
         .filter(|entry| entry.file_name().to_string_lossy().starts_with(&start))
-        .filter_map(|entry| Some((entry.path(), entry.metadata().ok()?)))
+        .filter_map(|entry| {
+            Some(PartialFile { path: entry.path(), metadata: entry.metadata().ok()? })
+        })
         .collect()
 }

@@ -4,16 +4,28 @@ use std::path::{Path, PathBuf};
 
 use super::cache::RepoCache;
 use super::client::{Client, Listing};
-use super::download::{Download, Downloader};
+use super::download::{DownloadProgress, Downloader};
 use super::failure::Failure;
 use super::repo::{CONFIG_FILE, Repo, is_commit};
 use super::settings::Settings;
 use super::snapshot::{cached_snapshot, fetch_files, is_settled};
 use crate::{Error, Result};
 
-/// Gives a local folder as it is, and fetches `owner/name[@revision]` into the Hugging Face cache.
-pub(crate) fn resolve_model(name: &str, progress: &mut dyn FnMut(Download)) -> Result<PathBuf> {
-    resolve_with(name, Settings::from_environment, progress)
+/// Downloads a model's config, tokenizer and safetensors weights, and returns their folder.
+///
+/// `name` is `owner/name` or `owner/name@revision`. A local folder is returned as it is. Cached
+/// files are not downloaded again, and a download that broke off is resumed. If the Hub cannot be
+/// reached, a complete cached copy is used, with a warning. Many processes may call this at once.
+pub fn download_model(name: &str) -> Result<PathBuf> {
+    download_model_with_progress(name, |_| {})
+}
+
+/// Like [`download_model`], and calls `on_progress` as the bytes of each file arrive.
+pub fn download_model_with_progress(
+    name: &str,
+    mut on_progress: impl FnMut(DownloadProgress),
+) -> Result<PathBuf> {
+    resolve_with(name, Settings::from_environment, &mut on_progress)
 }
 
 /// The cached folder of a Hub model, with no request, for when another rank has just resolved it.
@@ -23,13 +35,12 @@ pub(crate) fn cached_model(name: &str) -> Option<PathBuf> {
     cached_snapshot(&RepoCache::new(&settings.cache, &repo), &repo).ok()
 }
 
-/// Like [`resolve_model`], but the folder need hold nothing besides the config.
-pub(crate) fn resolve_config(name: &str) -> Result<PathBuf> {
-    let repo = Repo::parse(name).filter(|_| !Path::new(name).exists());
-    repo.map_or_else(
-        || resolve_model(name, &mut |_| {}),
-        |repo| fetch_config(&repo, &Settings::from_environment()?),
-    )
+/// Like [`download_model`], but the folder need hold nothing besides the config.
+pub(crate) fn download_config(name: &str) -> Result<PathBuf> {
+    match Repo::parse(name).filter(|_| !Path::new(name).exists()) {
+        Some(repo) => fetch_config(&repo, &Settings::from_environment()?),
+        None => download_model(name),
+    }
 }
 
 pub(super) fn fetch_config(repo: &Repo, settings: &Settings) -> Result<PathBuf> {
@@ -41,8 +52,9 @@ pub(super) fn fetch_config(repo: &Repo, settings: &Settings) -> Result<PathBuf> 
         None => {}
     }
     let client = Client::new(settings, repo)?;
-    let listing =
-        client.retry(|| client.listing()).map_err(|own| client.give_up("the file list", own))?;
+    let listing = client
+        .retry(|| client.listing())
+        .map_err(|failure| client.give_up("the file list", failure))?;
     let commit = &listing.commit;
     Downloader { client: &client, cache: &cache, commit, progress: &mut |_| {} }
         .fetch(CONFIG_FILE)
@@ -56,7 +68,7 @@ pub(super) fn fetch_config(repo: &Repo, settings: &Settings) -> Result<PathBuf> 
 pub(super) fn resolve_with(
     name: &str,
     settings: impl FnOnce() -> Result<Settings>,
-    progress: &mut dyn FnMut(Download),
+    progress: &mut dyn FnMut(DownloadProgress),
 ) -> Result<PathBuf> {
     let path = Path::new(name);
     if path.is_dir() {
@@ -76,15 +88,20 @@ pub(super) fn resolve_with(
     fetch(&repo, &settings()?, progress)
 }
 
-fn fetch(repo: &Repo, settings: &Settings, progress: &mut dyn FnMut(Download)) -> Result<PathBuf> {
+fn fetch(
+    repo: &Repo,
+    settings: &Settings,
+    progress: &mut dyn FnMut(DownloadProgress),
+) -> Result<PathBuf> {
     let cache = RepoCache::new(&settings.cache, repo);
     let cached = cached_snapshot(&cache, repo);
     // A commit's files never change.
     let is_pinned = is_commit(&repo.revision) && is_settled(&cache, &repo.revision);
     if settings.offline || (is_pinned && cached.is_ok()) {
-        return cached.map_err(|lack| {
+        tracing::debug!("looking for {repo} in the cache alone");
+        return cached.map_err(|missing| {
             Error::Input(format!(
-                "the model {repo} is not a folder here, and {lack} in {}; check the name, or unset \
+                "the model {repo} is not a folder here, and {missing} in {}; check the name, or unset \
                  HF_HUB_OFFLINE to download it",
                 settings.cache.display()
             ))
@@ -96,13 +113,13 @@ fn fetch(repo: &Repo, settings: &Settings, progress: &mut dyn FnMut(Download)) -
         let mut downloader =
             Downloader { client: &client, cache: &cache, commit: &commit, progress };
         fetch_files(files.as_deref(), &mut downloader)?;
-        // Last, so that a broken update leaves the old snapshot in use. A read-only cache that
+        // Recorded last, so that a broken update leaves the old snapshot in use. A read-only cache that
         // already has the files is no failure.
         let _ = cache.record_commit(&repo.revision, &commit);
         Ok(cache.snapshot(&commit))
     });
     let fall_back = |snapshot, cause: String| {
-        (settings.note)(format!("using the cached {repo}, which may be out of date: {cause}"));
+        (settings.warn)(format!("using the cached {repo}, which may be out of date: {cause}"));
         Ok(snapshot)
     };
     match (fetched, cached) {

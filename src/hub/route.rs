@@ -12,8 +12,8 @@ pub(super) fn web_address(text: &str) -> Option<Uri> {
         .then_some(address)
 }
 
-pub(super) fn origin(address: &Uri) -> (Option<&str>, Option<&str>, Option<u16>) {
-    (address.scheme_str(), address.host(), address.port_u16())
+pub(super) fn is_same_origin(a: &Uri, b: &Uri) -> bool {
+    a.scheme_str() == b.scheme_str() && a.host() == b.host() && a.port_u16() == b.port_u16()
 }
 
 /// Where `location` leads from `here`, unless that leaves HTTPS.

@@ -4,7 +4,6 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::console::note;
 use crate::text_file::read_text;
 use crate::{Error, Result};
 
@@ -27,8 +26,8 @@ pub(super) struct Settings {
     pub(super) proxy: Option<String>,
     /// Hosts to reach without the proxy, separated by commas.
     pub(super) no_proxy: String,
-    /// Tests replace these two, to see what is said and not to wait.
-    pub(super) note: fn(String),
+    /// Tests replace these two, to record warnings and to skip waits.
+    pub(super) warn: fn(String),
     pub(super) sleep: fn(Duration),
 }
 
@@ -69,7 +68,7 @@ impl Settings {
             download_timeout: variables.timeout("HF_HUB_DOWNLOAD_TIMEOUT")?,
             proxy,
             no_proxy: variables.text(&["no_proxy", "NO_PROXY"]).unwrap_or_default(),
-            note,
+            warn: |message| tracing::warn!("{message}"),
             sleep: std::thread::sleep,
         })
     }

@@ -23,7 +23,7 @@ pub(super) fn fetch_files(listed: Option<&[String]>, downloader: &mut Downloader
     };
     let has = |downloader: &Downloader, file: &str| match listed {
         Some(listed) => Ok(listed.iter().any(|name| name == file)),
-        None => downloader.finds(file),
+        None => downloader.exists(file),
     };
     let weights = if has(downloader, SINGLE_FILE)? {
         Some(SINGLE_FILE)

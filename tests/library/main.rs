@@ -7,6 +7,8 @@ mod bf16_products;
 mod card;
 mod checkpoints;
 mod composed;
+#[cfg(feature = "trainer")]
+mod data;
 mod frozen;
 mod graphs;
 mod layouts;

@@ -9,24 +9,24 @@ use std::time::{Duration, SystemTime};
 use bytemuck::Pod;
 use tempfile::{Builder, TempPath};
 
-use crate::console::note;
 use crate::safetensors_file::read_exact_at;
 use crate::{Error, Result, durable};
 
-const HELD_BYTES: usize = 1 << 20;
+const BUFFER_BYTES: usize = 1 << 20;
 const PARTIAL: &str = "partial";
 const DAY: Duration = Duration::from_secs(24 * 3600);
-/// A kept file that has not been opened for so long is removed, unless it is still open.
+/// A cached file that has not been opened for this long is removed, unless it is still open.
 const DAYS_KEPT: u32 = 30;
 
 #[derive(Default)]
-pub(super) struct Store {
-    /// What is not in the file yet. All of it, while there is no file.
-    held: Vec<u8>,
+pub(crate) struct Store {
+    /// The bytes that are not in the file yet: all of them, while there is no file.
+    buffer: Vec<u8>,
     file: Option<File>,
     len: u64,
-    /// Its name in the cache, if it is to stay there.
+    /// The file's name in the cache, if it is to stay there.
     name: Option<String>,
+    /// The file's path until it is complete.
     partial: Option<TempPath>,
 }
 
@@ -34,7 +34,7 @@ fn folder() -> Option<PathBuf> {
     Some(gradmesh_comms::cache_folder()?.join("data"))
 }
 
-fn failure(cause: io::Error) -> Error {
+fn cache_error(cause: io::Error) -> Error {
     let folder = folder().unwrap_or_else(std::env::temp_dir);
     Error::Io(format!(
         "cannot use the data cache in {}: {cause}; make room there, or name another folder in \
@@ -44,7 +44,7 @@ fn failure(cause: io::Error) -> Error {
 }
 
 impl Store {
-    /// One that [`keep`](Self::keep) will leave in the cache, if it outgrows memory.
+    /// A store that [`persist`](Self::persist) will leave in the cache, if it outgrows memory.
     pub fn named(name: String) -> Self {
         Self { name: Some(name), ..Self::default() }
     }
@@ -56,7 +56,7 @@ impl Store {
     fn open(path: &Path) -> Option<Self> {
         let file = File::open(path).ok()?;
         // Windows sets a time only through a handle that may write.
-        open_to_write(path).and_then(|own| own.set_modified(SystemTime::now())).ok();
+        open_to_write(path).and_then(|writable| writable.set_modified(SystemTime::now())).ok();
         mark_in_use(&file);
         Some(Self { len: file.metadata().ok()?.len(), file: Some(file), ..Self::default() })
     }
@@ -66,13 +66,13 @@ impl Store {
     }
 
     pub fn append<T: Pod>(&mut self, values: &[T]) -> Result<()> {
-        self.held.extend_from_slice(bytemuck::cast_slice(values));
+        self.buffer.extend_from_slice(bytemuck::cast_slice(values));
         self.len += size_of_val(values) as u64;
-        if self.held.len() < HELD_BYTES {
+        if self.buffer.len() < BUFFER_BYTES {
             return Ok(());
         }
         if self.file.is_none() {
-            self.file = Some(self.create().map_err(failure)?);
+            self.file = Some(self.create().map_err(cache_error)?);
         }
         self.flush()
     }
@@ -83,39 +83,41 @@ impl Store {
             remove_unused(&folder);
             Builder::new().suffix(&format!(".{PARTIAL}")).tempfile_in(folder)
         };
-        match (folder().map_or(Err(io::ErrorKind::NotFound.into()), in_cache), &self.name) {
-            (Ok(file), None) => Ok(file.into_file()),
-            (Ok(file), Some(_)) => {
+        match folder().map_or(Err(io::ErrorKind::NotFound.into()), in_cache) {
+            Ok(file) if self.name.is_none() => Ok(file.into_file()),
+            Ok(file) => {
                 let (file, path) = file.into_parts();
                 self.partial = Some(path);
                 Ok(file)
             }
-            (Err(cause), name) => {
-                name.iter()
-                    .for_each(|_| note(format!("warning: {}", failure(cause.kind().into()))));
+            Err(cause) => {
+                if self.name.is_some() {
+                    tracing::warn!("{}", cache_error(cause.kind().into()));
+                }
                 tempfile::tempfile()
             }
         }
     }
 
-    /// Comes between appending and reading.
+    /// Must be called between appending and reading.
     pub fn flush(&mut self) -> Result<()> {
         let Some(mut file) = self.file.as_ref() else { return Ok(()) };
         // A read moves the cursor on Windows.
-        io::Seek::seek(&mut file, io::SeekFrom::End(0)).map_err(failure)?;
-        file.write_all(&self.held).map_err(failure)?;
-        self.held.clear();
+        io::Seek::seek(&mut file, io::SeekFrom::End(0)).map_err(cache_error)?;
+        file.write_all(&self.buffer).map_err(cache_error)?;
+        self.buffer.clear();
         Ok(())
     }
 
-    pub fn keep(&mut self) -> Result<()> {
+    /// Gives the file its name in the cache, if the store has both a file and a name.
+    pub fn persist(&mut self) -> Result<()> {
         self.flush()?;
         if let (Some(partial), Some(name), Some(file)) =
             (self.partial.take(), &self.name, &self.file)
         {
-            file.sync_data().map_err(failure)?;
+            file.sync_data().map_err(cache_error)?;
             mark_in_use(file);
-            // If the rest fails, this run still has the open file, and the next makes its own.
+            // If the rest fails, this run still has the open file, and the next tokenizes again.
             if let Ok(partial) = partial.keep()
                 && durable::rename(&partial, partial.with_file_name(name)).is_err()
             {
@@ -125,33 +127,37 @@ impl Store {
         Ok(())
     }
 
-    /// `count` values, from byte `start` on.
+    /// Reads `count` values, from byte `start` on.
     pub fn read<T: Pod>(&self, start: u64, count: usize) -> Result<Vec<T>> {
         let is_inside = start.saturating_add((count * size_of::<T>()) as u64) <= self.len;
         if !is_inside {
-            return Err(failure(io::ErrorKind::UnexpectedEof.into()));
+            return Err(cache_error(io::ErrorKind::UnexpectedEof.into()));
         }
         let mut values = vec![T::zeroed(); count];
         let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut values);
         match &self.file {
-            Some(file) => read_exact_at(file, bytes, start).map_err(failure)?,
-            None => bytes.copy_from_slice(&self.held[start as usize..][..bytes.len()]),
+            Some(file) => read_exact_at(file, bytes, start).map_err(cache_error)?,
+            None => bytes.copy_from_slice(&self.buffer[start as usize..][..bytes.len()]),
         }
         Ok(values)
     }
 
+    /// Reads the value at byte `start`.
+    pub fn read_one<T: Pod>(&self, start: u64) -> Result<T> {
+        Ok(self.read(start, 1)?[0])
+    }
+
     /// Gives `sink` the values in a range of `bytes`, in order.
-    pub fn each_chunk<T: Pod>(
+    pub fn for_each_chunk<T: Pod>(
         &self,
         bytes: Range<u64>,
         mut sink: impl FnMut(&[T]) -> Result<()>,
     ) -> Result<()> {
-        bytes.clone().step_by(HELD_BYTES).try_for_each(|start| {
-            sink(&self.read(
-                start,
-                (bytes.end - start).min(HELD_BYTES as u64) as usize / size_of::<T>(),
-            )?)
-        })
+        for start in bytes.clone().step_by(BUFFER_BYTES) {
+            let chunk_bytes = (bytes.end - start).min(BUFFER_BYTES as u64) as usize;
+            sink(&self.read(start, chunk_bytes / size_of::<T>())?)?;
+        }
+        Ok(())
     }
 }
 
@@ -159,7 +165,7 @@ fn open_to_write(path: &Path) -> io::Result<File> {
     File::options().write(true).open(path)
 }
 
-/// Lasts until `file` is closed. On a disk with no locks, a file's age alone decides.
+/// The mark lasts until `file` is closed. On a disk with no locks, a file's age alone decides.
 fn mark_in_use(file: &File) {
     file.try_lock_shared().ok();
 }
@@ -168,17 +174,19 @@ fn is_in_use(path: &Path) -> bool {
     open_to_write(path).is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
 }
 
-/// Also removes what a killed run left half written.
+/// Removes expired files, and those that a killed run left half written.
 fn remove_unused(folder: &Path) {
-    for path in folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()) {
-        let days = match path.extension().and_then(|own| own.to_str()) {
+    let Ok(entries) = folder.read_dir() else { return };
+    for path in entries.flatten().map(|entry| entry.path()) {
+        let days = match path.extension().and_then(|extension| extension.to_str()) {
             Some(PARTIAL) => 1,
             Some("tokens") => DAYS_KEPT,
             _ => continue,
         };
-        let age =
-            path.metadata().and_then(|own| own.modified()).ok().and_then(|at| at.elapsed().ok());
+        let modified = path.metadata().and_then(|metadata| metadata.modified());
+        let age = modified.ok().and_then(|time| time.elapsed().ok());
         if age.is_some_and(|age| age > days * DAY) && !is_in_use(&path) {
+            tracing::debug!("removing the unused cache file {}", path.display());
             fs::remove_file(path).ok();
         }
     }

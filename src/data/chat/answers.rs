@@ -1,121 +1,176 @@
 //! Finds the answers in a conversation's text, whatever the template does around them.
 //!
 //! The conversation is rendered again with marks around each answer. If the text differs only by
-//! the marks, they show the places. An answer with more than content, such as a tool call, is
-//! found by one mark within it, and starts where the end of the prompt for it last stands.
+//! the marks, they show where the answers are. An answer with more than content, such as a tool
+//! call, is found by one mark within it. It starts after the last copy, before that mark, of the
+//! end of its generation prompt.
 
 use std::ops::Range;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::{ChatTemplate, Checked};
-use crate::data::record::Chat;
+use super::{ChatTemplate, Message, Renderer};
+use crate::data::Tokenizer;
+use crate::data::formats::Conversation;
+use crate::messages::Checked;
 
-/// Noncharacters, which Unicode keeps for such use.
-const MARKS: [char; 2] = ['\u{fdd0}', '\u{fdd1}'];
-/// As much of a prompt's end as tells it from an answer's text.
-const MOST_TAIL_BYTES: usize = 64;
+/// The marks are noncharacters, which Unicode keeps for such use.
+const OPEN: char = '\u{fdd0}';
+const CLOSE: char = '\u{fdd1}';
+/// This much of a generation prompt's end is enough to tell it from an answer's text.
+const MAX_PROMPT_TAIL_BYTES: usize = 64;
 
-impl ChatTemplate {
-    /// The text, and the bytes of each answer with its ending.
-    pub(in crate::data) fn text_and_answers(
-        &self,
-        chat: &Chat,
-    ) -> Checked<(String, Vec<Range<usize>>)> {
-        let text = self.render(&chat.messages, &chat.tools, false)?;
-        let marked =
-            [false, true].into_iter().find_map(|trims| self.marked_places(chat, &text, trims));
-        let mut places: Vec<Range<usize>> = Vec::new();
-        for (number, &index) in chat.answers.iter().enumerate() {
-            let content = marked.as_ref().and_then(|all| all[number].clone());
-            let earliest = places.last().map_or(0, |own| own.end);
-            let Range { start, end } = match content.filter(|_| is_plain(&chat.messages[index])) {
-                Some(content) => content,
-                None => self.start_and_inside(chat, index, &text, earliest).ok_or_else(|| {
-                    let part = if chat.messages[index].get("tool_calls").is_some() { "the tool call of " } else { "" };
-                    format!("the chat template does not write {part}message {}; give another with --chat-template", index + 1)
-                })?,
-            };
-            let ending = match text[end..].starts_with(&self.last_ending) {
-                true => self.last_ending.len(),
-                false => text[end..].find(&self.ending).map_or(0, |at| at + self.ending.len()),
-            };
-            places.push(start..end + ending);
+/// What a template writes after an answer, up to its first special token.
+pub(super) struct Endings {
+    /// The text that follows every answer.
+    pub after_any: String,
+    /// The text that follows the last answer, where some templates write more.
+    after_last: String,
+    /// The special token that `after_last` ends with.
+    pub token: Option<u32>,
+}
+
+impl Endings {
+    /// Renders a made-up conversation. `None` if the template leaves its last answer out.
+    pub fn find(renderer: &Renderer, tokenizer: &Tokenizer) -> Checked<Option<Self>> {
+        let question = Message::user("?");
+        let turns = [&question, &Message::assistant(OPEN), &question, &Message::assistant(CLOSE)];
+        let messages = turns.map(Message::to_json);
+        let render = |messages| renderer.conversation(messages, &Value::Null);
+        // Some templates take only one exchange.
+        let text = render(&messages).or_else(|_| render(&messages[2..]))?;
+        let Some((_, after_last)) = text.rsplit_once(CLOSE) else { return Ok(None) };
+        let after_first = text.split_once(OPEN).map_or(after_last, |(_, after)| after);
+
+        let special = tokenizer.first_special_token(after_last);
+        let after_last = special.as_ref().map_or(after_last, |token| &after_last[..token.end]);
+        let mut after_any = common_prefix(after_last, after_first);
+        if after_any != after_last {
+            // The two may also share the first characters of different markers.
+            after_any = after_any.trim_end_matches(|c: char| !c.is_whitespace());
         }
-        Ok((text, places))
+        Ok(Some(Self {
+            after_any: after_any.into(),
+            after_last: after_last.into(),
+            token: special.map(|token| token.id),
+        }))
     }
 
-    /// From the start of message `index` in `text`, which is not before `earliest`, to a place in it.
-    fn start_and_inside(
+    /// The count of bytes at the start of `rest` that still belong to the answer before it.
+    fn len_in(&self, rest: &str) -> usize {
+        if rest.starts_with(&self.after_last) {
+            return self.after_last.len();
+        }
+        rest.find(&self.after_any).map_or(0, |offset| offset + self.after_any.len())
+    }
+}
+
+pub(crate) struct RenderedConversation {
+    pub text: String,
+    /// The bytes of each answer, with its ending.
+    pub answers: Vec<Range<usize>>,
+}
+
+impl ChatTemplate {
+    pub(in crate::data) fn render_with_answers(
         &self,
-        chat: &Chat,
+        conversation: &Conversation,
+    ) -> Checked<RenderedConversation> {
+        let text = self.renderer.conversation(&conversation.messages, &conversation.tools)?;
+        let contents = self
+            .find_contents(conversation, &text, |content| content)
+            .or_else(|| self.find_contents(conversation, &text, str::trim));
+        let mut answers: Vec<Range<usize>> = Vec::new();
+        for (number, &index) in conversation.answers.iter().enumerate() {
+            let message = &conversation.messages[index];
+            let content = contents.as_ref().and_then(|contents| contents[number].clone());
+            let earliest = answers.last().map_or(0, |answer| answer.end);
+            let Range { start, end } = content
+                .filter(|_| has_only_content(message))
+                .or_else(|| self.find_by_prompt(conversation, index, &text, earliest))
+                .ok_or_else(|| self.not_written(message, index))?;
+            answers.push(start..end + self.endings.len_in(&text[end..]));
+        }
+        Ok(RenderedConversation { text, answers })
+    }
+
+    /// Where in `text` each answer's content is, for the answers that have any. `written_part`
+    /// guesses what the template keeps of a content. `None` if the marks disturb the template.
+    fn find_contents(
+        &self,
+        conversation: &Conversation,
+        text: &str,
+        written_part: fn(&str) -> &str,
+    ) -> Option<Vec<Option<Range<usize>>>> {
+        let content_of = |index: usize| conversation.messages[index]["content"].as_str();
+        let mut messages = conversation.messages.clone();
+        let mut marked_count = 0;
+        for &index in &conversation.answers {
+            if let Some(content) = content_of(index) {
+                let part = written_part(content);
+                let marked = content.replacen(part, &format!("{OPEN}{part}{CLOSE}"), 1);
+                messages[index]["content"] = marked.into();
+                marked_count += 1;
+            }
+        }
+        let marked = self.renderer.conversation(&messages, &conversation.tools).ok()?;
+        let offsets: Vec<usize> = (marked.match_indices([OPEN, CLOSE]).enumerate())
+            .map(|(earlier_marks, (offset, _))| offset - earlier_marks * OPEN.len_utf8())
+            .collect();
+        if offsets.len() != 2 * marked_count || marked.replace([OPEN, CLOSE], "") != text {
+            return None;
+        }
+        let mut ranges = offsets.chunks_exact(2).map(|pair| pair[0]..pair[1]);
+        let range_of = |&index: &usize| content_of(index).and_then(|_| ranges.next());
+        Some(conversation.answers.iter().map(range_of).collect())
+    }
+
+    /// The bytes of `text` from the start of message `index` to some place inside that message.
+    /// The message starts at byte `earliest` or later.
+    fn find_by_prompt(
+        &self,
+        Conversation { messages, tools, .. }: &Conversation,
         index: usize,
         text: &str,
         earliest: usize,
     ) -> Option<Range<usize>> {
-        let mut messages = chat.messages.clone();
-        let message = &mut messages[index];
-        let parts = ["/tool_calls/0/function/name", "/tool_calls/0/name", "/content"];
-        let part =
-            parts.into_iter().find(|own| message.pointer(own).is_some_and(Value::is_string))?;
-        let part = message.pointer_mut(part)?;
-        *part = format!("{}{}", part.as_str()?.trim_end(), MARKS[1]).into();
-        let marked = self.render(&messages, &chat.tools, false).ok().filter(|own| own != text)?;
-        let inside = common_start(text, &marked).len();
-        let prompt = self.render(&chat.messages[..index], &chat.tools, true).ok()?;
-        let before = text.get(earliest..inside)?;
-        let mut tails = (prompt.len().saturating_sub(MOST_TAIL_BYTES)..prompt.len())
-            .filter_map(|at| prompt.get(at..));
-        tails.find_map(|tail| Some(earliest + before.rfind(tail)? + tail.len()..inside))
+        let mut marked_messages = messages.clone();
+        let message = &mut marked_messages[index];
+        let pointer = ["/tool_calls/0/function/name", "/tool_calls/0/name", "/content"]
+            .into_iter()
+            .find(|pointer| message.pointer(pointer).is_some_and(Value::is_string))?;
+        let field = message.pointer_mut(pointer)?;
+        *field = format!("{}{CLOSE}", field.as_str()?.trim_end()).into();
+        let marked = self.renderer.conversation(&marked_messages, tools).ok()?;
+        if marked == text {
+            return None;
+        }
+        let inside = common_prefix(text, &marked).len();
+        let searched = text.get(earliest..inside)?;
+
+        let prompt = self.renderer.prompt(&messages[..index], tools).ok()?;
+        let tail_starts = prompt.len().saturating_sub(MAX_PROMPT_TAIL_BYTES)..prompt.len();
+        let mut tails = tail_starts.filter_map(|start| prompt.get(start..));
+        let start = tails.find_map(|tail| Some(searched.rfind(tail)? + tail.len()))?;
+        Some(earliest + start..inside)
     }
 
-    /// Those of the answers that have content, unless the marks disturb the template.
-    fn marked_places(
-        &self,
-        chat: &Chat,
-        text: &str,
-        trims: bool,
-    ) -> Option<Vec<Option<Range<usize>>>> {
-        let (mut messages, [open, close]) = (chat.messages.clone(), MARKS);
-        let mut mark = |&index: &usize| {
-            let content = chat.messages[index]["content"].as_str()?;
-            let inner = if trims { content.trim() } else { content };
-            messages[index]["content"] =
-                content.replacen(inner, &format!("{open}{inner}{close}"), 1).into();
-            Some(())
-        };
-        let has_content = Vec::from_iter(chat.answers.iter().map(&mut mark));
-        let marked = self.render(&messages, &chat.tools, false).ok()?;
-        let edges = marked
-            .match_indices(MARKS)
-            .enumerate()
-            .map(|(before, own)| own.0 - before * open.len_utf8());
-        let edges = Vec::from_iter(edges);
-        let holds = marked.replace(MARKS, "") == text
-            && edges.len() == 2 * has_content.iter().flatten().count();
-        let mut places = edges.chunks_exact(2).map(|own| own[0]..own[1]);
-        holds.then(|| has_content.iter().map(|own| own.and_then(|()| places.next())).collect())
-    }
-
-    /// What the template writes after an earlier answer, and after the last.
-    pub(super) fn texts_after_answers(&self) -> Checked<[String; 2]> {
-        let turns =
-            [("user", '?'), ("assistant", MARKS[0]), ("user", '?'), ("assistant", MARKS[1])];
-        let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
-        // Some templates take only one exchange.
-        let render = |messages| self.render(messages, &Value::Null, false);
-        let text = render(&messages).or_else(|_| render(&messages[2..]))?;
-        let problem = "the chat template leaves the answers out; give another with --chat-template";
-        let last = text.rsplit_once(MARKS[1]).ok_or(problem)?.1;
-        Ok([text.split_once(MARKS[0]).map_or(last, |own| own.1).into(), last.into()])
+    fn not_written(&self, message: &Value, index: usize) -> String {
+        let part = if message.get("tool_calls").is_some() { "the tool call of " } else { "" };
+        format!(
+            "the chat template does not write {part}message {}; give another with {}",
+            index + 1,
+            self.names.chat_template
+        )
     }
 }
 
-pub(super) fn common_start<'a>(a: &'a str, b: &str) -> &'a str {
-    &a[..a.floor_char_boundary(a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count())]
+fn common_prefix<'a>(a: &'a str, b: &str) -> &'a str {
+    let equal_bytes = a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count();
+    &a[..a.floor_char_boundary(equal_bytes)]
 }
 
-fn is_plain(message: &Value) -> bool {
+fn has_only_content(message: &Value) -> bool {
     ["tool_calls", "reasoning_content", "reasoning", "thinking"]
         .iter()
         .all(|key| message.get(key).is_none())

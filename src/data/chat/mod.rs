@@ -2,73 +2,101 @@
 
 mod answers;
 mod jinja;
+mod message;
+mod to_json;
 
-use minijinja::Environment;
-use minijinja::value::Serde;
-use serde_json::{Map, Value, json};
+use std::fmt;
 
-use super::{Tokenizer, TokenizerFiles};
+use answers::Endings;
+use jinja::Renderer;
+pub use message::Message;
+use serde_json::Value;
 
-/// A value, or a problem and its mend.
-type Checked<T> = Result<T, String>;
+use super::Tokenizer;
+use crate::messages::{Checked, SettingNames};
+use crate::{Error, Result};
 
-pub(crate) struct ChatTemplate {
-    environment: Environment<'static>,
-    /// The texts of `bos_token` and the like.
-    special_tokens: Map<String, Value>,
-    /// What follows each answer, up to its first special token.
-    pub ending: String,
-    /// The same after the last answer, where some templates write more.
-    last_ending: String,
-    /// That one's special token.
-    pub end_token: Option<u32>,
+/// A model's Jinja chat template. It gives the text that transformers' `apply_chat_template` gives.
+///
+/// That text has its special tokens already, so tokenize it with [`Tokenizer::encode`].
+///
+/// ```no_run
+/// use gradmesh::data::{ChatTemplate, Message, Tokenizer};
+///
+/// let tokenizer = Tokenizer::from_folder("SmolLM2-135M-Instruct")?;
+/// let prompt = ChatTemplate::new(&tokenizer)?.render_prompt(&[Message::user("Hello!")])?;
+/// let ids = tokenizer.encode(&prompt)?;
+/// # Ok::<(), gradmesh::Error>(())
+/// ```
+pub struct ChatTemplate {
+    renderer: Renderer,
+    endings: Endings,
+    names: SettingNames,
 }
 
 impl ChatTemplate {
-    pub fn of(files: &TokenizerFiles, tokenizer: &Tokenizer) -> Checked<Self> {
-        let source = files.chat_template()?.ok_or(
-            "the model has no chat template; use an instruction-tuned model, or give one with \
-             --chat-template",
-        )?;
-        let environment = jinja::compile(&source).map_err(|cause| {
-            format!("the chat template cannot be read ({cause}); give another with --chat-template")
+    /// Compiles the template of `tokenizer`'s model, or the one that was given to
+    /// [`Tokenizer::set_chat_template`]. It is an error if there is none.
+    pub fn new(tokenizer: &Tokenizer) -> Result<Self> {
+        Self::with_setting_names(tokenizer, SettingNames::LIBRARY)
+    }
+
+    /// The text of a whole conversation.
+    pub fn render(&self, messages: &[Message]) -> Result<String> {
+        let text = self.renderer.conversation(&to_json(messages), &Value::Null);
+        text.map_err(|problem| Error::Input(format!("cannot use the conversation: {problem}")))
+    }
+
+    /// The text after which the model writes its answer to `messages`. In transformers this is
+    /// `add_generation_prompt=True`.
+    pub fn render_prompt(&self, messages: &[Message]) -> Result<String> {
+        let text = self.renderer.prompt(&to_json(messages), &Value::Null);
+        text.map_err(|problem| Error::Input(format!("cannot use the prompt: {problem}")))
+    }
+
+    /// The special token with which the template ends an answer, if it has one.
+    pub fn end_token(&self) -> Option<u32> {
+        self.endings.token
+    }
+
+    /// The text that follows each answer, up to its first special token.
+    pub(crate) fn answer_ending(&self) -> &str {
+        &self.endings.after_any
+    }
+
+    pub(crate) fn with_setting_names(tokenizer: &Tokenizer, names: SettingNames) -> Result<Self> {
+        Self::compile(tokenizer, names).map_err(Error::Input)
+    }
+
+    fn compile(tokenizer: &Tokenizer, names: SettingNames) -> Checked<Self> {
+        let setting = names.chat_template;
+        let source = tokenizer.files().chat_template()?.ok_or_else(|| {
+            format!(
+                "the model has no chat template; use an instruction-tuned model, or give one with \
+                 {setting}"
+            )
         })?;
-        let special_tokens = files.special_tokens()?;
-        let (ending, last_ending) = Default::default();
-        let mut template =
-            Self { environment, special_tokens, ending, last_ending, end_token: None };
-        let [earlier, last] = template.texts_after_answers()?;
-        let end = tokenizer.first_special_token(&last);
-        let last = &last[..end.map_or(last.len(), |own| own.1)];
-        // The two may also share the first signs of different markers.
-        let shared = answers::common_start(last, &earlier);
-        let ending = if shared == last {
-            shared
-        } else {
-            shared.trim_end_matches(|own: char| !own.is_whitespace())
-        };
-        (template.ending, template.last_ending, template.end_token) =
-            (ending.into(), last.into(), end.map(|own| own.0));
-        Ok(template)
+        let special_tokens = tokenizer.files().special_tokens()?;
+        let renderer = Renderer::new(&source, special_tokens).map_err(|cause| {
+            format!("the chat template cannot be read ({cause}); give another with {setting}")
+        })?;
+        let endings = Endings::find(&renderer, tokenizer)?.ok_or_else(|| {
+            format!("the chat template leaves the answers out; give another with {setting}")
+        })?;
+        Ok(Self { renderer, endings, names })
     }
+}
 
-    /// The text after which the model writes its answer to `messages`.
-    pub fn prompt(&self, messages: &[Value]) -> Checked<String> {
-        self.render(messages, &Value::Null, true)
+impl fmt::Debug for ChatTemplate {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let end_token = self.end_token();
+        formatter
+            .debug_struct("ChatTemplate")
+            .field("end_token", &end_token)
+            .finish_non_exhaustive()
     }
+}
 
-    fn render(&self, messages: &[Value], tools: &Value, opens_an_answer: bool) -> Checked<String> {
-        let mut names = self.special_tokens.clone();
-        names.extend([
-            ("messages".into(), messages.into()),
-            ("tools".into(), tools.clone()),
-            ("documents".into(), Value::Null),
-            ("add_generation_prompt".into(), json!(opens_an_answer)),
-        ]);
-        let template = self.environment.get_template(jinja::NAME);
-        template.and_then(|own| own.render(Serde(&names))).map_err(|cause| {
-            let words = cause.detail().map_or_else(|| cause.to_string(), String::from);
-            format!("the chat template refuses it ({})", words.replace(char::is_control, " "))
-        })
-    }
+fn to_json(messages: &[Message]) -> Vec<Value> {
+    messages.iter().map(Message::to_json).collect()
 }

@@ -1,22 +1,22 @@
-//! Finds the files that `--data` names, and reads them, gzipped or not.
+//! Finds the data files among some files and folders, and tells their format.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 
-use flate2::bufread::MultiGzDecoder;
-use indicatif::ProgressBar;
-
-use super::WHAT;
-use crate::text_decoder::TextDecoder;
-use crate::text_file::{bad_file, open_regular};
+use super::{DATA_FILE, DATA_FOLDER};
+use crate::messages::SettingNames;
+use crate::text_file::bad_file;
 use crate::{Error, Result};
 
-const CHUNK_BYTES: usize = 256 << 10;
-const MOST_NAMED: usize = 4;
-const GZIP_START: &[u8] = &[0x1f, 0x8b];
+/// A message lists this many files, and counts the rest.
+const MAX_FILES_NAMED: usize = 4;
 const TABLES: &[&str] = &["arrow", "csv", "ods", "parquet", "tsv", "xls", "xlsx"];
 const ARCHIVES: &[&str] = &["7z", "bz2", "tar", "tgz", "xz", "zip", "zst"];
+/// The extensions that a folder is searched for, in order of preference.
+const FOLDER_KINDS: &[&[&str]] =
+    &[&["jsonl", "jsonlines", "ndjson"], &["json"], &["txt", "text"], &["md"]];
 
+/// The variants' numbers are part of a cache file's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Format {
     Text,
@@ -24,116 +24,147 @@ pub(crate) enum Format {
     Records,
 }
 
-/// Files of one format, in the order of their reading.
+/// Files of one format, in the order in which they are read.
 pub(crate) struct DataFiles {
     pub format: Format,
     pub paths: Vec<PathBuf>,
-    /// What messages call them.
+    /// What messages call the files.
     pub name: String,
 }
 
 impl DataFiles {
-    /// Each of `given` is a file or a folder. A folder's files that are within `apart` are left out.
-    pub fn find(given: &[PathBuf], apart: &[PathBuf]) -> Result<Self> {
+    /// Each of `given` is a file or a folder. A folder's files within `excluded` are left out.
+    pub fn find(given: &[PathBuf], excluded: &[PathBuf], names: SettingNames) -> Result<Self> {
         let mut paths = Vec::new();
         for path in given {
-            match path.is_dir() {
-                true => paths.extend(files_of_folder(path, apart)?),
-                false => paths.push(refuse_other_formats(path).map(|()| path.clone())?),
+            if path.is_dir() {
+                paths.extend(data_files_in(path, excluded, names)?);
+            } else {
+                refuse_other_formats(path, names)?;
+                paths.push(path.clone());
             }
         }
         let first_of = |format| paths.iter().find(|path| format_of(path) == format);
         let format = match (first_of(Format::Text), first_of(Format::Records)) {
             (Some(text), Some(records)) => {
-                let [text, records] = [text, records].map(|own| own.display());
                 return Err(Error::Input(format!(
-                    "{text} is plain text and {records} holds records; name files of one kind"
+                    "{} is plain text and {} holds records; name files of one kind",
+                    text.display(),
+                    records.display()
                 )));
             }
             (_, None) => Format::Text,
             (None, _) => Format::Records,
         };
-        let shown =
-            Vec::from_iter(paths.iter().take(MOST_NAMED).map(|own| own.display().to_string()));
-        let more =
-            paths.len().checked_sub(MOST_NAMED + 1).map(|own| format!(" and {} more", own + 1));
-        let name = shown.join(", ") + &more.unwrap_or_default();
-        Ok(Self { format, paths, name })
+        Ok(Self { format, name: list_for_message(&paths), paths })
+    }
+
+    /// The size of all the files on disk.
+    pub fn total_bytes(&self) -> u64 {
+        self.paths.iter().filter_map(|path| Some(path.metadata().ok()?.len())).sum()
     }
 }
 
-/// In lower case, and without `.gz`.
+/// Collects a caller's paths, of which there must be at least one.
+pub(crate) fn owned_paths(
+    paths: impl IntoIterator<Item = impl AsRef<Path>>,
+) -> Result<Vec<PathBuf>> {
+    let paths = Vec::from_iter(paths.into_iter().map(|path| path.as_ref().to_owned()));
+    if paths.is_empty() {
+        return Err(Error::Input("no data was given; name a file or a folder".into()));
+    }
+    Ok(paths)
+}
+
+fn list_for_message(paths: &[PathBuf]) -> String {
+    let named = paths.iter().take(MAX_FILES_NAMED).map(|path| path.display().to_string());
+    let named = Vec::from_iter(named).join(", ");
+    match paths.len().saturating_sub(MAX_FILES_NAMED) {
+        0 => named,
+        more => format!("{named} and {more} more"),
+    }
+}
+
+/// The file's name in lower case, and without `.gz`.
 pub(super) fn plain_name(path: &Path) -> String {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     name.strip_suffix(".gz").unwrap_or(&name).into()
 }
 
-/// Without the `.txt` that Notepad adds to a name that has an ending already.
+/// The file's extension, without the `.txt` that Notepad adds to a JSON file's name.
 pub(super) fn extension(path: &Path) -> String {
     match plain_name(path).rsplit('.').collect::<Vec<_>>()[..] {
-        ["txt", own @ ("json" | "jsonl"), _, ..] | [own, _, ..] => own.into(),
+        ["txt", extension @ ("json" | "jsonl"), _, ..] | [extension, _, ..] => extension.into(),
         _ => String::new(),
     }
 }
 
 fn format_of(path: &Path) -> Format {
-    let holds_records = matches!(&*extension(path), "json" | "jsonl" | "jsonlines" | "ndjson");
-    if holds_records { Format::Records } else { Format::Text }
+    match extension(path).as_str() {
+        "json" | "jsonl" | "jsonlines" | "ndjson" => Format::Records,
+        _ => Format::Text,
+    }
 }
 
-/// Training on the markup of such a file would look like success.
-fn refuse_other_formats(path: &Path) -> Result<()> {
-    let mend = match extension(path) {
-        own if TABLES.contains(&&*own) => {
-            format!(".{own} files are not supported; write its rows as JSON Lines")
-        }
-        own if ARCHIVES.contains(&&*own) => format!(".{own} files are not supported; unpack it"),
-        _ if plain_name(path).ends_with("-ubyte") => "it holds images; use --model cnn".into(),
-        _ => return Ok(()),
+/// Training on the raw bytes of a table or an archive would look like success.
+fn refuse_other_formats(path: &Path, names: SettingNames) -> Result<()> {
+    let extension = extension(path);
+    let problem = if TABLES.contains(&extension.as_str()) {
+        format!(".{extension} files are not supported; write its rows as JSON Lines")
+    } else if ARCHIVES.contains(&extension.as_str()) {
+        format!(".{extension} files are not supported; unpack it")
+    } else if plain_name(path).ends_with("-ubyte") {
+        format!("it holds images; use {}", names.images)
+    } else {
+        return Ok(());
     };
-    Err(bad_file(WHAT, path, mend))
+    Err(bad_file(DATA_FILE, path, problem))
 }
 
-/// The files of the first kind that it has, so that a README beside the records is not read.
-fn files_of_folder(folder: &Path, apart: &[PathBuf]) -> Result<Vec<PathBuf>> {
-    let (mut all, mut apart) =
-        (visible_files(folder)?, Vec::from_iter(apart.iter().flat_map(|own| own.canonicalize())));
-    apart.retain(|own| folder.canonicalize().is_ok_and(|whole| whole != *own));
-    all.retain(|path| {
-        !path.canonicalize().is_ok_and(|path| apart.iter().any(|own| path.starts_with(own)))
-    });
-    for kind in [&["jsonl", "jsonlines", "ndjson"][..], &["json"], &["txt", "text"], &["md"]] {
-        let found =
-            Vec::from_iter(all.iter().filter(|own| kind.contains(&&*extension(own))).cloned());
-        if !found.is_empty() {
-            return Ok(found);
+/// The files of the first kind that `folder` has, so that a README beside records is not read.
+fn data_files_in(folder: &Path, excluded: &[PathBuf], names: SettingNames) -> Result<Vec<PathBuf>> {
+    let mut excluded = Vec::from_iter(excluded.iter().filter_map(|path| path.canonicalize().ok()));
+    // A folder that is both given and excluded is read whole.
+    excluded.retain(|path| folder.canonicalize().is_ok_and(|folder| folder != *path));
+    let is_excluded = |file: &Path| {
+        file.canonicalize().is_ok_and(|file| excluded.iter().any(|path| file.starts_with(path)))
+    };
+    let mut files = visible_files(folder)?;
+    files.retain(|file| !is_excluded(file));
+    for extensions in FOLDER_KINDS {
+        let is_of_kind = |file: &PathBuf| extensions.contains(&extension(file).as_str());
+        if files.iter().any(is_of_kind) {
+            files.retain(is_of_kind);
+            return Ok(files);
         }
     }
-    all.iter().try_for_each(|path| refuse_other_formats(path))?;
-    Err(bad_file(
-        "data folder",
-        folder,
-        "it has no .jsonl, .json, .txt or .md file; name the files",
-    ))
+    for file in &files {
+        refuse_other_formats(file, names)?;
+    }
+    let problem = "it has no .jsonl, .json, .txt or .md file; name the files";
+    Err(bad_file(DATA_FOLDER, folder, problem))
 }
 
-/// Those in it and in its folders, sorted, but for those of runs. Links to folders are not
-/// followed, since they can loop.
+/// The files under `folder`, sorted, without hidden files and the outputs of training runs.
+/// Links to folders are not followed, since they can loop.
 pub(super) fn visible_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    let (mut files, mut folders) = (Vec::new(), vec![folder.to_owned()]);
+    let mut files = Vec::new();
+    let mut folders = vec![folder.to_owned()];
     while let Some(folder) = folders.pop() {
-        let unread =
-            |cause: io::Error| bad_file("data folder", &folder, format!("{cause}; check the path"));
-        for entry in folder.read_dir().map_err(unread)? {
-            let entry = entry.map_err(unread)?;
+        let unreadable =
+            |cause: io::Error| bad_file(DATA_FOLDER, &folder, format!("{cause}; check the path"));
+        for entry in folder.read_dir().map_err(unreadable)? {
+            let entry = entry.map_err(unreadable)?;
             if entry.file_name().as_encoded_bytes().starts_with(b".") {
                 continue;
-            } else if entry.file_type().map_err(unread)?.is_dir() {
-                let is_a_run =
-                    [".lock", "metrics.jsonl"].iter().all(|own| entry.path().join(own).exists());
-                folders.extend((!is_a_run).then(|| entry.path()));
-            } else if !entry.path().is_dir() {
-                files.push(entry.path());
+            }
+            let path = entry.path();
+            if entry.file_type().map_err(unreadable)?.is_dir() {
+                if !is_run_folder(&path) {
+                    folders.push(path);
+                }
+            } else if !path.is_dir() {
+                files.push(path);
             }
         }
     }
@@ -141,49 +172,6 @@ pub(super) fn visible_files(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// A file's bytes, unpacked if it is gzipped.
-pub(super) struct Reader<'a> {
-    path: &'a Path,
-    bytes: Box<dyn Read>,
-    pub is_packed: bool,
-}
-
-impl<'a> Reader<'a> {
-    /// `progress` counts the bytes taken from the disk.
-    pub fn open(path: &'a Path, progress: &ProgressBar) -> Result<Self> {
-        let (file, _) = open_regular(path).map_err(|why| bad_file(WHAT, path, why))?;
-        let mut file = BufReader::new(progress.wrap_read(file));
-        let is_packed = file.fill_buf().is_ok_and(|start| start.starts_with(GZIP_START));
-        Ok(Self {
-            path,
-            is_packed,
-            bytes: if is_packed { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) },
-        })
-    }
-
-    /// Fewer than `count` only at the end.
-    pub fn take(&mut self, count: usize) -> Result<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(count);
-        let read = (&mut self.bytes).take(count as u64).read_to_end(&mut bytes);
-        let problem = |cause| format!("it is damaged or cut short ({cause}); copy it again");
-        read.map(|_| bytes).map_err(|cause| bad_file(WHAT, self.path, problem(cause)))
-    }
-
-    pub fn each_chunk(mut self, mut sink: impl FnMut(&[u8], bool) -> Result<()>) -> Result<()> {
-        loop {
-            let chunk = self.take(CHUNK_BYTES)?;
-            sink(&chunk, chunk.len() < CHUNK_BYTES)?;
-            if chunk.len() < CHUNK_BYTES {
-                return Ok(());
-            }
-        }
-    }
-
-    /// Gives `sink` each part of its clean text, and whether that is the last.
-    pub fn each_text(self, mut sink: impl FnMut(&str, bool) -> Result<()>) -> Result<()> {
-        let (path, mut decoder) = (self.path, TextDecoder::default());
-        self.each_chunk(|bytes, is_end| {
-            sink(&decoder.push(bytes, is_end).map_err(|why| bad_file(WHAT, path, why))?, is_end)
-        })
-    }
+fn is_run_folder(folder: &Path) -> bool {
+    [".lock", "metrics.jsonl"].iter().all(|name| folder.join(name).exists())
 }

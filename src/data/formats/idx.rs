@@ -1,175 +1,133 @@
-//! Labelled images in IDX files, the format of MNIST.
+//! IDX files, the format of MNIST's images and labels.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use indicatif::ProgressBar;
-
-use super::files::{Reader, plain_name, visible_files};
-use super::store::Store;
-use super::{Sample, WHAT};
-use crate::console::counted;
-use crate::models::any::Cnn;
+use super::files::{plain_name, visible_files};
+use super::{DATA_FILE, DATA_FOLDER, Reader};
+use crate::Result;
 use crate::text_file::bad_file;
-use crate::{Error, Result};
+use crate::units::counted;
 
-pub(super) const PIXELS: usize = Cnn::SIDE * Cnn::SIDE;
+/// The header's code for elements that are unsigned bytes.
 const UNSIGNED_BYTES: u8 = 8;
 
 /// Which of a folder's two sets is wanted.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Role {
+pub(crate) enum Purpose {
     Training,
     Test,
 }
 
-pub(crate) struct Images {
-    name: String,
-    pixels: Store,
-    labels: Store,
-    checksum: crc32fast::Hasher,
-}
-
-impl Images {
-    /// The set of that role in each of `given`, a folder. A folder's only set serves in any role,
-    /// and so does a file of images that is named itself.
-    pub fn open(given: &[PathBuf], role: Role) -> Result<Self> {
-        let mut files = Vec::new();
-        for path in given {
-            let sets = if path.is_dir() { sets_of(path)? } else { vec![path.clone()] };
-            let has_both = sets.iter().any(|own| role_of(own) != role_of(&sets[0]));
-            files.extend(sets.into_iter().filter(|own| !has_both || role_of(own) == role));
+/// The files of images for `purpose` in each of `paths`. A folder's only set serves either purpose,
+/// and so does a file that is named itself.
+pub(crate) fn find_images(paths: &[PathBuf], purpose: Purpose) -> Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for path in paths {
+        let mut files = if path.is_dir() { image_files_in(path)? } else { vec![path.clone()] };
+        if serve_both_purposes(&files) {
+            files.retain(|file| purpose_of(file) == purpose);
         }
-        let name = Vec::from_iter(files.iter().map(|own| own.display().to_string())).join(", ");
-        let (pixels, labels, checksum) = Default::default();
-        let mut images = Self { name, pixels, labels, checksum };
-        files.iter().try_for_each(|file| images.read_set(file))?;
-        images.pixels.flush().and_then(|()| images.labels.flush()).map(|()| images)
+        found.extend(files);
     }
-
-    /// Those of `given` that have a test set beside a training set.
-    pub fn with_test_sets(given: &[PathBuf]) -> Vec<PathBuf> {
-        let has = |sets: &[PathBuf], role| sets.iter().any(|own| role_of(own) == role);
-        let has_both = |path: &&PathBuf| {
-            sets_of(path).is_ok_and(|own| has(&own, Role::Test) && has(&own, Role::Training))
-        };
-        given.iter().filter(has_both).cloned().collect()
-    }
-
-    fn read_set(&mut self, path: &Path) -> Result<()> {
-        let count = read_idx(path, &[Cnn::SIDE; 2], |bytes| {
-            self.checksum.update(bytes);
-            self.pixels.append(bytes)
-        })?;
-        let (labels, mut seen) = (labels_of(path)?, 0);
-        read_idx(&labels, &[], |bytes| {
-            if let Some(at) = bytes.iter().position(|&own| usize::from(own) >= Cnn::CLASSES) {
-                let (number, label, last) = (seen + at + 1, bytes[at], Cnn::CLASSES - 1);
-                return Err(bad_file(
-                    WHAT,
-                    &labels,
-                    format!("label {number} is {label}, and the model has the classes 0 to {last}"),
-                ));
-            }
-            seen += bytes.len();
-            self.checksum.update(bytes);
-            self.labels.append(bytes)
-        })?;
-        if seen != count {
-            let problem =
-                format!("it has {seen} labels for the {count} images of {}", path.display());
-            return Err(bad_file(WHAT, &labels, problem));
-        }
-        Ok(())
-    }
-
-    pub(super) fn len(&self) -> usize {
-        self.labels.len() as usize
-    }
-
-    pub(super) fn sample(&self, index: usize) -> Result<Sample> {
-        let pixels = self.pixels.read((index * PIXELS) as u64, PIXELS)?;
-        Ok(Sample::Image { pixels, label: self.labels.read(index as u64, 1)?[0] })
-    }
-
-    /// Checkpoints store this text, so its wording must not change.
-    pub(super) fn identity(&self) -> String {
-        format!("{} images with hash {:08x}", self.len(), self.checksum.clone().finalize())
-    }
-
-    pub(super) fn summary(&self) -> String {
-        format!("{}: {}", self.name, counted(self.len(), "image"))
-    }
+    Ok(found)
 }
 
-fn role_of(path: &Path) -> Role {
-    let is_test = ["t10k", "test"].iter().any(|own| plain_name(path).contains(own));
-    if is_test { Role::Test } else { Role::Training }
+/// Whether `folder` has a test set beside a training set.
+pub(crate) fn has_both_sets(folder: &Path) -> bool {
+    image_files_in(folder).is_ok_and(|files| serve_both_purposes(&files))
 }
 
-/// Its files of images. One that is there both gzipped and unpacked counts once.
-fn sets_of(folder: &Path) -> Result<Vec<PathBuf>> {
+fn serve_both_purposes(files: &[PathBuf]) -> bool {
+    files.iter().any(|file| purpose_of(file) != purpose_of(&files[0]))
+}
+
+fn purpose_of(file: &Path) -> Purpose {
+    let name = plain_name(file);
+    if name.contains("t10k") || name.contains("test") { Purpose::Test } else { Purpose::Training }
+}
+
+/// Copies of MNIST differ in whether they are gzipped, and in a `.` or a `-` before `idx`.
+fn canonical_name(file: &Path) -> String {
+    plain_name(file).replace('.', "-")
+}
+
+/// A file that is there both gzipped and unpacked counts once.
+fn image_files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut files = visible_files(folder)?;
-    files.retain(|path| ["images", "idx3"].iter().all(|own| plain_name(path).contains(own)));
-    let mut seen = std::collections::HashSet::new();
-    files.retain(|path| seen.insert(plain_name(path).replace('.', "-")));
+    let mut seen = HashSet::new();
+    files.retain(|file| {
+        let name = canonical_name(file);
+        name.contains("images") && name.contains("idx3") && seen.insert(name)
+    });
     if files.is_empty() {
         let problem = "it has no IDX images, such as train-images-idx3-ubyte.gz";
-        return Err(bad_file("data folder", folder, problem));
+        return Err(bad_file(DATA_FOLDER, folder, problem));
     }
     Ok(files)
 }
 
-fn labels_of(images: &Path) -> Result<PathBuf> {
-    let plain = |path: &Path| plain_name(path).replace('.', "-");
-    let wanted = plain(images).replace("images", "labels").replace("idx3", "idx1");
-    // Some unpackers put each file in a folder of its own.
-    let folders = images.ancestors().skip(1).take(2).map(|own| Path::new(".").join(own));
-    let near = folders.flat_map(|own| own.read_dir()).flatten().flatten().map(|own| own.path());
-    let mut found = near.filter(|own| plain(own) == wanted && wanted != plain(images));
-    let inside =
-        |own: PathBuf| if own.is_dir() { visible_files(&own).ok()?.pop() } else { Some(own) };
-    found.find_map(inside).ok_or_else(|| {
-        bad_file(WHAT, images, format!("its labels are missing; put {wanted} beside it"))
+/// The file that holds the labels of `image_file`.
+pub(crate) fn find_labels(image_file: &Path) -> Result<PathBuf> {
+    let image_name = canonical_name(image_file);
+    let label_name = image_name.replace("images", "labels").replace("idx3", "idx1");
+    // Some unpackers put each file in a folder of the same name, so the parent is searched too.
+    let folders = image_file.ancestors().skip(1).take(2).map(|folder| Path::new(".").join(folder));
+    let entries = folders.filter_map(|folder| folder.read_dir().ok()).flatten().flatten();
+    let found = entries
+        .map(|entry| entry.path())
+        .filter(|path| label_name != image_name && canonical_name(path) == label_name)
+        .find_map(|path| if path.is_dir() { visible_files(&path).ok()?.pop() } else { Some(path) });
+    found.ok_or_else(|| {
+        let problem = format!("its labels are missing; put {label_name} beside it");
+        bad_file(DATA_FILE, image_file, problem)
     })
 }
 
-/// Gives `sink` the bytes of the items, which must have `shape`. Returns their count.
-fn read_idx(
+/// Gives `sink` the bytes of the file's items, which must have `item_shape`. Returns their count.
+pub(crate) fn read(
     path: &Path,
-    shape: &[usize],
+    item_shape: &[usize],
     mut sink: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<usize> {
-    let refuse = |problem: String| -> Error { bad_file(WHAT, path, problem) };
-    let (mut reader, dims) = (Reader::open(path, &ProgressBar::hidden())?, shape.len() + 1);
-    let header = reader.take(4 + 4 * dims)?;
-    if header.len() < 4 + 4 * dims || header[..4] != [0, 0, UNSIGNED_BYTES, dims as u8] {
-        return Err(refuse(format!(
-            "it is not an IDX file of bytes in {}; a classifier of images reads those",
-            counted(dims, "dimension")
-        )));
-    }
-    let sizes = Vec::from_iter(
-        header[4..].as_chunks().0.iter().map(|&own| u32::from_be_bytes(own) as usize),
-    );
-    if sizes[1..] != *shape {
-        return Err(refuse(format!(
-            "its images are {:?}, and the model takes {shape:?}",
-            &sizes[1..]
-        )));
-    } else if sizes[0] == 0 {
-        return Err(refuse("it is empty; give a file with images in it".into()));
-    }
-    let (needed, mut found) = (sizes.iter().product::<usize>(), 0);
-    reader.each_chunk(|bytes, is_end| {
-        found += bytes.len();
-        if found > needed || is_end && found < needed {
-            let how = if found > needed { "more" } else { "fewer" };
-            return Err(refuse(format!(
-                "it has {how} bytes than its {} items need; copy it again",
-                sizes[0]
-            )));
-        }
+    let mut reader = Reader::open(path)?;
+    let count = read_header(&mut reader, path, item_shape)?;
+    let wrong_size = |comparison: &str| {
+        let problem =
+            format!("it has {comparison} bytes than its {count} items need; copy it again");
+        bad_file(DATA_FILE, path, problem)
+    };
+    let mut bytes_left = count * item_shape.iter().product::<usize>();
+    reader.for_each_chunk(|bytes| {
+        bytes_left = bytes_left.checked_sub(bytes.len()).ok_or_else(|| wrong_size("more"))?;
         sink(bytes)
     })?;
-    Ok(sizes[0])
+    if bytes_left > 0 {
+        return Err(wrong_size("fewer"));
+    }
+    Ok(count)
+}
+
+/// Checks the header, and returns the count of items.
+fn read_header(reader: &mut Reader, path: &Path, item_shape: &[usize]) -> Result<usize> {
+    let refuse = |problem: String| Err(bad_file(DATA_FILE, path, problem));
+    let dimensions = item_shape.len() + 1;
+    let header_bytes = 4 + 4 * dimensions;
+    let header = reader.read(header_bytes)?;
+    if header.len() < header_bytes || header[..4] != [0, 0, UNSIGNED_BYTES, dimensions as u8] {
+        return refuse(format!(
+            "it is not an IDX file of bytes in {}; images and labels must be in MNIST's format",
+            counted(dimensions, "dimension")
+        ));
+    }
+    let (sizes, _) = header[4..].as_chunks();
+    let sizes = Vec::from_iter(sizes.iter().map(|&size| u32::from_be_bytes(size) as usize));
+    let (count, shape) = (sizes[0], &sizes[1..]);
+    if shape != item_shape {
+        return refuse(format!("its images are {shape:?}, but only {item_shape:?} is supported"));
+    }
+    if count == 0 {
+        return refuse("it is empty; give a file with images in it".into());
+    }
+    Ok(count)
 }

@@ -1,132 +1,257 @@
 //! Cuts JSON Lines, or a JSON array, into the texts of its records, as the file's text arrives.
+//!
+//! serde_json finds where each value ends. Only the brackets and commas between records are skipped
+//! here, so that each record has its own line number and size limit, and is parsed on any core.
 
+use std::fmt::Display;
 use std::path::Path;
 
-use super::WHAT;
+use serde::de::IgnoredAny;
+use serde_json::{Deserializer, Value};
+
+use super::DATA_FILE;
 use super::files::extension;
 use crate::text_file::bad_file;
 use crate::{Error, Result};
 
-const MOST_RECORD_BYTES: usize = 16 << 20;
+const MAX_RECORD_BYTES: usize = 16 << 20;
+const LINE_ENDS: [char; 2] = ['\n', '\r'];
 
 /// A record's JSON, not yet parsed.
-pub(super) struct RawRecord<'a> {
-    pub path: &'a Path,
-    /// The line that it starts on.
-    pub line: usize,
-    pub json: Vec<u8>,
+pub(crate) struct RawRecord<'a> {
+    path: &'a Path,
+    /// The line on which the record starts.
+    line: usize,
+    json: String,
 }
 
 impl RawRecord<'_> {
-    pub fn error(&self, problem: impl std::fmt::Display) -> Error {
-        bad_file(WHAT, self.path, format!("line {}: {problem}", self.line))
+    pub fn parse(&self) -> Result<Value> {
+        serde_json::from_str(&self.json).map_err(|cause| self.syntax_error(&cause))
+    }
+
+    /// An error that names the record's file and line.
+    pub fn error(&self, problem: impl Display) -> Error {
+        line_error(self.path, self.line, problem)
+    }
+
+    fn syntax_error(&self, cause: &serde_json::Error) -> Error {
+        // serde_json counts lines from the start of the record, and not of the file.
+        let line = self.line + cause.line().saturating_sub(1);
+        let problem = match cause.to_string().split(" at line ").next().unwrap_or_default() {
+            "recursion limit exceeded" => "it is nested past the limit of 128 levels".into(),
+            reason => format!("its JSON is malformed ({reason}, at column {})", cause.column()),
+        };
+        line_error(self.path, line, format!("{problem}; correct it"))
     }
 }
 
+fn line_error(path: &Path, line: usize, problem: impl Display) -> Error {
+    bad_file(DATA_FILE, path, format!("line {line}: {problem}"))
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Form {
-    Unknown,
-    /// A record ends with its line, so that a mistake is named where it is.
+enum State {
+    /// Only white space has come so far.
+    Start,
+    /// A record ends with its line, so that a mistake is reported where it is.
     Lines,
-    /// A record ends with its closing brace.
+    /// A record ends where its JSON value does.
     Values,
+    /// The same, inside an array of records.
     InArray,
 }
 
-pub(super) struct JsonStream<'a> {
-    form: Form,
+pub(crate) struct JsonStream<'a> {
+    path: &'a Path,
+    state: State,
+    /// The start of a record whose end has not come yet.
+    pending: String,
+    /// The line on which `pending` starts.
     line: usize,
-    open: RawRecord<'a>,
-    depth: usize,
-    in_string: bool,
-    is_escaped: bool,
+    /// The length at which `pending` is scanned again. Doubling it keeps the total work linear.
+    rescan_len: usize,
 }
 
 impl<'a> JsonStream<'a> {
     pub fn new(path: &'a Path) -> Self {
-        let open = RawRecord { path, line: 1, json: Vec::new() };
-        Self { form: Form::Unknown, line: 1, open, depth: 0, in_string: false, is_escaped: false }
+        Self { path, state: State::Start, pending: String::new(), line: 1, rescan_len: 0 }
     }
 
-    /// Adds the records that `text` completes to `records`.
+    /// Adds the records that `text` completes to `records`, even if a later one gives an error.
     pub fn push(
         &mut self,
         text: &str,
-        is_end: bool,
+        is_last: bool,
         records: &mut Vec<RawRecord<'a>>,
     ) -> Result<()> {
-        let earlier = records.len();
-        if let (Form::Unknown, Some(first)) = (self.form, text.trim_start().chars().next()) {
-            let has_lines = first != '[' && extension(self.open.path) != "json";
-            self.form = if has_lines { Form::Lines } else { Form::Values };
+        if self.state == State::Start
+            && let Some(first) = text.trim_start().chars().next()
+        {
+            let has_lines = first != '[' && extension(self.path) != "json";
+            self.state = if has_lines { State::Lines } else { State::Values };
         }
-        if self.form == Form::Lines {
-            text.split_inclusive(['\n', '\r']).for_each(|part| self.take_line(part, records));
-        } else {
-            text.bytes().for_each(|byte| self.take_byte(byte, records));
+        self.pending.push_str(text);
+        if !is_last && self.pending.len() < self.rescan_len {
+            return Ok(());
         }
-        // Only the first of the new records can have begun in earlier text.
-        let is_too_long = |own: &&RawRecord| own.json.len() > MOST_RECORD_BYTES;
-        if let Some(record) = records.get(earlier).or(Some(&self.open)).filter(is_too_long) {
-            let limit = MOST_RECORD_BYTES >> 20;
-            let error =
-                record.error(format!("the record is past the limit of {limit} MiB; divide it"));
-            records.truncate(earlier);
-            return Err(error);
+        let buffer = std::mem::take(&mut self.pending);
+        let rest = match self.state {
+            State::Lines => self.take_lines(&buffer, is_last, records)?,
+            _ => self.take_values(&buffer, is_last, records)?,
+        };
+        self.check_size(rest)?;
+        if is_last && self.state == State::InArray {
+            let problem = "the array has no closing `]`; the file may be cut short";
+            return Err(line_error(self.path, self.line, problem));
         }
-        if is_end && self.form == Form::InArray && self.open.json.is_empty() {
-            self.open.line = self.line;
-            return Err(self.open.error("the array has no closing `]`; the file may be cut short"));
-        } else if is_end {
-            self.close(records);
-        }
+        self.pending = rest.into();
+        self.rescan_len = (2 * rest.len()).min(MAX_RECORD_BYTES + 1);
         Ok(())
     }
 
-    fn take_line(&mut self, mut part: &str, records: &mut Vec<RawRecord<'a>>) {
-        let is_whole = part.ends_with(['\n', '\r']);
-        if self.open.json.is_empty() {
+    /// Returns the unfinished last line.
+    fn take_lines<'t>(
+        &mut self,
+        text: &'t str,
+        is_last: bool,
+        records: &mut Vec<RawRecord<'a>>,
+    ) -> Result<&'t str> {
+        for line in text.split_inclusive(LINE_ENDS) {
             // Files that were joined end to end keep their BOMs.
-            part = part.trim_start_matches(|own: char| own.is_whitespace() || own == '\u{feff}');
-            self.open.line = self.line;
-        }
-        self.open.json.extend(part.trim_end_matches(['\n', '\r']).as_bytes());
-        if is_whole {
+            let json = line.trim_start_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+            if !is_last && !line.ends_with(LINE_ENDS) {
+                return Ok(json);
+            }
+            if !json.is_empty() {
+                records.push(self.record(json.trim_end_matches(LINE_ENDS))?);
+            }
             self.line += 1;
-            self.close(records);
         }
+        Ok("")
     }
 
-    fn take_byte(&mut self, byte: u8, records: &mut Vec<RawRecord<'a>>) {
-        self.line += usize::from(byte == b'\n');
-        if self.open.json.is_empty() {
-            match (self.form, byte) {
-                (Form::Values, b'[') => return self.form = Form::InArray,
-                (Form::InArray, b']') => return self.form = Form::Values,
-                (_, b',' | b' ' | b'\t' | b'\r' | b'\n') => return,
-                _ => self.open.line = self.line,
+    /// Returns the unfinished last value.
+    fn take_values<'t>(
+        &mut self,
+        mut text: &'t str,
+        is_last: bool,
+        records: &mut Vec<RawRecord<'a>>,
+    ) -> Result<&'t str> {
+        // A number that is cut after its `-`, `.` or `e` would look malformed, and not unfinished.
+        let is_in_number = |c: char| c.is_ascii_digit() || "+-.eE".contains(c);
+        let unsure =
+            if is_last { 0 } else { text.len() - text.trim_end_matches(is_in_number).len() };
+        loop {
+            text = self.skip_separators(text);
+            let scanned = &text[..text.len().saturating_sub(unsure)];
+            let mut values = Deserializer::from_str(scanned).into_iter::<IgnoredAny>();
+            match values.next() {
+                None => return Ok(text),
+                Some(Err(cause)) if cause.is_eof() && !is_last => return Ok(text),
+                Some(Err(cause)) => {
+                    // A full parse may find an earlier mistake, such as too deep a nesting.
+                    let record = RawRecord { path: self.path, line: self.line, json: text.into() };
+                    record.parse()?;
+                    return Err(record.syntax_error(&cause));
+                }
+                Some(Ok(IgnoredAny)) => {
+                    let (json, rest) = text.split_at(values.byte_offset());
+                    records.push(self.record(json)?);
+                    self.line += json.matches('\n').count();
+                    text = rest;
+                }
             }
         }
-        self.open.json.push(byte);
-        match (self.in_string, byte) {
-            // No string goes on past its line, so the record is broken, and the parser will say how.
-            (true, b'\n') => return self.close(records),
-            (true, _) if self.is_escaped => self.is_escaped = false,
-            (true, b'\\') => self.is_escaped = true,
-            (_, b'"') => self.in_string = !self.in_string,
-            (false, b'{' | b'[') => self.depth += 1,
-            (false, b'}' | b']') => self.depth = self.depth.saturating_sub(1),
-            _ => {}
+    }
+
+    /// Skips what lies between records. A missing or a spare comma is forgiven.
+    fn skip_separators<'t>(&mut self, text: &'t str) -> &'t str {
+        for (offset, byte) in text.bytes().enumerate() {
+            match (self.state, byte) {
+                (State::Values, b'[') => self.state = State::InArray,
+                (State::InArray, b']') => self.state = State::Values,
+                (_, b'\n') => self.line += 1,
+                (_, b',' | b' ' | b'\t' | b'\r') => {}
+                _ => return &text[offset..],
+            }
         }
-        if self.depth == 0 && !self.in_string && matches!(byte, b'}' | b']' | b'"' | b'\n' | b',') {
-            self.close(records);
+        ""
+    }
+
+    fn record(&self, json: &str) -> Result<RawRecord<'a>> {
+        self.check_size(json)?;
+        Ok(RawRecord { path: self.path, line: self.line, json: json.into() })
+    }
+
+    fn check_size(&self, json: &str) -> Result<()> {
+        if json.len() <= MAX_RECORD_BYTES {
+            return Ok(());
+        }
+        let limit = MAX_RECORD_BYTES >> 20;
+        let problem = format!("the record is past the limit of {limit} MiB; divide it");
+        Err(line_error(self.path, self.line, problem))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    /// Feeds `text` to a stream, `chunk_len` characters at a time.
+    fn records_of<'a>(name: &'a str, text: &str, chunk_len: usize) -> Result<Vec<RawRecord<'a>>> {
+        let (mut stream, mut records) = (JsonStream::new(name.as_ref()), Vec::new());
+        for chunk in Vec::from_iter(text.chars()).chunks(chunk_len) {
+            stream.push(&String::from_iter(chunk), false, &mut records)?;
+        }
+        stream.push("", true, &mut records)?;
+        Ok(records)
+    }
+
+    #[test]
+    fn records_know_their_lines_and_commas_between_them_are_optional() {
+        let text = "\n[{\"a\":\n-1.5e+3},\n\n{} {},\n]\n[{\"b\": true}]";
+        for chunk_len in 1..=text.len() {
+            let records = records_of("a.json", text, chunk_len).unwrap();
+            assert_eq!(Vec::from_iter(records.iter().map(|record| record.line)), [2, 5, 5, 7]);
         }
     }
 
-    fn close(&mut self, records: &mut Vec<RawRecord<'a>>) {
-        (self.depth, self.in_string, self.is_escaped) = (0, false, false);
-        if !self.open.json.is_empty() {
-            records.push(RawRecord { json: std::mem::take(&mut self.open.json), ..self.open });
+    #[test]
+    fn a_record_that_never_ends_is_refused_at_the_size_limit() {
+        let mebibyte = "a".repeat(1 << 20);
+        for name in ["a.json", "a.jsonl"] {
+            let (mut stream, mut records) = (JsonStream::new(name.as_ref()), Vec::new());
+            stream.push("{}\n{\"text\": \"", false, &mut records).unwrap();
+            let error = (0..17).find_map(|_| stream.push(&mebibyte, false, &mut records).err());
+            assert!(error.unwrap().to_string().contains("line 2: the record is past the limit"));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 200,
+            rng_seed: prop::test_runner::RngSeed::Fixed(9),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn records_are_cut_apart_wherever_the_text_breaks(
+            texts in prop::collection::vec(r#"[\]\[{}",\\é\n a\x01]{0,9}"#, 0..5),
+            chunk_len in 1..9usize,
+        ) {
+            let record = |text: &String| json!({"text": text, "more": [{text: [-0.25, null]}]});
+            let records = Vec::from_iter(texts.iter().map(record));
+            let lines = records.iter().map(|record| format!("{record}\n")).collect();
+            for (name, text) in [("a.json", format!("{:#}", json!(records))), ("a.jsonl", lines)] {
+                let found = records_of(name, &text, chunk_len).unwrap();
+                let found = Vec::from_iter(found.iter().map(|raw| raw.parse().unwrap()));
+                prop_assert_eq!(&found, &records);
+            }
         }
     }
 }

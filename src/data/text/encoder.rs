@@ -1,102 +1,104 @@
-//! Turns a record into tokens, and marks those that are not to be learnt.
+//! Turns a record into tokens, and marks the targets among them.
 
 use std::ops::Range;
 
-use super::json_stream::RawRecord;
-use super::pieces::Token;
-use super::record::Record;
-use super::tokens::Tokens;
-use super::{ChatTemplate, Tokenizer, TokenizerFiles};
 use crate::Result;
-use crate::models::any::Vocabulary;
+use crate::data::formats::{RawRecord, Record};
+use crate::data::tokenizer::Token;
+use crate::data::{ChatTemplate, Tokenizer, Tokens};
+use crate::messages::SettingNames;
+use crate::models::Vocabulary;
 
-/// A model's way of reading.
-pub(crate) struct Encoder<'a> {
-    pub(super) tokenizer: &'a Tokenizer,
-    pub(super) vocabulary_size: usize,
-    /// Only a conversation needs one, so a problem with it waits until then.
-    template: std::result::Result<ChatTemplate, String>,
-    /// What the tokenizer puts before a text.
-    start: Vec<u32>,
-    pub(super) end: Option<u32>,
-    /// Differs between encoders that could give other tokens.
-    pub(super) identity: String,
+/// A tokenizer, with the template and the special tokens that frame a record.
+pub(super) struct Encoder<'a> {
+    pub tokenizer: &'a Tokenizer,
+    /// Only a conversation needs the template, so an error here waits for the first one.
+    template: Result<ChatTemplate>,
+    start_tokens: Vec<u32>,
+    pub end_token: Option<u32>,
 }
 
-pub(super) struct Encoded {
+pub(super) struct EncodedRecord {
     pub tokens: Tokens,
-    /// Whether its later parts make sense without its start.
+    /// Whether the record's later parts make sense without its start.
     pub may_be_split: bool,
 }
 
 impl<'a> Encoder<'a> {
     pub fn new(
         tokenizer: &'a Tokenizer,
-        files: &TokenizerFiles,
-        vocabulary: &Vocabulary,
+        vocabulary: Option<&Vocabulary>,
+        names: SettingNames,
     ) -> Result<Self> {
-        let named = files.special_tokens().unwrap_or_default();
-        let end = named.get("eos_token").and_then(|own| tokenizer.id_of(own.as_str()?));
-        let end = end.or(vocabulary.ends.first().copied());
-        let hashes = files
-            .files()
-            .map(|(name, own)| format!("{name} {} {}", own.len(), crc32fast::hash(own)));
         Ok(Self {
             tokenizer,
-            vocabulary_size: vocabulary.size,
-            template: ChatTemplate::of(files, tokenizer),
-            start: tokenizer.start_tokens()?,
-            end,
-            identity: format!("{end:?} {:?}", Vec::from_iter(hashes)),
+            template: ChatTemplate::with_setting_names(tokenizer, names),
+            start_tokens: tokenizer.start_tokens()?,
+            end_token: tokenizer.eos_token().or_else(|| vocabulary?.ends.first().copied()),
         })
     }
 
-    pub fn template(&self) -> Option<&ChatTemplate> {
-        self.template.as_ref().ok()
+    /// A text that differs between encoders that could give other tokens.
+    pub fn cache_key(&self) -> String {
+        let hashes = self.tokenizer.files().iter().map(|(name, content)| {
+            format!("{name} {} {}", content.len(), crc32fast::hash(content))
+        });
+        format!("{:?} {:?}", self.end_token, Vec::from_iter(hashes))
     }
 
-    pub(super) fn encode(&self, raw: &RawRecord) -> Result<Encoded> {
-        let (record, mut tokens) = (Record::parse(raw)?, Tokens::default());
+    pub fn encode(&self, raw: &RawRecord) -> Result<EncodedRecord> {
+        let record = Record::parse(raw)?;
         let may_be_split = matches!(record, Record::Text(_));
-        match record {
-            Record::Text(text) if text.trim().is_empty() => {}
-            Record::Chat(chat) if chat.answers.is_empty() => {}
-            Record::Text(text) => tokens = self.with_start_and_end(&text, 0)?,
+        let tokens = match record {
+            Record::Text(text) if text.trim().is_empty() => Tokens::empty(),
+            Record::Text(text) => self.encode_framed(&text, 0)?,
             Record::Completion { prompt, completion } => {
-                tokens = self.with_start_and_end(&format!("{prompt}{completion}"), prompt.len())?;
+                self.encode_framed(&format!("{prompt}{completion}"), prompt.len())?
             }
-            Record::Chat(chat) => {
-                let template = self.template.as_ref().map_err(|why| raw.error(why))?;
-                let (text, answers) =
-                    template.text_and_answers(&chat).map_err(|why| raw.error(why))?;
-                tokens = self.marked(&text, &answers)?;
+            Record::Chat(conversation) if conversation.answers.is_empty() => Tokens::empty(),
+            Record::Chat(conversation) => {
+                let template = self.template.as_ref().map_err(|error| raw.error(error))?;
+                let rendered = template
+                    .render_with_answers(&conversation)
+                    .map_err(|problem| raw.error(problem))?;
+                self.encode_with_targets(&rendered.text, &rendered.answers)?
             }
-        }
-        Ok(Encoded { tokens, may_be_split })
+        };
+        Ok(EncodedRecord { tokens, may_be_split })
     }
 
-    /// Those that the text has itself are not added again. It is learnt from byte `first` on.
-    fn with_start_and_end(&self, text: &str, first: usize) -> Result<Tokens> {
-        let (own, mut all) =
-            (self.marked(text, std::slice::from_ref(&(first..text.len())))?, Tokens::default());
-        if !own.ids().take(self.start.len()).eq(self.start.iter().copied()) {
-            self.start.iter().for_each(|&id| all.push(id, false));
+    /// Adds the start and end tokens, unless `text` has them. Targets begin at byte `first_target`.
+    fn encode_framed(&self, text: &str, first_target: usize) -> Result<Tokens> {
+        let target_bytes = first_target..text.len();
+        let body = self.encode_with_targets(text, &[target_bytes])?;
+        let start = self.start_tokens.iter().copied();
+        let has_start = body.ids().take(start.len()).eq(start.clone());
+        let last_id = body.ids().next_back();
+
+        let mut tokens = Tokens::empty();
+        if !has_start {
+            for id in start {
+                tokens.push(id, false);
+            }
         }
-        let end = self.end.filter(|&end| own.ids().next_back() != Some(end));
-        all.0.extend(own.0);
-        end.into_iter().for_each(|id| all.push(id, true));
-        Ok(all)
+        tokens.append(body);
+        if let Some(end) = self.end_token
+            && last_id != Some(end)
+        {
+            tokens.push(end, true);
+        }
+        Ok(tokens)
     }
 
-    /// A token is a target if any of it is in `learnt`, whose ranges are in order.
-    fn marked(&self, text: &str, mut learnt: &[Range<usize>]) -> Result<Tokens> {
-        let mut tokens = Tokens::default();
-        self.tokenizer.cutter("a record", 1).push(text, true, &mut |found| {
+    /// A token is a target if any of its bytes is in `targets`, whose ranges are in order.
+    fn encode_with_targets(&self, text: &str, mut targets: &[Range<usize>]) -> Result<Tokens> {
+        let mut tokens = Tokens::empty();
+        self.tokenizer.stream_encoder("a record", 1).push(text, true, &mut |found| {
             for Token { id, bytes, .. } in found {
                 // A tokenizer that trims its offsets leaves a space with no width, at its end.
-                let first = bytes.start.min(bytes.end.saturating_sub(1));
-                learnt = &learnt[learnt.partition_point(|own| own.end <= first)..];
-                tokens.push(*id, learnt.first().is_some_and(|own| own.start < bytes.end));
+                let first_byte = bytes.start.min(bytes.end.saturating_sub(1));
+                targets = &targets[targets.partition_point(|range| range.end <= first_byte)..];
+                tokens.push(*id, targets.first().is_some_and(|range| range.start < bytes.end));
             }
             Ok(())
         })?;

@@ -1,82 +1,100 @@
-//! Reads data files from end to end, and tokenises them on all cores.
+//! Reads data files from end to end, and tokenizes them on all cores.
 
-use std::io::IsTerminal;
 use std::path::Path;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-
-use super::corpus::CorpusWriter;
-use super::files::Reader;
-use super::json_stream::{JsonStream, RawRecord};
-use super::pieces::Token;
-use super::{DataFiles, Encoder, Format, WHAT};
+use super::encoder::Encoder;
 use crate::Result;
-use crate::console::{bytes, note};
+use crate::data::cache::CorpusWriter;
+use crate::data::formats::{DATA_FILE, DataFiles, Format, JsonStream, Reader};
 use crate::text_file::bad_file;
-use crate::workers::in_parallel;
+use crate::workers::{cores, in_parallel};
 
 /// The JSON that each core gets at once.
-const BYTES_A_CORE: usize = 512 << 10;
-/// Less is done before anyone could read about it.
-const LEAST_BYTES_SHOWN: u64 = 4 << 20;
+const BYTES_PER_CORE: usize = 512 << 10;
 
-pub(super) fn tokenize(files: &DataFiles, encoder: &Encoder, out: &mut CorpusWriter) -> Result<()> {
-    let (progress, cores) =
-        (progress_bar(files), std::thread::available_parallelism().map_or(1, usize::from));
+/// How far the tokenizing of a data set has come.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct TokenizeProgress<'a> {
+    /// The names of the files, shortened if there are many.
+    pub name: &'a str,
+    /// The bytes that have been read from disk.
+    pub done: u64,
+    /// The size of all the files on disk.
+    pub total: u64,
+}
+
+pub(super) fn tokenize(
+    files: &DataFiles,
+    encoder: &Encoder,
+    writer: &mut CorpusWriter,
+    on_progress: &mut dyn FnMut(TokenizeProgress),
+) -> Result<()> {
+    let mut progress = TokenizeProgress { name: &files.name, done: 0, total: files.total_bytes() };
+    on_progress(progress);
     for (index, path) in files.paths.iter().enumerate() {
-        let reader = Reader::open(path, &progress)?;
+        let earlier_bytes = progress.done;
+        let report = |file_offset: u64| {
+            progress.done = (earlier_bytes + file_offset).min(progress.total);
+            on_progress(progress);
+        };
         if files.format == Format::Records {
-            records(path, reader, encoder, cores, out)?;
+            tokenize_records(path, encoder, writer, report)?;
             continue;
         }
         if index > 0 {
-            out.append_ids(encoder.end)?;
+            writer.append_ids(encoder.end_token)?;
         }
-        let name = path.display().to_string();
-        let (mut cutter, mut is_blank) = (encoder.tokenizer.cutter(&name, cores), true);
-        reader.each_text(|text, is_end| {
-            is_blank &= text.trim().is_empty();
-            cutter.push(text, is_end, &mut |tokens: &[Token]| {
-                out.append_ids(tokens.iter().map(|own| own.id))
-            })
-        })?;
-        if is_blank && files.paths.len() == 1 {
-            return Err(bad_file(WHAT, path, "it is empty; give a file with text in it"));
+        let has_text = tokenize_text(path, encoder, writer, report)?;
+        if !has_text && files.paths.len() == 1 {
+            return Err(bad_file(DATA_FILE, path, "it is empty; give a file with text in it"));
         }
     }
     Ok(())
 }
 
-fn records(
+/// Returns whether the file has anything but white space.
+fn tokenize_text(
     path: &Path,
-    reader: Reader,
     encoder: &Encoder,
-    cores: usize,
-    out: &mut CorpusWriter,
-) -> Result<()> {
-    let (mut stream, mut waiting, mut waiting_bytes) = (JsonStream::new(path), Vec::new(), 0);
-    reader.each_text(|text, is_end| {
-        let outcome = stream.push(text, is_end, &mut waiting);
-        waiting_bytes += text.len();
-        // A mistake in an earlier record is the better one to name.
-        if is_end || outcome.is_err() || waiting_bytes >= cores * BYTES_A_CORE {
-            let encoded = in_parallel(&waiting, cores, |raw: &RawRecord| encoder.encode(raw))?;
-            encoded.iter().try_for_each(|record| out.append_record(record))?;
-            (waiting, waiting_bytes) = (Vec::new(), 0);
-        }
-        outcome
-    })
+    writer: &mut CorpusWriter,
+    mut report: impl FnMut(u64),
+) -> Result<bool> {
+    let name = path.display().to_string();
+    let mut stream = encoder.tokenizer.stream_encoder(&name, cores());
+    let mut has_text = false;
+    Reader::open(path)?.for_each_text(|chunk| {
+        has_text |= !chunk.text.trim().is_empty();
+        stream.push(chunk.text, chunk.is_last, &mut |tokens| {
+            writer.append_ids(tokens.iter().map(|token| token.id))
+        })?;
+        report(chunk.file_offset);
+        Ok(())
+    })?;
+    Ok(has_text)
 }
 
-fn progress_bar(files: &DataFiles) -> ProgressBar {
-    let total = files.paths.iter().flat_map(|path| path.metadata()).map(|own| own.len()).sum();
-    if total < LEAST_BYTES_SHOWN {
-        return ProgressBar::hidden();
-    } else if !std::io::stderr().is_terminal() {
-        note(format!("tokenising {} ({})", files.name, bytes(total)));
-    }
-    let style =
-        ProgressStyle::with_template("tokenising {wide_bar} {bytes}/{total_bytes}, {eta} left");
-    let style = style.unwrap_or(ProgressStyle::default_bar());
-    ProgressBar::new(total).with_style(style).with_finish(ProgressFinish::AndClear)
+fn tokenize_records(
+    path: &Path,
+    encoder: &Encoder,
+    writer: &mut CorpusWriter,
+    mut report: impl FnMut(u64),
+) -> Result<()> {
+    let cores = cores();
+    let mut stream = JsonStream::new(path);
+    let (mut queued, mut queued_bytes) = (Vec::new(), 0);
+    Reader::open(path)?.for_each_text(|chunk| {
+        let outcome = stream.push(chunk.text, chunk.is_last, &mut queued);
+        queued_bytes += chunk.text.len();
+        // Even after an error, since a mistake in an earlier record is the better one to report.
+        if chunk.is_last || outcome.is_err() || queued_bytes >= cores * BYTES_PER_CORE {
+            for record in in_parallel(&queued, cores, |raw| encoder.encode(raw))? {
+                writer.append_record(&record.tokens, record.may_be_split)?;
+            }
+            queued.clear();
+            queued_bytes = 0;
+        }
+        report(chunk.file_offset);
+        outcome
+    })
 }

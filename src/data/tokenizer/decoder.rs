@@ -2,22 +2,28 @@
 
 use std::char::REPLACEMENT_CHARACTER;
 
-use super::tokenizer::HfTokenizer;
+use super::HfTokenizer;
 use crate::Result;
 
 /// No UTF-8 text has this byte, so it decodes as U+FFFD.
 const INVALID_BYTE: u8 = 0xff;
 
+/// The text of a byte tokenizer's `ids`, which may not be valid UTF-8.
+pub(super) fn bytes_of(ids: &[u32]) -> Vec<u8> {
+    ids.iter().map(|&id| u8::try_from(id).unwrap_or(INVALID_BYTE)).collect()
+}
+
 /// Holds tokens back until they make whole characters. Special tokens give no text.
-pub(crate) struct Decoder<'a> {
+pub(crate) struct StreamDecoder<'a> {
     /// `None` for bytes.
     hf_tokenizer: Option<&'a HfTokenizer>,
     /// The tokens given out last. A token's text depends on whether any come before it.
     context: Vec<u32>,
+    /// The tokens whose text has not been given out yet.
     held: Vec<u32>,
 }
 
-impl<'a> Decoder<'a> {
+impl<'a> StreamDecoder<'a> {
     pub(super) fn new(hf_tokenizer: Option<&'a HfTokenizer>) -> Self {
         Self { hf_tokenizer, context: Vec::new(), held: Vec::new() }
     }
@@ -51,23 +57,20 @@ impl<'a> Decoder<'a> {
 
     fn held_text(&self) -> Result<String> {
         let Some(hf_tokenizer) = self.hf_tokenizer else {
-            return Ok(String::from_utf8_lossy(&self.held_bytes()).into_owned());
+            return Ok(String::from_utf8_lossy(&bytes_of(&self.held)).into_owned());
         };
-        let before = hf_tokenizer.decode(&self.context)?;
-        let after = hf_tokenizer.decode(&[self.context.as_slice(), &self.held].concat())?;
+        let before = hf_tokenizer.decode_without_special_tokens(&self.context)?;
+        let after = hf_tokenizer
+            .decode_without_special_tokens(&[self.context.as_slice(), &self.held].concat())?;
         match after.strip_prefix(&before) {
             Some(text) => Ok(text.into()),
             // One stray byte token turns the whole run of them, context included, into U+FFFD.
-            None => hf_tokenizer.decode(&self.held),
+            None => hf_tokenizer.decode_without_special_tokens(&self.held),
         }
     }
 
-    fn held_bytes(&self) -> Vec<u8> {
-        self.held.iter().map(|&id| u8::try_from(id).unwrap_or(INVALID_BYTE)).collect()
-    }
-
     fn take_whole_characters(&mut self) -> String {
-        let bytes = self.held_bytes();
+        let bytes = bytes_of(&self.held);
         let tail = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let may_continue = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
         let settled = bytes.len() - if may_continue { tail.len() } else { 0 };
@@ -79,10 +82,10 @@ impl<'a> Decoder<'a> {
 #[cfg(test)]
 mod tests {
     use crate::data::Tokenizer;
-    use crate::data::test_tokenizers::{byte_level, load, sentencepiece};
+    use crate::data::tokenizer::fixtures::{byte_level, load, sentencepiece};
 
     fn stream(tokenizer: &Tokenizer, prompt: &[u32], ids: &[u32]) -> Vec<String> {
-        let mut decoder = tokenizer.decoder();
+        let mut decoder = tokenizer.stream_decoder();
         decoder.prime(prompt).unwrap();
         let mut texts: Vec<_> = ids.iter().map(|&id| decoder.push(id).unwrap()).collect();
         texts.push(decoder.finish());
@@ -120,8 +123,8 @@ mod tests {
     #[test]
     fn a_stray_byte_token_spoils_nothing_around_it() {
         let tokenizer = load(&sentencepiece());
-        let crab = tokenizer.encode_text("🦀").unwrap();
-        let ids = [&crab[..], &crab[crab.len() - 1..], &tokenizer.encode_text("the").unwrap()];
+        let crab = tokenizer.encode("🦀").unwrap();
+        let ids = [&crab[..], &crab[crab.len() - 1..], &tokenizer.encode("the").unwrap()];
         assert_eq!(stream(&tokenizer, &[], &ids.concat()).concat(), "🦀\u{fffd} the");
     }
 }

@@ -1,26 +1,28 @@
-//! The files that pass unchanged from a model to its export.
+//! The tokenizer's files, which pass unchanged from a model to its export.
 
 use std::io::Read;
 use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use super::tokenizer::LIMIT_BYTES;
+use super::{MAX_FILE_BYTES, TOKENIZER_FILE};
 use crate::Result;
 use crate::durable::write_file;
+use crate::messages::Checked;
 use crate::text_file::{bad_file, is_listed, open_regular, read_text};
 
-const WHAT: &str = "tokenizer file";
 const GENERATION_FILE: &str = "generation_config.json";
+const CONFIG_FILE: &str = "tokenizer_config.json";
+const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
 const TEMPLATE_FILE: &str = "chat_template.jinja";
-const TEMPLATE_LIMIT_BYTES: u64 = 1 << 20;
+const MAX_TEMPLATE_BYTES: u64 = 1 << 20;
 
 /// The files that travel with a model's config and weights.
 pub(crate) const TOKENIZER_FILES: &[&str] = &[
     GENERATION_FILE,
     "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
+    CONFIG_FILE,
+    SPECIAL_TOKENS_FILE,
     "added_tokens.json",
     TEMPLATE_FILE,
     "vocab.json",
@@ -28,96 +30,115 @@ pub(crate) const TOKENIZER_FILES: &[&str] = &[
     "tokenizer.model",
 ];
 
-/// Their contents, read before training so that a bad one cannot spoil its end.
+/// The contents of a model's [`TOKENIZER_FILES`]. They are read before training, so that a bad one
+/// cannot spoil the export.
 #[derive(Default)]
-pub(crate) struct TokenizerFiles(Vec<(&'static str, Vec<u8>)>);
+pub(crate) struct TokenizerFiles(Vec<LoadedFile>);
+
+struct LoadedFile {
+    name: &'static str,
+    content: Vec<u8>,
+}
 
 impl TokenizerFiles {
-    pub fn read(folder: &Path) -> Result<Self> {
-        let present = TOKENIZER_FILES.iter().filter(|file| is_listed(&folder.join(file)));
-        present
-            .map(|&file| Ok((file, read_one(&folder.join(file))?)))
-            .collect::<Result<_>>()
-            .map(Self)
+    pub(super) fn read(folder: &Path) -> Result<Self> {
+        let mut files = Vec::new();
+        for &name in TOKENIZER_FILES {
+            let path = folder.join(name);
+            if is_listed(&path) {
+                files.push(LoadedFile { name, content: read_file(&path)? });
+            }
+        }
+        Ok(Self(files))
     }
 
-    /// Takes the file at `path` for the model's chat template.
-    pub fn set_chat_template(&mut self, path: &Path) -> Result<()> {
-        let text = read_text(path, "chat template", TEMPLATE_LIMIT_BYTES)?;
-        self.0.retain(|(file, _)| *file != TEMPLATE_FILE);
-        self.0.push((TEMPLATE_FILE, text.into_bytes()));
+    /// Each file's name and content.
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
+        self.0.iter().map(|file| (file.name, file.content.as_slice()))
+    }
+
+    pub fn total_bytes(&self) -> usize {
+        self.0.iter().map(|file| file.content.len()).sum()
+    }
+
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        self.iter().try_for_each(|(name, content)| write_file(&folder.join(name), content))
+    }
+
+    /// Sets the end tokens in `generation_config.json`, if there is one, since that file wins over
+    /// the model's config.
+    pub fn set_end_tokens(&mut self, ids: &[u32]) {
+        let mut keys = self.json_object(GENERATION_FILE).unwrap_or_default();
+        keys.insert("eos_token_id".into(), ids.into());
+        if let Some(file) = self.0.iter_mut().find(|file| file.name == GENERATION_FILE) {
+            file.content = format!("{:#}\n", Value::from(keys)).into();
+        }
+    }
+
+    pub(super) fn set_chat_template(&mut self, path: &Path) -> Result<()> {
+        let source = read_text(path, "chat template", MAX_TEMPLATE_BYTES)?;
+        self.0.retain(|file| file.name != TEMPLATE_FILE);
+        self.0.push(LoadedFile { name: TEMPLATE_FILE, content: source.into_bytes() });
         Ok(())
     }
 
-    /// In `generation_config.json`, if there is one, since that wins over the model's config.
-    pub fn set_end_tokens(&mut self, ids: &[u32]) {
-        let mut keys = self.keys(GENERATION_FILE).unwrap_or_default();
-        keys.insert("eos_token_id".into(), ids.into());
-        let file = self.0.iter_mut().find(|(file, _)| *file == GENERATION_FILE);
-        file.into_iter()
-            .for_each(|own| own.1 = format!("{:#}\n", Value::from(keys.clone())).into());
-    }
-
-    /// The file wins over the tokenizer's config, as in transformers.
-    pub(super) fn chat_template(&self) -> std::result::Result<Option<String>, String> {
-        if let Some((_, text)) = self.files().find(|(file, _)| *file == TEMPLATE_FILE) {
-            return Ok(Some(String::from_utf8_lossy(text).into_owned()));
+    /// The chat template's source. Its file wins over the tokenizer's config, as in transformers.
+    pub fn chat_template(&self) -> Checked<Option<String>> {
+        if let Some(source) = self.content(TEMPLATE_FILE) {
+            return Ok(Some(String::from_utf8_lossy(source).into_owned()));
         }
-        let given =
-            self.keys("tokenizer_config.json")?.shift_remove("chat_template").unwrap_or_default();
-        let named =
-            given.as_array().and_then(|all| all.iter().find(|own| own["name"] == "default"));
-        Ok(named.map_or(&given, |own| &own["template"]).as_str().map(String::from))
+        let config = self.json_object(CONFIG_FILE)?;
+        let source = match config.get("chat_template") {
+            Some(Value::Array(templates)) => {
+                let default = templates.iter().find(|template| template["name"] == "default");
+                default.map(|template| &template["template"])
+            }
+            source => source,
+        };
+        Ok(source.and_then(Value::as_str).map(String::from))
     }
 
-    /// The text of `bos_token` and of the others like it.
-    pub(super) fn special_tokens(&self) -> std::result::Result<Map<String, Value>, String> {
-        let keys = self
-            .keys("special_tokens_map.json")?
-            .into_iter()
-            .chain(self.keys("tokenizer_config.json")?);
-        let text = |(key, value): (String, Value)| {
-            let text = value.get("content").unwrap_or(&value).as_str()?.into();
-            key.ends_with("_token").then_some((key, text))
-        };
-        Ok(keys.filter_map(text).collect())
+    /// The text of `bos_token`, and of the other keys like it.
+    pub fn special_tokens(&self) -> Checked<Map<String, Value>> {
+        let mut tokens = Map::new();
+        for file in [SPECIAL_TOKENS_FILE, CONFIG_FILE] {
+            for (key, value) in self.json_object(file)? {
+                if key.ends_with("_token")
+                    && let Some(text) = value.get("content").unwrap_or(&value).as_str()
+                {
+                    tokens.insert(key, text.into());
+                }
+            }
+        }
+        Ok(tokens)
     }
 
-    fn keys(&self, name: &str) -> std::result::Result<Map<String, Value>, String> {
-        let Some((_, json)) = self.files().find(|(file, _)| *file == name) else {
-            return Ok(Map::new());
-        };
+    fn content(&self, name: &str) -> Option<&[u8]> {
+        self.0.iter().find(|file| file.name == name).map(|file| file.content.as_slice())
+    }
+
+    /// The keys of a JSON file. A missing file has none.
+    fn json_object(&self, name: &str) -> Checked<Map<String, Value>> {
+        let Some(json) = self.content(name) else { return Ok(Map::new()) };
         serde_json::from_slice(json).map_err(|cause| {
             format!("the model's {name} is malformed ({cause}); download it again")
         })
     }
-
-    pub fn bytes(&self) -> usize {
-        self.0.iter().map(|(_, content)| content.len()).sum()
-    }
-
-    /// Their names and contents.
-    pub fn files(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
-        self.0.iter().map(|(file, content)| (*file, &content[..]))
-    }
-
-    pub fn write(&self, folder: &Path) -> Result<()> {
-        self.files().try_for_each(|(file, content)| write_file(&folder.join(file), content))
-    }
 }
 
-fn read_one(path: &Path) -> Result<Vec<u8>> {
+fn read_file(path: &Path) -> Result<Vec<u8>> {
     if path.extension().is_some_and(|extension| extension == "json" || extension == "jinja") {
         // transformers reads neither a BOM nor UTF-16.
-        return read_text(path, WHAT, LIMIT_BYTES).map(String::into_bytes);
+        return read_text(path, TOKENIZER_FILE, MAX_FILE_BYTES).map(String::into_bytes);
     }
-    let (mut file, len) = open_regular(path).map_err(|why| bad_file(WHAT, path, why))?;
-    if len > LIMIT_BYTES {
-        let problem = format!("it is past the limit of {} MiB; remove it", LIMIT_BYTES >> 20);
-        return Err(bad_file(WHAT, path, problem));
+    let (mut file, len) =
+        open_regular(path).map_err(|problem| bad_file(TOKENIZER_FILE, path, problem))?;
+    if len > MAX_FILE_BYTES {
+        let problem = format!("it is past the limit of {} MiB; remove it", MAX_FILE_BYTES >> 20);
+        return Err(bad_file(TOKENIZER_FILE, path, problem));
     }
     let mut content = Vec::new();
-    file.read_to_end(&mut content).map_err(|cause| bad_file(WHAT, path, cause))?;
+    file.read_to_end(&mut content).map_err(|cause| bad_file(TOKENIZER_FILE, path, cause))?;
     Ok(content)
 }
 

@@ -6,48 +6,48 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use super::Tokenizer;
 use crate::test_files::{folder, write};
 
-/// `_` stands for the tokenizer's own sign for a space.
+/// `_` stands for the tokenizer's sign for a space.
 const MERGES: &[&str] = &[
     "_ t", "h e", "_t he", "e e", "ee ee", "_ _", "__ __", "e r", "t t", "_ o", "1 1", "1 2", "e _",
 ];
 
-pub(super) fn load(rules: &Value) -> Tokenizer {
+pub(crate) fn load(definition: &Value) -> Tokenizer {
     let folder = folder();
-    write(&folder, "tokenizer.json", rules.to_string());
-    Tokenizer::for_model(folder.path()).unwrap()
+    write(&folder, "tokenizer.json", definition.to_string());
+    Tokenizer::from_folder(folder.path()).unwrap()
 }
 
-/// As GPT-2 and SmolLM have.
-pub(super) fn byte_level() -> Value {
+/// The kind that GPT-2 and SmolLM have.
+pub(crate) fn byte_level() -> Value {
     let mut alphabet: Vec<_> = ByteLevel::alphabet().into_iter().map(String::from).collect();
     alphabet.sort();
     let step = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true});
-    let mut rules = with_bpe(alphabet, "Ġ");
+    let mut definition = with_bpe(alphabet, "Ġ");
     for part in ["pre_tokenizer", "post_processor", "decoder"] {
-        rules[part] = step.clone();
+        definition[part] = step.clone();
     }
-    rules
+    definition
 }
 
-/// As Llama 2 has: no splitting into words, a space put in front, bytes for rare characters.
-pub(super) fn sentencepiece() -> Value {
+/// Llama 2's kind: no splitting into words, a space put in front, bytes for rare characters.
+pub(crate) fn sentencepiece() -> Value {
     let bytes = (0..=255).map(|byte| format!("<0x{byte:02X}>"));
-    let mut rules = with_bpe(bytes.chain(characters()).collect(), "▁");
+    let mut definition = with_bpe(bytes.chain(characters()).collect(), "▁");
     let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
-    rules["model"]["byte_fallback"] = json!(true);
-    rules["normalizer"] = json!({"type": "Sequence", "normalizers": [
+    definition["model"]["byte_fallback"] = json!(true);
+    definition["normalizer"] = json!({"type": "Sequence", "normalizers": [
         {"type": "Prepend", "prepend": "▁"}, replace(" ", "▁")]});
-    rules["decoder"] = json!({"type": "Sequence", "decoders": [
+    definition["decoder"] = json!({"type": "Sequence", "decoders": [
         replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"},
         {"type": "Strip", "content": " ", "start": 1, "stop": 0}]});
     let single = json!([
         {"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
-    rules["post_processor"] = json!({"type": "TemplateProcessing", "single": single, "pair": single,
+    definition["post_processor"] = json!({"type": "TemplateProcessing", "single": single, "pair": single,
         "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}}});
-    rules
+    definition
 }
 
-pub(super) fn every_kind() -> Vec<Value> {
+pub(crate) fn every_kind() -> Vec<Value> {
     let metaspace = |split: bool| json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": split});
     let mut unsplit = sentencepiece();
     unsplit["normalizer"] = Value::Null;

@@ -13,7 +13,7 @@ fn the_cache_stands_in_when_the_hub_refuses_or_is_busy() {
     for status in [401, 403, 404, 429] {
         let server = Server::start(move |_| Reply::new(status, "").with("retry-after", 6));
         assert_eq!(from(server).unwrap(), snapshot);
-        assert_noted(&["cached me/tiny", &status.to_string()]);
+        assert_warned(&["cached me/tiny", &status.to_string()]);
     }
     assert!(SLEEPS.take().is_empty());
 
@@ -27,7 +27,7 @@ fn the_cache_stands_in_when_the_hub_refuses_or_is_busy() {
         false => Reply::new(401, "").with("x-error-code", "GatedRepo"),
     });
     assert_eq!(from(gated).unwrap(), snapshot);
-    assert_noted(&["cached me/tiny", "401"]);
+    assert_warned(&["cached me/tiny", "401"]);
 
     let gone = Server::start(|_| Reply::new(404, "").with("x-error-code", "RevisionNotFound"));
     assert_refused(from(gone), &["no revision"]);
@@ -50,7 +50,7 @@ fn a_rate_limit_is_waited_out_aloud() {
         });
         hub.get().unwrap();
         assert_eq!(SLEEPS.take(), [Duration::from_secs(7)]);
-        assert_noted(&["waiting 7s", "429"]);
+        assert_warned(&["waiting 7s", "429"]);
     }
 }
 

@@ -47,7 +47,7 @@ fn a_stores_bytes_are_held_to_the_hubs_hash_and_never_to_its_own_etag() {
     behind_a_redirect(CONTENT, true).unwrap();
     assert_failed(behind_a_redirect(DAMAGED, true), HASHES[0]);
     behind_a_redirect(CONTENT, false).unwrap();
-    assert_noted(&["no hash", WEIGHTS]);
+    assert_warned(&["no hash", WEIGHTS]);
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn a_stores_etag_that_a_proxy_passes_on_is_no_hash() {
         false => reply,
     });
     assert_eq!(text(&hub.get().unwrap(), WEIGHTS), CONTENT);
-    assert_noted(&["no hash", WEIGHTS]);
+    assert_warned(&["no hash", WEIGHTS]);
 }
 
 #[test]

@@ -35,7 +35,7 @@ const SHARDED: Files = &[
 ];
 
 thread_local! {
-    static NOTES: RefCell<Vec<String>> = RefCell::default();
+    static WARNINGS: RefCell<Vec<String>> = RefCell::default();
     static SLEEPS: RefCell<Vec<Duration>> = RefCell::default();
 }
 
@@ -69,7 +69,7 @@ impl Hub {
             download_timeout: Duration::from_secs(20),
             proxy: None,
             no_proxy: String::new(),
-            note: |line| NOTES.with_borrow_mut(|notes| notes.push(line)),
+            warn: |line| WARNINGS.with_borrow_mut(|warnings| warnings.push(line)),
             sleep: |time| SLEEPS.with_borrow_mut(|sleeps| sleeps.push(time)),
         }
     }
@@ -104,11 +104,14 @@ fn text(folder: &Path, file: &str) -> String {
     fs::read_to_string(folder.join(file)).unwrap()
 }
 
-/// That one thing was said since the last call.
+/// Asserts that there was exactly one warning since the last call, and that it has `words`.
 #[track_caller]
-fn assert_noted(words: &[&str]) {
-    let notes = NOTES.take();
-    assert!(notes.len() == 1 && words.iter().all(|word| notes[0].contains(word)), "{notes:?}");
+fn assert_warned(words: &[&str]) {
+    let warnings = WARNINGS.take();
+    assert!(
+        warnings.len() == 1 && words.iter().all(|word| warnings[0].contains(word)),
+        "{warnings:?}"
+    );
 }
 
 #[track_caller]

@@ -1,0 +1,17 @@
+//! Finds data files, and reads their formats: plain text, JSON records and IDX images.
+
+mod files;
+pub(super) mod idx;
+mod json_stream;
+mod reader;
+mod record;
+
+pub(super) use files::owned_paths;
+pub(crate) use files::{DataFiles, Format};
+pub(super) use json_stream::{JsonStream, RawRecord};
+pub(super) use reader::Reader;
+pub(super) use record::{Conversation, Record};
+
+/// What messages call a file of data, and a folder of them.
+pub(super) const DATA_FILE: &str = "data file";
+const DATA_FOLDER: &str = "data folder";

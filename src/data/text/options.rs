@@ -1,0 +1,114 @@
+//! Opens a [`TextDataset`]: finds its files, and takes their tokens from the cache or makes them.
+
+use std::path::{Path, PathBuf};
+
+use super::encoder::Encoder;
+use super::tokenize::tokenize;
+use super::{BUILTIN_TEXT, TextDataset, TokenizeProgress};
+use crate::data::Tokenizer;
+use crate::data::cache::{Corpus, CorpusWriter, cache_name};
+use crate::data::formats::{DataFiles, Format, owned_paths};
+use crate::messages::SettingNames;
+use crate::models::Vocabulary;
+use crate::{Error, Result};
+
+/// Opens a [`TextDataset`] with more settings than [`TextDataset::open`] takes.
+#[must_use]
+pub struct TextOptions<'a> {
+    seq_len: usize,
+    vocabulary: Option<Vocabulary>,
+    on_progress: Box<dyn FnMut(TokenizeProgress) + 'a>,
+    excluded: &'a [PathBuf],
+    names: SettingNames,
+}
+
+impl<'a> TextOptions<'a> {
+    /// For samples in which the model reads at most `seq_len` tokens.
+    pub fn new(seq_len: usize) -> Self {
+        Self {
+            seq_len,
+            vocabulary: None,
+            on_progress: Box::new(|_| {}),
+            excluded: &[],
+            names: SettingNames::LIBRARY,
+        }
+    }
+
+    /// Gives the model's vocabulary. Data with a token outside it is then refused, and its first
+    /// end token ends each text if the tokenizer's files name no `eos_token`.
+    pub fn vocabulary(self, vocabulary: &Vocabulary) -> Self {
+        Self { vocabulary: Some(vocabulary.clone()), ..self }
+    }
+
+    /// Calls `callback` before the files are tokenized, and as that goes on. It is not called if
+    /// the tokens are in the cache.
+    pub fn on_progress(self, callback: impl FnMut(TokenizeProgress) + 'a) -> Self {
+        Self { on_progress: Box::new(callback), ..self }
+    }
+
+    /// Reads `paths`, as [`TextDataset::open`] does.
+    pub fn open(
+        mut self,
+        paths: impl IntoIterator<Item = impl AsRef<Path>>,
+        tokenizer: &Tokenizer,
+    ) -> Result<TextDataset> {
+        self.check_seq_len()?;
+        let files = DataFiles::find(&owned_paths(paths)?, self.excluded, self.names)?;
+        let encoder = Encoder::new(tokenizer, self.vocabulary.as_ref(), self.names)?;
+        let cache_name = cache_name(&files, &encoder.cache_key())?;
+        let corpus = if let Some(corpus) = Corpus::cached(&cache_name) {
+            tracing::debug!("the tokens of {} are cached as {cache_name}", files.name);
+            corpus
+        } else {
+            tracing::debug!("tokenizing {}, which is not in the cache", files.name);
+            let mut writer = CorpusWriter::cached_as(cache_name);
+            tokenize(&files, &encoder, &mut writer, &mut self.on_progress)?;
+            writer.finish()?
+        };
+        self.check_ids(&corpus, &files.name, tokenizer)?;
+        TextDataset::new(corpus, files.name, files.format, self.seq_len, self.names)
+    }
+
+    /// Opens the short text that is built into the library.
+    pub(crate) fn open_builtin(self, tokenizer: &Tokenizer) -> Result<TextDataset> {
+        const NAME: &str = "the built-in text";
+        self.check_seq_len()?;
+        let mut writer = CorpusWriter::default();
+        writer.append_ids(tokenizer.encode(BUILTIN_TEXT)?)?;
+        let corpus = writer.finish()?;
+        self.check_ids(&corpus, NAME, tokenizer)?;
+        TextDataset::new(corpus, NAME.into(), Format::Text, self.seq_len, self.names)
+    }
+
+    /// Leaves these files and folders out when a folder is searched.
+    pub(crate) fn excluding(self, excluded: &'a [PathBuf]) -> Self {
+        Self { excluded, ..self }
+    }
+
+    pub(crate) fn setting_names(self, names: SettingNames) -> Self {
+        Self { names, ..self }
+    }
+
+    fn check_seq_len(&self) -> Result<()> {
+        if self.seq_len == 0 {
+            return Err(Error::Input(format!("{} is 0; make it 1 or more", self.names.seq_len)));
+        }
+        Ok(())
+    }
+
+    fn check_ids(&self, corpus: &Corpus, data_name: &str, tokenizer: &Tokenizer) -> Result<()> {
+        let Some(Vocabulary { size, .. }) = self.vocabulary else { return Ok(()) };
+        let id = corpus.footer.largest_id;
+        if id < size as u64 {
+            return Ok(());
+        }
+        let hint = if tokenizer.is_bytes() {
+            "a model with no tokenizer.json reads bytes, so give it a `vocab_size` of 256"
+        } else {
+            "use the tokenizer.json that belongs to this model"
+        };
+        Err(Error::Input(format!(
+            "{data_name} gives the token id {id}, but the model's `vocab_size` is {size}; {hint}"
+        )))
+    }
+}
