@@ -3,7 +3,7 @@
 /// A value, or a problem and its fix in words. The caller adds where the problem is.
 pub(crate) type Checked<T> = Result<T, String>;
 
-/// What messages call the settings that they tell a user to change. The command line gives its flags.
+/// What messages call the settings that a user should change. The command line gives its flags.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SettingNames {
     /// As in "raise …", and "cut to … 512".
@@ -25,7 +25,7 @@ impl SettingNames {
     };
 }
 
-/// Replaces the control characters in `text`, except line feeds and tabs, so that it is safe to print.
+/// Makes `text` safe to print, by replacing its control characters except line feeds and tabs.
 pub(crate) fn harmless(text: &str) -> String {
     text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}")
 }
