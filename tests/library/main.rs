@@ -8,6 +8,8 @@ mod card;
 mod checkpoints;
 mod composed;
 mod custom_models;
+#[cfg(feature = "trainer")]
+mod data;
 mod frozen;
 mod graphs;
 mod layouts;

@@ -1,0 +1,165 @@
+//! All the tokens of some data, made once and kept in the cache.
+//!
+//! A corpus's store holds its tokens, then a [`RecordEntry`] for each record, then a [`Footer`],
+//! then a checksum of all that.
+
+use super::Store;
+use crate::Result;
+use crate::data::sampler::mix;
+use crate::data::tokens::Tokens;
+
+const TOKEN_BYTES: u64 = size_of::<u32>() as u64;
+const CHECKSUM_BYTES: u64 = size_of::<u64>() as u64;
+/// The footer and the checksum.
+const TRAILER_BYTES: u64 = size_of::<StoredFooter>() as u64 + CHECKSUM_BYTES;
+/// The checksum of a larger store covers only its length and its last [`CHECKED_TAIL_BYTES`].
+const MAX_CHECKED_BYTES: u64 = 64 << 20;
+const CHECKED_TAIL_BYTES: u64 = 1 << 20;
+
+pub(crate) struct RecordEntry {
+    /// The count of the record's tokens.
+    pub len: usize,
+    pub targets: usize,
+    /// Whether the record's later parts make sense without its start.
+    pub may_be_split: bool,
+}
+
+type StoredEntry = [u32; 4];
+
+impl RecordEntry {
+    fn stored(&self) -> StoredEntry {
+        [self.len as u32, self.targets as u32, self.may_be_split.into(), 0]
+    }
+
+    fn from_stored([len, targets, may_be_split, _]: StoredEntry) -> Self {
+        Self { len: len as usize, targets: targets as usize, may_be_split: may_be_split != 0 }
+    }
+}
+
+pub(crate) struct Footer {
+    pub tokens: u64,
+    pub records: u64,
+    pub largest_id: u64,
+    /// The hash of the tokens and the record entries.
+    hash: u64,
+}
+
+type StoredFooter = [u64; 4];
+
+impl Footer {
+    fn stored(&self) -> StoredFooter {
+        [self.tokens, self.records, self.largest_id, self.hash]
+    }
+
+    fn from_stored([tokens, records, largest_id, hash]: StoredFooter) -> Self {
+        Self { tokens, records, largest_id, hash }
+    }
+}
+
+pub(crate) struct Corpus {
+    store: Store,
+    pub footer: Footer,
+}
+
+impl Corpus {
+    /// The corpus that the cache has under `name`, unless it is missing or damaged.
+    pub fn cached(name: &str) -> Option<Self> {
+        let store = Store::cached(name)?;
+        let footer = store.read_one(store.len().checked_sub(TRAILER_BYTES)?).ok()?;
+        let checked_bytes = store.len() - CHECKSUM_BYTES;
+        if store.read_one::<u64>(checked_bytes).ok()? != checksum(&store, checked_bytes).ok()? {
+            tracing::info!("the cached tokens {name} are damaged, and will be made again");
+            return None;
+        }
+        Some(Self { store, footer: Footer::from_stored(footer) })
+    }
+
+    /// The same on every platform. Checkpoints store this text, so its wording must not change.
+    pub fn fingerprint(&self) -> String {
+        format!("{} tokens with hash {:016x}", self.footer.tokens, self.footer.hash)
+    }
+
+    /// Reads `len` tokens, from token `start` on.
+    pub fn read(&self, start: u64, len: usize) -> Result<Tokens> {
+        self.store.read(start * TOKEN_BYTES, len).map(Tokens::from_stored)
+    }
+
+    /// Gives `visit` the index of each record's first token, and the record's entry.
+    pub fn for_each_record(
+        &self,
+        mut visit: impl FnMut(u64, RecordEntry) -> Result<()>,
+    ) -> Result<()> {
+        let entry_bytes = self.footer.tokens * TOKEN_BYTES..self.store.len() - TRAILER_BYTES;
+        let mut next_start = 0;
+        self.store.for_each_chunk(entry_bytes, |entries: &[StoredEntry]| {
+            for entry in entries.iter().copied().map(RecordEntry::from_stored) {
+                let start = next_start;
+                next_start += entry.len as u64;
+                visit(start, entry)?;
+            }
+            Ok(())
+        })
+    }
+}
+
+/// The checksum of the first `len` bytes of `store`.
+fn checksum(store: &Store, len: u64) -> Result<u64> {
+    let mut hasher = crc32fast::Hasher::new();
+    let start = if len > MAX_CHECKED_BYTES { len - CHECKED_TAIL_BYTES } else { 0 };
+    store.for_each_chunk(start..len, |chunk| {
+        hasher.update(chunk);
+        Ok(())
+    })?;
+    Ok(len << 32 | u64::from(hasher.finalize()))
+}
+
+/// The default writer leaves nothing in the cache.
+#[derive(Default)]
+pub(crate) struct CorpusWriter {
+    tokens: Store,
+    entries: Store,
+    largest_id: u32,
+}
+
+impl CorpusWriter {
+    /// A writer whose corpus stays in the cache under `name`, unless it is small.
+    pub fn cached_as(name: String) -> Self {
+        Self { tokens: Store::named(name), ..Self::default() }
+    }
+
+    /// Appends plain text, in which every token is a target.
+    pub fn append_ids(&mut self, ids: impl IntoIterator<Item = u32>) -> Result<()> {
+        let ids = Vec::from_iter(ids);
+        self.largest_id = ids.iter().copied().fold(self.largest_id, u32::max);
+        self.tokens.append(&ids)
+    }
+
+    pub fn append_record(&mut self, tokens: &Tokens, may_be_split: bool) -> Result<()> {
+        self.largest_id = tokens.ids().fold(self.largest_id, u32::max);
+        let stored = tokens.stored();
+        let entry = RecordEntry { len: stored.len(), targets: tokens.target_count(), may_be_split };
+        self.entries.append(&entry.stored())?;
+        self.tokens.append(stored)
+    }
+
+    pub fn finish(self) -> Result<Corpus> {
+        let Self { tokens: mut store, mut entries, largest_id } = self;
+        let tokens = store.len() / TOKEN_BYTES;
+        let records = entries.len() / size_of::<StoredEntry>() as u64;
+        entries.flush()?;
+        entries.for_each_chunk(0..entries.len(), |bytes: &[u8]| store.append(bytes))?;
+        store.flush()?;
+
+        let mut hash = tokens;
+        store.for_each_chunk(0..store.len(), |words: &[u32]| {
+            hash = words.iter().fold(hash, |hash, &word| mix(hash ^ u64::from(word)));
+            Ok(())
+        })?;
+        let footer = Footer { tokens, records, largest_id: largest_id.into(), hash };
+        store.append(&footer.stored())?;
+        store.flush()?;
+        store.append(&[checksum(&store, store.len())?])?;
+        store.persist()?;
+        Ok(Corpus { store, footer })
+    }
+}

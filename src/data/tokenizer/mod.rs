@@ -1,0 +1,249 @@
+//! A model's tokenizer: its `tokenizer.json`, or plain bytes.
+
+mod decoder;
+mod files;
+#[cfg(test)]
+pub(super) mod fixtures;
+mod hf;
+mod stream_encoder;
+
+use std::cmp::Reverse;
+use std::fmt;
+use std::path::Path;
+
+use decoder::StreamDecoder;
+pub(crate) use files::{TOKENIZER_FILES, TokenizerFiles};
+use hf::HfTokenizer;
+use stream_encoder::StreamEncoder;
+pub(super) use stream_encoder::Token;
+
+use crate::Result;
+use crate::text_file::{bad_file, is_listed};
+
+/// Files which show that a model has a tokenizer, so that bytes would be the wrong tokens.
+const SIGNS_OF_A_TOKENIZER: &[&str] =
+    &["tokenizer.model", "vocab.json", "merges.txt", "vocab.txt", "tokenizer_config.json"];
+
+/// What messages call one of the tokenizer's files.
+const TOKENIZER_FILE: &str = "tokenizer file";
+const MAX_FILE_BYTES: u64 = 256 << 20;
+
+/// Turns text into token ids and back. It also holds the model's special tokens and chat template.
+///
+/// ```
+/// use gradmesh::data::Tokenizer;
+///
+/// let tokenizer = Tokenizer::bytes();
+/// assert_eq!(tokenizer.encode("hi")?, [104, 105]);
+/// assert_eq!(tokenizer.decode(&[104, 105])?, "hi");
+/// # Ok::<(), gradmesh::Error>(())
+/// ```
+pub struct Tokenizer {
+    /// `None` for bytes.
+    hf_tokenizer: Option<HfTokenizer>,
+    files: TokenizerFiles,
+}
+
+/// A special token that was found in a text.
+pub(super) struct SpecialToken {
+    pub id: u32,
+    /// The offset of the first byte after the token.
+    pub end: usize,
+}
+
+impl Tokenizer {
+    /// A tokenizer for which each byte of the UTF-8 text is a token, and its value is the id.
+    pub fn bytes() -> Self {
+        Self { hf_tokenizer: None, files: TokenizerFiles::default() }
+    }
+
+    /// Reads the `tokenizer.json` of a Hugging Face model folder, and the files that go with it.
+    /// Truncation, padding and BPE dropout are turned off.
+    ///
+    /// A model with no tokenizer at all reads [`bytes`](Self::bytes). A folder with a tokenizer in
+    /// another form only, such as `tokenizer.model`, is an error.
+    pub fn from_folder(folder: impl AsRef<Path>) -> Result<Self> {
+        let folder = folder.as_ref();
+        let refuse = |problem: &str| Err(bad_file("model folder", folder, problem));
+        if !folder.is_dir() {
+            return refuse("there is no such folder; check the path");
+        }
+        let has = |file: &str| is_listed(&folder.join(file));
+        let hf_tokenizer = if has("tokenizer.json") {
+            Some(HfTokenizer::read(folder.join("tokenizer.json"))?)
+        } else if let Some(file) = SIGNS_OF_A_TOKENIZER.iter().find(|file| has(file)) {
+            return refuse(&format!(
+                "it has {file} but no tokenizer.json; write one with transformers, by \
+                 `AutoTokenizer.from_pretrained(model).save_pretrained(folder)`"
+            ));
+        } else {
+            None
+        };
+        Ok(Self { hf_tokenizer, files: TokenizerFiles::read(folder)? })
+    }
+
+    /// Whether the tokens are plain [`bytes`](Self::bytes).
+    pub fn is_bytes(&self) -> bool {
+        self.hf_tokenizer.is_none()
+    }
+
+    /// The ids of `text`, with no special tokens added.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        self.stream_encoder("the text", 1).push(text, true, &mut |tokens| {
+            ids.extend(tokens.iter().map(|token| token.id));
+            Ok(())
+        })?;
+        Ok(ids)
+    }
+
+    /// The ids of `prompt`, after the special tokens that the tokenizer puts before a text. Those
+    /// are not added twice.
+    pub fn encode_prompt(&self, prompt: &str) -> Result<Vec<u32>> {
+        let start = self.start_tokens()?;
+        let ids = self.encode(prompt)?;
+        Ok(if ids.starts_with(&start) { ids } else { [start, ids].concat() })
+    }
+
+    /// The text of `ids`, special tokens included. Bytes that are not UTF-8 become U+FFFD.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        match &self.hf_tokenizer {
+            Some(hf_tokenizer) => hf_tokenizer.decode(ids),
+            None => Ok(String::from_utf8_lossy(&decoder::bytes_of(ids)).into_owned()),
+        }
+    }
+
+    /// Replaces the model's chat template with the Jinja file at `path`.
+    pub fn set_chat_template(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        self.files.set_chat_template(path.as_ref())
+    }
+
+    pub(crate) fn files(&self) -> &TokenizerFiles {
+        &self.files
+    }
+
+    pub(crate) fn files_mut(&mut self) -> &mut TokenizerFiles {
+        &mut self.files
+    }
+
+    /// What to tell the user if trained weights with this vocabulary are unlikely to read bytes.
+    pub(crate) fn missing_file_warning(&self, vocab_size: usize) -> Option<String> {
+        (self.is_bytes() && vocab_size > 1024).then(|| {
+            format!(
+                "the model has {vocab_size} tokens but no tokenizer.json, so text is read as \
+                 bytes; copy its tokenizer's files into its folder"
+            )
+        })
+    }
+
+    pub(crate) fn stream_decoder(&self) -> StreamDecoder<'_> {
+        StreamDecoder::new(self.hf_tokenizer.as_ref())
+    }
+
+    /// `text_name` is what messages call the text.
+    pub(super) fn stream_encoder<'a>(
+        &'a self,
+        text_name: &'a str,
+        threads: usize,
+    ) -> StreamEncoder<'a> {
+        StreamEncoder::new(self.hf_tokenizer.as_ref(), text_name, threads)
+    }
+
+    /// The special tokens that the tokenizer puts before a text.
+    pub(super) fn start_tokens(&self) -> Result<Vec<u32>> {
+        self.hf_tokenizer.as_ref().map_or(Ok(Vec::new()), HfTokenizer::start_tokens)
+    }
+
+    /// The id of the `eos_token` that the tokenizer's files name.
+    pub(super) fn eos_token(&self) -> Option<u32> {
+        let special_tokens = self.files.special_tokens().ok()?;
+        self.hf_tokenizer.as_ref()?.id_of(special_tokens.get("eos_token")?.as_str()?)
+    }
+
+    /// Of special tokens that start at the same place, the longest wins. White space is never one.
+    pub(super) fn first_special_token(&self, text: &str) -> Option<SpecialToken> {
+        let found = (self.hf_tokenizer.as_ref()?.added_tokens())
+            .filter(|(token, _)| !token.trim().is_empty())
+            .filter_map(|(token, id)| Some((text.find(token)?, token.len(), id)));
+        let (start, len, id) = found.min_by_key(|&(start, len, _)| (start, Reverse(len)))?;
+        Some(SpecialToken { id, end: start + len })
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let path = self.hf_tokenizer.as_ref().map(HfTokenizer::path);
+        formatter.debug_struct("Tokenizer").field("file", &path).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::fixtures::{byte_level, load, sentencepiece};
+    use super::*;
+    use crate::test_files::{assert_refused, folder, saved_forms, write};
+
+    #[test]
+    fn a_model_without_a_tokenizer_reads_bytes() {
+        let tokenizer = Tokenizer::from_folder(folder().path()).unwrap();
+        assert!(tokenizer.is_bytes());
+        assert_eq!(tokenizer.encode_prompt("aé").unwrap(), [97, 0xc3, 0xa9]);
+    }
+
+    #[test]
+    fn another_form_of_tokenizer_is_not_taken_for_bytes() {
+        for file in SIGNS_OF_A_TOKENIZER {
+            let folder = folder();
+            write(&folder, file, "x");
+            assert_refused(Tokenizer::from_folder(folder.path()), &[file, "save_pretrained"]);
+        }
+    }
+
+    #[test]
+    fn only_prompts_get_the_start_token() {
+        let tokenizer = load(&sentencepiece());
+        let text = tokenizer.encode("the otter").unwrap();
+        assert_ne!(text[0], 0);
+        assert_eq!(tokenizer.encode_prompt("the otter").unwrap(), [vec![0], text].concat());
+    }
+
+    #[test]
+    fn truncation_padding_and_dropout_are_off() {
+        let mut definition = byte_level();
+        let expected = load(&definition).encode_prompt("the otter and the heron").unwrap();
+        definition["model"]["dropout"] = json!(0.9);
+        definition["truncation"] =
+            json!({"max_length": 2, "strategy": "LongestFirst", "stride": 0});
+        definition["padding"] = json!({"strategy": {"Fixed": 99}, "direction": "Right", "pad_id": 0,
+            "pad_type_id": 0, "pad_token": "<s>"});
+        assert_eq!(load(&definition).encode_prompt("the otter and the heron").unwrap(), expected);
+    }
+
+    #[test]
+    fn a_damaged_file_is_refused() {
+        let whole = byte_level().to_string();
+        let inside_decoder = whole.find("\"decoder\"").unwrap() + 20;
+        let mut contradictory = byte_level();
+        contradictory["model"]["merges"] = json!([["Ġthe", "Ġthe"]]);
+        for text in ["", "{}", "[1]", &whole[..inside_decoder], &contradictory.to_string()] {
+            let folder = folder();
+            write(&folder, "tokenizer.json", text);
+            assert_refused(Tokenizer::from_folder(folder.path()), &["tokenizer.json", "download"]);
+        }
+    }
+
+    #[test]
+    fn every_saved_form_loads_and_is_copied_clean() {
+        let clean = format!("{:#}\n", byte_level());
+        for form in saved_forms(&clean) {
+            let (from, to) = (folder(), folder());
+            write(&from, "tokenizer.json", form);
+            let tokenizer = Tokenizer::from_folder(from.path()).unwrap();
+            assert!(!tokenizer.is_bytes());
+            tokenizer.files().write(to.path()).unwrap();
+            assert_eq!(std::fs::read_to_string(to.path().join("tokenizer.json")).unwrap(), clean);
+        }
+    }
+}
