@@ -14,12 +14,12 @@ pub(super) fn divide(
     let mut candidates = Vec::new();
     for (index, (name, tensor)) in tensors.iter().enumerate() {
         let mut holders: BTreeMap<&Area, Vec<usize>> = BTreeMap::new();
-        for (rank, areas) in held.iter().enumerate().filter(|(_, own)| own[index].numel() > 0) {
+        for (rank, areas) in held.iter().enumerate().filter(|(_, areas)| areas[index].numel() > 0) {
             holders.entry(&areas[index]).or_default().push(rank);
         }
         check_tiling(tensor.shape(), holders.keys().copied().collect()).map_err(|problem| {
-            let mend = "save with the whole mesh that it is spread over";
-            Error::invalid("save", format!("for `{name}`, {problem}; {mend}"))
+            let hint = "save with the whole mesh that it is spread over";
+            Error::invalid("save", format!("for `{name}`, {problem}; {hint}"))
         })?;
         candidates.extend(holders.into_iter().map(|(area, ranks)| (index, area, ranks)));
     }

@@ -71,7 +71,7 @@ impl Folder {
         foreign::manifest_of(path, names)
     }
 
-    /// What shows of the file at `index` without reading it: that it is missing, or its length.
+    /// A fault of the file at `index` that shows without reading it: it is missing, or of the wrong length.
     pub fn flaw_of(&self, index: usize) -> Option<String> {
         let FileEntry { name, bytes, .. } = &self.manifest.files[index];
         match self.path.join(name).metadata().map(|found| found.len()) {

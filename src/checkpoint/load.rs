@@ -53,7 +53,7 @@ fn list_leaves(state: &State, name: Option<&str>, names: &mut Vec<String>) {
         Some(children) => {
             children
                 .iter()
-                .for_each(|(key, own)| list_leaves(own, Some(&joined(name, key)), names));
+                .for_each(|(key, child)| list_leaves(child, Some(&joined(name, key)), names));
         }
         None => names.push(format!("`{}` as {}", name.unwrap_or_default(), state.kind())),
     }
@@ -70,9 +70,9 @@ fn filled(
     let refuse = |problem: String| Err(bad_file("checkpoint", &source.folder.path, problem));
     match like {
         State::Map(entries) => {
-            let each = entries.iter().map(|(key, own)| {
+            let each = entries.iter().map(|(key, child)| {
                 let saved = saved.and_then(|saved| saved.get(key).ok());
-                Ok((key.clone(), filled(own, saved, Some(&joined(name, key)), source)?))
+                Ok((key.clone(), filled(child, saved, Some(&joined(name, key)), source)?))
             });
             return each.collect::<Result<_>>().map(State::Map);
         }
@@ -81,8 +81,8 @@ fn filled(
             if let Some(count) = saved.map(Vec::len).filter(|&count| count != items.len()) {
                 return refuse(format!("`{shown}` has {count} items, not {}", items.len()));
             }
-            let each = items.iter().enumerate().map(|(index, own)| {
-                filled(own, saved.map(|all| &all[index]), Some(&joined(name, index)), source)
+            let each = items.iter().enumerate().map(|(index, child)| {
+                filled(child, saved.map(|all| &all[index]), Some(&joined(name, index)), source)
             });
             return each.collect::<Result<_>>().map(State::List);
         }
@@ -133,7 +133,7 @@ impl Stored {
         self.read_area(&Area::whole(self.shape()), self.dtype(), &self.source.ranks.device)
     }
 
-    /// It with the type, device and layout of `like`. Only this rank's box is read.
+    /// Reads this rank's box of the tensor, with the type, device and layout of `like`.
     fn read_like(&self, like: &DTensor) -> Result<DTensor> {
         let fits = match self.shape() == like.shape() {
             true => Ok(()),
@@ -146,7 +146,7 @@ impl Stored {
         like.with_values(self.read_area(&like.region().into(), local.dtype(), local.device())?)
     }
 
-    /// In f32, the box of it that `param`, which has its shape, stores of itself.
+    /// Reads, as f32, the box that `param` stores on this rank. `param` has this tensor's shape.
     pub(super) fn box_stored_by(&self, param: &Param) -> Result<Tensor> {
         self.read_area(&param.region().into(), DType::F32, param.device())
     }

@@ -57,7 +57,7 @@ pub(crate) struct BoxEntry {
     pub crc32: Vec<u32>,
 }
 
-/// What every version starts with.
+/// The fields that every version of the manifest starts with.
 #[derive(Deserialize)]
 struct Label {
     format: String,
@@ -117,7 +117,7 @@ impl Manifest {
 
     /// Checks all that readers rely on, so that no manifest can make one panic.
     pub(super) fn check(&self, has_checksums: bool) -> std::result::Result<(), String> {
-        let is_plain = |name: &str| Path::new(name).file_name().is_some_and(|own| own == name);
+        let is_plain = |name: &str| Path::new(name).file_name().is_some_and(|last| last == name);
         if let Some(file) = self.files.iter().find(|file| !is_plain(&file.name)) {
             return Err(format!("{:?} is outside its folder", file.name));
         }
@@ -136,24 +136,26 @@ impl Manifest {
         has_checksums: bool,
     ) -> std::result::Result<(), String> {
         device_type(*dtype).ok_or_else(|| format!("the type {dtype} is not supported"))?;
-        check_tiling(shape, boxes.iter().map(|own| &own.area).collect())?;
-        let fits = |own: &BoxEntry| {
-            let bytes = own.area.numel() * width(*dtype);
-            let end = own.start.checked_add(bytes as u64);
-            self.files.get(own.file).zip(end).is_some_and(|(file, end)| end <= file.bytes)
-                && (!has_checksums || own.crc32.len() == bytes.div_ceil(BLOCK_BYTES))
+        check_tiling(shape, boxes.iter().map(|entry| &entry.area).collect())?;
+        let fits = |entry: &BoxEntry| {
+            let bytes = entry.area.numel() * width(*dtype);
+            let end = entry.start.checked_add(bytes as u64);
+            self.files.get(entry.file).zip(end).is_some_and(|(file, end)| end <= file.bytes)
+                && (!has_checksums || entry.crc32.len() == bytes.div_ceil(BLOCK_BYTES))
         };
-        match boxes.iter().find(|own| !fits(own)) {
-            Some(own) => Err(format!("the box {} does not fit its file", own.area)),
+        match boxes.iter().find(|entry| !fits(entry)) {
+            Some(entry) => Err(format!("the box {} does not fit its file", entry.area)),
             None => Ok(()),
         }
     }
 
     /// What is lost without the file at `index`, such as `` `a`[0..2] and 7 more boxes``.
     pub(super) fn describe_boxes_in(&self, index: usize) -> Option<String> {
-        let all =
-            self.tensors.iter().flat_map(|(name, own)| own.boxes.iter().map(move |at| (name, at)));
-        let mut held = all.filter(|(_, own)| own.file == index);
+        let all = self
+            .tensors
+            .iter()
+            .flat_map(|(name, tensor)| tensor.boxes.iter().map(move |at| (name, at)));
+        let mut held = all.filter(|(_, entry)| entry.file == index);
         let (name, first) = held.next()?;
         let more = match held.count() {
             0 => String::new(),

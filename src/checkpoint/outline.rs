@@ -56,11 +56,11 @@ impl Parts {
         };
         let leaf = match state {
             State::Map(entries) => {
-                let each = entries.iter().map(|(key, own)| Ok((key.clone(), below(key, own)?)));
+                let each = entries.iter().map(|(key, child)| Ok((key.clone(), below(key, child)?)));
                 return each.collect::<Result<_>>().map(Outline::Map);
             }
             State::List(items) => {
-                let each = items.iter().enumerate().map(|(index, own)| below(&index, own));
+                let each = items.iter().enumerate().map(|(index, child)| below(&index, child));
                 return each.collect::<Result<_>>().map(Outline::List);
             }
             State::Tensor(tensor) => {
@@ -90,10 +90,10 @@ impl Outline {
     pub(super) fn to_state(&self, tensor: &impl Fn(&str) -> State) -> State {
         match self {
             Self::Map(entries) => {
-                State::map(entries.iter().map(|(key, own)| (key, own.to_state(tensor))))
+                State::map(entries.iter().map(|(key, child)| (key, child.to_state(tensor))))
             }
             Self::List(items) => {
-                State::List(items.iter().map(|own| own.to_state(tensor)).collect())
+                State::List(items.iter().map(|child| child.to_state(tensor)).collect())
             }
             Self::Tensor(name) => tensor(name),
             Self::Integer(value) => (*value).into(),
@@ -105,15 +105,17 @@ impl Outline {
 
     /// Each leaf's name, and its value or what `tensor` says of it.
     pub fn leaves(&self, name: Option<&str>, tensor: &impl Fn(&str) -> String) -> Vec<[String; 2]> {
-        let below = |(key, own): (&String, &Self)| own.leaves(Some(&joined(name, key)), tensor);
+        let below = |(key, child): (&String, &Self)| child.leaves(Some(&joined(name, key)), tensor);
         let value = match self {
             Self::Map(entries) => return entries.iter().flat_map(below).collect(),
-            Self::List(items) if items.iter().all(|own| matches!(own, Self::Text(_))) => {
+            Self::List(items) if items.iter().all(|child| matches!(child, Self::Text(_))) => {
                 format!("a list of {} texts", items.len())
             }
             Self::List(items) => {
                 let each = items.iter().enumerate();
-                return each.flat_map(|(index, own)| below((&index.to_string(), own))).collect();
+                return each
+                    .flat_map(|(index, child)| below((&index.to_string(), child)))
+                    .collect();
             }
             Self::Tensor(name) => tensor(name),
             plain => plain.to_state(&|_| false.into()).to_string(),
@@ -124,8 +126,8 @@ impl Outline {
     /// The first tensor's name for which `holds` is true.
     pub(super) fn find_tensor(&self, holds: &impl Fn(&str) -> bool) -> Option<&str> {
         match self {
-            Self::Map(entries) => entries.values().find_map(|own| own.find_tensor(holds)),
-            Self::List(items) => items.iter().find_map(|own| own.find_tensor(holds)),
+            Self::Map(entries) => entries.values().find_map(|child| child.find_tensor(holds)),
+            Self::List(items) => items.iter().find_map(|child| child.find_tensor(holds)),
             Self::Tensor(name) if holds(name) => Some(name),
             _ => None,
         }

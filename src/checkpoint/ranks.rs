@@ -44,13 +44,13 @@ impl Ranks {
         }
     }
 
-    /// Every rank's `own`, in rank order.
-    pub(super) fn gather<T: Serialize + DeserializeOwned>(&self, own: T) -> Result<Vec<T>> {
-        let Some(world) = &self.world else { return Ok(vec![own]) };
+    /// Every rank's `local`, in rank order.
+    pub(super) fn gather<T: Serialize + DeserializeOwned>(&self, local: T) -> Result<Vec<T>> {
+        let Some(world) = &self.world else { return Ok(vec![local]) };
         let garbled = |cause: serde_json::Error| {
             Error::invalid("checkpoint", format!("the ranks are at different calls: {cause}"))
         };
-        let all = world.exchange(&serde_json::to_vec(&own).map_err(garbled)?)?;
+        let all = world.exchange(&serde_json::to_vec(&local).map_err(garbled)?)?;
         all.iter().map(|json| serde_json::from_slice(json).map_err(garbled)).collect()
     }
 }

@@ -9,7 +9,7 @@ use super::division::divide;
 use super::elements::stored_type;
 use super::manifest::{BoxEntry, FileEntry, MANIFEST_FILE, Manifest, TensorEntry};
 use super::outline::{Outline, Parts};
-use super::shard::{OwnBox, ShardWriter, Written};
+use super::shard::{LocalBox, ShardWriter, Written};
 use super::staging::Staging;
 use super::{Ranks, State};
 use crate::Result;
@@ -55,22 +55,25 @@ impl Saving {
 
     fn begin(folder: &Path, state: &State, ranks: Ranks, budget_bytes: usize) -> Result<Self> {
         let (outline, Parts { mut tensors, lines }) = ranks.agree(Parts::of(state))?;
-        ranks.world.iter().try_for_each(|world| check_same(world, "state", &lines))?;
+        if let Some(world) = &ranks.world {
+            check_same(world, "state", &lines)?;
+        }
         for tensor in tensors.values_mut() {
             *tensor = tensor.summed()?;
         }
-        let own_id = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
-        let own_areas: Vec<Area> = tensors.values().map(|own| own.region().into()).collect();
+        let local_id = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
+        let local_areas: Vec<Area> =
+            tensors.values().map(|tensor| tensor.region().into()).collect();
         let (mut ids, held): (Vec<_>, Vec<_>) =
-            ranks.gather((own_id, own_areas))?.into_iter().unzip();
+            ranks.gather((local_id, local_areas))?.into_iter().unzip();
         let (id, writers) = (ids.swap_remove(0), divide(&tensors, &held)?);
 
-        let (mut own_boxes, mut entries) = (Vec::new(), BTreeMap::new());
+        let (mut local_boxes, mut entries) = (Vec::new(), BTreeMap::new());
         for ((name, tensor), writers) in tensors.into_iter().zip(writers) {
             let values = tensor.to_local().detach();
             let dtype = stored_type(values.dtype());
             if let Some((area, _)) = writers.iter().find(|(_, writer)| *writer == ranks.rank()) {
-                own_boxes.push(OwnBox { name: name.clone(), area: area.clone(), values });
+                local_boxes.push(LocalBox { name: name.clone(), area: area.clone(), values });
             }
             let unwritten = |(area, file)| BoxEntry { area, file, start: 0, crc32: Vec::new() };
             let boxes = writers.into_iter().map(unwritten).collect();
@@ -79,8 +82,8 @@ impl Saving {
         let mut staging = ranks.agree(Staging::beside(folder, &id))?;
         ranks.agree(staging.create())?;
         let path = staging.path.join(format!("shard-{:05}.safetensors", ranks.rank() + 1));
-        let writer = (!own_boxes.is_empty())
-            .then(|| ShardWriter::start(path, &id, own_boxes, budget_bytes))
+        let writer = (!local_boxes.is_empty())
+            .then(|| ShardWriter::start(path, &id, local_boxes, budget_bytes))
             .transpose();
         // On NCCL an aborted collective leaves garbage, and only the next call, this one, says so.
         let writer = ranks.agree(writer)?;
@@ -131,9 +134,9 @@ fn add_shards(manifest: &mut Manifest, shards: Vec<Option<Written>>) {
         manifest.files.push(file);
     }
     for (name, tensor) in &mut manifest.tensors {
-        for own in &mut tensor.boxes {
-            (own.file, own.start, own.crc32) =
-                places.remove(&(name.clone(), own.file)).unwrap_or_default();
+        for entry in &mut tensor.boxes {
+            (entry.file, entry.start, entry.crc32) =
+                places.remove(&(name.clone(), entry.file)).unwrap_or_default();
         }
     }
 }

@@ -22,7 +22,7 @@ use crate::{Error, Result, Tensor};
 const CHUNK_BYTES: usize = 8 << 20;
 
 /// A box that this rank writes.
-pub(super) struct OwnBox {
+pub(super) struct LocalBox {
     pub name: String,
     pub area: Area,
     pub values: Tensor,
@@ -48,13 +48,13 @@ impl ShardWriter {
     pub fn start(
         path: PathBuf,
         id: &str,
-        mut boxes: Vec<OwnBox>,
+        mut boxes: Vec<LocalBox>,
         budget_bytes: usize,
     ) -> Result<Self> {
         // Wide types first, so that every box is aligned.
-        boxes.sort_by_key(|own| std::cmp::Reverse(own.values.dtype().size()));
+        boxes.sort_by_key(|local_box| std::cmp::Reverse(local_box.values.dtype().size()));
         let (header, listed) = header(id, &boxes);
-        let total: usize = boxes.iter().map(|own| byte_count(&own.values)).sum();
+        let total: usize = boxes.iter().map(|local_box| byte_count(&local_box.values)).sum();
         let (filled, to_write) = sync_channel(budget_bytes.min(total) / CHUNK_BYTES + 1);
         let (emptied, to_refill) = channel();
         let work = move || {
@@ -90,9 +90,9 @@ fn byte_count(values: &Tensor) -> usize {
     values.numel() * values.dtype().size()
 }
 
-fn header(id: &str, boxes: &[OwnBox]) -> (Vec<u8>, Vec<(String, TensorInfo)>) {
+fn header(id: &str, boxes: &[LocalBox]) -> (Vec<u8>, Vec<(String, TensorInfo)>) {
     let (mut listed, mut origins, mut end) = (Vec::new(), Map::new(), 0);
-    for OwnBox { name, area, values } in boxes {
+    for LocalBox { name, area, values } in boxes {
         let (dtype, shape) = (stored_type(values.dtype()), area.size.clone());
         let data_offsets = (end, end + byte_count(values));
         end = data_offsets.1;
@@ -120,13 +120,13 @@ fn new_chunk(bytes: usize) -> Result<MmapMut> {
 
 /// `hand_over` is false once the writer has failed, which is then the writer's to report.
 fn copy_values(
-    boxes: &[OwnBox],
+    boxes: &[LocalBox],
     fresh: impl Fn() -> Result<MmapMut>,
     hand_over: impl Fn(Chunk) -> bool,
 ) -> Result<()> {
     let (mut chunk, mut used) = (fresh()?, 0);
-    for own in boxes {
-        let (values, mut copied) = (own.values.contiguous()?, 0);
+    for local_box in boxes {
+        let (values, mut copied) = (local_box.values.contiguous()?, 0);
         while copied < byte_count(&values) {
             if used == chunk.len() {
                 if !hand_over((chunk, used)) {
@@ -172,7 +172,7 @@ fn write(
     };
     let boxes = listed.into_iter().zip(checksums.boxes);
     let boxes =
-        boxes.map(|((name, info), own)| (name, head_bytes + info.data_offsets.0 as u64, own));
+        boxes.map(|((name, info), crc32)| (name, head_bytes + info.data_offsets.0 as u64, crc32));
     Ok(Written { file, boxes: boxes.collect() })
 }
 

@@ -19,7 +19,7 @@ pub(super) struct Source {
     holders: Vec<Vec<usize>>,
 }
 
-/// What one rank's disk has.
+/// The checkpoint's files on one rank's disk.
 #[derive(serde::Serialize, serde::Deserialize)]
 struct Holdings {
     /// A `1` for each file that is there at its full length.
@@ -32,14 +32,14 @@ impl Source {
     pub fn open(path: &Path, ranks: Ranks) -> Result<Self> {
         let (folder, is_ours) = find_folder(path, &ranks)?;
         let count = folder.manifest.files.len();
-        let mut own = Holdings { files: String::new(), flawed: Vec::new() };
+        let mut local_holdings = Holdings { files: String::new(), flawed: Vec::new() };
         for index in (0..count).filter(|_| is_ours) {
             let flaw = folder.flaw_of(index);
-            own.files.push(if flaw.is_none() { '1' } else { '0' });
+            local_holdings.files.push(if flaw.is_none() { '1' } else { '0' });
             let is_there = || path.join(&folder.manifest.files[index].name).exists();
-            own.flawed.extend(flaw.filter(|_| is_there()).map(|flaw| (index, flaw)));
+            local_holdings.flawed.extend(flaw.filter(|_| is_there()).map(|flaw| (index, flaw)));
         }
-        let all = ranks.gather(own)?;
+        let all = ranks.gather(local_holdings)?;
         let holders_of = |index: usize| {
             let holds = |rank: &usize| all[*rank].files.as_bytes().get(index) == Some(&b'1');
             (0..all.len()).filter(holds).collect()
@@ -48,7 +48,8 @@ impl Source {
 
         let lost: Vec<usize> = (0..count).filter(|&index| holders[index].is_empty()).collect();
         let describe = |&index: &usize| {
-            let seen = all.iter().flat_map(|own| &own.flawed).find(|(at, _)| *at == index);
+            let seen =
+                all.iter().flat_map(|holdings| &holdings.flawed).find(|(at, _)| *at == index);
             seen.map_or_else(|| folder.missing(index), |(_, flaw)| flaw.clone())
         };
         let mut flaws: Vec<String> = lost.iter().take(MOST_FILES_NAMED).map(describe).collect();
@@ -137,9 +138,10 @@ fn find_folder(path: &Path, ranks: &Ranks) -> Result<(Folder, bool)> {
     let found = Folder::open(path);
     // An absent folder says nothing, but a newer format does.
     let is_refused = matches!(found, Err(Error::Input(_))) && path.is_dir();
-    let identity = found.as_ref().ok().map(|own| {
-        let files = own.manifest.files.iter().map(|file| format!("{} {}", file.name, file.bytes));
-        (own.manifest.id.clone(), crc32fast::hash(files.collect::<String>().as_bytes()))
+    let identity = found.as_ref().ok().map(|folder| {
+        let files =
+            folder.manifest.files.iter().map(|file| format!("{} {}", file.name, file.bytes));
+        (folder.manifest.id.clone(), crc32fast::hash(files.collect::<String>().as_bytes()))
     });
     let all = ranks.gather((identity.clone(), is_refused, path.is_dir()))?;
     let first = all.iter().position(|(identity, ..)| identity.is_some());
@@ -147,7 +149,7 @@ fn find_folder(path: &Path, ranks: &Ranks) -> Result<(Folder, bool)> {
         let most_telling = all.iter().map(|&(_, refused, there)| (refused, there)).max();
         let tells = most_telling == Some((is_refused, path.is_dir()));
         let error =
-            ranks.agree(found.map(drop).or_else(|own| if tells { Err(own) } else { Ok(()) }));
+            ranks.agree(found.map(drop).or_else(|error| if tells { Err(error) } else { Ok(()) }));
         return Err(error.err().unwrap_or_else(|| damaged(path, "no rank has its manifest")));
     };
     let chosen = &all[first].0;
@@ -155,7 +157,7 @@ fn find_folder(path: &Path, ranks: &Ranks) -> Result<(Folder, bool)> {
         return Ok((found?, true));
     }
     let lent = found.as_ref().ok().filter(|_| ranks.rank() == first);
-    let lent = lent.map(|own| serde_json::to_string(&own.manifest).unwrap_or_default());
+    let lent = lent.map(|folder| serde_json::to_string(&folder.manifest).unwrap_or_default());
     let json = ranks.gather(lent)?.swap_remove(first).unwrap_or_default();
     let manifest: Manifest = serde_json::from_str(&json).map_err(|cause| damaged(path, cause))?;
     // Files beside another save's manifest are that save's.

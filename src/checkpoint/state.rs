@@ -90,7 +90,7 @@ impl State {
     pub(super) fn children(&self) -> Option<Vec<(String, &Self)>> {
         match self {
             Self::Map(entries) => {
-                Some(entries.iter().map(|(key, own)| (key.clone(), own)).collect())
+                Some(entries.iter().map(|(key, child)| (key.clone(), child)).collect())
             }
             Self::List(items) => Some((0..).map(|at: usize| at.to_string()).zip(items).collect()),
             _ => None,

@@ -18,7 +18,7 @@ fn mismatch(problem: String) -> Error {
 }
 
 /// This rank's box of `value`, which is shaped like `param` and laid out in any way.
-fn own_box(name: &str, param: &Param, value: &State) -> Result<Tensor> {
+fn local_box(name: &str, param: &Param, value: &State) -> Result<Tensor> {
     let shape = match value {
         State::Stored(stored) => stored.shape(),
         _ => value.as_tensor()?.shape(),
@@ -41,7 +41,7 @@ pub fn model_state<M: Module + ?Sized>(model: &Layer<M>) -> Result<State> {
 
 pub(crate) fn state_of_params(params: &[(String, Param)]) -> Result<State> {
     let entries =
-        params.iter().map(|(name, own)| Ok((name.clone(), DTensor::from_param(own)?.into())));
+        params.iter().map(|(name, param)| Ok((name.clone(), DTensor::from_param(param)?.into())));
     entries.collect::<Result<_>>().map(State::Map)
 }
 
@@ -55,7 +55,7 @@ pub(crate) fn load_params(params: &[(String, Param)], state: &State) -> Result<(
     let (mut left, mut values) = (state.as_map()?.iter().collect::<BTreeMap<_, _>>(), Vec::new());
     for (name, param) in params {
         let value = left.remove(name).ok_or_else(|| mismatch(format!("it lacks `{name}`")))?;
-        values.push(own_box(name, param, value)?);
+        values.push(local_box(name, param, value)?);
     }
     if let Some(name) = left.keys().next() {
         return Err(mismatch(format!("the model has no `{name}`")));
@@ -70,7 +70,7 @@ fn named_groups<M: Module + ?Sized, R: Rule>(
     optimizer: &Optimizer<R>,
 ) -> Result<Vec<Vec<(String, Param)>>> {
     let names: HashMap<_, _> =
-        model.named_parameters().into_iter().map(|(name, own)| (own.id(), name)).collect();
+        model.named_parameters().into_iter().map(|(name, param)| (param.id(), name)).collect();
     let named = |param: &Param| match names.get(&param.id()) {
         Some(name) => Ok((name.clone(), param.clone())),
         None => Err(Error::invalid("optimizer", format!("its {param:?} is not in the model"))),
@@ -103,7 +103,7 @@ pub fn optimizer_state<M: Module + ?Sized, R: Rule>(
         for (name, param) in params {
             let Some(History { steps, moments }) = optimizer.history(&param) else { continue };
             let moments =
-                moments.iter().map(|own| DTensor::laid_out_like(&param, own.clone()).into());
+                moments.iter().map(|moment| DTensor::laid_out_like(&param, moment.clone()).into());
             let entries = optimizer.moment_names().iter().copied().zip(moments);
             histories
                 .insert(name, State::map(entries.chain([("step", State::Integer(*steps as i64))])));
@@ -123,17 +123,17 @@ pub fn load_optimizer_state<M: Module + ?Sized, R: Rule>(
     optimizer: &mut Optimizer<R>,
     state: &State,
 ) -> Result<()> {
-    let (own_groups, groups) =
+    let (optimizer_groups, groups) =
         (named_groups(model, optimizer)?, state.get("param_groups")?.as_list()?);
-    if own_groups.len() != groups.len() {
+    if optimizer_groups.len() != groups.len() {
         return Err(mismatch(format!(
             "it has {} parameter groups, not {}",
             groups.len(),
-            own_groups.len()
+            optimizer_groups.len()
         )));
     }
     let (mut settings, mut histories) = (Vec::new(), Vec::new());
-    for (index, (params, group)) in own_groups.iter().zip(groups).enumerate() {
+    for (index, (params, group)) in optimizer_groups.iter().zip(groups).enumerate() {
         let names = group.get("params")?.as_list()?.iter().map(State::as_text);
         if !names.collect::<Result<Vec<_>>>()?.into_iter().eq(params.iter().map(|(name, _)| name)) {
             return Err(mismatch(format!("its group {index} has other parameters")));
@@ -164,7 +164,7 @@ fn history(name: &str, param: &Param, saved: &State, moment_names: &[&str]) -> R
         )));
     }
     let steps = u64::try_from(*saved.get("step")?.as_integer()?);
-    let moments = moment_names.iter().map(|key| own_box(name, param, saved.get(key)?));
+    let moments = moment_names.iter().map(|key| local_box(name, param, saved.get(key)?));
     Ok(History {
         steps: steps.map_err(|_| mismatch(format!("the step of `{name}` is negative")))?,
         moments: moments.collect::<Result<_>>()?,
@@ -177,8 +177,8 @@ pub fn random_state(ranks: impl Into<Ranks>) -> Result<State> {
     let ranks = ranks.into();
     let DropoutState { seed, masks_drawn, first_sample, .. } = ranks.device.dropout_state();
     let all = ranks.gather([seed, masks_drawn, first_sample as u64])?;
-    let named = |own: [u64; 3]| {
-        State::map(RANDOM_KEYS.into_iter().zip(own.map(|n| n.cast_signed().into())))
+    let named = |numbers: [u64; 3]| {
+        State::map(RANDOM_KEYS.into_iter().zip(numbers.map(|n| n.cast_signed().into())))
     };
     Ok(State::List(all.into_iter().map(named).collect()))
 }
@@ -187,10 +187,11 @@ pub fn random_state(ranks: impl Into<Ranks>) -> Result<State> {
 /// ranks' states in turn.
 pub fn load_random_state(ranks: impl Into<Ranks>, state: &State) -> Result<()> {
     let (ranks, all) = (ranks.into(), state.as_list()?);
-    let own = all.get(ranks.rank() % all.len().max(1));
-    let own = own.ok_or_else(|| Error::invalid("state", "it has no rank's random state"))?;
+    let local_state = all.get(ranks.rank() % all.len().max(1));
+    let local_state =
+        local_state.ok_or_else(|| Error::invalid("state", "it has no rank's random state"))?;
     let [seed, masks, first] =
-        RANDOM_KEYS.map(|key| own.get(key)?.as_integer().map(|n| n.cast_unsigned()));
+        RANDOM_KEYS.map(|key| local_state.get(key)?.as_integer().map(|n| n.cast_unsigned()));
     let (seed, masks_drawn, first_sample) = (seed?, masks?, first? as usize);
     ranks.device.replace_dropout_state(DropoutState {
         seed,

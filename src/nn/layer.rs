@@ -134,7 +134,7 @@ impl<M: Module + ?Sized> Layer<M> {
         self.parameters().iter().map(Param::numel).fold(0, usize::saturating_add)
     }
 
-    /// Freezes or thaws every parameter in it.
+    /// Freezes or unfreezes every parameter in it.
     pub fn set_trainable(&self, trainable: bool) {
         self.parameters().iter().for_each(|param| param.set_trainable(trainable));
     }

@@ -40,7 +40,7 @@ impl Linear {
         Layer::new(Self { weight, bias, adapter: OnceCell::new(), training: Cell::new(true) })
     }
 
-    /// It keeps the first that it is given.
+    /// Sets the LoRA adapter, unless the layer has one already.
     pub(crate) fn adapt(&self, adapter: Adapter) {
         self.adapter.get_or_init(|| adapter);
     }
@@ -59,7 +59,7 @@ impl Module for Linear {
         parts.add("weight", &self.weight);
         parts.add("bias", &self.bias);
         if let Some(Adapter { down, up, .. }) = self.adapter() {
-            Adapter::NAMES.iter().zip([down, up]).for_each(|(name, own)| parts.add(name, own));
+            Adapter::NAMES.iter().zip([down, up]).for_each(|(name, param)| parts.add(name, param));
         }
     }
 

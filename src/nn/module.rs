@@ -12,15 +12,15 @@ pub trait Module: Any {
     /// [`parts!`](crate::parts) writes this method.
     fn parts(&self, parts: &mut Parts);
 
-    /// Its computation.
+    /// Computes the module's output.
     fn forward(&self, input: &Tensor) -> Result<Tensor>;
 
-    /// Its settings, such as `in=4, out=8`, for the printed structure.
+    /// The module's settings, such as `in=4, out=8`, for the printed structure.
     fn settings(&self) -> String {
         String::new()
     }
 
-    /// Told when its layer enters or leaves training mode, which it starts in.
+    /// Called by [`Layer::train`] and [`Layer::eval`]. A layer starts in training mode.
     fn set_training(&self, _training: bool) {}
 }
 
@@ -42,7 +42,7 @@ pub(crate) enum Entry {
 }
 
 impl Entry {
-    /// The same under each of its names.
+    /// An id that a tied entry has under all its names.
     pub fn id(&self) -> *const () {
         match self {
             Self::Param(param) => param.id(),

@@ -47,21 +47,21 @@ pub(crate) trait ParamHandle {
 /// Knows where the rest of a parameter is.
 pub(crate) trait Scattered: Any {
     /// The whole of a tensor that is laid out like the parameter, from this process's box.
-    fn gather(&self, own: Tensor) -> Result<Tensor>;
+    fn gather(&self, local: Tensor) -> Result<Tensor>;
 
     /// Only `rows` of that whole, from what this process's box has of them.
-    fn gather_rows(&self, own: Tensor, rows: Range<usize>) -> Result<Tensor>;
+    fn gather_rows(&self, local: Tensor, rows: Range<usize>) -> Result<Tensor>;
 }
 
 /// The ranks that hold copies of a parameter, on devices that round differently.
 pub(crate) trait Replicas {
-    /// The same for the same ranks.
+    /// An id that is equal for equal sets of ranks.
     fn identity(&self) -> *const ();
 
     /// Overwrites contiguous tensors, which differ only by rounding, with the same bits on all.
     fn sync_replicas(&self, copies: &[Tensor]) -> Result<()>;
 
-    fn mean(&self, own: &Tensor) -> Result<Tensor>;
+    fn mean(&self, local: &Tensor) -> Result<Tensor>;
 }
 
 /// Each set of replicas that any of the parameters has, with their items. The order is every rank's.

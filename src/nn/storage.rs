@@ -36,7 +36,7 @@ fn block_columns(format: Quantization, region: &Region) -> BlockColumns {
 }
 
 impl Storage {
-    /// That of the stored tensor.
+    /// The dtype of the stored tensor.
     pub fn dtype(self) -> DType {
         match self {
             Self::F32 => DType::F32,
@@ -45,7 +45,7 @@ impl Storage {
         }
     }
 
-    /// That of the tensor that stores `region`.
+    /// The shape of the tensor that stores `region`.
     pub fn shape(self, region: &Region) -> Dims {
         let mut shape = region.size.clone();
         if let Self::Blocks(format) = self {

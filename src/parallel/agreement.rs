@@ -5,9 +5,9 @@ use crate::nn::{Param, Storage};
 use crate::{Error, Result};
 
 /// The error of the first rank that has one, on every rank.
-pub(crate) fn first_failure(axis: &Axis, own: Option<&Error>) -> Result<Option<Error>> {
+pub(crate) fn first_failure(axis: &Axis, local_error: Option<&Error>) -> Result<Option<Error>> {
     const KINDS: [fn(String) -> Error; 3] = [Error::Io, Error::Input, Error::Damaged];
-    let report = own.map(|error| {
+    let report = local_error.map(|error| {
         let kind = match error {
             Error::Damaged(_) => 2,
             other => u8::from(other.exit_status() == 2),
@@ -18,7 +18,7 @@ pub(crate) fn first_failure(axis: &Axis, own: Option<&Error>) -> Result<Option<E
     let Some(rank) = all.iter().position(|report| !report.is_empty()) else { return Ok(None) };
     let message = String::from_utf8_lossy(&all[rank][1..]);
     let message = match rank {
-        0 if axis.rank() == 0 => return Ok(own.cloned()),
+        0 if axis.rank() == 0 => return Ok(local_error.cloned()),
         0 => message.into_owned(),
         _ => format!("on rank {}: {message}", axis.member(rank)),
     };
@@ -41,11 +41,11 @@ fn differing(axis: &Axis, lines: &[String]) -> Result<Option<Vec<Vec<String>>>> 
 /// The first difference in `lines` among the ranks along `axis`, in words.
 fn difference(axis: &Axis, lines: &[String]) -> Result<Option<String>> {
     let Some(all) = differing(axis, lines)? else { return Ok(None) };
-    let rank = all.iter().position(|own| *own != all[0]).unwrap_or_default();
+    let rank = all.iter().position(|theirs| *theirs != all[0]).unwrap_or_default();
     let line = all[0].iter().zip(&all[rank]).take_while(|(a, b)| a == b).count();
     let [first, other] = [0, rank].map(|rank| {
-        let held = all[rank].get(line).filter(|own| !own.is_empty());
-        format!("rank {} has {}", axis.member(rank), held.map_or("nothing more", |own| own))
+        let held = all[rank].get(line).filter(|text| !text.is_empty());
+        format!("rank {} has {}", axis.member(rank), held.map_or("nothing more", |text| text))
     });
     Ok(Some(format!("{first}, and {other}")))
 }

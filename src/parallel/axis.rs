@@ -38,9 +38,12 @@ impl Axis {
     pub(super) fn of_job(device: &Device, group: Group, are_unlike: bool) -> Result<Self> {
         // The host's own mathematics gives a step's rate and a weight's first value.
         let (processor, system) = (std::env::consts::ARCH, std::env::consts::OS);
-        let own = format!("{} on {processor}, {system}", device.kernels().arithmetic());
-        let has_unlike_devices =
-            group.exchange(own.as_bytes())?.iter().any(|other| other != own.as_bytes());
+        let local_arithmetic =
+            format!("{} on {processor}, {system}", device.kernels().arithmetic());
+        let has_unlike_devices = group
+            .exchange(local_arithmetic.as_bytes())?
+            .iter()
+            .any(|other| other != local_arithmetic.as_bytes());
         let members = (0..group.size()).collect();
         let group = Observed { axis: "world".into(), device: device.clone(), group };
         let has_unlike_devices = has_unlike_devices || are_unlike;

@@ -54,13 +54,13 @@ fn sum_of_squares(params: &[&Param]) -> Result<f32> {
     }
     let mut total = Tensor::zeros(device, &[])?;
     for (axes, gradients) in &by_axes {
-        let own = Tensor::uninitialized(device, DType::F32, &[])?;
+        let local_sum = Tensor::uninitialized(device, DType::F32, &[])?;
         let views: Vec<_> = gradients.iter().map(Tensor::view).collect();
-        device.kernels().sum_squares(&views, own.view())?;
-        total =
-            total.add(&axes.iter().try_fold(own, |x, axis| axis.all_reduce(&x, ReduceOp::Sum))?)?;
+        device.kernels().sum_squares(&views, local_sum.view())?;
+        total = total
+            .add(&axes.iter().try_fold(local_sum, |x, axis| axis.all_reduce(&x, ReduceOp::Sum))?)?;
     }
     // Unlike devices must not differ on the factor, or on whether the norm is finite.
     let replicas = by_replicas(params.iter().map(|&param| (param, ())));
-    replicas.iter().try_fold(total, |own, (replicas, _)| replicas.mean(&own))?.item()
+    replicas.iter().try_fold(total, |local, (replicas, _)| replicas.mean(&local))?.item()
 }

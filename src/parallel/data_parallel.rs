@@ -114,8 +114,10 @@ impl Fsdp {
     pub fn apply<M: Module + ?Sized>(&self, model: &Layer<M>) -> Result<DataParallel> {
         let model = model.erased();
         self.selectors.iter().try_for_each(|selector| selector.check_used("Fsdp", &model))?;
+        if let Some(axis) = &self.replicate {
+            self.shard.check_crosses("Fsdp", axis)?;
+        }
         let replicate = Vec::from_iter(self.replicate.clone());
-        replicate.iter().try_for_each(|axis| self.shard.check_crosses("Fsdp", axis))?;
         let axes = [std::slice::from_ref(&self.shard), &replicate].concat();
         let params = admit("Fsdp", &model, &axes, &self.settings())?;
 
@@ -139,7 +141,8 @@ impl Fsdp {
 
     fn settings(&self) -> String {
         let Self { op, reshard_after_forward, .. } = *self;
-        let units = self.selectors.iter().map(|own| format!(", a unit of each layer that {own}"));
+        let units =
+            self.selectors.iter().map(|selector| format!(", a unit of each layer that {selector}"));
         let units: String = units.collect();
         format!("reduction {op:?}, reshard_after_forward {reshard_after_forward}{units}")
     }

@@ -85,12 +85,14 @@ impl Distribution {
     }
 
     pub fn of(param: &Param) -> Self {
-        let known = param.scattered().and_then(|own| (own as Rc<dyn Any>).downcast::<Self>().ok());
+        let known = param
+            .scattered()
+            .and_then(|scattered| (scattered as Rc<dyn Any>).downcast::<Self>().ok());
         known.map_or_else(|| Self::replicated(param.shape()), Rc::unwrap_or_clone)
     }
 
     pub fn along(&self, axis: &Axis) -> &Spread {
-        let found = self.spreads.iter().find(|(own, _)| own == axis);
+        let found = self.spreads.iter().find(|(placed, _)| placed == axis);
         found.map_or(&Spread::Replicate, |(_, spread)| spread)
     }
 
@@ -155,15 +157,15 @@ impl Distribution {
 }
 
 impl Scattered for Distribution {
-    fn gather(&self, own: Tensor) -> Result<Tensor> {
-        let whole = DTensor::new(own, self.clone()).full()?;
+    fn gather(&self, local: Tensor) -> Result<Tensor> {
+        let whole = DTensor::new(local, self.clone()).full()?;
         // On NCCL an aborted gather leaves garbage, and only the next call says so.
         whole.device().synchronize()?;
         self.cuts().try_for_each(|(axis, _)| axis.barrier())?;
         Ok(whole)
     }
 
-    fn gather_rows(&self, own: Tensor, rows: Range<usize>) -> Result<Tensor> {
-        self.of_rows(rows).gather(own)
+    fn gather_rows(&self, local: Tensor, rows: Range<usize>) -> Result<Tensor> {
+        self.of_rows(rows).gather(local)
     }
 }

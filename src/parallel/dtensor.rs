@@ -36,13 +36,14 @@ impl DTensor {
     pub fn distribute(whole: &Tensor, placements: &[(&Axis, Placement)]) -> Result<Self> {
         let axes: Vec<Axis> = placements.iter().map(|&(axis, _)| axis.clone()).collect();
         check_same_across(&axes, "tensor", &[format!("{whole:?}")])?;
-        let first = axes.iter().try_fold(whole.detach(), |own, axis| axis.broadcast(&own, 0))?;
+        let first =
+            axes.iter().try_fold(whole.detach(), |local, axis| axis.broadcast(&local, 0))?;
         let first =
             first.with_gradient("distribute", &[whole], |dy, inputs| inputs.add(0, || Ok(dy)));
         check_distinct("distribute", placements)?;
         placements
             .iter()
-            .try_fold(Self::replicated(&first), |own, &(axis, to)| own.redistribute(axis, to))
+            .try_fold(Self::replicated(&first), |tensor, &(axis, to)| tensor.redistribute(axis, to))
     }
 
     /// A tensor of global `shape`, of which `local` is what `placements` give this rank.
@@ -73,7 +74,7 @@ impl DTensor {
         Self::new(local, Distribution::of(param))
     }
 
-    /// In f32, the box of it that `param` stores of itself. Every rank calls it.
+    /// This tensor's values, as f32, in the box that `param` stores on this rank. Every rank calls it.
     pub(crate) fn box_stored_by(&self, param: &Param) -> Result<Tensor> {
         let at_home = self.local.device() == param.device();
         ensure!(at_home, "state", "{self:?} is not on the device of {param:?}");
@@ -96,8 +97,9 @@ impl DTensor {
     /// Replicated wherever it is partial, and with no gradient. Every rank calls it.
     pub(crate) fn summed(&self) -> Result<Self> {
         let plain = Self::new(self.local.detach(), self.distribution.clone());
-        let mut partial = self.distribution.spreads.iter().filter(|own| own.1 == Spread::Partial);
-        partial.try_fold(plain, |own, (axis, _)| own.redistribute(axis, Placement::Replicate))
+        let mut partial =
+            self.distribution.spreads.iter().filter(|(_, spread)| *spread == Spread::Partial);
+        partial.try_fold(plain, |tensor, (axis, _)| tensor.redistribute(axis, Placement::Replicate))
     }
 
     /// A tensor laid out like this one, whose [`region`](Self::region) has the global `values`.
@@ -110,11 +112,13 @@ impl DTensor {
         Ok(Self::new(values, self.distribution.clone()))
     }
 
-    /// Such as `tp: Shard(0), dp: Shard(0)`.
+    /// The placements as text, such as `tp: Shard(0), dp: Shard(0)`.
     pub(crate) fn placements(&self) -> String {
         let each = self.distribution.spreads.iter();
-        Vec::from_iter(each.map(|(axis, own)| format!("{}: {:?}", axis.name(), own.placement())))
-            .join(", ")
+        Vec::from_iter(
+            each.map(|(axis, spread)| format!("{}: {:?}", axis.name(), spread.placement())),
+        )
+        .join(", ")
     }
 
     /// The global shape.
@@ -182,7 +186,7 @@ impl DTensor {
             return Ok(self.clone());
         }
         // A later cut of the same dimension depends on this one, so it is undone and made again.
-        let later = self.distribution.cuts().skip_while(|&(own, _)| own != axis).skip(1);
+        let later = self.distribution.cuts().skip_while(|&(placed, _)| placed != axis).skip(1);
         if let Spread::Shard(cut) = from
             && let Some((inner, _)) = later.filter(|(_, other)| other.dim == cut.dim).last()
         {
@@ -190,7 +194,7 @@ impl DTensor {
             return whole.redistribute(axis, to)?.redistribute(inner, Placement::Shard(cut.dim));
         }
         let mut distribution = self.distribution.clone();
-        distribution.spreads.retain(|(own, _)| own != axis);
+        distribution.spreads.retain(|(placed, _)| placed != axis);
         distribution.push(axis, to)?;
         let local = redistributed(&self.local, axis, from, distribution.along(axis))?;
         Ok(Self::new(local, distribution))

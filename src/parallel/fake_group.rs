@@ -60,7 +60,10 @@ impl<B: 'static> Collective<B> for FakeGroup {
 
     fn split(&self, groups: &[Vec<usize>]) -> Result<Self> {
         let place = |group: &Vec<usize>| {
-            Some(Self { rank: group.iter().position(|&own| own == self.rank)?, size: group.len() })
+            Some(Self {
+                rank: group.iter().position(|&member| member == self.rank)?,
+                size: group.len(),
+            })
         };
         groups
             .iter()

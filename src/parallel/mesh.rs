@@ -42,9 +42,9 @@ type Shape<'a> = [(&'a str, usize)];
 impl Job {
     /// The one of `lines` that this rank is in. Together they hold every rank once.
     fn axis(&self, name: &str, lines: &[Vec<usize>]) -> Result<Axis> {
-        let (own, is_everyone) = (self.everyone.rank(), lines.len() == 1 && lines[0].is_sorted());
+        let (rank, is_everyone) = (self.everyone.rank(), lines.len() == 1 && lines[0].is_sorted());
         let group = if is_everyone { self.everyone.shared_group() } else { (self.split)(lines)? };
-        let members = lines.iter().find(|line| line.contains(&own)).cloned().unwrap_or_default();
+        let members = lines.iter().find(|line| line.contains(&rank)).cloned().unwrap_or_default();
         Ok(self.everyone.sibling(name, group, members))
     }
 }
@@ -160,7 +160,8 @@ impl DeviceMesh {
         check_same(&job.everyone, "mesh", &[described.clone(), format!("the ranks {order:?}")])?;
         check_shape(shape, order, job.everyone.size())
             .map_err(|problem| Error::Input(format!("the mesh {described} {problem}")))?;
-        let (grids, sizes) = (vec![order.to_vec()], Vec::from_iter(shape.iter().map(|own| own.1)));
+        let (grids, sizes) =
+            (vec![order.to_vec()], Vec::from_iter(shape.iter().map(|&(_, size)| size)));
         let axes = shape
             .iter()
             .enumerate()
@@ -174,7 +175,7 @@ impl DeviceMesh {
     /// Every rank of the job calls it.
     pub fn submesh(&self, names: &[&str]) -> Result<Self> {
         let axes = names.iter().map(|name| self.axis(name)).collect::<Result<Vec<_>>>()?;
-        let place = |axis: &Axis| self.axes.iter().position(|own| own == axis);
+        let place = |axis: &Axis| self.axes.iter().position(|known| known == axis);
         let kept: Vec<usize> = axes.iter().filter_map(place).collect();
         let distinct = kept.iter().collect::<HashSet<_>>().len() == kept.len();
         ensure!(distinct, "submesh", "{names:?} names an axis twice");

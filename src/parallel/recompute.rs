@@ -1,4 +1,4 @@
-//! Activation recomputation.
+//! Activation recomputation, also called gradient checkpointing.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -12,8 +12,8 @@ use crate::nn::{Entry, Layer, Module, Param};
 use crate::tensor::KeptInput;
 use crate::{Result, Tensor};
 
-/// Trades time for memory: a chosen layer keeps only its input for backward, which then runs its
-/// `forward` again. The gradients have the same bits, dropout included.
+/// Gradient checkpointing, which trades time for memory: a chosen layer keeps only its input for
+/// backward, which then runs its `forward` again. The gradients have the same bits, dropout included.
 ///
 /// The second run has the first one's [`Context`](crate::nn::Context). If it computes other values
 /// all the same, since something else that it reads has changed, backward fails and says so.
@@ -74,7 +74,9 @@ impl Recompute {
             mark(&model);
         }
         model.walk("", &mut |name, entry| match entry {
-            Entry::Layer(layer) if self.selectors.iter().any(|own| own.matches(name, layer)) => {
+            Entry::Layer(layer)
+                if self.selectors.iter().any(|selector| selector.matches(name, layer)) =>
+            {
                 mark(layer)
             }
             _ => {}
@@ -109,8 +111,8 @@ impl Keeper {
 
 /// Splicing unlike inputs would give wrong gradients. Once is enough to find a wrong layout.
 fn check_replicated(input: &Tensor, axis: &Axis) -> Result<()> {
-    let own: f64 = input.to_vec()?.into_iter().map(|value| f64::from(value.abs())).sum();
-    let all = axis.exchange(&own.to_ne_bytes())?;
+    let local_sum: f64 = input.to_vec()?.into_iter().map(|value| f64::from(value.abs())).sum();
+    let all = axis.exchange(&local_sum.to_ne_bytes())?;
     let all: Vec<f64> = all.iter().map(|bytes| bytemuck::pod_read_unaligned(bytes)).collect();
     ensure!(
         !all.iter().any(|other| (other - all[0]).abs() > 1e-5 * all[0]),

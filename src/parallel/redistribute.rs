@@ -89,7 +89,7 @@ impl Moving {
 
 /// A rank's tensor after a change of placement along `axis`, with no gradient.
 pub(super) fn moved(local: Tensor, axis: &Axis, from: &Spread, to: &Spread) -> Result<Tensor> {
-    let own_piece = |whole: &Tensor, cut: &Cut| {
+    let local_piece = |whole: &Tensor, cut: &Cut| {
         let (dim, start, len) = cut.piece(axis.rank());
         whole.narrow(dim as isize, start, len)
     };
@@ -106,18 +106,18 @@ pub(super) fn moved(local: Tensor, axis: &Axis, from: &Spread, to: &Spread) -> R
             let mut shape = Dims::from(local.shape());
             shape[cut.dim] = cut.total();
             let padded = zeros(&shape)?;
-            own_piece(&padded, cut)?.write_from(&local)?;
+            local_piece(&padded, cut)?.write_from(&local)?;
             Ok(padded)
         }
         (Spread::Shard(_), Spread::Shard(cut)) => {
-            own_piece(&moved(local, axis, from, &Spread::Replicate)?, cut)?.copied()
+            local_piece(&moved(local, axis, from, &Spread::Replicate)?, cut)?.copied()
         }
         (Spread::Partial, Spread::Shard(cut)) => {
             Moving::scatter(axis, [(local, cut)], ReduceOp::Sum)?.wait_for_one()
         }
         (Spread::Partial, _) => Moving::reduce(axis, vec![local], ReduceOp::Sum)?.wait_for_one(),
         // A copy, so that the whole can be freed.
-        (Spread::Replicate, Spread::Shard(cut)) => own_piece(&local, cut)?.copied(),
+        (Spread::Replicate, Spread::Shard(cut)) => local_piece(&local, cut)?.copied(),
         (Spread::Replicate, _) if axis.rank() == 0 => Ok(local),
         (Spread::Replicate, _) => zeros(local.shape()),
     }
@@ -166,12 +166,12 @@ impl Peers for Axis {
         self.has_unlike_devices()
     }
 
-    fn reduce(&self, own: Tensor, op: Reduction) -> Result<Tensor> {
+    fn reduce(&self, local: Tensor, op: Reduction) -> Result<Tensor> {
         let op = match op {
             Reduction::Sum => ReduceOp::Sum,
             Reduction::Max => ReduceOp::Max,
             Reduction::Min => ReduceOp::Min,
         };
-        Moving::reduce(self, vec![own], op)?.wait_for_one()
+        Moving::reduce(self, vec![local], op)?.wait_for_one()
     }
 }

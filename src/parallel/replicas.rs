@@ -27,10 +27,10 @@ impl Axis {
         let array = |copy: &Tensor| {
             let (whole, counts) =
                 (copy.reshape(&[copy.numel()])?, chunk_sizes(copy.numel(), self.size()));
-            let own = whole
+            let local_piece = whole
                 .narrow(0, counts[..self.rank()].iter().sum(), counts[self.rank()])?
                 .copied()?;
-            Ok(Sharded { whole: self.span(&whole)?, shard: self.span(&own)?, counts })
+            Ok(Sharded { whole: self.span(&whole)?, shard: self.span(&local_piece)?, counts })
         };
         Ok(self.group().all_gather(copies.iter().map(array).collect::<Result<_>>()?)?.wait()?)
     }
@@ -55,7 +55,7 @@ impl Replicas for Axis {
         Ok(())
     }
 
-    fn mean(&self, own: &Tensor) -> Result<Tensor> {
-        self.all_reduce(own, ReduceOp::Mean)
+    fn mean(&self, local: &Tensor) -> Result<Tensor> {
+        self.all_reduce(local, ReduceOp::Mean)
     }
 }

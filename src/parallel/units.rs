@@ -28,7 +28,8 @@ fn unit_names(model: &Layer, selectors: &[Selector]) -> HashSet<String> {
     model.walk("", &mut |name, entry| {
         let Entry::Layer(layer) = entry else { return };
         recomputed.take_if(|outer| !name.starts_with(&format!("{outer}.")));
-        if !model.is_recomputed() && selectors.iter().any(|own| own.matches(name, layer)) {
+        if !model.is_recomputed() && selectors.iter().any(|selector| selector.matches(name, layer))
+        {
             names.insert(recomputed.as_deref().unwrap_or(name).to_owned());
         }
         if layer.is_recomputed() {
@@ -83,10 +84,9 @@ pub(super) fn by_size(params: Vec<(String, Param)>, bytes: usize, first: usize) 
         if param.is_trainable() {
             held += param.local_shape().iter().product::<usize>() * size_of::<f32>();
         }
-        buckets
-            .last_mut()
-            .into_iter()
-            .for_each(|bucket| bucket.push((name.clone(), param.clone())));
+        if let Some(bucket) = buckets.last_mut() {
+            bucket.push((name, param));
+        }
     }
     let unit = |(params, number): (Vec<(String, Param)>, usize)| Members {
         name: format!("the bucket of {}", params[0].0),

@@ -27,7 +27,7 @@ impl Waits {
     ) -> crate::Result<(T, Duration)> {
         let started = Instant::now();
         self.total.set(Some(Duration::ZERO));
-        let result = work().and_then(|own| self.device.synchronize().map(|()| own));
+        let result = work().and_then(|output| self.device.synchronize().map(|()| output));
         let waited = self.total.take().unwrap_or_default();
         Ok((result?, started.elapsed().saturating_sub(waited)))
     }

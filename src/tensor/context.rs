@@ -33,12 +33,12 @@ thread_local! {
 }
 
 impl Context {
-    /// An empty one, as outside any scope.
+    /// An empty context, as outside any scope.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// That of the innermost [`scope`](Self::scope).
+    /// The context of the innermost [`scope`](Self::scope).
     pub fn current() -> Self {
         CURRENT.with_borrow(Self::clone)
     }

@@ -17,7 +17,7 @@ pub(super) struct IdSummary {
     /// One more than the largest id that is not [`IGNORED_TARGET`].
     end: usize,
     any_ignored: bool,
-    /// Present if any is ignored.
+    /// Kept only if some id is [`IGNORED_TARGET`].
     host_copy: Option<Rc<HostCopy>>,
 }
 

@@ -48,9 +48,9 @@ impl Layout {
     pub fn broadcast(&self, shape: &[usize]) -> Option<Self> {
         let added = shape.len().checked_sub(self.shape.len())?;
         let mut strides: Dims = smallvec::smallvec![0; added];
-        for ((&own, &stride), &wanted) in self.shape.iter().zip(&self.strides).zip(&shape[added..])
+        for ((&size, &stride), &wanted) in self.shape.iter().zip(&self.strides).zip(&shape[added..])
         {
-            strides.push(if own == wanted { stride } else { (own == 1).then_some(0)? });
+            strides.push(if size == wanted { stride } else { (size == 1).then_some(0)? });
         }
         Some(Self { offset: self.offset, shape: shape.into(), strides })
     }
@@ -96,7 +96,7 @@ pub(super) fn broadcast_shapes(a: &[usize], b: &[usize]) -> Option<Dims> {
         match (*size, other) {
             (1, _) => *size = other,
             (_, 1) => {}
-            (own, _) if own == other => {}
+            (current, _) if current == other => {}
             _ => return None,
         }
     }

@@ -101,7 +101,7 @@ impl Tensor {
 
     /// Whether both are clones of one tensor.
     pub(crate) fn is(&self, other: &Self) -> bool {
-        let edges = [self, other].map(|own| own.edge.as_ref().map(autograd::Edge::address));
+        let edges = [self, other].map(|tensor| tensor.edge.as_ref().map(autograd::Edge::address));
         Rc::ptr_eq(&self.buffer, &other.buffer)
             && self.layout == other.layout
             && edges[0] == edges[1]

@@ -9,7 +9,7 @@ use super::Tensor;
 use crate::Result;
 use crate::accel::Reduction;
 
-/// Those that hold the other pieces.
+/// The ranks that hold the other pieces of a sharded tensor or batch.
 pub(crate) trait Peers {
     /// The name of their axis.
     fn name(&self) -> &str;
@@ -17,8 +17,8 @@ pub(crate) trait Peers {
     /// Whether their devices may be of several kinds.
     fn are_unlike(&self) -> bool;
 
-    /// The reduction of every holder's `own`, with no gradient.
-    fn reduce(&self, own: Tensor, op: Reduction) -> Result<Tensor>;
+    /// The reduction of every holder's `local`, with no gradient.
+    fn reduce(&self, local: Tensor, op: Reduction) -> Result<Tensor>;
 }
 
 #[derive(Clone)]
@@ -73,7 +73,7 @@ impl Tensor {
         self.piece.as_deref()
     }
 
-    /// Its piece, if dimension `dim` is the one cut.
+    /// The shard mark, if it is on dimension `dim`.
     pub(crate) fn piece_along(&self, dim: usize) -> Option<&Piece> {
         self.piece().filter(|piece| piece.dim == dim)
     }
@@ -94,7 +94,8 @@ impl Tensor {
 
     /// The same tensor, cut as the `original` that it is a reshape of.
     pub(super) fn cut_as_reshaped(self, original: &Self) -> Self {
-        let piece = original.piece().and_then(|own| own.reshaped(original.shape(), self.shape()));
+        let piece =
+            original.piece().and_then(|piece| piece.reshaped(original.shape(), self.shape()));
         self.with_piece(piece)
     }
 }

@@ -13,29 +13,29 @@ use crate::{DType, Device, Result, Tensor};
 impl Param {
     /// Makes in one call the copies that earlier passes made one by one, of the `params` on `device`.
     pub(in crate::nn) fn convert_ahead(device: &Device, params: &[Self]) -> Result<()> {
-        let is_due = |own: &&Inner| {
-            own.device == *device
-                && own.converts_ahead.get()
-                && own.converted.borrow().is_none()
-                && own.may_use_copy()
-                && own.keeps_copy()
+        let is_due = |param: &&Inner| {
+            param.device == *device
+                && param.converts_ahead.get()
+                && param.converted.borrow().is_none()
+                && param.may_use_copy()
+                && param.keeps_copy()
         };
         let due = Vec::from_iter(params.iter().map(|param| &*param.0).filter(is_due));
         if due.is_empty() {
             return Ok(());
         }
         let (mut sources, mut copies) = (Vec::new(), Vec::new());
-        for own in &due {
-            let stored = own.stored_value()?;
-            copies.push(Tensor::uninitialized(device, own.precision.get().read, stored.shape())?);
+        for param in &due {
+            let stored = param.stored_value()?;
+            copies.push(Tensor::uninitialized(device, param.precision.get().read, stored.shape())?);
             sources.push(stored);
         }
         let [from, to] =
             [&sources, &copies].map(|all| Vec::from_iter(all.iter().map(Tensor::view)));
         device.kernels().convert_each(&from, &to)?;
         drop(to);
-        for (own, copy) in due.into_iter().zip(copies) {
-            own.converted.replace(Some(copy));
+        for (param, copy) in due.into_iter().zip(copies) {
+            param.converted.replace(Some(copy));
         }
         Ok(())
     }

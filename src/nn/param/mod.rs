@@ -23,7 +23,7 @@ use crate::{Error, Result, Tensor};
 /// its first use; if a layout has sharded it by then, a rank makes only its own part.
 ///
 /// [`Lora`](crate::models::Lora) may store a frozen one as bf16 or as quantised blocks. Its values
-/// are then widened for whoever asks, and thawing it or replacing its value makes it f32 again.
+/// are then widened for whoever asks, and unfreezing it or replacing its value makes it f32 again.
 #[derive(Clone)]
 pub struct Param(Rc<Inner>);
 
@@ -35,7 +35,7 @@ struct Inner {
     stored: RefCell<Stored>,
     /// The form of `stored`, or the one that it will be made in.
     storage: Cell<Storage>,
-    /// Whether it becomes f32 at its next use. Thawing cannot fail, so it only sets this.
+    /// Whether it becomes f32 at its next use. Unfreezing cannot fail, so it only sets this.
     widens: Cell<bool>,
     /// Whether its program chose no storage, and so may count on all that f32 allows.
     has_default_storage: Cell<bool>,
@@ -138,13 +138,13 @@ impl Param {
 
     /// The whole gradient, if there is one. If it is sharded, every rank must call this.
     pub fn full_grad(&self) -> Result<Option<Tensor>> {
-        self.local_grad()?.map(|own| self.gathered(own)).transpose()
+        self.local_grad()?.map(|local| self.gathered(local)).transpose()
     }
 
-    fn gathered(&self, own: Tensor) -> Result<Tensor> {
+    fn gathered(&self, local: Tensor) -> Result<Tensor> {
         match self.scattered() {
-            Some(scattered) => scattered.gather(own),
-            None => Ok(own),
+            Some(scattered) => scattered.gather(local),
+            None => Ok(local),
         }
     }
 
@@ -152,8 +152,8 @@ impl Param {
     pub fn assign(&self, whole: &Tensor) -> Result<()> {
         let fits = whole.shape() == self.shape() && whole.device() == self.device();
         ensure!(fits, "assign", "{whole:?} does not have the shape and device of {self:?}");
-        let own = self.0.region.borrow().of(&whole.detach())?.copied_as(DType::F32)?;
-        self.set_local_value(own);
+        let local = self.0.region.borrow().of(&whole.detach())?.copied_as(DType::F32)?;
+        self.set_local_value(local);
         Ok(())
     }
 
@@ -166,12 +166,12 @@ impl Param {
         }
     }
 
-    /// Whether it gets gradients, as it does at first.
+    /// Whether it gets gradients. A new parameter does.
     pub fn is_trainable(&self) -> bool {
         self.0.trainable.get()
     }
 
-    /// Freezes or thaws it. A frozen parameter has no gradient, and no optimizer changes it.
+    /// Freezes or unfreezes it. A frozen parameter has no gradient, and no optimizer changes it.
     pub fn set_trainable(&self, trainable: bool) {
         self.0.trainable.set(trainable);
         self.0.converted.take();
@@ -182,7 +182,7 @@ impl Param {
         }
     }
 
-    /// The same for all clones, and for no other living parameter.
+    /// An id that all clones share, and no other living parameter has.
     pub(crate) fn id(&self) -> *const () {
         Rc::as_ptr(&self.0).cast()
     }
@@ -192,9 +192,9 @@ impl Param {
     }
 
     /// Replaces the stored box with an f32 tensor of its shape.
-    pub(crate) fn set_local_value(&self, own: Tensor) {
+    pub(crate) fn set_local_value(&self, local: Tensor) {
         self.0.storage.set(Storage::F32);
-        self.0.store(Stored::Made(own));
+        self.0.store(Stored::Made(local));
     }
 
     pub(crate) fn region(&self) -> Region {
@@ -235,11 +235,12 @@ impl Param {
     /// else reads it.
     pub(crate) fn local_value_to_update(&self) -> Result<Tensor> {
         self.stored_value()?;
-        let shared = matches!(&*self.0.stored.borrow(), Stored::Made(own) if !own.is_exclusive());
-        let own = self.stored_value()?;
-        let own = if shared { own.copied()? } else { own };
-        self.0.store(Stored::Made(own.clone()));
-        Ok(own)
+        let shared =
+            matches!(&*self.0.stored.borrow(), Stored::Made(local) if !local.is_exclusive());
+        let local = self.stored_value()?;
+        let local = if shared { local.copied()? } else { local };
+        self.0.store(Stored::Made(local.clone()));
+        Ok(local)
     }
 
     /// The stored gradient, which is to be multiplied by the factor beside it.
@@ -277,8 +278,8 @@ impl Param {
         scattered: Rc<dyn Scattered>,
     ) -> Result<()> {
         let stored = self.0.stored.borrow().clone();
-        if let Stored::Made(own) = stored {
-            let kept = self.0.storage.get().narrow(&own, &self.region(), (dim, start, len))?;
+        if let Stored::Made(local) = stored {
+            let kept = self.0.storage.get().narrow(&local, &self.region(), (dim, start, len))?;
             self.0.store(Stored::Made(kept));
         }
         let mut region = self.0.region.borrow_mut();

@@ -75,11 +75,11 @@ impl Param {
         let (stored, region) = (self.stored_value()?, self.region());
         let local = |row: usize| row.saturating_sub(region.offset[0]).min(region.size[0]);
         let len = local(rows.end) - local(rows.start);
-        let own = stored.narrow(0, if len == 0 { 0 } else { local(rows.start) }, len)?;
-        let own = self.0.decode(&own, DType::F32)?;
+        let local_rows = stored.narrow(0, if len == 0 { 0 } else { local(rows.start) }, len)?;
+        let local_rows = self.0.decode(&local_rows, DType::F32)?;
         match self.scattered() {
-            Some(scattered) => scattered.gather_rows(own, rows),
-            None => Ok(own),
+            Some(scattered) => scattered.gather_rows(local_rows, rows),
+            None => Ok(local_rows),
         }
     }
 }

@@ -52,7 +52,7 @@ impl State {
         ensure!(
             self.phase != Phase::Failed,
             "data-parallel model",
-            "an earlier pass stopped halfway, so the ranks may be out of step; mend the cause of \
+            "an earlier pass stopped halfway, so the ranks may be out of step; fix the cause of \
              that error and start the job again"
         );
         Ok(())
@@ -81,8 +81,8 @@ impl Schedule {
     pub fn new(plan: Plan) -> Rc<Self> {
         Rc::new_cyclic(|schedule: &Weak<Self>| {
             let mut slots = Vec::new();
-            for (unit, own) in plan.units.iter().enumerate() {
-                for (member, (_, param)) in own.members.params.iter().enumerate() {
+            for (unit, planned) in plan.units.iter().enumerate() {
+                for (member, (_, param)) in planned.members.params.iter().enumerate() {
                     param.set_handle(schedule.clone(), slots.len());
                     slots.push((unit, member));
                 }
@@ -130,7 +130,7 @@ impl CallHook for Schedule {
                 .rev()
                 .fold(0, |share, axis| share * axis.size() + axis.rank());
             let rows = input.shape().first().copied().unwrap_or(1);
-            let samples = Context::current().samples().map_or(rows, |own| own.ranges().len());
+            let samples = Context::current().samples().map_or(rows, |bounds| bounds.ranges().len());
             input.device().assume_first_sample(share * samples);
         }
         self.depth.set(self.depth.get() + 1);

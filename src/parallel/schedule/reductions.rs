@@ -59,9 +59,9 @@ impl Reductions {
     /// Every rank has the same, so the mean keeps them.
     pub fn adopt_stored(&mut self, plan: &Plan) -> Result<()> {
         let whole =
-            plan.units.iter().zip(&mut self.fresh).filter(|(own, _)| own.sharding.is_none());
+            plan.units.iter().zip(&mut self.fresh).filter(|(unit, _)| unit.sharding.is_none());
         for ((_, param), fresh) in
-            whole.flat_map(|(own, fresh)| own.members.params.iter().zip(fresh))
+            whole.flat_map(|(unit, fresh)| unit.members.params.iter().zip(fresh))
         {
             if plan.op == ReduceOp::Mean
                 && let Some(stored) = take_if_it_can_travel(param)?
@@ -74,16 +74,16 @@ impl Reductions {
 
     /// Sends `unit`'s gradients, with zeros for the missing, and takes the earlier ones a step on.
     pub fn start(&mut self, plan: &Plan, unit: usize) -> Result<()> {
-        let own = &plan.units[unit];
+        let planned = &plan.units[unit];
         ensure!(
             self.is_complete(unit),
             "Fsdp",
             "backward left {} before its gradients were complete. List a module's parts in the \
              order that forward uses them, or turn reshard_after_forward off",
-            own.members.name
+            planned.members.name
         );
         let (mut members, mut terms) = (Vec::new(), Vec::new());
-        for (member, (_, param)) in own.members.params.iter().enumerate() {
+        for (member, (_, param)) in planned.members.params.iter().enumerate() {
             let fresh = self.fresh[unit][member].take();
             if param.is_trainable() {
                 members.push((member, fresh.is_some()));
@@ -94,13 +94,13 @@ impl Reductions {
         if members.is_empty() {
             return Ok(());
         }
-        let (moving, axes_started) = match &own.sharding {
+        let (moving, axes_started) = match &planned.sharding {
             Some((axis, cuts)) => {
                 // A scatter takes memory for its result, so the earlier unit frees its own first.
                 self.advance(plan)?;
                 let mut folded = Vec::new();
                 for (term, &(member, used)) in terms.into_iter().zip(&members) {
-                    let can_fold = used && own.copies.is_empty();
+                    let can_fold = used && planned.copies.is_empty();
                     let stored = can_fold.then(|| take_if_it_can_travel(param(plan, unit, member)));
                     folded.push(match stored.transpose()?.flatten() {
                         Some(stored) => {
@@ -113,7 +113,7 @@ impl Reductions {
                 (Moving::scatter(axis, folded.into_iter().zip(cuts), plan.op)?, 0)
             }
             None => {
-                let moving = Moving::reduce(&own.copies[0], terms, plan.op)?;
+                let moving = Moving::reduce(&planned.copies[0], terms, plan.op)?;
                 self.advance(plan)?;
                 (moving, 1)
             }

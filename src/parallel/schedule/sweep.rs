@@ -44,7 +44,7 @@ impl Sweep {
 
     /// The whole value of parameter `member` of `unit`.
     pub fn read(&mut self, plan: &Plan, unit: usize, member: usize) -> Result<Tensor> {
-        let Some(index) = self.wholes.iter().position(|&(own, _)| own == unit) else {
+        let Some(index) = self.wholes.iter().position(|&(gathered, _)| gathered == unit) else {
             let members = &plan.units[unit].members;
             let problem = format!(
                 "{} was read after its unit, {}, had been freed. List a module's parts in the order \
@@ -117,7 +117,7 @@ impl Sweep {
         Ok(())
     }
 
-    /// After a [`flush`](Self::flush).
+    /// Frees every gathered unit. Call it only after a [`flush`](Self::flush).
     pub fn free_all(&mut self) {
         self.wholes.clear();
     }
@@ -130,7 +130,7 @@ impl Sweep {
             Entry::Gather(unit) => {
                 let Some((axis, cuts)) = &plan.units[unit].sharding else { return Ok(()) };
                 let shards =
-                    plan.units[unit].members.params.iter().map(|(_, own)| own.value_to_send());
+                    plan.units[unit].members.params.iter().map(|(_, param)| param.value_to_send());
                 let shards = shards.collect::<Result<Vec<_>>>()?;
                 let moving = Moving::gather(axis, shards.into_iter().zip(cuts))?;
                 self.wholes.push((unit, Whole::Arriving(moving)));

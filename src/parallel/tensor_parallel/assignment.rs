@@ -70,10 +70,10 @@ impl Assignment {
         });
         let mut assignment = Self { ranks, all, roles: HashMap::new(), edges: HashMap::new() };
         for (pattern, style) in plan {
-            let names = assignment.all.iter().map(|own| own.name.clone());
+            let names = assignment.all.iter().map(|named| named.name.clone());
             let matched: Vec<_> = names.filter(|name| name_matches(pattern, name)).collect();
             if matched.is_empty() {
-                let names = some_names(assignment.all[1..].iter().map(|own| own.name.as_str()));
+                let names = some_names(assignment.all[1..].iter().map(|named| named.name.as_str()));
                 let problem =
                     format!("no layer or parameter is named {pattern:?}; the model has {names}");
                 return Err(Error::invalid(NAME, problem));
@@ -104,8 +104,10 @@ impl Assignment {
 
     /// The layer that holds `name`, with its own name.
     pub fn parent(&self, name: &str) -> Option<(&str, &Layer)> {
-        self.all.iter().rev().find_map(|own| match &own.entry {
-            Entry::Layer(layer) if is_inside(name, &own.name) => Some((own.name.as_str(), layer)),
+        self.all.iter().rev().find_map(|named| match &named.entry {
+            Entry::Layer(layer) if is_inside(name, &named.name) => {
+                Some((named.name.as_str(), layer))
+            }
             _ => None,
         })
     }
@@ -118,16 +120,17 @@ impl Assignment {
 
     fn first_names(&self) -> impl Iterator<Item = &Named> {
         let mut seen = std::collections::HashSet::new();
-        self.all.iter().filter(move |own| seen.insert(own.entry.id()))
+        self.all.iter().filter(move |named| seen.insert(named.entry.id()))
     }
 
     fn find(&self, name: &str) -> Option<&Entry> {
-        self.all.iter().find(|own| own.name == name).map(|own| &own.entry)
+        self.all.iter().find(|named| named.name == name).map(|named| &named.entry)
     }
 
     fn inside(&self, layer: &str, wanted: impl Fn(&Entry) -> bool) -> Vec<String> {
-        let found = self.all.iter().filter(|own| is_inside(&own.name, layer) && wanted(&own.entry));
-        found.map(|own| own.name.clone()).collect()
+        let found =
+            self.all.iter().filter(|named| is_inside(&named.name, layer) && wanted(&named.entry));
+        found.map(|named| named.name.clone()).collect()
     }
 
     fn is_a<M: 'static>(&self, name: &str) -> bool {
@@ -245,7 +248,7 @@ impl Assignment {
         }
     }
 
-    /// What has two names must be treated alike under both, or one use would be silently wrong.
+    /// A tied layer or parameter needs one style under all its names, or a use would be silently wrong.
     fn check_shared(&self) -> Result<()> {
         let mut firsts = HashMap::new();
         for Named { name, entry } in &self.all {

@@ -46,7 +46,7 @@ impl Boundary {
     fn present(&self, x: &Tensor, side: &Side, other: &Side) -> Result<Spread> {
         let Layout::Shard(dim) = side.layout else { return Ok(plain(side.layout)) };
         let dim = x.resolve_dim(NAME, dim)?;
-        let same_cut = matches!(other.layout, Layout::Shard(own) if x.resolve_dim(NAME, own).ok() == Some(dim));
+        let same_cut = matches!(other.layout, Layout::Shard(other_dim) if x.resolve_dim(NAME, other_dim).ok() == Some(dim));
         let known = side.sizes.as_ref().or(other.sizes.as_ref().filter(|_| same_cut));
         let marked = x.piece_along(dim).filter(|piece| piece.sizes.len() == self.axis.size());
         let sizes = match (known, marked) {
@@ -64,8 +64,8 @@ impl Boundary {
         Ok(Spread::Shard(Cut { dim, sizes }))
     }
 
-    fn ask_sizes(&self, own: usize) -> Result<Rc<[usize]>> {
-        let all = self.axis.group().exchange(&(own as u64).to_le_bytes())?;
+    fn ask_sizes(&self, local_size: usize) -> Result<Rc<[usize]>> {
+        let all = self.axis.group().exchange(&(local_size as u64).to_le_bytes())?;
         Ok(all.iter().map(|size| bytemuck::pod_read_unaligned::<u64>(size) as usize).collect())
     }
 

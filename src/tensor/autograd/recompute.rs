@@ -36,7 +36,7 @@ pub(super) struct Slot {
     /// What the second run must repeat.
     shape: Dims,
     dropout: DropoutState,
-    /// That of the first run's tensor, if it is to be checked.
+    /// The checksum of the first run's tensor, if the runs are compared.
     checksum: Option<Result<Tensor>>,
     value: OnceCell<Tensor>,
 }

@@ -87,9 +87,10 @@ impl Tensor {
     fn extreme(&self, name: &'static str, op: Binary, other: &Self) -> Result<Self> {
         let saved = [self.save(), other.save()];
         self.binary(name, op, other, move |dy, index| {
-            let (own, rival) = (saved[index].get()?, saved[1 - index].get()?);
-            let wins = if op == Binary::Max { rival.less(&own)? } else { own.less(&rival)? };
-            let share = wins.add(&own.equal(&rival)?.scale(0.5)?)?;
+            let (operand, rival) = (saved[index].get()?, saved[1 - index].get()?);
+            let wins =
+                if op == Binary::Max { rival.less(&operand)? } else { operand.less(&rival)? };
+            let share = wins.add(&operand.equal(&rival)?.scale(0.5)?)?;
             // The loser's gradient is 0 even where `dy` is infinite.
             dy.mul(&share)?.combined(name, Binary::Mask, &share)
         })

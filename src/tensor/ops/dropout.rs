@@ -26,7 +26,8 @@ impl Tensor {
         let Some(mask) = self.next_mask("dropout", probability)? else {
             return Ok(self.clone());
         };
-        let runs = match Context::current().samples().filter(|own| self.is_one_row_of(own)) {
+        let runs = match Context::current().samples().filter(|samples| self.is_one_row_of(samples))
+        {
             Some(samples) => self.runs_of_samples(mask, samples),
             None => vec![self.run_of_batch(mask)],
         };
@@ -36,7 +37,8 @@ impl Tensor {
             let mut first = 0;
             for Run { mask, shape } in &runs {
                 let len = shape.iter().product();
-                let [x, out] = [&dense, &out].map(|own| own.narrow(0, first, len)?.reshape(shape));
+                let [x, out] =
+                    [&dense, &out].map(|tensor| tensor.narrow(0, first, len)?.reshape(shape));
                 dense.kernels().dropout(*mask, x?.view(), out?.view())?;
                 first += len;
             }

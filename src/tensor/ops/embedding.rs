@@ -23,8 +23,9 @@ impl Tensor {
         check_devices("embed", &[self, ids])?;
         ensure!(self.ndim() == 2, "embed", "the table {self:?} is not a matrix");
         // A piece of a table gives zeros for the ids of the other pieces.
-        let (start, entries) =
-            self.piece_along(0).map_or((0, self.shape()[0]), |own| (own.start(), own.total()));
+        let (start, entries) = self
+            .piece_along(0)
+            .map_or((0, self.shape()[0]), |piece| (piece.start(), piece.total()));
         ids.check_ids("embed", entries, false)?;
         let shape = [ids.shape(), &self.shape()[1..]].concat();
         let out = Self::uninitialized(&self.device, dtype, &shape)?;

@@ -208,8 +208,8 @@ impl Tensor {
                 if padding > 0 {
                     logits.narrow(1, classes, padding)?.write_constant(f32::NEG_INFINITY)?;
                 }
-                let (own_losses, log_sum_exp) = targets.losses(&logits)?;
-                losses.narrow(0, first, len)?.write_from(&own_losses)?;
+                let (local_losses, log_sum_exp) = targets.losses(&logits)?;
+                losses.narrow(0, first, len)?.write_from(&local_losses)?;
                 if dx.is_some() || dweight.is_some() {
                     targets.differentiate(&logits, &log_sum_exp, &targets.counted)?;
                 }

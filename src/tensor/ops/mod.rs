@@ -63,7 +63,7 @@ impl Tensor {
         self.as_rows()?.contiguous()
     }
 
-    /// Those of its [rows](Self::as_rows) that `indices` name, or zeros for an index past the last.
+    /// The [rows](Self::as_rows) that `indices` name, or zeros for an index past the last.
     /// It has no gradient and saves nothing, so a recomputed layer may cache the result.
     pub(crate) fn gather_rows(&self, indices: &[u32]) -> Result<Self> {
         let table = self.detach().as_dense_rows()?;

@@ -69,7 +69,7 @@ impl Tensor {
                 format!("{order:?} is no order of the dimensions of {self:?}"),
             )
         })?;
-        let piece = self.piece().map(|own| Piece { dim: inverse[own.dim], ..own.clone() });
+        let piece = self.piece().map(|piece| Piece { dim: inverse[piece.dim], ..piece.clone() });
         let out = self.with_layout(self.layout.permuted(order)).with_piece(piece);
         Ok(out.with_gradient("permute", &[self], move |dy, inputs| {
             inputs.add(0, move || dy.permute(&inverse))
@@ -103,7 +103,7 @@ impl Tensor {
         let index = self.layout.resolve("narrow", dim)?;
         let within = start.checked_add(len).is_some_and(|end| end <= self.shape()[index]);
         ensure!(within, "narrow", "{len} from {start} on is past dimension {dim} of {self:?}");
-        let piece = self.piece().filter(|own| own.dim != index).cloned();
+        let piece = self.piece().filter(|piece| piece.dim != index).cloned();
         let out = self.with_layout(self.layout.narrowed(index, start, len)).with_piece(piece);
         Ok(out.with_gradient("narrow", &[self], move |dy, inputs| {
             inputs.accumulate(0, |dx, has_values| {

@@ -41,7 +41,7 @@ pub(super) fn attention(
         Some(samples) => {
             for (index, tokens) in samples.ranges().enumerate() {
                 let [query, key, value] =
-                    operands.map(|own| own.narrow(1, tokens.start, tokens.len()));
+                    operands.map(|operand| operand.narrow(1, tokens.start, tokens.len()));
                 add_sample(index, tokens.start, [&query?, &key?, &value?])?;
             }
         }
@@ -72,14 +72,15 @@ impl Block<'_> {
             ..self.visible_keys(self.queries.end - 1).end;
         let [batch, _, heads, width] = [0, 1, 2, 3].map(|dim| query.shape()[dim]);
         let (kv_heads, len) = (key.shape()[2], self.queries.len());
-        let by_head = |x: &Tensor, own: &Range<usize>| {
-            x.narrow(1, own.start, own.len())?.transpose(1, 2)?.to_dtype(DType::F32)
+        let by_head = |x: &Tensor, positions: &Range<usize>| {
+            x.narrow(1, positions.start, positions.len())?.transpose(1, 2)?.to_dtype(DType::F32)
         };
         let grouped =
             |x: Tensor, last: usize| x.reshape(&[batch, kv_heads, heads / kv_heads * len, last]);
 
-        let own = grouped(by_head(query, &self.queries)?.scale(self.settings.scale)?, width)?;
-        let mut scores = own.matmul(&by_head(key, &keys)?.transpose(2, 3)?)?;
+        let scaled_queries =
+            grouped(by_head(query, &self.queries)?.scale(self.settings.scale)?, width)?;
+        let mut scores = scaled_queries.matmul(&by_head(key, &keys)?.transpose(2, 3)?)?;
         if let Some(cap) = self.settings.options.soft_cap {
             scores = scores.scale(cap.recip())?.tanh()?.scale(cap)?;
         }

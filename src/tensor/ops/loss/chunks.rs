@@ -40,13 +40,13 @@ impl Chunks {
     pub fn new(rows: usize, dtype: DType, weight: &Tensor) -> Self {
         let (classes, piece) = (weight.shape()[0], weight.piece_along(0));
         // The holders of a weight's pieces must all cut the same rows.
-        let most_classes = piece.map_or(classes, |own| own.sizes[0]).max(1);
-        let are_unlike = piece.is_some_and(|own| own.peers.are_unlike());
+        let most_classes = piece.map_or(classes, |piece| piece.sizes[0]).max(1);
+        let are_unlike = piece.is_some_and(|piece| piece.peers.are_unlike());
         if are_unlike || !weight.kernels().prefers_large_calls() {
             return Self { most_rows: small_len(most_classes), are_even: true, padding: 0 };
         }
         let pads = !classes.is_multiple_of(ALIGNED_CLASSES)
-            && piece.map_or(classes, |own| own.total()) <= MOST_PADDED_CLASSES;
+            && piece.map_or(classes, |piece| piece.total()) <= MOST_PADDED_CLASSES;
         let padding = if pads { classes.next_multiple_of(PADDED_CLASSES) - classes } else { 0 };
         Self { most_rows: large_len(rows, most_classes, dtype), are_even: false, padding }
     }
