@@ -78,6 +78,11 @@ impl Tensor {
         self.piece().filter(|piece| piece.dim == dim)
     }
 
+    /// Whether other ranks hold parts of dimension `dim`.
+    pub(crate) fn is_sharded_along(&self, dim: usize) -> bool {
+        self.piece_along(dim).is_some_and(|piece| piece.sizes.len() > 1)
+    }
+
     pub(crate) fn with_piece(self, piece: Option<Piece>) -> Self {
         Self { piece: piece.map(Rc::new), ..self }
     }
@@ -87,6 +92,15 @@ impl Tensor {
         let carries_over = |piece: &Rc<Piece>| {
             self.ndim() == input.ndim() && self.shape()[..=piece.dim] == input.shape()[..=piece.dim]
         };
+        let inherited = input.piece.clone().filter(carries_over);
+        self.piece = self.piece.or(inherited);
+        self
+    }
+
+    /// The same tensor, cut as `input` is if the cut dimension has kept its size. It is for an
+    /// operation that moves no dimension, but may resize the others.
+    pub(super) fn cut_as_resized(mut self, input: &Self) -> Self {
+        let carries_over = |piece: &Rc<Piece>| self.shape()[piece.dim] == input.shape()[piece.dim];
         let inherited = input.piece.clone().filter(carries_over);
         self.piece = self.piece.or(inherited);
         self

@@ -29,6 +29,8 @@ impl Tensor {
     /// `index` is u32, has as many dimensions as this tensor, and is no larger in any but `dim`.
     /// The result has its shape. An index that was computed on the device is read back to check its
     /// range, which waits for the device.
+    ///
+    /// On WGPU its backward pass is slow for large inputs.
     pub fn gather(&self, dim: isize, index: &Self) -> Result<Self> {
         const NAME: &str = "gather";
         let axis = self.resolve_whole_dim(NAME, dim)?;
@@ -38,6 +40,13 @@ impl Tensor {
             NAME,
             "the index {index:?} must have as many dimensions as {self:?}"
         );
+        if let (Some(piece), Some(index_piece)) = (self.piece(), index.piece()) {
+            ensure!(
+                piece.dim == index_piece.dim,
+                NAME,
+                "{self:?} and the index {index:?} are sharded along different dimensions"
+            );
+        }
         let mut reached = self.clone();
         for other in (0..self.ndim()).filter(|&other| other != axis) {
             let (wanted, size) = (index.shape()[other], self.shape()[other]);
@@ -47,11 +56,17 @@ impl Tensor {
                 "the index {index:?} is larger than {self:?} outside dimension {dim}"
             );
             if wanted < size {
+                ensure!(
+                    !self.is_sharded_along(other) && !index.is_sharded_along(other),
+                    NAME,
+                    "dimension {other} is sharded across ranks, so the index {index:?} must be as \
+                     large there as {self:?}"
+                );
                 reached = reached.narrow(other as isize, 0, wanted)?;
             }
         }
         index.check_ids(NAME, self.shape()[axis], false)?;
-        reached.gather_unchecked(NAME, dim, index)
+        Ok(reached.gather_unchecked(NAME, dim, index)?.cut_as_resized(index))
     }
 
     /// [`gather`](Self::gather) for an `index` that is in range, and has this shape outside `dim`.
@@ -79,7 +94,7 @@ impl Tensor {
                 })
             })
         });
-        Ok(out.transpose(dim, -1)?.cut_like(self))
+        Ok(out.transpose(dim, -1)?.cut_as_resized(self))
     }
 
     /// A copy of this float tensor, with slice `i` of `source` along dimension `dim` added to slice
@@ -101,6 +116,7 @@ impl Tensor {
             "the index {index:?} into dimension {dim} of {self:?} takes a source of shape \
              {needed:?}, not {source:?}"
         );
+        source.resolve_whole_dim(NAME, dim)?;
         index.check_ids(NAME, self.shape()[axis], false)?;
 
         // The kernels index whole rows, so the dimension goes first.
@@ -128,8 +144,11 @@ impl Tensor {
     pub(super) fn resolve_whole_dim(&self, name: &'static str, dim: isize) -> Result<usize> {
         check_floats(name, &[self])?;
         let axis = self.layout.resolve(name, dim)?;
-        let is_whole = self.piece_along(axis).is_none_or(|piece| piece.sizes.len() == 1);
-        ensure!(is_whole, name, "dimension {dim} of {self:?} is sharded across ranks");
+        ensure!(
+            !self.is_sharded_along(axis),
+            name,
+            "dimension {dim} of {self:?} is sharded across ranks"
+        );
         Ok(axis)
     }
 }

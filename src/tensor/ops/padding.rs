@@ -1,9 +1,8 @@
 //! Constant padding.
 
-use super::check_floats;
 use crate::error::ensure;
 use crate::tensor::{Dims, Tensor};
-use crate::{Error, Result};
+use crate::{DType, Error, Result};
 
 const NAME: &str = "pad";
 
@@ -12,8 +11,10 @@ impl Tensor {
     ///
     /// `padding` holds a count before and a count after for the last dimension, then for the one
     /// before it, and so on: `[left, right, top, bottom]` for images. A negative count crops.
-    pub fn pad(&self, padding: &[isize], value: f32) -> Result<Self> {
-        check_floats(NAME, &[self])?;
+    ///
+    /// For a tensor of ids, `value` is any u32, such as [`IGNORED_TARGET`](crate::IGNORED_TARGET).
+    /// The result counts as computed on the device, so checking its ids' range reads it back.
+    pub fn pad(&self, padding: &[isize], value: impl Into<f64>) -> Result<Self> {
         let (pairs, unpaired) = padding.as_chunks::<2>();
         ensure!(
             unpaired.is_empty() && pairs.len() <= self.ndim(),
@@ -26,7 +27,7 @@ impl Tensor {
         let mut shape = Dims::from(self.shape());
         let mut starts = vec![0; self.ndim()];
         for (dim, &counts) in (0..self.ndim()).rev().zip(pairs) {
-            if counts != [0, 0] && self.piece_along(dim).is_some() {
+            if counts != [0, 0] && self.is_sharded_along(dim) {
                 return Err(mismatch("a sharded dimension cannot be padded"));
             }
             let [cropped_before, cropped_after] = counts.map(|count| count.min(0).unsigned_abs());
@@ -41,12 +42,12 @@ impl Tensor {
         }
 
         let out = self.sibling(&shape)?;
-        out.write_constant(value)?;
+        fill(&out, value.into())?;
         let sizes = Dims::from(kept.shape());
         if kept.numel() > 0 {
             interior(&out, &starts, &sizes)?.write_from(&kept)?;
         }
-        Ok(out.cut_like(self).with_gradient(NAME, &[&kept], move |dy, inputs| {
+        Ok(out.cut_as_resized(self).with_gradient(NAME, &[&kept], move |dy, inputs| {
             inputs.add(0, || {
                 if sizes.contains(&0) {
                     return dy.sibling(&sizes);
@@ -54,6 +55,18 @@ impl Tensor {
                 interior(&dy, &starts, &sizes)
             })
         }))
+    }
+}
+
+/// Sets every element of `out`. The fill kernel takes an f32, which cannot hold every id.
+fn fill(out: &Tensor, value: f64) -> Result<()> {
+    match out.dtype() {
+        DType::F32 | DType::BF16 => out.write_constant(value as f32),
+        DType::U32 => {
+            let id = value as u32;
+            ensure!(f64::from(id) == value, NAME, "ids are padded with a u32, not {value}");
+            out.write_from(&Tensor::from_ids(out.device(), &[id], &[])?.broadcast_to(out.shape())?)
+        }
     }
 }
 

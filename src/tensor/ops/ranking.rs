@@ -1,10 +1,10 @@
 //! Finding the largest elements and their positions.
 
 use super::indexing::LARGEST_EXACT_INTEGER;
-use crate::Result;
 use crate::accel::{Binary, DType};
 use crate::error::ensure;
 use crate::tensor::{Dims, Tensor};
+use crate::{Result, no_grad};
 
 /// The result of [`Tensor::topk`].
 #[derive(Clone, Debug)]
@@ -39,14 +39,14 @@ impl Tensor {
         let positions = Self::arange(&self.device, length)?.to_dtype(DType::F32)?;
         let countdown = positions.affine(-1.0, length as f32)?.reshape(&shape)?;
         let best_score = countdown.combined(NAME, Binary::Mask, &wins)?.max_dim(dim)?;
-        Ok(best_score.affine(-1.0, length as f32)?.to_dtype(DType::U32)?.cut_like(self))
+        Ok(best_score.affine(-1.0, length as f32)?.to_dtype(DType::U32)?.cut_as_resized(self))
     }
 
     /// The `k` largest elements over dimension `dim` of a float tensor, in descending order, and
     /// their positions. The dimension is kept with size `k`.
     ///
     /// NaN counts as larger than any number, and equals come in the order of their positions. The
-    /// dimension has `k` to 2²⁴ elements.
+    /// dimension has `k` to 2²⁴ elements. On WGPU its backward pass is slow for large inputs.
     pub fn topk(&self, k: usize, dim: isize) -> Result<TopK> {
         let axis = resolve_ranked_dim(self, "topk", dim)?;
         ensure!(
@@ -62,9 +62,9 @@ impl Tensor {
         } else {
             let columns: usize = shape[1..].iter().product();
             let matrix = leading.to_dtype(DType::F32)?.reshape(&[self.shape()[axis], columns])?;
-            top_rows(&matrix, k)?.reshape(&shape)?
+            no_grad(|| top_rows(&matrix, k))?.reshape(&shape)?
         };
-        let indices = positions.transpose(0, dim)?.to_dtype(DType::U32)?.cut_like(self);
+        let indices = positions.transpose(0, dim)?.to_dtype(DType::U32)?.cut_as_resized(self);
         let values = self.gather_unchecked("topk", dim, &indices)?;
         Ok(TopK { values, indices })
     }
@@ -111,7 +111,7 @@ impl Candidates {
     fn padded(matrix: &Tensor) -> Result<Self> {
         let (device, rows, columns) = (matrix.device(), matrix.shape()[0], matrix.shape()[1]);
         let is_nan = matrix.equal(matrix)?.affine(-1.0, 1.0)?;
-        let keys = choose(&is_nan, &Tensor::full(device, f32::INFINITY, &[])?, matrix)?;
+        let keys = Tensor::full(device, f32::INFINITY, &[])?.select(&is_nan, matrix)?;
         let positions = Tensor::arange(device, rows)?.to_dtype(DType::F32)?.reshape(&[rows, 1])?;
         let tiebreaks = positions.add(&is_nan.scale(-(rows as f32))?)?;
         let pad = |tensor: Tensor, value: f32| -> Result<Tensor> {
@@ -138,11 +138,11 @@ impl Candidates {
         let wins = is_larger.add(&is_earlier.combined("topk", Binary::Mask, &is_tied)?)?;
         let winners = Self {
             keys: self.keys.combined("topk", Binary::Max, &rival.keys)?,
-            tiebreaks: choose(&wins, &self.tiebreaks, &rival.tiebreaks)?,
+            tiebreaks: self.tiebreaks.select(&wins, &rival.tiebreaks)?,
         };
         let losers = Self {
             keys: self.keys.combined("topk", Binary::Min, &rival.keys)?,
-            tiebreaks: choose(&wins, &rival.tiebreaks, &self.tiebreaks)?,
+            tiebreaks: rival.tiebreaks.select(&wins, &self.tiebreaks)?,
         };
         Ok((winners, losers))
     }
@@ -176,12 +176,4 @@ impl Candidates {
         let (winners, losers) = upper.compare(&lower)?;
         winners.followed_by(losers, 1)?.map(|all| all.reshape(&[rows, columns]))
     }
-}
-
-/// [`Tensor::select`] for a `condition` of ones and zeros. It saves nothing for backward, of which
-/// a recomputed layer would take a checksum at every step of the sort.
-fn choose(condition: &Tensor, chosen: &Tensor, otherwise: &Tensor) -> Result<Tensor> {
-    let unmet = condition.affine(-1.0, 1.0)?;
-    let chosen = chosen.combined("topk", Binary::Mask, condition)?;
-    chosen.add(&otherwise.combined("topk", Binary::Mask, &unmet)?)
 }

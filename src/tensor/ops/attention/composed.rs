@@ -1,4 +1,4 @@
-//! Attention with options, from matrix products, for an explicit mask or a back end that has no
+//! Attention with options, from matrix products, for an explicit bias or a back end that has no
 //! kernel for it. It is slower, makes its masks on the host, and keeps its weights for backward.
 
 use std::ops::Range;
@@ -9,10 +9,10 @@ use crate::{Result, Tensor};
 
 const BLOCK_QUERIES: usize = 256;
 
-/// `mask` is f32 and `[…, queries, keys]`, and is added to the scores.
+/// `explicit_bias` is f32 and `[…, queries, keys]`, and is added to the scores.
 pub(super) fn attention(
     operands: [&Tensor; 3],
-    mask: Option<&Tensor>,
+    explicit_bias: Option<&Tensor>,
     settings: &Settings,
 ) -> Result<Tensor> {
     if operands[0].numel() == 0 {
@@ -26,7 +26,7 @@ pub(super) fn attention(
             for first in (0..queries).step_by(BLOCK_QUERIES) {
                 let block = Block {
                     settings,
-                    mask,
+                    explicit_bias,
                     sample: index,
                     start,
                     sizes: [queries, key.shape()[1]],
@@ -52,8 +52,8 @@ pub(super) fn attention(
 /// Some queries of one sample, or of every row of a plain batch.
 struct Block<'a> {
     settings: &'a Settings,
-    /// The explicit mask of the whole batch.
-    mask: Option<&'a Tensor>,
+    /// The caller's bias, for the whole batch.
+    explicit_bias: Option<&'a Tensor>,
     sample: usize,
     /// The sample's first token in a packed row.
     start: usize,
@@ -85,7 +85,7 @@ impl Block<'_> {
             scores = scores.scale(cap.recip())?.tanh()?.scale(cap)?;
         }
         let shape = [batch, heads, len, keys.len()];
-        let (bias, is_fully_masked) = self.with_explicit_mask(self.bias(query, &keys)?, &keys)?;
+        let (bias, is_fully_masked) = self.with_explicit_bias(self.bias(query, &keys)?, &keys)?;
         let mut weights = scores.reshape(&shape)?.add(&bias)?.softmax(-1)?;
         if let Some(mask) = self.settings.dropout {
             let factors = self.dropout_factors(mask, [batch, heads], &keys);
@@ -94,20 +94,21 @@ impl Block<'_> {
         let mixed = grouped(weights, keys.len())?.matmul(&by_head(value, &keys)?)?;
         let mut mixed = mixed.reshape(&[batch, heads, len, width])?;
         if let Some(is_fully_masked) = is_fully_masked {
-            mixed = mixed.mul(&is_fully_masked.affine(-1.0, 1.0)?)?;
+            // A product with 0 would keep the NaN that a hidden infinite value leaves here.
+            mixed = Tensor::zeros(query.device(), &[])?.select(&is_fully_masked, &mixed)?;
         }
         mixed.transpose(1, 2)
     }
 
-    /// Adds its part of the explicit mask, if there is one, to `bias`. The second result is then
+    /// Adds its part of the explicit bias, if there is one, to `bias`. The second result is then
     /// `[…, queries, 1]`: 1 for a query that sees no key, and 0 for any other.
-    fn with_explicit_mask(
+    fn with_explicit_bias(
         &self,
         bias: Tensor,
         keys: &Range<usize>,
     ) -> Result<(Tensor, Option<Tensor>)> {
-        let Some(mask) = self.mask else { return Ok((bias, None)) };
-        let rows = mask.narrow(-2, self.start + self.queries.start, self.queries.len())?;
+        let Some(explicit) = self.explicit_bias else { return Ok((bias, None)) };
+        let rows = explicit.narrow(-2, self.start + self.queries.start, self.queries.len())?;
         let bias = rows.narrow(-1, self.start + keys.start, keys.len())?.add(&bias)?;
         let hidden = Tensor::full(bias.device(), f32::NEG_INFINITY, &[])?;
         let is_fully_masked = bias.detach().max_dim(-1)?.equal(&hidden)?;

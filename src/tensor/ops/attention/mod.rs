@@ -1,8 +1,8 @@
 //! Attention.
 
+mod biased;
 mod composed;
 mod config;
-mod masked;
 
 pub use config::AttentionConfig;
 
