@@ -47,6 +47,9 @@ pub(crate) trait ParamHandle {
 /// Knows where the rest of a parameter is.
 pub(crate) trait Scattered: Any {
     /// The whole of a tensor that is laid out like the parameter, from this process's box.
+    fn all_gather(&self, local: Tensor) -> Result<Tensor>;
+
+    /// [`all_gather`](Self::all_gather), which then waits until it is known to have succeeded.
     fn gather(&self, local: Tensor) -> Result<Tensor>;
 
     /// Only `rows` of that whole, from what this process's box has of them.

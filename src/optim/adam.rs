@@ -1,6 +1,8 @@
 //! Adam and AdamW.
 
-use super::optimizer::{Optimizer, ParamGroup, Rule, Settings, Update, check_range};
+use super::Optimizer;
+use super::fused::{Settings, Update, apply_fused};
+use super::rule::{Histories, Rule, Task, check_range};
 use crate::Result;
 use crate::accel::{AdamStep, AdamTensors};
 use crate::nn::Param;
@@ -22,10 +24,10 @@ impl<const DECOUPLED: bool> Optimizer<AdamRule<DECOUPLED>> {
     pub fn new(params: impl IntoIterator<Item = Param>, learning_rate: f64) -> Self {
         let rule = AdamRule { beta1: 0.9, beta2: 0.999, eps: 1e-8 };
         let decay = if DECOUPLED { 0.01 } else { 0.0 };
-        Self::with_rule(rule, ParamGroup::new(params), learning_rate, decay)
+        Self::with_rule(rule, params, learning_rate).weight_decay(decay)
     }
 
-    /// Sets how slowly the averages of the gradient and of its square forget.
+    /// Sets the decay rates of the moving averages of the gradient and of its square.
     #[must_use]
     pub fn betas(mut self, beta1: f64, beta2: f64) -> Self {
         (self.rule.beta1, self.rule.beta2) = (beta1, beta2);
@@ -47,11 +49,17 @@ impl<const DECOUPLED: bool> Rule for AdamRule<DECOUPLED> {
         check_range("eps", self.eps, f64::INFINITY)
     }
 
-    fn moment_names(&self) -> &'static [&'static str] {
+    fn moment_names(&self, _: &Param) -> &'static [&'static str] {
         &["exp_avg", "exp_avg_sq"]
     }
 
-    fn apply(&self, settings: Settings, updates: &[Update]) -> Result<()> {
+    fn apply(&self, tasks: &[Task], histories: &mut Histories) -> Result<()> {
+        apply_fused(self, tasks, histories, |settings, updates| self.run_kernel(settings, updates))
+    }
+}
+
+impl<const DECOUPLED: bool> AdamRule<DECOUPLED> {
+    fn run_kernel(&self, settings: Settings, updates: &[Update]) -> Result<()> {
         let Settings { learning_rate, weight_decay, gradient_scale, step } = settings;
         let correction = |beta: f64| 1.0 - beta.powf(step as f64);
         let step = AdamStep {

@@ -1,15 +1,21 @@
 //! Optimizers, parameter groups and learning-rate schedules.
 //!
 //! An optimizer updates the part of each parameter that its rank stores, so it is the same under
-//! every layout. Its defaults and arithmetic are PyTorch's.
+//! every layout. The built-in ones have PyTorch's defaults and arithmetic. To write another,
+//! implement [`UpdateRule`].
 
 mod adam;
+mod custom;
+mod fused;
 mod optimizer;
+mod rule;
 mod schedule;
 mod sgd;
 
 pub use adam::{Adam, AdamW};
-pub(crate) use optimizer::History;
-pub use optimizer::{Optimizer, ParamGroup, Rule};
+pub use custom::{ParamUpdate, UpdateRule};
+pub use optimizer::{Optimizer, ParamGroup};
+pub(crate) use rule::History;
+pub use rule::Rule;
 pub use schedule::Schedule;
 pub use sgd::Sgd;

@@ -1,11 +1,12 @@
 //! What all optimizers share: groups of parameters, and a state for each.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
+use super::rule::{Histories, History, Rule, Task, check_range};
+use crate::Result;
 use crate::error::ensure;
 use crate::nn::{Param, sync_replicas};
 use crate::tensor::{Phase, Scope};
-use crate::{Result, Tensor};
 
 /// Parameters with a learning rate or weight decay of their own.
 #[derive(Clone, Debug)]
@@ -36,66 +37,35 @@ impl ParamGroup {
     }
 }
 
-/// One parameter's part in a step.
-pub struct Update {
-    pub value: Tensor,
-    pub gradient: Tensor,
-    /// The rule's running averages, each shaped like `value`.
-    pub moments: Vec<Tensor>,
-}
-
-/// What is the same for all [`Update`]s of one kernel call.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Settings {
-    pub learning_rate: f64,
-    pub weight_decay: f64,
-    pub gradient_scale: f32,
-    /// The count of updates that these parameters have had, this one included.
-    pub step: u64,
-}
-
-/// The arithmetic of one kind of optimizer. It is for bounds, as in `Optimizer<impl Rule>`: no other
-/// crate can implement it.
-pub trait Rule {
-    #[doc(hidden)]
-    fn check(&self) -> Result<()>;
-
-    /// PyTorch's names for its running averages.
-    #[doc(hidden)]
-    fn moment_names(&self) -> &'static [&'static str];
-
-    /// `updates` are on one device, and there is at least one.
-    #[doc(hidden)]
-    fn apply(&self, settings: Settings, updates: &[Update]) -> Result<()>;
-}
-
-/// What an optimizer remembers of one parameter.
-#[derive(Default)]
-pub(crate) struct History {
-    pub steps: u64,
-    pub moments: Vec<Tensor>,
-}
-
 /// Updates parameters from their gradients. It is made as an [`Sgd`](super::Sgd), an
-/// [`Adam`](super::Adam) or an [`AdamW`](super::AdamW).
+/// [`Adam`](super::Adam) or an [`AdamW`](super::AdamW), or [`with_rule`](Self::with_rule).
 pub struct Optimizer<R> {
     pub(super) rule: R,
+    /// The first has the parameters that the optimizer was made with.
     groups: Vec<ParamGroup>,
     learning_rate: f64,
     weight_decay: f64,
     rate_factor: f64,
-    states: HashMap<*const (), History>,
+    histories: Histories,
 }
 
 impl<R: Rule> Optimizer<R> {
-    pub(super) fn with_rule(
-        rule: R,
-        first: ParamGroup,
-        learning_rate: f64,
-        weight_decay: f64,
-    ) -> Self {
-        let (groups, states) = (vec![first], HashMap::new());
-        Self { rule, groups, learning_rate, weight_decay, rate_factor: 1.0, states }
+    /// An optimizer that updates `params` by an [`UpdateRule`](super::UpdateRule). Its weight decay
+    /// is 0 by default.
+    pub fn with_rule(rule: R, params: impl IntoIterator<Item = Param>, learning_rate: f64) -> Self {
+        let (groups, histories) = (vec![ParamGroup::new(params)], Histories::new());
+        Self { rule, groups, learning_rate, weight_decay: 0.0, rate_factor: 1.0, histories }
+    }
+
+    /// The base learning rate, before the schedule's factor: the one that the optimizer was made
+    /// with, or that a loaded state gave those parameters. Other groups may have other rates.
+    pub fn learning_rate(&self) -> f64 {
+        self.groups[0].learning_rate.unwrap_or(self.learning_rate)
+    }
+
+    /// The parameters of all groups, in order. Frozen ones are included.
+    pub fn parameters(&self) -> Vec<Param> {
+        self.groups.iter().flat_map(|group| &group.params).cloned().collect()
     }
 
     /// Sets the weight decay of the groups that have none of their own.
@@ -124,50 +94,31 @@ impl<R: Rule> Optimizer<R> {
 
     /// Updates each parameter that has a gradient. The others neither move nor decay.
     ///
-    /// In a job of unlike devices every rank calls it, since it keeps their copies equal.
+    /// Every rank calls it: a custom rule may gather, and unlike devices keep their copies equal.
     pub fn step(&mut self) -> Result<()> {
         self.check()?;
         let _scope = Scope::outside_layers(Phase::Update).enter();
-        let mut calls: Vec<(Settings, Vec<Update>)> = Vec::new();
-        let mut updated = Vec::new();
+        let mut tasks = Vec::new();
         for group in &self.groups {
             let (learning_rate, weight_decay) = self.rate_and_decay(group);
-            for param in &group.params {
-                let Some((gradient, gradient_scale)) = param.unscaled_grad() else { continue };
-                let state = self.states.entry(param.id()).or_default();
-                while state.moments.len() < self.rule.moment_names().len() {
-                    state.moments.push(Tensor::zeros(param.device(), gradient.shape())?);
-                }
-                // A state dict may still hold them.
-                for moment in state.moments.iter_mut().filter(|moment| !moment.is_exclusive()) {
-                    *moment = moment.copied()?;
-                }
-                state.steps += 1;
-                let settings =
-                    Settings { learning_rate, weight_decay, gradient_scale, step: state.steps };
-                let value = param.local_value_to_update()?;
-                updated.push((param, value.clone()));
-                let update = Update { value, gradient, moments: state.moments.clone() };
-                let alike = |(other, updates): &&mut (Settings, Vec<Update>)| {
-                    *other == settings && updates[0].value.device() == param.device()
-                };
-                match calls.iter_mut().find(alike) {
-                    Some((_, updates)) => updates.push(update),
-                    None => calls.push((settings, vec![update])),
-                }
+            for param in group.params.iter().filter(|param| param.unscaled_grad().is_some()) {
+                tasks.push(Task { param: param.clone(), learning_rate, weight_decay });
             }
         }
-        calls.iter().try_for_each(|(settings, updates)| self.rule.apply(*settings, updates))?;
-        sync_replicas(updated)
+        self.rule.apply(&tasks, &mut self.histories)?;
+        let updated = tasks.iter().map(|task| Ok((&task.param, task.param.stored_value()?)));
+        sync_replicas(updated.collect::<Result<Vec<_>>>()?)
     }
 
-    /// Gives all replicas the averages of each element's owner, the only ones that have any effect.
+    /// On unlike devices, gives all replicas the moments of the rank that owns each element.
     pub(crate) fn sync_histories(&self) -> Result<()> {
-        let params = self.groups.iter().flat_map(|group| &group.params);
-        let known = params.filter_map(|param| Some((param, self.history(param)?)));
-        sync_replicas(
-            known.flat_map(|(param, own)| own.moments.iter().map(move |own| (param, own.clone()))),
-        )
+        let mut moments = Vec::new();
+        for param in self.groups.iter().flat_map(|group| &group.params) {
+            if let Some(history) = self.history(param) {
+                moments.extend(history.moments.iter().map(|moment| (param, moment.clone())));
+            }
+        }
+        sync_replicas(moments)
     }
 
     /// Each group's parameters, with its learning rate before the schedule and its weight decay.
@@ -182,12 +133,12 @@ impl<R: Rule> Optimizer<R> {
         self.rate_factor
     }
 
-    pub(crate) fn moment_names(&self) -> &'static [&'static str] {
-        self.rule.moment_names()
+    pub(crate) fn moment_names(&self, param: &Param) -> &'static [&'static str] {
+        self.rule.moment_names(param)
     }
 
     pub(crate) fn history(&self, param: &Param) -> Option<&History> {
-        self.states.get(&param.id())
+        self.histories.get(&param.id())
     }
 
     /// `settings` are as [`groups`](Self::groups) gives them.
@@ -195,7 +146,8 @@ impl<R: Rule> Optimizer<R> {
         for (group, &[rate, decay]) in self.groups.iter_mut().zip(settings) {
             (group.learning_rate, group.weight_decay) = (Some(rate), Some(decay));
         }
-        self.states = histories.into_iter().map(|(param, own)| (param.id(), own)).collect();
+        self.histories =
+            histories.into_iter().map(|(param, history)| (param.id(), history)).collect();
     }
 
     fn rate_and_decay(&self, group: &ParamGroup) -> (f64, f64) {
@@ -212,7 +164,7 @@ impl<R: Rule> Optimizer<R> {
             check_range("the weight decay", decay, f64::INFINITY)?;
             for param in &group.params {
                 ensure!(seen.insert(param.id()), "optimizer", "{param:?} is in two groups");
-                let moment = self.states.get(&param.id()).and_then(|state| state.moments.first());
+                let moment = self.history(param).and_then(|history| history.moments.first());
                 let same_box =
                     moment.is_none_or(|moment| moment.shape() == &param.local_shape()[..]);
                 ensure!(same_box, "optimizer", "{param:?} was sharded after its first step");
@@ -221,9 +173,4 @@ impl<R: Rule> Optimizer<R> {
         ensure!(!seen.is_empty(), "optimizer", "it was given no parameters");
         Ok(())
     }
-}
-
-pub(super) fn check_range(name: &str, value: f64, end: f64) -> Result<()> {
-    ensure!((0.0..end).contains(&value), "optimizer", "{name} is {value}, outside [0, {end})");
-    Ok(())
 }

@@ -1,6 +1,8 @@
 //! Stochastic gradient descent.
 
-use super::optimizer::{Optimizer, ParamGroup, Rule, Settings, Update, check_range};
+use super::Optimizer;
+use super::fused::{Settings, Update, apply_fused};
+use super::rule::{Histories, Rule, Task, check_range};
 use crate::accel::{SgdStep, SgdTensors};
 use crate::error::ensure;
 use crate::nn::Param;
@@ -18,7 +20,7 @@ impl Optimizer<SgdRule> {
     /// With no momentum.
     pub fn new(params: impl IntoIterator<Item = Param>, learning_rate: f64) -> Self {
         let rule = SgdRule { momentum: 0.0, nesterov: false };
-        Self::with_rule(rule, ParamGroup::new(params), learning_rate, 0.0)
+        Self::with_rule(rule, params, learning_rate)
     }
 
     /// Sets the share of the velocity that each step keeps.
@@ -43,11 +45,17 @@ impl Rule for SgdRule {
         check_range("the momentum", self.momentum, f64::INFINITY)
     }
 
-    fn moment_names(&self) -> &'static [&'static str] {
+    fn moment_names(&self, _: &Param) -> &'static [&'static str] {
         if self.momentum == 0.0 { &[] } else { &["momentum_buffer"] }
     }
 
-    fn apply(&self, settings: Settings, updates: &[Update]) -> Result<()> {
+    fn apply(&self, tasks: &[Task], histories: &mut Histories) -> Result<()> {
+        apply_fused(self, tasks, histories, |settings, updates| self.run_kernel(settings, updates))
+    }
+}
+
+impl SgdRule {
+    fn run_kernel(&self, settings: Settings, updates: &[Update]) -> Result<()> {
         let step = SgdStep {
             gradient_scale: settings.gradient_scale,
             l2: settings.weight_decay as f32,

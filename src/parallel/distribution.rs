@@ -157,8 +157,12 @@ impl Distribution {
 }
 
 impl Scattered for Distribution {
+    fn all_gather(&self, local: Tensor) -> Result<Tensor> {
+        DTensor::new(local, self.clone()).full()
+    }
+
     fn gather(&self, local: Tensor) -> Result<Tensor> {
-        let whole = DTensor::new(local, self.clone()).full()?;
+        let whole = self.all_gather(local)?;
         // On NCCL an aborted gather leaves garbage, and only the next call says so.
         whole.device().synchronize()?;
         self.cuts().try_for_each(|(axis, _)| axis.barrier())?;

@@ -1,0 +1,60 @@
+//! The interface between an [`Optimizer`](super::Optimizer) and its arithmetic.
+
+use std::collections::HashMap;
+
+use crate::error::ensure;
+use crate::nn::Param;
+use crate::{Result, Tensor};
+
+/// The arithmetic of one kind of optimizer. It is for bounds, as in `Optimizer<impl Rule>`.
+///
+/// To write a rule, implement [`UpdateRule`](super::UpdateRule), which gives a type this trait.
+pub trait Rule {
+    #[doc(hidden)]
+    fn check(&self) -> Result<()>;
+
+    /// The names of the tensors that it keeps for `param`.
+    #[doc(hidden)]
+    fn moment_names(&self, param: &Param) -> &'static [&'static str];
+
+    /// Updates the parameter of each task, and its history. All ranks have the same tasks in order.
+    #[doc(hidden)]
+    fn apply(&self, tasks: &[Task], histories: &mut Histories) -> Result<()>;
+}
+
+/// A parameter that has a gradient, with the settings of its group.
+pub struct Task {
+    pub(super) param: Param,
+    /// With the schedule's factor.
+    pub(super) learning_rate: f64,
+    pub(super) weight_decay: f64,
+}
+
+/// An optimizer's state for one parameter.
+#[derive(Default)]
+pub struct History {
+    pub(crate) steps: u64,
+    /// One for each of [`Rule::moment_names`], shaped like this rank's shard.
+    pub(crate) moments: Vec<Tensor>,
+}
+
+/// By the parameters' ids.
+pub type Histories = HashMap<*const (), History>;
+
+/// The history of `param`. At its first step, that is made with moments of zeros.
+pub(super) fn history_of<'a>(
+    rule: &impl Rule,
+    param: &Param,
+    histories: &'a mut Histories,
+) -> Result<&'a mut History> {
+    let history = histories.entry(param.id()).or_default();
+    while history.moments.len() < rule.moment_names(param).len() {
+        history.moments.push(Tensor::zeros(param.device(), &param.local_shape())?);
+    }
+    Ok(history)
+}
+
+pub(super) fn check_range(name: &str, value: f64, end: f64) -> Result<()> {
+    ensure!((0.0..end).contains(&value), "optimizer", "{name} is {value}, outside [0, {end})");
+    Ok(())
+}
