@@ -134,7 +134,7 @@ impl Stored {
     }
 
     /// Reads this rank's box of the tensor, with the type, device and layout of `like`.
-    fn read_like(&self, like: &DTensor) -> Result<DTensor> {
+    pub(super) fn read_like(&self, like: &DTensor) -> Result<DTensor> {
         let fits = match self.shape() == like.shape() {
             true => Ok(()),
             false => {

@@ -34,6 +34,7 @@ pub(crate) mod folder;
 mod foreign;
 mod load;
 pub(crate) mod manifest;
+mod model;
 mod outline;
 mod ranks;
 mod save;
@@ -44,11 +45,9 @@ mod state;
 mod training;
 
 pub use load::{Stored, load, open};
+pub use model::{load_model_state, model_state};
+pub(crate) use model::{load_trained_state, trained_state};
 pub use ranks::Ranks;
 pub use save::{Saving, save};
 pub use state::State;
-pub use training::{
-    load_model_state, load_optimizer_state, load_random_state, model_state, optimizer_state,
-    random_state,
-};
-pub(crate) use training::{load_params, state_of_params};
+pub use training::{load_optimizer_state, load_random_state, optimizer_state, random_state};

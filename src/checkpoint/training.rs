@@ -1,68 +1,16 @@
-//! Models, optimizers and random numbers as state dicts, and back.
+//! Optimizers and random numbers as state dicts, and back.
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::model::{local_box, mismatch};
 use super::{Ranks, State};
 use crate::accel::DropoutState;
 use crate::nn::{Layer, Module, Param};
 use crate::optim::{History, Optimizer, Rule};
 use crate::parallel::DTensor;
-use crate::{Error, Result, Tensor};
+use crate::{Error, Result};
 
 const RANDOM_KEYS: [&str; 3] = ["seed", "masks", "first_sample"];
-
-fn mismatch(problem: String) -> Error {
-    Error::Input(format!(
-        "the state does not fit: {problem}; load it into the model and optimizer that it came from"
-    ))
-}
-
-/// This rank's box of `value`, which is shaped like `param` and laid out in any way.
-fn local_box(name: &str, param: &Param, value: &State) -> Result<Tensor> {
-    let shape = match value {
-        State::Stored(stored) => stored.shape(),
-        _ => value.as_tensor()?.shape(),
-    };
-    if shape != param.shape() {
-        return Err(mismatch(format!("`{name}` has shape {shape:?}, not {:?}", param.shape())));
-    }
-    match value {
-        State::Stored(stored) => stored.box_stored_by(param),
-        _ => value.as_tensor()?.box_stored_by(param),
-    }
-}
-
-/// Each parameter by its name, sharded as it is stored. [`State::full`] gathers them.
-///
-/// It shares the model's memory, and later steps do not change it.
-pub fn model_state<M: Module + ?Sized>(model: &Layer<M>) -> Result<State> {
-    state_of_params(&model.named_parameters())
-}
-
-pub(crate) fn state_of_params(params: &[(String, Param)]) -> Result<State> {
-    let entries =
-        params.iter().map(|(name, param)| Ok((name.clone(), DTensor::from_param(param)?.into())));
-    entries.collect::<Result<_>>().map(State::Map)
-}
-
-/// Gives each parameter its value in `state`, which is full, sharded or on disk, and has exactly
-/// those names. Every rank calls it. After an error, nothing has changed.
-pub fn load_model_state<M: Module + ?Sized>(model: &Layer<M>, state: &State) -> Result<()> {
-    load_params(&model.named_parameters(), state)
-}
-
-pub(crate) fn load_params(params: &[(String, Param)], state: &State) -> Result<()> {
-    let (mut left, mut values) = (state.as_map()?.iter().collect::<BTreeMap<_, _>>(), Vec::new());
-    for (name, param) in params {
-        let value = left.remove(name).ok_or_else(|| mismatch(format!("it lacks `{name}`")))?;
-        values.push(local_box(name, param, value)?);
-    }
-    if let Some(name) = left.keys().next() {
-        return Err(mismatch(format!("the model has no `{name}`")));
-    }
-    params.iter().zip(values).for_each(|((_, param), value)| param.set_local_value(value));
-    Ok(())
-}
 
 /// The names in `model` of each of the optimizer's groups of parameters.
 fn named_groups<M: Module + ?Sized, R: Rule>(
@@ -81,8 +29,9 @@ fn named_groups<M: Module + ?Sized, R: Rule>(
 /// The optimizer's state, with PyTorch's keys and the parameters' names in `model`.
 ///
 /// `state` has, for each parameter that has been updated, its `step` and its running averages
-/// (`exp_avg` and `exp_avg_sq`, or `momentum_buffer`), laid out like the parameter. `param_groups`
-/// lists each group's `params`, `lr` and `weight_decay`. `rate_factor` is the schedule's.
+/// (`exp_avg` and `exp_avg_sq`, `momentum_buffer`, or a custom rule's state), laid out like the
+/// parameter. `param_groups` lists each group's `params`, `lr` and `weight_decay`. `rate_factor` is
+/// the schedule's.
 ///
 /// Every rank calls it.
 pub fn optimizer_state<M: Module + ?Sized, R: Rule>(
@@ -104,7 +53,7 @@ pub fn optimizer_state<M: Module + ?Sized, R: Rule>(
             let Some(History { steps, moments }) = optimizer.history(&param) else { continue };
             let moments =
                 moments.iter().map(|moment| DTensor::laid_out_like(&param, moment.clone()).into());
-            let entries = optimizer.moment_names().iter().copied().zip(moments);
+            let entries = optimizer.moment_names(&param).iter().copied().zip(moments);
             histories
                 .insert(name, State::map(entries.chain([("step", State::Integer(*steps as i64))])));
         }
@@ -141,8 +90,10 @@ pub fn load_optimizer_state<M: Module + ?Sized, R: Rule>(
         settings.push([*group.get("lr")?.as_float()?, *group.get("weight_decay")?.as_float()?]);
         for (name, param) in params {
             if let Some(saved) = state.get("state")?.as_map()?.get(name) {
-                histories
-                    .push((param.clone(), history(name, param, saved, optimizer.moment_names())?));
+                histories.push((
+                    param.clone(),
+                    history(name, param, saved, optimizer.moment_names(param))?,
+                ));
             }
         }
     }

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::ops::Deref;
 use std::rc::Rc;
 
-use super::{CallHook, Entry, InputKeeper, Module, Param, Parts};
+use super::{Buffer, CallHook, Entry, InputKeeper, Module, Param, Parts};
 use crate::error::ensure;
 use crate::tensor::{Scope, is_grad_enabled, recomputed};
 use crate::{Result, Tensor};
@@ -129,6 +129,19 @@ impl<M: Module + ?Sized> Layer<M> {
         self.named_parameters().into_iter().map(|(_, param)| param).collect()
     }
 
+    /// Every buffer in it, each with its dotted name. A shared one comes once, by its first name.
+    pub fn named_buffers(&self) -> Vec<(String, Buffer)> {
+        let (mut found, mut seen) = (Vec::new(), HashSet::new());
+        for (prefix, layer) in self.layers_with_prefixes() {
+            for (name, buffer) in Parts::of(&*layer.module).buffers {
+                if seen.insert(buffer.id()) {
+                    found.push((format!("{prefix}{name}"), buffer));
+                }
+            }
+        }
+        found
+    }
+
     /// The count of elements in all its parameters.
     pub fn parameter_count(&self) -> usize {
         self.parameters().iter().map(Param::numel).fold(0, usize::saturating_add)
@@ -175,7 +188,18 @@ impl<M: Module + ?Sized> Layer<M> {
     }
 
     pub(crate) fn entries(&self) -> Vec<(String, Entry)> {
-        Parts::of(&*self.shared.module)
+        Parts::of(&*self.shared.module).entries
+    }
+
+    /// This layer and every layer in it, each with the prefix of its parts' dotted names.
+    pub(crate) fn layers_with_prefixes(&self) -> Vec<(String, Layer)> {
+        let mut layers = vec![(String::new(), self.erased())];
+        self.walk("", &mut |name, entry| {
+            if let Entry::Layer(layer) = entry {
+                layers.push((format!("{name}."), layer.clone()));
+            }
+        });
+        layers
     }
 
     /// Visits everything in it by its dotted name, each layer before its own parts.

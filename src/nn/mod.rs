@@ -1,4 +1,4 @@
-//! Parameters, modules and the usual layers.
+//! Parameters, buffers, modules and the usual layers.
 //!
 //! A model is a tree of [`Layer`]s, each holding a [`Module`]:
 //!
@@ -27,6 +27,8 @@
 //! ```
 
 mod adapter;
+mod batch_norm;
+mod buffer;
 mod conv1d;
 mod group_norm;
 mod image;
@@ -41,6 +43,8 @@ mod seams;
 mod storage;
 
 pub(crate) use adapter::Adapter;
+pub use batch_norm::BatchNorm;
+pub use buffer::Buffer;
 pub use conv1d::Conv1d;
 pub use group_norm::GroupNorm;
 pub use image::{AvgPool2d, Conv2d, MaxPool2d};

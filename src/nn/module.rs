@@ -2,12 +2,12 @@
 
 use std::any::Any;
 
-use super::{Layer, Param};
+use super::{Buffer, Layer, Param};
 use crate::{Result, Tensor};
 
 /// A piece of a model. It is used through a [`Layer`].
 pub trait Module: Any {
-    /// Lists its parameters and inner layers, in the order that `forward` uses them.
+    /// Lists its parameters, buffers and inner layers, in the order that `forward` uses them.
     ///
     /// [`parts!`](crate::parts) writes this method.
     fn parts(&self, parts: &mut Parts);
@@ -52,13 +52,17 @@ impl Entry {
 }
 
 /// The list that [`Module::parts`] fills.
-pub struct Parts(Vec<(String, Entry)>);
+pub struct Parts {
+    pub(super) entries: Vec<(String, Entry)>,
+    /// Apart from the entries, since layouts, plans and graphs place only parameters and layers.
+    pub(super) buffers: Vec<(String, Buffer)>,
+}
 
 impl Parts {
-    pub(super) fn of(module: &dyn Module) -> Vec<(String, Entry)> {
-        let mut parts = Self(Vec::new());
+    pub(super) fn of(module: &dyn Module) -> Self {
+        let mut parts = Self { entries: Vec::new(), buffers: Vec::new() };
         module.parts(&mut parts);
-        parts.0
+        parts
     }
 
     /// Adds `part` under `name`.
@@ -67,7 +71,8 @@ impl Parts {
     }
 }
 
-/// A [`Param`], a [`Layer`], or an `Option` or `Vec` of those. A `Vec`'s are named `name.0`, `name.1`, ….
+/// A [`Param`], a [`Buffer`], a [`Layer`], or an `Option` or `Vec` of those. A `Vec`'s items are
+/// named `name.0`, `name.1`, ….
 pub trait Part {
     /// Adds what it holds to `parts`.
     fn add_to(&self, parts: &mut Parts, name: &str);
@@ -75,13 +80,19 @@ pub trait Part {
 
 impl Part for Param {
     fn add_to(&self, parts: &mut Parts, name: &str) {
-        parts.0.push((name.to_owned(), Entry::Param(self.clone())));
+        parts.entries.push((name.to_owned(), Entry::Param(self.clone())));
+    }
+}
+
+impl Part for Buffer {
+    fn add_to(&self, parts: &mut Parts, name: &str) {
+        parts.buffers.push((name.to_owned(), self.clone()));
     }
 }
 
 impl<M: Module + ?Sized> Part for Layer<M> {
     fn add_to(&self, parts: &mut Parts, name: &str) {
-        parts.0.push((name.to_owned(), Entry::Layer(self.erased())));
+        parts.entries.push((name.to_owned(), Entry::Layer(self.erased())));
     }
 }
 

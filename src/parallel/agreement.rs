@@ -1,7 +1,8 @@
 //! Checks that ranks were started alike and fare alike, before a difference can do harm.
 
 use super::Axis;
-use crate::nn::{Param, Storage};
+use crate::error::ensure;
+use crate::nn::{Buffer, Param, Storage};
 use crate::{Error, Result};
 
 /// The error of the first rank that has one, on every rank.
@@ -72,7 +73,11 @@ pub(super) fn check_same_across(axes: &[Axis], subject: &str, lines: &[String]) 
     )))
 }
 
-pub(super) fn check_same_model(axes: &[Axis], params: &[(String, Param)]) -> Result<()> {
+pub(super) fn check_same_model(
+    axes: &[Axis],
+    params: &[(String, Param)],
+    buffers: &[(String, Buffer)],
+) -> Result<()> {
     let describe = |(name, param): &(String, Param)| {
         let frozen = match param.storage() {
             Storage::Blocks(format) => &format!(", frozen as {format}"),
@@ -81,7 +86,33 @@ pub(super) fn check_same_model(axes: &[Axis], params: &[(String, Param)]) -> Res
         };
         format!("{name} of shape {:?}{frozen}", param.shape())
     };
-    check_same_across(axes, "model", &params.iter().map(describe).collect::<Vec<_>>())
+    let mut lines: Vec<String> = params.iter().map(describe).collect();
+    lines.extend(buffers.iter().map(|(name, buffer)| format!("{name}, a {buffer:?}")));
+    check_same_across(axes, "model", &lines)
+}
+
+/// Fails unless every buffer is on the device of `axis`.
+pub(super) fn check_buffers_on_mesh(
+    operation: &'static str,
+    axis: &Axis,
+    buffers: &[(String, Buffer)],
+) -> Result<()> {
+    for (name, buffer) in buffers {
+        ensure!(
+            buffer.stored().device() == axis.device(),
+            operation,
+            "`{name}` is not on the mesh's device; build it on mesh.device()"
+        );
+    }
+    Ok(())
+}
+
+/// Gives every rank's buffers the values of rank 0.
+pub(super) fn take_first_ranks_buffers(axis: &Axis, buffers: &[(String, Buffer)]) -> Result<()> {
+    for (_, buffer) in buffers {
+        buffer.replace(axis.broadcast(&buffer.stored(), 0)?);
+    }
+    Ok(())
 }
 
 /// One rank's file may be bf16 and another's f32, and a collective takes one dtype.

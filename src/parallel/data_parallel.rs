@@ -4,7 +4,10 @@ use std::rc::Rc;
 
 use gradmesh_comms::ReduceOp;
 
-use super::agreement::{check_same_across, check_same_model, take_first_ranks_values};
+use super::agreement::{
+    check_buffers_on_mesh, check_same_across, check_same_model, take_first_ranks_buffers,
+    take_first_ranks_values,
+};
 use super::distribution::{Distribution, Spread};
 use super::schedule::{Plan, Schedule, Unit};
 use super::selection::Selector;
@@ -12,7 +15,8 @@ use super::units::{self, Members};
 use super::{Axis, replicas};
 use crate::Result;
 use crate::error::ensure;
-use crate::nn::{Layer, Module, Param};
+use crate::nn::{BatchNorm, Layer, Module, Param};
+use crate::tensor::Peers;
 
 const BUCKET_BYTES: usize = 8 << 20;
 
@@ -44,7 +48,7 @@ impl Ddp {
         Self { op: ReduceOp::Sum, ..self }
     }
 
-    /// Wraps `model`, whose parameters keep their names and take rank 0's values.
+    /// Wraps `model`, whose parameters and buffers keep their names and take rank 0's values.
     pub fn apply<M: Module + ?Sized>(&self, model: &Layer<M>) -> Result<DataParallel> {
         let (model, axes) = (model.erased(), vec![self.axis.clone()]);
         let settings = format!("reduction {:?} and bucket_bytes {}", self.op, self.bucket_bytes);
@@ -110,7 +114,7 @@ impl Fsdp {
         Self { op: ReduceOp::Sum, ..self }
     }
 
-    /// Wraps `model`, whose parameters keep their names and take rank 0's values.
+    /// Wraps `model`, whose parameters and buffers keep their names and take rank 0's values.
     pub fn apply<M: Module + ?Sized>(&self, model: &Layer<M>) -> Result<DataParallel> {
         let model = model.erased();
         self.selectors.iter().try_for_each(|selector| selector.check_used("Fsdp", &model))?;
@@ -164,7 +168,8 @@ impl Fsdp {
 /// A model's data-parallel wrapping. It stays in force whether or not this handle is kept.
 ///
 /// All ranks call the model, and `backward`, the same number of times; a rank with no samples
-/// passes an empty batch. Within a call they may use different layers.
+/// passes an empty batch. Within a call they may use different layers, unless the model has a
+/// [`BatchNorm`] in training mode.
 ///
 /// An error in backward, or in forward once a gather has begun, can leave the ranks out of step.
 /// Every later call of the model is then an error.
@@ -189,8 +194,9 @@ fn admit(
     axes: &[Axis],
     settings: &str,
 ) -> Result<Vec<(String, Param)>> {
-    let params = model.named_parameters();
+    let (params, buffers) = (model.named_parameters(), model.named_buffers());
     for axis in axes {
+        check_buffers_on_mesh(operation, axis, &buffers)?;
         for (name, param) in &params {
             let free =
                 !param.has_steward() && *Distribution::of(param).along(axis) == Spread::Replicate;
@@ -208,11 +214,22 @@ fn admit(
         }
     }
     check_same_across(axes, "layout", &[format!("{operation} with {settings}")])?;
-    check_same_model(axes, &params)?;
+    check_same_model(axes, &params, &buffers)?;
     for axis in axes.iter().filter(|axis| axis.size() > 1) {
         take_first_ranks_values(axis, &params)?;
+        take_first_ranks_buffers(axis, &buffers)?;
     }
     Ok(params)
+}
+
+/// Makes each [`BatchNorm`] of `model` take its statistics over the ranks along `axes`.
+fn synchronize_batch_norms(model: &Layer, axes: &[Axis]) {
+    let peers = Vec::from_iter(axes.iter().map(|axis| Rc::new(axis.clone()) as Rc<dyn Peers>));
+    for (_, layer) in model.layers_with_prefixes() {
+        if let Some(norm) = layer.downcast::<BatchNorm>() {
+            norm.synchronize_over(peers.clone());
+        }
+    }
 }
 
 fn install(model: &Layer, mut plan: Plan) -> DataParallel {
@@ -225,6 +242,7 @@ fn install(model: &Layer, mut plan: Plan) -> DataParallel {
             copies.iter().for_each(|axis| replicas::register(param, axis));
         }
     }
+    synchronize_batch_norms(model, &plan.axes);
     let schedule = Schedule::new(plan);
     model.add_hook(schedule.clone());
     DataParallel(Some(schedule))

@@ -13,14 +13,14 @@ use std::rc::Rc;
 
 pub(crate) use autograd::{
     BackwardObserver, KeptInput, Leaf, Scope, Source, is_grad_enabled, is_recomputing, recomputed,
-    sum_gradients, will_be_recomputed,
+    reused_in_recomputation, sum_gradients, will_be_recomputed,
 };
 pub use autograd::{Gradients, Phase, Saved, no_grad};
 pub use context::Context;
 use layout::Layout;
 pub(crate) use layout::{Dims, chunk_sizes};
 pub use ops::{AttentionConfig, IGNORED_TARGET, TopK};
-pub(crate) use ops::{BlockColumns, BlockMatrix, LinearTerm};
+pub(crate) use ops::{BlockColumns, BlockMatrix, ChannelStatistics, LinearTerm};
 pub(crate) use piece::{Peers, Piece};
 
 use crate::accel::{AnyBuffer, DType, Device, View};

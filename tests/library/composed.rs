@@ -3,7 +3,7 @@
 
 use gradmesh::accel::Cpu;
 use gradmesh::comms::run_local;
-use gradmesh::nn::{AttentionConfig, Conv1d, Convolution, GroupNorm, Layer, Module};
+use gradmesh::nn::{AttentionConfig, BatchNorm, Conv1d, Convolution, GroupNorm, Layer, Module};
 use gradmesh::parallel::{DeviceMesh, Fsdp, MixedPrecision, Recompute};
 use gradmesh::{DType, Device, Result, Tensor, parts};
 
@@ -11,6 +11,7 @@ use crate::support::cpu;
 
 struct Net {
     conv: Layer<Conv1d>,
+    batch_norm: Layer<BatchNorm>,
     norm: Layer<GroupNorm>,
     mixer: Layer<Mixer>,
 }
@@ -19,15 +20,17 @@ impl Net {
     fn new(device: &Device) -> Result<Layer<Self>> {
         let conv = Conv1d::new(device, 3, 4, 3, Convolution::new().padding(1))?;
         let norm = GroupNorm::new(device, 2, 4, 1e-5)?;
-        Ok(Layer::new(Self { conv, norm, mixer: Layer::new(Mixer) }))
+        let batch_norm = BatchNorm::new(device, 4)?;
+        Ok(Layer::new(Self { conv, batch_norm, norm, mixer: Layer::new(Mixer) }))
     }
 }
 
 impl Module for Net {
-    parts!(conv, norm, mixer);
+    parts!(conv, batch_norm, norm, mixer);
 
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.mixer.forward(&self.norm.forward(&self.conv.forward(x)?)?)
+        let x = self.batch_norm.forward(&self.conv.forward(x)?)?;
+        self.mixer.forward(&self.norm.forward(&x)?)
     }
 }
 
@@ -41,8 +44,8 @@ impl Module for Mixer {
         let device = x.device();
         let x = x.pad(&[2, -1], 0.5)?.cumsum(-1)?.scale(0.5)?;
         let heads = x.reshape(&[2, 4, 2, 4])?;
-        let mask = Tensor::from_slice(device, &[0.0, f32::NEG_INFINITY, 0.5, 0.0], &[4])?;
-        let x = heads.attention_with_mask(&heads, &heads, &mask, &AttentionConfig::new(false))?;
+        let bias = Tensor::from_slice(device, &[0.0, f32::NEG_INFINITY, 0.5, 0.0], &[4])?;
+        let x = heads.attention_with_bias(&heads, &heads, &bias, &AttentionConfig::new(false))?;
         let x = x.reshape(&[2, 4, 8])?;
         let largest = x.gather(-1, &x.argmax(-1)?)?;
         let x = x.adaptive_avg_pool2d([4, 5])?.add(&largest)?;

@@ -2,11 +2,13 @@
 
 mod attention;
 mod bf16_products;
+mod buffers;
 #[cfg(feature = "cuda")]
 #[path = "../common/card.rs"]
 mod card;
 mod checkpoints;
 mod composed;
+mod custom_optimizers;
 mod frozen;
 mod graphs;
 mod layouts;

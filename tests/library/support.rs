@@ -46,6 +46,13 @@ pub fn assert_fails<T: Debug>(result: Result<T>, words: &[&str]) {
 
 /// Every parameter's whole gradient, one after another. Every rank calls it.
 pub fn gradients<M: Module + ?Sized>(model: &Layer<M>) -> Result<Vec<f32>> {
-    let each = |param: &Param| param.full_grad()?.map_or(Ok(Vec::new()), |own| own.to_vec());
+    let each =
+        |param: &Param| param.full_grad()?.map_or(Ok(Vec::new()), |gradient| gradient.to_vec());
     Ok(model.parameters().iter().map(each).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// Every buffer's values, one after another.
+pub fn buffer_values<M: Module + ?Sized>(model: &Layer<M>) -> Result<Vec<f32>> {
+    let each = model.named_buffers().into_iter().map(|(_, buffer)| buffer.value()?.to_vec());
+    Ok(each.collect::<Result<Vec<_>>>()?.concat())
 }

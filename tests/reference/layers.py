@@ -1,7 +1,7 @@
-"""Writes layers.safetensors: what PyTorch gives for tests/library/tensors/layers.rs.
+"""Writes layers.safetensors: PyTorch's results for tests/library/tensors/layers.rs and batch_norm.rs.
 
 Run it with torch and safetensors installed: python tests/reference/layers.py
-The cases and their inputs mirror that file's.
+The cases and their inputs mirror those files'.
 """
 
 import math
@@ -77,6 +77,22 @@ CASES: dict[str, Case] = {
 }
 
 
+def batch_norm(name: str, norm: torch.nn.Module, shape: Shape) -> dict[str, Tensor]:
+    """Two calls in training mode and one in evaluation mode, with the buffers after each."""
+    norm.double().load_state_dict({"weight": values([3], 1), "bias": values([3], 2)}, strict=False)
+    results: dict[str, Tensor] = {}
+    for call in range(3):
+        norm.train(call < 2)
+        x = values(shape, call).requires_grad_()
+        results[f"{name}.{call}"] = output = norm(x)
+        gradients = torch.autograd.grad(output, [x, *norm.parameters()], values(shape, 3))
+        for index, gradient in enumerate(gradients):
+            results[f"{name}.{call}.grad{index}"] = gradient
+        for key, buffer in norm.named_buffers():
+            results[f"{name}.{call}.{key}"] = buffer.clone()
+    return results
+
+
 def main() -> None:
     results: dict[str, Tensor] = {}
     for name, (shapes, run) in CASES.items():
@@ -89,6 +105,10 @@ def main() -> None:
     extremes = torch.tensor(EXTREMES, dtype=torch.float64, requires_grad=True)
     results["extremes"] = output = F.logsigmoid(extremes)
     results["extremes.grad0"] = torch.autograd.grad(output.sum(), extremes)[0]
+
+    results |= batch_norm("batch_norm_vectors", torch.nn.BatchNorm1d(3), [5, 3])
+    results |= batch_norm("batch_norm_sequences", torch.nn.BatchNorm1d(3, 0.25, 0.5), [1, 3, 6])
+    results |= batch_norm("batch_norm_images", torch.nn.BatchNorm2d(3), [2, 3, 2, 3])
 
     stored = {name: result.detach().float().contiguous() for name, result in results.items()}
     save_file(stored, Path(__file__).with_suffix(".safetensors"))

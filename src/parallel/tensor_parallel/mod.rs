@@ -12,7 +12,10 @@ use assignment::{Assignment, Edges, Role};
 use boundary::{Boundary, Siblings};
 pub use style::{Layout, Style};
 
-use super::agreement::{check_same, check_same_model, take_first_ranks_values};
+use super::agreement::{
+    check_buffers_on_mesh, check_same, check_same_model, take_first_ranks_buffers,
+    take_first_ranks_values,
+};
 use super::distribution::{Distribution, Spread};
 use super::redistribute::{redistributed, with_summed_gradient};
 use super::{Axis, replicas};
@@ -24,8 +27,9 @@ use crate::{Error, Result, Tensor};
 /// Spreads the layers and parameters of `model` along `axis`, as `plan` says.
 ///
 /// Each entry has a name, in which `*` stands for any run of characters but a dot, and must match
-/// something; the empty name is the model itself. Parameters keep their names and take rank 0's
-/// values, and dropout takes its seed. Call it before [`Ddp`](super::Ddp) or [`Fsdp`](super::Fsdp), which use another axis.
+/// something; the empty name is the model itself. Parameters and buffers keep their names and take
+/// rank 0's values, and dropout takes its seed. Call it before [`Ddp`](super::Ddp) or
+/// [`Fsdp`](super::Fsdp), which use another axis.
 ///
 /// ```
 /// use gradmesh::nn::{Activation, Linear, Sequential};
@@ -115,10 +119,12 @@ fn admit(
         let at_home = param.device() == axis.device();
         ensure!(at_home, NAME, "`{name}` is not on the mesh's device; build it on mesh.device()");
     }
+    let buffers = model.named_buffers();
+    check_buffers_on_mesh(NAME, axis, &buffers)?;
     let entries: Vec<String> =
         plan.iter().map(|(name, style)| format!("{name:?}: {style:?}")).collect();
     check_same(axis, "plan", &entries)?;
-    check_same_model(std::slice::from_ref(axis), &params)?;
+    check_same_model(std::slice::from_ref(axis), &params, &buffers)?;
     // Other masks on a replicated activation would make the ranks drift apart.
     let mut dropout = axis.device().dropout_state();
     let all = axis.exchange(bytemuck::bytes_of(&[dropout.seed, dropout.masks_drawn]))?;
@@ -126,7 +132,11 @@ fn admit(
     axis.device().replace_dropout_state(dropout);
     // An earlier plan has given each rank its own part of these.
     params.retain(|(_, param)| !param.has_reader());
-    if axis.size() > 1 { take_first_ranks_values(axis, &params) } else { Ok(()) }
+    if axis.size() > 1 {
+        take_first_ranks_values(axis, &params)?;
+        take_first_ranks_buffers(axis, &buffers)?;
+    }
+    Ok(())
 }
 
 /// `guard` has the name of a parameter that only its layer may use, and the count of open layers.

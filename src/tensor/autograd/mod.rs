@@ -14,7 +14,9 @@ pub(crate) use gradients::sum_gradients;
 pub(super) use graph::Edge;
 pub(crate) use graph::{BackwardObserver, Leaf};
 pub(super) use recompute::stop_if_recomputed;
-pub(crate) use recompute::{KeptInput, is_recomputing, recomputed, will_be_recomputed};
+pub(crate) use recompute::{
+    KeptInput, is_recomputing, recomputed, reused_in_recomputation, will_be_recomputed,
+};
 pub use saved::Saved;
 pub(crate) use saved::Source;
 pub use scope::Phase;

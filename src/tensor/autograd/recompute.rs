@@ -6,10 +6,11 @@
 //! A function that reads other state, such as a mask in a cell, may save other values the second
 //! time. Unless it is known to be pure, checksums of the two runs' tensors are therefore compared.
 
+use std::any::Any;
 use std::cell::{OnceCell, RefCell};
 use std::rc::{Rc, Weak};
 
-use super::with_grad_mode;
+use super::{is_grad_enabled, with_grad_mode};
 use crate::accel::DropoutState;
 use crate::error::ensure;
 use crate::tensor::{Context, Dims, Scope, Tensor};
@@ -27,7 +28,15 @@ struct Call {
     rerun: RefCell<Option<Rerun>>,
     /// Weak, so that each tensor is freed as soon as backward has used it.
     slots: RefCell<Vec<Weak<Slot>>>,
+    reused: RefCell<Vec<Reused>>,
     is_pure: bool,
+}
+
+/// A result of the first run that the second takes instead of computing it.
+#[derive(Clone)]
+struct Reused {
+    key: *const (),
+    value: Rc<dyn Any>,
 }
 
 /// Stands for a saved tensor.
@@ -43,9 +52,11 @@ pub(super) struct Slot {
 
 enum Run {
     First(Rc<Call>),
-    /// The slots that are yet to be filled, the next one last.
     Second {
+        /// The slots that are yet to be filled, the next one last.
         slots: Vec<Weak<Slot>>,
+        /// The results that are yet to be taken, the next one first.
+        reused: Vec<Reused>,
         is_pure: bool,
     },
 }
@@ -97,8 +108,53 @@ pub(in crate::tensor) fn stop_if_recomputed() -> Result<()> {
     Ok(())
 }
 
+/// The result of `compute`, which a second run takes from the first without calling it. This is for
+/// work that changes state or issues collectives. Calls with one `key` are matched in order.
+///
+/// `compute` saves nothing while gradients are enabled, since the second run would not.
+pub(crate) fn reused_in_recomputation<T: Clone + 'static>(
+    key: *const (),
+    compute: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let value = match is_recomputing() {
+        true => take_reused(key).ok_or_else(runs_differ)?,
+        false => Rc::new(compute()?),
+    };
+    // Nested functions each run again, so each keeps the result.
+    RUNS.with_borrow(|runs| {
+        for run in runs.iter().rev() {
+            let Run::First(call) = run else { break };
+            call.reused.borrow_mut().push(Reused { key, value: Rc::clone(&value) });
+        }
+    });
+    value.downcast_ref::<T>().cloned().ok_or_else(runs_differ)
+}
+
+/// Removes the next result with `key` from the innermost second run.
+fn take_reused(key: *const ()) -> Option<Rc<dyn Any>> {
+    RUNS.with_borrow_mut(|runs| {
+        let reused = runs.iter_mut().rev().find_map(|run| match run {
+            Run::Second { reused, .. } => Some(reused),
+            Run::First(_) => None,
+        })?;
+        let index = reused.iter().position(|result| result.key == key)?;
+        Some(reused.remove(index).value)
+    })
+}
+
+fn runs_differ() -> Error {
+    let problem = "a layer did something else when it ran again; leave its mode and settings as \
+                   they are until backward has ended";
+    Error::invalid(NAME, problem)
+}
+
 /// The slot that stands for `tensor`, if it is saved in a first run.
 pub(super) fn intercept(tensor: &Tensor) -> Option<Rc<Slot>> {
+    // Both runs start with gradients enabled, so both skip the same saves. A skipped tensor is kept
+    // by value, which is always right, and an operation that records nothing drops it at once.
+    if !is_grad_enabled() {
+        return None;
+    }
     let (device, dropout) = (tensor.device(), tensor.device().dropout_state());
     let repeats = |slot: &Rc<Slot>| (&slot.shape[..], slot.dropout) == (tensor.shape(), dropout);
     let call = RUNS.with_borrow_mut(|runs| match runs.last_mut()? {
@@ -126,17 +182,14 @@ impl Slot {
             let unused = slots.iter().take_while(|slot| slot.strong_count() == 0).count();
             let (slots, is_pure) = (slots.split_off(unused), self.call.is_pure);
             let needed = Vec::from_iter(slots.iter().filter_map(Weak::upgrade));
-            let (outcome, complete) = during(Run::Second { slots, is_pure }, rerun);
+            let reused = self.call.reused.take();
+            let (outcome, complete) = during(Run::Second { slots, reused, is_pure }, rerun);
             if !complete {
                 outcome?;
             }
             check_same_values(&needed)?;
         }
-        self.value.get().cloned().ok_or_else(|| {
-            let problem = "a layer did something else when it ran again; leave its mode and \
-                           settings as they are until backward has ended";
-            Error::invalid(NAME, problem)
-        })
+        self.value.get().cloned().ok_or_else(runs_differ)
     }
 }
 
@@ -182,8 +235,12 @@ pub(crate) fn recomputed(
         device.replace_dropout_state(later);
         outcome.map(drop)
     };
-    let call =
-        Call { rerun: RefCell::new(Some(Box::new(rerun))), slots: RefCell::default(), is_pure };
+    let call = Call {
+        rerun: RefCell::new(Some(Box::new(rerun))),
+        slots: RefCell::default(),
+        reused: RefCell::default(),
+        is_pure,
+    };
     // The second run's input is a plain tensor, and both must save the same ones.
     during(Run::First(Rc::new(call)), || function(&input.without_source())).0
 }

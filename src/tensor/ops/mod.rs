@@ -2,6 +2,7 @@
 
 mod adaptive_pooling;
 mod attention;
+mod batch_norm;
 mod binary;
 mod blocks;
 mod checksum;
@@ -25,6 +26,7 @@ mod softmax;
 mod unary;
 
 pub use attention::AttentionConfig;
+pub(crate) use batch_norm::ChannelStatistics;
 pub(crate) use blocks::{BlockColumns, BlockMatrix};
 pub use loss::IGNORED_TARGET;
 pub(crate) use matmul::LinearTerm;

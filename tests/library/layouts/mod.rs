@@ -3,6 +3,7 @@
 //! A case is written once, against a [`layout::Rank`], and runs on every [`layout::Layout`]. A new
 //! back end or layout is added in `layout.rs`, and all cases then cover it.
 
+mod batch_norm;
 mod drawn;
 mod drawn_llamas;
 mod dropout;
@@ -20,6 +21,7 @@ mod packing;
 mod passes;
 mod precision;
 mod recomputation;
+mod shard_marks;
 mod states;
 mod tensor_parallel;
 mod training;

@@ -2,7 +2,7 @@
 //! `tests/reference/layers.py` has the same cases.
 
 use gradmesh::nn::{AttentionConfig, Conv1d, Convolution, GroupNorm, Param};
-use gradmesh::{DType, Result, Tensor};
+use gradmesh::{DType, IGNORED_TARGET, Result, Tensor};
 use safetensors::SafeTensors;
 
 use super::cases::values;
@@ -12,10 +12,10 @@ use crate::support::{assert_close, assert_fails, gradients};
 type Operation = fn(&[Tensor]) -> Result<Tensor>;
 
 /// Each dtype, with how far it may be from PyTorch's result in f64.
-const TOLERANCES: [(DType, f32); 2] = [(DType::F32, 2e-5), (DType::BF16, 2e-2)];
+pub(super) const TOLERANCES: [(DType, f32); 2] = [(DType::F32, 2e-5), (DType::BF16, 2e-2)];
 
 /// The shape and values of a result from `tests/reference/layers.py`.
-fn reference(name: &str) -> (Vec<usize>, Vec<f32>) {
+pub(super) fn reference(name: &str) -> (Vec<usize>, Vec<f32>) {
     let file = SafeTensors::deserialize(include_bytes!("../../reference/layers.safetensors"));
     let tensor = file.unwrap().tensor(name).unwrap();
     let values = tensor.data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes));
@@ -23,12 +23,12 @@ fn reference(name: &str) -> (Vec<usize>, Vec<f32>) {
 }
 
 /// The same values, with the first and last dimensions swapped in memory.
-fn strided(x: &Tensor) -> Result<Tensor> {
+pub(super) fn strided(x: &Tensor) -> Result<Tensor> {
     x.transpose(0, -1)?.contiguous()?.transpose(0, -1)
 }
 
 /// Compares `output`, and the gradients that it gives `params`, with PyTorch's.
-fn compare(name: &str, output: &Tensor, params: &[Param], tolerance: f32) -> Result<()> {
+pub(super) fn compare(name: &str, output: &Tensor, params: &[Param], tolerance: f32) -> Result<()> {
     let (shape, expected) = reference(name);
     assert_eq!(output.shape(), shape, "{name}");
     assert_close(name, &output.to_vec()?, &expected, tolerance);
@@ -65,6 +65,18 @@ fn check(name: &str, shapes: &[&[usize]], run: Operation) -> Result<()> {
 fn padding_matches_pytorch() -> Result<()> {
     check("pad", &[&[2, 3, 4]], |x| x[0].pad(&[1, 2, 0, 1], 0.5))?;
     check("pad_crop", &[&[2, 3, 4]], |x| x[0].pad(&[-1, 2, 1, -2, 1, 0], -1.0))
+}
+
+#[test]
+fn ids_are_padded_exactly() -> Result<()> {
+    let ids = Tensor::from_ids(&device(), &[7, 16_777_217], &[1, 2])?;
+    let padded = ids.pad(&[0, 1], IGNORED_TARGET)?;
+    assert_eq!(padded.to_ids()?, [7, 16_777_217, IGNORED_TARGET]);
+    assert_eq!(ids.pad(&[-1, 0, 1, 0], 16_777_219)?.to_ids()?, [16_777_219, 16_777_217]);
+    for value in [-1.0, 0.5, f64::NAN, 1e10] {
+        assert_fails(ids.pad(&[1, 0], value), &["pad", "u32"]);
+    }
+    Ok(())
 }
 
 #[test]
@@ -140,7 +152,7 @@ fn conv1d_matches_pytorch() -> Result<()> {
 }
 
 fn masked_attention(x: &[Tensor]) -> Result<Tensor> {
-    x[0].attention_with_mask(&x[1], &x[2], &x[3], &AttentionConfig::new(false))
+    x[0].attention_with_bias(&x[1], &x[2], &x[3], &AttentionConfig::new(false))
 }
 
 /// The second query sees no key. If `causal`, neither does the first.
@@ -148,7 +160,7 @@ fn hiding_attention(x: &[Tensor], causal: bool) -> Result<Tensor> {
     let hidden = f32::NEG_INFINITY;
     let rows = [[hidden, hidden, 0.0, 0.0], [hidden; 4], [0.0, hidden, 0.0, 0.0]];
     let mask = x[3].add(&Tensor::from_slice(x[3].device(), rows.as_flattened(), &[3, 4])?)?;
-    x[0].attention_with_mask(&x[1], &x[2], &mask, &AttentionConfig::new(causal))
+    x[0].attention_with_bias(&x[1], &x[2], &mask, &AttentionConfig::new(causal))
 }
 
 #[test]
@@ -161,6 +173,16 @@ fn masked_attention_matches_pytorch() -> Result<()> {
     // More queries than one block holds.
     let (query, key): (&[usize], &[usize]) = (&[1, 260, 1, 2], &[1, 3, 1, 2]);
     check("mask_long", &[query, key, key, &[260, 3]], masked_attention)
+}
+
+#[test]
+fn a_query_that_sees_no_key_gives_zeros_whatever_the_values() -> Result<()> {
+    let device = device();
+    let head = |value| Tensor::full(&device, value, &[1, 1, 1, 2]);
+    let hidden = vector(&device, &[f32::NEG_INFINITY]);
+    let output = masked_attention(&[head(1.0)?, head(1.0)?, head(f32::INFINITY)?, hidden])?;
+    assert_eq!(output.to_vec()?, [0.0, 0.0]);
+    Ok(())
 }
 
 #[test]
@@ -264,7 +286,8 @@ fn errors_name_the_operation_and_the_shapes() -> Result<()> {
     assert_fails(GroupNorm::new(&device, 2, 6, 1e-5)?.forward(&x), &["[1, 4, 5]", "[batch, 6"]);
 
     let heads = zeros(&[1, 3, 2, 4]);
-    let operands = [heads.clone(), heads.clone(), heads, zeros(&[3, 2])];
-    assert_fails(masked_attention(&operands), &["mask", "[3, 2]", "[1, 2, 3, 3]"]);
+    let attend = |bias| masked_attention(&[heads.clone(), heads.clone(), heads.clone(), bias]);
+    assert_fails(attend(zeros(&[3, 2])), &["bias", "[3, 2]", "[1, 2, 3, 3]"]);
+    assert_fails(attend(Tensor::from_ids(&device, &[1, 1, 0], &[3])?), &["bias", "select"]);
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Operations, autograd, modules and optimizers on one rank.
 
 mod autograd;
+mod batch_norm;
 mod cases;
 mod gradients;
 mod images;
