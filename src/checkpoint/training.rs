@@ -1,68 +1,16 @@
-//! Models, optimizers and random numbers as state dicts, and back.
+//! Optimizers and random numbers as state dicts, and back.
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::model::{local_box, mismatch};
 use super::{Ranks, State};
 use crate::accel::DropoutState;
 use crate::nn::{Layer, Module, Param};
 use crate::optim::{History, Optimizer, Rule};
 use crate::parallel::DTensor;
-use crate::{Error, Result, Tensor};
+use crate::{Error, Result};
 
 const RANDOM_KEYS: [&str; 3] = ["seed", "masks", "first_sample"];
-
-fn mismatch(problem: String) -> Error {
-    Error::Input(format!(
-        "the state does not fit: {problem}; load it into the model and optimizer that it came from"
-    ))
-}
-
-/// This rank's box of `value`, which is shaped like `param` and laid out in any way.
-fn own_box(name: &str, param: &Param, value: &State) -> Result<Tensor> {
-    let shape = match value {
-        State::Stored(stored) => stored.shape(),
-        _ => value.as_tensor()?.shape(),
-    };
-    if shape != param.shape() {
-        return Err(mismatch(format!("`{name}` has shape {shape:?}, not {:?}", param.shape())));
-    }
-    match value {
-        State::Stored(stored) => stored.box_stored_by(param),
-        _ => value.as_tensor()?.box_stored_by(param),
-    }
-}
-
-/// Each parameter by its name, sharded as it is stored. [`State::full`] gathers them.
-///
-/// It shares the model's memory, and later steps do not change it.
-pub fn model_state<M: Module + ?Sized>(model: &Layer<M>) -> Result<State> {
-    state_of_params(&model.named_parameters())
-}
-
-pub(crate) fn state_of_params(params: &[(String, Param)]) -> Result<State> {
-    let entries =
-        params.iter().map(|(name, own)| Ok((name.clone(), DTensor::from_param(own)?.into())));
-    entries.collect::<Result<_>>().map(State::Map)
-}
-
-/// Gives each parameter its value in `state`, which is full, sharded or on disk, and has exactly
-/// those names. Every rank calls it. After an error, nothing has changed.
-pub fn load_model_state<M: Module + ?Sized>(model: &Layer<M>, state: &State) -> Result<()> {
-    load_params(&model.named_parameters(), state)
-}
-
-pub(crate) fn load_params(params: &[(String, Param)], state: &State) -> Result<()> {
-    let (mut left, mut values) = (state.as_map()?.iter().collect::<BTreeMap<_, _>>(), Vec::new());
-    for (name, param) in params {
-        let value = left.remove(name).ok_or_else(|| mismatch(format!("it lacks `{name}`")))?;
-        values.push(own_box(name, param, value)?);
-    }
-    if let Some(name) = left.keys().next() {
-        return Err(mismatch(format!("the model has no `{name}`")));
-    }
-    params.iter().zip(values).for_each(|((_, param), value)| param.set_local_value(value));
-    Ok(())
-}
 
 /// The names in `model` of each of the optimizer's groups of parameters.
 fn named_groups<M: Module + ?Sized, R: Rule>(
@@ -70,7 +18,7 @@ fn named_groups<M: Module + ?Sized, R: Rule>(
     optimizer: &Optimizer<R>,
 ) -> Result<Vec<Vec<(String, Param)>>> {
     let names: HashMap<_, _> =
-        model.named_parameters().into_iter().map(|(name, own)| (own.id(), name)).collect();
+        model.named_parameters().into_iter().map(|(name, param)| (param.id(), name)).collect();
     let named = |param: &Param| match names.get(&param.id()) {
         Some(name) => Ok((name.clone(), param.clone())),
         None => Err(Error::invalid("optimizer", format!("its {param:?} is not in the model"))),
@@ -81,8 +29,9 @@ fn named_groups<M: Module + ?Sized, R: Rule>(
 /// The optimizer's state, with PyTorch's keys and the parameters' names in `model`.
 ///
 /// `state` has, for each parameter that has been updated, its `step` and its running averages
-/// (`exp_avg` and `exp_avg_sq`, or `momentum_buffer`), laid out like the parameter. `param_groups`
-/// lists each group's `params`, `lr` and `weight_decay`. `rate_factor` is the schedule's.
+/// (`exp_avg` and `exp_avg_sq`, `momentum_buffer`, or a custom rule's state), laid out like the
+/// parameter. `param_groups` lists each group's `params`, `lr` and `weight_decay`. `rate_factor` is
+/// the schedule's.
 ///
 /// Every rank calls it.
 pub fn optimizer_state<M: Module + ?Sized, R: Rule>(
@@ -103,8 +52,8 @@ pub fn optimizer_state<M: Module + ?Sized, R: Rule>(
         for (name, param) in params {
             let Some(History { steps, moments }) = optimizer.history(&param) else { continue };
             let moments =
-                moments.iter().map(|own| DTensor::laid_out_like(&param, own.clone()).into());
-            let entries = optimizer.moment_names().iter().copied().zip(moments);
+                moments.iter().map(|moment| DTensor::laid_out_like(&param, moment.clone()).into());
+            let entries = optimizer.moment_names(&param).iter().copied().zip(moments);
             histories
                 .insert(name, State::map(entries.chain([("step", State::Integer(*steps as i64))])));
         }
@@ -123,17 +72,17 @@ pub fn load_optimizer_state<M: Module + ?Sized, R: Rule>(
     optimizer: &mut Optimizer<R>,
     state: &State,
 ) -> Result<()> {
-    let (own_groups, groups) =
+    let (optimizer_groups, groups) =
         (named_groups(model, optimizer)?, state.get("param_groups")?.as_list()?);
-    if own_groups.len() != groups.len() {
+    if optimizer_groups.len() != groups.len() {
         return Err(mismatch(format!(
             "it has {} parameter groups, not {}",
             groups.len(),
-            own_groups.len()
+            optimizer_groups.len()
         )));
     }
     let (mut settings, mut histories) = (Vec::new(), Vec::new());
-    for (index, (params, group)) in own_groups.iter().zip(groups).enumerate() {
+    for (index, (params, group)) in optimizer_groups.iter().zip(groups).enumerate() {
         let names = group.get("params")?.as_list()?.iter().map(State::as_text);
         if !names.collect::<Result<Vec<_>>>()?.into_iter().eq(params.iter().map(|(name, _)| name)) {
             return Err(mismatch(format!("its group {index} has other parameters")));
@@ -141,8 +90,10 @@ pub fn load_optimizer_state<M: Module + ?Sized, R: Rule>(
         settings.push([*group.get("lr")?.as_float()?, *group.get("weight_decay")?.as_float()?]);
         for (name, param) in params {
             if let Some(saved) = state.get("state")?.as_map()?.get(name) {
-                histories
-                    .push((param.clone(), history(name, param, saved, optimizer.moment_names())?));
+                histories.push((
+                    param.clone(),
+                    history(name, param, saved, optimizer.moment_names(param))?,
+                ));
             }
         }
     }
@@ -164,7 +115,7 @@ fn history(name: &str, param: &Param, saved: &State, moment_names: &[&str]) -> R
         )));
     }
     let steps = u64::try_from(*saved.get("step")?.as_integer()?);
-    let moments = moment_names.iter().map(|key| own_box(name, param, saved.get(key)?));
+    let moments = moment_names.iter().map(|key| local_box(name, param, saved.get(key)?));
     Ok(History {
         steps: steps.map_err(|_| mismatch(format!("the step of `{name}` is negative")))?,
         moments: moments.collect::<Result<_>>()?,
@@ -177,8 +128,8 @@ pub fn random_state(ranks: impl Into<Ranks>) -> Result<State> {
     let ranks = ranks.into();
     let DropoutState { seed, masks_drawn, first_sample, .. } = ranks.device.dropout_state();
     let all = ranks.gather([seed, masks_drawn, first_sample as u64])?;
-    let named = |own: [u64; 3]| {
-        State::map(RANDOM_KEYS.into_iter().zip(own.map(|n| n.cast_signed().into())))
+    let named = |numbers: [u64; 3]| {
+        State::map(RANDOM_KEYS.into_iter().zip(numbers.map(|n| n.cast_signed().into())))
     };
     Ok(State::List(all.into_iter().map(named).collect()))
 }
@@ -187,10 +138,11 @@ pub fn random_state(ranks: impl Into<Ranks>) -> Result<State> {
 /// ranks' states in turn.
 pub fn load_random_state(ranks: impl Into<Ranks>, state: &State) -> Result<()> {
     let (ranks, all) = (ranks.into(), state.as_list()?);
-    let own = all.get(ranks.rank() % all.len().max(1));
-    let own = own.ok_or_else(|| Error::invalid("state", "it has no rank's random state"))?;
+    let local_state = all.get(ranks.rank() % all.len().max(1));
+    let local_state =
+        local_state.ok_or_else(|| Error::invalid("state", "it has no rank's random state"))?;
     let [seed, masks, first] =
-        RANDOM_KEYS.map(|key| own.get(key)?.as_integer().map(|n| n.cast_unsigned()));
+        RANDOM_KEYS.map(|key| local_state.get(key)?.as_integer().map(|n| n.cast_unsigned()));
     let (seed, masks_drawn, first_sample) = (seed?, masks?, first? as usize);
     ranks.device.replace_dropout_state(DropoutState {
         seed,

@@ -1,13 +1,14 @@
 //! Checks that ranks were started alike and fare alike, before a difference can do harm.
 
 use super::Axis;
-use crate::nn::{Param, Storage};
+use crate::error::ensure;
+use crate::nn::{Buffer, Param, Storage};
 use crate::{Error, Result};
 
 /// The error of the first rank that has one, on every rank.
-pub(crate) fn first_failure(axis: &Axis, own: Option<&Error>) -> Result<Option<Error>> {
+pub(crate) fn first_failure(axis: &Axis, local_error: Option<&Error>) -> Result<Option<Error>> {
     const KINDS: [fn(String) -> Error; 3] = [Error::Io, Error::Input, Error::Damaged];
-    let report = own.map(|error| {
+    let report = local_error.map(|error| {
         let kind = match error {
             Error::Damaged(_) => 2,
             other => u8::from(other.exit_status() == 2),
@@ -18,7 +19,7 @@ pub(crate) fn first_failure(axis: &Axis, own: Option<&Error>) -> Result<Option<E
     let Some(rank) = all.iter().position(|report| !report.is_empty()) else { return Ok(None) };
     let message = String::from_utf8_lossy(&all[rank][1..]);
     let message = match rank {
-        0 if axis.rank() == 0 => return Ok(own.cloned()),
+        0 if axis.rank() == 0 => return Ok(local_error.cloned()),
         0 => message.into_owned(),
         _ => format!("on rank {}: {message}", axis.member(rank)),
     };
@@ -41,11 +42,11 @@ fn differing(axis: &Axis, lines: &[String]) -> Result<Option<Vec<Vec<String>>>> 
 /// The first difference in `lines` among the ranks along `axis`, in words.
 fn difference(axis: &Axis, lines: &[String]) -> Result<Option<String>> {
     let Some(all) = differing(axis, lines)? else { return Ok(None) };
-    let rank = all.iter().position(|own| *own != all[0]).unwrap_or_default();
+    let rank = all.iter().position(|theirs| *theirs != all[0]).unwrap_or_default();
     let line = all[0].iter().zip(&all[rank]).take_while(|(a, b)| a == b).count();
     let [first, other] = [0, rank].map(|rank| {
-        let held = all[rank].get(line).filter(|own| !own.is_empty());
-        format!("rank {} has {}", axis.member(rank), held.map_or("nothing more", |own| own))
+        let held = all[rank].get(line).filter(|text| !text.is_empty());
+        format!("rank {} has {}", axis.member(rank), held.map_or("nothing more", |text| text))
     });
     Ok(Some(format!("{first}, and {other}")))
 }
@@ -72,7 +73,11 @@ pub(super) fn check_same_across(axes: &[Axis], subject: &str, lines: &[String]) 
     )))
 }
 
-pub(super) fn check_same_model(axes: &[Axis], params: &[(String, Param)]) -> Result<()> {
+pub(super) fn check_same_model(
+    axes: &[Axis],
+    params: &[(String, Param)],
+    buffers: &[(String, Buffer)],
+) -> Result<()> {
     let describe = |(name, param): &(String, Param)| {
         let frozen = match param.storage() {
             Storage::Blocks(format) => &format!(", frozen as {format}"),
@@ -81,7 +86,33 @@ pub(super) fn check_same_model(axes: &[Axis], params: &[(String, Param)]) -> Res
         };
         format!("{name} of shape {:?}{frozen}", param.shape())
     };
-    check_same_across(axes, "model", &params.iter().map(describe).collect::<Vec<_>>())
+    let mut lines: Vec<String> = params.iter().map(describe).collect();
+    lines.extend(buffers.iter().map(|(name, buffer)| format!("{name}, a {buffer:?}")));
+    check_same_across(axes, "model", &lines)
+}
+
+/// Fails unless every buffer is on the device of `axis`.
+pub(super) fn check_buffers_on_mesh(
+    operation: &'static str,
+    axis: &Axis,
+    buffers: &[(String, Buffer)],
+) -> Result<()> {
+    for (name, buffer) in buffers {
+        ensure!(
+            buffer.stored().device() == axis.device(),
+            operation,
+            "`{name}` is not on the mesh's device; build it on mesh.device()"
+        );
+    }
+    Ok(())
+}
+
+/// Gives every rank's buffers the values of rank 0.
+pub(super) fn take_first_ranks_buffers(axis: &Axis, buffers: &[(String, Buffer)]) -> Result<()> {
+    for (_, buffer) in buffers {
+        buffer.replace(axis.broadcast(&buffer.stored(), 0)?);
+    }
+    Ok(())
 }
 
 /// One rank's file may be bf16 and another's f32, and a collective takes one dtype.

@@ -13,14 +13,14 @@ use std::rc::Rc;
 
 pub(crate) use autograd::{
     BackwardObserver, KeptInput, Leaf, Scope, Source, is_grad_enabled, is_recomputing, recomputed,
-    sum_gradients, will_be_recomputed,
+    reused_in_recomputation, sum_gradients, will_be_recomputed,
 };
 pub use autograd::{Gradients, Phase, Saved, no_grad};
 pub use context::Context;
 use layout::Layout;
 pub(crate) use layout::{Dims, chunk_sizes};
 pub use ops::{AttentionConfig, IGNORED_TARGET, TopK};
-pub(crate) use ops::{BlockColumns, BlockMatrix, LinearTerm};
+pub(crate) use ops::{BlockColumns, BlockMatrix, ChannelStatistics, LinearTerm};
 pub(crate) use piece::{Peers, Piece};
 
 use crate::accel::{AnyBuffer, DType, Device, View};
@@ -101,7 +101,7 @@ impl Tensor {
 
     /// Whether both are clones of one tensor.
     pub(crate) fn is(&self, other: &Self) -> bool {
-        let edges = [self, other].map(|own| own.edge.as_ref().map(autograd::Edge::address));
+        let edges = [self, other].map(|tensor| tensor.edge.as_ref().map(autograd::Edge::address));
         Rc::ptr_eq(&self.buffer, &other.buffer)
             && self.layout == other.layout
             && edges[0] == edges[1]

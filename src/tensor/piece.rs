@@ -9,7 +9,7 @@ use super::Tensor;
 use crate::Result;
 use crate::accel::Reduction;
 
-/// Those that hold the other pieces.
+/// The ranks that hold the other pieces of a sharded tensor or batch.
 pub(crate) trait Peers {
     /// The name of their axis.
     fn name(&self) -> &str;
@@ -17,8 +17,8 @@ pub(crate) trait Peers {
     /// Whether their devices may be of several kinds.
     fn are_unlike(&self) -> bool;
 
-    /// The reduction of every holder's `own`, with no gradient.
-    fn reduce(&self, own: Tensor, op: Reduction) -> Result<Tensor>;
+    /// The reduction of every holder's `local`, with no gradient.
+    fn reduce(&self, local: Tensor, op: Reduction) -> Result<Tensor>;
 }
 
 #[derive(Clone)]
@@ -73,9 +73,14 @@ impl Tensor {
         self.piece.as_deref()
     }
 
-    /// Its piece, if dimension `dim` is the one cut.
+    /// The shard mark, if it is on dimension `dim`.
     pub(crate) fn piece_along(&self, dim: usize) -> Option<&Piece> {
         self.piece().filter(|piece| piece.dim == dim)
+    }
+
+    /// Whether other ranks hold parts of dimension `dim`.
+    pub(crate) fn is_sharded_along(&self, dim: usize) -> bool {
+        self.piece_along(dim).is_some_and(|piece| piece.sizes.len() > 1)
     }
 
     pub(crate) fn with_piece(self, piece: Option<Piece>) -> Self {
@@ -92,9 +97,19 @@ impl Tensor {
         self
     }
 
+    /// The same tensor, cut as `input` is if the cut dimension has kept its size. It is for an
+    /// operation that moves no dimension, but may resize the others.
+    pub(super) fn cut_as_resized(mut self, input: &Self) -> Self {
+        let carries_over = |piece: &Rc<Piece>| self.shape()[piece.dim] == input.shape()[piece.dim];
+        let inherited = input.piece.clone().filter(carries_over);
+        self.piece = self.piece.or(inherited);
+        self
+    }
+
     /// The same tensor, cut as the `original` that it is a reshape of.
     pub(super) fn cut_as_reshaped(self, original: &Self) -> Self {
-        let piece = original.piece().and_then(|own| own.reshaped(original.shape(), self.shape()));
+        let piece =
+            original.piece().and_then(|piece| piece.reshaped(original.shape(), self.shape()));
         self.with_piece(piece)
     }
 }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod bf16_products;
+mod buffers;
 #[cfg(feature = "cuda")]
 #[path = "../common/card.rs"]
 mod card;
@@ -10,6 +11,7 @@ mod composed;
 mod custom_models;
 #[cfg(feature = "trainer")]
 mod data;
+mod custom_optimizers;
 mod frozen;
 mod graphs;
 mod layouts;

@@ -2,6 +2,7 @@
 
 mod adaptive_pooling;
 mod attention;
+mod batch_norm;
 mod binary;
 mod blocks;
 mod checksum;
@@ -25,6 +26,7 @@ mod softmax;
 mod unary;
 
 pub use attention::AttentionConfig;
+pub(crate) use batch_norm::ChannelStatistics;
 pub(crate) use blocks::{BlockColumns, BlockMatrix};
 pub use loss::IGNORED_TARGET;
 pub(crate) use matmul::LinearTerm;
@@ -63,7 +65,7 @@ impl Tensor {
         self.as_rows()?.contiguous()
     }
 
-    /// Those of its [rows](Self::as_rows) that `indices` name, or zeros for an index past the last.
+    /// The [rows](Self::as_rows) that `indices` name, or zeros for an index past the last.
     /// It has no gradient and saves nothing, so a recomputed layer may cache the result.
     pub(crate) fn gather_rows(&self, indices: &[u32]) -> Result<Self> {
         let table = self.detach().as_dense_rows()?;
