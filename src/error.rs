@@ -58,6 +58,19 @@ pub enum Error {
         /// The method of [`Accelerator`](crate::accel::Accelerator).
         kernel: &'static str,
     },
+    /// A trainer skipped many steps in a row, since their gradients were not finite.
+    /// The weights are those from before these steps.
+    #[error(
+        "no gradient was finite in steps {first_step} to {last_step}; lower the learning rate, or \
+         check the weights"
+    )]
+    #[non_exhaustive]
+    Diverged {
+        /// The first of the skipped steps.
+        first_step: u64,
+        /// The last step taken.
+        last_step: u64,
+    },
     /// Another error, whose message it has, with a cause that `source()` returns.
     /// [`Error::with_source`] makes one.
     #[error("{error}")]

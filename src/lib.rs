@@ -15,8 +15,6 @@ pub mod cli;
 #[cfg(feature = "conformance")]
 #[doc(hidden)]
 pub mod conformance;
-#[cfg(feature = "cli")]
-mod console;
 #[cfg(feature = "trainer")]
 pub mod data;
 mod durable;

@@ -4,7 +4,7 @@ use super::Accelerator;
 use crate::Result;
 
 /// The first compute capability whose tensor cores multiply bf16 and TF32.
-const FIRST_WITH_BF16: i32 = 80;
+pub(super) const FIRST_WITH_BF16: i32 = 80;
 
 #[derive(Clone)]
 pub(crate) struct CardSummary {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::erased::Erased;
 use super::tap::{Event, Tap, Tapped};
-use super::{Accelerator, AnyBuffer, MemoryStats, Trace};
+use super::{Accelerator, AnyBuffer, Footprint, MemoryStats, Trace};
 use crate::Result;
 use crate::error::ensure;
 use crate::random::Stream;
@@ -20,6 +20,7 @@ pub struct Device(Rc<Shared>);
 struct Shared {
     kernels: Tapped,
     holds_values: bool,
+    footprint: Footprint,
     seed: Cell<u64>,
     streams_drawn: Cell<u64>,
     dropout: Cell<DropoutState>,
@@ -39,15 +40,25 @@ impl Device {
     /// Takes over `accelerator`.
     pub fn new(accelerator: impl Accelerator) -> Self {
         let holds_values = !(&accelerator as &dyn std::any::Any).is::<Trace>();
+        let footprint = Footprint::of(&accelerator);
         let (tap, tickets) = Default::default();
         let kernels = Tapped { inner: Box::new(Erased(accelerator)), tap, tickets };
         let (seed, streams_drawn, dropout) = Default::default();
-        Self(Rc::new(Shared { kernels, holds_values, seed, streams_drawn, dropout }))
+        Self(Rc::new(Shared { kernels, holds_values, footprint, seed, streams_drawn, dropout }))
     }
 
     /// A description for people, such as `cpu (AVX2, 8 threads)`.
     pub fn name(&self) -> String {
         self.kernels().name()
+    }
+
+    pub(crate) fn footprint(&self) -> Footprint {
+        self.0.footprint
+    }
+
+    /// The most memory that a step can have in use at once, if the device tells its capacity.
+    pub(crate) fn usable_bytes(&self) -> Option<u64> {
+        self.kernels().capacity().map(|capacity| self.0.footprint.usable_bytes(capacity) as u64)
     }
 
     /// Restarts the random numbers of dropout, and of parameters created from now on. The first seed is 0.

@@ -3,7 +3,7 @@
 use super::gpu_scratch::{CUBLAS_WORKSPACE_BYTES, GpuKind};
 use super::size_class::cuda_block_size;
 use super::tap::Call;
-use super::{cpu, size_class};
+use super::{Accelerator, cpu, size_class};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Footprint {
@@ -12,6 +12,19 @@ pub(crate) enum Footprint {
 }
 
 impl Footprint {
+    /// A back end from another crate is taken to be like WGPU.
+    pub fn of(accelerator: &impl Accelerator) -> Self {
+        let accelerator: &dyn std::any::Any = accelerator;
+        #[cfg(feature = "cuda")]
+        if let Some(cuda) = accelerator.downcast_ref::<super::Cuda>() {
+            return Self::Gpu(cuda.gpu_kind());
+        }
+        match accelerator.downcast_ref::<super::Cpu>() {
+            Some(cpu) => Self::Cpu { threads: cpu.thread_count() },
+            None => Self::Gpu(GpuKind::Wgpu),
+        }
+    }
+
     /// For one of a machine's `ranks`, unless it is told its `threads`.
     pub fn of_cpu(ranks: usize, threads: Option<usize>) -> Self {
         Self::Cpu { threads: threads.unwrap_or_else(|| cpu::threads_of_a_rank(ranks)) }

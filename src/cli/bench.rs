@@ -8,11 +8,12 @@ use gradmesh_comms::{Collective, ElementType, Pending, ReduceOp, Ring, Sharded, 
 use serde_json::json;
 
 use crate::accel::Accelerator;
-use crate::cli::train::ClusterOptions;
-use crate::cli::train::flag_values::{not_negative, size};
-use crate::console::{bytes, counted, say};
+use crate::cli::cluster_options::ClusterOptions;
+use crate::cli::console::say;
+use crate::cli::flag_values::{not_negative, size};
 use crate::launch::{CommsChoice, DeviceChoice, Launch, RankProgram};
 use crate::tensor::chunk_sizes;
+use crate::units::{bytes, counted};
 use crate::{Error, Result};
 
 const SWEEP_BYTES: [u64; 5] = [4, 16 << 10, 1 << 20, 16 << 20, 64 << 20];
@@ -76,10 +77,10 @@ pub(super) fn run(Command::Comms(options): &Command) -> Result<ExitCode> {
         if ring.size() < 2 {
             return Err(Error::Input("a collective needs 2 ranks or more; raise --nproc".into()));
         }
-        let sizes = options.bytes.map_or(SWEEP_BYTES.into(), |own| vec![own]);
-        let own = format!("{} {sizes:?} {}", options.op.name(), options.seconds);
-        let all = Collective::<crate::accel::CpuBuffer>::exchange(ring, own.as_bytes())?;
-        if all.iter().any(|theirs| theirs != own.as_bytes()) {
+        let sizes = options.bytes.map_or(SWEEP_BYTES.into(), |size| vec![size]);
+        let local = format!("{} {sizes:?} {}", options.op.name(), options.seconds);
+        let all = Collective::<crate::accel::CpuBuffer>::exchange(ring, local.as_bytes())?;
+        if all.iter().any(|theirs| theirs != local.as_bytes()) {
             return Err(Error::Input(
                 "the ranks differ in --op, --bytes or --seconds; give each the same".into(),
             ));
@@ -104,7 +105,7 @@ impl Operation {
     }
 
     fn name(self) -> String {
-        self.to_possible_value().map(|own| own.get_name().to_owned()).unwrap_or_default()
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
     }
 }
 
@@ -122,7 +123,7 @@ fn measured<B>(
 ) -> Result<f64> {
     let mut slowest = |rounds| -> Result<f64> {
         let all = world.exchange(&median(measure(rounds)?).to_le_bytes())?;
-        Ok(all.iter().map(|own| bytemuck::pod_read_unaligned(own)).fold(0.0, f64::max))
+        Ok(all.iter().map(|bytes| bytemuck::pod_read_unaligned(bytes)).fold(0.0, f64::max))
     };
     let rounds = seconds / slowest(3)?;
     slowest((rounds as usize).clamp(ROUNDS[0], ROUNDS[1]))
@@ -160,7 +161,7 @@ impl RankProgram for Bench<'_> {
             let trial = Trial::new(&accelerator, &world, op, whole as usize / size_of::<f32>())?;
             let seconds = measured(&world, self.options.seconds, |rounds| trial.time(rounds))?;
             trial.check()?;
-            let [bus, raw] = [seconds, raw_seconds].map(|own| op.bus_bytes(whole, ranks) / own);
+            let [bus, raw] = [seconds, raw_seconds].map(|time| op.bus_bytes(whole, ranks) / time);
             show(if self.options.json {
                 json!({
                     "op": op.name(), "comms": comms, "ranks": ranks, "bytes": whole, "seconds": seconds,

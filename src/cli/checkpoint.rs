@@ -9,16 +9,18 @@ use clap::Subcommand;
 use crate::checkpoint::folder::Folder;
 use crate::checkpoint::manifest::{MANIFEST_FILE, damaged};
 use crate::checkpoint::staging::PARTIAL;
-use crate::cli::train::Series;
-use crate::console::{bytes, counted, note, quantity, say};
+use crate::cli::console::{note, say};
+use crate::cli::train::METRICS_FILE;
 use crate::data::TOKENIZER_FILES;
 use crate::durable::{create_folders, parent_of, publish_folder, write_file};
+use crate::models::AnyConfig;
 use crate::models::Lora;
-use crate::models::any::Config;
-use crate::models::export::{Export, Sink};
-use crate::models::weights::WeightWriter;
-use crate::models::weights::naming::SINGLE_FILE;
+use crate::models::hf::export::{Export, Sink};
+use crate::models::hf::weights::WeightWriter;
+use crate::models::hf::weights::naming::SINGLE_FILE;
 use crate::text_file::{bad_file, is_listed};
+use crate::train::CheckpointDir;
+use crate::units::{bytes, counted, quantity};
 use crate::{DType, Error, Result};
 
 /// What the names of a model's tensors start with.
@@ -62,13 +64,13 @@ pub(super) fn run(command: &Command) -> Result<ExitCode> {
 
 /// `folder`, or the checkpoints of the run that it is, oldest first.
 fn checkpoints_in(folder: &Path) -> Result<Vec<PathBuf>> {
-    for series in [Series::of_run(folder), Series::at(folder)] {
-        let steps = series.steps().unwrap_or_default();
+    for dir in [CheckpointDir::of_run(folder), CheckpointDir::at(folder)] {
+        let steps = dir.steps().unwrap_or_default();
         if !steps.is_empty() && !is_listed(&folder.join(MANIFEST_FILE)) {
-            return Ok(steps.into_iter().map(|step| series.path(step)).collect());
+            return Ok(steps.into_iter().map(|step| dir.path(step)).collect());
         }
     }
-    if is_listed(&folder.join("metrics.jsonl")) {
+    if is_listed(&folder.join(METRICS_FILE)) {
         let problem = "this run has no checkpoint; `--checkpoint-every` makes a run save them";
         return Err(bad_file("the folder", folder, problem));
     }
@@ -79,7 +81,7 @@ fn summary(folder: &Folder) -> String {
     let (files, tensors) = (&folder.manifest.files, &folder.manifest.tensors);
     let total = files.iter().fold(0u64, |total, file| total.saturating_add(file.bytes));
     let [tensors, files] =
-        [(tensors.len(), "tensor"), (files.len(), "file")].map(|(n, own)| counted(n, own));
+        [(tensors.len(), "tensor"), (files.len(), "file")].map(|(n, thing)| counted(n, thing));
     format!("{}: {tensors} in {files}, {}", folder.path.display(), bytes(total))
 }
 
@@ -130,8 +132,8 @@ fn export(folder: &Folder, out: &Path) -> Result<()> {
     })?;
     let named = folder.manifest.tensors.iter();
     let tensors: Vec<(String, Vec<usize>)> = named
-        .filter_map(|(name, own)| {
-            Some((name.strip_prefix(MODEL_PREFIX)?.into(), own.shape.clone()))
+        .filter_map(|(name, tensor)| {
+            Some((name.strip_prefix(MODEL_PREFIX)?.into(), tensor.shape.clone()))
         })
         .collect();
     if !folder.has_checksums() && is_listed(&folder.path.join(SINGLE_FILE)) {
@@ -172,9 +174,11 @@ fn write_model(folder: &Folder, tensors: &[(String, Vec<usize>)], staged: &Path)
     };
     let attachments = folder.attachments().map_err(hint)?;
     create_folders(parent_of(staged))?;
-    let attached = |file: &str| attachments.iter().find(|own| own.0 == file).map(|own| &own.1[..]);
+    let attached = |file: &str| {
+        attachments.iter().find(|(name, _)| name == file).map(|(_, content)| &content[..])
+    };
     let naming =
-        Config::naming_of(&String::from_utf8_lossy(attached(CONFIG_FILE).unwrap_or_default()));
+        AnyConfig::naming_of(&String::from_utf8_lossy(attached(CONFIG_FILE).unwrap_or_default()));
     let export = Export::new(tensors.iter().map(|(name, shape)| (&name[..], &shape[..])), naming);
     let is_adapter = attached(Lora::CONFIG_FILE).is_some();
     let mut writer = match is_adapter {

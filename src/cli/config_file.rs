@@ -9,14 +9,11 @@ use toml::{Table, Value};
 
 use crate::Result;
 use crate::cli::train::Options;
-use crate::console::nearest;
+use crate::messages::{Checked, nearest};
 use crate::text_file::{bad_file, read_text};
 
 const WHAT: &str = "config file";
 const LIMIT_BYTES: u64 = 1 << 20;
-
-/// What is wrong with a file, and the mend.
-type Checked<T> = std::result::Result<T, String>;
 
 pub(super) fn flags(path: &Path) -> Result<Vec<OsString>> {
     let flags = parse(&read_text(path, WHAT, LIMIT_BYTES)?);
@@ -28,8 +25,8 @@ fn parse(text: &str) -> Checked<Vec<String>> {
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
         let (number, line) = (before.matches('\n').count() + 1, before.rsplit('\n').next());
         let escapes = line.is_some_and(|line| line.contains('\\'));
-        let mend = if escapes { "; put a path with backslashes in 'single quotes'" } else { "" };
-        format!("line {number} is not TOML: {}{mend}", error.message().trim())
+        let fix = if escapes { "; put a path with backslashes in 'single quotes'" } else { "" };
+        format!("line {number} is not TOML: {}{fix}", error.message().trim())
     })?;
     let command = Options::augment_args(Command::new("train").no_binary_name(true));
     let (mut flags, mut seen) = (Vec::new(), HashSet::new());
@@ -38,8 +35,8 @@ fn parse(text: &str) -> Checked<Vec<String>> {
         if value.is_table() {
             return Err(format!("it has a section `[{key}]`; put every key at the top"));
         }
-        let own = flags_of(find(&command, key, &name)?, &name, value);
-        for flag in own.map_err(|mend| format!("`{key}` has a wrong value; {mend}"))? {
+        let of_key = flags_of(find(&command, key, &name)?, &name, value);
+        for flag in of_key.map_err(|fix| format!("`{key}` has a wrong value; {fix}"))? {
             check(&command, &flag).map_err(|cause| format!("`{key}`: {cause}"))?;
             flags.push(flag);
         }
@@ -56,11 +53,11 @@ fn find<'a>(command: &'a Command, key: &str, name: &str) -> Checked<&'a Arg> {
     if let Some(arg) = known().find(|arg| arg.get_long() == Some(name)) {
         return Ok(arg);
     }
-    let mend = match nearest(name, known().filter_map(Arg::get_long)) {
+    let fix = match nearest(name, known().filter_map(Arg::get_long)) {
         Some(nearest) => format!("did you mean `{nearest}`?"),
         None => "`gradmesh train --help` lists them".into(),
     };
-    Err(format!("`{}` is not a setting; {mend}", key.escape_debug()))
+    Err(format!("`{}` is not a setting; {fix}", key.escape_debug()))
 }
 
 fn flags_of(arg: &Arg, name: &str, value: &Value) -> Checked<Vec<String>> {
@@ -124,7 +121,7 @@ mod tests {
     }
 
     #[test]
-    fn a_mistake_is_named_with_its_mend() {
+    fn a_mistake_is_named_with_its_fix() {
         let folder = folder();
         let deep = format!("steps = {}", "[".repeat(100_000));
         for (text, words) in [

@@ -6,15 +6,13 @@ use std::process::ExitCode;
 
 use clap::Args;
 use gradmesh_comms::Collective;
-use serde_json::json;
 
+use super::console::{note, show_text};
+use super::flag_values::{FLAG_NAMES, not_negative, quantization, size, thread_count};
+use super::train::{ModelSource, Origin, base_warning, find_folder};
 use crate::accel::{Accelerator, Quantization};
-use crate::cli::train::flag_values::{not_negative, quantization, size, thread_count};
-use crate::cli::train::lora_flags::base_warning;
-use crate::cli::train::{Origin, Source, find_folder};
-use crate::console::{note, show_text};
-use crate::data::ChatTemplate;
-use crate::generate::{Sampling, Writer};
+use crate::data::{ChatTemplate, Message, Tokenizer};
+use crate::generate::{Generator, Sampling};
 use crate::launch::{DeviceChoice, Launch, RankProgram};
 use crate::models::Lora;
 use crate::{Device, Error, Result};
@@ -76,54 +74,58 @@ impl RankProgram for &Options {
 
 impl Options {
     fn write(&self, device: &Device) -> Result<()> {
-        let lora = self.adapter.as_ref().map(Lora::load).transpose()?;
-        let lora = lora.map(|lora| self.quantize.into_iter().fold(lora, Lora::quantize));
-        let mut source = Source::open(Origin::Folder(find_folder(&self.model, true)?))?;
+        let mut lora = self.adapter.as_ref().map(Lora::load).transpose()?;
+        if let Some(format) = self.quantize {
+            lora = lora.map(|lora| lora.quantize(format));
+        }
+        let mut source = ModelSource::open(Origin::Folder(find_folder(&self.model, true)?))?;
         if let Some(folder) = &self.adapter {
             source.use_template_of_adapter(folder)?;
-            base_warning(&source, folder, self.quantize).into_iter().for_each(note);
+            if let Some(warning) = base_warning(&source, folder, self.quantize) {
+                note(warning);
+            }
         }
         let model = source.build(device, lora.as_ref())?;
         let refusal =
             |problem: &str| Error::Input(format!("cannot use the model {}: {problem}", self.model));
-        let Some((model, mut vocabulary)) = model.language().zip(source.config.vocabulary()) else {
+        let Some((model, vocabulary)) = model.language().zip(source.config.vocabulary()) else {
             return Err(refusal("it classifies images; name a language model"));
         };
         if !source.has_weights() {
             return Err(refusal("it has no weights; download its model.safetensors"));
         }
         let tokenizer = &source.tokenizer;
-        tokenizer.warning_for(vocabulary.size).into_iter().for_each(note);
-        let template = self.chat.then(|| ChatTemplate::of(&source.tokenizer_files, tokenizer));
-        let template = template
-            .transpose()
-            .map_err(|why| refusal(why.split(';').next().unwrap_or_default()))?;
-        vocabulary.ends.extend(template.as_ref().and_then(|own| own.end_token));
-        let &Self { temperature, top_k, seed, .. } = self;
-        let sampling = Sampling { temperature: temperature as f32, top_k, seed };
-        let writer =
-            Writer { model, vocabulary, tokenizer, device, sampling, agree: &|own| own.map(Some) };
-        match template {
-            Some(template) => self.converse(&writer, &template),
-            None => {
-                let prompt = self.prompt.as_deref().unwrap_or_default();
-                self.show(&writer, &writer.prompt_ids(prompt)?, prompt, "").map(drop)
-            }
+        if let Some(warning) = tokenizer.missing_file_warning(vocabulary.size) {
+            note(format!("warning: {warning}"));
         }
+        let &Self { temperature, top_k, seed, .. } = self;
+        let generator = Generator::new(model, tokenizer, vocabulary)
+            .sampling(Sampling { temperature: temperature as f32, top_k, seed })
+            .setting_names(FLAG_NAMES);
+        if !self.chat {
+            let prompt = self.prompt.as_deref().unwrap_or_default();
+            return self.show(&generator, &generator.prompt_ids(prompt)?, prompt, "").map(drop);
+        }
+        // The error's advice names a flag that only `train` has.
+        let without_advice =
+            |error: Error| refusal(error.to_string().split(';').next().unwrap_or_default());
+        let template = source.chat_template().map_err(without_advice)?;
+        self.converse(&generator.stop_at(template.end_token()), tokenizer, &template)
     }
 
     /// Answers `--prompt`, or else each line of standard input.
-    fn converse(&self, writer: &Writer, template: &ChatTemplate) -> Result<()> {
-        let message = |role: &str, content: &str| json!({"role": role, "content": content});
-        let mut messages = Vec::from_iter(self.system.iter().map(|own| message("system", own)));
+    fn converse(
+        &self,
+        generator: &Generator,
+        tokenizer: &Tokenizer,
+        template: &ChatTemplate,
+    ) -> Result<()> {
+        let mut messages = Vec::from_iter(self.system.as_ref().map(Message::system));
         let mut answer = |question: &str| {
-            messages.push(message("user", question));
-            let prompt = template
-                .prompt(&messages)
-                .map_err(|why| Error::Input(format!("cannot use the prompt: {why}")))?;
-            let ending = if template.end_token.is_none() { &template.ending[..] } else { "" };
-            let answer = self.show(writer, &writer.tokenizer.encode_text(&prompt)?, "", ending)?;
-            messages.push(message("assistant", &answer));
+            messages.push(Message::user(question));
+            let prompt = tokenizer.encode(&template.render_prompt(&messages)?)?;
+            let ending = if template.end_token().is_none() { template.answer_ending() } else { "" };
+            messages.push(Message::assistant(self.show(generator, &prompt, "", ending)?));
             Ok(())
         };
         if let Some(prompt) = &self.prompt {
@@ -141,7 +143,13 @@ impl Options {
     }
 
     /// Prints `opening` and the model's text, up to any `ending` that is not empty. Gives that text.
-    fn show(&self, writer: &Writer, ids: &[u32], opening: &str, ending: &str) -> Result<String> {
+    fn show(
+        &self,
+        generator: &Generator,
+        ids: &[u32],
+        opening: &str,
+        ending: &str,
+    ) -> Result<String> {
         // The opening is shown with the first text, so that a refused prompt prints nothing.
         let (mut opening, mut outcome) = (Some(opening), Ok(()));
         let mut show = |text: &str| {
@@ -152,7 +160,7 @@ impl Options {
         };
         let (mut text, mut shown) = (String::new(), 0);
         let end_of = |text: &str| text.find(ending).filter(|_| !ending.is_empty());
-        writer.write(ids, self.max_tokens, &mut |part| {
+        generator.stream(ids, self.max_tokens, |part| {
             text.push_str(part);
             let certain = end_of(&text)
                 .unwrap_or(text.floor_char_boundary(text.len().saturating_sub(ending.len())));

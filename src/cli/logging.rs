@@ -13,8 +13,9 @@ use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
+use crate::cli::console;
 use crate::launch::rank_among_several;
-use crate::{Error, Result, console};
+use crate::{Error, Result};
 
 /// How the targets of both of our crates start.
 const OUR_CRATES: &str = "gradmesh";

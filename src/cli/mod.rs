@@ -2,19 +2,23 @@
 
 mod bench;
 mod checkpoint;
+mod cluster_options;
 mod config_file;
+mod console;
 mod doctor;
+mod flag_values;
 mod generate;
+mod logging;
 mod run;
 mod train;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 
 use crate::Result;
-use crate::console::say;
+use crate::cli::console::say;
 use crate::launch::report;
 
 /// Trains neural networks with DDP, FSDP and tensor parallelism, on CPUs and GPUs.
@@ -23,6 +27,9 @@ use crate::launch::report;
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// Log what happens on standard error; twice for more. RUST_LOG selects by module
+    #[arg(short, long, global = true, action = ArgAction::Count, help_heading = "Logging")]
+    verbose: u8,
 }
 
 #[derive(Subcommand)]
@@ -64,7 +71,8 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(arguments: Vec<OsString>) -> Result<ExitCode> {
-    let mut command = Cli::parse_from(&arguments).command;
+    let Cli { mut command, verbose } = Cli::parse_from(&arguments);
+    logging::init(verbose)?;
     let training = match &command {
         Command::Train(options) => Some(&**options),
         Command::Plan(options) => Some(&options.train),
@@ -77,7 +85,10 @@ fn dispatch(arguments: Vec<OsString>) -> Result<ExitCode> {
     {
         // The file's flags go before the command line's, since the last of two wins.
         let words = if matches!(command, Command::Data(_)) { 3 } else { 2 };
-        let (program_and_command, flags) = arguments.split_at(words);
+        // Only `-v` can stand between the program and its command.
+        let is_word = |&at: &usize| !arguments[at].to_string_lossy().starts_with('-');
+        let last_word = (0..arguments.len()).filter(is_word).nth(words - 1).unwrap_or_default();
+        let (program_and_command, flags) = arguments.split_at(last_word + 1);
         let mut from_file = config_file::flags(path)?;
         // These would clash with the command line's, or add to them.
         for (is_given, names) in [

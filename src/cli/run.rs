@@ -6,7 +6,7 @@ use std::process::{Command, ExitCode};
 use clap::Args;
 
 use crate::Result;
-use crate::cli::train::ClusterOptions;
+use crate::cli::cluster_options::ClusterOptions;
 use crate::launch::checked_local_ranks;
 
 #[derive(Args)]

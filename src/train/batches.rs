@@ -120,7 +120,8 @@ pub(super) fn prefetched<S: Send, T>(
         // The reader ends when the receiver is dropped.
         let read = move || source.try_for_each(|item| sender.send(item)).is_ok();
         let reader = thread::Builder::new().name("gradmesh-data".into()).spawn_scoped(scope, read);
-        reader.map_err(|cause| Error::Io(format!("cannot start a thread to read data: {cause}")))?;
+        reader
+            .map_err(|cause| Error::Io(format!("cannot start a thread to read data: {cause}")))?;
         consume(&mut receiver.into_iter())
     })
 }

@@ -169,7 +169,10 @@ impl TrainConfig {
         let rates = [("learning_rate", self.learning_rate), ("weight_decay", self.weight_decay)];
         for (key, rate) in rates {
             if !(0.0..f64::INFINITY).contains(&rate) {
-                return Err(bad_setting(key, format!("is {rate}; give a finite number, 0 or more")));
+                return Err(bad_setting(
+                    key,
+                    format!("is {rate}; give a finite number, 0 or more"),
+                ));
             }
         }
         if self.max_grad_norm.is_nan() || self.max_grad_norm <= 0.0 {

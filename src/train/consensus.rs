@@ -20,7 +20,11 @@ pub(crate) struct Consensus {
 
 impl Consensus {
     pub fn new(world: &Axis) -> Self {
-        Self { world: world.clone(), failure_shared: Rc::default(), explain: Rc::new(|error| error) }
+        Self {
+            world: world.clone(),
+            failure_shared: Rc::default(),
+            explain: Rc::new(|error| error),
+        }
     }
 
     /// `result`, unless any rank's is an error.

@@ -63,7 +63,8 @@ impl Callback for MetricsFile {
             return Ok(());
         }
         let taken = start.steps_taken;
-        let lines = self.open_after(taken).map_err(|cause| Error::io("write", &self.path, cause))?;
+        let lines =
+            self.open_after(taken).map_err(|cause| Error::io("write", &self.path, cause))?;
         if lines < taken {
             tracing::warn!("{} has only {lines} of the {taken} steps so far", self.path.display());
         }

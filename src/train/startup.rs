@@ -88,7 +88,8 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         let runner = &mut self.runner;
         runner.config.output_dir = Some(setup.folder.path().into());
         let (keep, step) = (runner.config.keep_checkpoints, self.state.step);
-        self.checkpointer = Some(Checkpointer::new(setup, &runner.mesh, &self.consensus, keep, step));
+        self.checkpointer =
+            Some(Checkpointer::new(setup, &runner.mesh, &self.consensus, keep, step));
     }
 
     /// Locks the config's folder, and resumes from it or checks that it holds no run.
@@ -109,7 +110,12 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
             )));
         }
         self.consensus.agree(if folder.is_keeper() { dir.remove_partials() } else { Ok(()) })?;
-        self.save_to(CheckpointSetup { folder, fingerprint, attachments: Vec::new(), reserved_bytes: 0 });
+        self.save_to(CheckpointSetup {
+            folder,
+            fingerprint,
+            attachments: Vec::new(),
+            reserved_bytes: 0,
+        });
         Ok(())
     }
 

@@ -91,7 +91,10 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
     /// Sets the optimizer, which `make` builds from the trainable parameters. It has its own
     /// learning rate and weight decay; the config's warm-up and schedule scale that rate.
     #[must_use]
-    pub fn optimizer<R: Rule + 'a>(mut self, make: impl FnOnce(Vec<Param>) -> Optimizer<R>) -> Self {
+    pub fn optimizer<R: Rule + 'a>(
+        mut self,
+        make: impl FnOnce(Vec<Param>) -> Optimizer<R>,
+    ) -> Self {
         self.runner.optimizer = Box::new(make(self.runner.trainable.clone()));
         self
     }
@@ -204,13 +207,16 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
         if let Some(speeds) = speeds {
             report.share_advice = speeds.advice(&mesh, &self.runner.axes, &training.shares)?;
         }
-        if let Some(loader) = validation.as_ref().filter(|_| self.runner.config.evaluates_after(step)) {
+        if let Some(loader) =
+            validation.as_ref().filter(|_| self.runner.config.evaluates_after(step))
+        {
             let evaluation = report.evaluation.insert(self.runner.evaluate(loader)?);
             self.callbacks.call(|callback| callback.on_evaluation(step, evaluation));
         }
 
         let is_writing = self.checkpointer.as_ref().is_some_and(Checkpointer::is_writing);
-        let [is_asked, is_writing] = self.consensus.any([self.callbacks.should_stop(), is_writing])?;
+        let [is_asked, is_writing] =
+            self.consensus.any([self.callbacks.should_stop(), is_writing])?;
         let config = &self.runner.config;
         let stops = (is_asked || config.stop_after == Some(step)) && step < config.steps;
         let saved = self.save_if_due(&mut report, stops, is_writing);
@@ -223,7 +229,8 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
         self.state.samples += self.runner.config.batch_size as u64;
         if report.skipped {
             self.state.skipped_in_a_row += 1;
-            self.consensus.warn(format!("step {} was skipped: its gradient is not finite", report.step));
+            self.consensus
+                .warn(format!("step {} was skipped: its gradient is not finite", report.step));
         } else {
             self.state.skipped_in_a_row = 0;
         }
@@ -234,7 +241,12 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
     }
 
     /// Also completes an earlier save, once no rank `is_writing` it or if another is due.
-    fn save_if_due(&mut self, report: &mut StepReport, stops: bool, is_writing: bool) -> Result<()> {
+    fn save_if_due(
+        &mut self,
+        report: &mut StepReport,
+        stops: bool,
+        is_writing: bool,
+    ) -> Result<()> {
         let is_due = (stops || self.runner.config.saves_after(report.step)) && !self.has_diverged();
         let Some(checkpointer) = &mut self.checkpointer else { return Ok(()) };
         let is_written = checkpointer.is_under_way() && !is_writing;
@@ -263,12 +275,16 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
             && !self.has_diverged()
         {
             let ended = if is_finished { "finished" } else { "stopped" };
-            let problem = format!("the run {ended} after step {step} with no checkpoint of it: {error}");
+            let problem =
+                format!("the run {ended} after step {step} with no checkpoint of it: {error}");
             return self.consensus.agree(Err(Error::Io(problem)));
         }
         self.consensus.agree(self.callbacks.take_error())?;
         if self.has_diverged() {
-            return Err(Error::Diverged { first_step: step + 1 - skipped_in_a_row, last_step: step });
+            return Err(Error::Diverged {
+                first_step: step + 1 - skipped_in_a_row,
+                last_step: step,
+            });
         }
         Ok(if is_finished { Outcome::Finished } else { Outcome::Stopped })
     }

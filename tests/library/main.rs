@@ -9,9 +9,9 @@ mod card;
 mod checkpoints;
 mod composed;
 mod custom_models;
+mod custom_optimizers;
 #[cfg(feature = "trainer")]
 mod data;
-mod custom_optimizers;
 mod frozen;
 mod graphs;
 mod layouts;

@@ -20,6 +20,17 @@ impl Cuda {
         self
     }
 
+    /// Which kernels' scratch a plan must count.
+    pub(crate) fn gpu_kind(&self) -> GpuKind {
+        if self.runtime.context.card.capability < crate::accel::card::FIRST_WITH_BF16 {
+            GpuKind::CudaWithoutBf16
+        } else if self.runtime.fused_attention.is_allowed {
+            GpuKind::Cuda
+        } else {
+            GpuKind::CudaUnfused
+        }
+    }
+
     /// Compares each fused attention kernel with cuBLAS at its first use. If they differ, a warning
     /// is logged and cuBLAS takes over. It is on at first; tests of those kernels turn it off.
     pub fn check_fused_attention(mut self, check: bool) -> Self {

@@ -10,10 +10,11 @@ use gradmesh_comms::{Job, run_local};
 use sheet::Sheet;
 
 use crate::accel::{Accelerator, Cpu, host_memory};
-use crate::console::{bytes, counted, say};
+use crate::cli::console::say;
 use crate::launch::{Backend, DeviceChoice};
 use crate::models::{Llama, LlamaConfig};
 use crate::parallel::{DeviceMesh, clip_grad_norm};
+use crate::units::{bytes, counted};
 use crate::{Device, Error, Result, Tensor};
 
 #[derive(clap::Args)]

@@ -5,12 +5,12 @@ use std::time::Instant;
 use super::sheet::Sheet;
 use crate::accel::{Accelerator, Cpu};
 use crate::conformance::{FAMILIES, Family};
-use crate::console::{counted, duration};
 use crate::launch::speed::{best_rate, best_time, product_flops};
 use crate::models::{Llama, LlamaConfig};
 use crate::nn::Layer;
 use crate::optim::AdamW;
 use crate::parallel::{MixedPrecision, clip_grad_norm};
+use crate::units::{counted, duration};
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// 21M parameters, with heads as wide as those of real models.

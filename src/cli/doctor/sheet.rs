@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use crate::console::say;
+use crate::cli::console::say;
 use crate::{Error, Result};
 
 /// Each line reaches the file at once, so a driver that crashes leaves all that came before.

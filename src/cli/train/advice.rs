@@ -1,36 +1,45 @@
 //! What a run that is short of memory could change. Only what can help is named.
 
-use super::batches::Batches;
 use super::layout::Layout;
 use crate::Error;
 use crate::accel::HostUse;
-use crate::console::bytes;
+use crate::units::bytes;
 
 #[derive(Clone, Copy)]
-pub(super) struct MemoryAdvice([Option<&'static str>; 3]);
+pub(super) struct MemoryAdvice {
+    smaller_batches: Option<&'static str>,
+    shorter_samples: Option<&'static str>,
+    more_memory: &'static str,
+}
 
 impl MemoryAdvice {
-    /// Until there are `batches`, their size is not what takes the memory.
-    pub fn new(layout: Layout, host_use: HostUse, batches: Option<&Batches>) -> Self {
-        let [(_, replicas), ..] = layout.axes();
-        Self([
-            batches.filter(|own| own.largest_micro_batch() > 1).map(|_| "lower --micro-batch-size"),
-            batches.filter(|own| own.samples.dataset.longest() > 1).map(|_| "lower --seq-len"),
-            Some(match replicas {
-                1 => more_memory(host_use),
-                _ => "shard with --fsdp in place of --dp",
-            }),
-        ])
+    /// Until there are batches, their size is not what takes the memory.
+    pub fn new(layout: Layout, host_use: HostUse) -> Self {
+        let more_memory = if layout.dp == 1 {
+            more_memory(host_use)
+        } else {
+            "shard with --fsdp in place of --dp"
+        };
+        Self { smaller_batches: None, shorter_samples: None, more_memory }
+    }
+
+    pub fn with_batches(self, micro_batch_size: usize, seq_len: Option<usize>) -> Self {
+        Self {
+            smaller_batches: (micro_batch_size > 1).then_some("lower --micro-batch-size"),
+            shorter_samples: (seq_len > Some(1)).then_some("lower --seq-len"),
+            ..self
+        }
     }
 
     /// Leaves an error that is not of memory as it is.
     pub fn add_to(self, error: Error) -> Error {
         let Error::OutOfMemory { device, requested, in_use } = error else { return error };
+        let fixes = [self.smaller_batches, self.shorter_samples, Some(self.more_memory)];
         Error::Device(format!(
             "{device} is out of memory: {} more is needed, with {} in use; {}",
             bytes(requested as u64),
             bytes(in_use as u64),
-            Vec::from_iter(self.0.into_iter().flatten()).join(", or ")
+            Vec::from_iter(fixes.into_iter().flatten()).join(", or ")
         ))
     }
 }

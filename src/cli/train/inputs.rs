@@ -1,74 +1,109 @@
 //! Everything that a run reads, opened on every rank and checked to be the same.
 
-use super::Options;
-use super::batches::Batches;
-use super::consensus::Consensus;
-use super::data::Data;
-use super::layout::Layout;
-use super::run_folder::moved_model;
-use super::settings::Settings;
-use super::source::{Origin, Source, find_folder};
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::data::RunData;
+use super::files::moved_model;
+use super::rank::Rank;
+use super::settings::{FlagValue, Settings};
+use super::source::{ModelSource, Origin, find_folder};
 use crate::Result;
+use crate::data::Dataset;
 use crate::hub::cached_model;
-use crate::models::any::Model;
-use crate::parallel::{DeviceMesh, check_same};
+use crate::models::AnyModel;
+use crate::nn::Param;
+use crate::parallel::check_same;
+use crate::train::{Facts, RunFingerprint, keys};
 
 pub(super) struct Inputs {
-    pub source: Source,
+    pub source: ModelSource,
     pub settings: Settings,
-    pub batches: Batches,
-    pub evaluation: Option<Batches>,
+    pub data: RunData,
     /// Its weights have not been read or drawn yet.
-    pub model: Model,
+    pub model: AnyModel,
 }
 
 impl Inputs {
-    /// One rank of each machine `is_first_here`.
-    pub fn open(
-        options: &Options,
-        layout: Layout,
-        (mesh, consensus): (&DeviceMesh, &Consensus),
-        is_first_here: bool,
-    ) -> Result<Self> {
-        let name = moved_model(options).or_else(|| options.model.clone());
-        let find = |asks_the_hub: bool| {
-            Origin::find(name.as_deref(), |name| {
-                let cached = if asks_the_hub { None } else { cached_model(name) };
-                cached.map_or_else(|| find_folder(name, mesh.rank() == 0), Ok)
-            })
-        };
-        // Rank 0 goes first, so that the download shown is the one being waited for. Then one rank
-        // of each other machine asks, and the rest find the model in the cache.
-        let mut found = consensus.agree((mesh.rank() == 0).then(|| find(true)).transpose())?;
-        let origin = consensus
-            .in_turn(is_first_here, || found.take().map_or_else(|| find(is_first_here), Ok))?;
-        let source =
-            consensus.agree(Source::open(origin).and_then(|own| own.with_flags(options)))?;
+    /// Every rank calls it.
+    pub fn open(rank: &Rank) -> Result<Self> {
+        let Rank { options, mesh, consensus, layout, .. } = rank;
+        let source = ModelSource::open(find_model(rank)?);
+        let source = consensus.agree(source.and_then(|source| source.with_flags(options)))?;
         let mut settings = consensus.agree(Settings::new(options, &source))?;
-        mesh.device().set_seed(settings.seed);
+        mesh.device().set_seed(settings.config.seed);
         let model = consensus.agree(source.build(mesh.device(), settings.lora.as_ref()))?;
 
-        // The others then find the tokens in the cache.
-        let data =
-            consensus.in_turn(is_first_here, || Data::open(options, &source, settings.seq_len))?;
+        // The other ranks of a machine then find the tokens in the cache.
+        let open_data = || RunData::open(options, &source, settings.seq_len);
+        let data = consensus.in_turn(rank.is_local_rank_0(), open_data)?;
         consensus.agree(settings.fit_to(options, &data))?;
-        let (share, in_order) = (layout.share_of(mesh.rank()), settings.unshuffled());
-        let batches = consensus.agree(Batches::new(data.training, &settings, share))?;
-        let evaluation = data.evaluation.map(|own| Batches::new(own, &in_order, share));
-        let evaluation = consensus.agree(evaluation.transpose())?;
-        let inputs = Self { source, settings, batches, evaluation, model };
-        consensus.agree(inputs.compare(layout, mesh)).map(|()| inputs)
+        let max_len = data.datasets().filter_map(|dataset| dataset.max_len()).max();
+        consensus.agree(settings.check_token_limit(*layout, max_len))?;
+        let inputs = Self { source, settings, data, model };
+        consensus.agree(inputs.compare(rank)).map(|()| inputs)
     }
 
-    fn compare(&self, layout: Layout, mesh: &DeviceMesh) -> Result<()> {
-        let world = mesh.world();
-        check_same(world, "flags", &[self.settings.lines(), vec![layout.to_string()]].concat())?;
+    fn compare(&self, rank: &Rank) -> Result<()> {
+        let world = rank.mesh.world();
+        let flags =
+            self.settings.all_flags().into_iter().map(|(flag, value)| format!("{flag} {value}"));
+        check_same(world, "flags", &Vec::from_iter(flags.chain([rank.layout.to_string()])))?;
         let config = self.source.config.to_json();
         let config = config.lines().map(|line| line.trim().trim_end_matches(',').to_owned());
         let weights = self.model.layer.parameters();
-        let weights = weights.iter().filter_map(|param| param.recipe_identity());
-        check_same(world, "model", &config.chain(weights).collect::<Vec<_>>())?;
-        let sets = [&self.batches].into_iter().chain(&self.evaluation);
-        check_same(world, "data", &Vec::from_iter(sets.map(|own| own.samples.dataset.identity())))
+        let weights = weights.iter().filter_map(Param::recipe_identity);
+        check_same(world, "model", &Vec::from_iter(config.chain(weights)))?;
+        check_same(world, "data", &Vec::from_iter(self.data.datasets().map(Dataset::fingerprint)))
     }
+
+    /// The count of elements in the parameters that train.
+    pub fn trainable_count(&self) -> usize {
+        self.model.trainable_parameters().iter().map(|(_, param)| param.numel()).sum()
+    }
+
+    /// It reads the weights' recipes, so it comes before the weights are made.
+    pub fn fingerprint(&self) -> RunFingerprint {
+        let Self { source, settings, data, .. } = self;
+        let mut config: BTreeMap<String, Value> =
+            serde_json::from_str(&source.config.to_json()).unwrap_or_default();
+        config.remove("transformers_version");
+        let mut fixed: Facts = config
+            .into_iter()
+            .map(|(key, value)| (format!("{}{key}", keys::CONFIG_PREFIX), value.to_string()))
+            .collect();
+        fixed.insert(keys::INITIAL_WEIGHTS.into(), self.initial_weights());
+        fixed.insert(keys::DATA.into(), data.training.dataset().fingerprint());
+        let to_fact = |(flag, value): FlagValue| (flag.to_owned(), value);
+        fixed.extend(settings.fixed_flags().map(to_fact));
+        let adjustable = settings.adjustable_flags().into_iter().chain(settings.saving_flags());
+        RunFingerprint { fixed, adjustable: adjustable.map(to_fact).collect() }
+    }
+
+    fn initial_weights(&self) -> String {
+        if !self.source.has_weights() {
+            return keys::RANDOM_WEIGHTS.into();
+        }
+        // An adapter's recipe follows from the seed and the flags, which have their own entries.
+        let mut params = self.model.layer.parameters();
+        params.retain(|param| self.settings.lora.is_none() || !param.is_trainable());
+        let recipes: String = params.iter().filter_map(Param::recipe_identity).collect();
+        format!("{}{:08x}", keys::PRETRAINED_PREFIX, crc32fast::hash(recipes.as_bytes()))
+    }
+}
+
+/// Rank 0 goes first, so that the download shown is the one being waited for. Then one rank of each
+/// other machine asks the Hub, and the rest find the model in the cache.
+fn find_model(rank: &Rank) -> Result<Origin> {
+    let name = moved_model(rank.options).or_else(|| rank.options.model.clone());
+    let find = |asks_the_hub: bool| {
+        Origin::find(name.as_deref(), |name| {
+            let cached = if asks_the_hub { None } else { cached_model(name) };
+            cached.map_or_else(|| find_folder(name, rank.is_rank_0()), Ok)
+        })
+    };
+    let mut found = rank.consensus.agree(rank.is_rank_0().then(|| find(true)).transpose())?;
+    let goes_first = rank.is_local_rank_0();
+    rank.consensus.in_turn(goes_first, || found.take().map_or_else(|| find(goes_first), Ok))
 }

@@ -1,26 +1,22 @@
-//! The mesh that the flags ask for, and how the model is spread over it.
+//! The mesh, precision and recomputation that the flags ask for.
 
 use std::fmt;
 
-use super::Options;
-use super::options::{Precision, ReduceDtype};
-use super::shares::Shares;
-use crate::console::counted;
-use crate::models::any::{Config, Model};
-use crate::parallel::{
-    DataParallel, Ddp, DeviceMesh, Fsdp, MixedPrecision, Recompute, parallelize,
-};
-use crate::{DType, Error, Result};
+use super::options::Options;
+use crate::models::AnyConfig;
+use crate::train::{Precision, Shares, TrainConfig};
+use crate::units::counted;
+use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Layout {
-    dp: usize,
-    fsdp: usize,
-    tp: usize,
-    sequence_parallel: bool,
+    pub dp: usize,
+    pub fsdp: usize,
+    pub tp: usize,
+    pub sequence_parallel: bool,
     recompute: bool,
     precision: Precision,
-    reduce_dtype: ReduceDtype,
+    reduce_precision: Precision,
 }
 
 impl Layout {
@@ -50,14 +46,22 @@ impl Layout {
     /// `source` says who chose the count of `ranks`.
     pub fn choose(options: &Options, ranks: usize, source: &str) -> Result<Self> {
         let (given, product) = given_axes(options);
-        let &Options { sequence_parallel, recompute, precision, reduce_dtype, .. } = options;
+        let &Options { sequence_parallel, recompute, .. } = options;
         if sequence_parallel && options.tp.unwrap_or(1) == 1 {
             let problem = "--sequence-parallel divides among the ranks of --tp; add --tp 2 or more";
             return Err(Error::Input(problem.into()));
         }
         let (dp, tp) = (options.dp.unwrap_or(1), options.tp.unwrap_or(1));
         let fsdp = options.fsdp.unwrap_or(ranks / dp / tp);
-        let layout = Self { dp, fsdp, tp, sequence_parallel, recompute, precision, reduce_dtype };
+        let layout = Self {
+            dp,
+            fsdp,
+            tp,
+            sequence_parallel,
+            recompute,
+            precision: options.precision.into(),
+            reduce_precision: options.reduce_dtype.into(),
+        };
         if layout.ranks() == ranks {
             return layout.check_shares(&options.shares).map(|()| layout);
         }
@@ -97,9 +101,14 @@ impl Layout {
         axes + usize::from(axes > 1)
     }
 
-    /// Which share of the batch `rank` works on, and the count of shares.
-    pub fn share_of(self, rank: usize) -> (usize, usize) {
-        (rank / self.tp, self.dp * self.fsdp)
+    /// The count of ranks that work on different data.
+    pub fn data_parallel_size(self) -> usize {
+        self.dp * self.fsdp
+    }
+
+    /// Which share of the batch `rank` works on.
+    pub fn data_parallel_rank(self, rank: usize) -> usize {
+        rank / self.tp
     }
 
     /// The first of those with the most samples. Cuts give it the largest pieces too.
@@ -109,7 +118,7 @@ impl Layout {
 
     /// Every mesh of as many ranks, with no recomputation. Sequence parallelism only ever helps.
     pub fn alternatives(self) -> Vec<Self> {
-        let divisors = |of: usize| (1..=of).filter(move |own| of.is_multiple_of(*own));
+        let divisors = |of: usize| (1..=of).filter(move |divisor| of.is_multiple_of(*divisor));
         let with_tp = |tp: usize| {
             let (rest, sequence_parallel) = (self.ranks() / tp, tp > 1);
             divisors(rest).map(move |fsdp| Self {
@@ -139,7 +148,7 @@ impl Layout {
         Self { dp: 1, fsdp: 1, tp: 1, sequence_parallel: false, recompute: false, ..self }
     }
 
-    /// Those that choose it, when they follow the flags that chose `given`.
+    /// The flags that choose it, when they follow the flags that chose `given`.
     pub fn flags(self, given: Self) -> String {
         let mut flags = Vec::from(self.axes().map(|(axis, size)| format!("--{axis} {size}")));
         for (name, is_on, was_on) in [
@@ -153,23 +162,13 @@ impl Layout {
         flags.join(" ")
     }
 
-    /// Whether `rank` is the first of those that work on its share.
-    pub fn is_tp_rank_0(self, rank: usize) -> bool {
-        rank.is_multiple_of(self.tp)
-    }
-
-    /// Whether gradients can wait for the last micro-batch at no cost in memory.
-    pub fn holds_whole_gradients(self) -> bool {
-        self.fsdp == 1
-    }
-
     /// Gradients that do not travel are not rounded.
     fn reduces_in_bf16(self) -> bool {
-        self.reduce_dtype == ReduceDtype::Bf16 && self.dp * self.fsdp > 1
+        self.reduce_precision == Precision::Bf16 && self.dp * self.fsdp > 1
     }
 
     /// What a user may not expect of it with this model.
-    pub fn warning_for(self, config: &Config) -> Option<String> {
+    pub fn warning_for(self, config: &AnyConfig) -> Option<String> {
         let groups = config.key_value_heads()?;
         (!groups.is_multiple_of(self.tp)).then(|| {
             let heads = counted(groups, "key-value head");
@@ -180,27 +179,10 @@ impl Layout {
         })
     }
 
-    /// Gradients are summed, since each rank divides its loss by the whole batch's targets.
-    pub fn apply(self, mesh: &DeviceMesh, whole: &Model) -> Result<DataParallel> {
-        let Model { layer: model, blocks, .. } = whole;
-        parallelize(model, mesh.axis("tp")?, whole.tp_plan(self.sequence_parallel))?;
-        if self.recompute {
-            Recompute::new()
-                .layer(blocks)
-                .assume_pure()
-                .reshard_inputs(mesh.axis("tp")?)
-                .apply(model)?;
-        }
-        let dtypes = [self.precision == Precision::Bf16, self.reduces_in_bf16()];
-        let [read, reduced] = dtypes.map(|is_bf16| if is_bf16 { DType::BF16 } else { DType::F32 });
-        if dtypes.contains(&true) {
-            MixedPrecision::new(read).reduce(reduced).apply(model)?;
-        }
-        let (dp, fsdp) = (mesh.axis("dp")?, mesh.axis("fsdp")?);
-        if self.fsdp == 1 {
-            return Ddp::new(dp).sum_gradients().apply(model);
-        }
-        Fsdp::new(fsdp).replicate(dp).unit(blocks).sum_gradients().apply(model)
+    /// `config` with this layout's settings. The mesh says the rest.
+    pub fn applied_to(self, config: &TrainConfig) -> TrainConfig {
+        let Self { precision, reduce_precision, recompute, .. } = self;
+        TrainConfig { precision, reduce_precision, recompute, ..config.clone() }
     }
 }
 

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use super::Options;
-use super::options::Precision;
-use super::record::Finished;
-use super::run_folder::{MODEL, adapter_folder};
-use super::source::Source;
+use super::files::{MODEL, adapter_folder};
+use super::finished::FinishedRun;
+use super::options::Options;
+use super::options::PrecisionFlag;
+use super::source::ModelSource;
 use crate::accel::Quantization;
 use crate::models::Lora;
 use crate::{DType, Error, Result};
@@ -35,7 +35,7 @@ pub(super) fn lora_of(options: &Options) -> Result<Option<Lora>> {
     if let Some(format) = options.quantize {
         lora = lora.quantize(format);
     }
-    if options.precision == Precision::Bf16 {
+    if options.precision == PrecisionFlag::Bf16 {
         lora = lora.frozen_dtype(DType::BF16);
     }
     Ok(Some(lora))
@@ -67,20 +67,20 @@ fn load(folder: &Path, options: &Options) -> Result<Lora> {
 
 /// What a run's own files say against using `adapter` on `source` with this `quantization`.
 pub(crate) fn base_warning(
-    source: &Source,
+    source: &ModelSource,
     adapter: &Path,
     quantization: Option<Quantization>,
 ) -> Option<String> {
     let merged = adapter.canonicalize().ok()?.parent()?.join(MODEL);
-    let finished = |folder: &Path| Finished::read(folder).ok().flatten();
-    let record = finished(adapter).or_else(|| finished(&merged))?.record;
-    record.fixed_flag("--lora-rank")?;
+    let finished = |folder: &Path| FinishedRun::read(folder).ok().flatten();
+    let run = finished(adapter).or_else(|| finished(&merged))?;
+    run.fixed_flag("--lora-rank")?;
     if source.folder().and_then(|folder| folder.canonicalize().ok()) == Some(merged) {
         let warning = "warning: --model is the merged model of the adapter's own run, so the \
                        adapter counts twice; name the base model, or drop --adapter";
         return Some(warning.into());
     }
-    let trained_on = record.fixed_flag("--quantize")?.escape_debug().to_string();
+    let trained_on = run.fixed_flag("--quantize")?.escape_debug().to_string();
     (quantization.is_none_or(|format| format.to_string() != trained_on)).then(|| {
         format!("warning: the adapter was trained with --quantize {trained_on}; give that to use it on the same weights")
     })

@@ -4,24 +4,26 @@ use std::path::PathBuf;
 
 use clap::{ArgAction, Args, ValueEnum};
 
-use super::ClusterOptions;
-use super::flag_values::{
-    MOST_STEPS, fraction, memory_size, not_negative, positive, probability, quantization, share,
-    size, steps, thread_count,
-};
+use super::presets::PRESETS;
 use crate::DType;
 use crate::accel::Quantization;
+use crate::cli::cluster_options::ClusterOptions;
+use crate::cli::flag_values::{
+    fraction, memory_size, not_negative, positive, probability, quantization, share, size, steps,
+    thread_count,
+};
 use crate::launch::{CommsChoice, DeviceChoice};
+use crate::train::{LrSchedule, MAX_STEPS, Precision};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(crate) enum ScheduleKind {
+pub(crate) enum ScheduleFlag {
     /// Falls to a tenth at the last step
     Cosine,
     Constant,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(crate) enum Precision {
+pub(crate) enum PrecisionFlag {
     F32,
     /// bf16 parameters, activations and gathers, over f32 weights, gradients and optimizer state
     Bf16,
@@ -142,24 +144,24 @@ pub(crate) struct Options {
     /// The most tokens in a sample [default: 1024 for records; for text, 64 for tiny, else 256]
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = size())]
     pub seq_len: Option<usize>,
-    /// The most samples that a rank holds at once; gradients accumulate [default: its share]
+    /// Gradient accumulation: the most samples that a rank holds at once [default: its share]
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = size())]
     pub micro_batch_size: Option<usize>,
     /// The learning rate [default: 5e-5 from trained weights, 3e-4 with LoRA, else 1e-3 or the preset's]
     #[arg(long, help_heading = "Training", value_name = "X", value_parser = not_negative)]
     pub lr: Option<f64>,
-    /// Steps over which the rate rises to --lr [default: a twentieth of --steps]
+    /// Steps over which the learning rate rises to --lr [default: a twentieth of --steps]
     #[arg(long, help_heading = "Training", value_name = "N")]
-    #[arg(value_parser = clap::value_parser!(u64).range(..=MOST_STEPS))]
+    #[arg(value_parser = clap::value_parser!(u64).range(..=MAX_STEPS))]
     pub warmup: Option<u64>,
-    /// The rate after the warm-up
-    #[arg(long, help_heading = "Training", value_enum, default_value_t = ScheduleKind::Cosine)]
-    pub schedule: ScheduleKind,
+    /// The learning rate after the warm-up
+    #[arg(long, help_heading = "Training", value_enum, default_value_t = ScheduleFlag::Cosine)]
+    pub schedule: ScheduleFlag,
     /// AdamW's decay of the matrices
     #[arg(long, help_heading = "Training", value_name = "X", default_value_t = 0.1)]
     #[arg(value_parser = not_negative)]
     pub weight_decay: f64,
-    /// The largest norm of the gradient; 0 turns clipping off
+    /// Gradient clipping: the largest norm of the gradient, or 0 for none
     #[arg(long, help_heading = "Training", value_name = "X", default_value_t = 1.0)]
     #[arg(value_parser = not_negative)]
     pub clip: f64,
@@ -195,7 +197,7 @@ pub(crate) struct Options {
     /// With --tp, also divide the positions between the layers
     #[arg(long, help_heading = "Layout")]
     pub sequence_parallel: bool,
-    /// Keep only each layer's input, and compute the rest again in backward
+    /// Gradient checkpointing: keep only each layer's input, and compute the rest again in backward
     #[arg(long, help_heading = "Layout")]
     pub recompute: bool,
     /// Undo --sequence-parallel
@@ -216,8 +218,8 @@ pub(crate) struct Options {
     #[arg(long, help_heading = "Hardware", value_name = "N", value_parser = thread_count())]
     pub threads: Option<usize>,
     /// The type of the arithmetic
-    #[arg(long, help_heading = "Hardware", value_enum, default_value_t = Precision::F32)]
-    pub precision: Precision,
+    #[arg(long, help_heading = "Hardware", value_enum, default_value_t = PrecisionFlag::F32)]
+    pub precision: PrecisionFlag,
     /// The type in which data-parallel ranks sum their gradients
     #[arg(long, help_heading = "Hardware", value_enum, default_value_t = ReduceDtype::F32)]
     pub reduce_dtype: ReduceDtype,
@@ -241,7 +243,39 @@ pub(crate) struct Options {
     pub cluster: ClusterOptions,
 }
 
+impl From<ScheduleFlag> for LrSchedule {
+    fn from(flag: ScheduleFlag) -> Self {
+        match flag {
+            ScheduleFlag::Cosine => Self::Cosine,
+            ScheduleFlag::Constant => Self::Constant,
+        }
+    }
+}
+
+impl From<PrecisionFlag> for Precision {
+    fn from(flag: PrecisionFlag) -> Self {
+        match flag {
+            PrecisionFlag::F32 => Self::F32,
+            PrecisionFlag::Bf16 => Self::Bf16,
+        }
+    }
+}
+
+impl From<ReduceDtype> for Precision {
+    fn from(flag: ReduceDtype) -> Self {
+        match flag {
+            ReduceDtype::F32 => Self::F32,
+            ReduceDtype::Bf16 => Self::Bf16,
+        }
+    }
+}
+
 impl Options {
+    /// What `--model` says, or the default preset's name.
+    pub fn model_name(&self) -> &str {
+        self.model.as_deref().unwrap_or(PRESETS[0].name)
+    }
+
     pub fn is_built_in_run(&self) -> bool {
         self.model.is_none() && self.data.is_empty()
     }

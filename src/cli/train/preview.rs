@@ -4,16 +4,17 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::Args;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::Options;
-use super::data::Data;
+use super::data::{AnySample, RunData};
+use super::options::Options;
 use super::settings::Settings;
-use super::source::{Origin, Source, find_folder};
+use super::source::{ModelSource, Origin, find_folder};
 use crate::Result;
-use crate::console::{counted, say};
-use crate::data::{Sample, Subset, Tokenizer, Tokens};
-use crate::models::any::Cnn;
+use crate::cli::console::say;
+use crate::data::{Dataset, TextSpan, Tokenizer, Tokens};
+use crate::models::Cnn;
+use crate::units::counted;
 
 #[derive(Args)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
@@ -30,58 +31,55 @@ pub(crate) struct PreviewOptions {
 
 pub(crate) fn preview(options: &PreviewOptions) -> Result<ExitCode> {
     let origin = Origin::find(options.train.model.as_deref(), |name| find_folder(name, true))?;
-    let source = Source::open(origin)?.with_flags(&options.train)?;
+    let source = ModelSource::open(origin)?.with_flags(&options.train)?;
     let seq_len = Settings::new(&options.train, &source)?.seq_len;
-    let Data { training, evaluation } = Data::open(&options.train, &source, seq_len)?;
-    for index in 0..training.len.min(options.first) {
-        say(match (training.sample(index)?, options.json) {
-            (Sample::Text(own), true) => json!({"ids": Vec::from_iter(own.ids()), "is_target": Vec::from_iter(own.are_targets())}).to_string(),
-            (Sample::Image { pixels, label }, true) => json!({"pixels": pixels, "label": label}).to_string(),
-            (Sample::Text(own), false) => format!("sample {}: {}\n", index + 1, marked(&own, &source.tokenizer)?),
-            (Sample::Image { pixels, label }, false) => format!("sample {}: class {label}\n{}", index + 1, shaded(&pixels)),
+    let data = RunData::open(&options.train, &source, seq_len)?;
+    for index in 0..data.training.len().min(options.first) {
+        let number = index + 1;
+        say(match data.training.sample(index)? {
+            sample if options.json => to_json(&sample).to_string(),
+            AnySample::Text(tokens) => {
+                format!("sample {number}: {}\n", marked(&tokens, &source.tokenizer)?)
+            }
+            AnySample::Image(image) => {
+                format!("sample {number}: class {}\n{}", image.label, shaded(&image.pixels))
+            }
         });
     }
     if !options.json {
-        for (label, text) in data_lines(&training, evaluation.as_ref()) {
+        for (label, text) in data.summaries() {
             say(format!("{label:8}{text}"));
         }
-        let changes = data_changes(&training, evaluation.as_ref());
-        changes.iter().for_each(|(change, _)| say(format!("        {change}")));
-        if changes.is_empty() && source.config.vocabulary().is_some() {
+        let changes = data.changes();
+        for change in &changes {
+            say(format!("        {}", change.description));
+        }
+        if changes.is_empty() && seq_len.is_some() {
             say("        no record is cut or dropped");
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-pub(super) fn data_lines(
-    training: &Subset,
-    evaluation: Option<&Subset>,
-) -> Vec<(&'static str, String)> {
-    let evaluation = evaluation.map(|own| match own.is_held_out {
-        true => ("eval", format!("{} of those, held out", own.len)),
-        false => ("eval", own.dataset.summary()),
-    });
-    [("data", training.dataset.summary())].into_iter().chain(evaluation).collect()
-}
-
-/// What is split, cut or dropped, each with whether anything is lost by it.
-pub(super) fn data_changes(training: &Subset, evaluation: Option<&Subset>) -> Vec<(String, bool)> {
-    let others = evaluation.filter(|own| !own.is_held_out).map(|own| own.dataset.changes());
-    let others =
-        others.into_iter().flatten().map(|(own, loses)| (format!("in --eval-data, {own}"), loses));
-    training.dataset.changes().into_iter().chain(others).collect()
+fn to_json(sample: &AnySample) -> Value {
+    match sample {
+        AnySample::Text(tokens) => json!({
+            "ids": Vec::from_iter(tokens.ids()),
+            "is_target": Vec::from_iter(tokens.target_mask()),
+        }),
+        AnySample::Image(image) => json!({"pixels": image.pixels, "label": image.label}),
+    }
 }
 
 fn marked(tokens: &Tokens, tokenizer: &Tokenizer) -> Result<String> {
     let is_coloured = std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     let [open, close] = if is_coloured { ["\x1b[32m⟦", "⟧\x1b[0m"] } else { ["⟦", "⟧"] };
-    let shown = |(text, is_target): (String, bool)| {
+    let shown = |TextSpan { text, is_target }| {
         if is_target { format!("{open}{text}{close}") } else { text }
     };
-    let text: String = tokens.runs(tokenizer)?.into_iter().map(shown).collect();
-    let [all, targets] = [(tokens.ids().len(), "token"), (tokens.targets(), "target")]
-        .map(|own| counted(own.0, own.1));
+    let text: String = tokens.spans(tokenizer)?.into_iter().map(shown).collect();
+    let all = counted(tokens.ids().len(), "token");
+    let targets = counted(tokens.target_count(), "target");
     Ok(format!("{all}, with {targets} in ⟦ ⟧\n{text}"))
 }
 
@@ -91,7 +89,7 @@ fn shaded(pixels: &[u8]) -> String {
     let line = |rows: &[u8]| {
         let sums =
             rows.iter().zip(&rows[Cnn::SIDE..]).map(|(&a, &b)| usize::from(a) + usize::from(b));
-        sums.map(|own| char::from(SHADES[own * SHADES.len() / 511]))
+        sums.map(|sum| char::from(SHADES[sum * SHADES.len() / 511]))
             .chain(['\n'])
             .collect::<String>()
     };

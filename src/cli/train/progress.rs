@@ -1,13 +1,16 @@
 //! Shows a run as it goes: a bar on a terminal, and plain lines anywhere else.
 
 use std::io::IsTerminal;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::ProgressBar;
 
-use super::evaluation::Evaluation;
-use super::step::StepReport;
-use crate::console::{bytes, duration, note, quantity, say};
+use super::data::AnyDataset;
+use crate::Result;
+use crate::cli::console::{progress_bar, say};
+use crate::train::{Callback, Evaluation, RunStart, ShareAdvice, StepReport};
+use crate::units::{bytes, duration, quantity};
 
 /// The least time between two plain lines.
 const LINE_INTERVAL: Duration = Duration::from_secs(1);
@@ -17,6 +20,7 @@ const NEWEST_SHARE: f64 = 0.2;
 pub(super) struct Progress {
     bar: Option<ProgressBar>,
     steps: u64,
+    /// What the targets are called.
     unit: &'static str,
     started: Instant,
     last_line: Instant,
@@ -26,39 +30,54 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    pub fn new(taken: u64, steps: u64, unit: &'static str) -> Self {
-        let style = ProgressStyle::with_template("{bar:20} {pos}/{len}  {wide_msg}");
-        let bar =
-            ProgressBar::new(steps).with_position(taken).with_finish(ProgressFinish::AndClear);
-        let bar = style.ok().map(|style| bar.with_style(style));
-        let bar = bar.filter(|bar| std::io::stdout().is_terminal() && !bar.is_hidden());
-        let now = Instant::now();
+    pub fn new(dataset: &AnyDataset) -> Self {
+        let unit = match dataset.max_len() {
+            None => "images",
+            Some(_) if dataset.is_uniform() => "tokens",
+            Some(_) => "targets",
+        };
         Self {
-            bar,
-            steps,
+            bar: None,
+            steps: 0,
             unit,
-            started: now,
-            last_line: now,
+            started: Instant::now(),
+            last_line: Instant::now(),
             step_seconds: None,
             first_loss: None,
             last: None,
         }
     }
 
-    pub fn show(&mut self, report: &StepReport) {
-        let StepReport { step, loss, tokens, step_seconds, peak_bytes, .. } = *report;
-        let earlier = self.step_seconds.unwrap_or(step_seconds);
-        let seconds = *self.step_seconds.insert(earlier + NEWEST_SHARE * (step_seconds - earlier));
-        let left = Duration::try_from_secs_f64(seconds * (self.steps - step) as f64);
-        let status = format!(
-            "loss {loss:.4}  {} {}/s  {}  {} left",
-            quantity(tokens as f64 / seconds),
+    fn status(&mut self, report: &StepReport) -> String {
+        let earlier = self.step_seconds.unwrap_or(report.step_seconds);
+        let seconds = earlier + NEWEST_SHARE * (report.step_seconds - earlier);
+        self.step_seconds = Some(seconds);
+        let left = Duration::try_from_secs_f64(seconds * (self.steps - report.step) as f64);
+        format!(
+            "loss {:.4}  {} {}/s  {}  {} left",
+            report.loss,
+            quantity(report.targets as f64 / seconds),
             self.unit,
-            bytes(peak_bytes),
+            bytes(report.peak_bytes),
             duration(left.unwrap_or(Duration::MAX))
-        );
+        )
+    }
+}
+
+impl Callback for Progress {
+    fn on_start(&mut self, start: &RunStart) -> Result<()> {
+        self.steps = start.config.steps;
+        let bar = progress_bar(self.steps, "{bar:20} {pos}/{len}  {wide_msg}");
+        if std::io::stdout().is_terminal() && !bar.is_hidden() {
+            self.bar = Some(bar.with_position(start.steps_taken));
+        }
+        Ok(())
+    }
+
+    fn on_step(&mut self, report: &StepReport) -> Result<()> {
+        let (step, status) = (report.step, self.status(report));
         let is_first = self.first_loss.is_none();
-        self.first_loss.get_or_insert(loss);
+        self.first_loss.get_or_insert(report.loss);
         self.last = Some(report.clone());
         if let Some(bar) = &self.bar {
             bar.set_message(status);
@@ -67,30 +86,28 @@ impl Progress {
             say(format!("step {step}/{}  {status}", self.steps));
             self.last_line = Instant::now();
         }
-        if let Some(Evaluation { eval_loss, eval_accuracy }) = report.evaluation {
-            let accuracy = eval_accuracy.map(|own| format!("  accuracy {:.2}%", 100.0 * own));
-            self.say(&format!(
-                "eval after step {step}  loss {eval_loss:.4}{}",
-                accuracy.unwrap_or_default()
-            ));
+        if let Some(evaluation) = &report.evaluation {
+            say(evaluation_line(step, evaluation));
         }
+        if let Some(advice) = &report.share_advice {
+            say(hint_line(advice));
+        }
+        Ok(())
     }
 
-    pub fn say(&self, line: &str) {
-        self.beside_the_bar(|| say(line));
+    fn on_save(&mut self, checkpoint: &Path) -> Result<()> {
+        say(format!("saved {}", checkpoint.display()));
+        Ok(())
     }
 
-    pub fn warn(&self, warning: &str) {
-        self.beside_the_bar(|| note(format!("warning: {warning}")));
+    fn on_profile(&mut self, file: &Path) -> Result<()> {
+        say(format!("saved {}, which ui.perfetto.dev opens", file.display()));
+        Ok(())
     }
 
-    fn beside_the_bar(&self, print: impl Fn()) {
-        self.bar.as_ref().map_or_else(&print, |bar| bar.suspend(&print));
-    }
-
-    pub fn finish(&mut self) {
+    fn on_end(&mut self) -> Result<()> {
         self.bar = None;
-        let Some(last) = self.last.take() else { return };
+        let Some(last) = self.last.take() else { return Ok(()) };
         let held = last.held_bytes.map(|held| format!(", whose pool holds {}", bytes(held)));
         say(format!(
             "loss {:.4} -> {:.4} in {}, with at most {} on a rank{}",
@@ -100,5 +117,23 @@ impl Progress {
             bytes(last.peak_bytes),
             held.unwrap_or_default()
         ));
+        Ok(())
     }
+}
+
+fn evaluation_line(step: u64, evaluation: &Evaluation) -> String {
+    let accuracy = evaluation.metrics.get("accuracy");
+    let accuracy = accuracy.map(|share| format!("  accuracy {:.2}%", 100.0 * share));
+    format!("eval after step {step}  loss {:.4}{}", evaluation.loss, accuracy.unwrap_or_default())
+}
+
+fn hint_line(advice: &ShareAdvice) -> String {
+    format!(
+        "hint: data-parallel rank {} keeps the others waiting; `--shares {}` should cut a step's \
+         computing from {:.0} ms to about {:.0} ms",
+        advice.slowest_rank,
+        Vec::from_iter(advice.shares.iter().map(usize::to_string)).join(","),
+        1e3 * advice.seconds_now,
+        1e3 * advice.seconds_then
+    )
 }

@@ -1,72 +1,80 @@
-//! Finds where `--resume` goes on from, and loads that.
+//! `--resume`: whether a run has anything left to do, and whether these flags may continue it.
 
-use super::consensus::Consensus;
-use super::inputs::Inputs;
-use super::keys;
-use super::position::{Position, restore};
-use super::record::{Finished, Record};
-use super::run_folder::{MODEL, RunFolder};
-use crate::console::{note, say};
-use crate::optim::AdamW;
-use crate::parallel::DeviceMesh;
+use std::path::Path;
+
+use super::files::MODEL;
+use super::finished::FinishedRun;
+use super::rank::Rank;
+use super::run_folder::RunFolder;
+use super::settings::Settings;
 use crate::text_file::{bad_file, is_listed};
-use crate::{Error, Result, checkpoint};
+use crate::train::keys::UNSET;
+use crate::train::{RunFingerprint, SavedRun, Trainer};
+use crate::{Error, Result};
+
+/// Flags that the first release did not have, so a fingerprint that lacks one ran without it.
+const LATER_FLAGS: [&str; 3] = ["--adapter", "--lora-dropout", "--quantize"];
 
 pub(super) struct Resume<'a> {
-    pub mesh: &'a DeviceMesh,
-    pub consensus: &'a Consensus<'a>,
+    pub rank: &'a Rank<'a>,
     pub folder: &'a RunFolder,
-    pub inputs: &'a Inputs,
-    pub record: &'a Record,
+    pub settings: &'a Settings,
+    pub fingerprint: &'a RunFingerprint,
 }
 
 impl Resume<'_> {
-    /// Every rank gets rank 0's answer.
-    pub fn has_nothing_left(&self) -> Result<bool> {
-        let finished = (self.mesh.rank() == 0).then(|| self.is_finished()).transpose();
-        Ok(self.consensus.any([self.consensus.agree(finished)? == Some(true)])? == [true])
+    /// Whether the folder holds the result of all the steps. Every rank gets rank 0's answer.
+    pub fn is_finished(&self) -> Result<bool> {
+        let consensus = &self.rank.consensus;
+        let is_finished = if self.rank.is_rank_0() { self.read_is_finished() } else { Ok(false) };
+        Ok(consensus.any([consensus.agree(is_finished)?])? == [true])
     }
 
-    pub fn load(&self, optimizer: &mut AdamW) -> Result<Position> {
-        let steps = self.consensus.union(self.folder.checkpoints().steps())?;
-        for (index, &step) in steps.iter().enumerate().rev() {
-            match self.consensus.agree(self.load_step(step, optimizer)) {
-                Err(error @ Error::Damaged(_)) if index > 0 => {
-                    let (problem, earlier) = (self.consensus.survive(error)?, steps[index - 1]);
-                    self.tell(&format!(
-                        "warning: {problem}; trying the checkpoint of step {earlier}"
-                    ));
-                }
-                Err(Error::Damaged(problem)) => {
-                    return Err(Error::Damaged(format!(
-                        "{problem}; there is none before it, so restore its files, or start again \
-                         with --overwrite"
-                    )));
-                }
-                outcome => return outcome,
-            }
+    /// Gives `trainer` the newest whole checkpoint. Returns whether it has steps to take.
+    pub fn load(&self, trainer: &mut Trainer) -> Result<bool> {
+        let check = |saved: &SavedRun, path: &Path| self.check_checkpoint(saved, path);
+        let saved =
+            trainer.resume(self.folder.checkpoints(), &check).map_err(|error| match error {
+                Error::Damaged(problem) => Error::Damaged(problem + " with --overwrite"),
+                other => other,
+            })?;
+        let Some(SavedRun { state, fingerprint }) = saved else {
+            self.rank.consensus.agree(self.check_nothing_is_lost())?;
+            self.rank
+                .note("note: there is no checkpoint to resume from, so the run starts at step 1");
+            return Ok(true);
+        };
+        for change in self.fingerprint.changes_since(&fingerprint) {
+            self.rank.note(format!("note: {change}"));
         }
-        self.consensus.agree(self.check_nothing_is_lost())?;
-        self.tell("note: there is no checkpoint to resume from, so the run starts at step 1");
-        Ok(Position::default())
+        let (step, config) = (state.step, &self.settings.config);
+        let Some(stop) = config.stop_after.filter(|&stop| stop <= step && stop < config.steps)
+        else {
+            return Ok(true);
+        };
+        self.rank
+            .say(format!("the run is at step {step}; to go on, drop or raise --stop-after {stop}"));
+        Ok(false)
     }
 
-    fn is_finished(&self) -> Result<bool> {
+    fn read_is_finished(&self) -> Result<bool> {
         let name = self.folder.result_name();
         let result = self.folder.path().join(name);
-        let Some(Finished { steps, record, .. }) = Finished::read(&result)? else {
+        let Some(FinishedRun { steps, fingerprint, .. }) = FinishedRun::read(&result)? else {
             return Ok(false);
         };
-        let changes = self.record.check_continues(&record, self.folder.path())?;
-        let is_finished = steps >= self.inputs.settings.steps;
+        self.check_same_run(&fingerprint, self.folder.path())?;
+        let is_finished = steps >= self.settings.config.steps;
         if is_finished {
-            changes.iter().for_each(|change| note(format!("note: {change}, to no effect")));
-            say(format!(
+            for change in self.fingerprint.changes_since(&fingerprint) {
+                self.rank.note(format!("note: {change}, to no effect"));
+            }
+            self.rank.say(format!(
                 "the run is finished, after {steps} steps; its {name} is in {}",
                 result.display()
             ));
         } else if !self.folder.checkpoints().steps()?.is_empty() {
-            note(format!(
+            self.rank.note(format!(
                 "note: the {name} of step {steps} is kept in `replaced` until this run is finished; \
                  the steps after the newest checkpoint are taken again"
             ));
@@ -74,41 +82,38 @@ impl Resume<'_> {
         Ok(is_finished)
     }
 
-    fn load_step(&self, step: u64, optimizer: &mut AdamW) -> Result<Position> {
-        let (path, last) = (self.folder.checkpoints().path(step), self.inputs.settings.steps);
-        let state = checkpoint::open(&path, self.mesh)?;
-        let parsed = Position::from_state(&state).and_then(|position| {
-            state.get(keys::RUN).and_then(Record::from_state).map(|record| (position, record))
-        });
-        let (position, record) = parsed.map_err(|_| {
-            bad_file("checkpoint", &path, "`gradmesh train` did not write it; move it away")
-        })?;
-        let changes = self.record.check_continues(&record, &path)?;
-        if position.step != step {
-            let problem = format!("it is of step {}; give it that name", position.step);
-            return Err(bad_file("checkpoint", &path, problem));
+    /// Fails unless this run continues `earlier`, which is stored at `path`.
+    fn check_same_run(&self, earlier: &RunFingerprint, path: &Path) -> Result<()> {
+        let mut earlier = earlier.clone();
+        for flag in LATER_FLAGS {
+            earlier.fixed.entry(flag.into()).or_insert(UNSET.into());
         }
-        let settings = &self.inputs.settings;
-        if settings.counts_epochs && position.samples != step * settings.batch_size as u64 {
+        let Some(conflicts) = self.fingerprint.conflicts_with(&earlier) else { return Ok(()) };
+        Err(Error::Input(format!(
+            "{} is of another run: {conflicts}; resume with that run's model, data and flags, or \
+             choose another --out",
+            path.display()
+        )))
+    }
+
+    fn check_checkpoint(&self, saved: &SavedRun, path: &Path) -> Result<()> {
+        self.check_same_run(&saved.fingerprint, path)?;
+        let (state, config) = (saved.state, &self.settings.config);
+        if self.settings.counts_epochs && state.samples != state.step * config.batch_size as u64 {
             let problem = "it had another --batch-size, so --epochs would miscount; give that size, or --steps";
-            return Err(bad_file("checkpoint", &path, problem));
+            return Err(bad_file("checkpoint", path, problem));
         }
-        if step > last {
-            return Err(bad_file(
-                "checkpoint",
-                &path,
-                format!("it is past --steps {last}; raise that"),
-            ));
+        if state.step > config.steps {
+            let problem = format!("it is past --steps {}; raise that", config.steps);
+            return Err(bad_file("checkpoint", path, problem));
         }
-        restore(&state, &self.inputs.model, optimizer)?;
-        changes.iter().for_each(|change| self.tell(&format!("note: {change}")));
-        Ok(position)
+        Ok(())
     }
 
     fn check_nothing_is_lost(&self) -> Result<()> {
         let name = self.folder.result_name();
         let result = self.folder.path().join(name);
-        if self.mesh.rank() > 0 || !is_listed(&result) {
+        if !self.rank.is_rank_0() || !is_listed(&result) {
             return Ok(());
         }
         Err(Error::Input(format!(
@@ -118,11 +123,5 @@ impl Resume<'_> {
             if name == MODEL { "a model" } else { "an adapter" },
             result.display()
         )))
-    }
-
-    fn tell(&self, line: &str) {
-        if self.mesh.rank() == 0 {
-            note(line);
-        }
     }
 }

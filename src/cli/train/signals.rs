@@ -7,16 +7,17 @@ use std::time::Duration;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
-use crate::console::note;
+use crate::cli::console::note;
+use crate::train::Callback;
 use crate::{Error, Result};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// One Ctrl-C can reach a rank twice within this: directly, and through its launcher.
 const ECHO: Duration = Duration::from_millis(250);
 
-pub(super) struct StopRequest(Arc<AtomicBool>);
+pub(super) struct StopSignal(Arc<AtomicBool>);
 
-impl StopRequest {
+impl StopSignal {
     /// Catches the signals for the rest of the process's life. A later Ctrl-C ends it at once.
     pub fn listen(announce: bool) -> Result<Self> {
         let (asked, impatient) = (Arc::<AtomicBool>::default(), Arc::<AtomicBool>::default());
@@ -25,7 +26,7 @@ impl StopRequest {
             flag::register_conditional_default(SIGINT, Arc::clone(&impatient))?;
             caught()
                 .into_iter()
-                .try_for_each(|own| flag::register(own, Arc::clone(&asked)).map(drop))?;
+                .try_for_each(|signal| flag::register(signal, Arc::clone(&asked)).map(drop))?;
             std::thread::Builder::new().name("gradmesh-signals".into()).spawn(move || {
                 while !asked.load(SeqCst) {
                     std::thread::sleep(POLL_INTERVAL);
@@ -41,8 +42,10 @@ impl StopRequest {
             .map(|_| request)
             .map_err(|cause| Error::Io(format!("cannot catch signals: {cause}")))
     }
+}
 
-    pub fn is_made(&self) -> bool {
+impl Callback for StopSignal {
+    fn should_stop(&mut self) -> bool {
         self.0.load(SeqCst)
     }
 }

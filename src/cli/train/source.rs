@@ -1,79 +1,22 @@
 //! Where a model comes from: a preset, a folder or the Hub.
 
-use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use serde_json::json;
+use indicatif::ProgressBar;
 
-use super::Options;
-use super::run_folder::adapter_folder;
-use crate::console::{bytes, note};
-use crate::data::{ChatTemplate, Encoder, Tokenizer, TokenizerFiles};
-use crate::hub::{Download, resolve_config, resolve_model};
-use crate::models::any::{Config, Model};
-use crate::models::weights::WeightFiles;
-use crate::models::{LlamaConfig, Lora, declares_bf16};
+use super::files::adapter_folder;
+use super::options::Options;
+use super::presets::{PRESETS, Preset};
+use crate::cli::console::byte_bar;
+use crate::cli::flag_values::FLAG_NAMES;
+use crate::data::{ChatTemplate, Tokenizer};
+use crate::hub::{download_config, download_model_with_progress};
+use crate::models::hf::weights::WeightFiles;
+use crate::models::{AnyConfig, AnyModel, Lora, declares_bf16};
 use crate::text_file::{bad_file, is_listed};
 use crate::{Device, Error, Result};
 
 const TEMPLATE_FILE: &str = "chat_template.jinja";
-
-/// A built-in shape, which starts from random weights and, if it reads text, reads bytes.
-pub(crate) struct Preset {
-    name: &'static str,
-    /// Width, MLP width, layers, heads and key-value heads of a Llama. `None` is the classifier.
-    shape: Option<[usize; 5]>,
-    vocabulary: usize,
-    pub seq_len: usize,
-    pub lr: f64,
-}
-
-const PRESETS: &[Preset] = &[
-    Preset {
-        name: "tiny",
-        shape: Some([128, 352, 4, 4, 2]),
-        vocabulary: 256,
-        seq_len: 64,
-        lr: 3e-3,
-    },
-    Preset {
-        name: "small",
-        shape: Some([384, 1024, 8, 6, 2]),
-        vocabulary: 256,
-        seq_len: 256,
-        lr: 1e-3,
-    },
-    Preset { name: "cnn", shape: None, vocabulary: 0, seq_len: 0, lr: 1e-2 },
-    Preset::llama3("llama3-8b", [4096, 14336, 32, 32, 8], 3e-4),
-    Preset::llama3("llama3-70b", [8192, 28672, 80, 64, 8], 1.5e-4),
-    Preset::llama3("llama3-405b", [16384, 53248, 126, 128, 8], 8e-5),
-];
-
-impl Preset {
-    const fn llama3(name: &'static str, shape: [usize; 5], lr: f64) -> Self {
-        Self { name, shape: Some(shape), vocabulary: 128_256, seq_len: 8192, lr }
-    }
-
-    fn config(&self) -> Result<Config> {
-        let Some([width, mlp_width, layers, heads, key_value_heads]) = self.shape else {
-            return Ok(Config::Cnn);
-        };
-        let keys = json!({
-            "model_type": "llama",
-            "vocab_size": self.vocabulary,
-            "max_position_embeddings": self.seq_len.max(2048),
-            "hidden_size": width,
-            "intermediate_size": mlp_width,
-            "num_hidden_layers": layers,
-            "num_attention_heads": heads,
-            "num_key_value_heads": key_value_heads,
-            "bos_token_id": null,
-            "eos_token_id": null,
-        });
-        LlamaConfig::from_json(&keys.to_string()).map(Config::Llama)
-    }
-}
 
 pub(crate) enum Origin {
     Preset(&'static Preset),
@@ -96,18 +39,20 @@ impl Origin {
 
 /// The folder of a local or Hub model, downloaded if need be.
 pub(crate) fn find_folder(name: &str, show_downloads: bool) -> Result<PathBuf> {
-    let mut shown: Option<(String, ProgressBar)> = None;
-    let found = resolve_model(name, &mut |Download { file, done, total }| {
-        if show_downloads && shown.as_ref().is_none_or(|(known, _)| known != file) {
-            shown = Some((file.to_owned(), download_bar(file, total)));
+    let (mut shown_file, mut bar) = (String::new(), ProgressBar::hidden());
+    let found = download_model_with_progress(name, |progress| {
+        if show_downloads && shown_file != progress.file {
+            shown_file = progress.file.to_owned();
+            bar =
+                byte_bar("downloading", &progress.file.escape_debug().to_string(), progress.total);
         }
-        shown.iter().for_each(|(_, bar)| bar.set_position(done));
+        bar.set_position(progress.done);
     });
     found.map_err(|error| with_presets(name, error))
 }
 
 fn with_presets(name: &str, error: Error) -> Error {
-    match error {
+    match error.without_source() {
         Error::Input(problem) if !name.contains('/') && !Path::new(name).exists() => {
             let presets: Vec<&str> = PRESETS.iter().map(|preset| preset.name).collect();
             Error::Input(format!(
@@ -115,59 +60,44 @@ fn with_presets(name: &str, error: Error) -> Error {
                 presets.join(", ")
             ))
         }
-        error => error,
+        _ => error,
     }
-}
-
-fn download_bar(file: &str, total: u64) -> ProgressBar {
-    if !std::io::stderr().is_terminal() {
-        note(format!("downloading {} ({})", file.escape_debug(), bytes(total)));
-    }
-    let template = "{msg} {wide_bar} {bytes}/{total_bytes}, {eta} left";
-    let style = ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
-    let bar = ProgressBar::new(total).with_style(style).with_finish(ProgressFinish::AndClear);
-    bar.with_message(file.escape_debug().to_string())
 }
 
 /// A model's files, opened and checked.
-pub(crate) struct Source {
+pub(crate) struct ModelSource {
     pub origin: Origin,
-    pub config: Config,
+    pub config: AnyConfig,
     pub tokenizer: Tokenizer,
-    pub tokenizer_files: TokenizerFiles,
     weights: Option<WeightFiles>,
     /// Whether its matrices are bf16 in their files, as far as is known.
     pub is_bf16: bool,
 }
 
-impl Source {
+impl ModelSource {
     pub fn open(origin: Origin) -> Result<Self> {
         let (config, tokenizer, weights) = match &origin {
             Origin::Preset(preset) => (preset.config()?, Tokenizer::bytes(), None),
             Origin::Folder(folder) => {
-                let config = Config::from_folder(folder)?;
+                let config = AnyConfig::from_folder(folder)?;
                 let weights = WeightFiles::open(folder)?;
-                (config, Tokenizer::for_model(folder)?, weights)
+                (config, Tokenizer::from_folder(folder)?, weights)
             }
         };
-        let (tokenizer_files, is_bf16) =
-            (TokenizerFiles::default(), weights.as_ref().is_some_and(are_bf16));
-        let mut source = Self { origin, config, tokenizer, tokenizer_files, weights, is_bf16 };
-        source.tokenizer_files =
-            source.folder().map(TokenizerFiles::read).transpose()?.unwrap_or_default();
-        Ok(source)
+        let is_bf16 = weights.as_ref().is_some_and(are_bf16);
+        Ok(Self { origin, config, tokenizer, weights, is_bf16 })
     }
 
     /// Fetches nothing but the config, and reads only that and the headers of any weights.
     pub fn config_alone(options: &Options) -> Result<Self> {
         let folder_of =
-            |name: &str| resolve_config(name).map_err(|error| with_presets(name, error));
+            |name: &str| download_config(name).map_err(|error| with_presets(name, error));
         let origin = Origin::find(options.model.as_deref(), folder_of)?;
         let (config, is_bf16) = match &origin {
             Origin::Preset(preset) => (preset.config()?, false),
             Origin::Folder(folder) => {
-                let config = Config::from_folder(folder)?;
-                let is_local = folder == Path::new(model_name(options.model.as_deref()));
+                let config = AnyConfig::from_folder(folder)?;
+                let is_local = folder == Path::new(options.model_name());
                 match WeightFiles::open(folder) {
                     Ok(Some(weights)) => (config, are_bf16(&weights)),
                     // A run would start from random weights.
@@ -176,15 +106,16 @@ impl Source {
                 }
             }
         };
-        let (tokenizer, tokenizer_files) = (Tokenizer::bytes(), TokenizerFiles::default());
-        Self { origin, config, tokenizer, tokenizer_files, weights: None, is_bf16 }
+        Self { origin, config, tokenizer: Tokenizer::bytes(), weights: None, is_bf16 }
             .with_flags(options)
     }
 
     pub fn with_flags(mut self, options: &Options) -> Result<Self> {
-        options.dropout.into_iter().for_each(|given| self.config.set_dropout(given as f32));
+        if let Some(probability) = options.dropout {
+            self.config.set_dropout(probability as f32);
+        }
         if let Some(path) = &options.chat_template {
-            self.tokenizer_files.set_chat_template(path)?;
+            self.tokenizer.set_chat_template(path)?;
             self.end_where_answers_end().map_err(|why| bad_file("--chat-template", path, why))?;
         } else if let Some(folder) = adapter_folder(options) {
             self.use_template_of_adapter(&folder)?;
@@ -196,33 +127,33 @@ impl Source {
     pub fn use_template_of_adapter(&mut self, folder: &Path) -> Result<()> {
         let path = folder.join(TEMPLATE_FILE);
         if is_listed(&path) {
-            self.tokenizer_files.set_chat_template(&path)?;
+            self.tokenizer.set_chat_template(&path)?;
             // A template that cannot be used is reported if a conversation needs it.
             self.end_where_answers_end().ok();
         }
         Ok(())
     }
 
+    pub fn chat_template(&self) -> Result<ChatTemplate> {
+        ChatTemplate::with_setting_names(&self.tokenizer, FLAG_NAMES)
+    }
+
     /// The export must stop where the template ends an answer, whoever runs it.
-    fn end_where_answers_end(&mut self) -> std::result::Result<(), String> {
-        let template = ChatTemplate::of(&self.tokenizer_files, &self.tokenizer)?;
-        if let Some((id, ends)) = template.end_token.zip(self.config.end_tokens_mut()) {
-            ends.extend(Some(id).filter(|id| !ends.contains(id)));
-            self.tokenizer_files.set_end_tokens(ends);
+    fn end_where_answers_end(&mut self) -> Result<()> {
+        if let Some(id) = self.chat_template()?.end_token()
+            && let Some(ends) = self.config.end_tokens_mut()
+        {
+            if !ends.contains(&id) {
+                ends.push(id);
+            }
+            self.tokenizer.files_mut().set_end_tokens(ends);
         }
         Ok(())
     }
 
-    /// Its name and content, if the chat template is in a file of its own.
+    /// The name and content of the chat template's file, if it has one to itself.
     pub fn chat_template_file(&self) -> Option<(&'static str, &[u8])> {
-        self.tokenizer_files.files().find(|(file, _)| *file == TEMPLATE_FILE)
-    }
-
-    /// `None` unless it is a language model.
-    pub fn encoder(&self) -> Result<Option<Encoder<'_>>> {
-        let encoder =
-            |vocabulary| Encoder::new(&self.tokenizer, &self.tokenizer_files, &vocabulary);
-        self.config.vocabulary().map(encoder).transpose()
+        self.tokenizer.files().iter().find(|(file, _)| *file == TEMPLATE_FILE)
     }
 
     pub fn has_weights(&self) -> bool {
@@ -236,7 +167,7 @@ impl Source {
         }
     }
 
-    pub fn build(&self, device: &Device, lora: Option<&Lora>) -> Result<Model> {
+    pub fn build(&self, device: &Device, lora: Option<&Lora>) -> Result<AnyModel> {
         let model = self.config.build(device)?;
         if let Some((folder, files)) = self.folder().zip(self.weights.as_ref()) {
             model.attach(folder, files)?;
@@ -248,9 +179,4 @@ impl Source {
 
 fn are_bf16(weights: &WeightFiles) -> bool {
     weights.tensors().all(|(_, tensor)| tensor.shape().len() != 2 || tensor.is_bf16())
-}
-
-/// What `--model` says, or the default preset's name.
-pub(super) fn model_name(flag: Option<&str>) -> &str {
-    flag.unwrap_or(PRESETS[0].name)
 }

@@ -49,7 +49,8 @@ impl LockedFolder {
     fn lock(path: &Path, job_id: &str) -> io::Result<Self> {
         fs::create_dir_all(path)?;
         let mut options = File::options();
-        let mut file = options.create(true).truncate(false).write(true).open(path.join(LOCK_FILE))?;
+        let mut file =
+            options.create(true).truncate(false).write(true).open(path.join(LOCK_FILE))?;
         match file.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => return Ok(Self { path: path.into(), lock: None }),

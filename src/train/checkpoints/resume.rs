@@ -32,7 +32,8 @@ impl CheckpointLoader<'_> {
             match (self.consensus.agree(loaded), steps.last()) {
                 (Err(error @ Error::Damaged(_)), Some(earlier)) => {
                     let problem = self.consensus.survive(error)?;
-                    self.consensus.warn(format!("{problem}; trying the checkpoint of step {earlier}"));
+                    self.consensus
+                        .warn(format!("{problem}; trying the checkpoint of step {earlier}"));
                 }
                 (Err(Error::Damaged(problem)), None) => {
                     return Err(Error::Damaged(format!(

@@ -58,7 +58,11 @@ impl SavedRun {
     }
 
     /// Frozen weights are left out, since the model's own files still have them.
-    pub(super) fn to_checkpoint(&self, model: &Layer, optimizer: &dyn AnyOptimizer) -> Result<State> {
+    pub(super) fn to_checkpoint(
+        &self,
+        model: &Layer,
+        optimizer: &dyn AnyOptimizer,
+    ) -> Result<State> {
         Ok(State::map([
             (keys::MODEL, trained_state(model)?),
             (keys::OPTIMIZER, optimizer.state(model)?),

@@ -60,7 +60,8 @@ impl StepRecorder {
 
     fn is_parameter(&self, buffer: &AnyBuffer) -> bool {
         let purposes = &self.recorded.borrow().purposes;
-        Trace::number_of(buffer).and_then(|number| purposes.get(&number)) == Some(&Purpose::Parameter)
+        Trace::number_of(buffer).and_then(|number| purposes.get(&number))
+            == Some(&Purpose::Parameter)
     }
 
     fn note_memory(&self) {
@@ -71,7 +72,8 @@ impl StepRecorder {
 
     fn note_purposes(&self, call: &Call) {
         let moves_weights = call.traffic.as_ref().is_some_and(|traffic| traffic.axis != "tp")
-            || call.cost.kind == Kind::Conversion && self.is_parameter(call.operands[0].view.buffer);
+            || call.cost.kind == Kind::Conversion
+                && self.is_parameter(call.operands[0].view.buffer);
         for operand in &call.operands {
             let purpose = match (call.cost.kind, operand.usage) {
                 (Kind::Optimizer, Usage::Read) => Purpose::Gradient,

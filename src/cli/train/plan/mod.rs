@@ -1,8 +1,7 @@
 //! `gradmesh plan` and `gradmesh graph`: the real training step, run on shapes alone.
 
-mod admission;
-mod forecast;
-mod rehearsal;
+mod dry_run;
+mod memory_check;
 mod replication;
 mod report;
 mod search;
@@ -12,25 +11,21 @@ use std::process::ExitCode;
 
 use clap::{Args, ValueEnum};
 
-pub(super) use self::admission::admit;
-use self::rehearsal::Rehearsal;
+use self::dry_run::DryRun;
+pub(super) use self::memory_check::check_memory;
 pub(super) use self::replication::replicated_if_it_fits;
-use self::report::Report;
+use self::report::{Fitting, Report};
 use self::timing::Speeds;
-use super::Options;
 use super::layout::Layout;
-use super::position::Position;
+use super::options::Options;
 use super::settings::Settings;
-use super::source::{Source, model_name};
+use super::source::ModelSource;
 use crate::accel::{Footprint, GpuKind};
-use crate::console::{note, say};
-use crate::graph::Graph;
+use crate::cli::console::{note, say};
 use crate::launch::{Backend, DeviceChoice};
 use crate::{Error, Result};
 
 const MOST_RANKS: usize = 1 << 20;
-/// A graph has every micro-batch, and so many would be unreadable.
-const MOST_DRAWN_MICRO_BATCHES: usize = 16;
 
 #[derive(Args)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
@@ -70,46 +65,33 @@ pub(crate) struct GraphOptions {
 }
 
 pub(crate) fn plan(options: &PlanOptions) -> Result<ExitCode> {
-    let mut rehearsal = rehearsal_of(&options.train, options.rank)?;
-    let most = rehearsal.largest_micro_batch();
-    if options.train.memory.is_some() && most < rehearsal.shares().largest() {
+    let mut dry_run = dry_run_of(&options.train, options.rank)?;
+    let most = dry_run.largest_micro_batch();
+    if options.train.memory.is_some() && most < dry_run.shares().largest() {
         // The search is to find the micro-batch, so its absence is no reason to stop.
-        rehearsal.settings.micro_batch_size.get_or_insert(most);
+        dry_run.settings.config.micro_batch_size.get_or_insert(most);
     }
-    rehearsal.layout.warning_for(&rehearsal.config).into_iter().for_each(note);
-    let forecast = rehearsal.forecast()?;
-    let search =
-        |memory| search::layouts_that_fit(&rehearsal, &options.train, memory, &options.speeds);
+    if let Some(warning) = dry_run.layout.warning_for(&dry_run.model) {
+        note(warning);
+    }
+    let forecast = dry_run.forecast()?;
+    let search = |memory| -> Result<Fitting> {
+        let layouts = search::layouts_that_fit(&dry_run, &options.train, memory, &options.speeds)?;
+        Ok(Fitting { memory, layouts })
+    };
     let report = Report {
-        name: model_name(options.train.model.as_deref()),
-        rehearsal: &rehearsal,
+        name: options.train.model_name(),
+        dry_run: &dry_run,
         forecast,
         speeds: &options.speeds,
-        fitting: options
-            .train
-            .memory
-            .map(|memory| Ok::<_, Error>((memory, search(memory)?)))
-            .transpose()?,
+        fitting: options.train.memory.map(search).transpose()?,
     };
     say(if options.json { report.to_json().to_string() } else { report.to_text() });
     Ok(ExitCode::SUCCESS)
 }
 
 pub(crate) fn graph(options: &GraphOptions) -> Result<ExitCode> {
-    let graph = rehearsal_of(&options.train, options.rank)?.run(false, |stepper, _, repeats| {
-        if repeats.len() > MOST_DRAWN_MICRO_BATCHES {
-            return Err(Error::Input(format!(
-                "a step of {} micro-batches is past a graph's limit of {MOST_DRAWN_MICRO_BATCHES}; \
-                 lower --batch-size",
-                repeats.len()
-            )));
-        }
-        // The first step also makes the optimizer's state.
-        stepper.take(Position::default(), false)?;
-        Graph::of_step(&stepper.model.layer.clone(), || {
-            stepper.take(Position::default(), false).map(drop)
-        })
-    })?;
+    let graph = dry_run_of(&options.train, options.rank)?.graph()?;
     let text = match options.format {
         Format::Table => graph.to_table(),
         Format::Text => graph.to_code(),
@@ -120,10 +102,10 @@ pub(crate) fn graph(options: &GraphOptions) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn rehearsal_of(options: &Options, rank: Option<usize>) -> Result<Rehearsal> {
+fn dry_run_of(options: &Options, rank: Option<usize>) -> Result<DryRun> {
     let nodes = options.cluster.to_cluster().nodes;
     // The devices in question need not be on this machine.
-    let gpus = || Backend::choose(DeviceChoice::Auto).map(|own| own.gpus());
+    let gpus = || Backend::choose(DeviceChoice::Auto).map(|backend| backend.gpus());
     let is_a_gpu = |device: DeviceChoice| match device {
         DeviceChoice::Auto => gpus().map(|count| count > 0),
         other => Ok(other != DeviceChoice::Cpu),
@@ -141,7 +123,7 @@ fn rehearsal_of(options: &Options, rank: Option<usize>) -> Result<Rehearsal> {
         )));
     }
     let layout = Layout::choose(options, ranks, "the count of ranks is")?;
-    let source = Source::config_alone(options)?;
+    let source = ModelSource::config_alone(options)?;
     let (devices, settings) = (&options.device, Settings::new(options, &source)?);
     if ![1, local_ranks].contains(&devices.len()) {
         return Err(Error::Input(format!(
@@ -149,26 +131,26 @@ fn rehearsal_of(options: &Options, rank: Option<usize>) -> Result<Rehearsal> {
             devices.len()
         )));
     }
-    let unlike_devices = devices.iter().any(|own| *own != devices[0]);
+    let unlike_devices = devices.iter().any(|device| *device != devices[0]);
     let footprint = Footprint::of_cpu(local_ranks, options.threads);
-    let Source { config, is_bf16, .. } = source;
-    let mut rehearsal =
-        Rehearsal { config, is_bf16, settings, layout, rank, footprint, unlike_devices };
+    let ModelSource { config, is_bf16, .. } = source;
+    let mut dry_run =
+        DryRun { model: config, is_bf16, settings, layout, rank, footprint, unlike_devices };
     // A GPU's memory is known only from --memory.
     let mut capacity = Some(replication::cpu_capacity(local_ranks));
-    let device = devices[rehearsal.rank() % devices.len()];
+    let device = devices[dry_run.rank() % devices.len()];
     if is_a_gpu(device)? {
         let is_cuda = match device {
             DeviceChoice::Auto => Backend::choose(device)?.name() == "cuda",
             other => other == DeviceChoice::Cuda,
         };
-        rehearsal.footprint =
+        dry_run.footprint =
             Footprint::Gpu(if is_cuda { cuda_kind(options) } else { GpuKind::Wgpu });
         capacity = None;
     }
-    let largest = Rehearsal { rank: None, ..rehearsal.clone() };
-    rehearsal.layout = replication::replicated(largest, options, capacity).unwrap_or(layout);
-    Ok(rehearsal)
+    let largest = DryRun { rank: None, ..dry_run.clone() };
+    dry_run.layout = replication::replicated(largest, options, capacity).unwrap_or(layout);
+    Ok(dry_run)
 }
 
 /// On a card whose tensor cores take bf16.

@@ -2,19 +2,24 @@
 
 use serde_json::{Map, Value, json};
 
-use super::forecast::{Forecast, PART_NAMES};
-use super::rehearsal::Rehearsal;
+use super::dry_run::DryRun;
 use super::search::Candidate;
 use super::timing::Speeds;
-use crate::console::{bytes, counted, quantity};
+use crate::train::{Forecast, Purpose};
+use crate::units::{bytes, counted, quantity};
 
 pub(super) struct Report<'a> {
     pub name: &'a str,
-    pub rehearsal: &'a Rehearsal,
+    pub dry_run: &'a DryRun,
     pub forecast: Forecast,
     pub speeds: &'a Speeds,
-    /// A device's memory, and the layouts that fit it.
-    pub fitting: Option<(u64, Vec<Candidate>)>,
+    pub fitting: Option<Fitting>,
+}
+
+/// The layouts that fit a device's memory, best first.
+pub(super) struct Fitting {
+    pub memory: u64,
+    pub layouts: Vec<Candidate>,
 }
 
 fn seconds(time: f64) -> String {
@@ -27,20 +32,16 @@ fn seconds(time: f64) -> String {
 
 impl Report<'_> {
     pub fn to_text(&self) -> String {
-        let (Rehearsal { settings, layout, .. }, forecast) = (self.rehearsal, &self.forecast);
+        let (DryRun { settings, layout, .. }, forecast) = (self.dry_run, &self.forecast);
         let mut lines = vec![
             format!("model    {}: {} parameters", self.name, quantity(forecast.parameters as f64)),
             format!("layout   {layout}"),
             format!(
                 "batch    {} {}; rank {} takes {} in {}",
-                settings.batch_size,
-                if settings.seq_len == 0 {
-                    "images".into()
-                } else {
-                    format!("x {} tokens", settings.seq_len)
-                },
-                self.rehearsal.rank(),
-                counted(self.own_samples(), "sample"),
+                settings.config.batch_size,
+                settings.seq_len.map_or("images".into(), |len| format!("x {len} tokens")),
+                self.dry_run.rank(),
+                counted(self.local_samples(), "sample"),
                 if forecast.micro_batches == 1 {
                     "one pass".into()
                 } else {
@@ -49,49 +50,49 @@ impl Report<'_> {
             ),
             format!("\nmemory   {} at its peak", bytes(forecast.peak_bytes)),
         ];
-        let parts = PART_NAMES.iter().zip(forecast.parts);
-        lines.extend(
-            parts.map(|(name, own)| format!("  {:17}{:>10}", name.replace('_', " "), bytes(own))),
-        );
+        for purpose in Purpose::ALL {
+            let name = purpose.name().replace('_', " ");
+            lines.push(format!("  {name:17}{:>10}", bytes(forecast.bytes_for(purpose))));
+        }
         lines.push(format!("traffic  {} sent in a step", bytes(forecast.sent_bytes())));
-        for (axis, own) in &forecast.traffic {
+        for (axis, traffic) in &forecast.traffic {
             lines.push(format!(
                 "  {axis:17}{:>10} in {}",
-                bytes(own.sent_bytes),
-                counted(own.calls as usize, "call")
+                bytes(traffic.sent_bytes),
+                counted(traffic.calls as usize, "call")
             ));
         }
         lines.push(format!("compute  {:.3e} FLOPs in a step", forecast.flops));
         lines.extend(self.speeds.are_given().then(|| self.time_text()));
-        if let Some(idle @ 1..) = layout.share_of(0).1.checked_sub(settings.batch_size) {
+        if let Some(idle @ 1..) =
+            layout.data_parallel_size().checked_sub(settings.config.batch_size)
+        {
             lines.push(format!(
                 "\nnote: {} would have no sample; raise --batch-size",
                 counted(idle, "data-parallel rank")
             ));
         }
-        lines.extend(
-            self.fitting.iter().map(|(memory, candidates)| self.fitting_text(*memory, candidates)),
-        );
+        if let Some(Fitting { memory, layouts }) = &self.fitting {
+            lines.push(self.fitting_text(*memory, layouts));
+        }
         lines.join("\n")
     }
 
-    fn own_samples(&self) -> usize {
-        let share = self.rehearsal.layout.share_of(self.rehearsal.rank()).0;
-        self.rehearsal.shares().micro_batches(share, None)[0].len()
+    fn local_samples(&self) -> usize {
+        let share = self.dry_run.layout.data_parallel_rank(self.dry_run.rank());
+        self.dry_run.shares().samples_of(share)
     }
 
     /// What one device would need for the whole step, if it had the memory.
     fn seconds_alone(&self) -> Option<f64> {
-        let mut alone = Rehearsal {
-            layout: self.rehearsal.layout.alone(),
-            rank: None,
-            ..self.rehearsal.clone()
-        };
-        (alone.settings.batch_size, alone.settings.micro_batch_size, alone.settings.shares) =
-            (1, None, Vec::new());
+        let mut alone =
+            DryRun { layout: self.dry_run.layout.alone(), rank: None, ..self.dry_run.clone() };
+        alone.settings.config.batch_size = 1;
+        alone.settings.config.micro_batch_size = None;
+        alone.settings.config.shares.clear();
         Some(
             self.speeds.times(&alone.forecast().ok()?).compute
-                * self.rehearsal.settings.batch_size as f64,
+                * self.dry_run.settings.config.batch_size as f64,
         )
     }
 
@@ -103,14 +104,11 @@ impl Report<'_> {
             ("dp, fsdp traffic", times.data_parallel),
         ];
         let mut lines = vec![format!("time     at least {} a step", seconds(times.floor()))];
-        lines.extend(
-            parts
-                .iter()
-                .filter(|own| own.1 > 0.0)
-                .map(|(name, own)| format!("  {name:17}{:>10}", seconds(*own))),
-        );
-        if let Some(alone) = self.seconds_alone().filter(|_| self.rehearsal.layout.ranks() > 1) {
-            let (ranks, gain) = (self.rehearsal.layout.ranks(), alone / times.floor());
+        for (name, time) in parts.into_iter().filter(|&(_, time)| time > 0.0) {
+            lines.push(format!("  {name:17}{:>10}", seconds(time)));
+        }
+        if let Some(alone) = self.seconds_alone().filter(|_| self.dry_run.layout.ranks() > 1) {
+            let (ranks, gain) = (self.dry_run.layout.ranks(), alone / times.floor());
             let comparison = if gain < 1.0 {
                 format!("at least {:.2} times slower", gain.recip())
             } else {
@@ -132,37 +130,44 @@ impl Report<'_> {
     }
 
     fn fitting_text(&self, memory: u64, candidates: &[Candidate]) -> String {
-        let (fits, room) = (self.forecast.peak_bytes <= memory, bytes(memory));
+        let (fits, limit) = (self.forecast.peak_bytes <= memory, bytes(memory));
         let mut lines =
-            vec![format!("\nThis layout {} {room}.", if fits { "fits" } else { "does not fit" })];
+            vec![format!("\nThis layout {} {limit}.", if fits { "fits" } else { "does not fit" })];
         let Some(best) = candidates.first() else {
             return lines[0].clone()
                 + " Nor does any other that the flags allow; add ranks, or lower --seq-len.";
         };
         let measure = if self.speeds.are_given() { "least time" } else { "rel. time" };
         lines.push(format!("\n{:>10} {:>10} {measure:>10}  flags", "memory", "sent"));
-        for own in candidates {
-            let [time, least] = [own, best].map(|own| self.speeds.times(&own.forecast).floor());
+        for candidate in candidates {
+            let [time, least] =
+                [candidate, best].map(|candidate| self.speeds.times(&candidate.forecast).floor());
             let time = if self.speeds.are_given() {
                 seconds(time)
             } else {
                 format!("{:.2}", time / least)
             };
-            let [memory, sent] = [own.forecast.peak_bytes, own.forecast.sent_bytes()].map(bytes);
-            lines
-                .push(format!("{memory:>10} {sent:>10} {time:>10}  {}", own.flags(self.rehearsal)));
+            let [memory, sent] =
+                [candidate.forecast.peak_bytes, candidate.forecast.sent_bytes()].map(bytes);
+            lines.push(format!(
+                "{memory:>10} {sent:>10} {time:>10}  {}",
+                candidate.flags(self.dry_run)
+            ));
         }
         if !self.speeds.are_given() {
             lines.push("The times take 1,000 FLOPs to cost as much as a byte; --tflops and --link-gbits set that.".into());
         }
-        lines.push(format!("\nbest: {}", best.flags(self.rehearsal)));
+        lines.push(format!("\nbest: {}", best.flags(self.dry_run)));
         lines.join("\n")
     }
 
     fn figures(&self, forecast: &Forecast) -> Value {
         let parts =
-            PART_NAMES.iter().zip(forecast.parts).map(|(name, own)| (name.to_string(), own.into()));
-        let axes = forecast.traffic.iter().map(|(axis, own)| (axis.clone(), own.sent_bytes.into()));
+            Purpose::ALL.map(|purpose| (purpose.name().into(), forecast.bytes_for(purpose).into()));
+        let axes = forecast
+            .traffic
+            .iter()
+            .map(|(axis, traffic)| (axis.clone(), traffic.sent_bytes.into()));
         json!({
             "peak_bytes": forecast.peak_bytes,
             "memory_bytes": Map::from_iter(parts),
@@ -177,16 +182,16 @@ impl Report<'_> {
     pub fn to_json(&self) -> Value {
         let mut plan = self.figures(&self.forecast);
         (plan["parameters"], plan["ranks"]) =
-            (self.forecast.parameters.into(), self.rehearsal.layout.ranks().into());
-        plan["rank"] = self.rehearsal.rank().into();
-        if let Some((memory, candidates)) = &self.fitting {
-            let described = |own: &Candidate| {
-                let mut layout = self.figures(&own.forecast);
-                layout["flags"] = own.flags(self.rehearsal).into();
+            (self.forecast.parameters.into(), self.dry_run.layout.ranks().into());
+        plan["rank"] = self.dry_run.rank().into();
+        if let Some(Fitting { memory, layouts }) = &self.fitting {
+            let described = |candidate: &Candidate| {
+                let mut layout = self.figures(&candidate.forecast);
+                layout["flags"] = candidate.flags(self.dry_run).into();
                 layout
             };
             plan["fits"] = (self.forecast.peak_bytes <= *memory).into();
-            plan["layouts"] = candidates.iter().map(described).collect();
+            plan["layouts"] = layouts.iter().map(described).collect();
         }
         plan
     }

@@ -2,8 +2,8 @@
 
 use clap::Args;
 
-use super::forecast::Forecast;
-use crate::cli::train::flag_values::{not_negative, positive};
+use crate::cli::flag_values::{not_negative, positive};
+use crate::train::Forecast;
 
 /// With no speeds given, layouts are ranked as if these were: 1,000 FLOPs take as long as a byte.
 const ASSUMED_TFLOPS: f64 = 100.0;
@@ -55,13 +55,13 @@ impl Speeds {
     pub fn times(&self, forecast: &Forecast) -> Times {
         let link = self.link_gbits.unwrap_or(ASSUMED_GBITS);
         let along = |axis: &str, gbits: f64| {
-            let own = forecast.traffic.get(axis).copied().unwrap_or_default();
+            let traffic = forecast.traffic.get(axis).copied().unwrap_or_default();
             // A ring passes each chunk on as it comes, so latency hides behind a long transfer.
-            (own.sent_bytes as f64 * 8e-9 / gbits)
-                .max(own.hops as f64 * self.latency_us.unwrap_or(0.0) * 1e-6)
+            (traffic.sent_bytes as f64 * 8e-9 / gbits)
+                .max(traffic.hops as f64 * self.latency_us.unwrap_or(0.0) * 1e-6)
         };
-        let bytes =
-            ["dp", "fsdp"].map(|axis| forecast.traffic.get(axis).map_or(0, |own| own.sent_bytes));
+        let bytes = ["dp", "fsdp"]
+            .map(|axis| forecast.traffic.get(axis).map_or(0, |traffic| traffic.sent_bytes));
         // The two share the rank's link.
         let shared = bytes.iter().sum::<u64>() as f64 * 8e-9 / link;
         Times {

@@ -7,7 +7,7 @@ use std::path::Path;
 use plotters::prelude::*;
 use serde_json::Value;
 
-use crate::console::{bytes, quantity};
+use crate::units::{bytes, quantity};
 
 /// More steps than this are drawn as means of their neighbours.
 const MOST_POINTS: u64 = 500;
@@ -47,7 +47,7 @@ const CHARTS: &[Chart] = &[
     Chart {
         title: "Accuracy in evaluation",
         measures: [NONE, |row| row["eval_accuracy"].as_f64()],
-        label: |own| number(100.0 * own) + "%",
+        label: |share| number(100.0 * share) + "%",
         starts_at_zero: false,
     },
     Chart {
@@ -71,40 +71,48 @@ const CHARTS: &[Chart] = &[
     Chart {
         title: "Peak memory of a rank",
         measures: [|row| row["peak_bytes"].as_f64(), NONE],
-        label: |own| bytes(own as u64),
+        label: |count| bytes(count as u64),
         starts_at_zero: true,
     },
 ];
 
+/// Neighbouring steps that are drawn as one point.
+#[derive(Clone, Copy, Default)]
+struct Bin {
+    step_sum: f64,
+    value_sum: f64,
+    count: f64,
+}
+
 /// The figures, as HTML, for a run that has taken `steps`.
 pub(super) fn figures(metrics: &Path, steps: u64) -> String {
     let width = steps.div_ceil(MOST_POINTS).max(1);
-    // By chart, series and group of steps: the sums of the steps and of the values, and their count.
-    let mut sums = vec![[(); 2].map(|()| vec![[0.0; 3]; MOST_POINTS as usize + 1]); CHARTS.len()];
+    // By chart and by series.
+    let empty = vec![Bin::default(); MOST_POINTS as usize + 1];
+    let mut bins = vec![[empty.clone(), empty]; CHARTS.len()];
     let lines = File::open(metrics)
         .into_iter()
-        .flat_map(|own| BufReader::new(own).split(b'\n').map_while(Result::ok));
+        .flat_map(|file| BufReader::new(file).split(b'\n').map_while(Result::ok));
     for row in lines.filter_map(|line| serde_json::from_slice::<Value>(&line).ok()) {
-        let Some(step) = row["step"].as_u64().filter(|own| (1..=steps).contains(own)) else {
+        let Some(step) = row["step"].as_u64().filter(|step| (1..=steps).contains(step)) else {
             continue;
         };
-        let all = CHARTS.iter().flat_map(|own| own.measures).zip(sums.iter_mut().flatten());
-        for (value, groups) in all
-            .filter_map(|(measure, own)| Some((measure(&row).filter(|own| own.is_finite())?, own)))
-        {
-            let group = &mut groups[((step - 1) / width) as usize];
-            *group = [group[0] + step as f64, group[1] + value, group[2] + 1.0];
+        let measures = CHARTS.iter().flat_map(|chart| chart.measures);
+        for (measure, series) in measures.zip(bins.iter_mut().flatten()) {
+            if let Some(value) = measure(&row).filter(|value| value.is_finite()) {
+                let bin = &mut series[((step - 1) / width) as usize];
+                bin.step_sum += step as f64;
+                bin.value_sum += value;
+                bin.count += 1.0;
+            }
         }
     }
-    let means = |groups: Vec<[f64; 3]>| -> Points {
-        groups
-            .iter()
-            .filter(|own| own[2] > 0.0)
-            .map(|[step, value, count]| (step / count, value / count))
-            .collect()
+    let means = |series: Vec<Bin>| -> Points {
+        let filled = series.iter().filter(|bin| bin.count > 0.0);
+        filled.map(|bin| (bin.step_sum / bin.count, bin.value_sum / bin.count)).collect()
     };
     let figure = |(chart, series): (&Chart, [Points; 2])| {
-        let has_both = series.iter().all(|own| !own.is_empty());
+        let has_both = series.iter().all(|points| !points.is_empty());
         let key = if has_both {
             " <span class=\"training\">training</span> <span class=\"evaluation\">evaluation</span>"
         } else {
@@ -116,13 +124,13 @@ pub(super) fn figures(metrics: &Path, steps: u64) -> String {
             chart.draw(&series, steps)?
         ))
     };
-    CHARTS.iter().zip(sums.into_iter().map(|own| own.map(means))).filter_map(figure).collect()
+    CHARTS.iter().zip(bins.into_iter().map(|series| series.map(means))).filter_map(figure).collect()
 }
 
 impl Chart {
     /// `None` if there is nothing to draw.
     fn draw(&self, series: &[Points; 2], steps: u64) -> Option<String> {
-        let values = || series.iter().flatten().map(|own| own.1);
+        let values = || series.iter().flatten().map(|&(_, value)| value);
         let (least, most) = (values().reduce(f64::min)?, values().reduce(f64::max)?);
         let margin = 0.05
             * if self.starts_at_zero || least == most {

@@ -1,41 +1,42 @@
 //! `report.html`: a run on one page, which needs no other file and runs no script.
 
 mod curves;
-mod exhibits;
+mod samples;
 
 use std::path::{Path, PathBuf};
 
-pub(super) use exhibits::{Exhibit, exhibits};
+pub(super) use samples::{SampleOutput, sample_outputs};
 
-use super::announcement::Facts;
+use self::samples::GeneratedText;
+use super::announcement::SummaryLine;
+use super::files::{METRICS_FILE, REPORT_FILE};
 use super::inputs::Inputs;
-use super::metrics::METRICS_FILE;
 use crate::Result;
+use crate::data::{Image, TextSpan};
 use crate::durable::write_file;
 use crate::graph::escaped;
-use crate::models::any::Cnn;
-
-pub(super) const REPORT_FILE: &str = "report.html";
+use crate::messages::harmless;
+use crate::models::Cnn;
+use crate::train::keys::UNSET;
 
 pub(super) struct Report<'a> {
     pub inputs: &'a Inputs,
-    pub facts: &'a Facts,
-    pub exhibits: &'a [Exhibit],
-    /// How the run ended, and after which step.
-    pub ending: (&'static str, u64),
+    pub summary: &'a [SummaryLine],
+    pub outputs: &'a [SampleOutput],
+    /// How the run ended, such as `finished`.
+    pub ending: &'a str,
+    /// The last step taken.
+    pub step: u64,
 }
 
 impl Report<'_> {
     pub fn write(&self, folder: &Path) -> Result<PathBuf> {
-        let (Inputs { source, settings, evaluation, .. }, (how, step)) = (self.inputs, self.ending);
-        let flags = settings.lines();
-        let flags = flags
-            .iter()
-            .filter_map(|own| own.split_once(' '))
-            .filter(|own| !["unset", "[]"].contains(&own.1));
-        let exhibits: String = self.exhibits.iter().map(Exhibit::to_html).collect();
-        let (class, key) = match self.exhibits.first() {
-            Some(Exhibit::Image { .. }) => ("figures", ""),
+        let Self { inputs: Inputs { source, settings, data, .. }, ending, step, .. } = *self;
+        let mut flags = settings.all_flags();
+        flags.retain(|(_, value)| ![UNSET, "[]"].contains(&value.as_str()));
+        let outputs: String = self.outputs.iter().map(output_html).collect();
+        let (class, key) = match self.outputs.first() {
+            Some(SampleOutput::Image { .. }) => ("figures", ""),
             _ => ("texts", ", with their <mark>targets</mark> marked"),
         };
         let page = format!(
@@ -47,13 +48,13 @@ impl Report<'_> {
 <title>{name}</title>
 <style>{style}</style>
 <h1>{name}</h1>
-<p>The run {how} after step {step} of {steps}.</p>
-{facts}
+<p>The run {ending} after step {step} of {steps}.</p>
+{summary}
 <h2>Curves</h2>
 <div class="figures">{figures}</div>
 <h2>Samples</h2>
 <p>From the {set} data{key}.</p>
-<div class="{class}">{exhibits}</div>
+<div class="{class}">{outputs}</div>
 <h2>Configuration</h2>
 {flags}
 <details><summary>The model's config.json</summary><pre>{config}</pre></details>
@@ -61,11 +62,11 @@ impl Report<'_> {
 "#,
             name = escaped(&folder.display().to_string()),
             style = include_str!("style.css"),
-            steps = settings.steps,
-            facts = table(self.facts.iter().map(|(label, text)| (*label, &text[..]))),
+            steps = settings.config.steps,
+            summary = table(self.summary),
             figures = curves::figures(&folder.join(METRICS_FILE), step),
-            set = if evaluation.is_some() { "evaluation" } else { "training" },
-            flags = table(flags),
+            set = if data.evaluation.is_some() { "evaluation" } else { "training" },
+            flags = table(&flags),
             config = escaped(&source.config.to_json()),
         );
         let path = folder.join(REPORT_FILE);
@@ -73,55 +74,49 @@ impl Report<'_> {
     }
 }
 
-fn table<'a>(rows: impl Iterator<Item = (&'a str, &'a str)>) -> String {
-    let row = |(label, text): (&str, &str)| {
+fn table(rows: &[(&str, String)]) -> String {
+    let row = |(label, text): &(&str, String)| {
         format!("<tr><th>{}</th><td>{}</td></tr>\n", escaped(label), escaped(text))
     };
-    format!("<table>\n{}</table>", rows.map(row).collect::<String>())
+    format!("<table>\n{}</table>", rows.iter().map(row).collect::<String>())
 }
 
-impl Exhibit {
-    fn to_html(&self) -> String {
-        match self {
-            Self::Text { runs, written } => {
-                let run = |(text, is_target): &(String, bool)| {
-                    if *is_target {
-                        format!("<mark>{}</mark>", escaped(text))
-                    } else {
-                        escaped(text)
-                    }
-                };
-                let written = written.as_ref().map(|own| {
-                    let [prompt, text] = own.each_ref().map(|own| escaped(&crate::console::harmless(own)));
-                    format!("<p>Given its start, the trained model <ins>writes</ins>:</p>\n<pre>\n{prompt}<ins>{text}</ins></pre>\n")
-                });
-                format!(
-                    "<pre>\n{}</pre>\n{}",
-                    runs.iter().map(run).collect::<String>(),
-                    written.unwrap_or_default()
-                )
-            }
-            Self::Image { pixels, label, chosen } => {
-                let dot = |(at, grey): (usize, &u8)| {
-                    format!(
-                        "<path d=\"M{} {}h1v1h-1\" fill=\"#{grey:02x}{grey:02x}{grey:02x}\"/>",
-                        at % Cnn::SIDE,
-                        at / Cnn::SIDE
-                    )
-                };
-                let dots: String =
-                    pixels.iter().enumerate().filter(|own| *own.1 > 0).map(dot).collect();
-                let (class, verdict) = match chosen {
-                    Some(own) if *own == usize::from(*label) => ("", ", right".into()),
-                    Some(own) => ("wrong", format!(", taken for {own}")),
-                    None => ("", String::new()),
-                };
-                format!(
-                    "<figure class=\"image\"><svg viewBox=\"0 0 {0} {0}\" shape-rendering=\"crispEdges\">{dots}</svg>\
-                     <figcaption class=\"{class}\">class {label}{verdict}</figcaption></figure>\n",
-                    Cnn::SIDE
-                )
-            }
-        }
+fn output_html(output: &SampleOutput) -> String {
+    match output {
+        SampleOutput::Text { spans, generated } => text_html(spans, generated.as_ref()),
+        SampleOutput::Image { image, predicted } => image_html(image, *predicted),
     }
+}
+
+fn text_html(spans: &[TextSpan], generated: Option<&GeneratedText>) -> String {
+    let span_html = |TextSpan { text, is_target }: &TextSpan| {
+        if *is_target { format!("<mark>{}</mark>", escaped(text)) } else { escaped(text) }
+    };
+    let mut html = format!("<pre>\n{}</pre>\n", spans.iter().map(span_html).collect::<String>());
+    if let Some(GeneratedText { prompt, continuation }) = generated {
+        let [prompt, continuation] = [prompt, continuation].map(|text| escaped(&harmless(text)));
+        html += &format!(
+            "<p>Given its start, the trained model <ins>writes</ins>:</p>\n\
+             <pre>\n{prompt}<ins>{continuation}</ins></pre>\n"
+        );
+    }
+    html
+}
+
+fn image_html(Image { pixels, label, .. }: &Image, predicted: Option<u32>) -> String {
+    let dot = |(at, grey): (usize, &u8)| {
+        let (x, y) = (at % Cnn::SIDE, at / Cnn::SIDE);
+        format!("<path d=\"M{x} {y}h1v1h-1\" fill=\"#{grey:02x}{grey:02x}{grey:02x}\"/>")
+    };
+    let dots: String = pixels.iter().enumerate().filter(|(_, grey)| **grey > 0).map(dot).collect();
+    let (class, verdict) = match predicted {
+        Some(predicted) if predicted == u32::from(*label) => ("", ", right".into()),
+        Some(predicted) => ("wrong", format!(", taken for {predicted}")),
+        None => ("", String::new()),
+    };
+    format!(
+        "<figure class=\"image\"><svg viewBox=\"0 0 {0} {0}\" shape-rendering=\"crispEdges\">{dots}</svg>\
+         <figcaption class=\"{class}\">class {label}{verdict}</figcaption></figure>\n",
+        Cnn::SIDE
+    )
 }

@@ -3,24 +3,33 @@
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
 use crate::accel::Quantization;
+use crate::messages::SettingNames;
+use crate::train::{MAX_BATCH_SIZE, MAX_STEPS};
 
 /// The most samples in a batch, and the most tokens in a sample.
-const LARGEST_SIZE: u64 = 1 << 24;
-pub(super) const MOST_STEPS: u64 = 1 << 32;
+const LARGEST_SIZE: u64 = MAX_BATCH_SIZE as u64;
+
+/// The flags that the library's messages should name.
+pub(super) const FLAG_NAMES: SettingNames = SettingNames {
+    seq_len: "--seq-len",
+    chat_template: "--chat-template",
+    prompt: "--prompt",
+    images: "--model cnn",
+};
 
 pub(super) fn steps() -> RangedU64ValueParser<u64> {
-    RangedU64ValueParser::new().range(1..=MOST_STEPS)
+    RangedU64ValueParser::new().range(1..=MAX_STEPS)
 }
 
-pub(crate) fn size() -> RangedU64ValueParser<usize> {
+pub(super) fn size() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=LARGEST_SIZE)
 }
 
-pub(crate) fn thread_count() -> RangedU64ValueParser<usize> {
+pub(super) fn thread_count() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=1024)
 }
 
-pub(crate) fn quantization() -> impl TypedValueParser<Value = Quantization> {
+pub(super) fn quantization() -> impl TypedValueParser<Value = Quantization> {
     let format =
         |name: String| if name == "q8_0" { Quantization::Q8_0 } else { Quantization::Q4_0 };
     PossibleValuesParser::new(["q8_0", "q4_0"]).map(format)
@@ -31,7 +40,7 @@ fn number_below(word: &str, end: f64, expected: &str) -> Result<f64, String> {
     number.ok_or_else(|| format!("give {expected}"))
 }
 
-pub(crate) fn not_negative(word: &str) -> Result<f64, String> {
+pub(super) fn not_negative(word: &str) -> Result<f64, String> {
     number_below(word, f32::MAX.into(), "a finite number, 0 or more, such as 0.5 or 3e-4")
 }
 
@@ -42,7 +51,7 @@ pub(super) fn memory_size(word: &str) -> Result<u64, String> {
     let power = ["k", "m", "g", "t"]
         .iter()
         .position(|prefix| unit.starts_with(prefix))
-        .map(|own| own as i32 + 1);
+        .map(|index| index as i32 + 1);
     let factor = match (power, unit.get(1..)) {
         // A bare number this small is surely not meant as bytes.
         (None, _) if matches!(&*unit, "" | "b") => Some(1.0).filter(|_| number.trim().len() > 5),
@@ -52,9 +61,9 @@ pub(super) fn memory_size(word: &str) -> Result<u64, String> {
     };
     let bytes =
         number.trim().parse::<f64>().ok().zip(factor).map(|(number, factor)| number * factor);
-    let bytes = bytes.filter(|own| (1.0..1e18).contains(own));
+    let bytes = bytes.filter(|bytes| (1.0..1e18).contains(bytes));
     bytes
-        .map(|own| own as u64)
+        .map(|bytes| bytes as u64)
         .ok_or("give a size with its unit, such as 80GiB, 24GB or 512MiB".into())
 }
 

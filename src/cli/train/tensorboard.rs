@@ -7,7 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use prost::Message;
 
-use super::step::StepReport;
+use crate::train::StepReport;
 use crate::{Error, Result};
 
 const PREFIX: &str = "events.out.tfevents.";
@@ -50,7 +50,7 @@ struct SessionLog {
     status: i32,
 }
 
-pub(super) struct Events {
+pub(super) struct EventFile {
     path: PathBuf,
     file: File,
 }
@@ -59,7 +59,7 @@ fn now() -> std::time::Duration {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
-impl Events {
+impl EventFile {
     /// A new file, for a run that has `taken` steps. TensorBoard drops any later ones of earlier files.
     pub fn create(folder: &Path, taken: u64) -> Result<Self> {
         let names = folder
@@ -87,15 +87,19 @@ impl Events {
 
     pub fn record(&mut self, report: &StepReport) -> Result<()> {
         let evaluation = report.evaluation.as_ref();
-        let accuracy = evaluation.and_then(|evaluation| evaluation.eval_accuracy);
+        let accuracy =
+            evaluation.and_then(|evaluation| evaluation.metrics.get("accuracy").copied());
         let scalars = [
             ("train/loss", Some(report.loss)),
             ("train/grad_norm", Some(report.grad_norm)),
-            ("train/lr", Some(report.lr as f32)),
-            ("eval/loss", evaluation.map(|evaluation| evaluation.eval_loss)),
+            ("train/lr", Some(report.learning_rate as f32)),
+            ("eval/loss", evaluation.map(|evaluation| evaluation.loss)),
             ("eval/accuracy", accuracy.map(|accuracy| accuracy as f32)),
             ("system/step_seconds", Some(report.step_seconds as f32)),
-            ("system/tokens_per_second", Some((report.tokens as f64 / report.step_seconds) as f32)),
+            (
+                "system/tokens_per_second",
+                Some((report.targets as f64 / report.step_seconds) as f32),
+            ),
             ("system/peak_bytes", Some(report.peak_bytes as f32)),
         ];
         let values = scalars.into_iter().filter_map(|(name, value)| {

@@ -1,0 +1,98 @@
+//! `gradmesh train`: starts the ranks, and sets up each one's mesh.
+
+use std::cell::Cell;
+use std::process::ExitCode;
+use std::rc::Rc;
+
+use gradmesh_comms::{Collective, Job};
+
+use super::advice::MemoryAdvice;
+use super::inputs::Inputs;
+use super::layout::Layout;
+use super::options::Options;
+use super::plan::replicated_if_it_fits;
+use super::rank::Rank;
+use super::run::run;
+use crate::Result;
+use crate::accel::{Accelerator, CardSummary, HostUse, leave_room_for_nccl};
+use crate::cli::console::note;
+use crate::launch::{Backend, Launch, RankProgram};
+use crate::parallel::DeviceMesh;
+use crate::train::Consensus;
+
+/// Starts the ranks, or is one of them.
+pub(crate) fn train(options: &Options) -> Result<ExitCode> {
+    let cluster = options.cluster.to_cluster();
+    let job = cluster.job()?;
+    let gpus = || Backend::choose(options.device[0]).map(|backend| backend.gpus());
+    let local_ranks = match &job {
+        Some(job) => job.local_size,
+        None => Layout::local_ranks(options, cluster.nodes, gpus)?,
+    };
+    if job.is_none() && cluster.nodes == 1 {
+        // Every rank would fail alike, and say so.
+        Layout::choose(options, local_ranks, "--nproc is")?;
+    }
+    if job.is_none() && cluster.max_restarts > 0 && options.checkpoint_every.is_none() {
+        note("warning: without --checkpoint-every, a restart goes back to the run's start");
+    }
+    let launch = Launch::new()
+        .ranks(local_ranks)
+        .devices(options.device.clone())
+        .comms(options.comms)
+        .threads(options.threads)
+        .allow_tf32(options.tf32)
+        .allow_fused_attention(!options.no_fused_attention)
+        .cluster(cluster);
+    let failure_shared = Rc::new(Cell::new(false));
+    let program =
+        TrainProgram { options, job: job.as_ref(), failure_shared: failure_shared.clone() };
+    match launch.start(program) {
+        // An error that all ranks have is printed once on each machine.
+        Err(error) if failure_shared.get() => {
+            if job.is_none_or(|job| job.local_rank == 0) {
+                note(format!("error: {error}"));
+            }
+            Ok(error.exit_status().into())
+        }
+        outcome => outcome,
+    }
+}
+
+struct TrainProgram<'a> {
+    options: &'a Options,
+    job: Option<&'a Job>,
+    failure_shared: Rc<Cell<bool>>,
+}
+
+impl RankProgram for TrainProgram<'_> {
+    fn run<A: Accelerator, C: Collective<A::Buffer>>(self, accelerator: A, world: C) -> Result<()> {
+        let Self { options, job, failure_shared } = self;
+        let layout = Layout::choose(options, world.size(), "the launcher started")?;
+        let (card, host_use) = (CardSummary::of(&accelerator)?, HostUse::of(&accelerator));
+        if world.transport() == "nccl" {
+            leave_room_for_nccl(&accelerator, layout.groups());
+        }
+        let mesh = DeviceMesh::new(accelerator, world, layout.axes())?;
+        let advice = Rc::new(Cell::new(MemoryAdvice::new(layout, host_use)));
+        let current_advice = advice.clone();
+        let explain = Rc::new(move |error| current_advice.get().add_to(error));
+        let consensus = Consensus { world: mesh.world().clone(), failure_shared, explain };
+        let rank = Rank { options, job, layout, mesh, consensus, card, host_use };
+        train_on_rank(rank, &advice).map_err(|error| advice.get().add_to(error))
+    }
+}
+
+/// The model decides whether it is replicated, so the mesh is settled only once that is open.
+fn train_on_rank(mut rank: Rank, advice: &Cell<MemoryAdvice>) -> Result<()> {
+    let inputs = Inputs::open(&rank)?;
+    if let Some(layout) = replicated_if_it_fits(&rank, &inputs)? {
+        rank.mesh = rank.mesh.rearranged(&layout.axes())?;
+        rank.layout = layout;
+    }
+    let micro_batch_size = inputs.settings.micro_batch_size_on(rank.layout, rank.mesh.rank());
+    let seq_len = inputs.data.training.dataset().max_len();
+    advice
+        .set(MemoryAdvice::new(rank.layout, rank.host_use).with_batches(micro_batch_size, seq_len));
+    run(&rank, &inputs)
+}

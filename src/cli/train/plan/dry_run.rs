@@ -1,0 +1,110 @@
+//! One rank of a run that the flags describe, on a mesh that holds only shapes.
+
+use crate::accel::Footprint;
+use crate::cli::train::data::AnyDataset;
+use crate::cli::train::inputs::Inputs;
+use crate::cli::train::layout::Layout;
+use crate::cli::train::rank::Rank;
+use crate::cli::train::settings::{MAX_TOKENS, Settings};
+use crate::graph::Graph;
+use crate::models::{AnyConfig, AnyModel};
+use crate::train::{Forecast, Shares, TracedRank, Trainer};
+use crate::{Device, Error, Result};
+
+/// A graph has every micro-batch, and so many would be unreadable.
+const MOST_DRAWN_MICRO_BATCHES: usize = 16;
+
+/// All that decides a rank's memory, traffic and arithmetic.
+#[derive(Clone)]
+pub(super) struct DryRun {
+    pub model: AnyConfig,
+    /// Whether the model's matrices are bf16 in their files.
+    pub is_bf16: bool,
+    pub settings: Settings,
+    pub layout: Layout,
+    /// `None` for the first of those with the most samples.
+    pub rank: Option<usize>,
+    pub footprint: Footprint,
+    pub unlike_devices: bool,
+}
+
+impl DryRun {
+    /// Of a rank that is about to train.
+    pub fn of_rank(Rank { layout, mesh, .. }: &Rank, inputs: &Inputs) -> Self {
+        Self {
+            model: inputs.source.config.clone(),
+            is_bf16: inputs.source.is_bf16,
+            settings: inputs.settings.clone(),
+            layout: *layout,
+            rank: Some(mesh.rank()),
+            footprint: mesh.device().footprint(),
+            unlike_devices: mesh.world().has_unlike_devices(),
+        }
+    }
+
+    pub fn shares(&self) -> Shares {
+        self.settings.shares(self.layout)
+    }
+
+    /// The largest micro-batch that is of any use, and allowed.
+    pub fn largest_micro_batch(&self) -> usize {
+        self.shares().largest().min(MAX_TOKENS / self.settings.seq_len.unwrap_or(1))
+    }
+
+    pub fn rank(&self) -> usize {
+        self.rank.unwrap_or_else(|| self.layout.largest_rank(&self.shares()))
+    }
+
+    pub fn forecast(&self) -> Result<Forecast> {
+        let traced = self.traced_rank()?;
+        traced.forecast(self.trainer(&traced)?, &self.blank_data())
+    }
+
+    pub fn graph(&self) -> Result<Graph> {
+        let (traced, data) = (self.traced_rank()?, self.blank_data());
+        let mut trainer = self.trainer(&traced)?;
+        let count = self.shares().micro_batches(0, self.settings.config.micro_batch_size).len();
+        if count > MOST_DRAWN_MICRO_BATCHES {
+            return Err(Error::Input(format!(
+                "a step of {count} micro-batches is past a graph's limit of \
+                 {MOST_DRAWN_MICRO_BATCHES}; lower --batch-size"
+            )));
+        }
+        // The first step also makes the optimizer's state.
+        trainer.train_step(&data)?;
+        Graph::of_step(&trainer.model().clone(), || trainer.train_step(&data).map(drop))
+    }
+
+    /// The bytes of the weights and of AdamW's two averages, which no layout holds in less.
+    pub fn model_state_bytes(&self) -> Result<f64> {
+        let params = self.build_model(self.traced_rank()?.mesh.device())?.layer.parameters();
+        let bytes = params.iter().map(|param| {
+            let averages = if param.is_trainable() { 8.0 * param.numel() as f64 } else { 0.0 };
+            param.stored_bytes() as f64 + averages
+        });
+        Ok(bytes.sum())
+    }
+
+    fn traced_rank(&self) -> Result<TracedRank> {
+        TracedRank::new(self.rank(), &self.layout.axes(), self.footprint, self.unlike_devices)
+    }
+
+    fn build_model(&self, device: &Device) -> Result<AnyModel> {
+        let model = self.model.build(device)?;
+        if self.is_bf16 {
+            model.assume_bf16_file();
+        }
+        model.adapt(self.settings.lora.as_ref())?;
+        Ok(model)
+    }
+
+    fn trainer(&self, traced: &TracedRank) -> Result<Trainer<'static>> {
+        let model = self.build_model(traced.mesh.device())?;
+        self.settings.check_token_limit(self.layout, self.settings.seq_len)?;
+        Ok(self.settings.trainer(&traced.mesh, self.layout, &model))
+    }
+
+    fn blank_data(&self) -> AnyDataset {
+        AnyDataset::Blank { seq_len: self.settings.seq_len }
+    }
+}

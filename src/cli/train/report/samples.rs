@@ -1,0 +1,85 @@
+//! A few samples, and what the trained model makes of them.
+
+use std::time::{Duration, Instant};
+
+use crate::cli::train::data::AnySample;
+use crate::cli::train::inputs::Inputs;
+use crate::data::{Dataset, Image, TextSpan, Tokens, collate_images};
+use crate::generate::Generator;
+use crate::parallel::DeviceMesh;
+use crate::{Result, no_grad};
+
+const TEXTS: usize = 3;
+const IMAGES: usize = 12;
+/// The prompt's length, for a text in which every token is a target.
+const PROMPT_TOKENS: usize = 16;
+const NEW_TOKENS: usize = 48;
+/// For each text. A sharded model gathers all its weights for every token.
+const MOST_TIME: Duration = Duration::from_secs(4);
+
+pub(in crate::cli::train) enum SampleOutput {
+    Text { spans: Vec<TextSpan>, generated: Option<GeneratedText> },
+    Image { image: Image, predicted: Option<u32> },
+}
+
+pub(in crate::cli::train) struct GeneratedText {
+    /// The start of the sample.
+    pub prompt: String,
+    pub continuation: String,
+}
+
+/// From the evaluation data, if there is any. The model is tried on the first `tried` texts, or if
+/// that is not 0 on all images, so every rank calls it.
+pub(in crate::cli::train) fn sample_outputs(
+    inputs: &Inputs,
+    mesh: &DeviceMesh,
+    tried: usize,
+) -> Result<Vec<SampleOutput>> {
+    let samples = inputs.data.evaluation.as_ref().unwrap_or(&inputs.data.training);
+    let usual = if inputs.model.language().is_some() { TEXTS } else { IMAGES };
+    inputs.model.layer.eval();
+    let output = |index: usize| match samples.sample(index)? {
+        AnySample::Text(tokens) => Ok(SampleOutput::Text {
+            spans: tokens.spans(&inputs.source.tokenizer)?,
+            generated: if index < tried { generate(inputs, mesh, &tokens)? } else { None },
+        }),
+        AnySample::Image(image) => {
+            let predicted = (tried > 0).then(|| classify(inputs, mesh, &image)).transpose()?;
+            Ok(SampleOutput::Image { image, predicted })
+        }
+    };
+    (0..samples.len().min(usual.max(tried))).map(output).collect()
+}
+
+fn classify(inputs: &Inputs, mesh: &DeviceMesh, image: &Image) -> Result<u32> {
+    let batch = collate_images(mesh.device(), std::slice::from_ref(image))?;
+    let scores = no_grad(|| inputs.model.layer.forward(&batch.inputs))?;
+    Ok(scores.argmax(-1)?.to_ids()?[0])
+}
+
+fn generate(inputs: &Inputs, mesh: &DeviceMesh, tokens: &Tokens) -> Result<Option<GeneratedText>> {
+    let (Inputs { source, model, .. }, started) = (inputs, Instant::now());
+    let Some((model, vocabulary)) = model.language().zip(source.config.vocabulary()) else {
+        return Ok(None);
+    };
+    let prompt_len = match tokens.target_mask().position(|is_target| is_target) {
+        Some(first_target @ 2..) => first_target,
+        _ => PROMPT_TOKENS.min(tokens.ids().len().div_ceil(2)),
+    };
+    // Rank 0 decides, so that all ranks stop together.
+    let agree = |choice: Result<u32>| {
+        let local = choice.ok().filter(|_| started.elapsed() < MOST_TIME).map(u32::to_le_bytes);
+        let all = mesh.world().exchange(local.as_ref().map_or(&[], |bytes| bytes))?;
+        Ok(all[0].first_chunk().copied().map(u32::from_le_bytes))
+    };
+    let generator = Generator::new(model, &source.tokenizer, vocabulary)
+        .stop_at(source.chat_template().ok().and_then(|template| template.end_token()))
+        .agree_with(&agree);
+    let prompt = Vec::from_iter(tokens.ids().take(prompt_len));
+    let mut continuation = String::new();
+    generator.stream(&prompt, NEW_TOKENS, |part| {
+        continuation.push_str(part);
+        true
+    })?;
+    Ok(Some(GeneratedText { prompt: source.tokenizer.decode(&prompt)?, continuation }))
+}
