@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::support::Outcome;
+use crate::support::{Outcome, assert_relatively_close, reference};
 
 pub fn example(name: &str, flags: &str) -> Command {
     let folder = Path::new(env!("CARGO_BIN_EXE_gradmesh")).with_file_name("examples");
@@ -72,4 +72,29 @@ fn the_tensor_parallel_examples_pass_also_where_sizes_do_not_divide() {
     }
     example("fsdp_tp_2d", "--device cpu --nproc 6").succeeds();
     example("fsdp_tp_2d", "--device cpu --nproc 3").fails(2, &["4 places", "3 ranks"]);
+}
+
+/// `tests/interop/resnet.py` compares its numbers with PyTorch's.
+#[test]
+fn the_resnet_learns_across_a_stop_and_a_resume_on_another_layout() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |flags: &str| {
+        example("resnet", &format!("--device cpu {flags}")).current_dir(&folder).succeeds()
+    };
+    assert!(run("--layout ddp --stop-after 15").starts_with("Stopped after step 15"));
+    let printed = run("--layout fsdp --nproc 3 --resume");
+    let accuracy = printed.strip_prefix("Finished after step 40, accuracy ").expect(&printed);
+    assert!(accuracy.trim_end().trim_end_matches('%').parse::<u32>().unwrap() > 90, "{printed}");
+}
+
+#[test]
+fn muon_gives_the_same_falling_losses_on_any_count_of_ranks() {
+    let [whole, sharded] = [1, 3].map(|ranks| {
+        let mut command = example("muon", &format!("--device cpu --steps 12 --nproc {ranks}"));
+        let printed = command.arg("--data").arg(reference("text.txt")).succeeds();
+        let loss = |line: &str| line.split_whitespace().nth(3).unwrap().parse().unwrap();
+        printed.lines().map(loss).collect::<Vec<f64>>()
+    });
+    assert_relatively_close("the losses", &sharded, &whole, 1e-3);
+    assert!(whole[11] < whole[0] - 1.5, "{whole:?}");
 }

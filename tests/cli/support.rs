@@ -85,7 +85,7 @@ impl Desk {
     pub fn command(&self, words: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_gradmesh"));
         command.args(words.split_whitespace()).current_dir(self.path("")).stdin(Stdio::null());
-        command.env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hub"));
+        command.env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hub")).env_remove("RUST_LOG");
         command
     }
 

@@ -20,6 +20,8 @@ mod older_backend;
 mod support;
 mod tensors;
 #[cfg(feature = "wgpu")]
+#[cfg(feature = "trainer")]
+mod trainer;
 mod unlike_devices;
 #[cfg(feature = "wgpu")]
 mod wgpu;
