@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 def write_corpus(path: Path, size: int) -> None:
     words, draw = (ROOT / "src/data/builtin.txt").read_text().split(), random.Random(0)
     texts = [" ".join(draw.choices(words, k=draw.randrange(10, 200))) for _ in range(2000)]
-    lines = [json.dumps({"text": own}) if path.suffix == ".jsonl" else own for own in texts]
+    lines = [json.dumps({"text": text}) if path.suffix == ".jsonl" else text for text in texts]
     block = "\n".join(lines) + "\n"
     with path.open("w") as file:
         for _ in range(round(size / len(block))):

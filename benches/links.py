@@ -29,7 +29,7 @@ def together(hosts: Any, words: str) -> str:
     """What the first host prints."""
     cluster = f"--nnodes 2 --nproc 1 --master-addr {hosts.addresses[0]} --node-rank"
     commands = [[GRADMESH, *f"{words} {cluster} {host}".split()] for host in range(2)]
-    return outputs_of([hosts.start(*own) for own in enumerate(commands)])[0]
+    return outputs_of([hosts.start(*launch) for launch in enumerate(commands)])[0]
 
 
 def step_seconds(hosts: Any, comms: str) -> float:
@@ -38,7 +38,7 @@ def step_seconds(hosts: Any, comms: str) -> float:
         together(hosts, f"{TRAIN} out0 --batch-size 4 --fsdp 2 --comms {comms}")
     else:
         commands = [[GRADMESH, *f"{TRAIN} out{host} --batch-size 2".split()] for host in range(2)]
-        outputs_of([hosts.start(*own) for own in enumerate(commands)])
+        outputs_of([hosts.start(*launch) for launch in enumerate(commands)])
     lines = (hosts.folder / "out0" / "metrics.jsonl").read_text().splitlines()
     return float(statistics.median(json.loads(line)["step_seconds"] for line in lines[5:]))
 
@@ -54,7 +54,9 @@ def main() -> None:
                 bus, raw = row["bus_bytes_per_second"], row["raw_socket_bytes_per_second"]
                 print(f"{comms} {op}: {bus / 1e6:.0f} MB/s, {bus / raw:.0%} of a raw socket")
 
-        rounds = [[step_seconds(hosts, own) for own in ("", "tcp", "quic")] for _ in range(ROUNDS)]
+        rounds = [
+            [step_seconds(hosts, comms) for comms in ("", "tcp", "quic")] for _ in range(ROUNDS)
+        ]
         compute, *steps = map(min, zip(*rounds, strict=True))
         weights = (hosts.folder / "out0" / "model" / "model.safetensors").stat().st_size
         # Half of the weights each way, for two gathers and a scatter.

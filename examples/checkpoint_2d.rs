@@ -124,12 +124,12 @@ fn print_leaves(path: &str, state: &State) -> Result<()> {
         State::Map(entries) => {
             entries
                 .iter()
-                .try_for_each(|(key, own)| print_leaves(&format!("{path} > {key}"), own))?;
+                .try_for_each(|(key, entry)| print_leaves(&format!("{path} > {key}"), entry))?;
         }
         State::List(items) => {
             (0..)
                 .zip(items)
-                .try_for_each(|(at, own)| print_leaves(&format!("{path} > {at}"), own))?;
+                .try_for_each(|(at, item)| print_leaves(&format!("{path} > {at}"), item))?;
         }
         State::Tensor(tensor) => println!("{path}: {:?}", tensor.to_local().to_vec()?),
         plain => println!("{path}: {plain}"),

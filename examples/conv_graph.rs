@@ -95,7 +95,7 @@ impl RankProgram for ConvGraph {
             let eager = no_grad(|| forward(&[image(seed)?]))?.to_vec()?;
             require(graph.run(&[&image(seed)?])?.to_vec()? == eager, "the graph's result")?;
             let all = axis.exchange(bytemuck::cast_slice(&eager))?;
-            require(all.iter().all(|own| *own == all[0]), "the ranks' results")?;
+            require(all.iter().all(|result| *result == all[0]), "the ranks' results")?;
         }
         passed(&mesh, "on new inputs, the graph gives the eager result")?;
 

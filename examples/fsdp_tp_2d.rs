@@ -147,7 +147,8 @@ fn check_placements(mesh: &DeviceMesh, model: &Layer<Net>, optimizer: &Adam) -> 
     for (name, on_tp) in [("net1.weight", Placement::Shard(0)), ("net3.bias", Placement::Replicate)]
     {
         // A parameter that is in no group has no history.
-        let mean = histories.get("state")?.as_map()?.get(name).map(|own| own.get("exp_avg"));
+        let mean =
+            histories.get("state")?.as_map()?.get(name).map(|history| history.get("exp_avg"));
         for state in [weights.get(name)?].into_iter().chain(mean.transpose()?) {
             let tensor = state.as_tensor()?;
             require(axes.each_ref().map(|axis| tensor.placement(axis)) == [on_dp, on_tp], name)?;

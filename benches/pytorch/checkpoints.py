@@ -36,7 +36,9 @@ def pytorch_rank(model_folder: str, scratch: Path) -> None:
     optimizer.step()
     weights, history = get_state_dict(model, optimizer)
     # gradmesh writes a tied weight once.
-    state = {"model": {name: own for name, own in weights.items() if name != "lm_head.weight"}}
+    state = {
+        "model": {name: weight for name, weight in weights.items() if name != "lm_head.weight"}
+    }
     seconds = []
     for number in range(SAVES):
         dist.barrier()
@@ -59,9 +61,9 @@ def main() -> None:
         run(built / "gradmesh", "train", f"--model={model}", f"--out={out}", *flags)
         rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
         rounds = [rows[n * STEPS_APART - 1 :][:STEPS_APART] for n in range(1, SAVES + 1)]
-        stalls = [sum(row.get("checkpoint_seconds", 0) for row in own) for own in rounds]
+        stalls = [sum(row.get("checkpoint_seconds", 0) for row in interval) for interval in rounds]
         quiet = statistics.median(row["step_seconds"] for row in rows[1:STEPS_APART])
-        slowing = [sum(row["step_seconds"] - quiet for row in own) for own in rounds]
+        slowing = [sum(row["step_seconds"] - quiet for row in interval) for interval in rounds]
         _, resident = run(built / "gradmesh", "checkpoint", "export", out, "--out", scratch / "m")
         shutil.rmtree(out)
 

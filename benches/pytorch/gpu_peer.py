@@ -111,7 +111,7 @@ def fastest_dense_method(shape: Shape) -> Method:
             print(f"SDPA cannot use {name}: {error}", file=sys.stderr)
         else:
             timed.append((statistics.median(seconds), method))
-    return min(timed, key=lambda own: own[0])[1] if timed else Method("SDPA", attend)
+    return min(timed, key=lambda timing: timing[0])[1] if timed else Method("SDPA", attend)
 
 
 def ragged_method(shape: Shape) -> Method:

@@ -32,13 +32,15 @@ def pytorch_rank(folder: Path) -> None:
     dist.init_process_group("gloo")
     rank, started = dist.get_rank(), time.perf_counter()
     images, tests = (
-        read(f"{own}-images-idx3", 16).view(-1, 1, 28, 28) for own in ("train", "t10k")
+        read(f"{split}-images-idx3", 16).view(-1, 1, 28, 28) for split in ("train", "t10k")
     )
-    labels, answers = (read(f"{own}-labels-idx1", 8).long() for own in ("train", "t10k"))
+    labels, answers = (read(f"{split}-labels-idx1", 8).long() for split in ("train", "t10k"))
     features = [nn.Conv2d(1, 16, 2, 2), nn.ReLU(), nn.Conv2d(16, 32, 2, 2), nn.ReLU()]
     network = nn.Sequential(*features, nn.Flatten(), nn.Linear(1568, 10), nn.LogSoftmax(-1))
     model = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
-    groups = [{"params": [own], "weight_decay": 0.1 * (own.ndim > 1)} for own in model.parameters()]
+    groups = [
+        {"params": [param], "weight_decay": 0.1 * (param.ndim > 1)} for param in model.parameters()
+    ]
     optimizer = torch.optim.AdamW(groups, lr=RATE, betas=(0.9, 0.95), fused=True)
     torch.manual_seed(0)
     batches = torch.cat([torch.randperm(len(labels)) for _ in range(EPOCHS)]).split(BATCH)
@@ -50,8 +52,8 @@ def pytorch_rank(folder: Path) -> None:
 
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
     for batch in batches:
-        own = batch[rank::RANKS]
-        nn.functional.nll_loss(model(images[own] / 255), labels[own]).backward()
+        local_batch = batch[rank::RANKS]
+        nn.functional.nll_loss(model(images[local_batch] / 255), labels[local_batch]).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

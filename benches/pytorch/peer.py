@@ -100,12 +100,12 @@ def llama_step(work: Work) -> Step:
         for decays in (False, True)
     ]
     optimizer = torch.optim.AdamW(groups, lr=work["rate"], betas=(0.9, 0.95), fused=True)
-    own = range(RANK * batch // RANKS, (RANK + 1) * batch // RANKS)
+    local_places = range(RANK * batch // RANKS, (RANK + 1) * batch // RANKS)
     if work["layout"] == "tp":
-        own = range(batch)
+        local_places = range(batch)
 
     def step(index: int) -> torch.Tensor:
-        starts = [(index * batch + place) % samples * length for place in own]
+        starts = [(index * batch + place) % samples * length for place in local_places]
         rows = torch.stack([ids[start : start + length + 1] for start in starts])
         with torch.autocast(work["device"], torch.bfloat16, enabled=work["precision"] == "bf16"):
             loss = torch.nn.functional.cross_entropy(

@@ -143,14 +143,14 @@ def compare(name: str, rounds: int, built: Path, scratch: Path) -> list[str]:
     for _ in range(rounds):
         ours.append(measure_gradmesh(work, built, scratch / "run"))
         theirs.append(measure_pytorch(peer_work))
-    own, peer = (min(side, key=Measured.step_seconds) for side in (ours, theirs))
+    gradmesh, peer = (min(side, key=Measured.step_seconds) for side in (ours, theirs))
     tolerance = 1e-3 if work["precision"] == "f32" else 2e-2
-    if any(abs(a - b) > tolerance * b for a, b in zip(own.losses, peer.losses, strict=False)):
-        raise SystemExit(f"{name}: the losses differ: {own.losses} and {peer.losses}")
-    cells = [name, *(f"{side.step_seconds() * 1000:.0f} ms" for side in (own, peer))]
-    cells.append(f"{peer.step_seconds() / own.step_seconds():.2f}x")
-    cells.extend(f"{side.memory_bytes / 2**20:.0f} MiB" for side in (own, peer))
-    cells.append(f"{own.memory_bytes / peer.memory_bytes:.2f}x")
+    if any(abs(a - b) > tolerance * b for a, b in zip(gradmesh.losses, peer.losses, strict=False)):
+        raise SystemExit(f"{name}: the losses differ: {gradmesh.losses} and {peer.losses}")
+    cells = [name, *(f"{side.step_seconds() * 1000:.0f} ms" for side in (gradmesh, peer))]
+    cells.append(f"{peer.step_seconds() / gradmesh.step_seconds():.2f}x")
+    cells.extend(f"{side.memory_bytes / 2**20:.0f} MiB" for side in (gradmesh, peer))
+    cells.append(f"{gradmesh.memory_bytes / peer.memory_bytes:.2f}x")
     mode = "compiled" if peer_work.get("compile") else "eager"
     return [*cells, f"{peer_work['precision']}, {mode}"]
 

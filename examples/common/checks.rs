@@ -18,7 +18,10 @@ pub fn require_close(what: &str, found: &Tensor, expected: &Tensor) -> Result<()
 /// Compares the whole values and gradients of two models' parameters, by name.
 pub fn require_same_parameters<M: Module>(found: &Layer<M>, expected: &Layer<M>) -> Result<()> {
     let (found, expected) = (found.named_parameters(), expected.named_parameters());
-    require(found.iter().map(|own| &own.0).eq(expected.iter().map(|own| &own.0)), "the names")?;
+    require(
+        found.iter().map(|named| &named.0).eq(expected.iter().map(|named| &named.0)),
+        "the names",
+    )?;
     for ((name, found), (_, expected)) in found.iter().zip(&expected) {
         require_close(name, &found.full_value()?, &expected.full_value()?)?;
         match (found.full_grad()?, expected.full_grad()?) {

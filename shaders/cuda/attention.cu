@@ -108,12 +108,12 @@ extern "C" __global__ void attention_weights(Block block, Mask mask, const float
         // The lowest finite float, so that a lane with no key takes no difference of infinities.
         float largest = __uint_as_float(0xff7fffffu), sum = 0.0f;
         for (u32 column = 4 * threadIdx.x; column < row.end; column += 4 * blockDim.x) {
-            const Four own = read_scores(block, scores, row, column);
+            const Four four = read_scores(block, scores, row, column);
             const float next =
-                fmaxf(largest, fmaxf(fmaxf(own.at[0], own.at[1]), fmaxf(own.at[2], own.at[3])));
+                fmaxf(largest, fmaxf(fmaxf(four.at[0], four.at[1]), fmaxf(four.at[2], four.at[3])));
             sum *= __expf((largest - next) * scale);
             largest = next;
-            UNROLL for (int i = 0; i < 4; i++) sum += __expf((own.at[i] - largest) * scale);
+            UNROLL for (int i = 0; i < 4; i++) sum += __expf((four.at[i] - largest) * scale);
         }
         const float shift = team_reduce(MAX, largest);
         const float total = team_reduce(SUM, sum * __expf((largest - shift) * scale));
@@ -121,12 +121,12 @@ extern "C" __global__ void attention_weights(Block block, Mask mask, const float
 
         const float factor = (block.drops ? mask.scale : 1.0f) / total;
         for (u32 column = 4 * threadIdx.x; column < block.columns; column += 4 * blockDim.x) {
-            Four own = read_scores(block, scores, row, column);
+            Four four = read_scores(block, scores, row, column);
             UNROLL for (int i = 0; i < 4; i++) {
                 const bool kept = is_kept(block, mask, row, column + i);
-                own.at[i] = kept ? __expf((own.at[i] - shift) * scale) * factor : 0.0f;
+                four.at[i] = kept ? __expf((four.at[i] - shift) * scale) * factor : 0.0f;
             }
-            write_four(weights, row, column, own);
+            write_four(weights, row, column, four);
         }
     }
 }
@@ -156,18 +156,18 @@ extern "C" __global__ void attention_score_gradients(Block block, Mask mask,
 
         const float shift = log_sum_exp[row.statistic], factor = block.drops ? mask.scale : 1.0f;
         for (u32 column = 4 * threadIdx.x; column < block.columns; column += 4 * blockDim.x) {
-            Four own = read_scores(block, scores, row, column);
+            Four four = read_scores(block, scores, row, column);
             Four gradient = read_four(dweights, row, column);
             UNROLL for (int i = 0; i < 4; i++) {
                 const bool seen = is_seen(row, column + i);
                 const bool kept = is_kept(block, mask, row, column + i);
-                const float weight = __expf(own.at[i] * scale - shift);
-                const float slope = block.soft_cap > 0.0f ? 1.0f - own.at[i] * own.at[i] : 1.0f;
+                const float weight = __expf(four.at[i] * scale - shift);
+                const float slope = block.soft_cap > 0.0f ? 1.0f - four.at[i] * four.at[i] : 1.0f;
                 const float dweight = kept ? gradient.at[i] * factor : 0.0f;
-                own.at[i] = seen && kept ? weight * factor : 0.0f;
+                four.at[i] = seen && kept ? weight * factor : 0.0f;
                 gradient.at[i] = seen ? weight * (dweight - mean) * slope * block.scale : 0.0f;
             }
-            write_four(weights, row, column, own);
+            write_four(weights, row, column, four);
             write_four(dscores, row, column, gradient);
         }
     }

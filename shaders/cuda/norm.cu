@@ -74,9 +74,9 @@ extern "C" __global__ void norm_backward(
     Norm norm, Array x, Array weight, Array dy, Array dx, float2* moments, bool accumulate) {
     EACH_ROW(row, norm.rows) {
         i64 start = row * norm.width;
-        float2 own = BY_LANES(
+        float2 row_moments = BY_LANES(
             norm.lanes, norm_backward_row, norm, skip(x, start), weight, skip(dy, start), skip(dx, start), accumulate);
-        if (threadIdx.x == 0) moments[row] = own;
+        if (threadIdx.x == 0) moments[row] = row_moments;
     }
 }
 
@@ -85,8 +85,8 @@ INLINE void sum_down(Array x, Array dy, const float2* moments, i64 first, i64 en
     Pack<N> total = splat<N>(0.0f);
     for (i64 row = first; row < end; row++) {
         Pack<N> pack = load_pack<N>(x, row * width), gradient = load_pack<N>(dy, row * width);
-        float2 own = moments[row];
-        EACH_LANE(lane) total[lane] += gradient[lane] * ((pack[lane] - own.x) * own.y);
+        float2 row_moments = moments[row];
+        EACH_LANE(lane) total[lane] += gradient[lane] * ((pack[lane] - row_moments.x) * row_moments.y);
     }
     store_pack(out, 0, total);
 }

@@ -43,9 +43,9 @@ INLINE Bits load_bits(const Norm& norm, const u16* matrix, i64 row) {
 INLINE Share widen(const Bits& bits) {
     Share share;
     UNROLL for (int pack = 0; pack < HELD; pack++) {
-        uint4 own = bits.packs[pack];
-        share.packs[pack] = {{from_bf16(own.x), high_bf16(own.x), from_bf16(own.y), high_bf16(own.y),
-                              from_bf16(own.z), high_bf16(own.z), from_bf16(own.w), high_bf16(own.w)}};
+        uint4 words = bits.packs[pack];
+        share.packs[pack] = {{from_bf16(words.x), high_bf16(words.x), from_bf16(words.y), high_bf16(words.y),
+                              from_bf16(words.z), high_bf16(words.z), from_bf16(words.w), high_bf16(words.w)}};
     }
     return share;
 }
@@ -78,16 +78,16 @@ extern "C" __global__ void __launch_bounds__(LARGEST_TEAM) norm_bf16(
     Norm norm, const u16* x, const u16* term, u16* sum, const u16* weight, const u16* bias, u16* out) {
     EACH_ROW(row, norm.rows) {
         Bits x_bits = load_bits(norm, x, row), term_bits = load_bits(norm, term, row);
-        Share own = widen(x_bits);
+        Share values = widen(x_bits);
         if (term) {
             Share added = widen(term_bits);
-            EACH_HELD(i) own[i] = high_bf16(pack_bf16(0.0f, own[i] + added[i]));
-            store_share(norm, {sum, BF16}, row, own);
+            EACH_HELD(i) values[i] = high_bf16(pack_bf16(0.0f, values[i] + added[i]));
+            store_share(norm, {sum, BF16}, row, values);
         }
-        normalize(norm, own);
+        normalize(norm, values);
         Share factor = widen(load_bits(norm, weight, 0)), shift = widen(load_bits(norm, bias, 0));
-        EACH_HELD(i) own[i] = own[i] * factor[i] + shift[i];
-        store_share(norm, {out, BF16}, row, own);
+        EACH_HELD(i) values[i] = values[i] * factor[i] + shift[i];
+        store_share(norm, {out, BF16}, row, values);
     }
 }
 

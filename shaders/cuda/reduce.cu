@@ -7,9 +7,9 @@ template <int N> INLINE void absorb(u32 op, Pack<N>& total, Pack<N> terms) {
 template <int N> INLINE float reduce_run(u32 op, Array x, i64 length) {
     Pack<N> total = splat<N>(identity(op));
     EACH_COLUMN(column, length) absorb(op, total, load_pack<N>(x, column));
-    float own = identity(op);
-    EACH_LANE(lane) own = combine(op, own, total[lane]);
-    return team_reduce(op, own);
+    float local_total = identity(op);
+    EACH_LANE(lane) local_total = combine(op, local_total, total[lane]);
+    return team_reduce(op, local_total);
 }
 
 // `[outer, length]` to `[outer, pieces]`. A team takes each result.

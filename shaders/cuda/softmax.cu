@@ -46,8 +46,8 @@ template <int N> INLINE void softmax_backward_row(Array y, Array dy, Array dx, i
     EACH_COLUMN(column, width) {
         Pack<N> result = load_pack<N>(y, column), gradient = load_pack<N>(dy, column);
         EACH_LANE(lane) {
-            float own = gradient[lane];
-            gradient[lane] = logarithm ? own - expf(result[lane]) * total : result[lane] * (own - total);
+            float upstream = gradient[lane];
+            gradient[lane] = logarithm ? upstream - expf(result[lane]) * total : result[lane] * (upstream - total);
         }
         store_pack(dx, column, gradient);
     }

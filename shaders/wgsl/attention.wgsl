@@ -16,10 +16,10 @@ fn exponentials(scores: mat4x4<f32>, shift: V) -> mat4x4<f32> {
 
 //@kernel attention
 // Combines two numbers for each row over the band.
-fn over_band(work: Work, largest: bool, own: mat2x4<f32>) -> mat2x4<f32> {
+fn over_band(work: Work, largest: bool, local: mat2x4<f32>) -> mat2x4<f32> {
     workgroupBarrier();
-    row_tile[row_slot(work, work.seat)] = own[0];
-    row_tile[row_slot(work, work.seat) + BAND] = own[1];
+    row_tile[row_slot(work, work.seat)] = local[0];
+    row_tile[row_slot(work, work.seat) + BAND] = local[1];
     workgroupBarrier();
     var low = row_tile[row_slot(work, 0u)];
     var high = row_tile[row_slot(work, 0u) + BAND];

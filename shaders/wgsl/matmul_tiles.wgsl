@@ -66,7 +66,7 @@ fn main(place: Place) {
         return;
     }
     let first = vec2(index / p.tiles_across % p.tiles_down * A_QUADS, index % p.tiles_across * B_QUADS);
-    let own = vec2(place.lane / THREADS_ACROSS, place.lane % THREADS_ACROSS);
+    let local_offset = vec2(place.lane / THREADS_ACROSS, place.lane % THREADS_ACROSS);
     // The first threads fetch `a`, and the last ones `b`.
     let loads_a = place.lane < A_LOADERS;
     let loads_b = place.lane >= THREADS - B_LOADERS;
@@ -85,8 +85,8 @@ fn main(place: Place) {
         }
         if k > 0u {
             for (var step = 0u; step < PANEL_DEPTH; step++) {
-                let a_$i = a_panel[a_slot(own.x + $iu * THREADS_DOWN, step)];
-                let b_$j = b_panel[b_slot(own.y + $ju * THREADS_ACROSS, step)];
+                let a_$i = a_panel[a_slot(local_offset.x + $iu * THREADS_DOWN, step)];
+                let b_$j = b_panel[b_slot(local_offset.y + $ju * THREADS_ACROSS, step)];
                 sums_$i_$j = add_step(sums_$i_$j, a_$i, b_$j);
             }
         }
@@ -99,5 +99,5 @@ fn main(place: Place) {
         }
         workgroupBarrier();
     }
-    finish(batch, first + own + vec2($iu * THREADS_DOWN, $ju * THREADS_ACROSS), sums_$i_$j);
+    finish(batch, first + local_offset + vec2($iu * THREADS_DOWN, $ju * THREADS_ACROSS), sums_$i_$j);
 }

@@ -42,18 +42,18 @@ fn main(member: Member) {
     }
     let span = span_of(at.zw);
     var best = 0u;
-    var own = 0u;
+    var local_winner = 0u;
     for (var i = team_lane(member); i < span.size.x * span.size.y; i += TEAM) {
         let key = key_of(element(at, span, i));
         if key > best || key == NAN_KEY {
             best = key;
-            own = i;
+            local_winner = i;
         }
     }
     // The last NaN wins, and otherwise the first of equals, whose flipped index is the largest.
     let largest = team_max(member, best);
     let flip = select(0xffffffffu, 0u, largest == NAN_KEY);
-    let winner = team_max(member, select(0u, own ^ flip, best == largest)) ^ flip;
+    let winner = team_max(member, select(0u, local_winner ^ flip, best == largest)) ^ flip;
     if team_lane(member) == 0u {
         let place = p.places.xy + place_in(span, winner);
         let index = dot(at, p.out_strides);

@@ -48,11 +48,11 @@ fn main(member: Member) {
         return;
     }
     let start = team_index(member) * p.width;
-    var own = V(0.0);
+    var local_total = V(0.0);
     for (var i = start + team_lane(member); i < start + p.width; i += TEAM) {
-        own += select(y_get(i) * dy_get(i), dy_get(i), LOG);
+        local_total += select(y_get(i) * dy_get(i), dy_get(i), LOG);
     }
-    let total = team_sum(member, lane_sum(own));
+    let total = team_sum(member, lane_sum(local_total));
     for (var i = start + team_lane(member); i < start + p.width; i += TEAM) {
         let y = y_get(i);
         dx_set(i, select(y * (dy_get(i) - total), dy_get(i) - shifted_exp(y, 0.0) * total, LOG));

@@ -122,10 +122,10 @@ fn element(at: vec4<u32>) {
 
 //@kernel unary_backward
 fn element(at: vec4<u32>) {
-    let own = slope(x_get(dot(at, p.x_strides)));
-    var gradient = dy_get(dot(at, p.dy_strides)) * own;
+    let derivative = slope(x_get(dot(at, p.x_strides)));
+    var gradient = dy_get(dot(at, p.dy_strides)) * derivative;
     if OP == RELU || OP == CLAMP {
-        gradient = select(gradient, V(0.0), own == V(0.0));
+        gradient = select(gradient, V(0.0), derivative == V(0.0));
     }
     dx_set(dot(at, p.dx_strides), gradient);
 }

@@ -19,7 +19,7 @@ fn on_machines(desk: &Desk, host: &str, each: &[&str]) -> Option<Vec<Output>> {
         command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     };
     let machines: Vec<_> = each.iter().enumerate().map(start).collect();
-    Some(machines.into_iter().map(|own| own.wait_with_output().unwrap()).collect())
+    Some(machines.into_iter().map(|machine| machine.wait_with_output().unwrap()).collect())
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn machines_with_unequal_counts_of_ranks_meet_at_an_address_with_a_port() {
         else {
             return eprintln!("SKIPPED {host}: this machine has no such address");
         };
-        assert!(outputs.iter().all(|own| own.status.success()), "{outputs:?}");
+        assert!(outputs.iter().all(|output| output.status.success()), "{outputs:?}");
         assert!(String::from_utf8_lossy(&outputs[0].stdout).contains("3 ranks"));
         assert_relatively_close(
             "loss",

@@ -224,8 +224,9 @@ fn a_steady_step_allocates_nothing_and_waits_only_for_its_norm_and_its_loss() {
         let lines = std::fs::read_to_string(counters).unwrap();
         let processes: Vec<Value> =
             lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-        ["allocations", "pinned_allocations", "module_loads", "host_waits"]
-            .map(|name| processes.iter().map(|own| own[name].as_u64().unwrap()).sum::<u64>())
+        ["allocations", "pinned_allocations", "module_loads", "host_waits"].map(|name| {
+            processes.iter().map(|process| process[name].as_u64().unwrap()).sum::<u64>()
+        })
     });
     assert_eq!(long[..3], short[..3]);
     let [held, peak] = ["held_bytes", "peak_bytes"].map(|key| desk.column("out", key));

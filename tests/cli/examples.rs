@@ -23,12 +23,15 @@ fn linear_memory_is_flat_and_lower_under_fsdp() {
         let printed = example("linear_memory", &flags).succeeds();
         assert!(printed.starts_with("Sequential(") && printed.contains("4202496 parameters"));
         let rows = printed.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-        let own: Vec<Value> = rows.filter(|row| row["rank"] == 3).collect();
-        assert_eq!(own.len(), 5);
+        let rank_rows: Vec<Value> = rows.filter(|row| row["rank"] == 3).collect();
+        assert_eq!(rank_rows.len(), 5);
         for key in ["current_bytes", "peak_bytes"] {
-            assert!(own[2..].iter().all(|row| row[key] == own[1][key]), "{own:?}");
+            assert!(
+                rank_rows[2..].iter().all(|row| row[key] == rank_rows[1][key]),
+                "{rank_rows:?}"
+            );
         }
-        own[4]["peak_bytes"].as_u64().unwrap()
+        rank_rows[4]["peak_bytes"].as_u64().unwrap()
     };
     let whole_model = 4 * 4_202_496;
     assert!(peak("fsdp") < whole_model && peak("ddp") > 2 * whole_model);

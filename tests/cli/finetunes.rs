@@ -97,13 +97,14 @@ fn the_merged_model_is_the_base_plus_the_adapter_and_only_that_is_sent() {
     let merged = desk.weights("out");
     assert!(adapter.len() == 8 && merged.keys().eq(base.keys()));
     for (name, (shape, values)) in &merged {
-        let part =
-            |own: &str| adapter.get(&format!("base_model.model.{}", name.replace("weight", own)));
+        let part = |suffix: &str| {
+            adapter.get(&format!("base_model.model.{}", name.replace("weight", suffix)))
+        };
         let Some(((_, a), (_, b))) = part("lora_A.weight").zip(part("lora_B.weight")) else {
             assert_eq!(values, &base[name].1, "{name}");
             continue;
         };
-        assert!(b.iter().any(|own| own.abs() > 1e-3));
+        assert!(b.iter().any(|value| value.abs() > 1e-3));
         for (at, (found, start)) in values.iter().zip(&base[name].1).enumerate() {
             let product: f32 =
                 (0..2).map(|r| b[at / shape[1] * 2 + r] * a[r * shape[1] + at % shape[1]]).sum();
@@ -115,7 +116,7 @@ fn the_merged_model_is_the_base_plus_the_adapter_and_only_that_is_sent() {
         [&config["r"], &config["target_modules"]],
         [&json!(2), &json!(["down_proj", "q_proj"])]
     );
-    let adapter_bytes = 4.0 * adapter.values().map(|own| own.1.len()).sum::<usize>() as f64;
+    let adapter_bytes = 4.0 * adapter.values().map(|tensor| tensor.1.len()).sum::<usize>() as f64;
     let sent = last(&desk, "out", "comm_bytes");
     assert!((adapter_bytes..adapter_bytes + 256.0).contains(&sent), "{sent} for {adapter_bytes}");
 }

@@ -28,7 +28,7 @@ fn every_form_of_a_tied_models_weights_gives_the_same_text() {
             let table = all.remove(TABLE).unwrap();
             all.insert("lm_head.weight".into(), table);
         },
-        |all| *all = all.iter().map(|(name, own)| (name[6..].into(), own.clone())).collect(),
+        |all| *all = all.iter().map(|(name, tensor)| (name[6..].into(), tensor.clone())).collect(),
         |all| {
             all.insert("model.layers.0.self_attn.rotary_emb.inv_freq".into(), (vec![1], vec![1.0]));
         },
@@ -44,8 +44,10 @@ fn every_form_of_a_tied_models_weights_gives_the_same_text() {
 fn old_gpt2_files_give_the_same_text_up_to_the_last_position() {
     let desk = Desk::with_model("gpt2");
     desk.change_weights(|all| {
-        *all =
-            all.iter().map(|(name, own)| (name.replace("transformer.", ""), own.clone())).collect();
+        *all = all
+            .iter()
+            .map(|(name, tensor)| (name.replace("transformer.", ""), tensor.clone()))
+            .collect();
         all.insert("h.0.attn.bias".into(), (vec![1, 1, 2, 2], vec![1.0; 4]));
         all.insert("h.1.attn.masked_bias".into(), (vec![], vec![-1e4]));
     });

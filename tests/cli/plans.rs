@@ -31,11 +31,11 @@ fn a_plan_has_the_real_runs_memory_and_traffic() {
         "--dp 2 --fsdp 2 --micro-batch-size 1 --batch-size 9",
     ] {
         let (planned, real) = (plan(&desk, &format!("{RUN} {flags}")), train(&desk, flags));
-        let [ours, theirs] = [&planned, &real].map(|own| own["peak_bytes"].as_f64().unwrap());
+        let [ours, theirs] = [&planned, &real].map(|report| report["peak_bytes"].as_f64().unwrap());
         assert!((ours / theirs - 1.0).abs() < 0.03, "{flags}: {ours} and {theirs}");
         assert_eq!(planned["comm_bytes_per_step"], real["comm_bytes"], "{flags}");
         let parts = planned["memory_bytes"].as_object().unwrap().values();
-        assert_eq!(parts.map(|own| own.as_f64().unwrap()).sum::<f64>(), ours);
+        assert_eq!(parts.map(|bytes| bytes.as_f64().unwrap()).sum::<f64>(), ours);
     }
 }
 
@@ -61,7 +61,7 @@ fn the_llama_3_presets_have_their_sizes_on_any_count_of_ranks() {
         let state = &planned["memory_bytes"];
         assert_eq!(
             state["optimizer_state"].as_u64(),
-            state["parameters"].as_u64().map(|own| 2 * own)
+            state["parameters"].as_u64().map(|bytes| 2 * bytes)
         );
     }
 }
@@ -131,7 +131,7 @@ fn a_graph_is_shown_in_each_format_from_the_config_alone() {
             .succeeds();
         let holds = ["self_attn.q_proj", "reduce_scatter", "tp: Partial", "adam", "graph break"];
         assert!(
-            printed.starts_with(start) && holds.iter().all(|own| printed.contains(own)),
+            printed.starts_with(start) && holds.iter().all(|text| printed.contains(text)),
             "{printed}"
         );
     }
@@ -146,8 +146,9 @@ fn a_profile_has_every_ranks_kernels_and_collectives_and_changes_no_result() {
     let profile = read_json(&desk.path("out/profile.json"));
     for process in 1..=4 {
         let count = |kind: &str, name: &str| {
-            let is_it =
-                |own: &&Value| own["pid"] == process && own["ph"] == kind && own["name"] == name;
+            let is_it = |event: &&Value| {
+                event["pid"] == process && event["ph"] == kind && event["name"] == name
+            };
             profile["traceEvents"].as_array().unwrap().iter().filter(is_it).count()
         };
         assert_eq!(

@@ -91,9 +91,9 @@ impl Desk {
 
     /// A short run of the model in `start`. Later flags win over its own.
     pub fn train(&self, flags: &str) -> Command {
-        let own = "--steps 3 --batch-size 4 --seq-len 8 --device cpu --threads 1 --out out";
+        let defaults = "--steps 3 --batch-size 4 --seq-len 8 --device cpu --threads 1 --out out";
         let data = if flags.contains("--data") { "" } else { "--data text.txt" };
-        self.command(&format!("train --model start {data} {own} {flags}"))
+        self.command(&format!("train --model start {data} {defaults} {flags}"))
     }
 
     pub fn metrics(&self, out: &str) -> Vec<Value> {

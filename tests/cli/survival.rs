@@ -29,7 +29,9 @@ fn start(mut command: Command) -> (Child, Vec<i32>) {
 fn process_of(rank: usize, ranks: &[i32]) -> i32 {
     let is_it = |id: &&i32| {
         let variables = fs::read(format!("/proc/{id}/environ")).unwrap();
-        variables.split(|&byte| byte == 0).any(|own| own == format!("RANK={rank}").as_bytes())
+        variables
+            .split(|&byte| byte == 0)
+            .any(|variable| variable == format!("RANK={rank}").as_bytes())
     };
     *ranks.iter().find(is_it).unwrap()
 }

@@ -43,12 +43,12 @@ class Hosts:
         switch = self.namespace("switch")
         shell(f"ip netns add {switch} && ip -n {switch} link add bridge0 up type bridge")
         for host, (name, address) in enumerate(zip(self.names, self.addresses, strict=True)):
-            own = self.namespace(host)
-            shell(f"""set -e; ip netns add {own}; ip -n {own} link set lo up
-                ip -n {own} link add decoy up type veth peer name decoy-peer
-                ip -n {own} address add 10.78.{host}.1/24 dev decoy
-                ip -n {own} link add lan up type veth peer name port{host} netns {switch}
-                ip -n {own} address add {address}/24 dev lan
+            namespace = self.namespace(host)
+            shell(f"""set -e; ip netns add {namespace}; ip -n {namespace} link set lo up
+                ip -n {namespace} link add decoy up type veth peer name decoy-peer
+                ip -n {namespace} address add 10.78.{host}.1/24 dev decoy
+                ip -n {namespace} link add lan up type veth peer name port{host} netns {switch}
+                ip -n {namespace} address add {address}/24 dev lan
                 ip -n {switch} link set port{host} up master bridge0""")
             known = zip(self.addresses, self.names, strict=True)
             lines = [f"{'127.0.1.1' if other == name else at} {other}\n" for at, other in known]

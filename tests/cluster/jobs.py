@@ -47,7 +47,9 @@ class Jobs(unittest.TestCase):
 
     def finish(self, processes, status=0):
         outputs = ["".join(process.communicate(timeout=PATIENCE)) for process in processes]
-        self.assertEqual([own.returncode for own in processes], [status] * len(processes), outputs)
+        self.assertEqual(
+            [process.returncode for process in processes], [status] * len(processes), outputs
+        )
         self.assertNotIn(TOKEN, "".join(outputs))
         return outputs
 
@@ -141,7 +143,9 @@ class Jobs(unittest.TestCase):
         places = [
             {"SLURM_PROCID": n, "SLURM_NODEID": n // 2, "SLURM_LOCALID": n % 2} for n in range(5)
         ]
-        self.finish([self.hosts.start(own["SLURM_NODEID"], TRAIN, **job, **own) for own in places])
+        self.finish(
+            [self.hosts.start(place["SLURM_NODEID"], TRAIN, **job, **place) for place in places]
+        )
         self.assert_one_ranks_losses()
 
     def test_tokens(self):

@@ -28,15 +28,17 @@ def spread(tensors, mesh):
     """Matrices cut in both dimensions, and vectors in one."""
     last = {1: Replicate(), 2: Shard(1)}
     return {
-        name: distribute_tensor(own, mesh, [Shard(0), last[own.ndim]])
-        for name, own in tensors.items()
+        name: distribute_tensor(tensor, mesh, [Shard(0), last[tensor.ndim]])
+        for name, tensor in tensors.items()
     }
 
 
 def load_like(tensors, folder, mesh):
-    state = {"model": spread({name: torch.zeros_like(own) for name, own in tensors.items()}, mesh)}
+    state = {
+        "model": spread({name: torch.zeros_like(tensor) for name, tensor in tensors.items()}, mesh)
+    }
     dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
-    return {name: own.full_tensor() for name, own in state["model"].items()}
+    return {name: tensor.full_tensor() for name, tensor in state["model"].items()}
 
 
 def save(tensors, folder, mesh):
@@ -68,12 +70,12 @@ def rank_main(rank, built, scratch):
     assert_equal(found, trained, "dcp.load on 2x2 reads a run's checkpoint from 3x2")
 
     for dtype in torch.float32, torch.bfloat16, torch.float16:
-        tensors = {name: own.to(dtype) for name, own in trained.items()}
+        tensors = {name: tensor.to(dtype) for name, tensor in trained.items()}
         saved, exported = scratch / f"saved-{dtype}", scratch / f"exported-{dtype}"
         save(tensors, saved, mesh)
         on_first_rank(gradmesh, "checkpoint", "verify", saved)
         on_first_rank(gradmesh, "checkpoint", "export", saved, "--out", exported)
-        expected = {name: own.float() for name, own in tensors.items()}
+        expected = {name: tensor.float() for name, tensor in tensors.items()}
         found = load_file(exported / "model.safetensors")
         assert_equal(found, expected, f"export reads what dcp.save wrote in {dtype}")
 

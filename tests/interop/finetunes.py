@@ -55,7 +55,7 @@ def run(*words):
 
 def character_tokenizer():
     letters = ["<s>", "</s>", *map(chr, range(10, 127))]
-    rules = Tokenizer(models.BPE({own: at for at, own in enumerate(letters)}, []))
+    rules = Tokenizer(models.BPE({letter: at for at, letter in enumerate(letters)}, []))
     rules.pre_tokenizer, rules.decoder = pre_tokenizers.Digits(), decoders.Fuse()
     rules.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     return PreTrainedTokenizerFast(
@@ -66,8 +66,8 @@ def character_tokenizer():
 @torch.no_grad()
 def mean_loss(model, samples):
     losses = []
-    for own in samples:
-        ids, learnt = torch.tensor(own["ids"]), torch.tensor(own["is_target"][1:])
+    for sample in samples:
+        ids, learnt = torch.tensor(sample["ids"]), torch.tensor(sample["is_target"][1:])
         logits = model(input_ids=ids[None, :-1]).logits[0]
         losses += torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none")[learnt]
     return torch.stack(losses).mean().item()
@@ -78,11 +78,11 @@ def check(family, scratch):
     shutil.copytree(REFERENCE / family, base, ignore=shutil.ignore_patterns("expected.*"))
     tokenizer = character_tokenizer()
     tokenizer.save_pretrained(base)
-    data.write_text("".join(json.dumps({"messages": own}) + "\n" for own in MESSAGES))
+    data.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in MESSAGES))
     inputs = ["--model", base, "--data", data]
     samples = list(map(json.loads, run("data", "preview", *inputs, "--json").splitlines()))
-    expected = [tokenizer.apply_chat_template(own, return_dict=False) for own in MESSAGES]
-    assert [own["ids"] for own in samples] == expected, family
+    expected = [tokenizer.apply_chat_template(chat, return_dict=False) for chat in MESSAGES]
+    assert [sample["ids"] for sample in samples] == expected, family
 
     flags = "--lora-rank 2 --lr 0.02 --steps 6 --device cpu --tp 2 --fsdp 2".split()
     flags += ["--eval-data", data, "--eval-every", 1, "--out", out]
@@ -97,7 +97,8 @@ def check(family, scratch):
     events = EventAccumulator(str(out)).Reload()
     for tag, key in [("train/loss", "loss"), ("eval/loss", "eval_loss")]:
         found = [
-            (own.step, round(own.value / rows[own.step - 1][key], 5)) for own in events.Scalars(tag)
+            (event.step, round(event.value / rows[event.step - 1][key], 5))
+            for event in events.Scalars(tag)
         ]
         assert found == [(step, 1) for step in range(1, 7)], (family, found)
     print(f"{family}: the same tokens, the same loss by PEFT and merged, and readable events")

@@ -45,7 +45,7 @@ fn an_older_back_end_composes_what_the_kernels_give() -> Result<()> {
         ([1, 300, 300], everything),
         ([0, 9, 9], causal.window(2)),
     ] {
-        let [composed, fused] = [older_cpu()?, cpu()].map(|own| attend(&own, sizes, &config));
+        let [composed, fused] = [older_cpu()?, cpu()].map(|device| attend(&device, sizes, &config));
         assert_close(&format!("{config:?}"), &composed?, &fused?, 1e-5);
     }
     Ok(())
@@ -108,8 +108,8 @@ fn fuses_a_step(device: &Device) -> Result<bool> {
     let kernels = kernels_of_a_step(device)?;
     let fused = ["attention_with_options", "attention_with_options_backward", "quantized_matmul"];
     let composed = ["softmax", "dequantize"];
-    Ok(fused.iter().all(|own| kernels.contains(own))
-        && !composed.iter().any(|own| kernels.contains(own)))
+    Ok(fused.iter().all(|kernel| kernels.contains(kernel))
+        && !composed.iter().any(|kernel| kernels.contains(kernel)))
 }
 
 #[test]

@@ -34,7 +34,8 @@ pub fn assert_replays_give_the_eager_bits(mesh: &DeviceMesh) -> Result<()> {
     for (dtype, sequence_parallel) in [(DType::F32, false), (DType::BF16, true)] {
         let (device, model) = (mesh.device(), llama(mesh, 2, sequence_parallel)?);
         MixedPrecision::new(dtype).apply(&model)?;
-        let graph = Graph::of_forward(&model, &[&ids(device, 0)?], |own| model.forward(&own[0]))?;
+        let graph =
+            Graph::of_forward(&model, &[&ids(device, 0)?], |inputs| model.forward(&inputs[0]))?;
         assert!(graph.breaks().is_empty(), "{:?}", graph.breaks());
         let mut optimizer = AdamW::new(model.parameters(), 0.1);
         for seed in 1..3 {
@@ -62,9 +63,10 @@ fn a_replay_gives_the_eager_bits_in_any_layout() {
 fn inputs_may_be_views_and_may_have_been_one_tensor() -> Result<()> {
     let (device, model) = (cpu(), Linear::new(&cpu(), 1, 1));
     let (x, y) = (Tensor::randn(&device, 0, &[2, 2])?, Tensor::randn(&device, 1, &[3, 2])?);
-    assert_fails(Graph::of_forward(&model, &[&x], |own| Ok(own[0].clone())), &["device"]);
+    assert_fails(Graph::of_forward(&model, &[&x], |inputs| Ok(inputs[0].clone())), &["device"]);
     let model = Linear::new(&device, 2, 2);
-    let graph = Graph::of_forward(&model, &[&x, &x], |own| own[0].sub(&own[1])?.transpose(0, 1))?;
+    let graph =
+        Graph::of_forward(&model, &[&x, &x], |inputs| inputs[0].sub(&inputs[1])?.transpose(0, 1))?;
     let (a, b) = (x.transpose(0, 1)?, y.narrow(0, 1, 2)?);
     assert_eq!(graph.run(&[&a, &b])?.to_vec()?, a.sub(&b)?.transpose(0, 1)?.to_vec()?);
     Ok(())
@@ -74,12 +76,14 @@ fn inputs_may_be_views_and_may_have_been_one_tensor() -> Result<()> {
 fn a_read_or_a_mask_is_a_break_at_its_line() -> Result<()> {
     let device = cpu();
     let (model, x, first) = (Linear::new(&device, 2, 2), Tensor::zeros(&device, &[2])?, line!());
-    let graph = Graph::of_forward(&model, &[&x], |own| {
-        let total = own[0].sum()?.item()?;
-        own[0].scale(total)?.dropout(0.5)
+    let graph = Graph::of_forward(&model, &[&x], |inputs| {
+        let total = inputs[0].sum()?.item()?;
+        inputs[0].scale(total)?.dropout(0.5)
     })?;
-    let places =
-        graph.breaks().iter().map(|own| (own.location.file(), own.location.line() - first));
+    let places = graph
+        .breaks()
+        .iter()
+        .map(|graph_break| (graph_break.location.file(), graph_break.location.line() - first));
     assert_eq!(Vec::from_iter(places), [(file!(), 2), (file!(), 3)]);
     assert_fails(graph.run(&[&x]), &[file!(), "read back"]);
     assert!(graph.to_code().contains("# graph break at") && graph.to_svg().contains("graph break"));
@@ -103,17 +107,15 @@ fn a_traced_rank_does_what_the_real_one_does() -> Result<()> {
     let graph = graph_of_a_step(&DeviceMesh::traced(0, shape)?, 2)?;
     let of_query = |phase| {
         let module = "model.layers.1.self_attn.q_proj";
-        let products = graph
-            .operations()
-            .iter()
-            .filter(move |own| (own.phase, &*own.module) == (phase, module));
-        products.map(|own| own.flops).sum::<f64>()
+        let products =
+            graph.operations().iter().filter(move |op| (op.phase, &*op.module) == (phase, module));
+        products.map(|op| op.flops).sum::<f64>()
     };
     assert_eq!(
         [Phase::Forward, Phase::Backward].map(of_query),
-        [2.0, 4.0].map(|own| own * 10.0 * 16.0 * 8.0)
+        [2.0, 4.0].map(|factor| factor * 10.0 * 16.0 * 8.0)
     );
-    let sum = graph.operations().iter().find(|own| own.name == "all_reduce").unwrap();
+    let sum = graph.operations().iter().find(|op| op.name == "all_reduce").unwrap();
     assert_eq!((sum.axis.as_deref(), sum.sent_bytes), (Some("tp"), 10 * 16 * 4));
     assert!(graph.to_code().contains("lm_head.weight is stored as (tp: Shard(0), dp: Shard(0))"));
     assert_fails(graph.run(&[]), &["only a forward pass"]);
@@ -126,7 +128,7 @@ fn thirty_layers_are_drawn_in_as_many_boxes_as_five() -> Result<()> {
     let (few, many) = (graph_of_a_step(&mesh, 5)?, graph_of_a_step(&mesh, 30)?);
     assert_eq!(few.to_svg().matches("<rect").count(), many.to_svg().matches("<rect").count());
     assert_eq!(
-        [many.to_svg(), many.to_dot()].map(|own| own.matches("30 × model.layers.").count()),
+        [many.to_svg(), many.to_dot()].map(|text| text.matches("30 × model.layers.").count()),
         [2, 2]
     );
     Ok(())
@@ -149,7 +151,7 @@ fn a_name_with_markup_stays_text() -> Result<()> {
     let device = cpu();
     let (model, x) =
         (Layer::new(OddlyNamed(Linear::new(&device, 2, 2))), Tensor::zeros(&device, &[2])?);
-    let graph = Graph::of_forward(&model, &[&x], |own| model.forward(&own[0]))?;
+    let graph = Graph::of_forward(&model, &[&x], |inputs| model.forward(&inputs[0]))?;
     let (svg, dot) = (graph.to_svg(), graph.to_dot());
     assert!(
         svg.contains(">&lt;b a=&quot;&amp;lt;&quot;&gt;\\\u{fffd}\u{fffd}<") && !svg.contains("<b"),
@@ -159,7 +161,7 @@ fn a_name_with_markup_stays_text() -> Result<()> {
     assert!(
         [graph.to_code(), graph.to_table()]
             .iter()
-            .all(|own| own.contains("<b a=\"&lt;\">\\\u{fffd}\u{fffd}"))
+            .all(|text| text.contains("<b a=\"&lt;\">\\\u{fffd}\u{fffd}"))
     );
     Ok(())
 }

@@ -53,6 +53,6 @@ fn their_replicas_stay_bit_identical() {
     assert!(run([1; 3], &[]) != run([1; 3], &[0]), "these devices round alike");
     for sizes in [[3, 1, 1], [1, 1, 2], [2, 2, 1], [2, 1, 2]] {
         let ranks = run(sizes, &[1]);
-        assert!(ranks.iter().all(|own| *own == ranks[0]), "{sizes:?}");
+        assert!(ranks.iter().all(|outcome| *outcome == ranks[0]), "{sizes:?}");
     }
 }

@@ -214,8 +214,8 @@ fn no_rank_is_sent_the_results_of_a_dropped_pass() {
         if mesh.rank() == 1 {
             probe.drop_command_buffers(1..2);
         }
-        let own = Tensor::full(mesh.device(), 1.0, &[])?;
-        let sum = mesh.axis("dp")?.all_reduce(&own, ReduceOp::Sum).and_then(|sum| sum.item());
+        let local = Tensor::full(mesh.device(), 1.0, &[])?;
+        let sum = mesh.axis("dp")?.all_reduce(&local, ReduceOp::Sum).and_then(|sum| sum.item());
         assert_fails(sum, &["dropped some work"]);
         Ok(())
     });

@@ -65,7 +65,7 @@ struct Work {
     first_row: u32,
 }
 
-var<private> own: Work;
+var<private> work: Work;
 
 // Each of `heads` has a workgroup for each tile. Says whether this one has any work.
 fn take_work(member: Member, heads: u32) -> bool {
@@ -73,7 +73,7 @@ fn take_work(member: Member, heads: u32) -> bool {
     let head = index / p.tile_count;
     let tile = 5u * (index % p.tile_count);
     let thread = member.subgroup * member.subgroup_size + member.lane;
-    own = Work(
+    work = Work(
         member.subgroup, thread, thread / ROW_THREADS, thread % ROW_THREADS, head / heads, head % heads,
         head / heads + tiles_get(tile), tiles_get(tile + 1u), tiles_get(tile + 2u), tiles_get(tile + 3u),
         tiles_get(tile + 4u),
@@ -89,16 +89,16 @@ struct Tokens {
 }
 
 fn query_tokens(head: u32) -> Tokens {
-    return Tokens(((own.entry * p.queries + own.start) * p.heads + head) * QUADS, p.heads * QUADS, own.queries);
+    return Tokens(((work.entry * p.queries + work.start) * p.heads + head) * QUADS, p.heads * QUADS, work.queries);
 }
 
 fn key_tokens(head: u32) -> Tokens {
-    return Tokens(((own.entry * p.keys + own.start) * p.kv_heads + head) * QUADS, p.kv_heads * QUADS, own.keys);
+    return Tokens(((work.entry * p.keys + work.start) * p.kv_heads + head) * QUADS, p.kv_heads * QUADS, work.keys);
 }
 
 // Where a query is in `log_sum_exp` and `means`. One past the end stands for the last.
 fn statistic_of(head: u32, query: u32) -> u32 {
-    return (own.entry * p.heads + head) * p.queries + own.start + min(query, own.queries - 1u);
+    return (work.entry * p.heads + head) * p.queries + work.start + min(query, work.queries - 1u);
 }
 
 // The visible scores: row `r` sees the columns from `r + low` up to `r + high`.
@@ -110,8 +110,8 @@ struct Band {
 }
 
 fn visible_keys() -> Band {
-    let queries = i32(own.queries);
-    let keys = i32(own.keys);
+    let queries = i32(work.queries);
+    let keys = i32(work.keys);
     if p.causal == 0u {
         return Band(queries, keys, -queries, keys);
     }
@@ -120,17 +120,17 @@ fn visible_keys() -> Band {
 
 // The first column that the workgroup's rows see, and the end of the last.
 fn seen_columns(band: Band) -> vec2<u32> {
-    let last_row = min(i32(own.first_row + ROWS), band.rows) - 1;
-    return vec2<u32>(max(vec2(i32(own.first_row) + band.low, min(last_row + band.high, band.columns)), vec2(0)));
+    let last_row = min(i32(work.first_row + ROWS), band.rows) - 1;
+    return vec2<u32>(max(vec2(i32(work.first_row) + band.low, min(last_row + band.high, band.columns)), vec2(0)));
 }
 
 // The columns of quad `n` of this thread's share of a tile, counted from `first`.
 fn columns_of(first: u32, n: u32) -> vec4<u32> {
-    return first + 4u * (own.part + n * ROW_THREADS) + LANE_NUMBERS;
+    return first + 4u * (work.part + n * ROW_THREADS) + LANE_NUMBERS;
 }
 
 fn is_visible(band: Band, columns: vec4<u32>) -> vec4<bool> {
-    let row = i32(own.first_row + own.row);
+    let row = i32(work.first_row + work.row);
     let at = vec4<i32>(columns);
     return (at >= vec4(row + band.low)) & (at < vec4(min(row + band.high, band.columns)));
 }
@@ -158,22 +158,22 @@ fn shared_exponent(exponents: vec4<u32>, threads: u32) -> vec4<u32> {
 
 // Scales the tile of tokens from `first` on into a slot of the panel. Those past the end are zeros.
 fn stage(operand: u32, tokens: Tokens, first: u32, slot: u32) {
-    let token = own.thread / TOKEN_THREADS;
+    let token = work.thread / TOKEN_THREADS;
     var quads = array<vec4<f32>, TOKEN_SHARE>();
     var exponents = vec4(LEAST_EXPONENT);
     for (var n = 0u; n < TOKEN_SHARE; n++) {
-        let quad = own.thread % TOKEN_THREADS + n * TOKEN_THREADS;
+        let quad = work.thread % TOKEN_THREADS + n * TOKEN_THREADS;
         if quad < QUADS && first + token < tokens.count {
             quads[n] = operand_get(operand, tokens.start + (first + token) * tokens.pitch + quad);
         }
         exponents = max(exponents, finite_exponents(quads[n]));
     }
     exponents = shared_exponent(exponents, TOKEN_THREADS);
-    if own.thread % TOKEN_THREADS == 0u {
+    if work.thread % TOKEN_THREADS == 0u {
         units[slot * COLUMNS + token] = units_of(exponents).x;
     }
     for (var n = 0u; n < TOKEN_SHARE; n++) {
-        let quad = own.thread % TOKEN_THREADS + n * TOKEN_THREADS;
+        let quad = work.thread % TOKEN_THREADS + n * TOKEN_THREADS;
         if quad < QUADS {
             let factors = vec4<f16>(quads[n] * scales_of(exponents));
             let at = (slot * COLUMNS + token) * PANEL_PITCH + 4u * quad;
@@ -189,15 +189,15 @@ fn stage(operand: u32, tokens: Tokens, first: u32, slot: u32) {
 fn stage_rows(operand: u32, tokens: Tokens) -> f32 {
     workgroupBarrier();
     for (var slot = 0u; slot < ROWS / COLUMNS; slot++) {
-        stage(operand, tokens, own.first_row + slot * COLUMNS, slot);
+        stage(operand, tokens, work.first_row + slot * COLUMNS, slot);
     }
     workgroupBarrier();
-    return units[own.row];
+    return units[work.row];
 }
 
 // A spare subgroup repeats another's rows, and stores nothing.
 fn kept_matrix(index: u32) -> Left {
-    return coopLoadT<Left>(&panel[own.subgroup % SUBGROUPS * SIDE * PANEL_PITCH + index * SIDE], PANEL_PITCH);
+    return coopLoadT<Left>(&panel[work.subgroup % SUBGROUPS * SIDE * PANEL_PITCH + index * SIDE], PANEL_PITCH);
 }
 
 // Part `index` of SIDE tokens of the panel, as the right factor of their dot products.
@@ -206,11 +206,11 @@ fn token_matrix(first_token: u32, index: u32) -> Right {
 }
 
 fn store_results(column: u32, sums: Sums) {
-    coopStoreT(sums, &results[own.subgroup * SIDE * RESULT_PITCH + column], RESULT_PITCH);
+    coopStoreT(sums, &results[work.subgroup * SIDE * RESULT_PITCH + column], RESULT_PITCH);
 }
 
 fn own_results(columns: vec4<u32>) -> vec4<f32> {
-    let at = own.row * RESULT_PITCH + columns;
+    let at = work.row * RESULT_PITCH + columns;
     return vec4(results[at.x], results[at.y], results[at.z], results[at.w]);
 }
 
@@ -234,7 +234,7 @@ fn scores_of(dots: vec4<f32>) -> vec4<f32> {
 // What dropout multiplies weights by.
 fn dropout_factors(head: u32, queries: vec4<u32>, keys: vec4<u32>) -> vec4<f32> {
     if DROPOUT {
-        return select(vec4(0.0), vec4(p.mask_scale), mask_keeps(vec4(own.sample), head * p.mask_rows + queries, keys));
+        return select(vec4(0.0), vec4(p.mask_scale), mask_keeps(vec4(work.sample), head * p.mask_rows + queries, keys));
     }
     return vec4(1.0);
 }
@@ -250,7 +250,7 @@ fn add_products(sums: ptr<function, HeadShare>, factors: TileShare, slot: u32) {
     exponents = shared_exponent(exponents, ROW_THREADS);
     for (var n = 0u; n < TILE_SHARE; n++) {
         let scaled = vec4<f16>(in_units[n] * scales_of(exponents));
-        let at = own.row * WEIGHT_PITCH + columns_of(0u, n);
+        let at = work.row * WEIGHT_PITCH + columns_of(0u, n);
         weights[at.x] = scaled.x;
         weights[at.y] = scaled.y;
         weights[at.z] = scaled.z;
@@ -259,11 +259,11 @@ fn add_products(sums: ptr<function, HeadShare>, factors: TileShare, slot: u32) {
     for (var first = 0u; first < WIDTH; first += RESULT_COLUMNS) {
         let count = min(RESULT_COLUMNS, WIDTH - first);
         workgroupBarrier();
-        if own.subgroup < SUBGROUPS {
+        if work.subgroup < SUBGROUPS {
             for (var column = 0u; column < count; column += p.column_step) {
                 var product = Sums();
                 for (var token = 0u; token < COLUMNS; token += SIDE) {
-                    let left = coopLoadT<Left>(&weights[own.subgroup * SIDE * WEIGHT_PITCH + token], WEIGHT_PITCH);
+                    let left = coopLoadT<Left>(&weights[work.subgroup * SIDE * WEIGHT_PITCH + token], WEIGHT_PITCH);
                     let right = coopLoadT<Right>(&panel[(slot * COLUMNS + token) * PANEL_PITCH + first + column], PANEL_PITCH);
                     product = coopMultiplyAdd(left, right, product);
                 }
@@ -279,7 +279,8 @@ fn add_products(sums: ptr<function, HeadShare>, factors: TileShare, slot: u32) {
 
 // Where quad `n` of this thread's share of its row is in an operand.
 fn place_of(tokens: Tokens, n: u32) -> u32 {
-    return tokens.start + min(own.first_row + own.row, tokens.count - 1u) * tokens.pitch + own.part + n * ROW_THREADS;
+    return tokens.start + min(work.first_row + work.row, tokens.count - 1u) * tokens.pitch
+        + work.part + n * ROW_THREADS;
 }
 
 const QUERY = 0u;
@@ -305,9 +306,9 @@ fn main(member: Member) {
     if !take_work(member, p.heads) {
         return;
     }
-    let queries = query_tokens(own.head);
-    let keys = key_tokens(own.head / (p.heads / p.kv_heads));
-    let query = own.first_row + own.row;
+    let queries = query_tokens(work.head);
+    let keys = key_tokens(work.head / (p.heads / p.kv_heads));
+    let query = work.first_row + work.row;
     let unit = stage_rows(QUERY, queries);
     let query_$i = kept_matrix($iu);
     workgroupBarrier();
@@ -321,7 +322,7 @@ fn main(member: Member) {
         stage(KEY, keys, first, 0u);
         stage(VALUE, keys, first, 1u);
         workgroupBarrier();
-        if own.subgroup < SUBGROUPS {
+        if work.subgroup < SUBGROUPS {
             for (var column = 0u; column < COLUMNS; column += p.column_step) {
                 var dots = Sums();
                 dots = coopMultiplyAdd(query_$i, token_matrix(column, $iu), dots);
@@ -348,17 +349,17 @@ fn main(member: Member) {
             let columns = columns_of(first, n);
             let terms = select(vec4(0.0), exp(share[n] - shift), is_visible(band, columns));
             total += lane_sum(terms);
-            share[n] = terms * dropout_factors(own.head, vec4(query), columns);
+            share[n] = terms * dropout_factors(work.head, vec4(query), columns);
         }
         add_products(&output, share, 1u);
     }
 
     let denominator = row_sum(total);
-    if query >= own.queries {
+    if query >= work.queries {
         return;
     }
-    if own.part == 0u {
-        log_sum_exp_set(statistic_of(own.head, query), largest + log(denominator));
+    if work.part == 0u {
+        log_sum_exp_set(statistic_of(work.head, query), largest + log(denominator));
     }
     for (var n = 0u; n < HEAD_SHARE; n++) {
         output_set(place_of(queries, n), output[n] / denominator);
@@ -393,9 +394,9 @@ fn main(member: Member) {
     if !take_work(member, p.heads) {
         return;
     }
-    let queries = query_tokens(own.head);
-    let keys = key_tokens(own.head / (p.heads / p.kv_heads));
-    let query = own.first_row + own.row;
+    let queries = query_tokens(work.head);
+    let keys = key_tokens(work.head / (p.heads / p.kv_heads));
+    let query = work.first_row + work.row;
     let query_unit = stage_rows(QUERY, queries);
     let query_$i = kept_matrix($iu);
     let doutput_unit = stage_rows(DOUTPUT, queries);
@@ -407,7 +408,7 @@ fn main(member: Member) {
         mean += dot(output_get(place_of(queries, n)), doutput_get(place_of(queries, n)));
     }
     mean = row_sum(mean);
-    let shift = log_sum_exp_get(statistic_of(own.head, query));
+    let shift = log_sum_exp_get(statistic_of(work.head, query));
 
     let band = visible_keys();
     let seen = seen_columns(band);
@@ -416,7 +417,7 @@ fn main(member: Member) {
         stage(KEY, keys, first, 0u);
         stage(VALUE, keys, first, 1u);
         workgroupBarrier();
-        if own.subgroup < SUBGROUPS {
+        if work.subgroup < SUBGROUPS {
             for (var column = 0u; column < COLUMNS; column += p.column_step) {
                 var dots = Sums();
                 var dweights = Sums();
@@ -432,18 +433,18 @@ fn main(member: Member) {
         for (var n = 0u; n < TILE_SHARE; n++) {
             let columns = columns_of(first, n);
             let scores = scores_of(own_dots(0u, n, query_unit));
-            let dweights = own_dots(1u, n, doutput_unit) * dropout_factors(own.head, vec4(query), columns);
+            let dweights = own_dots(1u, n, doutput_unit) * dropout_factors(work.head, vec4(query), columns);
             let gradients = dot_gradients(scores, exp(scores - shift), dweights, vec4(mean));
             share[n] = select(vec4(0.0), gradients, is_visible(band, columns));
         }
         add_products(&dquery, share, 0u);
     }
 
-    if query >= own.queries {
+    if query >= work.queries {
         return;
     }
-    if own.part == 0u {
-        means_set(statistic_of(own.head, query), mean);
+    if work.part == 0u {
+        means_set(statistic_of(work.head, query), mean);
     }
     for (var n = 0u; n < HEAD_SHARE; n++) {
         dquery_set(place_of(queries, n), dquery[n]);
@@ -457,8 +458,8 @@ fn main(member: Member) {
     if !take_work(member, p.kv_heads) {
         return;
     }
-    let keys = key_tokens(own.head);
-    let key = own.first_row + own.row;
+    let keys = key_tokens(work.head);
+    let key = work.first_row + work.row;
     let key_unit = stage_rows(KEY, keys);
     let key_$i = kept_matrix($iu);
     let value_unit = stage_rows(VALUE, keys);
@@ -471,12 +472,12 @@ fn main(member: Member) {
     let group = p.heads / p.kv_heads;
     var dkey = HeadShare();
     var dvalue = HeadShare();
-    for (var head = own.head * group; head < (own.head + 1u) * group; head++) {
+    for (var head = work.head * group; head < (work.head + 1u) * group; head++) {
         for (var first = seen.x; first < seen.y; first += COLUMNS) {
             stage(QUERY, query_tokens(head), first, 0u);
             stage(DOUTPUT, query_tokens(head), first, 1u);
             workgroupBarrier();
-            if own.subgroup < SUBGROUPS {
+            if work.subgroup < SUBGROUPS {
                 for (var column = 0u; column < COLUMNS; column += p.column_step) {
                     var dots = Sums();
                     var dweights = Sums();
@@ -510,7 +511,7 @@ fn main(member: Member) {
         }
     }
 
-    if key >= own.keys {
+    if key >= work.keys {
         return;
     }
     for (var n = 0u; n < HEAD_SHARE; n++) {

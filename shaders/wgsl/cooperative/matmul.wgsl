@@ -87,8 +87,8 @@ fn finish(member: Member, batch: u32, first: vec2<u32>, fragment: vec2<u32>, sum
     for (var quad = member.lane; quad < QUARTERS * FRAGMENT_QUADS; quad += THREADS) {
         let element = quad % FRAGMENT_QUADS * 4u;
         let at = corner_of(quad / FRAGMENT_QUADS) + fragment * SIDE + vec2(element / SIDE, element % SIDE);
-        let own = 4u * quad + LANE_NUMBERS;
-        var values = vec4(results[own.x], results[own.y], results[own.z], results[own.w]);
+        let slots = 4u * quad + LANE_NUMBERS;
+        var values = vec4(results[slots.x], results[slots.y], results[slots.z], results[slots.w]);
         if SCALED {
             values = scaled_back(values, at);
         }
@@ -149,6 +149,6 @@ fn b_block(batch: u32, quad: u32, k: u32, line_count: u32) -> Block {
         let at = k / 4u;
         return transpose(Block(decode(lines.x, at), decode(lines.y, at), decode(lines.z, at), decode(lines.w, at)));
     }
-    let own = min(quad, line_count / 4u - 1u);
-    return Block(b_step(own, k), b_step(own, k + 1u), b_step(own, k + 2u), b_step(own, k + 3u));
+    let clamped = min(quad, line_count / 4u - 1u);
+    return Block(b_step(clamped, k), b_step(clamped, k + 1u), b_step(clamped, k + 2u), b_step(clamped, k + 3u));
 }

@@ -361,12 +361,12 @@ fn dropped(work: Work, columns: Columns, numbers: mat4x4<f32>) -> mat4x4<f32> {
     if !DROPS {
         return numbers;
     }
-    let own = columns.first + work.seat + BAND * LANE_NUMBERS;
+    let local_columns = columns.first + work.seat + BAND * LANE_NUMBERS;
     return mat4x4(
-        select(V(0.0), numbers[0] * p.mask_scale, column_kept(work, own.x)),
-        select(V(0.0), numbers[1] * p.mask_scale, column_kept(work, own.y)),
-        select(V(0.0), numbers[2] * p.mask_scale, column_kept(work, own.z)),
-        select(V(0.0), numbers[3] * p.mask_scale, column_kept(work, own.w)),
+        select(V(0.0), numbers[0] * p.mask_scale, column_kept(work, local_columns.x)),
+        select(V(0.0), numbers[1] * p.mask_scale, column_kept(work, local_columns.y)),
+        select(V(0.0), numbers[2] * p.mask_scale, column_kept(work, local_columns.z)),
+        select(V(0.0), numbers[3] * p.mask_scale, column_kept(work, local_columns.w)),
     );
 }
 

@@ -11,10 +11,10 @@ fn team_lane(member: Member) -> u32 {
     return 0u;
 }
 
-fn team_sum(member: Member, own: f32) -> f32 {
-    return own;
+fn team_sum(member: Member, local: f32) -> f32 {
+    return local;
 }
 
-fn team_max(member: Member, own: u32) -> u32 {
-    return own;
+fn team_max(member: Member, local: u32) -> u32 {
+    return local;
 }

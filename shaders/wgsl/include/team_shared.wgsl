@@ -14,9 +14,9 @@ fn team_lane(member: Member) -> u32 {
     return member.lane;
 }
 
-fn team_sum(member: Member, own: f32) -> f32 {
+fn team_sum(member: Member, local: f32) -> f32 {
     workgroupBarrier();
-    team_sums[member.lane] = own;
+    team_sums[member.lane] = local;
     for (var reach = TEAM / 4u; reach > 0u; reach /= 4u) {
         workgroupBarrier();
         if member.lane < reach {
@@ -28,9 +28,9 @@ fn team_sum(member: Member, own: f32) -> f32 {
     return team_sums[0];
 }
 
-fn team_max(member: Member, own: u32) -> u32 {
+fn team_max(member: Member, local: u32) -> u32 {
     workgroupBarrier();
-    team_keys[member.lane] = own;
+    team_keys[member.lane] = local;
     for (var reach = TEAM / 4u; reach > 0u; reach /= 4u) {
         workgroupBarrier();
         if member.lane < reach {

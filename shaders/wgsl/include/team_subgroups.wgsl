@@ -22,8 +22,8 @@ fn team_lane(member: Member) -> u32 {
     return member.lane;
 }
 
-fn team_sum(member: Member, own: f32) -> f32 {
-    let part = subgroupAdd(own);
+fn team_sum(member: Member, local: f32) -> f32 {
+    let part = subgroupAdd(local);
     workgroupBarrier();
     if member.subgroup_lane == 0u {
         team_sums[member.subgroup] = part;
@@ -36,8 +36,8 @@ fn team_sum(member: Member, own: f32) -> f32 {
     return total;
 }
 
-fn team_max(member: Member, own: u32) -> u32 {
-    let part = subgroupMax(own);
+fn team_max(member: Member, local: u32) -> u32 {
+    let part = subgroupMax(local);
     workgroupBarrier();
     if member.subgroup_lane == 0u {
         team_keys[member.subgroup] = part;

@@ -36,7 +36,7 @@ pub fn assert_unbroken(desk: &Desk, out: &str) {
 pub fn names_in(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten();
     let mut names: Vec<_> =
-        entries.map(|own| own.unwrap().file_name().into_string().unwrap()).collect();
+        entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
     names.sort();
     names
 }
@@ -46,7 +46,7 @@ fn contents(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     let below = |name: String| match folder.join(&name) {
         path if path.is_dir() => contents(&path)
             .into_iter()
-            .map(|(own, bytes)| (Path::new(&name).join(own), bytes))
+            .map(|(inner, bytes)| (Path::new(&name).join(inner), bytes))
             .collect(),
         path => vec![(name.into(), fs::read(path).unwrap())],
     };

@@ -50,7 +50,7 @@ fn each_sample_is_seen_once_though_the_ranks_and_the_batch_change() {
     let (mut unseen, losses) = (desk.column("each", "loss"), desk.column("out", "loss"));
     assert_ne!(losses[..18], unseen[..18]);
     for loss in &losses[..18] {
-        unseen.remove(unseen.iter().position(|own| (own - loss).abs() < 1e-6).unwrap());
+        unseen.remove(unseen.iter().position(|candidate| (candidate - loss).abs() < 1e-6).unwrap());
     }
     assert_relatively_close("the rest", &[unseen.iter().sum::<f64>() / 6.0], &losses[18..], 1e-6);
 }

@@ -57,7 +57,7 @@ static void on_processes(int size, std::function<void(const Rank&)> body) {
 }
 
 static void every_collective(const Rank& self) {
-    float own = self.rank + 1, *mine = self.upload({own, 10 * own, 100 * own}), *to = self.allocate(3);
+    float local = self.rank + 1, *mine = self.upload({local, 10 * local, 100 * local}), *to = self.allocate(3);
     OK(ncclAllReduce(mine, to, 3, ncclFloat32, ncclAvg, self.comm, self.stream));
     EXPECT(self.download(to, 3) == Floats{2, 20, 200});
     OK(ncclReduceScatter(mine, to + self.rank, 1, ncclFloat32, ncclSum, self.comm, self.stream));
@@ -80,7 +80,7 @@ static void every_collective(const Rank& self) {
     EXPECT(self.download(narrow, 1)[0] == 0x4040);
 
     constexpr size_t more_than_a_socket_holds = 1 << 20;
-    float* large = self.upload(Floats(more_than_a_socket_holds, own));
+    float* large = self.upload(Floats(more_than_a_socket_holds, local));
     OK(self.sum(large, more_than_a_socket_holds));
     OK(ncclCommDestroy(self.comm));
     EXPECT(self.download(large, more_than_a_socket_holds) == Floats(more_than_a_socket_holds, 6));

@@ -12,18 +12,18 @@ namespace {
 // Gathers each lane's operands, and has the last lane to arrive run `instruction` on them all.
 // A warp runs until all its lanes wait at a barrier, so two warps are never in here at once.
 template <class Operands>
-void run_as_warp(Operands& own, void (*instruction)(Operands* const (&)[32])) {
+void run_as_warp(Operands& local, void (*instruction)(Operands* const (&)[32])) {
     static Operands* lanes[32];
     static unsigned arrived;
     if (!waiting_lanes()) arrived = 0;
-    lanes[standin_lane] = &own;
+    lanes[standin_lane] = &local;
     arrived |= 1u << standin_lane;
     if (arrived == ~0u) {
         instruction(lanes);
         for (Operands* lane : lanes) lane->is_done = true;
     }
     standin_exchange(~0u, 0, standin_lane);
-    if (!own.is_done) stop_kernel(IllegalInstruction, "only part of a warp reaches an mma or an ldmatrix");
+    if (!local.is_done) stop_kernel(IllegalInstruction, "only part of a warp reaches an mma or an ldmatrix");
 }
 
 float half_of(unsigned pair, unsigned which) { return __builtin_bit_cast(float, pair >> 16 * which << 16); }
@@ -76,14 +76,14 @@ void load(LoadOperands* const (&lanes)[32]) {
 }  // namespace
 
 extern "C" void standin_mma(float* sums, const unsigned* a, unsigned b0, unsigned b1) {
-    MmaOperands own{sums, a, {b0, b1}, false};
-    run_as_warp(own, multiply);
+    MmaOperands operands{sums, a, {b0, b1}, false};
+    run_as_warp(operands, multiply);
 }
 
 extern "C" void standin_ldmatrix(unsigned* matrices, const void* row, bool transposed) {
     require_shared(row, 16, "ldmatrix");
-    LoadOperands own{matrices, static_cast<const uint16_t*>(row), transposed, false};
-    run_as_warp(own, load);
+    LoadOperands operands{matrices, static_cast<const uint16_t*>(row), transposed, false};
+    run_as_warp(operands, load);
 }
 
 }  // namespace standin

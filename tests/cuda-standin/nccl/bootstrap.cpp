@@ -64,13 +64,13 @@ void await_input(const Socket& socket, const Deadline& deadline) {
     for (pollfd input{socket.descriptor, POLLIN, 0}; poll(&input, 1, 100) <= 0;) check_deadline(deadline);
 }
 
-Hello greet(const Socket& socket, const Hello& own, const Deadline& deadline) {
+Hello greet(const Socket& socket, const Hello& local, const Deadline& deadline) {
     Hello peer;
-    send(socket.descriptor, &own, sizeof own, MSG_NOSIGNAL);
+    send(socket.descriptor, &local, sizeof local, MSG_NOSIGNAL);
     await_input(socket, deadline);
     REQUIRE(recv(socket.descriptor, &peer, sizeof peer, MSG_WAITALL) == sizeof peer, NotReady,
             "a rank left during ncclCommInitRank");
-    REQUIRE(peer.size == own.size, NotSupported, "rank %d has %d ranks, but rank %d has %d", own.rank, own.size,
+    REQUIRE(peer.size == local.size, NotSupported, "rank %d has %d ranks, but rank %d has %d", local.rank, local.size,
             peer.rank, peer.size);
     return peer;
 }

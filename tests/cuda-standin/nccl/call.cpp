@@ -12,9 +12,9 @@ namespace {
 bool reduces(Kind kind) { return kind == Kind::AllReduce || kind == Kind::ReduceScatter || kind == Kind::Reduce; }
 Kind answer_to(Kind kind) { return kind == Kind::Send ? Kind::Recv : kind == Kind::Recv ? Kind::Send : kind; }
 
-bool agree(const Signature& own, const Signature& peer) {
-    return peer.kind == answer_to(own.kind) && peer.count == own.count && peer.type == own.type &&
-           peer.reduction == own.reduction && (peer.root == own.root || channel_of(own.kind) != 0);
+bool agree(const Signature& local, const Signature& peer) {
+    return peer.kind == answer_to(local.kind) && peer.count == local.count && peer.type == local.type &&
+           peer.reduction == local.reduction && (peer.root == local.root || channel_of(local.kind) != 0);
 }
 
 std::string describe(const Signature& call) {
@@ -25,8 +25,8 @@ std::string describe(const Signature& call) {
 // NCCL connects all of a group's directions to a peer at once, and fails or hangs if the peer asks for others.
 bool first_groups_differ(const Link& link) {
     constexpr int both = 3;
-    int own = link.first_directions, peer = link.peer_first_directions;
-    return own && peer && peer != (own == both ? both : counterpart(own));
+    int local = link.first_directions, peer = link.peer_first_directions;
+    return local && peer && peer != (local == both ? both : counterpart(local));
 }
 
 void miss(Communicator& communicator, int peer) {

@@ -14,10 +14,12 @@ use crate::support::{assert_fails, cpu};
 type Boxes<'a> = [(&'a str, Dtype, &'a [usize], &'a [usize], &'a [u8])];
 
 fn write_shard(folder: &Path, number: usize, boxes: &Boxes) {
-    let origins = boxes.iter().map(|own| (own.0.to_owned(), json!({ "saved_offsets": own.2 })));
+    let origins =
+        boxes.iter().map(|piece| (piece.0.to_owned(), json!({ "saved_offsets": piece.2 })));
     let origins = Value::Object(Map::from_iter(origins)).to_string();
-    let views =
-        boxes.iter().map(|own| (own.0, TensorView::new(own.1, own.3.into(), own.4).unwrap()));
+    let views = boxes
+        .iter()
+        .map(|piece| (piece.0, TensorView::new(piece.1, piece.3.into(), piece.4).unwrap()));
     let metadata = [("DCP_SHARDING_INFO".to_owned(), origins)].into();
     let path = folder.join(format!("shard-{number:05}-model-00001-of-00001.safetensors"));
     safetensors::serialize_to_file(views, Some(metadata), &path).unwrap();

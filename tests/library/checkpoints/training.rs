@@ -76,7 +76,7 @@ impl Training {
         self.optimizer.step()?;
         self.optimizer.zero_grad();
         self.optimizer.set_rate_factor(Schedule::cosine(5, 9).factor(number + 1));
-        self.model.parameters().iter().map(|own| own.full_value()?.to_vec()).collect()
+        self.model.parameters().iter().map(|param| param.full_value()?.to_vec()).collect()
     }
 }
 

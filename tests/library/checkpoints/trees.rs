@@ -112,7 +112,7 @@ fn a_state_that_cannot_be_saved_or_filled_is_refused_on_every_rank() {
         );
         assert_fails(save(State::map([("__metadata__", leaf.clone())])), &["__metadata__"]);
         assert_fails(
-            save((0..40).fold(leaf.clone(), |own, _| State::map([("k", own)]))),
+            save((0..40).fold(leaf.clone(), |tree, _| State::map([("k", tree)]))),
             &["32 levels"],
         );
         assert_fails(

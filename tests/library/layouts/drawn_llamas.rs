@@ -144,6 +144,6 @@ proptest! {
             on_mesh(&shape, |mesh| train(&work, spread, mesh))
         });
         assert_close("losses, norms and gradients", &found[0], &expected[0], 1e-5);
-        assert!(found.iter().all(|own| *own == found[0]), "the ranks' bits differ");
+        assert!(found.iter().all(|outcome| *outcome == found[0]), "the ranks' bits differ");
     }
 }

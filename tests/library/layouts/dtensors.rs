@@ -52,11 +52,12 @@ fn check_move(
     let moved = DTensor::from_local(&local.value()?, shape, from)?.redistribute(axis, to)?;
 
     // The moved axis cuts last, but for the axes that had cut its old pieces.
-    let place = from.iter().position(|&(own, _)| own == axis).unwrap();
+    let place = from.iter().position(|&(other, _)| other == axis).unwrap();
     let mut placed = from.clone();
     if from[place].1 != to {
-        let inside =
-            |&(_, own): &(&Axis, Placement)| matches!(own, Shard(_)) && own == from[place].1;
+        let inside = |&(_, placement): &(&Axis, Placement)| {
+            matches!(placement, Shard(_)) && placement == from[place].1
+        };
         let (inner, others): (Placed, Placed) = from[place + 1..].iter().copied().partition(inside);
         placed = [&from[..place], &others, &[(axis, to)], &inner].concat();
     }
@@ -143,12 +144,12 @@ fn a_replicated_parameter_on_sharded_activations_sums_its_gradient() {
             train(&Param::new(mesh.device(), &[2, 3], Init::Normal(1.0)), |weight| {
                 let weight =
                     DTensor::replicated(&weight).to_local_with_partial_gradient(&[&a, &b])?;
-                let own = x.linear(&weight, None)?.square()?.sum()?;
-                DTensor::from_local(&own, &[], &[(&a, Partial), (&b, Partial)])?.full()
+                let local_loss = x.linear(&weight, None)?.square()?.sum()?;
+                DTensor::from_local(&local_loss, &[], &[(&a, Partial), (&b, Partial)])?.full()
             })
         });
         assert_close("gradients and values", &each[0], &expected, 1e-5);
-        assert!(each.iter().all(|own| *own == each[0]), "the copies differ");
+        assert!(each.iter().all(|copy| *copy == each[0]), "the copies differ");
     }
 }
 

@@ -44,7 +44,7 @@ fn a_value_that_is_used_long_after_its_read_names_a_unit_in_backward() {
         let (model, x) = wrapped(rank)?;
         let output = model.call(&x, |model, x| {
             let first = model.layers[0].weight.value()?;
-            model.layers.iter().try_fold(x.clone(), |x, own| own.forward(&x))?.matmul(&first)
+            model.layers.iter().try_fold(x.clone(), |x, layer| layer.forward(&x))?.matmul(&first)
         })?;
         assert_fails(output.sum()?.backward(), &["layers.5", "reshard_after_forward"]);
         rank.mesh.world().barrier()

@@ -106,11 +106,10 @@ fn a_steady_pass_converts_its_weights_in_one_call_and_frees_the_copies() {
             let before = in_use();
             loss(&model)?.backward()?;
             let graph = Graph::of_step(&model, || loss(&model)?.backward())?;
-            let conversions = graph.operations().iter().filter(|own| {
-                ["copy", "convert_each"].contains(&own.name)
-                    && own.inputs[0].name.contains("weight")
+            let conversions = graph.operations().iter().filter(|op| {
+                ["copy", "convert_each"].contains(&op.name) && op.inputs[0].name.contains("weight")
             });
-            let names = Vec::from_iter(conversions.map(|own| own.name));
+            let names = Vec::from_iter(conversions.map(|op| op.name));
             assert_eq!(names, ["convert_each"], "{sizes:?}");
             assert_eq!(in_use(), before, "{sizes:?}");
             Ok(())

@@ -9,8 +9,8 @@ use gradmesh::{Result, Tensor};
 
 use crate::support::{assert_close, assert_fails, on_mesh};
 
-fn members(axis: &Axis, own: usize) -> Result<Vec<u8>> {
-    Ok(axis.exchange(&[own as u8])?.concat())
+fn members(axis: &Axis, rank: usize) -> Result<Vec<u8>> {
+    Ok(axis.exchange(&[rank as u8])?.concat())
 }
 
 #[test]
@@ -42,7 +42,7 @@ fn a_submesh_spans_its_axes_in_their_order() {
         let (turned, line) = (plane.submesh(&["a", "c"])?, plane.submesh(&["a"])?);
         [plane, turned, line]
             .iter()
-            .map(|own| members(own.world(), mesh.rank()))
+            .map(|submesh| members(submesh.world(), mesh.rank()))
             .collect::<Result<Vec<_>>>()
     });
     assert_eq!(all[3], [vec![2, 6, 3, 7], vec![2, 3, 6, 7], vec![3, 7]]);

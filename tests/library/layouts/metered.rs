@@ -42,17 +42,18 @@ impl Collective<B> for Metered {
     }
 
     fn all_reduce(&self, spans: Vec<Span<B>>, op: ReduceOp) -> Result<Pending> {
-        self.1.update(|own| Traffic { all_reduces: own.all_reduces + 1, ..own });
+        self.1.update(|traffic| Traffic { all_reduces: traffic.all_reduces + 1, ..traffic });
         self.0.all_reduce(spans, op)
     }
 
     fn all_gather(&self, arrays: Vec<Sharded<B>>) -> Result<Pending> {
-        self.1.update(|own| Traffic { gathered: own.gathered + bytes(&arrays), ..own });
+        self.1.update(|traffic| Traffic { gathered: traffic.gathered + bytes(&arrays), ..traffic });
         self.0.all_gather(arrays)
     }
 
     fn reduce_scatter(&self, arrays: Vec<Sharded<B>>, op: ReduceOp) -> Result<Pending> {
-        self.1.update(|own| Traffic { scattered: own.scattered + bytes(&arrays), ..own });
+        self.1
+            .update(|traffic| Traffic { scattered: traffic.scattered + bytes(&arrays), ..traffic });
         self.0.reduce_scatter(arrays, op)
     }
 

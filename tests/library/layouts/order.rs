@@ -36,7 +36,7 @@ impl Log {
     }
 
     fn count(&self, event: Event) -> usize {
-        self.0.borrow().iter().filter(|&&own| own == event).count()
+        self.0.borrow().iter().filter(|&&logged| logged == event).count()
     }
 
     /// The events happened in this order, with any others between them.
@@ -44,7 +44,7 @@ impl Log {
     fn assert_order(&self, events: &[Event]) {
         let log = self.0.borrow();
         let mut rest = log.iter();
-        let found = events.iter().all(|event| rest.any(|own| own == event));
+        let found = events.iter().all(|event| rest.any(|logged| logged == event));
         assert!(found, "{events:?} is not in {log:?}");
     }
 
@@ -89,12 +89,14 @@ impl<B, C: Collective<B>> Collective<B> for Recording<C> {
     }
 
     fn all_gather(&self, arrays: Vec<Sharded<B>>) -> comms::Result<Pending> {
-        let events = arrays.iter().map(|own| (Gather(own.whole.len), Gathered(own.whole.len)));
+        let events =
+            arrays.iter().map(|array| (Gather(array.whole.len), Gathered(array.whole.len)));
         Ok(self.1.watch(events.collect(), self.0.all_gather(arrays)?))
     }
 
     fn reduce_scatter(&self, arrays: Vec<Sharded<B>>, op: ReduceOp) -> comms::Result<Pending> {
-        let events = arrays.iter().map(|own| (Scatter(own.whole.len), Reduced(own.whole.len)));
+        let events =
+            arrays.iter().map(|array| (Scatter(array.whole.len), Reduced(array.whole.len)));
         Ok(self.1.watch(events.collect(), self.0.reduce_scatter(arrays, op)?))
     }
 

@@ -127,7 +127,7 @@ fn only_positions_with_a_target_get_logits() -> Result<()> {
     let graph =
         Graph::of_step(&model, || context.scope(|| model.loss(&ids, &targets))?.backward())?;
     let counted = targets.to_ids()?.iter().filter(|&&id| id != IGNORED_TARGET).count();
-    let loss = graph.operations().iter().find(|own| own.name == "cross_entropy_statistics");
+    let loss = graph.operations().iter().find(|op| op.name == "cross_entropy_statistics");
     assert_eq!(loss.unwrap().inputs[0].shape, [counted, VOCABULARY]);
     Ok(())
 }

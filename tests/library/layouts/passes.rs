@@ -64,7 +64,7 @@ fn sample(device: &Device, share: usize) -> Result<Tensor> {
 
 fn gradients(models: &[&Layer<Routed>]) -> Result<Vec<f32>> {
     let params = models.iter().flat_map(|model| model.parameters());
-    let each = params.map(|param| param.full_grad()?.map_or(Ok(Vec::new()), |own| own.to_vec()));
+    let each = params.map(|param| param.full_grad()?.map_or(Ok(Vec::new()), |grad| grad.to_vec()));
     Ok(each.collect::<Result<Vec<_>>>()?.concat())
 }
 

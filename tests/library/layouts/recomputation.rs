@@ -32,7 +32,7 @@ fn model(device: &Device, runs: &Rc<Cell<usize>>) -> Layer<Sequential> {
 fn outcome(device: &Device, recompute: Option<Recompute>) -> Result<(Vec<f32>, usize, usize)> {
     let runs = Rc::default();
     let (model, input) = (model(device, &runs), Tensor::randn(device, 0, &[512, 8])?);
-    recompute.iter().try_for_each(|own| own.apply(&model))?;
+    recompute.iter().try_for_each(|policy| policy.apply(&model))?;
     model.forward(&input)?.square()?.mean()?.backward()?;
     let before = device.memory().current_bytes;
     let loss = model.forward(&input)?.square()?.mean()?;
@@ -116,7 +116,7 @@ fn masked_gradients(recompute: Option<Recompute>, mask: FindMask) -> Result<Vec<
     let held = Rc::clone(&cell);
     let masked = Activation::new("mask", move |x| x.mul(&mask(&held)?));
     let model = Sequential::new([Linear::new(&device, 2, 2).erased(), masked.erased()]);
-    recompute.iter().try_for_each(|own| own.apply(&model))?;
+    recompute.iter().try_for_each(|policy| policy.apply(&model))?;
     let mut total = Tensor::zeros(&device, &[])?;
     // The masks have the same sum and the same norm.
     for (seed, values) in [(0, [1.0, 0.0]), (1, [0.0, 1.0])] {
@@ -161,7 +161,7 @@ fn a_forward_may_unwrap_and_only_a_pure_one_ends_before_its_last_product() -> Re
             counted.set(counted.get() + 1);
             Ok(output)
         });
-        recompute.iter().try_for_each(|own| own.apply(&model))?;
+        recompute.iter().try_for_each(|policy| policy.apply(&model))?;
         model.forward(&Tensor::randn(&device, 0, &[3, 4])?)?.sum()?.backward()?;
         Ok::<_, gradmesh::Error>((gradients(&linear)?, ends.get()))
     };

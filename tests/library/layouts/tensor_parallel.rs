@@ -36,7 +36,7 @@ fn assert_unchanged_by(
         let all = on_mesh(&[("tp", ranks)], |mesh| Ok([outcome(mesh, plan)?, outcome(mesh, &[])?]));
         assert_close(&format!("{plan:?} on {ranks}"), &all[0][0], &all[0][1], 3e-6);
         assert!(
-            all.iter().all(|own: &[Vec<f32>; 2]| own[0] == all[0][0]),
+            all.iter().all(|outcomes: &[Vec<f32>; 2]| outcomes[0] == all[0][0]),
             "the ranks' bits differ"
         );
     }
@@ -212,8 +212,8 @@ fn a_wrong_plan_is_named_and_changes_nothing() {
         for (plan, words) in plans {
             assert_fails(parallelize(&model, axis.clone(), plan.iter().copied()), words);
         }
-        let own = [(["0", "3"][mesh.rank()], columns)];
-        assert_fails(parallelize(&model, axis.clone(), own), &["differ in their plan"]);
+        let local_plan = [(["0", "3"][mesh.rank()], columns)];
+        assert_fails(parallelize(&model, axis.clone(), local_plan), &["differ in their plan"]);
         assert_fails(
             parallelize(&tied(mesh.device()), axis.clone(), [("0", rows)]),
             &["`1.weight` is tied"],

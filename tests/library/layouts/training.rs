@@ -63,7 +63,7 @@ pub struct Outcome(Vec<(String, Vec<f32>)>);
 
 impl Outcome {
     pub fn get(&self, name: &str) -> Option<&[f32]> {
-        self.0.iter().find(|(own, _)| own == name).map(|(_, values)| &values[..])
+        self.0.iter().find(|(key, _)| key == name).map(|(_, values)| &values[..])
     }
 
     fn add_values(&mut self, when: &str, params: &[(String, Param)]) -> Result<()> {
@@ -105,7 +105,10 @@ impl Training {
             for ((name, found), (_, expected)) in outcomes[0].0.iter().zip(&reference.0) {
                 assert_close(name, found, expected, TOLERANCE);
             }
-            assert!(outcomes.iter().all(|own| *own == outcomes[0]), "the ranks' bits differ");
+            assert!(
+                outcomes.iter().all(|outcome| *outcome == outcomes[0]),
+                "the ranks' bits differ"
+            );
         }
         reference
     }
@@ -148,13 +151,18 @@ impl Training {
         step: usize,
     ) -> Result<f32> {
         let batch = &self.steps[step];
-        let targets: usize = batch.iter().filter(|own| !own.masked).map(|own| own.tokens).sum();
+        let targets: usize = batch
+            .iter()
+            .filter(|micro_batch| !micro_batch.masked)
+            .map(|micro_batch| micro_batch.tokens)
+            .sum();
         let seeded: Vec<(MicroBatch, usize)> = batch.iter().copied().zip(3 * step..).collect();
         let turns = rank.dealt(&seeded);
         let (mut total, mut waiting) = (0.0, Vec::new());
-        for (turn, own) in turns.iter().enumerate() {
-            let (own, seed) = own.copied().unwrap_or((MicroBatch::NOTHING, 0));
-            let loss = self.loss_sum(rank, net, own, seed)?.scale(1.0 / targets.max(1) as f32)?;
+        for (turn, dealt) in turns.iter().enumerate() {
+            let (micro_batch, seed) = dealt.copied().unwrap_or((MicroBatch::NOTHING, 0));
+            let loss =
+                self.loss_sum(rank, net, micro_batch, seed)?.scale(1.0 / targets.max(1) as f32)?;
             total += loss.item()?;
             if let (Accumulation::Deferred, Some(wrapping)) = (self.accumulation, wrapping) {
                 wrapping.defer_reduction(turn + 1 < turns.len());
@@ -171,13 +179,22 @@ impl Training {
         Ok(total)
     }
 
-    fn loss_sum(&self, rank: &Rank, net: &Net, own: MicroBatch, seed: usize) -> Result<Tensor> {
+    fn loss_sum(
+        &self,
+        rank: &Rank,
+        net: &Net,
+        micro_batch: MicroBatch,
+        seed: usize,
+    ) -> Result<Tensor> {
         let id = |place: usize| ((seed + place * (place + 1) / 2) % self.net.vocabulary) as u32;
-        let ids: Vec<u32> = (0..own.tokens).map(id).collect();
-        let target = |place| if own.masked { IGNORED_TARGET } else { id(place + 1) };
-        let targets: Vec<u32> = (0..own.tokens).map(target).collect();
-        net.skip(own.skipped);
-        let logits = net.model.forward(&Tensor::from_ids(rank.device(), &ids, &[own.tokens])?)?;
-        logits.cross_entropy_each(&Tensor::from_ids(rank.device(), &targets, &[own.tokens])?)?.sum()
+        let ids: Vec<u32> = (0..micro_batch.tokens).map(id).collect();
+        let target = |place| if micro_batch.masked { IGNORED_TARGET } else { id(place + 1) };
+        let targets: Vec<u32> = (0..micro_batch.tokens).map(target).collect();
+        net.skip(micro_batch.skipped);
+        let logits =
+            net.model.forward(&Tensor::from_ids(rank.device(), &ids, &[micro_batch.tokens])?)?;
+        logits
+            .cross_entropy_each(&Tensor::from_ids(rank.device(), &targets, &[micro_batch.tokens])?)?
+            .sum()
     }
 }

@@ -20,7 +20,8 @@ type Contents = (String, Vec<usize>, Vec<f32>);
 
 fn contents(model: &Layer<Sequential>) -> Result<Vec<Contents>> {
     let each = model.named_parameters().into_iter();
-    each.map(|(name, own)| Ok((name, own.shape().to_vec(), own.full_value()?.to_vec()?))).collect()
+    each.map(|(name, param)| Ok((name, param.shape().to_vec(), param.full_value()?.to_vec()?)))
+        .collect()
 }
 
 #[test]
@@ -125,8 +126,8 @@ fn ranks_fill_a_mesh_in_row_major_order() {
         let (row, column) = (mesh.rank() as u8 / 3, mesh.rank() as u8 % 3);
         assert_eq!(line("a")?, [column, column + 3]);
         assert_eq!(line("b")?, [3 * row, 3 * row + 1, 3 * row + 2]);
-        let own = Tensor::full(mesh.device(), mesh.rank() as f32, &[])?;
-        assert_eq!(mesh.axis("b")?.broadcast(&own, 2)?.item()?, f32::from(3 * row + 2));
+        let local = Tensor::full(mesh.device(), mesh.rank() as f32, &[])?;
+        assert_eq!(mesh.axis("b")?.broadcast(&local, 2)?.item()?, f32::from(3 * row + 2));
         assert_fails(mesh.axis("c"), &["\"c\"", "\"a\", \"b\""]);
         Ok(())
     });

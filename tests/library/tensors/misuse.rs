@@ -126,10 +126,10 @@ fn operands() -> impl Strategy<Value = [Operand; 3]> {
     let flags = (any::<bool>(), prop::bool::weighted(0.03));
     let one = (shape(), 0..8u8, dtype, flags, select(vec![0, 1, 3, IGNORED_TARGET]));
     (shape(), prop::array::uniform3(one)).prop_map(|(common, operands)| {
-        operands.map(|(own, cut, dtype, (broadcast, elsewhere), element)| {
+        operands.map(|(separate_shape, cut, dtype, (broadcast, elsewhere), element)| {
             let last = |count: usize| common[common.len().saturating_sub(count)..].to_vec();
             let shape = match cut {
-                0 => own,
+                0 => separate_shape,
                 1 => last(1),
                 2 => last(2),
                 3 => last(3),
