@@ -127,7 +127,7 @@ impl RankProgram for &Options {
         if mesh.rank() == 0 {
             trainer = trainer.callback(PrintLoss);
         }
-        trainer.fit(&text, None).map(drop)
+        trainer.fit(&text).map(drop)
     }
 }
 

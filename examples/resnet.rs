@@ -96,7 +96,7 @@ struct Options {
     /// Save a checkpoint after this step, and exit
     #[arg(long)]
     stop_after: Option<u64>,
-    /// Go on from the newest checkpoint, on any layout
+    /// Continue from the newest checkpoint, on any layout
     #[arg(long)]
     resume: bool,
     #[command(flatten)]
@@ -120,8 +120,9 @@ impl RankProgram for &Options {
         let mut trainer = Trainer::new(config, &mesh, resnet(mesh.device())?)
             .blocks("*")
             .optimizer(|params| Sgd::new(params, 0.05).momentum(0.9))
+            .validation(&data.held_out)
             .callback(MetricsFile::new(self.out.join("metrics.jsonl")));
-        let outcome = trainer.fit(&data.training, Some(&data.held_out))?;
+        let outcome = trainer.fit(&data.training)?;
 
         let accuracy = 100.0 * trainer.evaluate(&data.held_out)?.metrics["accuracy"];
         if mesh.rank() == 0 {

@@ -49,11 +49,9 @@ fn parse_directives(list: &str) -> std::result::Result<Targets, ParseError> {
     if directives.is_empty() { Ok(Targets::new()) } else { directives.join(",").parse() }
 }
 
-/// The levels of `overrides`, and those of `verbosity` for the targets that they do not cover.
+/// The levels of `overrides`, and those of `verbosity` for the targets that they do not name. A bare
+/// level only adds events, so one that was meant for another program cannot hide a failed save.
 fn selection(verbosity: u8, overrides: Targets) -> Targets {
-    if overrides.default_level().is_some() {
-        return overrides;
-    }
     let level = match verbosity {
         0 => LevelFilter::WARN,
         1 => LevelFilter::INFO,
@@ -64,6 +62,7 @@ fn selection(verbosity: u8, overrides: Targets) -> Targets {
         defaults.extend(VERBOSE_DEPENDENCIES.map(|target| (target, level)));
     }
     defaults.retain(|(target, _)| !overrides.iter().any(|(prefix, _)| target.starts_with(prefix)));
+    defaults.retain(|&(_, level)| overrides.default_level().is_none_or(|bare| level > bare));
     overrides.with_targets(defaults)
 }
 
@@ -144,6 +143,7 @@ mod tests {
     fn rust_log_overrides_only_the_targets_that_it_covers() {
         assert_eq!(levels_shown(0, "wgpu=debug, naga=info,"), ["INFO", "WARN", "DEBUG", "INFO"]);
         assert_eq!(levels_shown(2, "gradmesh=error"), ["ERROR", "ERROR", "DEBUG", "off"]);
-        assert_eq!(levels_shown(2, "warn"), ["WARN"; 4]);
+        assert_eq!(levels_shown(0, "error"), ["INFO", "WARN", "ERROR", "ERROR"]);
+        assert_eq!(levels_shown(1, "debug"), ["DEBUG"; 4]);
     }
 }

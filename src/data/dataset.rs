@@ -24,7 +24,8 @@ pub trait Dataset: Sync {
 
     /// Makes the tensors of `samples`, which are one rank's part of the `whole` batch.
     ///
-    /// `samples` is empty on a rank that has no part. The tensors then have no rows.
+    /// `samples` may be empty, as on a rank that has no part, or at the end of an evaluation. The
+    /// tensors then have no rows.
     fn collate(
         &self,
         device: &Device,
@@ -34,7 +35,7 @@ pub trait Dataset: Sync {
 
     /// Describes the batch of the samples `indices`. By default each sample has one target.
     fn batch_info(&self, indices: &mut dyn ExactSizeIterator<Item = usize>) -> Result<BatchInfo> {
-        Ok(BatchInfo::new(indices.len()))
+        Ok(BatchInfo { is_assumed: true, ..BatchInfo::new(indices.len()) })
     }
 
     /// A text that changes when the data does. Ranks compare it, and so does a resumed run.
@@ -44,19 +45,21 @@ pub trait Dataset: Sync {
 }
 
 /// What every rank knows of a step's whole batch, without reading the other ranks' samples.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct BatchInfo {
     /// The count of targets, by which the sum of the losses is divided.
     pub targets: usize,
     /// The length of the longest sample, if the samples are sequences.
     pub max_len: Option<usize>,
+    /// Whether it is the default, for a data set that does not count its targets.
+    pub(crate) is_assumed: bool,
 }
 
 impl BatchInfo {
     /// For a batch with this many `targets`.
     pub fn new(targets: usize) -> Self {
-        Self { targets, max_len: None }
+        Self { targets, max_len: None, is_assumed: false }
     }
 
     /// Sets [`max_len`](Self::max_len).

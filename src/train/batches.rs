@@ -15,7 +15,7 @@ pub(super) struct MicroBatch<S> {
     pub samples: Vec<S>,
     /// The place of its first sample in the whole batch.
     pub first_sample: usize,
-    pub whole: BatchInfo,
+    pub batch_info: BatchInfo,
 }
 
 /// Micro-batches in the order of their use.
@@ -79,12 +79,12 @@ impl<'d, D: Dataset> DataLoader<'d, D> {
         len: usize,
     ) -> impl Iterator<Item = Result<MicroBatch<D::Sample>>> + Send {
         let index_at = move |place: usize| self.order.sample(start + place as u64);
-        let whole = self.dataset.batch_info(&mut (0..len).map(index_at));
+        let batch_info = self.dataset.batch_info(&mut (0..len).map(index_at));
         self.ranges.iter().map(move |range| {
             let places = range.start..range.end.min(len);
             let samples = places.map(|place| self.dataset.sample(index_at(place)));
             Ok(MicroBatch {
-                whole: whole.clone()?,
+                batch_info: batch_info.clone()?,
                 samples: samples.collect::<Result<_>>()?,
                 first_sample: range.start,
             })
@@ -93,7 +93,7 @@ impl<'d, D: Dataset> DataLoader<'d, D> {
 
     /// For a plan: keeps the first and the last micro-batch, and of the others one of each size.
     /// Returns how many each stands for.
-    pub fn abridge(&mut self) -> Vec<u64> {
+    pub fn drop_repeated_micro_batches(&mut self) -> Vec<u64> {
         let last = self.ranges.len() - 1;
         let (mut kept, mut repeats) = (Vec::<Range<usize>>::new(), Vec::new());
         for (index, range) in self.ranges.drain(..).enumerate() {
@@ -120,8 +120,12 @@ pub(super) fn prefetched<S: Send, T>(
         // The reader ends when the receiver is dropped.
         let read = move || source.try_for_each(|item| sender.send(item)).is_ok();
         let reader = thread::Builder::new().name("gradmesh-data".into()).spawn_scoped(scope, read);
-        reader
-            .map_err(|cause| Error::Io(format!("cannot start a thread to read data: {cause}")))?;
-        consume(&mut receiver.into_iter())
+        let reader = reader.map_err(|cause| {
+            Error::Io(format!("cannot start a thread to read data: {cause}")).with_source(cause)
+        })?;
+        let result = consume(&mut receiver.into_iter());
+        // A panic has already failed `consume`, unless it was in a sample that is never used.
+        reader.join().ok();
+        result
     })
 }

@@ -21,8 +21,8 @@ pub struct RunStart<'a> {
 
 /// Follows [`Trainer::fit`](super::Trainer::fit), on every rank. Each method does nothing by default.
 ///
-/// After an error on any rank, all ranks stop within a step and save a checkpoint, and `fit`
-/// returns the error.
+/// After an error on any rank, all ranks stop within a step, and `fit` returns the error. At any
+/// stop, a run with an [`output_dir`](TrainConfig::output_dir) saves a checkpoint.
 #[expect(unused_variables, reason = "the names document the methods")]
 pub trait Callback {
     /// Before the first step.
@@ -35,7 +35,7 @@ pub trait Callback {
         Ok(())
     }
 
-    /// Asked after each step. If it is true on any rank, all ranks save a checkpoint and stop.
+    /// Asked after each step. If it is true on any rank, all ranks stop.
     fn should_stop(&mut self) -> bool {
         false
     }
@@ -50,8 +50,9 @@ pub trait Callback {
         Ok(())
     }
 
-    /// Once a checkpoint is complete. It is written in the background, so this may be steps later.
-    fn on_save(&mut self, checkpoint: &Path) -> Result<()> {
+    /// Once the checkpoint of `step` is complete. It is written in the background, so this may be
+    /// some steps later.
+    fn on_save(&mut self, step: u64, checkpoint: &Path) -> Result<()> {
         Ok(())
     }
 
@@ -88,8 +89,8 @@ impl<C: Callback + ?Sized> Callback for &mut C {
         C::before_save(self)
     }
 
-    fn on_save(&mut self, checkpoint: &Path) -> Result<()> {
-        C::on_save(self, checkpoint)
+    fn on_save(&mut self, step: u64, checkpoint: &Path) -> Result<()> {
+        C::on_save(self, step, checkpoint)
     }
 
     fn on_profile(&mut self, file: &Path) -> Result<()> {

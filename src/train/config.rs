@@ -12,7 +12,7 @@ pub(crate) const MAX_BATCH_SIZE: usize = 1 << 24;
 pub(crate) const MAX_STEPS: u64 = 1 << 32;
 
 /// How the learning rate changes after the warm-up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum LrSchedule {
@@ -84,9 +84,10 @@ pub struct TrainConfig {
 
     /// Evaluate after every so many steps. The last step is always evaluated. Default: none.
     pub eval_every: Option<u64>,
-    /// The run's folder, whose `checkpoints` holds the checkpoints. Default: none, and none are saved.
+    /// The run's folder, whose `checkpoints` holds the checkpoints. It stays locked until the trainer
+    /// is dropped. Default: none, and no checkpoint is saved.
     pub output_dir: Option<PathBuf>,
-    /// Save a checkpoint after every so many steps. One is always saved at a stop. Default: none.
+    /// Save a checkpoint after every so many steps. One is also saved at any stop. Default: none.
     pub checkpoint_every: Option<u64>,
     /// Whether a checkpoint is saved after the last step. Default: true.
     pub checkpoint_at_end: bool,
@@ -94,7 +95,7 @@ pub struct TrainConfig {
     pub keep_checkpoints: Option<usize>,
     /// Stop after this step. The schedule stays that of `steps`. Default: none.
     pub stop_after: Option<u64>,
-    /// Go on from the newest whole checkpoint, on any layout, or start if there is none. Default: false.
+    /// Continue from the newest undamaged checkpoint, on any layout, or start if there is none. Default: false.
     pub resume: bool,
     /// Write a timeline of three steps to `profile.json` in `output_dir`, for Perfetto. Default: false.
     pub profile: bool,
@@ -144,6 +145,11 @@ impl TrainConfig {
         }
     }
 
+    /// The last step of a run that nothing interrupts.
+    pub(super) fn last_step(&self) -> u64 {
+        self.stop_after.map_or(self.steps, |stop| stop.min(self.steps))
+    }
+
     pub(super) fn evaluates_after(&self, step: u64) -> bool {
         step == self.steps || self.eval_every.is_some_and(|every| step.is_multiple_of(every))
     }
@@ -158,7 +164,8 @@ impl TrainConfig {
     /// One line for each setting that all ranks must share. Hosts may name their folders differently.
     pub(super) fn shared_settings(&self) -> Vec<String> {
         let output_dir = self.output_dir.as_ref().map(|_| PathBuf::from("a folder"));
-        let settings = serde_json::json!(Self { output_dir, ..self.clone() });
+        let micro_batch_size = self.micro_batch_size.or(Some(self.batch_size));
+        let settings = serde_json::json!(Self { output_dir, micro_batch_size, ..self.clone() });
         let entries = settings.as_object().into_iter().flatten();
         entries.map(|(key, value)| format!("{key} {value}")).collect()
     }

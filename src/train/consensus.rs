@@ -5,6 +5,8 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::rc::Rc;
 
+use gradmesh_comms::notice;
+
 use crate::parallel::{Axis, first_failure};
 use crate::{Error, Result};
 
@@ -15,7 +17,7 @@ pub(crate) struct Consensus {
     /// Set while every rank has the same error.
     pub failure_shared: Rc<Cell<bool>>,
     /// Adds advice to this rank's error before the others get its text.
-    pub explain: Rc<dyn Fn(Error) -> Error>,
+    pub add_advice: Rc<dyn Fn(Error) -> Error>,
 }
 
 impl Consensus {
@@ -23,13 +25,13 @@ impl Consensus {
         Self {
             world: world.clone(),
             failure_shared: Rc::default(),
-            explain: Rc::new(|error| error),
+            add_advice: Rc::new(|error| error),
         }
     }
 
     /// `result`, unless any rank's is an error.
     pub fn agree<T>(&self, result: Result<T>) -> Result<T> {
-        let result = result.map_err(&*self.explain);
+        let result = result.map_err(&*self.add_advice);
         match first_failure(&self.world, result.as_ref().err()) {
             Ok(None) => result,
             Ok(Some(failure)) => {
@@ -47,7 +49,7 @@ impl Consensus {
     }
 
     /// Lets the run go on after `error`, if all ranks have it and so are still in step.
-    pub fn survive(&self, error: Error) -> Result<Error> {
+    pub fn recover_from(&self, error: Error) -> Result<Error> {
         if self.failure_shared.replace(false) { Ok(error) } else { Err(error) }
     }
 
@@ -74,7 +76,7 @@ impl Consensus {
     /// Logs once what holds for every rank.
     pub fn warn(&self, warning: impl Display) {
         if self.world.rank() == 0 {
-            tracing::warn!("{warning}");
+            notice::warning(&warning.to_string());
         }
     }
 }

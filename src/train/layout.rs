@@ -70,13 +70,13 @@ impl MeshAxes {
 
 /// What a trainer must be told about a model to parallelize it.
 #[derive(Default)]
-pub(super) struct ParallelPlan {
+pub(super) struct ParallelSpec {
     /// Patterns that name the units of FSDP and of recomputation.
     pub blocks: Vec<String>,
     pub tp_styles: Vec<(String, Style)>,
 }
 
-impl ParallelPlan {
+impl ParallelSpec {
     /// Applies tensor parallelism, recomputation, mixed precision and then DDP or FSDP.
     pub fn apply(
         &self,

@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::PathBuf;
 
+use gradmesh_comms::notice;
+
 use super::callback::{Callback, RunStart};
 use super::report::StepReport;
 use crate::durable::parent_of;
@@ -50,7 +52,7 @@ impl MetricsFile {
                 Ok(0) => return Err(Error::io("write", &self.path, "it takes no more")),
                 Ok(count) => drop(self.unwritten.drain(..count)),
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-                Err(cause) => return Err(Error::io("write", &self.path, cause)),
+                Err(cause) => return Err(Error::io("write", &self.path, &cause).with_source(cause)),
             }
         }
         Ok(())
@@ -63,10 +65,14 @@ impl Callback for MetricsFile {
             return Ok(());
         }
         let taken = start.steps_taken;
-        let lines =
-            self.open_after(taken).map_err(|cause| Error::io("write", &self.path, cause))?;
+        let lines = self
+            .open_after(taken)
+            .map_err(|cause| Error::io("write", &self.path, &cause).with_source(cause))?;
         if lines < taken {
-            tracing::warn!("{} has only {lines} of the {taken} steps so far", self.path.display());
+            notice::warning(&format!(
+                "{} has only {lines} of the {taken} steps so far",
+                self.path.display()
+            ));
         }
         Ok(())
     }
@@ -74,7 +80,9 @@ impl Callback for MetricsFile {
     fn on_step(&mut self, report: &StepReport) -> Result<()> {
         let failure = self.write(report).err();
         if let (None, Some(error)) = (&self.failure, &failure) {
-            tracing::warn!("{error}; training goes on, and the lines are held until it can");
+            notice::warning(&format!(
+                "{error}; training goes on, and the lines are held until it can"
+            ));
         }
         self.failure = failure;
         Ok(())

@@ -35,7 +35,7 @@
 //!     let model = Linear::new(mesh.device(), 1, 2);
 //!     let mut trainer = Trainer::new(TrainConfig::default(), &mesh, model)
 //!         .optimizer(|params| Sgd::new(params, 0.5));
-//!     trainer.fit(&Signs, None)?;
+//!     trainer.fit(&Signs)?;
 //!     Ok(trainer.evaluate(&Signs)?.metrics["accuracy"])
 //! })?;
 //! assert_eq!(accuracies[0].clone()?, 1.0);
@@ -51,13 +51,14 @@ mod layout;
 mod metrics;
 mod objective;
 mod optimizer;
+mod parts;
 mod plan;
 mod profile;
 mod report;
 mod shares;
-mod speeds;
 mod startup;
 mod step;
+mod stragglers;
 mod totals;
 mod trainer;
 
@@ -66,21 +67,22 @@ pub use checkpoints::state::TrainState;
 pub use config::{LrSchedule, Precision, TrainConfig};
 pub use metrics::MetricsFile;
 pub use objective::{Classification, Loss, NextToken, Objective};
+pub use parts::Trainer;
 pub use plan::forecast::Forecast;
 pub use report::{Evaluation, StepReport};
 pub use shares::ShareAdvice;
-pub use trainer::{Outcome, Trainer};
+pub use trainer::Outcome;
 
 // What the command line uses besides, for its run folders and its search for layouts.
 pub(crate) use checkpoints::checkpointer::CheckpointSetup;
 pub(crate) use checkpoints::dir::{CHECKPOINTS, CheckpointDir, free_bytes};
-pub(crate) use checkpoints::fingerprint::{Facts, RunFingerprint};
+pub(crate) use checkpoints::fingerprint::{FingerprintEntries, RunFingerprint};
 pub(crate) use checkpoints::keys;
 pub(crate) use checkpoints::lock::{LOCK_FILE, LockedFolder, unwritable};
 pub(crate) use checkpoints::state::SavedRun;
 pub(crate) use config::{MAX_BATCH_SIZE, MAX_STEPS};
 pub(crate) use consensus::Consensus;
-pub(crate) use plan::dry_run::TracedRank;
-pub(crate) use plan::forecast::Purpose;
+pub(crate) use plan::forecast::MemoryCategory;
+pub(crate) use plan::traced_rank::TracedRank;
 pub(crate) use profile::PROFILE_FILE;
 pub(crate) use shares::Shares;

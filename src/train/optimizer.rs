@@ -11,10 +11,14 @@ pub(super) trait AnyOptimizer {
     /// Takes a step at `rate_factor` times the base learning rate, and returns that product.
     fn step_at(&mut self, rate_factor: f64) -> Result<f64>;
 
+    fn base_rate(&self) -> f64;
+
+    fn params(&self) -> Vec<Param>;
+
     fn state(&self, model: &Layer) -> Result<State>;
 
     /// Loads the running averages of `saved`. The rates and decays stay the program's.
-    fn load_averages(&mut self, model: &Layer, saved: &State) -> Result<()>;
+    fn load_state(&mut self, model: &Layer, saved: &State) -> Result<()>;
 }
 
 impl<R: Rule> AnyOptimizer for Optimizer<R> {
@@ -24,11 +28,19 @@ impl<R: Rule> AnyOptimizer for Optimizer<R> {
         Ok(self.learning_rate() * rate_factor)
     }
 
+    fn base_rate(&self) -> f64 {
+        self.learning_rate()
+    }
+
+    fn params(&self) -> Vec<Param> {
+        self.parameters()
+    }
+
     fn state(&self, model: &Layer) -> Result<State> {
         optimizer_state(model, self)
     }
 
-    fn load_averages(&mut self, model: &Layer, saved: &State) -> Result<()> {
+    fn load_state(&mut self, model: &Layer, saved: &State) -> Result<()> {
         let groups = optimizer_state(model, self)?.get("param_groups")?.clone();
         let merged = State::map([("state", saved.get("state")?.clone()), ("param_groups", groups)]);
         load_optimizer_state(model, self, &merged)

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 
+use gradmesh_comms::notice;
+
 use crate::Result;
 use crate::durable::write_file;
 use crate::graph::timeline::Timeline;
@@ -53,7 +55,8 @@ impl Profile {
             return Ok(None);
         }
         let file = [&b"{\"traceEvents\":[\n"[..], &ranks.join(&b",\n"[..]), b"\n]}\n"].concat();
-        let written = write_file(&self.path, &file).inspect_err(|error| tracing::warn!("{error}"));
+        let written =
+            write_file(&self.path, &file).inspect_err(|error| notice::warning(&error.to_string()));
         Ok(written.ok().map(|()| self.path))
     }
 }

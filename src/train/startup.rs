@@ -9,8 +9,9 @@ use super::checkpoints::fingerprint::RunFingerprint;
 use super::checkpoints::lock::LockedFolder;
 use super::checkpoints::resume::{CheckpointLoader, ResumeCheck};
 use super::checkpoints::state::SavedRun;
+use super::config::TrainConfig;
 use super::consensus::Consensus;
-use super::trainer::Trainer;
+use super::parts::Trainer;
 use crate::data::Dataset;
 use crate::error::ensure;
 use crate::nn::{Module, Param, sync_replicas};
@@ -23,16 +24,21 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         self.consensus = consensus.clone();
     }
 
-    pub(super) fn check_ranks_agree<D: Dataset>(
-        &self,
-        training: &D,
-        validation: Option<&D>,
-    ) -> Result<()> {
+    pub(super) fn check_ranks_agree(&self, training: &impl Dataset) -> Result<()> {
         let world = self.runner.mesh.world();
         check_same(world, "training config", &self.runner.config.shared_settings())?;
-        let describe = |data: &D| [format!("{} samples", data.len()), data.fingerprint()];
-        let data_sets = [training].into_iter().chain(validation);
-        check_same(world, "data", &Vec::from_iter(data_sets.flat_map(describe)))
+        let mut lines = vec![format!("{} samples", training.len()), training.fingerprint()];
+        if let Some(data) = self.validation {
+            lines.extend([
+                format!("{} to evaluate on", data.sample_count()),
+                data.data_fingerprint(),
+            ]);
+        }
+        check_same(world, "data", &lines)?;
+        if self.validation.is_some_and(|data| data.sample_count() == 0) {
+            return Err(Error::Input("the validation set has no samples".into()));
+        }
+        Ok(())
     }
 
     /// Checks the config and wraps the model, unless that has been done.
@@ -43,10 +49,25 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
             let runner = &mut self.runner;
             runner.axes.check_cover(&runner.mesh)?;
             runner.config.check(runner.axes.data_parallel_size())?;
-            runner.parallelize(&self.parallel_plan)?;
+            runner.parallelize(&self.parallel_spec)?;
             self.startup.is_parallelized = true;
+            self.warn_of_unused_learning_rate();
         }
-        Ok(())
+        self.runner.check_optimizer()
+    }
+
+    fn warn_of_unused_learning_rate(&self) {
+        let (given, used) = (self.runner.config.learning_rate, self.runner.optimizer.base_rate());
+        if given != used && given != TrainConfig::default().learning_rate {
+            self.consensus.warn(format!(
+                "the config's `learning_rate` of {given} is only for the default optimizer; this \
+                 one was given {used}"
+            ));
+        }
+    }
+
+    pub(super) fn is_resume_pending(&self) -> bool {
+        self.runner.config.resume && self.checkpointer.is_none()
     }
 
     /// Reads or draws this rank's part of each weight that does not exist yet.
@@ -94,22 +115,33 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
 
     /// Locks the config's folder, and resumes from it or checks that it holds no run.
     pub(super) fn open_output_dir(&mut self, training: &impl Dataset) -> Result<()> {
+        if self
+            .startup
+            .data_fingerprint
+            .as_ref()
+            .is_some_and(|known| *known != training.fingerprint())
+        {
+            let problem =
+                "the checkpoints in `output_dir` are of other data; use a new trainer and folder";
+            return Err(Error::Input(problem.into()));
+        }
         let (Some(path), None) = (&self.runner.config.output_dir, &self.checkpointer) else {
             return Ok(());
         };
         let folder = LockedFolder::claim(path, "`output_dir`", &self.consensus)?;
         let dir = CheckpointDir::of_run(folder.path());
-        let fingerprint = RunFingerprint::of(&self.runner.config, training.fingerprint());
+        let fingerprint = RunFingerprint::of(&self.runner, training);
         if self.runner.config.resume {
             self.resume_same_run(dir.clone(), &fingerprint)?;
         } else if let Some(step) = self.consensus.union(dir.steps())?.last() {
             return Err(Error::Input(format!(
-                "{} already holds a run; set `resume` to go on from step {step}, or choose another \
+                "{} already holds a run; set `resume` to continue from step {step}, or choose another \
                  `output_dir`",
                 folder.path().display()
             )));
         }
-        self.consensus.agree(if folder.is_keeper() { dir.remove_partials() } else { Ok(()) })?;
+        self.consensus.agree(if folder.holds_lock() { dir.remove_partials() } else { Ok(()) })?;
+        self.startup.data_fingerprint = Some(training.fingerprint());
         self.save_to(CheckpointSetup {
             folder,
             fingerprint,

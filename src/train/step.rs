@@ -1,20 +1,21 @@
 //! One training step, from micro-batches to the update, and one evaluation.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Instant;
 
 use super::batches::{DataLoader, MicroBatch, MicroBatches, prefetched};
 use super::config::TrainConfig;
-use super::layout::{MeshAxes, ParallelPlan};
+use super::layout::{MeshAxes, ParallelSpec};
 use super::objective::{Classification, Loss, Objective};
 use super::optimizer::{AnyOptimizer, default_optimizer};
 use super::report::{Evaluation, StepReport};
-use super::speeds::RankSpeeds;
-use super::totals::Totals;
+use super::stragglers::StragglerTimer;
+use super::totals::RankTotals;
 use crate::data::Dataset;
+use crate::error::ensure;
 use crate::nn::{Entry, Layer, Module, Param};
 use crate::parallel::{DataParallel, DeviceMesh, clip_grad_norm};
-use crate::{Error, Result, Tensor, no_grad};
+use crate::{DType, Error, Result, Tensor, no_grad};
 
 /// A model on its mesh, with its objective and optimizer: all that a step needs but the data.
 pub(super) struct StepRunner<'a, M: ?Sized> {
@@ -23,14 +24,17 @@ pub(super) struct StepRunner<'a, M: ?Sized> {
     pub axes: MeshAxes,
     pub model: Layer<M>,
     pub trainable: Vec<Param>,
+    frozen: Vec<Param>,
+    /// Of the frozen weights' sources. It is taken at once, since a weight forgets its source when it is made.
+    pub frozen_hash: u32,
     pub objective: Box<dyn Objective<M> + 'a>,
     pub optimizer: Box<dyn AnyOptimizer + 'a>,
     /// The wrapping, if its reductions are to wait for the last micro-batch.
-    deferring: Option<DataParallel>,
+    deferred_reduction: Option<DataParallel>,
 }
 
 /// This rank's part of a batch's results, still on the device.
-struct LocalSums {
+struct DeviceSums {
     /// Already divided by the batch's targets.
     loss: Tensor,
     metrics: BTreeMap<String, Tensor>,
@@ -39,23 +43,53 @@ struct LocalSums {
 
 impl<M: Module + ?Sized> StepRunner<'_, M> {
     pub fn new(config: TrainConfig, mesh: &DeviceMesh, model: Layer<M>) -> Self {
-        let mut trainable = model.parameters();
-        trainable.retain(Param::is_trainable);
+        let (trainable, frozen): (Vec<_>, Vec<_>) =
+            model.parameters().into_iter().partition(Param::is_trainable);
+        let frozen_sources: String = frozen.iter().filter_map(Param::recipe_identity).collect();
         Self {
+            frozen_hash: crc32fast::hash(frozen_sources.as_bytes()),
             optimizer: Box::new(default_optimizer(&trainable, &config)),
             objective: Box::new(Classification),
             axes: MeshAxes::of(mesh),
             mesh: mesh.clone(),
-            deferring: None,
+            deferred_reduction: None,
             config,
             model,
             trainable,
+            frozen,
         }
     }
 
-    pub fn parallelize(&mut self, plan: &ParallelPlan) -> Result<()> {
+    pub fn parallelize(&mut self, plan: &ParallelSpec) -> Result<()> {
         let wrapping = plan.apply(&self.model.erased(), &self.axes, &self.config)?;
-        self.deferring = wrapping.filter(|_| self.axes.holds_whole_gradients());
+        self.deferred_reduction = wrapping.filter(|_| self.axes.holds_whole_gradients());
+        Ok(())
+    }
+
+    /// A parameter outside the model would be neither reduced over the ranks nor saved.
+    pub fn check_optimizer(&self) -> Result<()> {
+        let in_model: HashSet<_> =
+            self.trainable.iter().chain(&self.frozen).map(Param::id).collect();
+        for param in self.optimizer.params() {
+            let problem = "is not in the model; make it one of the model's parts";
+            ensure!(
+                in_model.contains(&param.id()),
+                "Trainer",
+                "the optimizer's {param:?} {problem}"
+            );
+        }
+        Ok(())
+    }
+
+    /// The optimizer and the checkpoints hold the parameters that were trainable at the start.
+    fn check_same_params_train(&self) -> Result<()> {
+        ensure!(
+            self.trainable.iter().all(Param::is_trainable)
+                && !self.frozen.iter().any(Param::is_trainable),
+            "Trainer",
+            "a parameter was frozen or thawed after `Trainer::new`; do that first, or set its \
+             group's learning rate to 0"
+        );
         Ok(())
     }
 
@@ -65,43 +99,46 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
         step: u64,
         loader: &DataLoader<D>,
         micro_batches: &mut MicroBatches<D::Sample>,
-        speeds: Option<&mut RankSpeeds>,
+        straggler_timer: Option<&mut StragglerTimer>,
     ) -> Result<StepReport> {
+        self.check_same_params_train()?;
         let started = Instant::now();
         let sent_before = self.mesh.world().bytes_sent();
         let mut forward_backward = || self.accumulate_gradients(step, loader, micro_batches);
-        let sums = match speeds {
-            Some(speeds) => speeds.measure(&self.mesh, forward_backward)?,
-            None => forward_backward()?,
+        let sums = match straggler_timer {
+            Some(straggler_timer) => straggler_timer.measure(&self.mesh, forward_backward),
+            None => forward_backward(),
         };
+        // A step that is tried again must not count its first micro-batches twice.
+        let sums = sums.inspect_err(|_| self.trainable.iter().for_each(Param::zero_grad))?;
         let grad_norm = clip_grad_norm(&self.trainable, self.config.max_grad_norm)?;
         let learning_rate = self.optimizer.step_at(self.config.lr_schedule().factor(step))?;
         self.trainable.iter().for_each(Param::zero_grad);
 
         // Reading the loss waits for the device, and so for the whole step.
-        let mut local = Totals::default();
+        let mut local = RankTotals::default();
         self.add_to(&mut local, &sums.loss, &sums.metrics)?;
         let memory = self.mesh.device().memory();
-        local.figures.peak_bytes = memory.peak_bytes as u64;
-        local.figures.held_bytes = memory.held_bytes.unwrap_or(0) as u64;
+        local.scalars.peak_bytes = memory.peak_bytes as u64;
+        local.scalars.held_bytes = memory.held_bytes.unwrap_or(0) as u64;
         let has_largest_share = self.axes.data_parallel_rank() == loader.shares.index_of_largest();
         if let Some((now, before)) = self.mesh.world().bytes_sent().zip(sent_before)
             && has_largest_share
             && self.axes.is_tp_rank_0()
         {
-            local.figures.sent_bytes = now - before;
+            local.scalars.sent_bytes = now - before;
         }
         let all = local.over_ranks(self.mesh.world())?;
         Ok(StepReport {
             step,
-            loss: all.figures.loss as f32,
+            loss: all.scalars.loss as f32,
             grad_norm,
             learning_rate,
             targets: sums.batch_targets,
             step_seconds: started.elapsed().as_secs_f64(),
-            peak_bytes: all.figures.peak_bytes,
-            held_bytes: Some(all.figures.held_bytes).filter(|&bytes| bytes > 0),
-            comm_bytes: sent_before.map(|_| all.figures.sent_bytes),
+            peak_bytes: all.scalars.peak_bytes,
+            held_bytes: Some(all.scalars.held_bytes).filter(|&bytes| bytes > 0),
+            comm_bytes: sent_before.map(|_| all.scalars.sent_bytes),
             skipped: !grad_norm.is_finite(),
             metrics: all.mean_metrics(sums.batch_targets),
             checkpoint_seconds: None,
@@ -115,16 +152,16 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
         step: u64,
         loader: &DataLoader<D>,
         micro_batches: &mut MicroBatches<D::Sample>,
-    ) -> Result<LocalSums> {
+    ) -> Result<DeviceSums> {
         let (device, count) = (self.mesh.device(), loader.micro_batch_count());
         let loss = Tensor::zeros(device, &[])?;
-        let mut sums = LocalSums { loss, metrics: BTreeMap::new(), batch_targets: 0 };
+        let mut sums = DeviceSums { loss, metrics: BTreeMap::new(), batch_targets: 0 };
         for index in 0..count {
-            if let Some(wrapping) = &self.deferring {
+            if let Some(wrapping) = &self.deferred_reduction {
                 wrapping.defer_reduction(index + 1 < count);
             }
             let micro_batch = micro_batches.next().ok_or_else(reader_ended)??;
-            sums.batch_targets = micro_batch.whole.targets;
+            sums.batch_targets = micro_batch.batch_info.targets;
             device.start_batch(step, micro_batch.first_sample);
             let Loss { sum, metrics } = self.forward(loader.dataset, micro_batch)?;
             let loss = sum.scale((sums.batch_targets.max(1) as f64).recip() as f32)?;
@@ -142,20 +179,30 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
 
     /// Moves a micro-batch to the device, and gives its loss and metrics as f32 scalars.
     fn forward<D: Dataset>(&self, dataset: &D, micro_batch: MicroBatch<D::Sample>) -> Result<Loss> {
-        let batch = dataset.collate(self.mesh.device(), micro_batch.samples, &micro_batch.whole)?;
+        let MicroBatch { samples, batch_info, .. } = micro_batch;
+        let sample_count = samples.len();
+        let batch = dataset.collate(self.mesh.device(), samples, &batch_info)?;
+        let has_many_labels =
+            batch.targets.dtype() == DType::U32 && batch.targets.numel() > sample_count;
+        ensure!(
+            !(batch_info.is_assumed && has_many_labels),
+            "Dataset",
+            "a sample has several targets, and the loss is divided by their count; implement \
+             `batch_info` to count them"
+        );
         batch.context.scope(|| self.objective.loss(&self.model, &batch))?.checked()
     }
 
     /// The ranks of a tensor-parallel group all have the same sums, so only the first counts them.
     fn add_to(
         &self,
-        totals: &mut Totals,
+        totals: &mut RankTotals,
         loss: &Tensor,
         metrics: &BTreeMap<String, Tensor>,
     ) -> Result<()> {
         let loss = loss.item()?;
         if self.axes.is_tp_rank_0() {
-            totals.figures.loss += f64::from(loss);
+            totals.scalars.loss += f64::from(loss);
             for (name, sum) in metrics {
                 *totals.metrics.entry(name.clone()).or_default() += f64::from(sum.item()?);
             }
@@ -167,12 +214,12 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
     pub fn evaluate<D: Dataset>(&self, loader: &DataLoader<D>) -> Result<Evaluation> {
         let modes = LayerModes::of(&self.model.erased());
         self.model.eval();
-        let (mut local, mut targets) = (Totals::default(), 0);
+        let (mut local, mut targets) = (RankTotals::default(), 0);
         let outcome = prefetched(loader.one_epoch(), |micro_batches| {
             for (index, micro_batch) in micro_batches.enumerate() {
                 let micro_batch = micro_batch?;
                 if index % loader.micro_batch_count() == 0 {
-                    targets += micro_batch.whole.targets;
+                    targets += micro_batch.batch_info.targets;
                 }
                 let Loss { sum, metrics } = no_grad(|| self.forward(loader.dataset, micro_batch))?;
                 self.add_to(&mut local, &sum, &metrics)?;
@@ -182,7 +229,7 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
         modes.restore();
         outcome?;
         let all = local.over_ranks(self.mesh.world())?;
-        let loss = (all.figures.loss / targets.max(1) as f64) as f32;
+        let loss = (all.scalars.loss / targets.max(1) as f64) as f32;
         Ok(Evaluation { loss, metrics: all.mean_metrics(targets) })
     }
 }
@@ -210,5 +257,5 @@ impl LayerModes {
 }
 
 fn reader_ended() -> Error {
-    Error::Io("the thread that reads the data has ended".into())
+    Error::Io("the data set panicked while it was read".into())
 }

@@ -11,7 +11,7 @@ use crate::parallel::Axis;
 /// The figures that every objective has.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Figures {
+pub(super) struct ScalarTotals {
     /// Summed over the ranks.
     pub loss: f64,
     /// Each of these three is the largest of any rank.
@@ -21,23 +21,23 @@ pub(super) struct Figures {
 }
 
 #[derive(Default)]
-pub(super) struct Totals {
-    pub figures: Figures,
+pub(super) struct RankTotals {
+    pub scalars: ScalarTotals,
     /// Summed over the ranks.
     pub metrics: Metrics,
 }
 
-impl Totals {
+impl RankTotals {
     /// Every rank calls it, and gets the same.
     pub fn over_ranks(&self, world: &Axis) -> Result<Self> {
         let mut all = Self::default();
         for message in world.exchange(&self.encode())? {
-            let Self { figures, metrics } = Self::decode(&message);
-            all.figures = Figures {
-                loss: all.figures.loss + figures.loss,
-                peak_bytes: all.figures.peak_bytes.max(figures.peak_bytes),
-                held_bytes: all.figures.held_bytes.max(figures.held_bytes),
-                sent_bytes: all.figures.sent_bytes.max(figures.sent_bytes),
+            let Self { scalars, metrics } = Self::decode(&message);
+            all.scalars = ScalarTotals {
+                loss: all.scalars.loss + scalars.loss,
+                peak_bytes: all.scalars.peak_bytes.max(scalars.peak_bytes),
+                held_bytes: all.scalars.held_bytes.max(scalars.held_bytes),
+                sent_bytes: all.scalars.sent_bytes.max(scalars.sent_bytes),
             };
             for (name, sum) in metrics {
                 *all.metrics.entry(name).or_default() += sum;
@@ -54,7 +54,7 @@ impl Totals {
 
     /// The figures' bytes, and then the metrics as JSON. Those travel as bits, since JSON has no NaN.
     fn encode(&self) -> Vec<u8> {
-        let mut message = bytemuck::bytes_of(&self.figures).to_vec();
+        let mut message = bytemuck::bytes_of(&self.scalars).to_vec();
         if !self.metrics.is_empty() {
             let bits = self.metrics.iter().map(|(name, sum)| (name, sum.to_bits()));
             message.extend(serde_json::json!(BTreeMap::from_iter(bits)).to_string().bytes());
@@ -63,7 +63,7 @@ impl Totals {
     }
 
     fn decode(message: &[u8]) -> Self {
-        let Some((figures, metrics)) = message.split_at_checked(size_of::<Figures>()) else {
+        let Some((scalars, metrics)) = message.split_at_checked(size_of::<ScalarTotals>()) else {
             return Self::default();
         };
         let bits: BTreeMap<String, u64> = match metrics {
@@ -71,7 +71,7 @@ impl Totals {
             json => serde_json::from_slice(json).unwrap_or_default(),
         };
         Self {
-            figures: bytemuck::pod_read_unaligned(figures),
+            scalars: bytemuck::pod_read_unaligned(scalars),
             metrics: bits.into_iter().map(|(name, sum)| (name, f64::from_bits(sum))).collect(),
         }
     }

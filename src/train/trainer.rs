@@ -1,23 +1,19 @@
-//! The trainer: its parts, and the loop over a run's steps.
+//! The loop over a run's steps.
 
 use std::time::Instant;
 
 use super::batches::{DataLoader, MicroBatches, prefetched};
-use super::callback::{Callback, Callbacks, RunStart};
+use super::callback::RunStart;
 use super::checkpoints::checkpointer::Checkpointer;
 use super::checkpoints::state::TrainState;
-use super::config::TrainConfig;
-use super::consensus::Consensus;
-use super::layout::ParallelPlan;
-use super::objective::Objective;
+use super::parts::{Trainer, ValidationSet};
 use super::profile::{PROFILE_FILE, Profile};
 use super::report::{Evaluation, StepReport};
-use super::speeds::RankSpeeds;
 use super::step::StepRunner;
+use super::stragglers::StragglerTimer;
 use crate::data::Dataset;
-use crate::nn::{Layer, Module, Param};
-use crate::optim::{Optimizer, Rule};
-use crate::parallel::{DeviceMesh, Style};
+use crate::error::ensure;
+use crate::nn::Module;
 use crate::{Error, Result};
 
 /// After this many skipped steps in a row, a run has diverged.
@@ -29,127 +25,34 @@ const MOST_SKIPPED_IN_A_ROW: u64 = 50;
 pub enum Outcome {
     /// All steps have been taken.
     Finished,
-    /// A callback or [`TrainConfig::stop_after`] ended the run early. If it has an `output_dir`, its
+    /// A callback or [`stop_after`](super::TrainConfig::stop_after) ended the run early. If it has an `output_dir`, its
     /// last step has been saved.
     Stopped,
-}
-
-/// Trains a model on a mesh. Every rank makes the same trainer, and calls the same methods.
-///
-/// The mesh's axes choose the layout: `dp` replicates the model, `fsdp` shards it, and `tp` divides
-/// each layer's work. Give it a model that is not wrapped yet; it wraps it at the first step.
-pub struct Trainer<'a, M: ?Sized = dyn Module> {
-    pub(super) runner: StepRunner<'a, M>,
-    pub(super) parallel_plan: ParallelPlan,
-    pub(super) startup: Startup,
-    pub(super) consensus: Consensus,
-    pub(super) checkpointer: Option<Checkpointer>,
-    pub(super) state: TrainState,
-    callbacks: Callbacks<'a>,
-}
-
-/// Which of the stages before the first step are done.
-#[derive(Default)]
-pub(super) struct Startup {
-    pub is_parallelized: bool,
-    /// Whether the parallel plan was changed after that.
-    pub is_plan_stale: bool,
-    pub has_weights: bool,
 }
 
 /// What [`Trainer::fit`] holds while it runs.
 struct FitLoop<'d, D> {
     training: &'d DataLoader<'d, D>,
-    validation: Option<DataLoader<'d, D>>,
     /// Present if there are several data-parallel ranks to compare.
-    speeds: Option<RankSpeeds>,
+    straggler_timer: Option<StragglerTimer>,
     profile: Option<Profile>,
 }
 
-impl<'a, M: Module + ?Sized> Trainer<'a, M> {
-    /// A trainer of the model's trainable parameters, with [`Classification`](super::Classification)
-    /// as its objective and AdamW (betas 0.9 and 0.95) as its optimizer.
-    pub fn new(config: TrainConfig, mesh: &DeviceMesh, model: Layer<M>) -> Self {
-        Self {
-            runner: StepRunner::new(config, mesh, model),
-            parallel_plan: ParallelPlan::default(),
-            startup: Startup::default(),
-            callbacks: Callbacks::default(),
-            consensus: Consensus::new(mesh.world()),
-            checkpointer: None,
-            state: TrainState::default(),
-        }
-    }
-
-    /// Sets what is minimised.
-    #[must_use]
-    pub fn objective(mut self, objective: impl Objective<M> + 'a) -> Self {
-        self.runner.objective = Box::new(objective);
-        self
-    }
-
-    /// Sets the optimizer, which `make` builds from the trainable parameters. It has its own
-    /// learning rate and weight decay; the config's warm-up and schedule scale that rate.
-    #[must_use]
-    pub fn optimizer<R: Rule + 'a>(
-        mut self,
-        make: impl FnOnce(Vec<Param>) -> Optimizer<R>,
-    ) -> Self {
-        self.runner.optimizer = Box::new(make(self.runner.trainable.clone()));
-        self
-    }
-
-    /// Adds a callback. Callbacks are called in the order of adding.
-    #[must_use]
-    pub fn callback(mut self, callback: impl Callback + 'a) -> Self {
-        self.callbacks.push(callback);
-        self
-    }
-
-    /// Names layers, as in `layers.*`, that FSDP gathers one at a time and that
-    /// [`recompute`](TrainConfig::recompute) runs again. With none, FSDP gathers the whole model.
-    #[must_use]
-    pub fn blocks(mut self, pattern: &str) -> Self {
-        self.parallel_plan.blocks.push(pattern.into());
-        self.startup.is_plan_stale = self.startup.is_parallelized;
-        self
-    }
-
-    /// Says how the `tp` axis divides the layers, as for [`parallelize`](crate::parallel::parallelize).
-    #[must_use]
-    pub fn tp_plan(mut self, plan: impl IntoIterator<Item = (impl Into<String>, Style)>) -> Self {
-        let styles = plan.into_iter().map(|(pattern, style)| (pattern.into(), style));
-        self.parallel_plan.tp_styles = styles.collect();
-        self.startup.is_plan_stale = self.startup.is_parallelized;
-        self
-    }
-
-    /// The model.
-    pub fn model(&self) -> &Layer<M> {
-        &self.runner.model
-    }
-
-    /// How far the run has come.
-    pub fn state(&self) -> TrainState {
-        self.state
-    }
-
+impl<M: Module + ?Sized> Trainer<'_, M> {
     /// Trains up to the config's last step, with its evaluations and checkpoints.
     ///
     /// A step whose gradient is not finite is skipped, and 50 in a row are an [`Error::Diverged`].
-    pub fn fit<D: Dataset>(&mut self, training: &D, validation: Option<&D>) -> Result<Outcome> {
-        self.check_ranks_agree(training, validation)?;
+    pub fn fit<D: Dataset>(&mut self, training: &D) -> Result<Outcome> {
+        self.check_ranks_agree(training)?;
         self.parallelize()?;
         self.open_output_dir(training)?;
         self.materialize_weights()?;
 
         let StepRunner { config, mesh, axes, .. } = &self.runner;
         let training = &DataLoader::for_training(training, config, axes)?;
-        let validation = validation.map(|data| DataLoader::for_evaluation(data, config, axes));
         let mut fit_loop = FitLoop {
             training,
-            validation: validation.transpose()?,
-            speeds: (axes.data_parallel_size() > 1).then(RankSpeeds::default),
+            straggler_timer: (axes.data_parallel_size() > 1).then(StragglerTimer::default),
             profile: self.new_profile(),
         };
         let start = RunStart { mesh, config, steps_taken: self.state.step };
@@ -157,7 +60,7 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
         self.consensus.agree(self.callbacks.take_error())?;
 
         prefetched(training.steps_after(self.state.samples), |micro_batches| {
-            while self.state.step < self.runner.config.steps {
+            while self.state.step < self.runner.config.last_step() {
                 if !self.fit_step(&mut fit_loop, micro_batches)? {
                     break;
                 }
@@ -168,9 +71,13 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
         self.conclude()
     }
 
-    /// Takes the next step on `training`, with no evaluation, checkpoint or callback.
+    /// Takes the next step on `training`, with no evaluation, save or callback. Like `fit`, it first
+    /// resumes if the config says so.
     pub fn train_step<D: Dataset>(&mut self, training: &D) -> Result<StepReport> {
         self.parallelize()?;
+        if self.is_resume_pending() {
+            self.open_output_dir(training)?;
+        }
         self.materialize_weights()?;
         let loader = DataLoader::for_training(training, &self.runner.config, &self.runner.axes)?;
         let micro_batches = &mut loader.steps_after(self.state.samples);
@@ -182,8 +89,9 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
     /// The objective's means over all of `data`, in evaluation mode and with no gradient.
     pub fn evaluate<D: Dataset>(&mut self, data: &D) -> Result<Evaluation> {
         self.parallelize()?;
-        let runner = &self.runner;
-        runner.evaluate(&DataLoader::for_evaluation(data, &runner.config, &runner.axes)?)
+        let too_early = "the config says to resume, which only `fit` and `train_step` do";
+        ensure!(!self.is_resume_pending(), "evaluate", "{too_early}; call one of them first");
+        data.evaluate_with(&self.runner)
     }
 
     /// A step with all that follows it. Returns whether the run goes on.
@@ -192,10 +100,11 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
         fit_loop: &mut FitLoop<D>,
         micro_batches: &mut MicroBatches<D::Sample>,
     ) -> Result<bool> {
-        let FitLoop { training, validation, speeds, profile } = fit_loop;
+        let FitLoop { training, straggler_timer, profile } = fit_loop;
         let step = self.state.step + 1;
         let (mesh, model) = (self.runner.mesh.clone(), self.runner.model.erased());
-        let mut train = || self.runner.train_step(step, training, micro_batches, speeds.as_mut());
+        let mut train =
+            || self.runner.train_step(step, training, micro_batches, straggler_timer.as_mut());
         let mut report = match profile {
             Some(profile) => profile.around(&mesh, &model, step, train)?,
             None => train()?,
@@ -204,13 +113,13 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
         if profile.as_ref().is_some_and(|profile| profile.is_complete_after(step)) {
             self.write_profile(profile)?;
         }
-        if let Some(speeds) = speeds {
-            report.share_advice = speeds.advice(&mesh, &self.runner.axes, &training.shares)?;
+        if let Some(straggler_timer) = straggler_timer {
+            report.share_advice =
+                straggler_timer.advice(&mesh, &self.runner.axes, &training.shares)?;
         }
-        if let Some(loader) =
-            validation.as_ref().filter(|_| self.runner.config.evaluates_after(step))
-        {
-            let evaluation = report.evaluation.insert(self.runner.evaluate(loader)?);
+        if let Some(data) = self.validation.filter(|_| self.runner.config.evaluates_after(step)) {
+            self.save_final_weights(&mut report)?;
+            let evaluation = report.evaluation.insert(data.evaluate_with(&self.runner)?);
             self.callbacks.call(|callback| callback.on_evaluation(step, evaluation));
         }
 
@@ -249,6 +158,7 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
     ) -> Result<()> {
         let is_due = (stops || self.runner.config.saves_after(report.step)) && !self.has_diverged();
         let Some(checkpointer) = &mut self.checkpointer else { return Ok(()) };
+        let is_due = is_due && checkpointer.latest_attempt != Some(report.step);
         let is_written = checkpointer.is_under_way() && !is_writing;
         if !is_due && !is_written {
             return Ok(());
@@ -263,10 +173,22 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
         Ok(())
     }
 
-    fn conclude(&mut self) -> Result<Outcome> {
-        if let Some(checkpointer) = &mut self.checkpointer {
-            checkpointer.finish(&mut self.callbacks)?;
+    /// After the last step, a fault in the validation data must not cost the run.
+    fn save_final_weights(&mut self, report: &mut StepReport) -> Result<()> {
+        let config = &self.runner.config;
+        if report.step == config.steps && config.checkpoint_at_end {
+            self.save_if_due(report, false, true)?;
+            self.finish_saving()?;
         }
+        Ok(())
+    }
+
+    fn finish_saving(&mut self) -> Result<()> {
+        self.checkpointer.as_mut().map_or(Ok(()), |saver| saver.finish(&mut self.callbacks))
+    }
+
+    fn conclude(&mut self) -> Result<Outcome> {
+        self.finish_saving()?;
         self.callbacks.call(|callback| callback.on_end());
         let TrainState { step, skipped_in_a_row, .. } = self.state;
         let is_finished = step >= self.runner.config.steps;
@@ -297,9 +219,7 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
     fn new_profile(&self) -> Option<Profile> {
         let config = &self.runner.config;
         let folder = config.output_dir.as_ref().filter(|_| config.profile)?;
-        let stop = config.stop_after.filter(|&stop| stop > self.state.step);
-        let last_step = stop.unwrap_or(u64::MAX).min(config.steps);
-        Some(Profile::new(folder.join(PROFILE_FILE), self.state.step, last_step))
+        Some(Profile::new(folder.join(PROFILE_FILE), self.state.step, config.last_step()))
     }
 
     fn write_profile(&mut self, profile: &mut Option<Profile>) -> Result<()> {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use gradmesh::data::{Batch, BatchInfo, Dataset};
-use gradmesh::nn::{Activation, Dropout, Layer, Linear, Sequential};
+use gradmesh::nn::{Activation, Dropout, Init, Layer, Linear, Param, Sequential};
 use gradmesh::optim::{AdamW, Schedule};
 use gradmesh::parallel::{DeviceMesh, Style, clip_grad_norm};
 use gradmesh::train::{
@@ -23,6 +23,8 @@ struct Points {
     unreadable: Option<usize>,
     reads: AtomicUsize,
 }
+
+static HELD_OUT: Points = Points { len: 7, unreadable: None, reads: AtomicUsize::new(0) };
 
 fn points(len: usize) -> Points {
     Points { len, ..Points::default() }
@@ -110,7 +112,7 @@ impl Callback for Recorder {
         Ok(())
     }
 
-    fn on_save(&mut self, checkpoint: &Path) -> Result<()> {
+    fn on_save(&mut self, _: u64, checkpoint: &Path) -> Result<()> {
         self.saved.push(checkpoint.file_name().unwrap().to_string_lossy().into());
         Ok(())
     }
@@ -120,8 +122,9 @@ impl Callback for Recorder {
 fn results(shape: &[(&str, usize)], config: &TrainConfig) -> Vec<f32> {
     let mut all = on_mesh(shape, |mesh| {
         let mut recorder = Recorder::default();
-        let mut trainer = trainer(config.clone(), mesh).callback(&mut recorder);
-        assert_eq!(trainer.fit(&points(13), Some(&points(7)))?, Outcome::Finished);
+        let mut trainer =
+            trainer(config.clone(), mesh).validation(&HELD_OUT).callback(&mut recorder);
+        assert_eq!(trainer.fit(&points(13))?, Outcome::Finished);
         let weights = weights(trainer.model())?;
         drop(trainer);
         let evaluation = recorder.reports.last().unwrap().evaluation.clone().unwrap();
@@ -151,7 +154,9 @@ fn a_trainer_does_what_a_loop_written_by_hand_does() {
         }
         weights(&model)
     });
-    let config = config(|c| (c.shuffle, c.warmup_steps, c.max_grad_norm) = (false, 2, 0.3));
+    let config = config(|c| {
+        (c.shuffle, c.warmup_steps, c.max_grad_norm, c.learning_rate) = (false, 2, 0.3, 0.01)
+    });
     for steps_by_hand in [0, 4] {
         let found = alone(|mesh| {
             let mut trainer =
@@ -159,7 +164,7 @@ fn a_trainer_does_what_a_loop_written_by_hand_does() {
             for _ in 0..steps_by_hand {
                 trainer.train_step(&points(13))?;
             }
-            trainer.fit(&points(13), None)?;
+            trainer.fit(&points(13))?;
             weights(trainer.model())
         });
         assert_close("the weights", &found, &expected, 1e-5);
@@ -190,8 +195,10 @@ fn a_stopped_run_resumes_on_another_layout_with_one_line_for_each_step() {
         let mut config = config(change);
         config.output_dir = Some(out.path().into());
         let outcomes = on_mesh(shape, |mesh| {
-            let mut trainer = trainer(config.clone(), mesh).callback(MetricsFile::new(&metrics));
-            let outcome = trainer.fit(&points(len), Some(&points(7)));
+            let mut trainer = trainer(config.clone(), mesh)
+                .validation(&HELD_OUT)
+                .callback(MetricsFile::new(&metrics));
+            let outcome = trainer.fit(&points(len));
             Ok(outcome.and_then(|outcome| Ok((outcome, weights(trainer.model())?))))
         });
         outcomes.into_iter().next_back().unwrap()
@@ -202,6 +209,10 @@ fn a_stopped_run_resumes_on_another_layout_with_one_line_for_each_step() {
     assert_fails(
         run(&[("dp", 1)], 13, |c| (c.resume, c.steps) = (true, 3)),
         &["past", "3 `steps`"],
+    );
+    assert_eq!(
+        run(&[("dp", 1)], 13, |c| (c.resume, c.stop_after) = (true, Some(4))).unwrap().0,
+        Outcome::Stopped
     );
     // The second time there is nothing left to do.
     for shape in [("fsdp", 3), ("tp", 2)] {
@@ -216,6 +227,100 @@ fn a_stopped_run_resumes_on_another_layout_with_one_line_for_each_step() {
 }
 
 #[test]
+fn a_fault_in_the_validation_set_leaves_the_trained_model_saved() {
+    let out = tempfile::tempdir().unwrap();
+    let config = config(|c| (c.output_dir, c.resume) = (Some(out.path().into()), true));
+    let trained = alone(|mesh| {
+        let torn = Points { unreadable: Some(2), ..points(4) };
+        let mut trainer = trainer(config.clone(), mesh).validation(&torn);
+        assert_fails(trainer.fit(&points(9)), &["sample 2 is torn"]);
+        weights(trainer.model())
+    });
+    alone(|mesh| {
+        let mut trainer = trainer(config.clone(), mesh);
+        assert_fails(trainer.evaluate(&points(4)), &["resume", "call one of them first"]);
+        assert_eq!(trainer.fit(&points(9))?, Outcome::Finished);
+        assert_eq!(weights(trainer.model())?, trained);
+        assert_fails(trainer.fit(&points(8)), &["other data"]);
+        Ok(())
+    });
+    assert_eq!(alone(|mesh| trainer(config.clone(), mesh).train_step(&points(9))).step, 7);
+}
+
+#[test]
+fn a_resume_on_other_frozen_weights_is_refused() {
+    let out = tempfile::tempdir().unwrap();
+    let config = config(|c| (c.output_dir, c.resume) = (Some(out.path().into()), true));
+    let fit = |value: f32| {
+        alone(|mesh| {
+            let weight = Param::new(mesh.device(), &[4, 4], Init::Constant(value));
+            weight.set_trainable(false);
+            let layers = [Linear::from_params(weight, None), Linear::new(mesh.device(), 4, 3)];
+            Ok(Trainer::new(config.clone(), mesh, Sequential::new(layers)).fit(&points(9)))
+        })
+    };
+    assert_eq!([fit(0.5).unwrap(), fit(0.5).unwrap()], [Outcome::Finished; 2]);
+    assert_fails(fit(0.25), &["the frozen weights' hash was"]);
+}
+
+#[test]
+fn a_step_that_failed_halfway_leaves_no_gradient_behind() {
+    let config = config(|c| (c.shuffle, c.micro_batch_size) = (false, Some(2)));
+    let [retried, direct] = [true, false].map(|fails_first| {
+        alone(|mesh| {
+            let mut trainer = trainer(config.clone(), mesh);
+            if fails_first {
+                assert_fails(
+                    trainer.train_step(&Points { unreadable: Some(4), ..points(9) }),
+                    &["torn"],
+                );
+            }
+            Ok(trainer.train_step(&points(9))?.grad_norm)
+        })
+    });
+    assert_eq!(retried, direct);
+}
+
+/// Sequences of two points, which leaves `batch_info` as it is, and panics at sample 5.
+struct Pairs;
+
+impl Dataset for Pairs {
+    type Sample = ();
+
+    fn len(&self) -> usize {
+        9
+    }
+
+    fn sample(&self, index: usize) -> Result<()> {
+        assert!(index != 5, "a planted panic");
+        Ok(())
+    }
+
+    fn collate(&self, device: &Device, samples: Vec<()>, _: &BatchInfo) -> Result<Batch> {
+        let labels = Tensor::from_ids(device, &vec![0; 2 * samples.len()], &[samples.len(), 2])?;
+        Ok(Batch::new(Tensor::zeros(device, &[samples.len(), 2, 4])?, labels))
+    }
+}
+
+#[test]
+fn mistakes_that_would_train_wrongly_are_errors() {
+    alone(|mesh| {
+        let in_order =
+            |batch_size| trainer(config(|c| (c.shuffle, c.batch_size) = (false, batch_size)), mesh);
+        assert_fails(in_order(5).fit(&Pairs), &["several targets", "`batch_info`"]);
+        assert_fails(in_order(6).fit(&Pairs), &["the data set panicked"]);
+
+        let mut frozen_late = in_order(5);
+        frozen_late.model().parameters()[0].set_trainable(false);
+        assert_fails(frozen_late.fit(&points(9)), &["frozen or thawed"]);
+        let outsider = Param::new(mesh.device(), &[], Init::Constant(1.0));
+        let mut with_outsider = in_order(5).optimizer(|_| AdamW::new([outsider], 0.05));
+        assert_fails(with_outsider.fit(&points(9)), &["is not in the model"]);
+        Ok(())
+    });
+}
+
+#[test]
 fn one_ranks_callback_stops_all_ranks_with_a_checkpoint() {
     for fails in [false, true] {
         let out = tempfile::tempdir().unwrap();
@@ -227,7 +332,7 @@ fn one_ranks_callback_stops_all_ranks_with_a_checkpoint() {
             let config =
                 config(|c| (c.output_dir, c.eval_every) = (Some(out.path().into()), Some(3)));
             let outcome =
-                trainer(config, mesh).callback(&mut recorder).fit(&points(9), Some(&points(4)));
+                trainer(config, mesh).validation(&HELD_OUT).callback(&mut recorder).fit(&points(9));
             if fails {
                 assert_fails(outcome, &["on rank 1: the dashboard is down"]);
             } else {
@@ -272,7 +377,7 @@ fn a_run_with_no_finite_gradient_is_an_error_and_keeps_its_weights() {
         let mut trainer =
             trainer(config(|_| {}), mesh).objective(Squares { factor: f32::NAN, is_summed: true });
         let before = weights(trainer.model())?;
-        let outcome = trainer.fit(&points(9), None);
+        let outcome = trainer.fit(&points(9));
         assert!(matches!(outcome, Err(Error::Diverged { first_step: 1, last_step: 6, .. })));
         assert_eq!(weights(trainer.model())?, before);
         Ok(())
@@ -311,7 +416,7 @@ fn the_next_batch_is_read_while_a_step_runs() {
         // A sample that is read ahead, and never used, fails nothing.
         let data = Points { unreadable: Some(9), ..points(20) };
         let config = config(|c| (c.steps, c.shuffle) = (1, false));
-        trainer(config, mesh).objective(AwaitsNextBatch(&data)).fit(&data, None)?;
+        trainer(config, mesh).objective(AwaitsNextBatch(&data)).fit(&data)?;
         assert_eq!(data.reads.load(SeqCst), 10);
         Ok(())
     });
@@ -360,7 +465,7 @@ fn a_config_is_read_with_defaults_and_survives_json() {
 #[test]
 fn misuse_is_named_on_every_rank() {
     on_mesh(&[("dp", 2)], |mesh| {
-        let fit = |config| trainer(config, mesh).fit(&points(9), None);
+        let fit = |config| trainer(config, mesh).fit(&points(9));
         assert_fails(fit(config(|c| c.batch_size = 0)), &["`batch_size` is 0"]);
         assert_fails(fit(config(|c| c.micro_batch_size = Some(0))), &["`micro_batch_size` is 0"]);
         assert_fails(fit(config(|c| c.shares = vec![0, 0])), &["`shares`", "not all 0"]);
@@ -370,10 +475,10 @@ fn misuse_is_named_on_every_rank() {
         assert_fails(fit(config(|c| c.seed = mesh.rank() as u64)), &["rank 1 has seed 1"]);
 
         let plain = || trainer(config(|_| {}), mesh);
-        assert_fails(plain().fit(&points(9 + mesh.rank()), None), &["rank 1 has 10 samples"]);
-        assert_fails(plain().fit(&points(9), Some(&points(0))), &["no samples"]);
+        assert_fails(plain().fit(&points(9 + mesh.rank())), &["rank 1 has 10 samples"]);
+        assert_fails(plain().validation(&points(0)).fit(&points(9)), &["no samples"]);
         let torn = Points { unreadable: Some(0), ..points(1) };
-        assert_fails(plain().fit(&torn, None), &["sample 0 is torn"]);
+        assert_fails(plain().fit(&torn), &["sample 0 is torn"]);
         let not_summed = Squares { factor: 1.0, is_summed: false };
         assert_fails(plain().objective(not_summed).evaluate(&points(9)), &["sum it to a scalar"]);
         let mut started = plain();
@@ -385,7 +490,7 @@ fn misuse_is_named_on_every_rank() {
         on_mesh(&[(axis, 2)], |mesh| {
             let mut trainer =
                 Trainer::new(config(|c| c.recompute = true), mesh, mlp(mesh.device()));
-            assert_fails(trainer.fit(&points(9), None), &[words]);
+            assert_fails(trainer.fit(&points(9)), &[words]);
             Ok(())
         });
     }

@@ -15,7 +15,7 @@ use crate::hub::cached_model;
 use crate::models::AnyModel;
 use crate::nn::Param;
 use crate::parallel::check_same;
-use crate::train::{Facts, RunFingerprint, keys};
+use crate::train::{FingerprintEntries, RunFingerprint, keys};
 
 pub(super) struct Inputs {
     pub source: ModelSource,
@@ -69,16 +69,16 @@ impl Inputs {
         let mut config: BTreeMap<String, Value> =
             serde_json::from_str(&source.config.to_json()).unwrap_or_default();
         config.remove("transformers_version");
-        let mut fixed: Facts = config
+        let mut fixed: FingerprintEntries = config
             .into_iter()
             .map(|(key, value)| (format!("{}{key}", keys::CONFIG_PREFIX), value.to_string()))
             .collect();
         fixed.insert(keys::INITIAL_WEIGHTS.into(), self.initial_weights());
         fixed.insert(keys::DATA.into(), data.training.dataset().fingerprint());
-        let to_fact = |(flag, value): FlagValue| (flag.to_owned(), value);
-        fixed.extend(settings.fixed_flags().map(to_fact));
+        let to_entry = |(flag, value): FlagValue| (flag.to_owned(), value);
+        fixed.extend(settings.fixed_flags().map(to_entry));
         let adjustable = settings.adjustable_flags().into_iter().chain(settings.saving_flags());
-        RunFingerprint { fixed, adjustable: adjustable.map(to_fact).collect() }
+        RunFingerprint { fixed, adjustable: adjustable.map(to_entry).collect() }
     }
 
     fn initial_weights(&self) -> String {

@@ -76,8 +76,8 @@ impl RankProgram for TrainProgram<'_> {
         let mesh = DeviceMesh::new(accelerator, world, layout.axes())?;
         let advice = Rc::new(Cell::new(MemoryAdvice::new(layout, host_use)));
         let current_advice = advice.clone();
-        let explain = Rc::new(move |error| current_advice.get().add_to(error));
-        let consensus = Consensus { world: mesh.world().clone(), failure_shared, explain };
+        let add_advice = Rc::new(move |error| current_advice.get().add_to(error));
+        let consensus = Consensus { world: mesh.world().clone(), failure_shared, add_advice };
         let rank = Rank { options, job, layout, mesh, consensus, card, host_use };
         train_on_rank(rank, &advice).map_err(|error| advice.get().add_to(error))
     }

@@ -11,6 +11,7 @@ mod launch;
 mod layout;
 mod lora_flags;
 mod metrics_log;
+mod objective;
 mod options;
 pub(super) mod plan;
 mod presets;

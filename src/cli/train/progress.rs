@@ -95,7 +95,7 @@ impl Callback for Progress {
         Ok(())
     }
 
-    fn on_save(&mut self, checkpoint: &Path) -> Result<()> {
+    fn on_save(&mut self, _: u64, checkpoint: &Path) -> Result<()> {
         say(format!("saved {}", checkpoint.display()));
         Ok(())
     }

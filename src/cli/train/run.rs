@@ -52,7 +52,10 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
         trainer =
             trainer.callback(&mut metrics_log).callback(Progress::new(data.training.dataset()));
     }
-    let outcome = trainer.fit(&data.training, data.evaluation.as_ref());
+    if let Some(evaluation) = &data.evaluation {
+        trainer = trainer.validation(evaluation);
+    }
+    let outcome = trainer.fit(&data.training);
     let (step, failed_save) = (trainer.state().step, trainer.failed_save().cloned());
     // The export needs the memory of the optimizer's state.
     drop(trainer);
@@ -115,7 +118,8 @@ impl<'a> StartedRun<'a> {
                 exporter
                     .export(folder, Some(&FinishedRun::new(steps, self.fingerprint.clone())))?;
                 rank.consensus.agree(folder.remove_replaced_run())?;
-                let outputs = self.write_report("finished", step, inputs.settings.samples)?;
+                let outputs =
+                    self.write_report("finished", step, inputs.settings.report_samples)?;
                 if let Some(SampleOutput::Text { generated: Some(text), .. }) = outputs.first()
                     && rank.is_rank_0()
                     && rank.options.is_built_in_run()

@@ -62,7 +62,7 @@ impl RunFolder {
     }
 
     fn check_is_free(&self, options: &Options) -> Result<()> {
-        if options.overwrite || self.is_resumed || !self.locked.is_keeper() {
+        if options.overwrite || self.is_resumed || !self.locked.holds_lock() {
             return Ok(());
         }
         let has_steps = self.path().join(METRICS_FILE).metadata().is_ok_and(|file| file.len() > 0);
@@ -88,7 +88,7 @@ impl RunFolder {
     /// Refuses a disk that has no room for `bytes` more, and sets aside what the run replaces: a
     /// model, and with `overwrite` the checkpoints too.
     pub fn prepare(&self, bytes: u64, overwrite: bool) -> Result<()> {
-        if !self.locked.is_keeper() {
+        if !self.locked.holds_lock() {
             return Ok(());
         }
         self.checkpoints().remove_partials()?;
@@ -170,7 +170,7 @@ impl RunFolder {
     }
 
     pub fn remove_replaced_run(&self) -> Result<()> {
-        if self.locked.is_keeper() { remove_folder(&self.path().join(REPLACED)) } else { Ok(()) }
+        if self.locked.holds_lock() { remove_folder(&self.path().join(REPLACED)) } else { Ok(()) }
     }
 }
 

@@ -4,17 +4,15 @@ use super::data::RunData;
 use super::files::RUNS;
 use super::layout::Layout;
 use super::lora_flags::lora_of;
+use super::objective::ModelObjective;
 use super::options::Options;
 use super::source::{ModelSource, Origin};
 use crate::cli::flag_values::FLAG_NAMES;
-use crate::data::{Batch, DataFiles, Dataset, Format};
+use crate::data::{DataFiles, Dataset, Format};
 use crate::models::{AnyModel, Lora};
-use crate::nn::{Layer, Module};
 use crate::parallel::DeviceMesh;
 use crate::train::keys::UNSET;
-use crate::train::{
-    Classification, Loss, MAX_STEPS, NextToken, Objective, Shares, TrainConfig, Trainer,
-};
+use crate::train::{MAX_STEPS, Shares, TrainConfig, Trainer};
 use crate::{DType, Error, Result};
 
 /// The most tokens that a rank takes at once. No device has room for more.
@@ -38,7 +36,7 @@ pub(super) struct Settings {
     pub export_dtype: Option<DType>,
     eval_fraction: Option<f64>,
     /// The count of samples that the trained model is tried on, for the report.
-    pub samples: usize,
+    pub report_samples: usize,
 }
 
 impl Settings {
@@ -90,7 +88,7 @@ impl Settings {
             export_dtype: (!options.no_merge)
                 .then(|| options.export_dtype.map_or(DType::F32, DType::from)),
             eval_fraction: options.eval_fraction,
-            samples: 0,
+            report_samples: 0,
         })
     }
 
@@ -111,14 +109,14 @@ impl Settings {
             config.eval_every = Some(options.eval_every.unwrap_or(config.steps.div_ceil(4)));
         }
         let writes = config.steps >= LEAST_STEPS_FOR_SAMPLES || options.is_built_in_run();
-        self.samples = options.samples.map_or(if writes { 2 } else { 0 }, usize::from);
+        self.report_samples = options.samples.map_or(if writes { 2 } else { 0 }, usize::from);
         Ok(())
     }
 
     /// A trainer of `model` on `mesh`, which has the axes of `layout`.
     pub fn trainer<'a>(&self, mesh: &DeviceMesh, layout: Layout, model: &AnyModel) -> Trainer<'a> {
         let trainer = Trainer::new(layout.applied_to(&self.config), mesh, model.layer.clone())
-            .objective(model.clone())
+            .objective(ModelObjective(model.clone()))
             .tp_plan(model.tp_plan(layout.sequence_parallel));
         match model.blocks {
             Some(pattern) => trainer.blocks(pattern),
@@ -208,22 +206,12 @@ impl Settings {
             ("--shares", format!("{:?}", config.shares)),
             ("--profile", on_or_off(config.profile)),
             ("--eval-every", or_unset(config.eval_every)),
-            ("--samples", self.samples.to_string()),
+            ("--samples", self.report_samples.to_string()),
             ("--stop-after", or_unset(config.stop_after)),
             ("--resume", on_or_off(config.resume)),
         ];
         let all = self.adjustable_flags().into_iter().chain(self.fixed_flags()).chain(others);
         all.chain(self.saving_flags()).collect()
-    }
-}
-
-/// The objective follows from the kind of model.
-impl Objective<dyn Module> for AnyModel {
-    fn loss(&self, layer: &Layer, batch: &Batch) -> Result<Loss> {
-        match self.language() {
-            Some(language_model) => NextToken.loss(language_model, batch),
-            None => Classification.loss(layer, batch),
-        }
     }
 }
 

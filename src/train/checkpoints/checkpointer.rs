@@ -38,6 +38,8 @@ pub(in crate::train) struct Checkpointer {
     under_way: Option<(u64, Saving)>,
     /// The step that the run started from, until its first save. No later checkpoint was usable.
     resumed_at: Option<u64>,
+    /// The step of the latest save that was started.
+    pub latest_attempt: Option<u64>,
     /// Why the latest save failed, if it did.
     pub failure: Option<Error>,
     removal: Option<JoinHandle<()>>,
@@ -58,6 +60,7 @@ impl Checkpointer {
             consensus: consensus.clone(),
             under_way: None,
             resumed_at: Some(steps_taken),
+            latest_attempt: None,
             failure: None,
             removal: None,
             setup,
@@ -83,11 +86,12 @@ impl Checkpointer {
         optimizer: &dyn AnyOptimizer,
         stops: bool,
     ) -> Result<()> {
+        self.latest_attempt = Some(state.step);
         let run = SavedRun { state, fingerprint: self.setup.fingerprint.clone() };
         let checkpoint = run.to_checkpoint(model, optimizer);
         // The room of a checkpoint that is being removed may be needed.
         self.await_removal();
-        let passed_over = self.resumed_at.filter(|_| self.setup.folder.is_keeper());
+        let passed_over = self.resumed_at.filter(|_| self.setup.folder.holds_lock());
         let freed = passed_over.map_or(Ok(()), |step| self.dir.set_aside_after(step));
         let has_room = if stops { Ok(()) } else { self.check_room() };
         let saving = self.consensus.agree(freed.and(has_room).and(checkpoint)).and_then(|saved| {
@@ -113,15 +117,15 @@ impl Checkpointer {
         self.failure = None;
         let path = self.dir.path(step);
         tracing::debug!("saved {}", path.display());
-        callbacks.call(|callback| callback.on_save(&path));
+        callbacks.call(|callback| callback.on_save(step, &path));
         if let Err(error) = self.remove_old() {
-            self.consensus.warn(self.consensus.survive(error)?);
+            self.consensus.warn(self.consensus.recover_from(error)?);
         }
         Ok(())
     }
 
     fn note_failure(&mut self, error: Error) -> Result<()> {
-        let error = self.consensus.survive(error)?;
+        let error = self.consensus.recover_from(error)?;
         self.consensus
             .warn(format!("a checkpoint was not saved, and the earlier ones are kept: {error}"));
         self.failure = Some(error);
@@ -133,7 +137,7 @@ impl Checkpointer {
         // All disks keep the same steps, also where one has only a part of the history.
         let oldest_kept = self.consensus.union(self.dir.steps())?.into_iter().nth_back(keep - 1);
         let retired = match oldest_kept {
-            Some(step) if self.setup.folder.is_keeper() => self.dir.retire_before(step),
+            Some(step) if self.setup.folder.holds_lock() => self.dir.retire_before(step),
             _ => Ok(Vec::new()),
         };
         let retired: Vec<PathBuf> = self.consensus.agree(retired)?;

@@ -35,7 +35,7 @@ impl CheckpointDir {
         };
         match read() {
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-            names => names.map_err(|cause| Error::io("list", &self.0, cause)),
+            names => names.map_err(|cause| Error::io("list", &self.0, &cause).with_source(cause)),
         }
     }
 
@@ -99,9 +99,9 @@ impl CheckpointDir {
 
     fn rename(&self, step: u64, to: &Path) -> Result<()> {
         match rename(self.path(step), to) {
-            // On a disk with no locks, several ranks take themselves for its keeper.
+            // On a disk with no locks, several ranks take themselves for the holder of its lock.
             Err(cause) if cause.kind() != ErrorKind::NotFound => {
-                Err(Error::io("rename", &self.path(step), cause))
+                Err(Error::io("rename", &self.path(step), &cause).with_source(cause))
             }
             _ => Ok(()),
         }

@@ -7,26 +7,31 @@ use serde::{Deserialize, Serialize};
 use super::keys;
 use crate::Result;
 use crate::checkpoint::State;
-use crate::train::config::TrainConfig;
+use crate::data::Dataset;
+use crate::train::step::StepRunner;
 
 const MOST_DIFFERENCES_NAMED: usize = 4;
 
 /// Values by the names that messages give them.
-pub(crate) type Facts = BTreeMap<String, String>;
+pub(crate) type FingerprintEntries = BTreeMap<String, String>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct RunFingerprint {
     /// What a resume must keep, such as the data and their order.
-    pub fixed: Facts,
+    pub fixed: FingerprintEntries,
     /// The settings that a resume may change.
-    pub adjustable: Facts,
+    pub adjustable: FingerprintEntries,
 }
 
 impl RunFingerprint {
-    /// The model needs no entry, since loading compares its names and shapes.
-    pub(in crate::train) fn of(config: &TrainConfig, data_fingerprint: String) -> Self {
+    /// The trained parameters need no entry, since loading compares their names and shapes.
+    pub(in crate::train) fn of<M: ?Sized>(runner: &StepRunner<M>, data: &impl Dataset) -> Self {
+        let config = &runner.config;
         let fixed = [
-            (keys::DATA, data_fingerprint),
+            (keys::DATA, data.fingerprint()),
+            (keys::SAMPLE_COUNT, data.len().to_string()),
+            (keys::FROZEN_WEIGHTS, format!("{:08x}", runner.frozen_hash)),
+            (keys::DEVICE_SEED, runner.mesh.device().dropout_state().seed.to_string()),
             (keys::SEED, config.seed.to_string()),
             (keys::SHUFFLE, config.shuffle.to_string()),
         ];
@@ -41,18 +46,18 @@ impl RunFingerprint {
     }
 
     pub(super) fn to_state(&self) -> State {
-        let texts = |facts: &Facts| {
-            State::map(facts.iter().map(|(key, value)| (key, value.as_str().into())))
+        let texts = |entries: &FingerprintEntries| {
+            State::map(entries.iter().map(|(key, value)| (key, value.as_str().into())))
         };
         State::map([(keys::FIXED, texts(&self.fixed)), (keys::ADJUSTABLE, texts(&self.adjustable))])
     }
 
     pub(super) fn from_state(state: &State) -> Result<Self> {
-        let facts = |key: &str| -> Result<Facts> {
+        let entries_at = |key: &str| -> Result<FingerprintEntries> {
             let entries = state.get(key)?.as_map()?.iter();
             entries.map(|(key, value)| Ok((key.clone(), value.as_text()?.clone()))).collect()
         };
-        Ok(Self { fixed: facts(keys::FIXED)?, adjustable: facts(keys::ADJUSTABLE)? })
+        Ok(Self { fixed: entries_at(keys::FIXED)?, adjustable: entries_at(keys::ADJUSTABLE)? })
     }
 
     /// Why this run cannot continue `earlier`, in words.
@@ -71,8 +76,8 @@ impl RunFingerprint {
     }
 }
 
-/// A fact that only a later release records is no difference.
-fn differences(earlier: &Facts, now: &Facts) -> Vec<String> {
+/// An entry that only a later release records is no difference.
+fn differences(earlier: &FingerprintEntries, now: &FingerprintEntries) -> Vec<String> {
     let difference = |(name, was): (&String, &String)| {
         let is = now.get(name).map_or("absent", String::as_str);
         let words = format!("{name} was {was}, and is now {is}");

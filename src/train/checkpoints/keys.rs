@@ -17,6 +17,9 @@ pub(crate) const ADJUSTABLE: &str = "adjustable";
 
 // Under `FIXED`.
 pub(crate) const DATA: &str = "the data";
+pub(crate) const SAMPLE_COUNT: &str = "the count of samples";
+pub(crate) const FROZEN_WEIGHTS: &str = "the frozen weights' hash";
+pub(crate) const DEVICE_SEED: &str = "the device's seed";
 pub(crate) const SEED: &str = "seed";
 pub(crate) const SHUFFLE: &str = "shuffle";
 pub(crate) const INITIAL_WEIGHTS: &str = "the model's start";

@@ -6,17 +6,19 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use gradmesh_comms::notice;
+
 use crate::train::consensus::Consensus;
 use crate::{Error, Result};
 
-/// Locked by the disk's keeper, and holding the id of its job.
+/// Locked by one rank on each disk, and holding the id of its job.
 pub(crate) const LOCK_FILE: &str = ".lock";
 
 /// A run's folder, locked for as long as a clone of this lives.
 #[derive(Clone)]
 pub(crate) struct LockedFolder {
     path: PathBuf,
-    /// One rank on each disk holds the lock, and tidies that disk. Rank 0 is one of these keepers.
+    /// One rank on each disk holds the lock, and tidies that disk. Rank 0 is one of them.
     lock: Option<Rc<File>>,
 }
 
@@ -24,6 +26,7 @@ pub(crate) struct LockedFolder {
 pub(crate) fn unwritable(path: &Path, setting: &str, cause: io::Error) -> Error {
     let path = path.display();
     Error::Input(format!("cannot write a run to {path}: {cause}; choose another {setting}"))
+        .with_source(cause)
 }
 
 impl LockedFolder {
@@ -41,7 +44,7 @@ impl LockedFolder {
         };
         let folder = consensus.in_turn(is_rank_0, || {
             let folder = lock()?;
-            if is_rank_0 && !folder.is_keeper() { Err(in_use()) } else { Ok(folder) }
+            if is_rank_0 && !folder.holds_lock() { Err(in_use()) } else { Ok(folder) }
         })?;
         consensus.agree(if folder.is_held_by(&job_id) { Ok(folder) } else { Err(in_use()) })
     }
@@ -55,10 +58,10 @@ impl LockedFolder {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => return Ok(Self { path: path.into(), lock: None }),
             // Some network file systems have no locks, which is no reason to refuse a run.
-            Err(TryLockError::Error(cause)) => tracing::warn!(
+            Err(TryLockError::Error(cause)) => notice::warning(&format!(
                 "cannot lock {} ({cause}), so see to it that no other run writes there",
                 path.display()
-            ),
+            )),
         }
         file.write_all(job_id.as_bytes())?;
         file.sync_data()?;
@@ -70,10 +73,10 @@ impl LockedFolder {
         let names_job = || {
             fs::read(self.path.join(LOCK_FILE)).map_or(true, |holder| holder == job_id.as_bytes())
         };
-        self.is_keeper() || names_job()
+        self.holds_lock() || names_job()
     }
 
-    pub fn is_keeper(&self) -> bool {
+    pub fn holds_lock(&self) -> bool {
         self.lock.is_some()
     }
 

@@ -31,7 +31,7 @@ impl CheckpointLoader<'_> {
             let loaded = self.load(step);
             match (self.consensus.agree(loaded), steps.last()) {
                 (Err(error @ Error::Damaged(_)), Some(earlier)) => {
-                    let problem = self.consensus.survive(error)?;
+                    let problem = self.consensus.recover_from(error)?;
                     self.consensus
                         .warn(format!("{problem}; trying the checkpoint of step {earlier}"));
                 }

@@ -9,7 +9,7 @@ use crate::{Error, Result};
 
 /// How far a run has come. With the seeds, it decides the learning rate, the samples and the masks
 /// of dropout from here on.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct TrainState {
     /// The count of steps taken.
@@ -78,5 +78,5 @@ pub(super) fn load_tensors(
     optimizer: &mut dyn AnyOptimizer,
 ) -> Result<()> {
     load_trained_state(model, checkpoint.get(keys::MODEL)?)?;
-    optimizer.load_averages(model, checkpoint.get(keys::OPTIMIZER)?)
+    optimizer.load_state(model, checkpoint.get(keys::OPTIMIZER)?)
 }

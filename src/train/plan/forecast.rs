@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 /// What a buffer is for. Of two, the earlier wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Purpose {
+pub(crate) enum MemoryCategory {
     Parameter,
     Gradient,
     Optimizer,
@@ -12,7 +12,7 @@ pub(crate) enum Purpose {
     Activation,
 }
 
-impl Purpose {
+impl MemoryCategory {
     pub const ALL: [Self; 5] =
         [Self::Parameter, Self::Gradient, Self::Optimizer, Self::Buffer, Self::Activation];
 
@@ -48,8 +48,8 @@ pub struct Forecast {
     pub flops: f64,
     /// The count of forward and backward passes in the step.
     pub micro_batches: u64,
-    /// What is in use at the peak, for each [`Purpose`].
-    pub(super) bytes_by_purpose: [u64; Purpose::ALL.len()],
+    /// What is in use at the peak, for each [`MemoryCategory`].
+    pub(super) bytes_by_category: [u64; MemoryCategory::ALL.len()],
     /// The peak of each [`Phase`](crate::tensor::Phase).
     pub(super) phase_peaks: [u64; 3],
     pub(crate) traffic: BTreeMap<String, AxisTraffic>,
@@ -61,12 +61,12 @@ impl Forecast {
         self.traffic.values().map(|axis| axis.sent_bytes).sum()
     }
 
-    pub(crate) fn bytes_for(&self, purpose: Purpose) -> u64 {
-        self.bytes_by_purpose[purpose as usize]
+    pub(crate) fn bytes_for(&self, category: MemoryCategory) -> u64 {
+        self.bytes_by_category[category as usize]
     }
 
     /// For a model with `more` layers than this one's, where `smaller` is for one with a layer fewer.
-    /// The bytes for each purpose are not extended.
+    /// The bytes for each category are not extended.
     pub(crate) fn extended(mut self, smaller: &Self, more: usize) -> Self {
         let grow = |figure: &mut u64, before: u64| {
             *figure += figure.saturating_sub(before) * more as u64;

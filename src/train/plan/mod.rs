@@ -1,5 +1,5 @@
 //! Memory plans: the real training step, run on a mesh that holds only shapes.
 
-pub(super) mod dry_run;
 pub(super) mod forecast;
 mod recorder;
+pub(super) mod traced_rank;

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use super::forecast::{Forecast, Purpose};
+use super::forecast::{Forecast, MemoryCategory};
 use crate::accel::cost::Kind;
 use crate::accel::tap::{Call, Event, Tap, Usage};
 use crate::accel::{Accelerator, AnyBuffer, Footprint, Trace};
@@ -22,7 +22,7 @@ pub(super) struct StepRecorder {
 struct Recorded {
     forecast: Forecast,
     /// By the buffer's number.
-    purposes: HashMap<usize, Purpose>,
+    categories: HashMap<usize, MemoryCategory>,
     batches_started: usize,
 }
 
@@ -37,10 +37,10 @@ impl StepRecorder {
 
     /// The forecast of the latest step, for a model of so many `parameters`.
     pub fn finish(&self, parameters: usize) -> Forecast {
-        let Recorded { mut forecast, purposes, .. } = self.recorded.take();
+        let Recorded { mut forecast, categories, .. } = self.recorded.take();
         for (number, bytes) in self.trace.buffers_at_peak() {
-            let purpose = purposes.get(&number).copied().unwrap_or(Purpose::Activation);
-            forecast.bytes_by_purpose[purpose as usize] += bytes as u64;
+            let category = categories.get(&number).copied().unwrap_or(MemoryCategory::Activation);
+            forecast.bytes_by_category[category as usize] += bytes as u64;
         }
         Forecast {
             parameters,
@@ -50,18 +50,18 @@ impl StepRecorder {
         }
     }
 
-    pub fn mark(&self, buffer: &AnyBuffer, purpose: Purpose) {
+    pub fn mark(&self, buffer: &AnyBuffer, category: MemoryCategory) {
         if let Some(number) = Trace::number_of(buffer) {
-            let purposes = &mut self.recorded.borrow_mut().purposes;
-            let known = purposes.entry(number).or_insert(purpose);
-            *known = purpose.min(*known);
+            let categories = &mut self.recorded.borrow_mut().categories;
+            let known = categories.entry(number).or_insert(category);
+            *known = category.min(*known);
         }
     }
 
     fn is_parameter(&self, buffer: &AnyBuffer) -> bool {
-        let purposes = &self.recorded.borrow().purposes;
-        Trace::number_of(buffer).and_then(|number| purposes.get(&number))
-            == Some(&Purpose::Parameter)
+        let categories = &self.recorded.borrow().categories;
+        Trace::number_of(buffer).and_then(|number| categories.get(&number))
+            == Some(&MemoryCategory::Parameter)
     }
 
     fn note_memory(&self) {
@@ -70,28 +70,28 @@ impl StepRecorder {
         *peak = (self.trace.memory().current_bytes as u64).max(*peak);
     }
 
-    fn note_purposes(&self, call: &Call) {
+    fn note_categories(&self, call: &Call) {
         let moves_weights = call.traffic.as_ref().is_some_and(|traffic| traffic.axis != "tp")
             || call.cost.kind == Kind::Conversion
                 && self.is_parameter(call.operands[0].view.buffer);
         for operand in &call.operands {
-            let purpose = match (call.cost.kind, operand.usage) {
-                (Kind::Optimizer, Usage::Read) => Purpose::Gradient,
-                (Kind::Optimizer, _) => Purpose::Optimizer,
-                _ if moves_weights => Purpose::Buffer,
+            let category = match (call.cost.kind, operand.usage) {
+                (Kind::Optimizer, Usage::Read) => MemoryCategory::Gradient,
+                (Kind::Optimizer, _) => MemoryCategory::Optimizer,
+                _ if moves_weights => MemoryCategory::Buffer,
                 _ => continue,
             };
-            self.mark(operand.view.buffer, purpose);
+            self.mark(operand.view.buffer, category);
         }
     }
 
     fn note_call(&self, call: &Call) {
-        self.note_purposes(call);
+        self.note_categories(call);
         if let bytes @ 1.. = self.footprint.passing_bytes(call)
             && let Ok(scratch) = self.trace.allocate(bytes)
         {
             self.note_memory();
-            self.mark(&(Rc::new(scratch) as _), Purpose::Buffer);
+            self.mark(&(Rc::new(scratch) as _), MemoryCategory::Buffer);
         }
         let Recorded { forecast, batches_started, .. } = &mut *self.recorded.borrow_mut();
         let repeats = match Scope::current().phase {

@@ -101,7 +101,10 @@ impl DryRun {
     fn trainer(&self, traced: &TracedRank) -> Result<Trainer<'static>> {
         let model = self.build_model(traced.mesh.device())?;
         self.settings.check_token_limit(self.layout, self.settings.seq_len)?;
-        Ok(self.settings.trainer(&traced.mesh, self.layout, &model))
+        let mut settings = self.settings.clone();
+        // A dry run touches no folder.
+        settings.config.resume = false;
+        Ok(settings.trainer(&traced.mesh, self.layout, &model))
     }
 
     fn blank_data(&self) -> AnyDataset {

@@ -15,7 +15,7 @@ use self::dry_run::DryRun;
 pub(super) use self::memory_check::check_memory;
 pub(super) use self::replication::replicated_if_it_fits;
 use self::report::{Fitting, Report};
-use self::timing::Speeds;
+use self::timing::SpeedFlags;
 use super::layout::Layout;
 use super::options::Options;
 use super::settings::Settings;
@@ -36,7 +36,7 @@ pub(crate) struct PlanOptions {
     #[arg(long, help_heading = "Plan", value_name = "N")]
     rank: Option<usize>,
     #[command(flatten)]
-    speeds: Speeds,
+    speeds: SpeedFlags,
     /// Print JSON
     #[arg(long, help_heading = "Plan")]
     json: bool,

@@ -4,15 +4,15 @@ use serde_json::{Map, Value, json};
 
 use super::dry_run::DryRun;
 use super::search::Candidate;
-use super::timing::Speeds;
-use crate::train::{Forecast, Purpose};
+use super::timing::SpeedFlags;
+use crate::train::{Forecast, MemoryCategory};
 use crate::units::{bytes, counted, quantity};
 
 pub(super) struct Report<'a> {
     pub name: &'a str,
     pub dry_run: &'a DryRun,
     pub forecast: Forecast,
-    pub speeds: &'a Speeds,
+    pub speeds: &'a SpeedFlags,
     pub fitting: Option<Fitting>,
 }
 
@@ -50,9 +50,9 @@ impl Report<'_> {
             ),
             format!("\nmemory   {} at its peak", bytes(forecast.peak_bytes)),
         ];
-        for purpose in Purpose::ALL {
-            let name = purpose.name().replace('_', " ");
-            lines.push(format!("  {name:17}{:>10}", bytes(forecast.bytes_for(purpose))));
+        for category in MemoryCategory::ALL {
+            let name = category.name().replace('_', " ");
+            lines.push(format!("  {name:17}{:>10}", bytes(forecast.bytes_for(category))));
         }
         lines.push(format!("traffic  {} sent in a step", bytes(forecast.sent_bytes())));
         for (axis, traffic) in &forecast.traffic {
@@ -162,8 +162,8 @@ impl Report<'_> {
     }
 
     fn figures(&self, forecast: &Forecast) -> Value {
-        let parts =
-            Purpose::ALL.map(|purpose| (purpose.name().into(), forecast.bytes_for(purpose).into()));
+        let parts = MemoryCategory::ALL
+            .map(|category| (category.name().into(), forecast.bytes_for(category).into()));
         let axes = forecast
             .traffic
             .iter()

@@ -1,7 +1,7 @@
 //! Finds the layouts that fit a device, best first.
 
 use super::dry_run::DryRun;
-use super::timing::Speeds;
+use super::timing::SpeedFlags;
 use crate::Result;
 use crate::cli::train::layout::Layout;
 use crate::cli::train::options::Options;
@@ -58,21 +58,21 @@ pub(super) fn layouts_that_fit(
     given: &DryRun,
     fixed: &Options,
     memory: u64,
-    speeds: &Speeds,
+    speeds: &SpeedFlags,
 ) -> Result<Vec<Candidate>> {
     let fixed = FixedAxes { dp: fixed.dp, fsdp: fixed.fsdp, tp: fixed.tp };
     search(given, fixed, memory, speeds, MOST_LISTED)
 }
 
 pub(super) fn best_layout(given: &DryRun, memory: u64) -> Result<Option<Candidate>> {
-    Ok(search(given, FixedAxes::default(), memory, &Speeds::default(), 1)?.pop())
+    Ok(search(given, FixedAxes::default(), memory, &SpeedFlags::default(), 1)?.pop())
 }
 
 fn search(
     given: &DryRun,
     fixed: FixedAxes,
     memory: u64,
-    speeds: &Speeds,
+    speeds: &SpeedFlags,
     count: usize,
 ) -> Result<Vec<Candidate>> {
     let least_bytes = given.model_state_bytes()?;
@@ -100,7 +100,7 @@ fn best_of(
     given: &DryRun,
     meshes: &[Layout],
     memory: u64,
-    speeds: &Speeds,
+    speeds: &SpeedFlags,
     count: usize,
 ) -> Result<Vec<Candidate>> {
     let mut found: Vec<Candidate> =

@@ -11,7 +11,7 @@ const ASSUMED_GBITS: f64 = 800.0;
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "Plan")]
-pub(super) struct Speeds {
+pub(super) struct SpeedFlags {
     /// A device's speed in matrix products, in 10^12 FLOP/s
     #[arg(long, value_name = "X", value_parser = positive, requires = "link_gbits")]
     tflops: Option<f64>,
@@ -47,7 +47,7 @@ impl Times {
     }
 }
 
-impl Speeds {
+impl SpeedFlags {
     pub fn are_given(&self) -> bool {
         self.tflops.is_some()
     }

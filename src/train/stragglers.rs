@@ -12,13 +12,13 @@ use crate::parallel::DeviceMesh;
 const MEASURED_STEPS: Range<u64> = 2..5;
 
 #[derive(Default)]
-pub(super) struct RankSpeeds {
+pub(super) struct StragglerTimer {
     steps_seen: u64,
     /// The least time that this rank computed in a timed step.
     quickest: Option<Duration>,
 }
 
-impl RankSpeeds {
+impl StragglerTimer {
     /// Runs a step's forward and backward passes, and times them if their turn has come.
     pub fn measure<T>(&mut self, mesh: &DeviceMesh, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let is_timed = MEASURED_STEPS.contains(&self.steps_seen);

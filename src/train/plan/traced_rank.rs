@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::forecast::{Forecast, Purpose};
+use super::forecast::{Forecast, MemoryCategory};
 use super::recorder::StepRecorder;
 use crate::accel::{Footprint, Trace};
 use crate::data::Dataset;
@@ -12,7 +12,7 @@ use crate::parallel::DeviceMesh;
 use crate::train::batches::DataLoader;
 use crate::train::consensus::Consensus;
 use crate::train::layout::MeshAxes;
-use crate::train::trainer::Trainer;
+use crate::train::parts::Trainer;
 use crate::units::bytes;
 use crate::{Error, Result};
 
@@ -48,12 +48,16 @@ impl TracedRank {
         trainer.parallelize()?;
         let runner = &mut trainer.runner;
         let mut loader = DataLoader::for_training(data, &runner.config, &runner.axes)?;
-        let recorder = StepRecorder::new(self.trace.clone(), self.footprint, loader.abridge());
+        let recorder = StepRecorder::new(
+            self.trace.clone(),
+            self.footprint,
+            loader.drop_repeated_micro_batches(),
+        );
         let recorder = Rc::new(recorder);
         let scratch = device.kernels().allocate(self.footprint.lasting_bytes())?;
-        recorder.mark(&scratch, Purpose::Buffer);
+        recorder.mark(&scratch, MemoryCategory::Buffer);
         for param in runner.model.parameters() {
-            recorder.mark(param.stored_value()?.view().buffer, Purpose::Parameter);
+            recorder.mark(param.stored_value()?.view().buffer, MemoryCategory::Parameter);
         }
         // Only the second step has the optimizer's state from its start.
         for _ in 0..2 {

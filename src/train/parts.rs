@@ -1,0 +1,141 @@
+//! A trainer's parts, and the methods that set them.
+
+use super::batches::DataLoader;
+use super::callback::{Callback, Callbacks};
+use super::checkpoints::checkpointer::Checkpointer;
+use super::checkpoints::state::TrainState;
+use super::config::TrainConfig;
+use super::consensus::Consensus;
+use super::layout::ParallelSpec;
+use super::objective::Objective;
+use super::report::Evaluation;
+use super::step::StepRunner;
+use crate::Result;
+use crate::data::Dataset;
+use crate::nn::{Layer, Module, Param};
+use crate::optim::{Optimizer, Rule};
+use crate::parallel::{DeviceMesh, Style};
+
+/// Trains a model on a mesh. Every rank makes the same trainer, and calls the same methods.
+///
+/// The mesh's axes choose the layout: `dp` replicates the model, `fsdp` shards it, and `tp` divides
+/// each layer's work. Give it a model that is not wrapped yet; it wraps it at the first step.
+pub struct Trainer<'a, M: ?Sized = dyn Module> {
+    pub(super) runner: StepRunner<'a, M>,
+    pub(super) parallel_spec: ParallelSpec,
+    pub(super) startup: StartupProgress,
+    pub(super) consensus: Consensus,
+    pub(super) checkpointer: Option<Checkpointer>,
+    pub(super) state: TrainState,
+    pub(super) callbacks: Callbacks<'a>,
+    pub(super) validation: Option<&'a dyn ValidationSet<M>>,
+}
+
+/// Which of the stages before the first step are done.
+#[derive(Default)]
+pub(super) struct StartupProgress {
+    pub is_parallelized: bool,
+    /// Whether the parallel plan was changed after that.
+    pub is_plan_stale: bool,
+    pub has_weights: bool,
+    /// The fingerprint of the training data, if the trainer has opened its `output_dir` for them.
+    pub data_fingerprint: Option<String>,
+}
+
+/// A data set to evaluate on, whatever its type.
+pub(super) trait ValidationSet<M: ?Sized> {
+    fn sample_count(&self) -> usize;
+    fn data_fingerprint(&self) -> String;
+    fn evaluate_with(&self, runner: &StepRunner<M>) -> Result<Evaluation>;
+}
+
+impl<M: Module + ?Sized, D: Dataset> ValidationSet<M> for D {
+    fn sample_count(&self) -> usize {
+        self.len()
+    }
+
+    fn data_fingerprint(&self) -> String {
+        self.fingerprint()
+    }
+
+    fn evaluate_with(&self, runner: &StepRunner<M>) -> Result<Evaluation> {
+        runner.evaluate(&DataLoader::for_evaluation(self, &runner.config, &runner.axes)?)
+    }
+}
+
+impl<'a, M: Module + ?Sized> Trainer<'a, M> {
+    /// A trainer with [`Classification`](super::Classification) as its objective and AdamW (betas
+    /// 0.9 and 0.95) as its optimizer. Freeze parameters or apply LoRA before this.
+    pub fn new(config: TrainConfig, mesh: &DeviceMesh, model: Layer<M>) -> Self {
+        Self {
+            runner: StepRunner::new(config, mesh, model),
+            parallel_spec: ParallelSpec::default(),
+            startup: StartupProgress::default(),
+            callbacks: Callbacks::default(),
+            consensus: Consensus::new(mesh.world()),
+            checkpointer: None,
+            validation: None,
+            state: TrainState::default(),
+        }
+    }
+
+    /// Sets what is minimised.
+    #[must_use]
+    pub fn objective(mut self, objective: impl Objective<M> + 'a) -> Self {
+        self.runner.objective = Box::new(objective);
+        self
+    }
+
+    /// Sets the optimizer, which `make` builds from the trainable parameters. It has its own
+    /// learning rate and weight decay; the config's warm-up and schedule scale that rate.
+    #[must_use]
+    pub fn optimizer<R: Rule + 'a>(
+        mut self,
+        make: impl FnOnce(Vec<Param>) -> Optimizer<R>,
+    ) -> Self {
+        self.runner.optimizer = Box::new(make(self.runner.trainable.clone()));
+        self
+    }
+
+    /// Sets the data that [`fit`](Self::fit) evaluates on.
+    #[must_use]
+    pub fn validation(mut self, data: &'a impl Dataset) -> Self {
+        self.validation = Some(data);
+        self
+    }
+
+    /// Adds a callback. Callbacks are called in the order of adding.
+    #[must_use]
+    pub fn callback(mut self, callback: impl Callback + 'a) -> Self {
+        self.callbacks.push(callback);
+        self
+    }
+
+    /// Names layers, as in `layers.*`, that FSDP gathers one at a time and that
+    /// [`recompute`](TrainConfig::recompute) runs again. With none, FSDP gathers the whole model.
+    #[must_use]
+    pub fn blocks(mut self, pattern: &str) -> Self {
+        self.parallel_spec.blocks.push(pattern.into());
+        self.startup.is_plan_stale = self.startup.is_parallelized;
+        self
+    }
+
+    /// Says how the `tp` axis divides the layers, as for [`parallelize`](crate::parallel::parallelize).
+    #[must_use]
+    pub fn tp_plan(mut self, plan: impl IntoIterator<Item = (impl Into<String>, Style)>) -> Self {
+        let styles = plan.into_iter().map(|(pattern, style)| (pattern.into(), style));
+        self.parallel_spec.tp_styles = styles.collect();
+        self.startup.is_plan_stale = self.startup.is_parallelized;
+        self
+    }
+
+    /// The model.
+    pub fn model(&self) -> &Layer<M> {
+        &self.runner.model
+    }
+
+    /// How far the run has come.
+    pub fn state(&self) -> TrainState {
+        self.state
+    }
+}
