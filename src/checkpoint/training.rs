@@ -6,7 +6,7 @@ use super::model::{local_box, mismatch};
 use super::{Ranks, State};
 use crate::accel::DropoutState;
 use crate::nn::{Layer, Module, Param};
-use crate::optim::{History, Optimizer, Rule};
+use crate::optim::{Optimizer, ParamState, Rule};
 use crate::parallel::DTensor;
 use crate::{Error, Result};
 
@@ -38,8 +38,8 @@ pub fn optimizer_state<M: Module + ?Sized, R: Rule>(
     model: &Layer<M>,
     optimizer: &Optimizer<R>,
 ) -> Result<State> {
-    optimizer.sync_histories()?;
-    let (mut histories, mut groups) = (BTreeMap::new(), Vec::new());
+    optimizer.sync_states()?;
+    let (mut states, mut groups) = (BTreeMap::new(), Vec::new());
     for (params, (_, [rate, decay])) in
         named_groups(model, optimizer)?.into_iter().zip(optimizer.groups())
     {
@@ -50,16 +50,18 @@ pub fn optimizer_state<M: Module + ?Sized, R: Rule>(
             ("weight_decay", decay.into()),
         ]));
         for (name, param) in params {
-            let Some(History { steps, moments }) = optimizer.history(&param) else { continue };
+            let Some(ParamState { steps, moments }) = optimizer.param_state(&param) else {
+                continue;
+            };
             let moments =
                 moments.iter().map(|moment| DTensor::laid_out_like(&param, moment.clone()).into());
             let entries = optimizer.moment_names(&param).iter().copied().zip(moments);
-            histories
+            states
                 .insert(name, State::map(entries.chain([("step", State::Integer(*steps as i64))])));
         }
     }
     Ok(State::map([
-        ("state", State::Map(histories)),
+        ("state", State::Map(states)),
         ("param_groups", State::List(groups)),
         ("rate_factor", optimizer.rate_factor().into()),
     ]))
@@ -81,7 +83,7 @@ pub fn load_optimizer_state<M: Module + ?Sized, R: Rule>(
             optimizer_groups.len()
         )));
     }
-    let (mut settings, mut histories) = (Vec::new(), Vec::new());
+    let (mut settings, mut states) = (Vec::new(), Vec::new());
     for (index, (params, group)) in optimizer_groups.iter().zip(groups).enumerate() {
         let names = group.get("params")?.as_list()?.iter().map(State::as_text);
         if !names.collect::<Result<Vec<_>>>()?.into_iter().eq(params.iter().map(|(name, _)| name)) {
@@ -90,9 +92,9 @@ pub fn load_optimizer_state<M: Module + ?Sized, R: Rule>(
         settings.push([*group.get("lr")?.as_float()?, *group.get("weight_decay")?.as_float()?]);
         for (name, param) in params {
             if let Some(saved) = state.get("state")?.as_map()?.get(name) {
-                histories.push((
+                states.push((
                     param.clone(),
-                    history(name, param, saved, optimizer.moment_names(param))?,
+                    param_state(name, param, saved, optimizer.moment_names(param))?,
                 ));
             }
         }
@@ -100,11 +102,16 @@ pub fn load_optimizer_state<M: Module + ?Sized, R: Rule>(
     if let Ok(factor) = state.get("rate_factor") {
         optimizer.set_rate_factor(*factor.as_float()?);
     }
-    optimizer.restore(&settings, histories);
+    optimizer.restore(&settings, states);
     Ok(())
 }
 
-fn history(name: &str, param: &Param, saved: &State, moment_names: &[&str]) -> Result<History> {
+fn param_state(
+    name: &str,
+    param: &Param,
+    saved: &State,
+    moment_names: &[&str],
+) -> Result<ParamState> {
     let entries = saved.as_map()?;
     if entries.len() != moment_names.len() + 1
         || !moment_names.iter().all(|key| entries.contains_key(*key))
@@ -116,7 +123,7 @@ fn history(name: &str, param: &Param, saved: &State, moment_names: &[&str]) -> R
     }
     let steps = u64::try_from(*saved.get("step")?.as_integer()?);
     let moments = moment_names.iter().map(|key| local_box(name, param, saved.get(key)?));
-    Ok(History {
+    Ok(ParamState {
         steps: steps.map_err(|_| mismatch(format!("the step of `{name}` is negative")))?,
         moments: moments.collect::<Result<_>>()?,
     })

@@ -15,9 +15,9 @@ use crate::data::TOKENIZER_FILES;
 use crate::durable::{create_folders, parent_of, publish_folder, write_file};
 use crate::models::AnyConfig;
 use crate::models::Lora;
-use crate::models::hf::export::{Export, Sink};
+use crate::models::hf::export::{ExportLayout, Sink};
 use crate::models::hf::weights::WeightWriter;
-use crate::models::hf::weights::naming::SINGLE_FILE;
+use crate::models::hf::weights::file_names::SINGLE_FILE;
 use crate::text_file::{bad_file, is_listed};
 use crate::train::CheckpointDir;
 use crate::units::{bytes, counted, quantity};
@@ -179,7 +179,8 @@ fn write_model(folder: &Folder, tensors: &[(String, Vec<usize>)], staged: &Path)
     };
     let naming =
         AnyConfig::naming_of(&String::from_utf8_lossy(attached(CONFIG_FILE).unwrap_or_default()));
-    let export = Export::new(tensors.iter().map(|(name, shape)| (&name[..], &shape[..])), naming);
+    let export =
+        ExportLayout::new(tensors.iter().map(|(name, shape)| (&name[..], &shape[..])), naming);
     let is_adapter = attached(Lora::CONFIG_FILE).is_some();
     let mut writer = match is_adapter {
         true => {

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use super::cache::Store;
+use super::cache::ByteStore;
 use super::dataset::check_index;
-use super::formats::idx::{self, Purpose};
+use super::formats::idx::{self, IdxSplit};
 use super::formats::{DATA_FILE, owned_paths};
 use super::{Batch, BatchInfo, Dataset};
 use crate::models::Cnn;
@@ -38,8 +38,8 @@ impl Image {
 pub struct ImageDataset {
     /// What messages call the files.
     name: String,
-    pixels: Store,
-    labels: Store,
+    pixels: ByteStore,
+    labels: ByteStore,
     checksum: crc32fast::Hasher,
 }
 
@@ -48,12 +48,12 @@ impl ImageDataset {
     ///
     /// Of a folder that has both a training set and a test set, this reads the training set.
     pub fn open(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
-        Self::read(&owned_paths(paths)?, Purpose::Training)
+        Self::read(&owned_paths(paths)?, IdxSplit::Training)
     }
 
     /// Like [`open`](Self::open), but prefers the files with `t10k` or `test` in their names.
     pub fn open_test(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
-        Self::read(&owned_paths(paths)?, Purpose::Test)
+        Self::read(&owned_paths(paths)?, IdxSplit::Test)
     }
 
     /// One line for people: the files, and the count of images.
@@ -66,13 +66,13 @@ impl ImageDataset {
         paths.iter().filter(|path| idx::has_both_sets(path)).cloned().collect()
     }
 
-    fn read(paths: &[PathBuf], purpose: Purpose) -> Result<Self> {
-        let files = idx::find_images(paths, purpose)?;
+    fn read(paths: &[PathBuf], split: IdxSplit) -> Result<Self> {
+        let files = idx::find_images(paths, split)?;
         let names = Vec::from_iter(files.iter().map(|file| file.display().to_string()));
         let mut dataset = Self {
             name: names.join(", "),
-            pixels: Store::default(),
-            labels: Store::default(),
+            pixels: ByteStore::default(),
+            labels: ByteStore::default(),
             checksum: crc32fast::Hasher::new(),
         };
         for file in &files {

@@ -11,11 +11,11 @@ use crate::{Device, Error, Result};
 pub struct Subset<D> {
     dataset: Arc<D>,
     len: usize,
-    part: Part,
+    part: SubsetKind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Part {
+enum SubsetKind {
     Whole,
     Training,
     HeldOut,
@@ -34,7 +34,7 @@ pub struct Split<D> {
 impl<D: Dataset> Subset<D> {
     /// Every sample of `dataset`, with the same fingerprint.
     pub fn whole(dataset: D) -> Self {
-        Self { len: dataset.len(), dataset: Arc::new(dataset), part: Part::Whole }
+        Self { len: dataset.len(), dataset: Arc::new(dataset), part: SubsetKind::Whole }
     }
 
     /// Holds out `count` samples, spread evenly over `dataset`. No seed is involved.
@@ -50,8 +50,12 @@ impl<D: Dataset> Subset<D> {
         }
         let dataset = Arc::new(dataset);
         Ok(Split {
-            training: Self { dataset: dataset.clone(), len: total - count, part: Part::Training },
-            held_out: Self { dataset, len: count, part: Part::HeldOut },
+            training: Self {
+                dataset: dataset.clone(),
+                len: total - count,
+                part: SubsetKind::Training,
+            },
+            held_out: Self { dataset, len: count, part: SubsetKind::HeldOut },
         })
     }
 
@@ -62,7 +66,7 @@ impl<D: Dataset> Subset<D> {
 
     /// Whether this is the held-out side of a [`Split`].
     pub fn is_held_out(&self) -> bool {
-        self.part == Part::HeldOut
+        self.part == SubsetKind::HeldOut
     }
 
     /// The underlying data set's index for this subset's sample `index`.
@@ -71,9 +75,9 @@ impl<D: Dataset> Subset<D> {
         let (index, len, total) = (index as u128, self.len as u128, self.dataset.len() as u128);
         // Rounding from opposite ends makes each side take exactly the samples that the other skips.
         let source = match self.part {
-            Part::Whole => index,
-            Part::Training => index * total / len,
-            Part::HeldOut => ((index + 1) * total).div_ceil(len) - 1,
+            SubsetKind::Whole => index,
+            SubsetKind::Training => index * total / len,
+            SubsetKind::HeldOut => ((index + 1) * total).div_ceil(len) - 1,
         };
         Ok(source as usize)
     }
@@ -106,7 +110,7 @@ impl<D: Dataset + Send> Dataset for Subset<D> {
     }
 
     fn batch_info(&self, indices: &mut dyn ExactSizeIterator<Item = usize>) -> Result<BatchInfo> {
-        if self.part == Part::Whole {
+        if self.part == SubsetKind::Whole {
             return self.dataset.batch_info(indices);
         }
         let sources = indices.map(|index| self.source_index(index)).collect::<Result<Vec<_>>>()?;
@@ -117,9 +121,9 @@ impl<D: Dataset + Send> Dataset for Subset<D> {
     fn fingerprint(&self) -> String {
         let whole = self.dataset.fingerprint();
         match self.part {
-            Part::Whole => whole,
-            Part::Training => format!("{} training samples of {whole}", self.len),
-            Part::HeldOut => format!("{} held-out samples of {whole}", self.len),
+            SubsetKind::Whole => whole,
+            SubsetKind::Training => format!("{} training samples of {whole}", self.len),
+            SubsetKind::HeldOut => format!("{} held-out samples of {whole}", self.len),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::models::hf::weights::naming::stays_inside;
+use crate::models::hf::weights::file_names::stays_inside;
 
 pub(super) const CONFIG_FILE: &str = "config.json";
 

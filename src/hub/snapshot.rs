@@ -8,7 +8,9 @@ use super::download::Downloader;
 use super::failure::{Attempt, Failure};
 use super::repo::{CONFIG_FILE, Repo};
 use crate::data::TOKENIZER_FILES;
-use crate::models::hf::weights::naming::{INDEX_FILE, SINGLE_FILE, read_index, unusable_weights};
+use crate::models::hf::weights::file_names::{
+    INDEX_FILE, SINGLE_FILE, read_index, unusable_weights,
+};
 use crate::{Error, Result};
 
 /// Recorded as absent for a commit with no weights in any format. Python's records of single

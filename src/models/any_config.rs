@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::families::GPT2_NAMING;
-use super::hf::Naming;
+use super::hf::TensorNaming;
 use super::hf::config_file::{model_type, read_config};
 use super::{AnyModel, Cnn, Gpt2Config, ModelConfig, Registry, Vocabulary};
 use crate::{Device, Result};
@@ -30,8 +30,8 @@ impl AnyConfig {
     }
 
     /// How the weight files of the config in `json` name their tensors.
-    pub fn naming_of(json: &str) -> Naming {
-        if Gpt2Config::from_json(json).is_ok() { GPT2_NAMING } else { Naming::PLAIN }
+    pub fn naming_of(json: &str) -> TensorNaming {
+        if Gpt2Config::from_json(json).is_ok() { GPT2_NAMING } else { TensorNaming::PLAIN }
     }
 
     /// A model with random weights.

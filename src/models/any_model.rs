@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::decoder::naming_of;
-use super::hf::Naming;
+use super::hf::TensorNaming;
 use super::hf::export::save_folder;
 use super::hf::import::attach_weights;
 use super::hf::weights::WeightFiles;
@@ -92,9 +92,13 @@ impl AnyModel {
     pub fn save(&self, folder: Option<&Path>, dtype: DType) -> Result<()> {
         match &self.language {
             Some(model) => model.save_as(folder, dtype),
-            None => {
-                save_folder(&self.layer, Naming::PLAIN, Some(&Cnn::config_json()), dtype, folder)
-            }
+            None => save_folder(
+                &self.layer,
+                TensorNaming::PLAIN,
+                Some(&Cnn::config_json()),
+                dtype,
+                folder,
+            ),
         }
     }
 }

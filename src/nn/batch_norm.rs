@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::{Buffer, Init, Layer, Module, Param};
 use crate::error::ensure;
-use crate::tensor::{ChannelStatistics, Peers, reused_in_recomputation};
+use crate::tensor::{ChannelStatistics, ShardGroup, reused_in_recomputation};
 use crate::{DType, Device, Result, Tensor, no_grad, parts};
 
 const NAME: &str = "BatchNorm";
@@ -37,7 +37,7 @@ pub struct BatchNorm {
     momentum: f32,
     training: Cell<bool>,
     /// The ranks along each data-parallel axis.
-    data_parallel: RefCell<Vec<Rc<dyn Peers>>>,
+    data_parallel: RefCell<Vec<Rc<dyn ShardGroup>>>,
 }
 
 impl BatchNorm {
@@ -70,7 +70,7 @@ impl BatchNorm {
     }
 
     /// From now on, the batch spans the ranks along each of `axes`.
-    pub(crate) fn synchronize_over(&self, axes: Vec<Rc<dyn Peers>>) {
+    pub(crate) fn synchronize_over(&self, axes: Vec<Rc<dyn ShardGroup>>) {
         self.data_parallel.replace(axes);
     }
 

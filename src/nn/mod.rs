@@ -57,7 +57,7 @@ pub use module::{Module, Part, Parts};
 pub use param::Param;
 pub(crate) use residual::add_and_norm;
 pub(crate) use seams::{
-    CallHook, InputKeeper, ParamHandle, Precision, Reader, Replicas, Scattered, by_replicas,
+    CallHook, InputKeeper, ParamHandle, Precision, Reader, Replicas, ShardedParam, by_replicas,
     sync_replicas,
 };
 pub(crate) use storage::Storage;

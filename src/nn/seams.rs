@@ -45,7 +45,7 @@ pub(crate) trait ParamHandle {
 }
 
 /// Knows where the rest of a parameter is.
-pub(crate) trait Scattered: Any {
+pub(crate) trait ShardedParam: Any {
     /// The whole of a tensor that is laid out like the parameter, from this process's box.
     fn all_gather(&self, local: Tensor) -> Result<Tensor>;
 

@@ -1,8 +1,8 @@
 //! Adam and AdamW.
 
 use super::Optimizer;
-use super::fused::{Settings, Update, apply_fused};
-use super::rule::{Histories, Rule, Task, check_range};
+use super::fused::{KernelTensors, StepHyperparameters, apply_fused};
+use super::rule::{ParamStates, ParamStep, Rule, check_range};
 use crate::Result;
 use crate::accel::{AdamStep, AdamTensors};
 use crate::nn::Param;
@@ -53,14 +53,14 @@ impl<const DECOUPLED: bool> Rule for AdamRule<DECOUPLED> {
         &["exp_avg", "exp_avg_sq"]
     }
 
-    fn apply(&self, tasks: &[Task], histories: &mut Histories) -> Result<()> {
-        apply_fused(self, tasks, histories, |settings, updates| self.run_kernel(settings, updates))
+    fn apply(&self, steps: &[ParamStep], states: &mut ParamStates) -> Result<()> {
+        apply_fused(self, steps, states, |settings, updates| self.run_kernel(settings, updates))
     }
 }
 
 impl<const DECOUPLED: bool> AdamRule<DECOUPLED> {
-    fn run_kernel(&self, settings: Settings, updates: &[Update]) -> Result<()> {
-        let Settings { learning_rate, weight_decay, gradient_scale, step } = settings;
+    fn run_kernel(&self, settings: StepHyperparameters, updates: &[KernelTensors]) -> Result<()> {
+        let StepHyperparameters { learning_rate, weight_decay, gradient_scale, step } = settings;
         let correction = |beta: f64| 1.0 - beta.powf(step as f64);
         let step = AdamStep {
             gradient_scale,

@@ -1,6 +1,6 @@
 //! Optimizers that a user writes in tensor operations.
 
-use super::rule::{Histories, History, Rule, Task, history_of};
+use super::rule::{ParamState, ParamStates, ParamStep, Rule, state_of};
 use crate::error::ensure;
 use crate::nn::Param;
 use crate::{DType, Result, Tensor, no_grad};
@@ -114,28 +114,32 @@ impl<U: UpdateRule> Rule for U {
         self.state_names(param)
     }
 
-    fn apply(&self, tasks: &[Task], histories: &mut Histories) -> Result<()> {
-        for task in tasks {
-            check_names(self.state_names(&task.param))?;
-            let history = history_of(self, &task.param, histories)?;
-            no_grad(|| update_param(self, task, history))?;
+    fn apply(&self, steps: &[ParamStep], states: &mut ParamStates) -> Result<()> {
+        for param_step in steps {
+            check_names(self.state_names(&param_step.param))?;
+            let state = state_of(self, &param_step.param, states)?;
+            no_grad(|| update_param(self, param_step, state))?;
         }
         Ok(())
     }
 }
 
-/// Changes the parameter and its history only if the rule succeeds and its results fit.
-fn update_param(rule: &impl UpdateRule, task: &Task, history: &mut History) -> Result<()> {
-    let param = &task.param;
+/// Changes the parameter and its state only if the rule succeeds and its results fit.
+fn update_param(
+    rule: &impl UpdateRule,
+    param_step: &ParamStep,
+    state: &mut ParamState,
+) -> Result<()> {
+    let param = &param_step.param;
     let Some(gradient) = param.local_grad()? else { return Ok(()) };
-    let (mut state, step) = (history.moments.clone(), history.steps + 1);
+    let (mut moments, step) = (state.moments.clone(), state.steps + 1);
     let value = rule.update(&mut ParamUpdate {
         param,
         value: param.local_value()?,
         gradient,
-        state: &mut state,
-        learning_rate: task.learning_rate as f32,
-        weight_decay: task.weight_decay as f32,
+        state: &mut moments,
+        learning_rate: param_step.learning_rate as f32,
+        weight_decay: param_step.weight_decay as f32,
         step,
     })?;
     // Replicas on unlike devices are overwritten in place, so no two results may share memory.
@@ -148,8 +152,8 @@ fn update_param(rule: &impl UpdateRule, task: &Task, history: &mut History) -> R
         }
     };
     let value = to_stored("the rule's new value", value)?;
-    let moments = state.into_iter().map(|tensor| to_stored("the rule's new state", tensor));
-    *history = History { steps: step, moments: moments.collect::<Result<_>>()? };
+    let moments = moments.into_iter().map(|tensor| to_stored("the rule's new state", tensor));
+    *state = ParamState { steps: step, moments: moments.collect::<Result<_>>()? };
     param.set_local_value(value);
     Ok(())
 }

@@ -1,19 +1,19 @@
 //! Batches parameters for the built-in rules, whose kernels update many at once, in place.
 
-use super::rule::{Histories, Rule, Task, history_of};
+use super::rule::{ParamStates, ParamStep, Rule, state_of};
 use crate::{Result, Tensor};
 
 /// One parameter's tensors in a kernel call.
-pub(super) struct Update {
+pub(super) struct KernelTensors {
     pub value: Tensor,
     pub gradient: Tensor,
     /// The rule's running averages, each shaped like `value`.
     pub moments: Vec<Tensor>,
 }
 
-/// The settings that all [`Update`]s of one kernel call share.
+/// The settings that all parameters of one kernel call share.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Settings {
+pub(super) struct StepHyperparameters {
     pub learning_rate: f64,
     pub weight_decay: f64,
     pub gradient_scale: f32,
@@ -21,28 +21,28 @@ pub(super) struct Settings {
     pub step: u64,
 }
 
-/// Calls `kernel` once for each set of tasks that share their settings and their device. It gets at
-/// least one update.
+/// Calls `kernel` once for each set of parameters that share their settings and their device. It
+/// gets at least one parameter.
 pub(super) fn apply_fused(
     rule: &impl Rule,
-    tasks: &[Task],
-    histories: &mut Histories,
-    kernel: impl Fn(Settings, &[Update]) -> Result<()>,
+    steps: &[ParamStep],
+    states: &mut ParamStates,
+    kernel: impl Fn(StepHyperparameters, &[KernelTensors]) -> Result<()>,
 ) -> Result<()> {
-    let mut calls: Vec<(Settings, Vec<Update>)> = Vec::new();
-    for &Task { ref param, learning_rate, weight_decay } in tasks {
+    let mut calls: Vec<(StepHyperparameters, Vec<KernelTensors>)> = Vec::new();
+    for &ParamStep { ref param, learning_rate, weight_decay } in steps {
         let Some((gradient, gradient_scale)) = param.unscaled_grad() else { continue };
-        let history = history_of(rule, param, histories)?;
+        let state = state_of(rule, param, states)?;
         // A state dict may still hold them.
-        for moment in history.moments.iter_mut().filter(|moment| !moment.is_exclusive()) {
+        for moment in state.moments.iter_mut().filter(|moment| !moment.is_exclusive()) {
             *moment = moment.copied()?;
         }
-        history.steps += 1;
+        state.steps += 1;
         let settings =
-            Settings { learning_rate, weight_decay, gradient_scale, step: history.steps };
+            StepHyperparameters { learning_rate, weight_decay, gradient_scale, step: state.steps };
         let value = param.local_value_to_update()?;
-        let update = Update { value, gradient, moments: history.moments.clone() };
-        let alike = |(other, updates): &&mut (Settings, Vec<Update>)| {
+        let update = KernelTensors { value, gradient, moments: state.moments.clone() };
+        let alike = |(other, updates): &&mut (StepHyperparameters, Vec<KernelTensors>)| {
             *other == settings && updates[0].value.device() == param.device()
         };
         match calls.iter_mut().find(alike) {

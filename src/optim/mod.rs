@@ -15,7 +15,7 @@ mod sgd;
 pub use adam::{Adam, AdamW};
 pub use custom::{ParamUpdate, UpdateRule};
 pub use optimizer::{Optimizer, ParamGroup};
-pub(crate) use rule::History;
+pub(crate) use rule::ParamState;
 pub use rule::Rule;
 pub use schedule::Schedule;
 pub use sgd::Sgd;

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::rule::{Histories, History, Rule, Task, check_range};
+use super::rule::{ParamState, ParamStates, ParamStep, Rule, check_range};
 use crate::Result;
 use crate::error::ensure;
 use crate::nn::{Param, sync_replicas};
@@ -46,15 +46,15 @@ pub struct Optimizer<R> {
     learning_rate: f64,
     weight_decay: f64,
     rate_factor: f64,
-    histories: Histories,
+    states: ParamStates,
 }
 
 impl<R: Rule> Optimizer<R> {
     /// An optimizer that updates `params` by an [`UpdateRule`](super::UpdateRule). Its weight decay
     /// is 0 by default.
     pub fn with_rule(rule: R, params: impl IntoIterator<Item = Param>, learning_rate: f64) -> Self {
-        let (groups, histories) = (vec![ParamGroup::new(params)], Histories::new());
-        Self { rule, groups, learning_rate, weight_decay: 0.0, rate_factor: 1.0, histories }
+        let (groups, states) = (vec![ParamGroup::new(params)], ParamStates::new());
+        Self { rule, groups, learning_rate, weight_decay: 0.0, rate_factor: 1.0, states }
     }
 
     /// The base learning rate, before the schedule's factor: the one that the optimizer was made
@@ -98,24 +98,26 @@ impl<R: Rule> Optimizer<R> {
     pub fn step(&mut self) -> Result<()> {
         self.check()?;
         let _scope = Scope::outside_layers(Phase::Update).enter();
-        let mut tasks = Vec::new();
+        let mut steps = Vec::new();
         for group in &self.groups {
             let (learning_rate, weight_decay) = self.rate_and_decay(group);
             for param in group.params.iter().filter(|param| param.unscaled_grad().is_some()) {
-                tasks.push(Task { param: param.clone(), learning_rate, weight_decay });
+                steps.push(ParamStep { param: param.clone(), learning_rate, weight_decay });
             }
         }
-        self.rule.apply(&tasks, &mut self.histories)?;
-        let updated = tasks.iter().map(|task| Ok((&task.param, task.param.stored_value()?)));
+        self.rule.apply(&steps, &mut self.states)?;
+        let updated = steps
+            .iter()
+            .map(|param_step| Ok((&param_step.param, param_step.param.stored_value()?)));
         sync_replicas(updated.collect::<Result<Vec<_>>>()?)
     }
 
     /// On unlike devices, gives all replicas the moments of the rank that owns each element.
-    pub(crate) fn sync_histories(&self) -> Result<()> {
+    pub(crate) fn sync_states(&self) -> Result<()> {
         let mut moments = Vec::new();
         for param in self.groups.iter().flat_map(|group| &group.params) {
-            if let Some(history) = self.history(param) {
-                moments.extend(history.moments.iter().map(|moment| (param, moment.clone())));
+            if let Some(state) = self.param_state(param) {
+                moments.extend(state.moments.iter().map(|moment| (param, moment.clone())));
             }
         }
         sync_replicas(moments)
@@ -137,17 +139,16 @@ impl<R: Rule> Optimizer<R> {
         self.rule.moment_names(param)
     }
 
-    pub(crate) fn history(&self, param: &Param) -> Option<&History> {
-        self.histories.get(&param.id())
+    pub(crate) fn param_state(&self, param: &Param) -> Option<&ParamState> {
+        self.states.get(&param.id())
     }
 
     /// `settings` are as [`groups`](Self::groups) gives them.
-    pub(crate) fn restore(&mut self, settings: &[[f64; 2]], histories: Vec<(Param, History)>) {
+    pub(crate) fn restore(&mut self, settings: &[[f64; 2]], states: Vec<(Param, ParamState)>) {
         for (group, &[rate, decay]) in self.groups.iter_mut().zip(settings) {
             (group.learning_rate, group.weight_decay) = (Some(rate), Some(decay));
         }
-        self.histories =
-            histories.into_iter().map(|(param, history)| (param.id(), history)).collect();
+        self.states = states.into_iter().map(|(param, state)| (param.id(), state)).collect();
     }
 
     fn rate_and_decay(&self, group: &ParamGroup) -> (f64, f64) {
@@ -164,7 +165,7 @@ impl<R: Rule> Optimizer<R> {
             check_range("the weight decay", decay, f64::INFINITY)?;
             for param in &group.params {
                 ensure!(seen.insert(param.id()), "optimizer", "{param:?} is in two groups");
-                let moment = self.history(param).and_then(|history| history.moments.first());
+                let moment = self.param_state(param).and_then(|state| state.moments.first());
                 let same_box =
                     moment.is_none_or(|moment| moment.shape() == &param.local_shape()[..]);
                 ensure!(same_box, "optimizer", "{param:?} was sharded after its first step");

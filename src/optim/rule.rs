@@ -17,13 +17,13 @@ pub trait Rule {
     #[doc(hidden)]
     fn moment_names(&self, param: &Param) -> &'static [&'static str];
 
-    /// Updates the parameter of each task, and its history. All ranks have the same tasks in order.
+    /// Updates the parameter of each step, and its state. All ranks have the same steps in order.
     #[doc(hidden)]
-    fn apply(&self, tasks: &[Task], histories: &mut Histories) -> Result<()>;
+    fn apply(&self, steps: &[ParamStep], states: &mut ParamStates) -> Result<()>;
 }
 
 /// A parameter that has a gradient, with the settings of its group.
-pub struct Task {
+pub struct ParamStep {
     pub(super) param: Param,
     /// With the schedule's factor.
     pub(super) learning_rate: f64,
@@ -32,26 +32,26 @@ pub struct Task {
 
 /// An optimizer's state for one parameter.
 #[derive(Default)]
-pub struct History {
+pub struct ParamState {
     pub(crate) steps: u64,
     /// One for each of [`Rule::moment_names`], shaped like this rank's shard.
     pub(crate) moments: Vec<Tensor>,
 }
 
 /// By the parameters' ids.
-pub type Histories = HashMap<*const (), History>;
+pub type ParamStates = HashMap<*const (), ParamState>;
 
-/// The history of `param`. At its first step, that is made with moments of zeros.
-pub(super) fn history_of<'a>(
+/// The state of `param`. At its first step, that is made with moments of zeros.
+pub(super) fn state_of<'a>(
     rule: &impl Rule,
     param: &Param,
-    histories: &'a mut Histories,
-) -> Result<&'a mut History> {
-    let history = histories.entry(param.id()).or_default();
-    while history.moments.len() < rule.moment_names(param).len() {
-        history.moments.push(Tensor::zeros(param.device(), &param.local_shape())?);
+    states: &'a mut ParamStates,
+) -> Result<&'a mut ParamState> {
+    let state = states.entry(param.id()).or_default();
+    while state.moments.len() < rule.moment_names(param).len() {
+        state.moments.push(Tensor::zeros(param.device(), &param.local_shape())?);
     }
-    Ok(history)
+    Ok(state)
 }
 
 pub(super) fn check_range(name: &str, value: f64, end: f64) -> Result<()> {

@@ -1,8 +1,8 @@
 //! Stochastic gradient descent.
 
 use super::Optimizer;
-use super::fused::{Settings, Update, apply_fused};
-use super::rule::{Histories, Rule, Task, check_range};
+use super::fused::{KernelTensors, StepHyperparameters, apply_fused};
+use super::rule::{ParamStates, ParamStep, Rule, check_range};
 use crate::accel::{SgdStep, SgdTensors};
 use crate::error::ensure;
 use crate::nn::Param;
@@ -49,13 +49,13 @@ impl Rule for SgdRule {
         if self.momentum == 0.0 { &[] } else { &["momentum_buffer"] }
     }
 
-    fn apply(&self, tasks: &[Task], histories: &mut Histories) -> Result<()> {
-        apply_fused(self, tasks, histories, |settings, updates| self.run_kernel(settings, updates))
+    fn apply(&self, steps: &[ParamStep], states: &mut ParamStates) -> Result<()> {
+        apply_fused(self, steps, states, |settings, updates| self.run_kernel(settings, updates))
     }
 }
 
 impl SgdRule {
-    fn run_kernel(&self, settings: Settings, updates: &[Update]) -> Result<()> {
+    fn run_kernel(&self, settings: StepHyperparameters, updates: &[KernelTensors]) -> Result<()> {
         let step = SgdStep {
             gradient_scale: settings.gradient_scale,
             l2: settings.weight_decay as f32,

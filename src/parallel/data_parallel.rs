@@ -16,7 +16,7 @@ use super::{Axis, replicas};
 use crate::Result;
 use crate::error::ensure;
 use crate::nn::{BatchNorm, Layer, Module, Param};
-use crate::tensor::Peers;
+use crate::tensor::ShardGroup;
 
 const BUCKET_BYTES: usize = 8 << 20;
 
@@ -199,7 +199,7 @@ fn admit(
         check_buffers_on_mesh(operation, axis, &buffers)?;
         for (name, param) in &params {
             let free =
-                !param.has_steward() && *Distribution::of(param).along(axis) == Spread::Replicate;
+                !param.has_handle() && *Distribution::of(param).along(axis) == Spread::Replicate;
             ensure!(
                 free,
                 operation,
@@ -224,7 +224,7 @@ fn admit(
 
 /// Makes each [`BatchNorm`] of `model` take its statistics over the ranks along `axes`.
 fn synchronize_batch_norms(model: &Layer, axes: &[Axis]) {
-    let peers = Vec::from_iter(axes.iter().map(|axis| Rc::new(axis.clone()) as Rc<dyn Peers>));
+    let peers = Vec::from_iter(axes.iter().map(|axis| Rc::new(axis.clone()) as Rc<dyn ShardGroup>));
     for (_, layer) in model.layers_with_prefixes() {
         if let Some(norm) = layer.downcast::<BatchNorm>() {
             norm.synchronize_over(peers.clone());

@@ -6,8 +6,8 @@ use std::rc::Rc;
 
 use super::{Axis, DTensor};
 use crate::error::ensure;
-use crate::nn::{Param, Scattered};
-use crate::tensor::{Dims, Piece};
+use crate::nn::{Param, ShardedParam};
+use crate::tensor::{Dims, ShardMark};
 use crate::{Result, Tensor};
 
 /// What the ranks along one axis hold of a tensor.
@@ -37,9 +37,9 @@ impl Cut {
     }
 
     /// The mark for a tensor that is this rank's piece.
-    pub fn marking(&self, axis: &Axis) -> Piece {
+    pub fn marking(&self, axis: &Axis) -> ShardMark {
         let (sizes, peers) = (Rc::clone(&self.sizes), Rc::new(axis.clone()));
-        Piece { dim: self.dim, sizes, index: axis.rank(), peers }
+        ShardMark { dim: self.dim, sizes, index: axis.rank(), peers }
     }
 
     pub fn total(&self) -> usize {
@@ -156,7 +156,7 @@ impl Distribution {
     }
 }
 
-impl Scattered for Distribution {
+impl ShardedParam for Distribution {
     fn all_gather(&self, local: Tensor) -> Result<Tensor> {
         DTensor::new(local, self.clone()).full()
     }

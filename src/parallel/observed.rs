@@ -89,7 +89,11 @@ impl Observed {
         drop(call);
         let pending = start(&*self.group, spans)?;
         self.device.note(Event::Ended);
-        Ok(Pending::new(Noted { pending: Some(pending), ticket, device: self.device.clone() }))
+        Ok(Pending::new(ObservedTransfer {
+            pending: Some(pending),
+            ticket,
+            device: self.device.clone(),
+        }))
     }
 
     /// A ring sends every piece but that of rank `kept`.
@@ -240,13 +244,13 @@ impl Collective<AnyBuffer> for Observed {
     }
 }
 
-struct Noted {
+struct ObservedTransfer {
     pending: Option<Pending>,
     ticket: u64,
     device: Device,
 }
 
-impl Noted {
+impl ObservedTransfer {
     fn end(&mut self, end: fn(Pending) -> Result<()>) -> Result<()> {
         let Some(pending) = self.pending.take() else { return Ok(()) };
         self.device.note(Event::Waiting(self.ticket));
@@ -254,13 +258,13 @@ impl Noted {
     }
 }
 
-impl Transfer for Noted {
+impl Transfer for ObservedTransfer {
     fn wait(mut self: Box<Self>) -> Result<()> {
         self.end(Pending::wait)
     }
 }
 
-impl Drop for Noted {
+impl Drop for ObservedTransfer {
     fn drop(&mut self) {
         let _ = self.end(|pending| {
             drop(pending);

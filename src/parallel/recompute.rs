@@ -60,11 +60,11 @@ impl Recompute {
     pub fn apply<M: Module + ?Sized>(&self, model: &Layer<M>) -> Result<()> {
         let model = model.erased();
         self.selectors.iter().try_for_each(|selector| selector.check_used("Recompute", &model))?;
-        let wrapped = model.parameters().iter().any(Param::has_steward);
+        let wrapped = model.parameters().iter().any(Param::has_handle);
         ensure!(!wrapped, "Recompute", "the model is already wrapped; apply it before Ddp or Fsdp");
         let mark = |layer: &Layer| {
             let reshard = self.reshard.clone().filter(|axis| axis.size() > 1);
-            let keeper = Keeper { reshard, checked: Cell::new(false) };
+            let keeper = RecomputeInput { reshard, checked: Cell::new(false) };
             layer.set_recomputed(Rc::new(move |input| keeper.keep(input)));
             if self.is_pure {
                 layer.assume_pure();
@@ -86,12 +86,12 @@ impl Recompute {
 }
 
 /// Keeps one layer's inputs.
-struct Keeper {
+struct RecomputeInput {
     reshard: Option<Axis>,
     checked: Cell<bool>,
 }
 
-impl Keeper {
+impl RecomputeInput {
     fn keep(&self, input: &Tensor) -> Result<KeptInput> {
         let is_whole = input.piece().is_none() && input.ndim() > 0;
         let Some(axis) = self.reshard.clone().filter(|_| is_whole) else {

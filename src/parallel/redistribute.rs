@@ -5,11 +5,11 @@ use gradmesh_comms::{Pending, ReduceOp, Sharded};
 use super::Axis;
 use super::distribution::{Cut, Spread};
 use crate::accel::{AnyBuffer, Reduction};
-use crate::tensor::{Dims, Peers};
+use crate::tensor::{Dims, ShardGroup};
 use crate::{Result, Tensor, no_grad};
 
 /// Tensors on their way to a new placement along one axis.
-pub(super) struct Moving {
+pub(super) struct PendingCollective {
     // Declared first, so that dropping waits for the transfer before the tensors go.
     pending: Pending,
     results: Vec<Tensor>,
@@ -33,7 +33,7 @@ fn sharded(axis: &Axis, whole: &Tensor, shard: &Tensor, cut: &Cut) -> Result<Sha
     Ok(Sharded { whole: axis.span(whole)?, shard: axis.span(shard)?, counts })
 }
 
-impl Moving {
+impl PendingCollective {
     /// Shard to replicate: an all-gather.
     pub fn gather<'a>(
         axis: &Axis,
@@ -100,7 +100,7 @@ pub(super) fn moved(local: Tensor, axis: &Axis, from: &Spread, to: &Spread) -> R
     match (from, to) {
         _ if from == to || axis.size() == 1 => Ok(local),
         (Spread::Shard(cut), Spread::Replicate) => {
-            Moving::gather(axis, [(local, cut)])?.wait_for_one()
+            PendingCollective::gather(axis, [(local, cut)])?.wait_for_one()
         }
         (Spread::Shard(cut), Spread::Partial) => {
             let mut shape = Dims::from(local.shape());
@@ -113,9 +113,11 @@ pub(super) fn moved(local: Tensor, axis: &Axis, from: &Spread, to: &Spread) -> R
             local_piece(&moved(local, axis, from, &Spread::Replicate)?, cut)?.copied()
         }
         (Spread::Partial, Spread::Shard(cut)) => {
-            Moving::scatter(axis, [(local, cut)], ReduceOp::Sum)?.wait_for_one()
+            PendingCollective::scatter(axis, [(local, cut)], ReduceOp::Sum)?.wait_for_one()
         }
-        (Spread::Partial, _) => Moving::reduce(axis, vec![local], ReduceOp::Sum)?.wait_for_one(),
+        (Spread::Partial, _) => {
+            PendingCollective::reduce(axis, vec![local], ReduceOp::Sum)?.wait_for_one()
+        }
         // A copy, so that the whole can be freed.
         (Spread::Replicate, Spread::Shard(cut)) => local_piece(&local, cut)?.copied(),
         (Spread::Replicate, _) if axis.rank() == 0 => Ok(local),
@@ -157,7 +159,7 @@ pub(super) fn with_summed_gradient(local: &Tensor, axis: &Axis) -> Tensor {
     })
 }
 
-impl Peers for Axis {
+impl ShardGroup for Axis {
     fn name(&self) -> &str {
         Axis::name(self)
     }
@@ -172,6 +174,6 @@ impl Peers for Axis {
             Reduction::Max => ReduceOp::Max,
             Reduction::Min => ReduceOp::Min,
         };
-        Moving::reduce(self, vec![local], op)?.wait_for_one()
+        PendingCollective::reduce(self, vec![local], op)?.wait_for_one()
     }
 }

@@ -21,7 +21,7 @@ use layout::Layout;
 pub(crate) use layout::{Dims, chunk_sizes};
 pub use ops::{AttentionConfig, IGNORED_TARGET, TopK};
 pub(crate) use ops::{BlockColumns, BlockMatrix, ChannelStatistics, LinearTerm};
-pub(crate) use piece::{Peers, Piece};
+pub(crate) use piece::{ShardGroup, ShardMark};
 
 use crate::accel::{AnyBuffer, DType, Device, View};
 
@@ -37,7 +37,7 @@ pub struct Tensor {
     dtype: DType,
     layout: Layout,
     origin: Origin,
-    piece: Option<Rc<Piece>>,
+    piece: Option<Rc<ShardMark>>,
     edge: Option<autograd::Edge>,
 }
 

@@ -10,7 +10,7 @@ use crate::Result;
 use crate::accel::Reduction;
 
 /// The ranks that hold the other pieces of a sharded tensor or batch.
-pub(crate) trait Peers {
+pub(crate) trait ShardGroup {
     /// The name of their axis.
     fn name(&self) -> &str;
 
@@ -22,15 +22,15 @@ pub(crate) trait Peers {
 }
 
 #[derive(Clone)]
-pub(crate) struct Piece {
+pub(crate) struct ShardMark {
     pub dim: usize,
     /// The lengths of all pieces, in order.
     pub sizes: Rc<[usize]>,
     pub index: usize,
-    pub peers: Rc<dyn Peers>,
+    pub peers: Rc<dyn ShardGroup>,
 }
 
-impl Piece {
+impl ShardMark {
     pub fn start(&self) -> usize {
         self.sizes[..self.index].iter().sum()
     }
@@ -69,12 +69,12 @@ impl Tensor {
         }
     }
 
-    pub(crate) fn piece(&self) -> Option<&Piece> {
+    pub(crate) fn piece(&self) -> Option<&ShardMark> {
         self.piece.as_deref()
     }
 
     /// The shard mark, if it is on dimension `dim`.
-    pub(crate) fn piece_along(&self, dim: usize) -> Option<&Piece> {
+    pub(crate) fn piece_along(&self, dim: usize) -> Option<&ShardMark> {
         self.piece().filter(|piece| piece.dim == dim)
     }
 
@@ -83,13 +83,13 @@ impl Tensor {
         self.piece_along(dim).is_some_and(|piece| piece.sizes.len() > 1)
     }
 
-    pub(crate) fn with_piece(self, piece: Option<Piece>) -> Self {
+    pub(crate) fn with_piece(self, piece: Option<ShardMark>) -> Self {
         Self { piece: piece.map(Rc::new), ..self }
     }
 
     /// The same tensor, cut as `input` is if that has the same leading dimensions.
     pub(super) fn cut_like(mut self, input: &Self) -> Self {
-        let carries_over = |piece: &Rc<Piece>| {
+        let carries_over = |piece: &Rc<ShardMark>| {
             self.ndim() == input.ndim() && self.shape()[..=piece.dim] == input.shape()[..=piece.dim]
         };
         let inherited = input.piece.clone().filter(carries_over);
@@ -100,7 +100,8 @@ impl Tensor {
     /// The same tensor, cut as `input` is if the cut dimension has kept its size. It is for an
     /// operation that moves no dimension, but may resize the others.
     pub(super) fn cut_as_resized(mut self, input: &Self) -> Self {
-        let carries_over = |piece: &Rc<Piece>| self.shape()[piece.dim] == input.shape()[piece.dim];
+        let carries_over =
+            |piece: &Rc<ShardMark>| self.shape()[piece.dim] == input.shape()[piece.dim];
         let inherited = input.piece.clone().filter(carries_over);
         self.piece = self.piece.or(inherited);
         self

@@ -3,7 +3,7 @@
 //! A corpus's store holds its tokens, then a [`RecordEntry`] for each record, then a [`Footer`],
 //! then a checksum of all that.
 
-use super::Store;
+use super::ByteStore;
 use crate::Result;
 use crate::data::sampler::mix;
 use crate::data::tokens::Tokens;
@@ -57,14 +57,14 @@ impl Footer {
 }
 
 pub(crate) struct Corpus {
-    store: Store,
+    store: ByteStore,
     pub footer: Footer,
 }
 
 impl Corpus {
     /// The corpus that the cache has under `name`, unless it is missing or damaged.
     pub fn cached(name: &str) -> Option<Self> {
-        let store = Store::cached(name)?;
+        let store = ByteStore::cached(name)?;
         let footer = store.read_one(store.len().checked_sub(TRAILER_BYTES)?).ok()?;
         let checked_bytes = store.len() - CHECKSUM_BYTES;
         if store.read_one::<u64>(checked_bytes).ok()? != checksum(&store, checked_bytes).ok()? {
@@ -103,7 +103,7 @@ impl Corpus {
 }
 
 /// The checksum of the first `len` bytes of `store`.
-fn checksum(store: &Store, len: u64) -> Result<u64> {
+fn checksum(store: &ByteStore, len: u64) -> Result<u64> {
     let mut hasher = crc32fast::Hasher::new();
     let start = if len > MAX_CHECKED_BYTES { len - CHECKED_TAIL_BYTES } else { 0 };
     store.for_each_chunk(start..len, |chunk| {
@@ -116,15 +116,15 @@ fn checksum(store: &Store, len: u64) -> Result<u64> {
 /// The default writer leaves nothing in the cache.
 #[derive(Default)]
 pub(crate) struct CorpusWriter {
-    tokens: Store,
-    entries: Store,
+    tokens: ByteStore,
+    entries: ByteStore,
     largest_id: u32,
 }
 
 impl CorpusWriter {
     /// A writer whose corpus stays in the cache under `name`, unless it is small.
     pub fn cached_as(name: String) -> Self {
-        Self { tokens: Store::named(name), ..Self::default() }
+        Self { tokens: ByteStore::named(name), ..Self::default() }
     }
 
     /// Appends plain text, in which every token is a target.

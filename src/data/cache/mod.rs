@@ -6,4 +6,4 @@ mod store;
 
 pub(super) use corpus::{Corpus, CorpusWriter, RecordEntry};
 pub(super) use key::cache_name;
-pub(super) use store::Store;
+pub(super) use store::ByteStore;

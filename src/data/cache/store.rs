@@ -19,7 +19,7 @@ const DAY: Duration = Duration::from_secs(24 * 3600);
 const DAYS_KEPT: u32 = 30;
 
 #[derive(Default)]
-pub(crate) struct Store {
+pub(crate) struct ByteStore {
     /// The bytes that are not in the file yet: all of them, while there is no file.
     buffer: Vec<u8>,
     file: Option<File>,
@@ -43,7 +43,7 @@ fn cache_error(cause: io::Error) -> Error {
     ))
 }
 
-impl Store {
+impl ByteStore {
     /// A store that [`persist`](Self::persist) will leave in the cache, if it outgrows memory.
     pub fn named(name: String) -> Self {
         Self { name: Some(name), ..Self::default() }
@@ -203,9 +203,9 @@ mod tests {
         let paths @ [open, lately_opened, unused] =
             &["a.tokens", "b.tokens", "c.tokens"].map(|name| write(&cache, name, "ids"));
         let long_ago = SystemTime::now() - (DAYS_KEPT + 1) * DAY;
-        let _in_a_long_run = Store::open(open).unwrap();
+        let _in_a_long_run = ByteStore::open(open).unwrap();
         paths.iter().for_each(|path| open_to_write(path).unwrap().set_modified(long_ago).unwrap());
-        Store::open(lately_opened).unwrap();
+        ByteStore::open(lately_opened).unwrap();
         remove_unused(cache.path());
         assert_eq!([open, lately_opened, unused].map(|path| path.exists()), [true, true, false]);
     }

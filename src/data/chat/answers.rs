@@ -21,7 +21,7 @@ const CLOSE: char = '\u{fdd1}';
 const MAX_PROMPT_TAIL_BYTES: usize = 64;
 
 /// What a template writes after an answer, up to its first special token.
-pub(super) struct Endings {
+pub(super) struct AnswerEndings {
     /// The text that follows every answer.
     pub after_any: String,
     /// The text that follows the last answer, where some templates write more.
@@ -30,7 +30,7 @@ pub(super) struct Endings {
     pub token: Option<u32>,
 }
 
-impl Endings {
+impl AnswerEndings {
     /// Renders a made-up conversation. `None` if the template leaves its last answer out.
     pub fn find(renderer: &Renderer, tokenizer: &Tokenizer) -> Checked<Option<Self>> {
         let question = Message::user("?");

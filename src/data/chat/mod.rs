@@ -7,7 +7,7 @@ mod to_json;
 
 use std::fmt;
 
-use answers::Endings;
+use answers::AnswerEndings;
 use jinja::Renderer;
 pub use message::Message;
 use serde_json::Value;
@@ -30,7 +30,7 @@ use crate::{Error, Result};
 /// ```
 pub struct ChatTemplate {
     renderer: Renderer,
-    endings: Endings,
+    endings: AnswerEndings,
     names: SettingNames,
 }
 
@@ -80,7 +80,7 @@ impl ChatTemplate {
         let renderer = Renderer::new(&source, special_tokens).map_err(|cause| {
             format!("the chat template cannot be read ({cause}); give another with {setting}")
         })?;
-        let endings = Endings::find(&renderer, tokenizer)?.ok_or_else(|| {
+        let endings = AnswerEndings::find(&renderer, tokenizer)?.ok_or_else(|| {
             format!("the chat template leaves the answers out; give another with {setting}")
         })?;
         Ok(Self { renderer, endings, names })

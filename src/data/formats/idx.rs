@@ -14,19 +14,19 @@ const UNSIGNED_BYTES: u8 = 8;
 
 /// Which of a folder's two sets is wanted.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Purpose {
+pub(crate) enum IdxSplit {
     Training,
     Test,
 }
 
-/// The files of images for `purpose` in each of `paths`. A folder's only set serves either purpose,
+/// The files of images for `split` in each of `paths`. A folder's only set serves as either split,
 /// and so does a file that is named itself.
-pub(crate) fn find_images(paths: &[PathBuf], purpose: Purpose) -> Result<Vec<PathBuf>> {
+pub(crate) fn find_images(paths: &[PathBuf], split: IdxSplit) -> Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     for path in paths {
         let mut files = if path.is_dir() { image_files_in(path)? } else { vec![path.clone()] };
-        if serve_both_purposes(&files) {
-            files.retain(|file| purpose_of(file) == purpose);
+        if has_both_splits(&files) {
+            files.retain(|file| split_of(file) == split);
         }
         found.extend(files);
     }
@@ -35,16 +35,16 @@ pub(crate) fn find_images(paths: &[PathBuf], purpose: Purpose) -> Result<Vec<Pat
 
 /// Whether `folder` has a test set beside a training set.
 pub(crate) fn has_both_sets(folder: &Path) -> bool {
-    image_files_in(folder).is_ok_and(|files| serve_both_purposes(&files))
+    image_files_in(folder).is_ok_and(|files| has_both_splits(&files))
 }
 
-fn serve_both_purposes(files: &[PathBuf]) -> bool {
-    files.iter().any(|file| purpose_of(file) != purpose_of(&files[0]))
+fn has_both_splits(files: &[PathBuf]) -> bool {
+    files.iter().any(|file| split_of(file) != split_of(&files[0]))
 }
 
-fn purpose_of(file: &Path) -> Purpose {
+fn split_of(file: &Path) -> IdxSplit {
     let name = plain_name(file);
-    if name.contains("t10k") || name.contains("test") { Purpose::Test } else { Purpose::Training }
+    if name.contains("t10k") || name.contains("test") { IdxSplit::Test } else { IdxSplit::Training }
 }
 
 /// Copies of MNIST differ in whether they are gzipped, and in a `.` or a `-` before `idx`.

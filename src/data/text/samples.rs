@@ -1,7 +1,7 @@
 //! Turns a corpus's records into samples, by splitting, truncating or dropping the long ones.
 
 use crate::Result;
-use crate::data::cache::{Corpus, RecordEntry, Store};
+use crate::data::cache::{ByteStore, Corpus, RecordEntry};
 
 /// Where a sample lies in its corpus.
 pub(super) struct SampleSpan {
@@ -17,7 +17,7 @@ type StoredSpan = [u64; 3];
 #[derive(Default)]
 pub(super) struct RecordSamples {
     /// A [`StoredSpan`] for each sample.
-    spans: Store,
+    spans: ByteStore,
     /// The most tokens that the model reads in any sample.
     pub max_len: usize,
     pub counts: RecordCounts,

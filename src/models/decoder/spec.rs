@@ -1,7 +1,7 @@
 //! The description of a decoder, which a family makes from its config.
 
 use super::Rope;
-use crate::models::hf::Naming;
+use crate::models::hf::TensorNaming;
 use crate::{Result, Tensor};
 
 pub(in crate::models) type Activation = fn(&Tensor) -> Result<Tensor>;
@@ -11,7 +11,7 @@ pub(in crate::models) struct DecoderSpec {
     /// The model's type, for messages.
     pub model_name: &'static str,
     pub names: &'static LayerNames,
-    pub naming: Naming,
+    pub naming: TensorNaming,
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub layer_count: usize,

@@ -8,7 +8,7 @@ use super::norm::Norm;
 use super::rotary_embedding::RotaryEmbedding;
 use super::{DecoderSpec, KvCache, Positions};
 use crate::error::ensure;
-use crate::models::hf::Naming;
+use crate::models::hf::TensorNaming;
 use crate::nn::{Context, Dropout, Embedding, Entry, Layer, Linear, Module, Parts};
 use crate::{Device, Result, Tensor};
 
@@ -125,7 +125,7 @@ impl Module for Decoder {
 
 /// How weight files name the parameters of `model`. A built-in family's decoder knows, and any
 /// other module's files use the parameters' names.
-pub(in crate::models) fn naming_of(model: &Layer) -> Naming {
+pub(in crate::models) fn naming_of(model: &Layer) -> TensorNaming {
     for (_, entry) in model.entries() {
         if let Entry::Layer(layer) = entry
             && let Some(decoder) = layer.downcast::<Decoder>()
@@ -133,5 +133,5 @@ pub(in crate::models) fn naming_of(model: &Layer) -> Naming {
             return decoder.spec.naming;
         }
     }
-    Naming::PLAIN
+    TensorNaming::PLAIN
 }

@@ -9,7 +9,7 @@ pub use config::Gpt2Config;
 use crate::models::decoder::{
     AttentionSpec, Decoder, DecoderSpec, LayerNames, MlpKind, MlpSpec, NormKind, Positions,
 };
-use crate::models::hf::{Location, Naming};
+use crate::models::hf::{TensorLocation, TensorNaming};
 use crate::models::{KvCache, LanguageModel, ModelConfig, Vocabulary};
 use crate::nn::{Layer, Linear, Module};
 use crate::parallel::Style;
@@ -29,17 +29,17 @@ const LAYER_NAMES: LayerNames = LayerNames {
     block_norms: "ln_*",
 };
 
-pub(in crate::models) const NAMING: Naming = Naming {
+pub(in crate::models) const NAMING: TensorNaming = TensorNaming {
     base_prefix: "transformer.",
     ignored_endings: &[".attn.bias", ".attn.masked_bias"],
     locate,
 };
 
 /// GPT-2's files fuse the query, key and value projections, and transpose each block's matrices.
-fn locate(param_name: &str) -> Location {
+fn locate(param_name: &str) -> TensorLocation {
     const FUSED: [&str; 3] = [".q_proj.", ".k_proj.", ".v_proj."];
     const TRANSPOSED: [&str; 3] = [".c_attn.weight", ".c_proj.weight", ".c_fc.weight"];
-    let mut location = Location::whole(param_name);
+    let mut location = TensorLocation::whole(param_name);
     if let Some(part) = FUSED.iter().position(|projection| param_name.contains(projection)) {
         location.name = param_name.replace(FUSED[part], ".c_attn.");
         // The three projections share an adapter's first matrix, so that one is not cut.

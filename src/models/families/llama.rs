@@ -13,7 +13,7 @@ pub(super) use window::WindowKeys;
 use crate::models::decoder::{
     AttentionSpec, Decoder, DecoderSpec, LayerNames, MlpKind, MlpSpec, NormKind, Positions,
 };
-use crate::models::hf::Naming;
+use crate::models::hf::TensorNaming;
 use crate::models::{KvCache, LanguageModel, ModelConfig, Vocabulary};
 use crate::nn::{Layer, Linear, Module};
 use crate::parallel::Style;
@@ -52,8 +52,11 @@ const LAYER_NAMES: LayerNames = LayerNames {
     block_norms: "*_layernorm",
 };
 
-const NAMING: Naming =
-    Naming { base_prefix: "model.", ignored_endings: &[".rotary_emb.inv_freq"], ..Naming::PLAIN };
+const NAMING: TensorNaming = TensorNaming {
+    base_prefix: "model.",
+    ignored_endings: &[".rotary_emb.inv_freq"],
+    ..TensorNaming::PLAIN
+};
 
 fn decoder_spec(config: &LlamaConfig) -> DecoderSpec {
     DecoderSpec {

@@ -30,14 +30,14 @@ pub(crate) const NOT_CARRIED_OVER: &[&str] = &[
 ];
 
 /// A key that changes the arithmetic in an unsupported way, unless its value is harmless.
-pub(crate) struct Rule {
+pub(crate) struct KeyCheck {
     key: &'static str,
     is_harmless: fn(&Value) -> bool,
     /// What the user can do about any other value.
     fix: &'static str,
 }
 
-impl Rule {
+impl KeyCheck {
     pub const fn new(
         key: &'static str,
         is_harmless: fn(&Value) -> bool,
@@ -48,13 +48,13 @@ impl Rule {
 }
 
 /// A key whose value must be from 1 to `limit`.
-pub(crate) struct Size {
+pub(crate) struct BoundedSize {
     pub key: &'static str,
     pub value: usize,
     limit: usize,
 }
 
-impl Size {
+impl BoundedSize {
     pub fn new(key: &'static str, value: usize, limit: usize) -> Self {
         Self { key, value, limit }
     }
@@ -68,17 +68,17 @@ const REMOVE_AUTO_MAP: &str =
     "gradmesh runs no custom code, so remove the key if the model needs none";
 
 /// The rules of every family.
-const COMMON_RULES: &[Rule] = &[
-    Rule::new("auto_map", is_off, REMOVE_AUTO_MAP),
-    Rule::new("quantization_config", is_off, USE_UNQUANTIZED),
-    Rule::new("quantization", is_off, USE_UNQUANTIZED),
-    Rule::new("compression_config", is_off, USE_UNQUANTIZED),
-    Rule::new("is_causal", |value| value == true, USE_DECODER),
-    Rule::new("is_encoder_decoder", is_off, USE_DECODER),
-    Rule::new("add_cross_attention", is_off, USE_DECODER),
-    Rule::new("pruned_heads", is_off, USE_UNIFORM_LAYERS),
-    Rule::new("per_layer_config", is_off, USE_UNIFORM_LAYERS),
-    Rule::new(
+const COMMON_CHECKS: &[KeyCheck] = &[
+    KeyCheck::new("auto_map", is_off, REMOVE_AUTO_MAP),
+    KeyCheck::new("quantization_config", is_off, USE_UNQUANTIZED),
+    KeyCheck::new("quantization", is_off, USE_UNQUANTIZED),
+    KeyCheck::new("compression_config", is_off, USE_UNQUANTIZED),
+    KeyCheck::new("is_causal", |value| value == true, USE_DECODER),
+    KeyCheck::new("is_encoder_decoder", is_off, USE_DECODER),
+    KeyCheck::new("add_cross_attention", is_off, USE_DECODER),
+    KeyCheck::new("pruned_heads", is_off, USE_UNIFORM_LAYERS),
+    KeyCheck::new("per_layer_config", is_off, USE_UNIFORM_LAYERS),
+    KeyCheck::new(
         "transformers_weights",
         |value| value == "model.safetensors" || value == "model.safetensors.index.json",
         "rename the weights to model.safetensors and remove the key",
@@ -131,13 +131,13 @@ pub(crate) fn bad_config(problem: String) -> Error {
     Error::Input(format!("cannot use the model config: {problem}"))
 }
 
-/// Names the first key that breaks one of `family_rules`, or a rule of every family.
-pub(crate) fn refuse_unsupported(keys: &ConfigKeys, family_rules: &[Rule]) -> Checked<()> {
-    for rule in family_rules.iter().chain(COMMON_RULES) {
-        if let Some(value) = keys.peek(rule.key)
-            && !(rule.is_harmless)(value)
+/// Names the first key that fails one of `family_checks`, or a check of every family.
+pub(crate) fn refuse_unsupported(keys: &ConfigKeys, family_checks: &[KeyCheck]) -> Checked<()> {
+    for check in family_checks.iter().chain(COMMON_CHECKS) {
+        if let Some(value) = keys.peek(check.key)
+            && !(check.is_harmless)(value)
         {
-            return Err(refusal(rule.key, value, rule.fix));
+            return Err(refusal(check.key, value, check.fix));
         }
     }
     Ok(())
@@ -167,8 +167,8 @@ pub(crate) fn all_are(list: &Value, name: &str) -> bool {
     list.as_array().is_some_and(|items| items.iter().all(matches))
 }
 
-pub(crate) fn check_sizes(sizes: &[Size]) -> Checked<()> {
-    for Size { key, value, limit } in sizes {
+pub(crate) fn check_sizes(sizes: &[BoundedSize]) -> Checked<()> {
+    for BoundedSize { key, value, limit } in sizes {
         if !(1..=*limit).contains(value) {
             return Err(format!("`{key}` is {value}; make it a number from 1 to {limit}"));
         }

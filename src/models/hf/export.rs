@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use super::Naming;
+use super::TensorNaming;
 use super::config_file::with_dtype;
 use super::weights::WeightWriter;
 use crate::durable::write_file;
@@ -18,7 +18,7 @@ pub(super) const SLAB_VALUES: usize = 1 << 20;
 pub(crate) type Sink<'a> = &'a mut dyn FnMut(&[f32]) -> Result<()>;
 
 /// The tensors of a file, each with the parameters that it is made of.
-pub(crate) struct Export(Vec<FileTensor>);
+pub(crate) struct ExportLayout(Vec<FileTensor>);
 
 struct FileTensor {
     name: String,
@@ -35,9 +35,12 @@ struct TensorPart {
     param: usize,
 }
 
-impl Export {
+impl ExportLayout {
     /// `params` gives each parameter's name and shape.
-    pub fn new<'a>(params: impl Iterator<Item = (&'a str, &'a [usize])>, naming: Naming) -> Self {
+    pub fn new<'a>(
+        params: impl Iterator<Item = (&'a str, &'a [usize])>,
+        naming: TensorNaming,
+    ) -> Self {
         let mut tensors = Vec::new();
         let mut index_by_name = HashMap::new();
         for (param, (name, shape)) in params.enumerate() {
@@ -152,7 +155,7 @@ pub(crate) fn adapters(model: &Layer) -> HashMap<*const (), Adapter> {
 /// Every rank calls this, and one has a `folder`.
 pub(crate) fn save_folder(
     model: &Layer,
-    naming: Naming,
+    naming: TensorNaming,
     config: Option<&str>,
     dtype: DType,
     folder: Option<&Path>,
@@ -165,7 +168,7 @@ pub(crate) fn save_folder(
     params.retain(|(_, param)| !adapter_params.contains(&param.id()));
 
     let shapes = params.iter().map(|(name, param)| (name.as_str(), param.shape()));
-    let export = Export::new(shapes, naming);
+    let export = ExportLayout::new(shapes, naming);
     let create = |folder| WeightWriter::create(folder, export.listed(""), dtype);
     export.gather_into(folder.map(create).transpose(), |index, sink| {
         let (_, param) = &params[index];

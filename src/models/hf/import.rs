@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::export::{SLAB_VALUES, Sink, transposed_rows};
 use super::weights::{StoredTensor, WeightFiles};
-use super::{Location, Naming};
+use super::{TensorLocation, TensorNaming};
 use crate::Result;
 use crate::nn::{Entry, Layer, Param, Recipe, Region, Storage};
 use crate::text_file::bad_file;
@@ -19,7 +19,7 @@ pub(crate) fn attach_weights(
     model: &Layer,
     folder: &Path,
     files: &WeightFiles,
-    naming: Naming,
+    naming: TensorNaming,
 ) -> Result<()> {
     let refuse = |problem: String| bad_file("model folder", folder, problem);
     let mut claimed = HashSet::new();
@@ -61,7 +61,7 @@ pub(crate) fn attach_weights(
 pub(in crate::models) fn recipe_of(
     name: &str,
     stored: StoredTensor,
-    location: Location,
+    location: TensorLocation,
 ) -> Result<Recipe> {
     let lossless = if stored.is_bf16() { Storage::BF16 } else { Storage::F32 };
     let identity = identity(name, &stored)?;
@@ -73,7 +73,7 @@ pub(in crate::models) fn recipe_of(
 /// Gives `sink` a box of the parameter that is at `location` in `stored`.
 fn read_part(
     stored: &StoredTensor,
-    location: &Location,
+    location: &TensorLocation,
     region: &Region,
     sink: Sink,
 ) -> Result<()> {

@@ -8,5 +8,5 @@ mod tensor_names;
 pub(crate) mod weights;
 
 pub(crate) use config_file::declares_bf16;
-pub(super) use tensor_names::Location;
-pub(crate) use tensor_names::Naming;
+pub(super) use tensor_names::TensorLocation;
+pub(crate) use tensor_names::TensorNaming;

@@ -2,23 +2,24 @@
 
 /// How a family's weight files differ from its parameters.
 #[derive(Clone, Copy)]
-pub(crate) struct Naming {
+pub(crate) struct TensorNaming {
     /// The prefix that a file lacks if the model was saved without its output layer.
     pub(in crate::models) base_prefix: &'static str,
     /// The endings of tensors that old files hold and that are not weights.
     pub(in crate::models) ignored_endings: &'static [&'static str],
     /// Finds a parameter in a file, by the parameter's name.
-    pub(in crate::models) locate: fn(&str) -> Location,
+    pub(in crate::models) locate: fn(&str) -> TensorLocation,
 }
 
-impl Naming {
+impl TensorNaming {
     /// Each parameter is the tensor of the same name.
-    pub const PLAIN: Self = Self { base_prefix: "", ignored_endings: &[], locate: Location::whole };
+    pub const PLAIN: Self =
+        Self { base_prefix: "", ignored_endings: &[], locate: TensorLocation::whole };
 }
 
 /// Where a parameter is in a file: one of the equal `parts` of a tensor's rows, before any
 /// transposing.
-pub(in crate::models) struct Location {
+pub(in crate::models) struct TensorLocation {
     /// The tensor's name.
     pub name: String,
     pub part: usize,
@@ -26,7 +27,7 @@ pub(in crate::models) struct Location {
     pub transposed: bool,
 }
 
-impl Location {
+impl TensorLocation {
     pub fn whole(name: &str) -> Self {
         Self { name: name.into(), part: 0, parts: 1, transposed: false }
     }

@@ -18,8 +18,8 @@ pub(super) use targets::adaptable_linears;
 use targets::{Target, has_output_layer};
 
 use super::decoder::naming_of;
-use super::hf::Naming;
-use super::hf::export::{Export, adapters};
+use super::hf::TensorNaming;
+use super::hf::export::{ExportLayout, adapters};
 use super::hf::weights::WeightWriter;
 use crate::accel::Quantization;
 use crate::durable::write_file;
@@ -132,7 +132,7 @@ impl Lora {
         Ok(())
     }
 
-    fn new_adapters(&self, chosen: &[Target], naming: Naming) -> Result<Vec<Adapter>> {
+    fn new_adapters(&self, chosen: &[Target], naming: TensorNaming) -> Result<Vec<Adapter>> {
         // Layers that a file fuses into one share their first matrix, as they do in PEFT.
         let mut downs: HashMap<&str, Param> = HashMap::new();
         let mut adapters = Vec::new();
@@ -182,7 +182,7 @@ impl Lora {
         ensure!(!params.is_empty(), NAME, "the model has no adapters; call `apply` first");
 
         let shapes = params.iter().map(|(name, param)| (name.as_str(), param.shape()));
-        let export = Export::new(shapes, naming_of(&model.erased()));
+        let export = ExportLayout::new(shapes, naming_of(&model.erased()));
         let create = |folder| {
             WeightWriter::single(folder, Self::WEIGHTS_FILE, export.listed(Self::TENSOR_PREFIX))
         };

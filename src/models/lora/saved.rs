@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::config::AdapterConfig;
 use super::targets::unadaptable_layer_names;
 use super::{Lora, Target};
-use crate::models::hf::Naming;
+use crate::models::hf::TensorNaming;
 use crate::models::hf::config_keys::Checked;
 use crate::models::hf::import::recipe_of;
 use crate::models::hf::weights::WeightFiles;
@@ -98,7 +98,7 @@ impl SavedAdapter {
     }
 
     /// The recipe of the parameter `name`, which has `shape`.
-    pub fn recipe(&self, naming: Naming, name: &str, shape: &[usize]) -> Result<Recipe> {
+    pub fn recipe(&self, naming: TensorNaming, name: &str, shape: &[usize]) -> Result<Recipe> {
         let location = (naming.locate)(name);
         let name = format!("{}{}", Lora::TENSOR_PREFIX, location.name);
         let Some(stored) = self.weights.get(&name) else {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::patterns::ends_in;
 use super::{ALL_LINEAR, Lora};
 use crate::models::decoder::naming_of;
-use crate::models::hf::Naming;
+use crate::models::hf::TensorNaming;
 use crate::nn::{Entry, Layer, Linear};
 use crate::{Error, Result};
 
@@ -144,7 +144,7 @@ fn named_layers(model: &Layer) -> Vec<(String, Layer)> {
     layers
 }
 
-fn name_in_file(naming: Naming, layer: &str) -> String {
+fn name_in_file(naming: TensorNaming, layer: &str) -> String {
     let weight = (naming.locate)(&format!("{layer}.weight")).name;
     weight.strip_suffix(".weight").unwrap_or(&weight).into()
 }

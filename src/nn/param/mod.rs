@@ -11,7 +11,9 @@ use std::rc::{Rc, Weak};
 use reading::Form;
 pub(super) use reading::Weight;
 
-use super::{Init, ParamHandle, Precision, Reader, Recipe, Region, Replicas, Scattered, Storage};
+use super::{
+    Init, ParamHandle, Precision, Reader, Recipe, Region, Replicas, ShardedParam, Storage,
+};
 use crate::accel::{Binary, DType, Device};
 use crate::error::ensure;
 use crate::tensor::{BackwardObserver, Dims, Leaf, sum_gradients};
@@ -47,7 +49,7 @@ struct Inner {
     trainable: Cell<bool>,
     /// With a factor that is not yet applied, so that clipping costs no pass over memory.
     gradient: RefCell<Option<(Tensor, f32)>>,
-    scattered: RefCell<Option<Rc<dyn Scattered>>>,
+    scattered: RefCell<Option<Rc<dyn ShardedParam>>>,
     handle: RefCell<Option<(Weak<dyn ParamHandle>, usize)>>,
     reader: RefCell<Option<Rc<Reader>>>,
     precision: Cell<Precision>,
@@ -216,7 +218,7 @@ impl Param {
 
     /// Whether no layout or precision has taken it over.
     pub(crate) fn is_read_plainly(&self) -> bool {
-        !self.has_reader() && !self.has_steward() && self.precision().read == DType::F32
+        !self.has_reader() && !self.has_handle() && self.precision().read == DType::F32
     }
 
     pub(crate) fn set_reader(&self, reader: Rc<Reader>) {
@@ -275,7 +277,7 @@ impl Param {
     pub(crate) fn keep_only(
         &self,
         (dim, start, len): (usize, usize, usize),
-        scattered: Rc<dyn Scattered>,
+        scattered: Rc<dyn ShardedParam>,
     ) -> Result<()> {
         let stored = self.0.stored.borrow().clone();
         if let Stored::Made(local) = stored {
@@ -290,7 +292,7 @@ impl Param {
         Ok(())
     }
 
-    pub(crate) fn scattered(&self) -> Option<Rc<dyn Scattered>> {
+    pub(crate) fn scattered(&self) -> Option<Rc<dyn ShardedParam>> {
         self.0.scattered.borrow().clone()
     }
 
@@ -302,7 +304,7 @@ impl Param {
         self.0.unlike_replicas.borrow_mut().push(replicas);
     }
 
-    pub(crate) fn has_steward(&self) -> bool {
+    pub(crate) fn has_handle(&self) -> bool {
         self.0.handle.borrow().is_some()
     }
 

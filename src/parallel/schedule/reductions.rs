@@ -8,16 +8,16 @@ use crate::error::ensure;
 use crate::nn::Param;
 use crate::parallel::Axis;
 use crate::parallel::distribution::Cut;
-use crate::parallel::redistribute::Moving;
+use crate::parallel::redistribute::PendingCollective;
 use crate::tensor::sum_gradients;
 use crate::{DType, Result, Tensor};
 
 /// One unit's gradients in a collective.
-struct Travelling {
+struct InFlightReduction {
     unit: usize,
     /// Which of the unit's parameters they belong to, and whether this rank used each.
     members: Vec<(usize, bool)>,
-    moving: Moving,
+    collective: PendingCollective,
     /// How many of the unit's replicated axes they have been started along.
     axes_started: usize,
 }
@@ -27,7 +27,7 @@ pub(super) struct Reductions {
     fresh: Vec<Vec<Option<Tensor>>>,
     /// By unit: the parameters whose gradients this pass has yet to complete.
     awaited: Vec<usize>,
-    travelling: Vec<Travelling>,
+    in_flight: Vec<InFlightReduction>,
     /// Reduced gradients of parameters that this rank did not use, and perhaps none did.
     in_doubt: Vec<(usize, usize, Tensor)>,
 }
@@ -36,7 +36,7 @@ impl Reductions {
     pub fn new(plan: &Plan) -> Self {
         let fresh = plan.units.iter().map(|unit| vec![None; unit.members.params.len()]).collect();
         let awaited = vec![0; plan.units.len()];
-        Self { fresh, awaited, travelling: Vec::new(), in_doubt: Vec::new() }
+        Self { fresh, awaited, in_flight: Vec::new(), in_doubt: Vec::new() }
     }
 
     pub fn fresh(&mut self, unit: usize, member: usize) -> &mut Option<Tensor> {
@@ -94,7 +94,7 @@ impl Reductions {
         if members.is_empty() {
             return Ok(());
         }
-        let (moving, axes_started) = match &planned.sharding {
+        let (collective, axes_started) = match &planned.sharding {
             Some((axis, cuts)) => {
                 // A scatter takes memory for its result, so the earlier unit frees its own first.
                 self.advance(plan)?;
@@ -110,28 +110,28 @@ impl Reductions {
                     });
                 }
                 let cuts = members.iter().map(|&(member, _)| &cuts[member]);
-                (Moving::scatter(axis, folded.into_iter().zip(cuts), plan.op)?, 0)
+                (PendingCollective::scatter(axis, folded.into_iter().zip(cuts), plan.op)?, 0)
             }
             None => {
-                let moving = Moving::reduce(&planned.copies[0], terms, plan.op)?;
+                let collective = PendingCollective::reduce(&planned.copies[0], terms, plan.op)?;
                 self.advance(plan)?;
-                (moving, 1)
+                (collective, 1)
             }
         };
-        self.travelling.push(Travelling { unit, members, moving, axes_started });
+        self.in_flight.push(InFlightReduction { unit, members, collective, axes_started });
         Ok(())
     }
 
-    /// Waits for each travelling unit, and sends it along its next axis or stores it.
+    /// Waits for each unit in flight, and sends it along its next axis or stores it.
     fn advance(&mut self, plan: &Plan) -> Result<()> {
-        for Travelling { unit, members, moving, axes_started } in
-            std::mem::take(&mut self.travelling)
+        for InFlightReduction { unit, members, collective, axes_started } in
+            std::mem::take(&mut self.in_flight)
         {
-            let gradients = moving.wait()?;
+            let gradients = collective.wait()?;
             if let Some(axis) = plan.units[unit].copies.get(axes_started) {
-                let (moving, axes_started) =
-                    (Moving::reduce(axis, gradients, plan.op)?, axes_started + 1);
-                self.travelling.push(Travelling { unit, members, moving, axes_started });
+                let (collective, axes_started) =
+                    (PendingCollective::reduce(axis, gradients, plan.op)?, axes_started + 1);
+                self.in_flight.push(InFlightReduction { unit, members, collective, axes_started });
                 continue;
             }
             for ((member, used), gradient) in members.into_iter().zip(gradients) {
@@ -148,7 +148,7 @@ impl Reductions {
 
     /// Stores every gradient. A parameter that no rank used gets none, so that it does not decay.
     pub fn finish(&mut self, plan: &Plan) -> Result<()> {
-        while !self.travelling.is_empty() {
+        while !self.in_flight.is_empty() {
             self.advance(plan)?;
         }
         let widest = self.fresh.iter().map(Vec::len).max().unwrap_or_default();

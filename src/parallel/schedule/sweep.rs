@@ -2,11 +2,11 @@
 
 use super::plan::{Entry, Plan};
 use super::reductions::Reductions;
-use crate::parallel::redistribute::Moving;
+use crate::parallel::redistribute::PendingCollective;
 use crate::{Error, Result, Tensor};
 
-enum Whole {
-    Arriving(Moving),
+enum GatheredUnit {
+    Arriving(PendingCollective),
     Here(Vec<Tensor>),
 }
 
@@ -20,7 +20,7 @@ pub(super) struct Sweep {
     /// The furthest unit that has been read.
     current: Option<usize>,
     /// The units that are gathered now. They outlast the pass if the next one can use them.
-    wholes: Vec<(usize, Whole)>,
+    wholes: Vec<(usize, GatheredUnit)>,
 }
 
 impl Sweep {
@@ -55,7 +55,7 @@ impl Sweep {
         };
         let values = arrived(self.wholes.remove(index).1)?;
         let value = values[member].clone();
-        self.wholes.insert(index, (unit, Whole::Here(values)));
+        self.wholes.insert(index, (unit, GatheredUnit::Here(values)));
         Ok(value)
     }
 
@@ -111,7 +111,7 @@ impl Sweep {
             self.issue_next(plan, reductions)?;
         }
         for (unit, whole) in std::mem::take(&mut self.wholes) {
-            self.wholes.push((unit, Whole::Here(arrived(whole)?)));
+            self.wholes.push((unit, GatheredUnit::Here(arrived(whole)?)));
         }
         self.start(plan, Vec::new());
         Ok(())
@@ -132,8 +132,8 @@ impl Sweep {
                 let shards =
                     plan.units[unit].members.params.iter().map(|(_, param)| param.value_to_send());
                 let shards = shards.collect::<Result<Vec<_>>>()?;
-                let moving = Moving::gather(axis, shards.into_iter().zip(cuts))?;
-                self.wholes.push((unit, Whole::Arriving(moving)));
+                let collective = PendingCollective::gather(axis, shards.into_iter().zip(cuts))?;
+                self.wholes.push((unit, GatheredUnit::Arriving(collective)));
                 Ok(())
             }
         }
@@ -144,16 +144,16 @@ impl Sweep {
             return Ok(());
         };
         let places = &self.places;
-        let behind = |&mut (unit, _): &mut (usize, Whole)| {
+        let behind = |&mut (unit, _): &mut (usize, GatheredUnit)| {
             places[unit] < places[current] && !plan.encloses(unit, current)
         };
         self.wholes.extract_if(.., behind).try_for_each(|(_, whole)| arrived(whole).map(drop))
     }
 }
 
-fn arrived(whole: Whole) -> Result<Vec<Tensor>> {
+fn arrived(whole: GatheredUnit) -> Result<Vec<Tensor>> {
     match whole {
-        Whole::Arriving(moving) => moving.wait(),
-        Whole::Here(values) => Ok(values),
+        GatheredUnit::Arriving(collective) => collective.wait(),
+        GatheredUnit::Here(values) => Ok(values),
     }
 }

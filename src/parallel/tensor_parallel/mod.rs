@@ -112,7 +112,7 @@ fn admit(
     let mut params = model.named_parameters();
     for (name, param) in &params {
         ensure!(
-            !param.has_steward(),
+            !param.has_handle(),
             NAME,
             "`{name}` is already wrapped; call it before Ddp or Fsdp"
         );

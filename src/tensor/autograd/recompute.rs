@@ -28,13 +28,13 @@ struct Call {
     rerun: RefCell<Option<Rerun>>,
     /// Weak, so that each tensor is freed as soon as backward has used it.
     slots: RefCell<Vec<Weak<Slot>>>,
-    reused: RefCell<Vec<Reused>>,
+    reused: RefCell<Vec<CachedResult>>,
     is_pure: bool,
 }
 
 /// A result of the first run that the second takes instead of computing it.
 #[derive(Clone)]
-struct Reused {
+struct CachedResult {
     key: *const (),
     value: Rc<dyn Any>,
 }
@@ -56,7 +56,7 @@ enum Run {
         /// The slots that are yet to be filled, the next one last.
         slots: Vec<Weak<Slot>>,
         /// The results that are yet to be taken, the next one first.
-        reused: Vec<Reused>,
+        reused: Vec<CachedResult>,
         is_pure: bool,
     },
 }
@@ -124,7 +124,7 @@ pub(crate) fn reused_in_recomputation<T: Clone + 'static>(
     RUNS.with_borrow(|runs| {
         for run in runs.iter().rev() {
             let Run::First(call) = run else { break };
-            call.reused.borrow_mut().push(Reused { key, value: Rc::clone(&value) });
+            call.reused.borrow_mut().push(CachedResult { key, value: Rc::clone(&value) });
         }
     });
     value.downcast_ref::<T>().cloned().ok_or_else(runs_differ)

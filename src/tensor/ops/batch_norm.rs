@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use crate::accel::{DType, Reduction};
-use crate::tensor::{Peers, Tensor};
+use crate::tensor::{ShardGroup, Tensor};
 use crate::{Result, no_grad};
 
 /// The mean and the biased variance of each channel, each `[channels]`.
@@ -21,7 +21,7 @@ pub(crate) struct GlobalBatch {
     /// The count of values in each channel over all ranks, as a scalar.
     pub count: Tensor,
     /// The ranks that hold the rest, along each axis.
-    peers: Vec<Rc<dyn Peers>>,
+    peers: Vec<Rc<dyn ShardGroup>>,
 }
 
 impl GlobalBatch {
@@ -35,7 +35,7 @@ impl GlobalBatch {
     }
 }
 
-fn sum_over_ranks(peers: &[Rc<dyn Peers>], local: Tensor) -> Result<Tensor> {
+fn sum_over_ranks(peers: &[Rc<dyn ShardGroup>], local: Tensor) -> Result<Tensor> {
     peers.iter().try_fold(local, |sum, axis| axis.reduce(sum, Reduction::Sum))
 }
 
@@ -61,7 +61,7 @@ impl Tensor {
     /// it, with gradients disabled.
     pub(crate) fn channel_statistics(
         &self,
-        peers: Vec<Rc<dyn Peers>>,
+        peers: Vec<Rc<dyn ShardGroup>>,
     ) -> Result<ChannelStatistics> {
         let x = by_channel(self)?;
         let [samples, channels, positions] = [0, 1, 2].map(|dim| x.shape()[dim]);

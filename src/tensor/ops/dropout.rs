@@ -5,7 +5,7 @@ use crate::Result;
 use crate::accel::tap::Event;
 use crate::accel::{DropoutMask, SampleBounds};
 use crate::error::ensure;
-use crate::tensor::{Context, Piece, Tensor};
+use crate::tensor::{Context, ShardMark, Tensor};
 
 /// Consecutive elements that one call of the kernel masks, as `[samples, rows, columns]`.
 struct Run {
@@ -64,13 +64,13 @@ impl Tensor {
     /// Whether it is `[1, tokens, …]`, or a piece of that.
     fn is_one_row_of(&self, samples: &SampleBounds) -> bool {
         let &[1, held, ..] = self.shape() else { return false };
-        self.piece_along(1).map_or(held, Piece::total) == samples.tokens()
+        self.piece_along(1).map_or(held, ShardMark::total) == samples.tokens()
     }
 
     /// A run for each sample that it holds tokens of, with the mask of that row in a padded batch.
     fn runs_of_samples(&self, mask: DropoutMask, samples: &SampleBounds) -> Vec<Run> {
         let Run { mask, shape: [_, rows, columns] } = self.run_of_batch(mask);
-        let first_held = self.piece_along(1).map_or(0, Piece::start);
+        let first_held = self.piece_along(1).map_or(0, ShardMark::start);
         let (held, token_len) = (self.shape()[1], self.shape()[2..].iter().product::<usize>());
         let mut runs = Vec::new();
         for (index, tokens) in samples.ranges().enumerate() {

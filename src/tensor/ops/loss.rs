@@ -7,7 +7,7 @@ use chunks::Chunks;
 use super::{check_devices, check_floats};
 use crate::accel::{Binary, DType, Reduction};
 use crate::error::ensure;
-use crate::tensor::{Piece, Tensor, is_grad_enabled};
+use crate::tensor::{ShardMark, Tensor, is_grad_enabled};
 use crate::{Result, no_grad};
 
 /// A target that adds nothing to a cross-entropy loss, like PyTorch's `ignore_index`.
@@ -21,7 +21,7 @@ struct Targets {
     /// 1 for each row that counts, and 0 for one that is ignored.
     counted: Tensor,
     /// Which of the classes the logits have, if not all.
-    classes: Option<Piece>,
+    classes: Option<ShardMark>,
 }
 
 impl Targets {
@@ -36,7 +36,7 @@ impl Targets {
         let fits = input.shape().split_last().is_some_and(|(_, leading)| leading == ids.shape());
         ensure!(fits, name, "the targets {ids:?} are not one for each row of {input:?}");
         let classes = holder.piece_along(dim).cloned();
-        ids.check_ids(name, classes.as_ref().map_or(holder.shape()[dim], Piece::total), true)?;
+        ids.check_ids(name, classes.as_ref().map_or(holder.shape()[dim], ShardMark::total), true)?;
         let ids = ids.contiguous()?.reshape(&[ids.numel()])?;
         let counted = ids.less(&Tensor::full(ids.device(), IGNORED_TARGET as f32, &[])?)?;
         Ok(Self { ids, counted, classes })
@@ -60,7 +60,7 @@ impl Targets {
     }
 
     fn first_class(&self) -> u32 {
-        self.classes.as_ref().map_or(0, Piece::start) as u32
+        self.classes.as_ref().map_or(0, ShardMark::start) as u32
     }
 
     /// Each row's loss, and its log-sum-exp.
@@ -76,7 +76,7 @@ impl Targets {
         )?;
         let row = |of: &Tensor, index: usize| of.narrow(0, index, 1)?.squeeze(0);
         let (mut largest, mut sums) = (row(&statistics, 0)?, statistics.narrow(0, 1, 2)?);
-        if let Some(Piece { peers, .. }) = &self.classes {
+        if let Some(ShardMark { peers, .. }) = &self.classes {
             let overall = peers.reduce(largest.clone(), Reduction::Max)?;
             row(&sums, 0)?.update(Binary::Mul, &largest.sub(&overall)?.exp()?)?;
             (largest, sums) = (overall, peers.reduce(sums, Reduction::Sum)?);

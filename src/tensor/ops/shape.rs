@@ -4,7 +4,7 @@ use super::check_devices;
 use crate::accel::{Binary, DType};
 use crate::error::ensure;
 use crate::tensor::layout::checked_numel;
-use crate::tensor::{Dims, Origin, Piece, Tensor, chunk_sizes};
+use crate::tensor::{Dims, Origin, ShardMark, Tensor, chunk_sizes};
 use crate::{Error, Result};
 
 /// Pieces may be empty, so no shape bounds their count, and the list of them must fit in memory.
@@ -69,7 +69,8 @@ impl Tensor {
                 format!("{order:?} is no order of the dimensions of {self:?}"),
             )
         })?;
-        let piece = self.piece().map(|piece| Piece { dim: inverse[piece.dim], ..piece.clone() });
+        let piece =
+            self.piece().map(|piece| ShardMark { dim: inverse[piece.dim], ..piece.clone() });
         let out = self.with_layout(self.layout.permuted(order)).with_piece(piece);
         Ok(out.with_gradient("permute", &[self], move |dy, inputs| {
             inputs.add(0, move || dy.permute(&inverse))

@@ -6,18 +6,22 @@ use serde_json::{Map, Value, json};
 
 use crate::models::decoder::Activation;
 use crate::models::hf::config_file::{
-    MAX_LAYERS, MAX_WIDTH, NOT_CARRIED_OVER, Rule, Size, add_end_tokens, bad_config, check_class,
-    check_fractions, check_parameter_count, check_sizes, is_off, read_config, refusal,
+    BoundedSize, KeyCheck, MAX_LAYERS, MAX_WIDTH, NOT_CARRIED_OVER, add_end_tokens, bad_config,
+    check_class, check_fractions, check_parameter_count, check_sizes, is_off, read_config, refusal,
     refuse_unsupported, shortest_decimal, to_json,
 };
 use crate::models::hf::config_keys::{Checked, ConfigKeys};
 use crate::{Result, Tensor};
 
 const USE_PLAIN_SCALE: &str = "use a model that divides scores by the root of a head's width alone";
-const RULES: &[Rule] = &[
-    Rule::new("model_type", |value| value == Gpt2Config::MODEL_TYPE, "use a GPT2LMHeadModel model"),
-    Rule::new("scale_attn_weights", |value| value == true, USE_PLAIN_SCALE),
-    Rule::new("scale_attn_by_inverse_layer_idx", is_off, USE_PLAIN_SCALE),
+const KEY_CHECKS: &[KeyCheck] = &[
+    KeyCheck::new(
+        "model_type",
+        |value| value == Gpt2Config::MODEL_TYPE,
+        "use a GPT2LMHeadModel model",
+    ),
+    KeyCheck::new("scale_attn_weights", |value| value == true, USE_PLAIN_SCALE),
+    KeyCheck::new("scale_attn_by_inverse_layer_idx", is_off, USE_PLAIN_SCALE),
 ];
 
 /// The values of `activation_function`.
@@ -114,7 +118,7 @@ impl Gpt2Config {
 
     pub(in crate::models) fn parse(text: &str) -> Checked<Self> {
         let mut keys = ConfigKeys::parse(text)?;
-        refuse_unsupported(&keys, RULES)?;
+        refuse_unsupported(&keys, KEY_CHECKS)?;
         check_class(&keys, "GPT2LMHeadModel", "GPT2Model")?;
         keys.discard(NOT_CARRIED_OVER);
         // transformers takes the other families' names too, and they win.
@@ -152,14 +156,14 @@ impl Gpt2Config {
         Ok(config)
     }
 
-    fn sizes(&self) -> [Size; 6] {
+    fn sizes(&self) -> [BoundedSize; 6] {
         [
-            Size::new("vocab_size", self.vocab_size, MAX_WIDTH),
-            Size::new("n_positions", self.n_positions, MAX_WIDTH),
-            Size::new("n_embd", self.n_embd, MAX_WIDTH),
-            Size::new("n_inner", self.n_inner, MAX_WIDTH),
-            Size::new("n_layer", self.n_layer, MAX_LAYERS),
-            Size::new("n_head", self.n_head, MAX_WIDTH),
+            BoundedSize::new("vocab_size", self.vocab_size, MAX_WIDTH),
+            BoundedSize::new("n_positions", self.n_positions, MAX_WIDTH),
+            BoundedSize::new("n_embd", self.n_embd, MAX_WIDTH),
+            BoundedSize::new("n_inner", self.n_inner, MAX_WIDTH),
+            BoundedSize::new("n_layer", self.n_layer, MAX_LAYERS),
+            BoundedSize::new("n_head", self.n_head, MAX_WIDTH),
         ]
     }
 

@@ -10,8 +10,8 @@ use crate::Result;
 use crate::models::decoder::{Rope, SlidingWindow};
 use crate::models::families::LLAMA_VARIANTS;
 use crate::models::hf::config_file::{
-    MAX_LAYERS, MAX_WIDTH, NOT_CARRIED_OVER, Rule, Size, add_end_tokens, bad_config, check_class,
-    check_fractions, check_parameter_count, check_sizes, is_off, read_config, refusal,
+    BoundedSize, KeyCheck, MAX_LAYERS, MAX_WIDTH, NOT_CARRIED_OVER, add_end_tokens, bad_config,
+    check_class, check_fractions, check_parameter_count, check_sizes, is_off, read_config, refusal,
     refuse_unsupported, shortest_decimal, to_json,
 };
 use crate::models::hf::config_keys::{Checked, ConfigKeys};
@@ -20,12 +20,12 @@ const MAX_POSITIONS: usize = 1 << 31;
 
 const USE_PLAIN_ROPE: &str = "use a model that rotates the two halves of each whole head";
 const USE_SILU: &str = "use a model with \"silu\"";
-const RULES: &[Rule] = &[
-    Rule::new("hidden_act", |value| value == "silu" || value == "swish", USE_SILU),
-    Rule::new("partial_rotary_factor", |value| value == 1.0, USE_PLAIN_ROPE),
-    Rule::new("rope_interleaved", is_off, USE_PLAIN_ROPE),
-    Rule::new("rope_traditional", is_off, USE_PLAIN_ROPE),
-    Rule::new("attention_chunk_size", is_off, USE_FULL_ATTENTION),
+const KEY_CHECKS: &[KeyCheck] = &[
+    KeyCheck::new("hidden_act", |value| value == "silu" || value == "swish", USE_SILU),
+    KeyCheck::new("partial_rotary_factor", |value| value == 1.0, USE_PLAIN_ROPE),
+    KeyCheck::new("rope_interleaved", is_off, USE_PLAIN_ROPE),
+    KeyCheck::new("rope_traditional", is_off, USE_PLAIN_ROPE),
+    KeyCheck::new("attention_chunk_size", is_off, USE_FULL_ATTENTION),
 ];
 
 /// The shape and settings of a Llama, Mistral, Qwen2 or Qwen3 model, under the names that
@@ -124,7 +124,7 @@ impl LlamaConfig {
         let mut keys = ConfigKeys::parse(text)?;
         let variant = variant_of(&keys)?;
         check_class(&keys, &variant.causal_lm_class(), &variant.base_class())?;
-        refuse_unsupported(&keys, RULES)?;
+        refuse_unsupported(&keys, KEY_CHECKS)?;
         let num_hidden_layers = keys.count("num_hidden_layers")?.unwrap_or(32);
         let window = variant.window_keys.read(&keys, num_hidden_layers)?;
         keys.discard(NOT_CARRIED_OVER);
@@ -177,16 +177,20 @@ impl LlamaConfig {
         Ok(config)
     }
 
-    fn sizes(&self) -> [Size; 8] {
+    fn sizes(&self) -> [BoundedSize; 8] {
         [
-            Size::new("vocab_size", self.vocab_size, MAX_WIDTH),
-            Size::new("hidden_size", self.hidden_size, MAX_WIDTH),
-            Size::new("intermediate_size", self.intermediate_size, MAX_WIDTH),
-            Size::new("num_hidden_layers", self.num_hidden_layers, MAX_LAYERS),
-            Size::new("num_attention_heads", self.num_attention_heads, MAX_WIDTH),
-            Size::new("num_key_value_heads", self.num_key_value_heads, MAX_WIDTH),
-            Size::new("head_dim", self.head_dim, MAX_WIDTH),
-            Size::new("max_position_embeddings", self.max_position_embeddings, MAX_POSITIONS),
+            BoundedSize::new("vocab_size", self.vocab_size, MAX_WIDTH),
+            BoundedSize::new("hidden_size", self.hidden_size, MAX_WIDTH),
+            BoundedSize::new("intermediate_size", self.intermediate_size, MAX_WIDTH),
+            BoundedSize::new("num_hidden_layers", self.num_hidden_layers, MAX_LAYERS),
+            BoundedSize::new("num_attention_heads", self.num_attention_heads, MAX_WIDTH),
+            BoundedSize::new("num_key_value_heads", self.num_key_value_heads, MAX_WIDTH),
+            BoundedSize::new("head_dim", self.head_dim, MAX_WIDTH),
+            BoundedSize::new(
+                "max_position_embeddings",
+                self.max_position_embeddings,
+                MAX_POSITIONS,
+            ),
         ]
     }
 

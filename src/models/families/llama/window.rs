@@ -3,18 +3,18 @@
 use serde_json::Value;
 
 use crate::models::decoder::SlidingWindow;
-use crate::models::hf::config_file::{Rule, all_are, is_off, refusal, refuse_unsupported};
+use crate::models::hf::config_file::{KeyCheck, all_are, is_off, refusal, refuse_unsupported};
 use crate::models::hf::config_keys::{Checked, ConfigKeys};
 
 pub(super) const USE_FULL_ATTENTION: &str = "use a model with full causal attention in every layer";
 
-const NO_WINDOW_RULES: &[Rule] = &[
-    Rule::new("layer_types", |value| all_are(value, "full_attention"), USE_FULL_ATTENTION),
-    Rule::new("use_sliding_window", is_off, USE_FULL_ATTENTION),
+const NO_WINDOW_CHECKS: &[KeyCheck] = &[
+    KeyCheck::new("layer_types", |value| all_are(value, "full_attention"), USE_FULL_ATTENTION),
+    KeyCheck::new("use_sliding_window", is_off, USE_FULL_ATTENTION),
 ];
 /// With this key, transformers takes a Mistral for another family.
-const EVERY_LAYER_RULES: &[Rule] =
-    &[Rule::new("layer_types", |_| false, "use a MistralForCausalLM model")];
+const EVERY_LAYER_CHECKS: &[KeyCheck] =
+    &[KeyCheck::new("layer_types", |_| false, "use a MistralForCausalLM model")];
 
 /// The keys by which a family asks for a sliding window.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,7 +54,7 @@ fn window_size(keys: &mut ConfigKeys) -> Checked<Option<usize>> {
 
 fn window_in_every_layer(keys: &mut ConfigKeys) -> Checked<Option<SlidingWindow>> {
     let size = window_size(keys)?;
-    refuse_unsupported(keys, EVERY_LAYER_RULES)?;
+    refuse_unsupported(keys, EVERY_LAYER_CHECKS)?;
     Ok(size.map(|size| SlidingWindow { size, first_layer: 0, by_layer: Vec::new() }))
 }
 
@@ -91,7 +91,7 @@ fn sliding_layers(layer_types: &Value, layers: usize) -> Checked<Vec<bool>> {
 
 /// Models converted from Mistral or Qwen keep a window that is off, or that spans everything.
 fn refuse_any_window(keys: &ConfigKeys) -> Checked<()> {
-    refuse_unsupported(keys, NO_WINDOW_RULES)?;
+    refuse_unsupported(keys, NO_WINDOW_CHECKS)?;
     let Some(window) = keys.peek("sliding_window") else { return Ok(()) };
     let longest = keys.peek("max_position_embeddings").and_then(Value::as_f64);
     let spans_all = longest.is_some() && window.as_f64() >= longest;

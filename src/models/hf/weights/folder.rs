@@ -5,8 +5,8 @@ use std::io;
 use std::path::Path;
 
 use super::StoredTensor;
+use super::file_names::{INDEX_FILE, SINGLE_FILE, read_index, unusable_weights};
 use super::header::read_header;
-use super::naming::{INDEX_FILE, SINGLE_FILE, read_index, unusable_weights};
 use crate::Result;
 use crate::text_file::{bad_file, is_listed};
 

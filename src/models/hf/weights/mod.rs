@@ -1,8 +1,8 @@
 //! A model's weights in safetensors files, read by boxes and written as a stream.
 
+pub(crate) mod file_names;
 mod folder;
 mod header;
-pub(crate) mod naming;
 mod stored;
 #[cfg(test)]
 mod tests;

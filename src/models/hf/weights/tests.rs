@@ -7,7 +7,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::json;
 
-use super::naming::{INDEX_FILE, SINGLE_FILE};
+use super::file_names::{INDEX_FILE, SINGLE_FILE};
 use super::{StoredTensor, WeightFiles, WeightWriter};
 use crate::test_files::{assert_refused, folder, write};
 use crate::{DType, Error, Result};

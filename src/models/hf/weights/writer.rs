@@ -11,7 +11,7 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 use serde_json::{Value, json};
 
-use super::naming::{INDEX_FILE, SINGLE_FILE};
+use super::file_names::{INDEX_FILE, SINGLE_FILE};
 use crate::error::ensure;
 use crate::safetensors_file::{METADATA_KEY, encode_header};
 use crate::{DType, Error, Result};
