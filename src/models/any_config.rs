@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::built_in::BuiltInConfig;
 use super::families::GPT2_NAMING;
 use super::hf::TensorNaming;
 use super::hf::config_file::{model_type, read_config};
@@ -55,28 +56,32 @@ impl AnyConfig {
     }
 
     pub fn set_dropout(&mut self, probability: f32) {
-        if let Self::Language(config) = self {
+        if let Some(config) = self.built_in_mut() {
             config.set_dropout(probability);
         }
     }
 
     pub fn key_value_heads(&self) -> Option<usize> {
-        self.language()?.key_value_heads()
+        Some(self.language()?.built_in()?.key_value_heads())
     }
 
     pub fn layer_count(&self) -> Option<usize> {
-        self.language()?.layer_count()
+        Some(self.language()?.built_in()?.layer_count())
     }
 
     pub fn set_layer_count(&mut self, count: usize) {
-        if let Self::Language(config) = self {
+        if let Some(config) = self.built_in_mut() {
             config.set_layer_count(count);
         }
     }
 
     pub fn end_tokens_mut(&mut self) -> Option<&mut Vec<u32>> {
+        Some(self.built_in_mut()?.end_tokens_mut())
+    }
+
+    fn built_in_mut(&mut self) -> Option<&mut dyn BuiltInConfig> {
         match self {
-            Self::Language(config) => config.end_tokens_mut(),
+            Self::Language(config) => config.built_in_mut(),
             Self::Cnn => None,
         }
     }

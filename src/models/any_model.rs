@@ -17,8 +17,8 @@ use crate::{DType, Result};
 #[derive(Clone)]
 pub(crate) struct AnyModel {
     pub layer: Layer,
-    /// The pattern that names the units of FSDP and of gradient checkpointing.
-    pub blocks: Option<&'static str>,
+    /// The patterns that name the units of FSDP and of gradient checkpointing.
+    pub blocks: Vec<String>,
     /// The same layer, unless it is the classifier.
     language: Option<Layer<dyn LanguageModel>>,
 }
@@ -37,7 +37,7 @@ impl From<Layer<dyn LanguageModel>> for AnyModel {
 
 impl From<Layer<Cnn>> for AnyModel {
     fn from(model: Layer<Cnn>) -> Self {
-        Self { layer: model.erased(), blocks: Some(Cnn::BLOCKS), language: None }
+        Self { layer: model.erased(), blocks: vec![Cnn::BLOCKS.into()], language: None }
     }
 }
 

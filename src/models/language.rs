@@ -66,16 +66,20 @@ pub trait LanguageModel: Module {
 
     /// Hidden states that end with those of `ids`, which continue the text in `cache`.
     ///
-    /// The default keeps the ids in the cache, and runs the whole text again. A model with
-    /// attention saves that work by overriding this method and calling [`KvCache::append`].
+    /// The default keeps the ids in the cache, and runs the whole text again, in the model's
+    /// current mode: call [`eval`](Layer::eval) first, or dropout applies and batch norm's running
+    /// statistics move.
+    ///
+    /// A model with attention saves the repeated work by overriding this method and calling
+    /// [`KvCache::append`].
     fn cached_hidden_states(&self, ids: &Tensor, cache: &mut KvCache) -> Result<Tensor> {
         self.hidden_states(&cache.append_ids(ids)?)
     }
 
-    /// The pattern that names the model's repeated blocks, such as `layers.*`. They are the units
+    /// The patterns that name the model's repeated blocks, such as `layers.*`. Those are the units
     /// of FSDP and of gradient checkpointing. The default is none.
-    fn blocks(&self) -> Option<&'static str> {
-        None
+    fn blocks(&self) -> Vec<String> {
+        Vec::new()
     }
 
     /// The plan for [`parallelize`](crate::parallel::parallelize). The default shards nothing.
@@ -83,7 +87,8 @@ pub trait LanguageModel: Module {
         Vec::new()
     }
 
-    /// The `config.json` that `save` writes. By default, `save` writes only the weights.
+    /// The `config.json` that `save` writes. By default there is none: `save` then writes only
+    /// the weights, and warns that a [`Registry`](super::Registry) cannot open the folder.
     fn config_json(&self) -> Option<String> {
         None
     }
@@ -135,7 +140,8 @@ impl<M: LanguageModel + ?Sized> Layer<M> {
     }
 
     /// Writes the config and the f32 weights as transformers loads them, a slab of rows at a time.
-    /// [`Lora`](super::Lora)'s adapters are merged into the weights.
+    /// [`Lora`](super::Lora)'s adapters are merged into the weights. Buffers are written under
+    /// their names, floats as f32 and integers as i64.
     ///
     /// If the model is sharded, every rank calls this: one with the folder, the others with `None`.
     pub fn save(&self, folder: Option<&Path>) -> Result<()> {
@@ -143,12 +149,13 @@ impl<M: LanguageModel + ?Sized> Layer<M> {
     }
 
     /// Like [`save`](Self::save), with the weights rounded to `dtype`, which is f32 or bf16.
+    /// Buffers are not rounded.
     pub fn save_as(&self, folder: Option<&Path>, dtype: DType) -> Result<()> {
         let model = self.erased();
         save_folder(&model, naming_of(&model), self.config_json().as_deref(), dtype, folder)
     }
 
-    /// Makes the parameters start from the weights in `folder`.
+    /// Makes the parameters and buffers start from the weights in `folder`.
     pub(super) fn with_weights_of(self, folder: &Path) -> Result<Self> {
         let Some(files) = WeightFiles::open(folder)? else {
             let problem = "it has no weights; download its model.safetensors";

@@ -5,6 +5,7 @@
 
 mod any_config;
 mod any_model;
+mod built_in;
 mod cnn;
 mod decoder;
 mod families;
@@ -24,3 +25,13 @@ pub use language::LanguageModel;
 pub use lora::Lora;
 pub use model_config::{ModelConfig, Vocabulary};
 pub use registry::Registry;
+
+/// Lists the first few `names` for a message, and counts the rest.
+fn quoted_names(names: &[String]) -> String {
+    const MAX_NAMED: usize = 8;
+    let named = Vec::from_iter(names.iter().take(MAX_NAMED).map(|name| format!("`{name}`")));
+    match names.len() - named.len() {
+        0 => named.join(", "),
+        more => format!("{} and {more} more", named.join(", ")),
+    }
+}

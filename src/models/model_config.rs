@@ -1,5 +1,6 @@
 //! The config of a language model of any family.
 
+use std::any::Any;
 use std::fmt::Debug;
 use std::path::Path;
 
@@ -41,7 +42,7 @@ impl Vocabulary {
 ///
 /// A [`Registry`](super::Registry) reads one from a folder. An implementation must be `Clone`, and
 /// a `Box<dyn ModelConfig>` is `Clone` too.
-pub trait ModelConfig: CloneBoxed + Debug + Send + Sync + 'static {
+pub trait ModelConfig: Any + CloneBoxed + Debug + Send + Sync {
     /// A model with random weights. See [`Device::set_seed`].
     fn build(&self, device: &Device) -> Result<Layer<dyn LanguageModel>>;
 
@@ -53,33 +54,11 @@ pub trait ModelConfig: CloneBoxed + Debug + Send + Sync + 'static {
 
     /// A model with the safetensors weights in `folder`.
     ///
-    /// Names and shapes are checked now. Values are read at their first use, so after a layout has
-    /// been applied each rank reads only its own part.
+    /// Names and shapes are checked now. A parameter is read at its first use, so after a layout
+    /// has been applied each rank reads only its own part. Buffers are read now, and one that the
+    /// files lack keeps its initial value, with a warning.
     fn load(&self, folder: &Path, device: &Device) -> Result<Layer<dyn LanguageModel>> {
         self.build(device)?.with_weights_of(folder)
-    }
-
-    /// Sets every dropout probability. The default does nothing, for a model without dropout.
-    fn set_dropout(&mut self, _probability: f32) {}
-
-    /// The number of key-value heads, if the model has attention. Tensor parallelism cuts only
-    /// between them.
-    fn key_value_heads(&self) -> Option<usize> {
-        None
-    }
-
-    /// The number of repeated blocks, if the model has any.
-    fn layer_count(&self) -> Option<usize> {
-        None
-    }
-
-    /// Changes [`layer_count`](Self::layer_count). Implement both methods or neither.
-    fn set_layer_count(&mut self, _count: usize) {}
-
-    /// The tokens that end generation, if more can be added. A registry adds those of the folder's
-    /// `generation_config.json`.
-    fn end_tokens_mut(&mut self) -> Option<&mut Vec<u32>> {
-        None
     }
 }
 

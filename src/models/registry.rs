@@ -65,12 +65,13 @@ impl Registry {
         self.parse_by_model_type(text).map_err(bad_config)
     }
 
-    /// Reads a folder's `config.json`, and adds the end tokens of its `generation_config.json`.
+    /// Reads a folder's `config.json`. For a built-in family, it adds the end tokens of the folder's
+    /// `generation_config.json`.
     pub fn open(&self, folder: impl AsRef<Path>) -> Result<Box<dyn ModelConfig>> {
         let folder = folder.as_ref();
         let mut config = read_config(folder, |text| self.parse_by_model_type(text))?;
-        if let Some(end_tokens) = config.end_tokens_mut() {
-            add_end_tokens(folder, end_tokens)?;
+        if let Some(config) = config.built_in_mut() {
+            add_end_tokens(folder, config.end_tokens_mut())?;
         }
         Ok(config)
     }

@@ -19,12 +19,19 @@ use crate::{Result, Tensor};
 /// all ranks must assign equal values: a checkpoint stores only one copy. A captured
 /// [`Graph`](crate::graph::Graph) keeps the value that it read.
 #[derive(Clone)]
-pub struct Buffer(Rc<RefCell<Tensor>>);
+pub struct Buffer(Rc<Inner>);
+
+struct Inner {
+    value: RefCell<Tensor>,
+    /// The value at the last call of [`Buffer::set_baseline`].
+    baseline: RefCell<Option<Tensor>>,
+}
 
 impl Buffer {
     /// A buffer that starts as `value`, and keeps that shape, dtype and device.
     pub fn new(value: &Tensor) -> Self {
-        Self(Rc::new(RefCell::new(value.detach().with_piece(None))))
+        let value = RefCell::new(value.detach().with_piece(None));
+        Self(Rc::new(Inner { value, baseline: RefCell::default() }))
     }
 
     /// The current value. Later assignments do not change the result.
@@ -58,16 +65,34 @@ impl Buffer {
 
     /// The latest value, also during recomputation.
     pub(crate) fn stored(&self) -> Tensor {
-        self.0.borrow().clone()
+        self.0.value.borrow().clone()
     }
 
     /// `value` has the buffer's shape, dtype and device, and no gradient.
     pub(crate) fn replace(&self, value: Tensor) {
-        self.0.replace(value);
+        self.0.value.replace(value);
+    }
+
+    /// Remembers the current value, for [`has_left_baseline`](Self::has_left_baseline).
+    pub(crate) fn set_baseline(&self) {
+        self.0.baseline.replace(Some(self.stored()));
+    }
+
+    /// Whether it has a baseline, and any bit of its value differs from that.
+    pub(crate) fn has_left_baseline(&self) -> Result<bool> {
+        let Some(baseline) = self.0.baseline.borrow().clone() else { return Ok(false) };
+        let bits = |value: Tensor| {
+            if value.dtype().is_float() {
+                Ok(value.to_vec()?.into_iter().map(f32::to_bits).collect())
+            } else {
+                value.to_ids()
+            }
+        };
+        Ok(bits(baseline)? != bits(self.stored())?)
     }
 
     /// An id that all clones share, and no other living buffer has.
-    pub(super) fn id(&self) -> *const () {
+    pub(crate) fn id(&self) -> *const () {
         Rc::as_ptr(&self.0).cast()
     }
 }

@@ -131,12 +131,17 @@ impl<M: Module + ?Sized> Layer<M> {
 
     /// Every buffer in it, each with its dotted name. A shared one comes once, by its first name.
     pub fn named_buffers(&self) -> Vec<(String, Buffer)> {
-        let (mut found, mut seen) = (Vec::new(), HashSet::new());
+        let (mut found, mut seen) = (self.buffers_under_all_names(), HashSet::new());
+        found.retain(|(_, buffer)| seen.insert(buffer.id()));
+        found
+    }
+
+    /// Like [`named_buffers`](Self::named_buffers), but a shared one comes once for each name.
+    pub(crate) fn buffers_under_all_names(&self) -> Vec<(String, Buffer)> {
+        let mut found = Vec::new();
         for (prefix, layer) in self.layers_with_prefixes() {
             for (name, buffer) in Parts::of(&*layer.module).buffers {
-                if seen.insert(buffer.id()) {
-                    found.push((format!("{prefix}{name}"), buffer));
-                }
+                found.push((format!("{prefix}{name}"), buffer));
             }
         }
         found

@@ -17,6 +17,7 @@ mod graphs;
 mod layouts;
 mod models;
 mod older_backend;
+mod saving;
 mod support;
 mod tensors;
 #[cfg(feature = "wgpu")]

@@ -55,10 +55,13 @@ fn the_registry_opens_every_built_in_family() -> Result<()> {
         let config = registry.open(reference(name))?;
         assert_eq!(config.vocabulary().size, logits.shape()[2]);
         assert_eq!(config.vocabulary().positions_are_fixed, name == "gpt2");
-        let mut deeper = config.clone();
-        deeper.set_layer_count(config.layer_count().unwrap() + 1);
+        let mut keys: serde_json::Value = serde_json::from_str(&config.to_json()).unwrap();
+        let layers = &mut keys[if name == "gpt2" { "n_layer" } else { "num_hidden_layers" }];
+        *layers = (layers.as_u64().unwrap() + 1).into();
+        keys.as_object_mut().unwrap().remove("layer_types");
+        let deeper = registry.parse(&keys.to_string())?;
         assert_fails(deeper.load(&reference(name), &device), &["lack"]);
-        assert_eq!(config.build(&device)?.parameter_count(), model.parameter_count());
+        assert_eq!(config.clone().build(&device)?.parameter_count(), model.parameter_count());
     }
     Ok(())
 }

@@ -1,12 +1,17 @@
 //! What all these tests share.
 
 use std::fmt::Debug;
+use std::sync::{Arc, Mutex};
 
 use gradmesh::accel::Cpu;
 use gradmesh::comms::run_local;
 use gradmesh::nn::{Layer, Module, Param};
 use gradmesh::parallel::DeviceMesh;
 use gradmesh::{Device, Result};
+use tracing::field::Field;
+use tracing::span::{Attributes, Id, Record};
+use tracing::subscriber::NoSubscriber;
+use tracing::{Dispatch, Event, Level, Metadata, Subscriber};
 
 pub fn cpu() -> Device {
     Device::new(Cpu::with_threads(1).unwrap())
@@ -55,4 +60,39 @@ pub fn gradients<M: Module + ?Sized>(model: &Layer<M>) -> Result<Vec<f32>> {
 pub fn buffer_values<M: Module + ?Sized>(model: &Layer<M>) -> Result<Vec<f32>> {
     let each = model.named_buffers().into_iter().map(|(_, buffer)| buffer.value()?.to_vec());
     Ok(each.collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// The result of `work`, and the warnings that it gave on this thread, one on each line.
+pub fn with_warnings<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, String)> {
+    // While it knows only one subscriber, `tracing` lets a thread with none disable an event for all.
+    let _second = Dispatch::new(NoSubscriber::default());
+    let warnings = Arc::new(Warnings::default());
+    let result = tracing::subscriber::with_default(warnings.clone(), work)?;
+    Ok((result, warnings.0.lock().unwrap().join("\n")))
+}
+
+#[derive(Default)]
+struct Warnings(Mutex<Vec<String>>);
+
+impl Subscriber for Warnings {
+    fn enabled(&self, metadata: &Metadata) -> bool {
+        metadata.is_event() && *metadata.level() == Level::WARN
+    }
+
+    fn event(&self, event: &Event) {
+        let mut lines = self.0.lock().unwrap();
+        event.record(&mut |_: &Field, text: &dyn Debug| lines.push(format!("{text:?}")));
+    }
+
+    fn new_span(&self, _: &Attributes) -> Id {
+        Id::from_u64(1)
+    }
+
+    fn record(&self, _: &Id, _: &Record) {}
+
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+
+    fn enter(&self, _: &Id) {}
+
+    fn exit(&self, _: &Id) {}
 }

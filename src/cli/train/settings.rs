@@ -120,10 +120,7 @@ impl Settings {
         let trainer = Trainer::new(layout.applied_to(&self.config), mesh, model.layer.clone())
             .objective(model.clone())
             .tp_plan(model.tp_plan(layout.sequence_parallel));
-        match model.blocks {
-            Some(pattern) => trainer.blocks(pattern),
-            None => trainer,
-        }
+        model.blocks.iter().fold(trainer, |trainer, pattern| trainer.blocks(pattern))
     }
 
     pub fn shares(&self, layout: Layout) -> Shares {

@@ -6,6 +6,7 @@ use std::path::Path;
 
 pub use config::Gpt2Config;
 
+use crate::models::built_in::BuiltInConfig;
 use crate::models::decoder::{
     AttentionSpec, Decoder, DecoderSpec, LayerNames, MlpKind, MlpSpec, NormKind, Positions,
 };
@@ -148,8 +149,8 @@ impl LanguageModel for Gpt2 {
         self.transformer.call(ids, |decoder, ids| decoder.decode(ids, cache))
     }
 
-    fn blocks(&self) -> Option<&'static str> {
-        Some(Self::BLOCKS)
+    fn blocks(&self) -> Vec<String> {
+        vec![Self::BLOCKS.into()]
     }
 
     fn tp_plan(&self, sequence_parallel: bool) -> Vec<(String, Style)> {
@@ -175,26 +176,28 @@ impl ModelConfig for Gpt2Config {
             .with_special_tokens(self.bos_token_id, &self.eos_token_ids);
         Vocabulary { positions_are_fixed: true, ..vocabulary }
     }
+}
 
+impl BuiltInConfig for Gpt2Config {
     fn set_dropout(&mut self, probability: f32) {
         self.embd_pdrop = probability;
         self.attn_pdrop = probability;
         self.resid_pdrop = probability;
     }
 
-    fn key_value_heads(&self) -> Option<usize> {
-        Some(self.n_head)
+    fn key_value_heads(&self) -> usize {
+        self.n_head
     }
 
-    fn layer_count(&self) -> Option<usize> {
-        Some(self.n_layer)
+    fn layer_count(&self) -> usize {
+        self.n_layer
     }
 
     fn set_layer_count(&mut self, count: usize) {
         self.n_layer = count;
     }
 
-    fn end_tokens_mut(&mut self) -> Option<&mut Vec<u32>> {
-        Some(&mut self.eos_token_ids)
+    fn end_tokens_mut(&mut self) -> &mut Vec<u32> {
+        &mut self.eos_token_ids
     }
 }

@@ -10,6 +10,7 @@ pub use config::LlamaConfig;
 pub(super) use variant::{Defaults, Variant};
 pub(super) use window::WindowKeys;
 
+use crate::models::built_in::BuiltInConfig;
 use crate::models::decoder::{
     AttentionSpec, Decoder, DecoderSpec, LayerNames, MlpKind, MlpSpec, NormKind, Positions,
 };
@@ -160,8 +161,8 @@ impl LanguageModel for Llama {
         self.model.call(ids, |decoder, ids| decoder.decode(ids, cache))
     }
 
-    fn blocks(&self) -> Option<&'static str> {
-        Some(Self::BLOCKS)
+    fn blocks(&self) -> Vec<String> {
+        vec![Self::BLOCKS.into()]
     }
 
     fn tp_plan(&self, sequence_parallel: bool) -> Vec<(String, Style)> {
@@ -186,24 +187,26 @@ impl ModelConfig for LlamaConfig {
         Vocabulary::new(self.vocab_size, self.max_position_embeddings)
             .with_special_tokens(self.bos_token_id, &self.eos_token_ids)
     }
+}
 
+impl BuiltInConfig for LlamaConfig {
     fn set_dropout(&mut self, probability: f32) {
         self.attention_dropout = probability;
     }
 
-    fn key_value_heads(&self) -> Option<usize> {
-        Some(self.num_key_value_heads)
+    fn key_value_heads(&self) -> usize {
+        self.num_key_value_heads
     }
 
-    fn layer_count(&self) -> Option<usize> {
-        Some(self.num_hidden_layers)
+    fn layer_count(&self) -> usize {
+        self.num_hidden_layers
     }
 
     fn set_layer_count(&mut self, count: usize) {
         self.num_hidden_layers = count;
     }
 
-    fn end_tokens_mut(&mut self) -> Option<&mut Vec<u32>> {
-        Some(&mut self.eos_token_ids)
+    fn end_tokens_mut(&mut self) -> &mut Vec<u32> {
+        &mut self.eos_token_ids
     }
 }

@@ -1,14 +1,17 @@
-//! Writes parameters as the tensors of a Hugging Face folder.
+//! Writes parameters and buffers as the tensors of a Hugging Face folder.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
+use gradmesh_comms::notice;
+use safetensors::Dtype;
+
 use super::TensorNaming;
 use super::config_file::with_dtype;
-use super::weights::WeightWriter;
+use super::weights::{RawTensor, WeightWriter};
 use crate::durable::write_file;
 use crate::error::ensure;
-use crate::nn::{Adapter, Entry, Layer, Linear, Param};
+use crate::nn::{Adapter, Buffer, Entry, Layer, Linear, Param};
 use crate::{DType, Result};
 
 /// The most values that pass through the host at once.
@@ -151,8 +154,22 @@ pub(crate) fn adapters(model: &Layer) -> HashMap<*const (), Adapter> {
     adapters
 }
 
-/// Writes the weights of `model` with its adapters merged, and `config` as its `config.json`.
-/// Every rank calls this, and one has a `folder`.
+/// A buffer with no rounding: floats as f32, and integers as i64, which is what PyTorch has.
+fn buffer_tensor((name, buffer): (String, Buffer)) -> Result<RawTensor> {
+    let value = buffer.stored();
+    let (dtype, bytes) = if value.dtype().is_float() {
+        (Dtype::F32, value.to_vec()?.into_iter().flat_map(f32::to_le_bytes).collect())
+    } else {
+        (
+            Dtype::I64,
+            value.to_ids()?.into_iter().map(i64::from).flat_map(i64::to_le_bytes).collect(),
+        )
+    };
+    Ok(RawTensor { name, shape: value.shape().to_vec(), dtype, bytes })
+}
+
+/// Writes the buffers of `model`, its weights with the adapters merged, and `config` as its
+/// `config.json`. Every rank calls this, and one has a `folder`.
 pub(crate) fn save_folder(
     model: &Layer,
     naming: TensorNaming,
@@ -169,13 +186,23 @@ pub(crate) fn save_folder(
 
     let shapes = params.iter().map(|(name, param)| (name.as_str(), param.shape()));
     let export = ExportLayout::new(shapes, naming);
-    let create = |folder| WeightWriter::create(folder, export.listed(""), dtype);
+    let create = |folder| {
+        let buffers =
+            model.named_buffers().into_iter().map(buffer_tensor).collect::<Result<_>>()?;
+        WeightWriter::with_raw_tensors(folder, buffers, export.listed(""), dtype)
+    };
     export.gather_into(folder.map(create).transpose(), |index, sink| {
         let (_, param) = &params[index];
         gather_merged(param, adapters.get(&param.id()), sink)
     })?;
-    if let (Some(folder), Some(config)) = (folder, config) {
-        write_file(&folder.join("config.json"), with_dtype(config, dtype).as_bytes())?;
-    }
-    Ok(())
+    let Some(folder) = folder else { return Ok(()) };
+    let Some(config) = config else {
+        notice::warning(&format!(
+            "the model was saved in {} with no config.json, which a registry needs to open it; \
+             implement `LanguageModel::config_json`",
+            folder.display()
+        ));
+        return Ok(());
+    };
+    write_file(&folder.join("config.json"), with_dtype(config, dtype).as_bytes())
 }

@@ -1,20 +1,24 @@
-//! Matches a model's parameters with the tensors of a Hugging Face folder.
+//! Matches a model's parameters and buffers with the tensors of a Hugging Face folder.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
+use gradmesh_comms::notice;
+
 use super::export::{SLAB_VALUES, Sink, transposed_rows};
 use super::weights::{StoredTensor, WeightFiles};
 use super::{TensorLocation, TensorNaming};
-use crate::Result;
-use crate::nn::{Entry, Layer, Param, Recipe, Region, Storage};
+use crate::models::quoted_names;
+use crate::nn::{Buffer, Entry, Layer, Param, Recipe, Region, Storage};
 use crate::text_file::bad_file;
+use crate::{Result, Tensor};
+
 use crate::workers::in_parallel;
 
 /// Each thread holds two slabs.
 const MAX_COMPARING_THREADS: usize = 8;
 
-/// Makes each parameter of `model` start from its tensor in `files`.
+/// Makes each parameter and buffer of `model` start from its tensor in `files`.
 pub(crate) fn attach_weights(
     model: &Layer,
     folder: &Path,
@@ -45,16 +49,70 @@ pub(crate) fn attach_weights(
         }
         param.set_recipe(recipe_of(name, stored, location)?);
     }
+    let lacking = load_buffers(model, files, naming, &mut claimed)?;
     let is_ignored =
         |name: &str| naming.ignored_endings.iter().any(|ending| name.ends_with(ending));
-    match files.names().find(|&name| !claimed.contains(name) && !is_ignored(name)) {
-        Some(name) => Err(refuse(format!(
+    if let Some(name) = files.names().find(|&name| !claimed.contains(name) && !is_ignored(name)) {
+        return Err(refuse(format!(
             "its weights hold `{}`, for which its config has no place; use the config.json that \
              was saved with them",
             name.escape_debug()
-        ))),
-        None => Ok(()),
+        )));
     }
+    if !lacking.is_empty() {
+        notice::warning(&format!(
+            "the weights in {} lack these buffers, which keep their initial values: {}",
+            folder.display(),
+            quoted_names(&lacking)
+        ));
+    }
+    Ok(())
+}
+
+/// Reads the buffers that `files` hold, and adds their tensors' names to `claimed`. Returns the
+/// names of the other buffers.
+fn load_buffers(
+    model: &Layer,
+    files: &WeightFiles,
+    naming: TensorNaming,
+    claimed: &mut HashSet<String>,
+) -> Result<Vec<String>> {
+    let mut loaded = HashSet::new();
+    for (name, buffer) in model.buffers_under_all_names() {
+        let mut candidates =
+            [name.as_str()].into_iter().chain(name.strip_prefix(naming.base_prefix));
+        let Some((name, stored)) = candidates.find_map(|name| Some((name, files.get(name)?)))
+        else {
+            continue;
+        };
+        if loaded.insert(buffer.id()) {
+            load_buffer(&buffer, name, &stored)?;
+        }
+        claimed.insert(name.to_owned());
+    }
+    let lacking =
+        model.named_buffers().into_iter().filter(|(_, buffer)| !loaded.contains(&buffer.id()));
+    Ok(lacking.map(|(name, _)| name).collect())
+}
+
+fn load_buffer(buffer: &Buffer, name: &str, stored: &StoredTensor) -> Result<()> {
+    let initial = buffer.stored();
+    let (device, shape) = (initial.device(), initial.shape());
+    check_shape(name, stored, shape)?;
+    let values = stored.read_whole()?;
+    if initial.dtype().is_float() {
+        let floats = Vec::from_iter(values.iter().map(|&value| value as f32));
+        return buffer.assign(&Tensor::from_slice(device, &floats, shape)?);
+    }
+    if let Some(value) = values.iter().find(|&&value| f64::from(value as u32) != value) {
+        let problem = format!(
+            "`{name}` holds {value}, but the model's buffer is u32; use the model that was saved \
+             with these weights"
+        );
+        return Err(bad_file("weight file", stored.file(), problem));
+    }
+    let ids = Vec::from_iter(values.iter().map(|&value| value as u32));
+    buffer.assign(&Tensor::from_ids(device, &ids, shape)?)
 }
 
 /// Reads the parameter that is at `location` in `stored`, whose name is `name`.

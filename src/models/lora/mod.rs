@@ -1,5 +1,6 @@
 //! Low-rank adapters, in the form that PEFT reads.
 
+mod checks;
 mod config;
 mod frozen;
 mod patterns;
@@ -11,6 +12,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use checks::warn_of_unsaved_state;
 use frozen::FrozenStorage;
 use saved::SavedAdapter;
 use serde_json::json;
@@ -126,6 +128,7 @@ impl Lora {
             saved.check_all_used(&chosen)?;
         }
         self.frozen.apply(model, &adaptable)?;
+        model.named_buffers().iter().for_each(|(_, buffer)| buffer.set_baseline());
         for (target, adapter) in chosen.iter().zip(adapters) {
             target.layer.adapt(adapter);
         }
@@ -169,6 +172,12 @@ impl Lora {
 
     /// Writes the adapters of `model` as PEFT loads them. `base` is that model's folder or Hub id.
     ///
+    /// Call it on the `Lora` and the model of [`apply`](Self::apply). Adapters on other layers than
+    /// the config would list, or of another rank or scale, are an error; for a
+    /// [`Llama`](super::Llama) or a [`Gpt2`](super::Gpt2) they are a warning. A warning also names
+    /// what the folder leaves out: other trainable parameters, and buffers that have changed since
+    /// `apply`.
+    ///
     /// If the model is sharded, every rank calls this: one with the folder, the others with `None`.
     pub fn save<M: Module + ?Sized>(
         &self,
@@ -176,13 +185,15 @@ impl Lora {
         base: &str,
         folder: Option<&Path>,
     ) -> Result<()> {
+        let model = &model.erased();
         let config = self.config_json(model, base)?;
         let mut params = model.named_parameters();
-        params.retain(|(name, _)| Adapter::NAMES.iter().any(|matrix| name.ends_with(matrix)));
+        params.retain(|(name, _)| is_adapter_matrix(name));
         ensure!(!params.is_empty(), NAME, "the model has no adapters; call `apply` first");
+        self.check_describes(model, folder.is_some())?;
 
         let shapes = params.iter().map(|(name, param)| (name.as_str(), param.shape()));
-        let export = ExportLayout::new(shapes, naming_of(&model.erased()));
+        let export = ExportLayout::new(shapes, naming_of(model));
         let create = |folder| {
             WeightWriter::single(folder, Self::WEIGHTS_FILE, export.listed(Self::TENSOR_PREFIX))
         };
@@ -193,6 +204,7 @@ impl Lora {
         })?;
         if let Some(folder) = folder {
             write_file(&folder.join(Self::CONFIG_FILE), config.as_bytes())?;
+            warn_of_unsaved_state(model, folder)?;
         }
         Ok(())
     }
@@ -227,6 +239,11 @@ impl Lora {
         }
         Ok(format!("{config:#}\n"))
     }
+}
+
+/// Whether `name` is that of an adapter's parameter.
+fn is_adapter_matrix(name: &str) -> bool {
+    Adapter::NAMES.iter().any(|matrix| name.ends_with(matrix))
 }
 
 /// The settings that a run reports and records.

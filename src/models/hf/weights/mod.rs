@@ -10,4 +10,4 @@ mod writer;
 
 pub(crate) use folder::WeightFiles;
 pub(crate) use stored::StoredTensor;
-pub(crate) use writer::WeightWriter;
+pub(crate) use writer::{RawTensor, WeightWriter};

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use safetensors::Dtype;
@@ -89,6 +89,34 @@ impl StoredTensor {
             sink(widen(bytes, &mut values[..count]))?;
         }
         Ok(())
+    }
+
+    /// All the values, of floats or of integers. f64 holds every f32 and every u32 exactly.
+    pub(crate) fn read_whole(&self) -> Result<Vec<f64>> {
+        match self.info.dtype {
+            Dtype::I64 => self.read_integers(|value: i64| value as f64),
+            Dtype::U64 => self.read_integers(|value: u64| value as f64),
+            Dtype::I32 => self.read_integers::<i32>(f64::from),
+            Dtype::U32 => self.read_integers::<u32>(f64::from),
+            Dtype::I16 => self.read_integers::<i16>(f64::from),
+            Dtype::U16 => self.read_integers::<u16>(f64::from),
+            Dtype::I8 => self.read_integers::<i8>(f64::from),
+            Dtype::U8 | Dtype::BOOL => self.read_integers::<u8>(f64::from),
+            _ => {
+                let mut values = Vec::new();
+                self.read_box(&vec![0; self.shape().len()], self.shape(), &mut |piece| {
+                    values.extend(piece.iter().copied().map(f64::from));
+                    Ok(())
+                })?;
+                Ok(values)
+            }
+        }
+    }
+
+    fn read_integers<T: Pod>(&self, widen: fn(T) -> f64) -> Result<Vec<f64>> {
+        let mut values = vec![T::zeroed(); self.shape().iter().product()];
+        self.read_bytes(0, cast_slice_mut(&mut values))?;
+        Ok(values.into_iter().map(widen).collect())
     }
 
     fn widening(&self) -> Result<Widen> {

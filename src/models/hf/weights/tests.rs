@@ -203,9 +203,14 @@ fn written_weights_read_back_from_any_shards_and_pieces() {
         (120, 1, SINGLE_FILE),
         (1, 30, "model-00004-of-00004.safetensors"),
     ] {
-        let mut writer =
-            WeightWriter::with_shard_limit(folder.path(), listed(&tensors), DType::F32, limit)
-                .unwrap();
+        let mut writer = WeightWriter::with_shard_limit(
+            folder.path(),
+            vec![],
+            listed(&tensors),
+            DType::F32,
+            limit,
+        )
+        .unwrap();
         counting(30).chunks(piece).for_each(|values| writer.write(values).unwrap());
         writer.finish().unwrap();
 
@@ -228,7 +233,8 @@ fn written_weights_read_back_from_any_shards_and_pieces() {
 fn a_miscounted_export_fails_and_leaves_nothing() {
     let folder = folder();
     let tensors = listed(&[("a", &[2]), ("b", &[2])]);
-    let mut writer = WeightWriter::with_shard_limit(folder.path(), tensors, DType::F32, 8).unwrap();
+    let mut writer =
+        WeightWriter::with_shard_limit(folder.path(), vec![], tensors, DType::F32, 8).unwrap();
     assert!(matches!(writer.write(&counting(5)), Err(Error::Invalid { .. })));
     writer.write(&counting(3)).unwrap();
     assert!(file_names(folder.path()).iter().all(|name| name.ends_with(".partial")));

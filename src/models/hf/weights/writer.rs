@@ -1,5 +1,6 @@
 //! Writes safetensors as the values arrive, so that no whole model is ever in memory.
 
+use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, ErrorKind, Write};
@@ -34,6 +35,14 @@ pub(crate) struct WeightWriter {
     missing: usize,
 }
 
+/// A tensor that is written as it is, whatever the dtype of the weights.
+pub(crate) struct RawTensor {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub dtype: Dtype,
+    pub bytes: Vec<u8>,
+}
+
 #[derive(Default)]
 struct Shard {
     file: String,
@@ -48,21 +57,34 @@ impl WeightWriter {
         tensors: Vec<(String, Vec<usize>)>,
         dtype: DType,
     ) -> Result<Self> {
-        Self::with_shard_limit(folder, tensors, dtype, SHARD_LIMIT_BYTES)
+        Self::with_raw_tensors(folder, Vec::new(), tensors, dtype)
+    }
+
+    /// Like [`create`](Self::create), and writes `raw` ahead of the listed tensors.
+    pub(crate) fn with_raw_tensors(
+        folder: &Path,
+        raw: Vec<RawTensor>,
+        tensors: Vec<(String, Vec<usize>)>,
+        dtype: DType,
+    ) -> Result<Self> {
+        Self::with_shard_limit(folder, raw, tensors, dtype, SHARD_LIMIT_BYTES)
     }
 
     pub(super) fn with_shard_limit(
         folder: &Path,
+        mut raw: Vec<RawTensor>,
         tensors: Vec<(String, Vec<usize>)>,
         dtype: DType,
         limit_bytes: u64,
     ) -> Result<Self> {
-        Self::start(
-            folder,
-            dtype,
-            plan_shards(tensors, dtype, limit_bytes)?,
-            &[SINGLE_FILE, INDEX_FILE],
-        )
+        // The widest elements come first, so that a reader which maps the file finds all aligned.
+        raw.sort_by_key(|tensor| Reverse(tensor.dtype.bitsize()));
+        let shards = plan_shards(&raw, tensors, dtype, limit_bytes)?;
+        let mut writer = Self::start(folder, dtype, shards, &[SINGLE_FILE, INDEX_FILE])?;
+        for tensor in raw {
+            writer.append(&tensor.bytes).map_err(|cause| writer.failure(cause))?;
+        }
+        Ok(writer)
     }
 
     /// For one f32 `file` of any size, which leaves a model in the same folder alone.
@@ -71,7 +93,7 @@ impl WeightWriter {
         file: &str,
         tensors: Vec<(String, Vec<usize>)>,
     ) -> Result<Self> {
-        let mut shards = plan_shards(tensors, DType::F32, u64::MAX)?;
+        let mut shards = plan_shards(&[], tensors, DType::F32, u64::MAX)?;
         shards[0].file = file.into();
         Self::start(folder, DType::F32, shards, &[])
     }
@@ -218,6 +240,7 @@ impl Drop for WeightWriter {
 
 /// Fills shards in order. A tensor is never split, so one above the limit gets a shard to itself.
 fn plan_shards(
+    raw: &[RawTensor],
     tensors: Vec<(String, Vec<usize>)>,
     dtype: DType,
     limit_bytes: u64,
@@ -230,14 +253,16 @@ fn plan_shards(
     let mut seen = HashSet::from([METADATA_KEY.to_string()]);
     let mut shards = Vec::new();
     let mut shard = Shard::default();
-    for (name, shape) in tensors {
+    let raw = raw.iter().map(|tensor| (tensor.name.clone(), tensor.shape.clone(), tensor.dtype));
+    let weights = tensors.into_iter().map(|(name, shape)| (name, shape, in_file));
+    for (name, shape, dtype) in raw.chain(weights) {
         ensure!(seen.insert(name.clone()), "WeightWriter::create", "the name `{name}` is taken");
-        let bytes = shape.iter().product::<usize>() * dtype.size();
+        let bytes = shape.iter().product::<usize>() * (dtype.bitsize() / 8);
         if shard.bytes > 0 && bytes > 0 && (shard.bytes + bytes) as u64 > limit_bytes {
             shards.push(std::mem::take(&mut shard));
         }
         let data_offsets = (shard.bytes, shard.bytes + bytes);
-        shard.tensors.push((name, TensorInfo { dtype: in_file, shape, data_offsets }));
+        shard.tensors.push((name, TensorInfo { dtype, shape, data_offsets }));
         shard.bytes += bytes;
     }
     shards.push(shard);
