@@ -20,6 +20,8 @@ impl Cnn {
     pub fn new(device: &Device) -> Result<Layer<Self>> {
         let halving = |from, to| Conv2d::new(device, from, to, 2, Convolution::new().stride(2));
         let (conv1, conv2) = (halving(1, 16)?, halving(16, 32)?);
+        conv1.assume_pure();
+        conv2.assume_pure();
         let fc = Linear::new(device, 32 * (Self::SIDE / 4).pow(2), Self::CLASSES);
         Ok(Layer::new(Self { conv1, conv2, fc }))
     }

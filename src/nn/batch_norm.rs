@@ -16,7 +16,8 @@ const NAME: &str = "BatchNorm";
 ///
 /// In training mode it uses the batch's statistics, and moves its running statistics towards them.
 /// In evaluation mode it uses the running statistics. A batch with fewer than two values in each
-/// channel has no variance to learn from, and leaves the running statistics as they are.
+/// channel has no variance to learn from, and leaves the running statistics as they are. A channel
+/// also keeps them if its statistics in the batch are not finite.
 ///
 /// Under [`Ddp`](crate::parallel::Ddp) and [`Fsdp`](crate::parallel::Fsdp), the batch is that of all
 /// ranks together, and a rank may hold any count of samples, or none. In training mode, `forward`
@@ -101,8 +102,12 @@ impl BatchNorm {
         let old_weight = one.sub(&new_weight)?;
         let correction = batch.count.div(&batch.count.sub(&one)?.maximum(&one)?)?;
         let unbiased = variance.mul(&correction)?;
+        // Where the mean is not finite, neither is the variance.
+        let is_finite = unbiased.less(&Tensor::full(mean.device(), f32::MAX, &[])?)?;
         for (running, new) in [(&self.running_mean, mean), (&self.running_var, &unbiased)] {
-            running.assign(&running.stored().mul(&old_weight)?.add(&new.mul(&new_weight)?)?)?;
+            let old = running.stored();
+            let moved = old.mul(&old_weight)?.add(&new.mul(&new_weight)?)?;
+            running.assign(&moved.select(&is_finite, &old)?)?;
         }
         let calls = self.num_batches_tracked.stored().to_dtype(DType::F32)?.add(&one)?;
         self.num_batches_tracked.assign(&calls.to_dtype(DType::U32)?)

@@ -8,6 +8,8 @@ const NAME: &str = "GroupNorm";
 
 /// Normalises each group of channels of each sample of `[batch, channels, …]` to a mean of 0 and a
 /// variance of 1. Then each channel has a weight that starts at 1 and a bias that starts at 0.
+///
+/// A rank must hold whole samples: an input that is sharded along any later dimension is an error.
 #[non_exhaustive]
 pub struct GroupNorm {
     /// `[channels]`
@@ -51,6 +53,11 @@ impl Module for GroupNorm {
     fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let channels = self.weight.numel();
         ensure!(input.dtype().is_float(), NAME, "{input:?} holds ids; use to_dtype first");
+        ensure!(
+            !(1..input.ndim()).any(|dim| input.is_sharded_along(dim)),
+            NAME,
+            "each sample of {input:?} is sharded; ask the style before it for a replicated output"
+        );
         ensure!(
             input.shape().get(1) == Some(&channels),
             NAME,

@@ -1,6 +1,6 @@
 //! Operations that resize one dimension keep another's shard mark, and refuse the sharded one.
 
-use gradmesh::nn::Activation;
+use gradmesh::nn::{Activation, GroupNorm};
 use gradmesh::parallel::{Layout, Style, parallelize};
 use gradmesh::{DType, Result, Tensor};
 
@@ -44,6 +44,21 @@ fn a_result_that_would_be_only_this_ranks_is_refused() {
         assert_fails(whole.gather(0, &x.argmax(0)?), &["gather", "sharded"]);
         let columns = Tensor::arange(x.device(), 3)?;
         assert_fails(whole.index_add(1, &columns, x), &["index_add", "sharded"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn group_norm_refuses_a_piece_of_each_sample() {
+    on_mesh(&[("tp", 2)], |mesh| {
+        for (dim, channels) in [(1, 2), (2, 4)] {
+            let identity = Activation::new("identity", |x| Ok(x.clone()));
+            let style = Style::sequence_parallel(dim).input(Layout::Replicate);
+            parallelize(&identity, mesh.axis("tp")?, [("", style)])?;
+            let piece = identity.forward(&Tensor::randn(mesh.device(), 0, &[2, 4, 6])?)?;
+            let norm = GroupNorm::new(mesh.device(), 1, channels, 1e-5)?;
+            assert_fails(norm.forward(&piece), &["GroupNorm", "sharded"]);
+        }
         Ok(())
     });
 }

@@ -76,6 +76,18 @@ fn fewer_than_two_values_leave_the_running_statistics_alone() -> Result<()> {
 }
 
 #[test]
+fn a_channel_that_is_not_finite_keeps_its_running_statistics() -> Result<()> {
+    let device = device();
+    // The last has a finite mean, and a variance that overflows.
+    for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 1e30] {
+        let norm = BatchNorm::with_options(&device, 2, 1e-5, 0.5)?;
+        norm.forward(&Tensor::from_slice(&device, &[bad, 1.0, 0.0, 3.0], &[2, 2])?)?;
+        assert_close("the buffers", &buffer_values(&norm)?, &[0.0, 1.0, 1.0, 1.5, 1.0], 1e-6);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_captured_graph_replays_in_evaluation_mode_only() -> Result<()> {
     let device = device();
     let norm = BatchNorm::new(&device, 3)?;
