@@ -27,8 +27,12 @@ struct Muon {
 }
 
 impl UpdateRule for Muon {
-    fn state_names(&self, param: &Param) -> &'static [&'static str] {
-        if self.hidden.contains(param) { &["momentum"] } else { &["exp_avg", "exp_avg_sq"] }
+    fn state_names(&self, param: &Param) -> Vec<String> {
+        if self.hidden.contains(param) {
+            vec!["momentum".into()]
+        } else {
+            vec!["exp_avg".into(), "exp_avg_sq".into()]
+        }
     }
 
     fn update(&self, update: &mut ParamUpdate) -> Result<Tensor> {

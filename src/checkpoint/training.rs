@@ -55,7 +55,8 @@ pub fn optimizer_state<M: Module + ?Sized, R: Rule>(
             };
             let moments =
                 moments.iter().map(|moment| DTensor::laid_out_like(&param, moment.clone()).into());
-            let entries = optimizer.moment_names(&param).iter().copied().zip(moments);
+            let names = optimizer.moment_names(&param);
+            let entries = names.iter().map(String::as_str).zip(moments);
             states
                 .insert(name, State::map(entries.chain([("step", State::Integer(*steps as i64))])));
         }
@@ -94,7 +95,7 @@ pub fn load_optimizer_state<M: Module + ?Sized, R: Rule>(
             if let Some(saved) = state.get("state")?.as_map()?.get(name) {
                 states.push((
                     param.clone(),
-                    param_state(name, param, saved, optimizer.moment_names(param))?,
+                    param_state(name, param, saved, &optimizer.moment_names(param))?,
                 ));
             }
         }
@@ -110,11 +111,11 @@ fn param_state(
     name: &str,
     param: &Param,
     saved: &State,
-    moment_names: &[&str],
+    moment_names: &[String],
 ) -> Result<ParamState> {
     let entries = saved.as_map()?;
     if entries.len() != moment_names.len() + 1
-        || !moment_names.iter().all(|key| entries.contains_key(*key))
+        || !moment_names.iter().all(|key| entries.contains_key(key))
     {
         let found: Vec<_> = entries.keys().collect();
         return Err(mismatch(format!(

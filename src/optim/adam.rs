@@ -49,8 +49,8 @@ impl<const DECOUPLED: bool> Rule for AdamRule<DECOUPLED> {
         check_range("eps", self.eps, f64::INFINITY)
     }
 
-    fn moment_names(&self, _: &Param) -> &'static [&'static str] {
-        &["exp_avg", "exp_avg_sq"]
+    fn moment_names(&self, _: &Param) -> Vec<String> {
+        vec!["exp_avg".into(), "exp_avg_sq".into()]
     }
 
     fn apply(&self, steps: &[ParamStep], states: &mut ParamStates) -> Result<()> {

@@ -21,8 +21,8 @@ const NAME: &str = "optimizer";
 /// struct Normalised;
 ///
 /// impl UpdateRule for Normalised {
-///     fn state_names(&self, _: &Param) -> &'static [&'static str] {
-///         &["momentum"]
+///     fn state_names(&self, _: &Param) -> Vec<String> {
+///         vec!["momentum".into()]
 ///     }
 ///
 ///     fn update(&self, update: &mut ParamUpdate) -> Result<Tensor> {
@@ -43,11 +43,12 @@ const NAME: &str = "optimizer";
 /// ```
 pub trait UpdateRule {
     /// The names of the tensors that the rule keeps for `param`, which are their keys in a
-    /// checkpoint. Each is f32, is sharded like the parameter, and starts as zeros.
+    /// checkpoint. Each is f32, is shaped and sharded like the parameter, and starts as zeros.
+    /// State of any other shape, such as one number for each row, is an error.
     ///
     /// The names are distinct, are not `step`, and stay the same from call to call.
-    fn state_names(&self, _param: &Param) -> &'static [&'static str] {
-        &[]
+    fn state_names(&self, _param: &Param) -> Vec<String> {
+        Vec::new()
     }
 
     /// Returns the new value of this rank's shard, and may replace the tensors of
@@ -110,13 +111,13 @@ impl<U: UpdateRule> Rule for U {
         Ok(())
     }
 
-    fn moment_names(&self, param: &Param) -> &'static [&'static str] {
+    fn moment_names(&self, param: &Param) -> Vec<String> {
         self.state_names(param)
     }
 
     fn apply(&self, steps: &[ParamStep], states: &mut ParamStates) -> Result<()> {
         for param_step in steps {
-            check_names(self.state_names(&param_step.param))?;
+            check_names(&self.state_names(&param_step.param))?;
             let state = state_of(self, &param_step.param, states)?;
             no_grad(|| update_param(self, param_step, state))?;
         }
@@ -170,7 +171,7 @@ fn check_is_shard(param: &Param, what: &str, tensor: &Tensor) -> Result<()> {
 }
 
 /// A state dict keys a parameter's tensors by these names, beside its `step`.
-fn check_names(names: &[&str]) -> Result<()> {
+fn check_names(names: &[String]) -> Result<()> {
     for (index, name) in names.iter().enumerate() {
         ensure!(
             *name != "step" && !names[..index].contains(name),

@@ -135,7 +135,7 @@ impl<R: Rule> Optimizer<R> {
         self.rate_factor
     }
 
-    pub(crate) fn moment_names(&self, param: &Param) -> &'static [&'static str] {
+    pub(crate) fn moment_names(&self, param: &Param) -> Vec<String> {
         self.rule.moment_names(param)
     }
 

@@ -15,7 +15,7 @@ pub trait Rule {
 
     /// The names of the tensors that it keeps for `param`.
     #[doc(hidden)]
-    fn moment_names(&self, param: &Param) -> &'static [&'static str];
+    fn moment_names(&self, param: &Param) -> Vec<String>;
 
     /// Updates the parameter of each step, and its state. All ranks have the same steps in order.
     #[doc(hidden)]
@@ -48,7 +48,7 @@ pub(super) fn state_of<'a>(
     states: &'a mut ParamStates,
 ) -> Result<&'a mut ParamState> {
     let state = states.entry(param.id()).or_default();
-    while state.moments.len() < rule.moment_names(param).len() {
+    for _ in state.moments.len()..rule.moment_names(param).len() {
         state.moments.push(Tensor::zeros(param.device(), &param.local_shape())?);
     }
     Ok(state)

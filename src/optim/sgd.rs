@@ -45,8 +45,8 @@ impl Rule for SgdRule {
         check_range("the momentum", self.momentum, f64::INFINITY)
     }
 
-    fn moment_names(&self, _: &Param) -> &'static [&'static str] {
-        if self.momentum == 0.0 { &[] } else { &["momentum_buffer"] }
+    fn moment_names(&self, _: &Param) -> Vec<String> {
+        if self.momentum == 0.0 { Vec::new() } else { vec!["momentum_buffer".into()] }
     }
 
     fn apply(&self, steps: &[ParamStep], states: &mut ParamStates) -> Result<()> {

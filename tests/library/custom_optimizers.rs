@@ -12,8 +12,8 @@ use crate::support::{assert_close, assert_fails, cpu, on_mesh};
 struct Momentum;
 
 impl UpdateRule for Momentum {
-    fn state_names(&self, _: &Param) -> &'static [&'static str] {
-        &["momentum_buffer"]
+    fn state_names(&self, _: &Param) -> Vec<String> {
+        vec!["momentum_buffer".into()]
     }
 
     fn update(&self, update: &mut ParamUpdate) -> Result<Tensor> {
@@ -28,8 +28,8 @@ impl UpdateRule for Momentum {
 struct Orthogonal;
 
 impl UpdateRule for Orthogonal {
-    fn state_names(&self, param: &Param) -> &'static [&'static str] {
-        if param.shape().len() == 2 { &["momentum"] } else { &[] }
+    fn state_names(&self, param: &Param) -> Vec<String> {
+        if param.shape().len() == 2 { vec!["momentum".into()] } else { Vec::new() }
     }
 
     fn update(&self, update: &mut ParamUpdate) -> Result<Tensor> {
@@ -140,8 +140,8 @@ struct Faulty {
 }
 
 impl UpdateRule for Faulty {
-    fn state_names(&self, _: &Param) -> &'static [&'static str] {
-        self.names
+    fn state_names(&self, _: &Param) -> Vec<String> {
+        self.names.iter().map(|name| name.to_string()).collect()
     }
 
     fn update(&self, update: &mut ParamUpdate) -> Result<Tensor> {
