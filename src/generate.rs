@@ -20,11 +20,12 @@ use crate::error::ensure;
 use crate::messages::SettingNames;
 use crate::models::{KvCache, LanguageModel, Vocabulary};
 use crate::nn::Layer;
+use crate::parallel::{Axis, DeviceMesh, check_same, first_failure};
 use crate::random::Stream;
 use crate::{Error, Result, Tensor};
 
 /// How the next token is chosen. The default is [`greedy`](Self::greedy).
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
     /// The logits are divided by this before the draw. 0 takes the likeliest token.
@@ -117,12 +118,14 @@ type AgreeOnToken<'a> = &'a dyn Fn(Result<u32>) -> Result<Option<u32>>;
 /// Continues a prompt with a model, which keeps its keys and values in a [`KvCache`].
 ///
 /// Generation ends at an end token, after `max_tokens`, or at the model's last position if it has
-/// one. The model is in evaluation mode meanwhile, and then returns to the mode that it had.
+/// one. The model is in evaluation mode meanwhile, and then each layer returns to its own mode.
 pub struct Generator<'a, M: ?Sized = dyn LanguageModel> {
     model: &'a Layer<M>,
     tokenizer: &'a Tokenizer,
     vocabulary: Vocabulary,
     sampling: Sampling,
+    /// The ranks that generate together, if there are others.
+    ranks: Option<Axis>,
     agree: AgreeOnToken<'a>,
     names: SettingNames,
 }
@@ -135,6 +138,7 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
             tokenizer,
             vocabulary,
             sampling: Sampling::greedy(),
+            ranks: None,
             agree: &|choice| choice.map(Some),
             names: SettingNames::LIBRARY,
         }
@@ -154,10 +158,20 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
         self
     }
 
+    /// Generates together with the other ranks of `mesh`, as a sharded model must.
+    ///
+    /// Every rank then makes the same call with the same prompt. All take the token that rank 0
+    /// draws, and all stop as soon as one does, such as when its `emit` returns `false`. A wrong
+    /// setting or a failed draw on one rank is an error on all.
+    #[must_use]
+    pub fn across(self, mesh: &DeviceMesh) -> Self {
+        Self { ranks: Some(mesh.world().clone()), ..self }
+    }
+
     /// The text that follows `prompt`, which gets the tokenizer's start token.
     pub fn generate(&self, prompt: &str, max_tokens: usize) -> Result<String> {
         let mut text = String::new();
-        self.stream(&self.prompt_ids(prompt)?, max_tokens, |part| {
+        self.stream(&self.fail_together(self.prompt_ids(prompt))?, max_tokens, |part| {
             text.push_str(part);
             true
         })?;
@@ -175,18 +189,17 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
         max_tokens: usize,
         mut emit: impl FnMut(&str) -> bool,
     ) -> Result<()> {
-        self.sampling.check()?;
-        let max_tokens = max_tokens.min(self.room_after(prompt)?);
-        let was_training = self.model.is_training();
-        self.model.eval();
-        let outcome = self.decode_loop(prompt, max_tokens, &mut emit);
-        if was_training {
-            self.model.train();
+        let room =
+            self.fail_together(self.sampling.check().and_then(|()| self.room_after(prompt)))?;
+        if let Some(ranks) = &self.ranks {
+            let checksum = crc32fast::hash(bytemuck::cast_slice(prompt));
+            let summary = format!("{} tokens with the checksum {checksum:08x}", prompt.len());
+            check_same(ranks, "prompt", &[summary])?;
         }
-        outcome
+        self.model.in_eval_mode(|| self.decode_loop(prompt, max_tokens.min(room), &mut emit))
     }
 
-    /// For a sharded model, whose ranks must all take the same tokens and stop together.
+    /// Lets `agree` replace each token that is drawn, or stop generation.
     pub(crate) fn agree_with(self, agree: AgreeOnToken<'a>) -> Self {
         Self { agree, ..self }
     }
@@ -218,18 +231,41 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
         decoder.prime(prompt)?;
         let mut cache = KvCache::default();
         let mut new_ids = prompt.to_vec();
-        for _ in 0..max_tokens {
-            let input = Tensor::from_ids(&device, &new_ids, &[1, new_ids.len()])?;
-            let logits = self.model.next_logits(&input, &mut cache)?.to_vec()?;
-            let choice = self.sampling.choose(&logits, cache.positions());
-            let Some(id) = (self.agree)(choice)? else { break };
-            if self.vocabulary.ends.contains(&id) || !emit(&decoder.push(id)?) {
+        let mut goes_on = true;
+        for index in 0..=max_tokens {
+            if !self.all_ranks(goes_on && index < max_tokens)? {
                 break;
             }
+            let input = Tensor::from_ids(&device, &new_ids, &[1, new_ids.len()])?;
+            let logits = self.model.next_logits(&input, &mut cache)?.to_vec()?;
+            let choice = self.sampling.choose(&logits, prompt.len() + index);
+            let Some(id) = (self.agree)(self.first_ranks_token(choice))? else { break };
+            goes_on = !self.vocabulary.ends.contains(&id) && emit(&decoder.push(id)?);
             new_ids = vec![id];
         }
         emit(&decoder.finish());
         Ok(())
+    }
+
+    /// `local`, unless any rank has an error.
+    fn fail_together<T>(&self, local: Result<T>) -> Result<T> {
+        let Some(ranks) = &self.ranks else { return local };
+        first_failure(ranks, local.as_ref().err())?.map_or(local, Err)
+    }
+
+    /// Whether `holds` is true on every rank.
+    fn all_ranks(&self, holds: bool) -> Result<bool> {
+        let Some(ranks) = &self.ranks else { return Ok(holds) };
+        Ok(ranks.exchange(&[u8::from(holds)])?.iter().all(|answer| answer == &[1]))
+    }
+
+    fn first_ranks_token(&self, choice: Result<u32>) -> Result<u32> {
+        let id = self.fail_together(choice)?;
+        let Some(ranks) = &self.ranks else { return Ok(id) };
+        match ranks.exchange(&id.to_le_bytes())?.first().and_then(|bytes| bytes.first_chunk()) {
+            Some(bytes) => Ok(u32::from_le_bytes(*bytes)),
+            None => Err(Error::invalid("Generator", "rank 0 is not generating with this rank")),
+        }
     }
 
     /// The most tokens that the model can add to `prompt`. It is an error if it cannot read that.

@@ -172,9 +172,27 @@ impl<M: Module + ?Sized> Layer<M> {
         self.shared.training.get()
     }
 
-    fn set_mode(&self, training: bool) {
+    /// Runs `work` in evaluation mode, and then gives each layer in it the mode that it had.
+    pub(crate) fn in_eval_mode<T>(&self, work: impl FnOnce() -> T) -> T {
+        let layers = self.layers_with_prefixes().into_iter();
+        let modes = Vec::from_iter(layers.map(|(_, layer)| (layer.is_training(), layer)));
+        self.eval();
+        let result = work();
+        // Outer layers come first, since a module's `set_training` may set the layers in it.
+        for (was_training, layer) in modes {
+            layer.set_mode_alone(was_training);
+        }
+        result
+    }
+
+    /// Leaves the layers in it as they are.
+    fn set_mode_alone(&self, training: bool) {
         self.shared.training.set(training);
         self.module.set_training(training);
+    }
+
+    fn set_mode(&self, training: bool) {
+        self.set_mode_alone(training);
         for (_, entry) in self.entries() {
             if let Entry::Layer(inner) = entry {
                 inner.set_mode(training);

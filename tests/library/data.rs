@@ -201,10 +201,10 @@ fn a_local_model_gives_pytorchs_text_and_returns_to_training() -> Result<()> {
     assert_eq!(Some(stopped.as_str()), greedy.split(char::from(end)).next());
 
     let with = |sampling| generator().sampling(sampling).generate(prompt, 24);
-    let hot = Sampling::with_temperature(5.0);
-    assert_eq!(with(hot.top_k(1))?, greedy);
-    assert_ne!(with(hot.seed(1))?, with(hot.seed(2))?);
-    assert_fails(with(hot.top_k(0)), &["top_k is 0"]);
+    let hot = || Sampling::with_temperature(5.0);
+    assert_eq!(with(hot().top_k(1))?, greedy);
+    assert_ne!(with(hot().seed(1))?, with(hot().seed(2))?);
+    assert_fails(with(hot().top_k(0)), &["top_k is 0"]);
     assert_fails(with(Sampling::with_temperature(f32::NAN)), &["temperature is NaN"]);
     assert_fails(generator().generate("", 1), &["prompt is empty"]);
     Ok(())

@@ -13,6 +13,8 @@ mod custom_optimizers;
 #[cfg(feature = "trainer")]
 mod data;
 mod frozen;
+#[cfg(feature = "trainer")]
+mod generation;
 mod graphs;
 mod layouts;
 mod models;
