@@ -39,7 +39,7 @@ impl Fixture {
             );
         }
         Self {
-            tokenizer: Tokenizer::from_folder(folder.path()).unwrap(),
+            tokenizer: Tokenizer::from_folder_or_bytes(folder.path()).unwrap(),
             folder,
             vocabulary_size: 400,
         }

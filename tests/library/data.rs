@@ -188,7 +188,7 @@ fn a_local_model_gives_pytorchs_text_and_returns_to_training() -> Result<()> {
     let expected: serde_json::Value = serde_json::from_slice(&expected).unwrap();
     let [prompt, text] = ["prompt", "text"].map(|key| expected[key].as_str().unwrap());
 
-    let (model, tokenizer) = (Llama::load(&folder, &cpu())?, Tokenizer::from_folder(&folder)?);
+    let (model, tokenizer) = (Llama::load(&folder, &cpu())?, Tokenizer::bytes());
     let vocabulary = Vocabulary::new(model.config().vocab_size, 64);
     let generator = || Generator::new(&model, &tokenizer, vocabulary.clone());
     model.train();

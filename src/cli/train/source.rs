@@ -81,7 +81,7 @@ impl ModelSource {
             Origin::Folder(folder) => {
                 let config = AnyConfig::from_folder(folder)?;
                 let weights = WeightFiles::open(folder)?;
-                (config, Tokenizer::from_folder(folder)?, weights)
+                (config, Tokenizer::from_folder_or_bytes(folder)?, weights)
             }
         };
         let is_bf16 = weights.as_ref().is_some_and(are_bf16);

@@ -60,10 +60,22 @@ impl Tokenizer {
     /// Reads the `tokenizer.json` of a Hugging Face model folder, and the files that go with it.
     /// Truncation, padding and BPE dropout are turned off.
     ///
-    /// A model with no tokenizer at all reads [`bytes`](Self::bytes). A folder with a tokenizer in
-    /// another form only, such as `tokenizer.model`, is an error.
+    /// A folder with no `tokenizer.json` is an error. For a model that reads plain bytes, use
+    /// [`bytes`](Self::bytes).
     pub fn from_folder(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
+        let tokenizer = Self::from_folder_or_bytes(folder)?;
+        if tokenizer.is_bytes() {
+            let problem = "it has no tokenizer.json; copy the model's tokenizer files into it, or \
+                           use `Tokenizer::bytes` if the model reads bytes";
+            return Err(bad_file("model folder", folder, problem));
+        }
+        Ok(tokenizer)
+    }
+
+    /// Like [`from_folder`](Self::from_folder), but a folder with no sign of a tokenizer gives
+    /// bytes, with the folder's chat template and generation config.
+    pub(crate) fn from_folder_or_bytes(folder: &Path) -> Result<Self> {
         let refuse = |problem: &str| Err(bad_file("model folder", folder, problem));
         if !folder.is_dir() {
             return refuse("there is no such folder; check the path");
@@ -186,8 +198,9 @@ mod tests {
     use crate::test_files::{assert_refused, folder, saved_forms, write};
 
     #[test]
-    fn a_model_without_a_tokenizer_reads_bytes() {
-        let tokenizer = Tokenizer::from_folder(folder().path()).unwrap();
+    fn a_model_without_a_tokenizer_reads_bytes_only_on_request() {
+        assert_refused(Tokenizer::from_folder(folder().path()), &["`Tokenizer::bytes`"]);
+        let tokenizer = Tokenizer::from_folder_or_bytes(folder().path()).unwrap();
         assert!(tokenizer.is_bytes());
         assert_eq!(tokenizer.encode_prompt("aé").unwrap(), [97, 0xc3, 0xa9]);
     }
