@@ -33,7 +33,7 @@ pub(crate) fn saved_forms(text: &str) -> Vec<Vec<u8>> {
 /// Asserts an [`Error::Input`] whose message holds all of `words`.
 #[track_caller]
 pub(crate) fn assert_refused<T>(result: Result<T>, words: &[&str]) {
-    match result {
+    match result.as_ref().map_err(Error::without_source) {
         Err(Error::Input(message)) => {
             for word in words {
                 assert!(message.contains(word), "{word:?} is not in: {message}");

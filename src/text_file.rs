@@ -1,6 +1,6 @@
 //! Reads text files however an editor saved them.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::path::Path;
@@ -15,28 +15,84 @@ pub(crate) const LFS_POINTER_START: &str = "version https://git-lfs.github.com/s
 pub(crate) const LFS_POINTER_PROBLEM: &str =
     "it is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder";
 
-/// Reads UTF-8, or UTF-16 with a BOM. The result has no BOM, and LF in place of CRLF.
-/// `what` names the file's role in messages, such as "config file".
-pub(crate) fn read_text(path: &Path, what: &str, limit_bytes: u64) -> Result<String> {
-    let text =
-        read_bytes(path, limit_bytes).and_then(|bytes| TextDecoder::default().finish(&bytes));
-    text.map_err(|problem| bad_file(what, path, problem))
+/// What is wrong and how to fix it, in words, with any error that caused it. The caller adds where
+/// the problem is.
+#[derive(Debug)]
+pub(crate) struct Problem {
+    text: String,
+    cause: Option<Box<dyn std::error::Error + Send + Sync>>,
 }
 
-/// Reads a JSON file as [`read_text`] does, and parses it.
+impl Problem {
+    pub fn caused_by(
+        text: String,
+        cause: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+    ) -> Self {
+        Self { text, cause: Some(cause.into()) }
+    }
+
+    /// The error that `describe` makes of the text, with the cause as its source.
+    pub fn into_error(self, describe: impl FnOnce(String) -> Error) -> Error {
+        let error = describe(self.text);
+        match self.cause {
+            Some(cause) => error.with_source(cause),
+            None => error,
+        }
+    }
+
+    /// [`bad_file`], with the cause as its source.
+    pub fn in_file(self, what: &str, path: &Path) -> Error {
+        self.into_error(|text| bad_file(what, path, text))
+    }
+}
+
+impl From<String> for Problem {
+    fn from(text: String) -> Self {
+        Self { text, cause: None }
+    }
+}
+
+impl From<&str> for Problem {
+    fn from(text: &str) -> Self {
+        text.to_owned().into()
+    }
+}
+
+impl Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+/// Reads UTF-8, or UTF-16 with a BOM. The result has no BOM, and LF in place of CRLF.
+/// `what` names the file's role in messages, such as "config file".
+///
+/// The error is a bare [`Error::Input`], on which programs that load models and checkpoints match.
+pub(crate) fn read_text(path: &Path, what: &str, limit_bytes: u64) -> Result<String> {
+    read_text_with_source(path, what, limit_bytes).map_err(|error| error.without_source().clone())
+}
+
+/// Like [`read_text`], but the error keeps its source.
+pub(crate) fn read_text_with_source(path: &Path, what: &str, limit_bytes: u64) -> Result<String> {
+    let bytes = read_bytes(path, limit_bytes).map_err(|problem| problem.in_file(what, path))?;
+    TextDecoder::default().finish(&bytes).map_err(|problem| bad_file(what, path, problem))
+}
+
+/// Reads a JSON file as [`read_text_with_source`] does, and parses it.
 pub(crate) fn read_json<T: DeserializeOwned>(
     path: &Path,
     what: &str,
     limit_bytes: u64,
 ) -> Result<T> {
-    parse_json(&read_text(path, what, limit_bytes)?)
-        .map_err(|problem| bad_file(what, path, problem))
+    parse_json(&read_text_with_source(path, what, limit_bytes)?)
+        .map_err(|problem| problem.in_file(what, path))
 }
 
-/// Parses JSON; the error is a problem for [`bad_file`].
-pub(crate) fn parse_json<T: DeserializeOwned>(text: &str) -> std::result::Result<T, String> {
+pub(crate) fn parse_json<T: DeserializeOwned>(text: &str) -> std::result::Result<T, Problem> {
     serde_json::from_str(text).map_err(|cause| {
-        format!("its JSON is malformed ({cause}); correct it, or download the file again")
+        let text =
+            format!("its JSON is malformed ({cause}); correct it, or download the file again");
+        Problem::caused_by(text, cause)
     })
 }
 
@@ -50,14 +106,17 @@ pub(crate) fn is_listed(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
 
-/// Opens a regular file and gives its length; the error is a problem for [`bad_file`].
-pub(crate) fn open_regular(path: &Path) -> std::result::Result<(File, u64), String> {
-    let explain = |cause: io::Error| match cause.kind() {
-        ErrorKind::NotFound if is_listed(path) => {
-            "it is a link to a file that is gone; restore that file".to_string()
-        }
-        ErrorKind::NotFound => "it does not exist; check the path".to_string(),
-        _ => format!("{cause}; check the path and its permissions"),
+/// Opens a regular file and gives its length.
+pub(crate) fn open_regular(path: &Path) -> std::result::Result<(File, u64), Problem> {
+    let explain = |cause: io::Error| {
+        let text = match cause.kind() {
+            ErrorKind::NotFound if is_listed(path) => {
+                "it is a link to a file that is gone; restore that file".to_string()
+            }
+            ErrorKind::NotFound => "it does not exist; check the path".to_string(),
+            _ => format!("{cause}; check the path and its permissions"),
+        };
+        Problem::caused_by(text, cause)
     };
     // Checked before opening, because opening a pipe waits for a writer.
     let metadata = path.metadata().map_err(explain)?;
@@ -70,21 +129,22 @@ pub(crate) fn open_regular(path: &Path) -> std::result::Result<(File, u64), Stri
     Ok((File::open(path).map_err(explain)?, metadata.len()))
 }
 
-fn read_bytes(path: &Path, limit: u64) -> std::result::Result<Vec<u8>, String> {
+fn read_bytes(path: &Path, limit: u64) -> std::result::Result<Vec<u8>, Problem> {
     let (file, length) = open_regular(path)?;
     let mut bytes = Vec::new();
     if length <= limit {
         bytes
             .try_reserve_exact(length as usize)
             .map_err(|_| format!("its {length} bytes do not fit in memory; use a smaller file"))?;
-        file.take(limit.saturating_add(1))
-            .read_to_end(&mut bytes)
-            .map_err(|cause| format!("{cause}; check the disk that holds it"))?;
+        file.take(limit.saturating_add(1)).read_to_end(&mut bytes).map_err(|cause| {
+            Problem::caused_by(format!("{cause}; check the disk that holds it"), cause)
+        })?;
     }
     if length.max(bytes.len() as u64) > limit {
         return Err(format!(
             "it is larger than the limit of {limit} bytes; check the path, or use a smaller file"
-        ));
+        )
+        .into());
     }
     Ok(bytes)
 }

@@ -95,7 +95,8 @@ impl Folder {
         self.flaw_of(index).map_or(Ok(()), Err)?;
         let FileEntry { name, bytes, head_bytes, head_crc32 } = &self.manifest.files[index];
         let unread = |cause: String| format!("{name} cannot be read: {cause}");
-        let (file, _) = open_regular(&self.path.join(name)).map_err(unread)?;
+        let (file, _) =
+            open_regular(&self.path.join(name)).map_err(|problem| unread(problem.to_string()))?;
         let head = host_bytes(*head_bytes.min(bytes) as usize);
         let mut head = head.map_err(|cause| unread(cause.to_string()))?;
         read_exact_at(&file, &mut head, 0).map_err(|cause| unread(cause.to_string()))?;

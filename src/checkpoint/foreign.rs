@@ -31,7 +31,8 @@ pub(super) fn manifest_of(folder: &Path, names: Vec<String>) -> Result<Manifest>
     let (mut files, mut tensors) = (Vec::new(), BTreeMap::new());
     for name in names {
         let refuse = |problem| damaged(folder, format!("for {name}, {problem}"));
-        let (file, bytes) = open_regular(&folder.join(&name)).map_err(refuse)?;
+        let (file, bytes) =
+            open_regular(&folder.join(&name)).map_err(|problem| refuse(problem.to_string()))?;
         let (header, start) = read_header(&file, bytes, "copy it again").map_err(refuse)?;
         if header.metadata().as_ref().is_some_and(|keys| keys.contains_key(ID_KEY)) {
             return Err(damaged(folder, format!("{MANIFEST_FILE} is missing")));

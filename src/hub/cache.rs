@@ -87,6 +87,7 @@ impl RepoCache {
 
 pub(super) fn cache_failure(path: &Path, cause: io::Error) -> Error {
     Error::io("write", path, format!("{cause}; set HF_HUB_CACHE to a writable folder with room"))
+        .with_source(cause)
 }
 
 /// Creates the file and its folders if need be, and keeps its content.

@@ -110,9 +110,10 @@ impl<'a> Client<'a> {
     fn listing_without_files(&self) -> Attempt<Listing> {
         let revision = &self.repo.revision;
         let response = self.head(revision, CONFIG_FILE)?;
-        let commit = header(&response, "x-repo-commit")
-            .filter(|commit| is_commit(commit))
-            .ok_or_else(|| Failure::network("the server gave no list of files, and no commit"))?;
+        let commit =
+            header(&response, "x-repo-commit").filter(|commit| is_commit(commit)).ok_or_else(
+                || Failure::bad_answer("the server gave no list of files, and no commit"),
+            )?;
         Ok(Listing { commit: commit.into(), files: None })
     }
 
@@ -131,7 +132,7 @@ impl<'a> Client<'a> {
             .map(|etag| etag.trim_start_matches("W/").trim_matches('"'))
             .filter(|etag| (1..=128).contains(&etag.len()))
             .filter(|etag| etag.bytes().all(is_plain) && !etag.starts_with('.'))
-            .ok_or_else(|| Failure::network("the server gave no usable ETag"))?;
+            .ok_or_else(|| Failure::bad_answer("the server gave no usable ETag"))?;
         // A redirect's length is not the file's, and a 0 may be only the length of this answer.
         let length = header(&response, "content-length").filter(|_| response.status().is_success());
         let size = header(&response, "x-linked-size").or(length).and_then(|size| size.parse().ok());
@@ -153,7 +154,7 @@ impl<'a> Client<'a> {
         }
         let range = header(&response, "content-range").unwrap_or_default();
         if !range.starts_with(&format!("bytes {start}-")) {
-            return Err(Failure::network("the server sent the wrong part of the file"));
+            return Err(Failure::bad_answer("the server sent the wrong part of the file"));
         }
         Ok(Content { start, body: response.into_body() })
     }
@@ -180,19 +181,25 @@ impl<'a> Client<'a> {
 
     /// The error for a last failure to get `what`, a part of the model.
     pub(super) fn give_up(&self, what: &str, failure: Failure) -> Error {
-        let problem = match failure {
-            Failure::Final(error) => return error,
-            Failure::Refused(refusal) => {
-                return refusal.explain(self.repo, self.settings.token.is_some());
-            }
-            Failure::Busy(cause, wait) => format!("{cause}; run again in {}", duration(wait)),
-            Failure::Network(cause) => format!(
-                "{cause}; check the network, the proxy and the certificates (SSL_CERT_FILE), then \
-                 run again"
-            ),
-        };
         let host = self.endpoint.host().unwrap_or_default();
-        Error::Io(format!("cannot download {what} of {} from {host}: {problem}", self.repo))
+        let failed = |cause: String, fix: &str| {
+            Error::Io(format!(
+                "cannot download {what} of {} from {host}: {cause}; {fix}",
+                self.repo
+            ))
+        };
+        match failure {
+            Failure::Final(error) => error,
+            Failure::Refused(refusal) => refusal.explain(self.repo, self.settings.token.is_some()),
+            Failure::Busy(cause, wait) => {
+                failed(cause, &format!("run again in {}", duration(wait)))
+            }
+            Failure::Network(problem) => {
+                let fix = "check the network, the proxy and the certificates (SSL_CERT_FILE), then \
+                           run again";
+                problem.into_error(|cause| failed(cause, fix))
+            }
+        }
     }
 
     fn head(&self, revision: &str, file: &str) -> Attempt<Response<Body>> {
@@ -209,7 +216,8 @@ impl<'a> Client<'a> {
     ) -> Attempt<Response<Body>> {
         let mut address = web_address(&format!("{}{path}", self.settings.endpoint));
         for _ in 0..=MAX_REDIRECTS {
-            let here = address.ok_or_else(|| Failure::network("a redirect leads nowhere safe"))?;
+            let here =
+                address.ok_or_else(|| Failure::bad_answer("a redirect leads nowhere safe"))?;
             let is_hub = is_same_origin(&here, &self.endpoint);
             let mut request =
                 Request::builder().method(&method).uri(&here).header("accept-encoding", "identity");
@@ -241,6 +249,6 @@ impl<'a> Client<'a> {
             }
             address = header(&response, "location").and_then(|location| redirect(&here, location));
         }
-        Err(Failure::network("too many redirects"))
+        Err(Failure::bad_answer("too many redirects"))
     }
 }

@@ -93,7 +93,7 @@ impl Downloader<'_> {
             let _ = fs::remove_file(&partial);
         }
         let cause = format!("the downloaded file does not have the hash {}", remote.etag);
-        Err(self.final_failure(file, Failure::Network(cause)))
+        Err(self.final_failure(file, Failure::bad_answer(cause)))
     }
 
     fn download(&mut self, file: &str, mut size: Option<u64>, partial: &Path) -> Attempt<()> {
@@ -113,7 +113,7 @@ impl Downloader<'_> {
     fn resume(&mut self, file: &str, size: &mut Option<u64>, partial: &Path) -> Attempt<()> {
         let disk = |cause| Failure::Final(cache_failure(partial, cause));
         let wrong_size =
-            |size| Failure::Network(format!("the server's answer is not {size} bytes long"));
+            |size| Failure::bad_answer(format!("the server's answer is not {size} bytes long"));
         let held = length(partial).filter(|&held| size.is_some_and(|size| held < size));
         let Content { start: mut done, body } =
             self.client.content(self.commit, file, held.unwrap_or(0))?;
@@ -166,7 +166,7 @@ fn is_intact_copy(path: &Path, remote: &RemoteFile) -> Result<bool> {
     }
     match remote.checksum.as_ref().map_or(Ok(true), |checksum| checksum.matches(path)) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(false),
-        outcome => outcome.map_err(|cause| Error::io("read", path, cause)),
+        outcome => outcome.map_err(|cause| Error::io("read", path, &cause).with_source(cause)),
     }
 }
 

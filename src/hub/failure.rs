@@ -1,6 +1,5 @@
 //! Why a request failed, whether to repeat it, and what to tell the user.
 
-use std::fmt::Display;
 use std::time::Duration;
 
 use ureq::Body;
@@ -9,6 +8,7 @@ use ureq::http::Response;
 use super::repo::Repo;
 use crate::Error;
 use crate::messages::harmless;
+use crate::text_file::Problem;
 
 const MESSAGE_LIMIT_CHARS: usize = 500;
 
@@ -17,7 +17,7 @@ pub(super) type Attempt<T> = Result<T, Failure>;
 /// Why one attempt failed.
 pub(super) enum Failure {
     /// The network or the server misbehaved, so another attempt may work.
-    Network(String),
+    Network(Problem),
     /// The server named the time to wait before another attempt.
     Busy(String, Duration),
     /// The Hub will not serve this request, though a cached copy is still good.
@@ -35,8 +35,13 @@ pub(super) struct Refusal {
 }
 
 impl Failure {
-    pub(super) fn network(cause: impl Display) -> Self {
-        Self::Network(cause.to_string())
+    /// The server answered, but not as it should.
+    pub(super) fn bad_answer(problem: impl Into<Problem>) -> Self {
+        Self::Network(problem.into())
+    }
+
+    pub(super) fn network(cause: impl std::error::Error + Send + Sync + 'static) -> Self {
+        Self::Network(Problem::caused_by(cause.to_string(), cause))
     }
 
     /// Classifies an error status. A status from another host than the Hub says nothing of the model.
@@ -47,7 +52,7 @@ impl Failure {
             let cause = format!("the server answered {answer}");
             match requested_wait(response) {
                 Some(wait) => Self::Busy(cause, wait),
-                None => Self::Network(cause),
+                None => Self::bad_answer(cause),
             }
         } else if code == "RevisionNotFound" {
             Self::Final(Error::Input(format!(

@@ -124,16 +124,19 @@ fn fetch(
     };
     match (fetched, cached) {
         (Ok(snapshot), _) => Ok(snapshot),
-        (Err(Failure::Network(cause) | Failure::Busy(cause, _)), Ok(snapshot)) => {
-            fall_back(snapshot, cause)
-        }
+        (Err(Failure::Network(problem)), Ok(snapshot)) => fall_back(snapshot, problem.to_string()),
+        (Err(Failure::Busy(cause, _)), Ok(snapshot)) => fall_back(snapshot, cause),
         (Err(Failure::Refused(refusal)), Ok(snapshot)) => {
             fall_back(snapshot, format!("the Hub answered {}", refusal.answer))
         }
-        (Err(Failure::Network(cause)), _) if is_likely_a_path(repo) => Err(Error::Input(format!(
-            "the model {repo} is not a folder here, and the Hub could not be asked ({cause}); \
-             check the name"
-        ))),
+        (Err(Failure::Network(problem)), _) if is_likely_a_path(repo) => {
+            Err(problem.into_error(|cause| {
+                Error::Input(format!(
+                    "the model {repo} is not a folder here, and the Hub could not be asked \
+                     ({cause}); check the name"
+                ))
+            }))
+        }
         (Err(failure), _) => Err(client.give_up("the file list", failure)),
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::text_file::read_text;
+use crate::text_file::read_text_with_source;
 use crate::{Error, Result};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -68,7 +68,7 @@ impl Settings {
             download_timeout: variables.timeout("HF_HUB_DOWNLOAD_TIMEOUT")?,
             proxy,
             no_proxy: variables.text(&["no_proxy", "NO_PROXY"]).unwrap_or_default(),
-            warn: |message| tracing::warn!("{message}"),
+            warn: |message| gradmesh_comms::notice::warning(&message),
             sleep: std::thread::sleep,
         })
     }
@@ -121,7 +121,9 @@ impl Variables<'_> {
         let token = match (self.text(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"]), file) {
             (Some(token), _) => token,
             (None, Some(file)) if file.is_file() => {
-                read_text(&file, "Hugging Face token file", TOKEN_LIMIT_BYTES)?.trim().into()
+                read_text_with_source(&file, "Hugging Face token file", TOKEN_LIMIT_BYTES)?
+                    .trim()
+                    .into()
             }
             _ => return Ok(None),
         };

@@ -9,7 +9,7 @@ use crate::{Error, Result};
 pub(crate) fn first_failure(axis: &Axis, local_error: Option<&Error>) -> Result<Option<Error>> {
     const KINDS: [fn(String) -> Error; 3] = [Error::Io, Error::Input, Error::Damaged];
     let report = local_error.map(|error| {
-        let kind = match error {
+        let kind = match error.without_source() {
             Error::Damaged(_) => 2,
             other => u8::from(other.exit_status() == 2),
         };

@@ -1,7 +1,8 @@
 //! Tokenizers, data sets, downloads and generation, as a program uses them.
 
-use std::fs;
+use std::error::Error as _;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use gradmesh::data::{
     Batch, BatchInfo, ChatTemplate, Dataset, ImageDataset, Message, Subset, TextDataset,
@@ -9,7 +10,7 @@ use gradmesh::data::{
 };
 use gradmesh::generate::{Generator, Sampling};
 use gradmesh::models::{Llama, Vocabulary};
-use gradmesh::{Device, IGNORED_TARGET, Result, Tensor, hub};
+use gradmesh::{Device, Error, IGNORED_TARGET, Result, Tensor, hub};
 use tempfile::{TempDir, tempdir};
 
 use crate::support::{assert_fails, cpu};
@@ -92,6 +93,23 @@ fn bad_settings_are_errors_that_name_no_flag() {
     assert_fails(TextDataset::open([images], &bytes, 2), &["ImageDataset"]);
     assert_fails(ChatTemplate::new(&bytes), &["no chat template", "set_chat_template"]);
     assert_fails(Tokenizer::from_folder(folder.path().join("gone")), &["no such folder"]);
+}
+
+#[test]
+fn errors_keep_their_causes() {
+    let (folder, mut bytes) = (tempdir().unwrap(), Tokenizer::bytes());
+    let missing = TextDataset::open([folder.path().join("gone.txt")], &bytes, 2).unwrap_err();
+    assert!(matches!(missing.without_source(), Error::Input(text) if text.contains("not exist")));
+    let cause = missing.source().unwrap().downcast_ref::<io::Error>().unwrap();
+    assert_eq!(cause.kind(), io::ErrorKind::NotFound);
+
+    let malformed = TextDataset::open([write(&folder, "a.jsonl", "{]")], &bytes, 2).unwrap_err();
+    assert!(malformed.source().unwrap().is::<serde_json::Error>());
+    write(&folder, "tokenizer.json", "{]");
+    let malformed = Tokenizer::from_folder(folder.path()).unwrap_err();
+    assert!(malformed.source().unwrap().is::<serde_json::Error>());
+    bytes.set_chat_template(write(&folder, "chat.jinja", "{% if")).unwrap();
+    assert!(ChatTemplate::new(&bytes).unwrap_err().source().unwrap().is::<minijinja::Error>());
 }
 
 #[test]

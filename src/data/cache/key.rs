@@ -23,7 +23,8 @@ pub(crate) fn cache_name(files: &DataFiles, encoder_key: &str) -> Result<String>
 
 fn hash_file(path: &Path, hasher: &mut DefaultHasher) -> Result<()> {
     let reader = Reader::open(path)?;
-    let metadata = path.metadata().map_err(|cause| Error::io("read", path, cause))?;
+    let metadata =
+        path.metadata().map_err(|cause| Error::io("read", path, &cause).with_source(cause))?;
     metadata.len().hash(hasher);
     if metadata.len() <= MAX_HASHED_BYTES && !reader.is_gzipped {
         return reader.for_each_chunk(|bytes| {

@@ -41,6 +41,7 @@ fn cache_error(cause: io::Error) -> Error {
          GRADMESH_CACHE_DIR",
         folder.display()
     ))
+    .with_source(cause)
 }
 
 impl ByteStore {
@@ -92,7 +93,7 @@ impl ByteStore {
             }
             Err(cause) => {
                 if self.name.is_some() {
-                    tracing::warn!("{}", cache_error(cause.kind().into()));
+                    gradmesh_comms::notice::warning(&cache_error(cause.kind().into()).to_string());
                 }
                 tempfile::tempfile()
             }

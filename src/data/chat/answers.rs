@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::{ChatTemplate, Message, Renderer};
 use crate::data::Tokenizer;
 use crate::data::formats::Conversation;
-use crate::messages::Checked;
+use crate::text_file::Problem;
 
 /// The marks are noncharacters, which Unicode keeps for such use.
 const OPEN: char = '\u{fdd0}';
@@ -32,7 +32,7 @@ pub(super) struct AnswerEndings {
 
 impl AnswerEndings {
     /// Renders a made-up conversation. `None` if the template leaves its last answer out.
-    pub fn find(renderer: &Renderer, tokenizer: &Tokenizer) -> Checked<Option<Self>> {
+    pub fn find(renderer: &Renderer, tokenizer: &Tokenizer) -> Result<Option<Self>, Problem> {
         let question = Message::user("?");
         let turns = [&question, &Message::assistant(OPEN), &question, &Message::assistant(CLOSE)];
         let messages = turns.map(Message::to_json);
@@ -75,7 +75,7 @@ impl ChatTemplate {
     pub(in crate::data) fn render_with_answers(
         &self,
         conversation: &Conversation,
-    ) -> Checked<RenderedConversation> {
+    ) -> Result<RenderedConversation, Problem> {
         let text = self.renderer.conversation(&conversation.messages, &conversation.tools)?;
         let contents = self
             .find_contents(conversation, &text, |content| content)

@@ -6,7 +6,7 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
 
 use super::to_json::to_json;
-use crate::messages::Checked;
+use crate::text_file::Problem;
 
 const NAME: &str = "chat template";
 /// The most instructions for one conversation, so that no template runs for ever.
@@ -39,16 +39,21 @@ impl Renderer {
         Ok(Self { environment: compile(source)?, special_tokens })
     }
 
-    pub fn conversation(&self, messages: &[Value], tools: &Value) -> Checked<String> {
+    pub fn conversation(&self, messages: &[Value], tools: &Value) -> Result<String, Problem> {
         self.render(messages, tools, false)
     }
 
     /// The conversation, and then the opening of an answer.
-    pub fn prompt(&self, messages: &[Value], tools: &Value) -> Checked<String> {
+    pub fn prompt(&self, messages: &[Value], tools: &Value) -> Result<String, Problem> {
         self.render(messages, tools, true)
     }
 
-    fn render(&self, messages: &[Value], tools: &Value, opens_answer: bool) -> Checked<String> {
+    fn render(
+        &self,
+        messages: &[Value],
+        tools: &Value,
+        opens_answer: bool,
+    ) -> Result<String, Problem> {
         let mut variables = self.special_tokens.clone();
         variables.extend([
             ("messages".into(), messages.into()),
@@ -59,7 +64,8 @@ impl Renderer {
         let template = self.environment.get_template(NAME);
         template.and_then(|template| template.render(Serde(&variables))).map_err(|cause| {
             let reason = cause.detail().map_or_else(|| cause.to_string(), String::from);
-            format!("the chat template refuses it ({})", reason.replace(char::is_control, " "))
+            let reason = reason.replace(char::is_control, " ");
+            Problem::caused_by(format!("the chat template refuses it ({reason})"), cause)
         })
     }
 }

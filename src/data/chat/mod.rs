@@ -13,7 +13,8 @@ pub use message::Message;
 use serde_json::Value;
 
 use super::Tokenizer;
-use crate::messages::{Checked, SettingNames};
+use crate::messages::SettingNames;
+use crate::text_file::Problem;
 use crate::{Error, Result};
 
 /// A model's Jinja chat template. It gives the text that transformers' `apply_chat_template` gives.
@@ -44,14 +45,14 @@ impl ChatTemplate {
     /// The text of a whole conversation.
     pub fn render(&self, messages: &[Message]) -> Result<String> {
         let text = self.renderer.conversation(&to_json(messages), &Value::Null);
-        text.map_err(|problem| Error::Input(format!("cannot use the conversation: {problem}")))
+        text.map_err(|problem| cannot_use("the conversation", problem))
     }
 
     /// The text after which the model writes its answer to `messages`. In transformers this is
     /// `add_generation_prompt=True`.
     pub fn render_prompt(&self, messages: &[Message]) -> Result<String> {
         let text = self.renderer.prompt(&to_json(messages), &Value::Null);
-        text.map_err(|problem| Error::Input(format!("cannot use the prompt: {problem}")))
+        text.map_err(|problem| cannot_use("the prompt", problem))
     }
 
     /// The special token with which the template ends an answer, if it has one.
@@ -65,10 +66,10 @@ impl ChatTemplate {
     }
 
     pub(crate) fn with_setting_names(tokenizer: &Tokenizer, names: SettingNames) -> Result<Self> {
-        Self::compile(tokenizer, names).map_err(Error::Input)
+        Self::compile(tokenizer, names).map_err(|problem| problem.into_error(Error::Input))
     }
 
-    fn compile(tokenizer: &Tokenizer, names: SettingNames) -> Checked<Self> {
+    fn compile(tokenizer: &Tokenizer, names: SettingNames) -> std::result::Result<Self, Problem> {
         let setting = names.chat_template;
         let source = tokenizer.files().chat_template()?.ok_or_else(|| {
             format!(
@@ -78,7 +79,9 @@ impl ChatTemplate {
         })?;
         let special_tokens = tokenizer.files().special_tokens()?;
         let renderer = Renderer::new(&source, special_tokens).map_err(|cause| {
-            format!("the chat template cannot be read ({cause}); give another with {setting}")
+            let text =
+                format!("the chat template cannot be read ({cause}); give another with {setting}");
+            Problem::caused_by(text, cause)
         })?;
         let endings = AnswerEndings::find(&renderer, tokenizer)?.ok_or_else(|| {
             format!("the chat template leaves the answers out; give another with {setting}")
@@ -95,6 +98,10 @@ impl fmt::Debug for ChatTemplate {
             .field("end_token", &end_token)
             .finish_non_exhaustive()
     }
+}
+
+fn cannot_use(what: &str, problem: Problem) -> Error {
+    problem.into_error(|text| Error::Input(format!("cannot use {what}: {text}")))
 }
 
 fn to_json(messages: &[Message]) -> Vec<Value> {

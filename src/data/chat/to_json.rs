@@ -7,8 +7,9 @@ use serde_json::Value;
 const MAX_INDENT: usize = 64;
 
 pub(super) fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
-    let mut json = serde_json::to_value(value)
-        .map_err(|cause| Error::new(ErrorKind::InvalidOperation, cause.to_string()))?;
+    let mut json = serde_json::to_value(value).map_err(|cause| {
+        Error::new(ErrorKind::InvalidOperation, cause.to_string()).with_source(cause)
+    })?;
     if options.get::<Option<bool>>("sort_keys")? == Some(true) {
         json.sort_all_objects();
     }

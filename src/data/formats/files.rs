@@ -151,8 +151,9 @@ pub(super) fn visible_files(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     let mut folders = vec![folder.to_owned()];
     while let Some(folder) = folders.pop() {
-        let unreadable =
-            |cause: io::Error| bad_file(DATA_FOLDER, &folder, format!("{cause}; check the path"));
+        let unreadable = |cause: io::Error| {
+            bad_file(DATA_FOLDER, &folder, format!("{cause}; check the path")).with_source(cause)
+        };
         for entry in folder.read_dir().map_err(unreadable)? {
             let entry = entry.map_err(unreadable)?;
             if entry.file_name().as_encoded_bytes().starts_with(b".") {

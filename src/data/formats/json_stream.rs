@@ -27,7 +27,7 @@ pub(crate) struct RawRecord<'a> {
 
 impl RawRecord<'_> {
     pub fn parse(&self) -> Result<Value> {
-        serde_json::from_str(&self.json).map_err(|cause| self.syntax_error(&cause))
+        serde_json::from_str(&self.json).map_err(|cause| self.syntax_error(cause))
     }
 
     /// An error that names the record's file and line.
@@ -35,14 +35,14 @@ impl RawRecord<'_> {
         line_error(self.path, self.line, problem)
     }
 
-    fn syntax_error(&self, cause: &serde_json::Error) -> Error {
+    fn syntax_error(&self, cause: serde_json::Error) -> Error {
         // serde_json counts lines from the start of the record, and not of the file.
         let line = self.line + cause.line().saturating_sub(1);
         let problem = match cause.to_string().split(" at line ").next().unwrap_or_default() {
             "recursion limit exceeded" => "it is nested past the limit of 128 levels".into(),
             reason => format!("its JSON is malformed ({reason}, at column {})", cause.column()),
         };
-        line_error(self.path, line, format!("{problem}; correct it"))
+        line_error(self.path, line, format!("{problem}; correct it")).with_source(cause)
     }
 }
 
@@ -153,7 +153,7 @@ impl<'a> JsonStream<'a> {
                     // A full parse may find an earlier mistake, such as too deep a nesting.
                     let record = RawRecord { path: self.path, line: self.line, json: text.into() };
                     record.parse()?;
-                    return Err(record.syntax_error(&cause));
+                    return Err(record.syntax_error(cause));
                 }
                 Some(Ok(IgnoredAny)) => {
                     let (json, rest) = text.split_at(values.byte_offset());

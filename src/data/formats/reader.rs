@@ -34,7 +34,7 @@ pub(crate) struct TextChunk<'a> {
 
 impl<'a> Reader<'a> {
     pub fn open(path: &'a Path) -> Result<Self> {
-        let (file, _) = open_regular(path).map_err(|problem| bad_file(DATA_FILE, path, problem))?;
+        let (file, _) = open_regular(path).map_err(|problem| problem.in_file(DATA_FILE, path))?;
         let file = Arc::new(file);
         let mut buffered = BufReader::new(file.clone());
         let is_gzipped = buffered.fill_buf().is_ok_and(|start| start.starts_with(GZIP_MAGIC));
@@ -48,7 +48,7 @@ impl<'a> Reader<'a> {
         let mut bytes = Vec::with_capacity(count);
         (&mut self.content).take(count as u64).read_to_end(&mut bytes).map_err(|cause| {
             let problem = format!("it is damaged or cut short ({cause}); copy it again");
-            bad_file(DATA_FILE, self.path, problem)
+            bad_file(DATA_FILE, self.path, problem).with_source(cause)
         })?;
         Ok(bytes)
     }

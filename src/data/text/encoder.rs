@@ -57,10 +57,13 @@ impl<'a> Encoder<'a> {
             }
             Record::Chat(conversation) if conversation.answers.is_empty() => Tokens::empty(),
             Record::Chat(conversation) => {
-                let template = self.template.as_ref().map_err(|error| raw.error(error))?;
+                let template = self
+                    .template
+                    .as_ref()
+                    .map_err(|error| raw.error(error).with_source(error.clone()))?;
                 let rendered = template
                     .render_with_answers(&conversation)
-                    .map_err(|problem| raw.error(problem))?;
+                    .map_err(|problem| problem.into_error(|text| raw.error(text)))?;
                 self.encode_with_targets(&rendered.text, &rendered.answers)?
             }
         };

@@ -8,8 +8,8 @@ use serde_json::{Map, Value};
 use super::{MAX_FILE_BYTES, TOKENIZER_FILE};
 use crate::Result;
 use crate::durable::write_file;
-use crate::messages::Checked;
-use crate::text_file::{bad_file, is_listed, open_regular, read_text};
+
+use crate::text_file::{Problem, bad_file, is_listed, open_regular, read_text_with_source};
 
 const GENERATION_FILE: &str = "generation_config.json";
 const CONFIG_FILE: &str = "tokenizer_config.json";
@@ -76,14 +76,14 @@ impl TokenizerFiles {
     }
 
     pub(super) fn set_chat_template(&mut self, path: &Path) -> Result<()> {
-        let source = read_text(path, "chat template", MAX_TEMPLATE_BYTES)?;
+        let source = read_text_with_source(path, "chat template", MAX_TEMPLATE_BYTES)?;
         self.0.retain(|file| file.name != TEMPLATE_FILE);
         self.0.push(LoadedFile { name: TEMPLATE_FILE, content: source.into_bytes() });
         Ok(())
     }
 
     /// The chat template's source. Its file wins over the tokenizer's config, as in transformers.
-    pub fn chat_template(&self) -> Checked<Option<String>> {
+    pub fn chat_template(&self) -> std::result::Result<Option<String>, Problem> {
         if let Some(source) = self.content(TEMPLATE_FILE) {
             return Ok(Some(String::from_utf8_lossy(source).into_owned()));
         }
@@ -99,7 +99,7 @@ impl TokenizerFiles {
     }
 
     /// The text of `bos_token`, and of the other keys like it.
-    pub fn special_tokens(&self) -> Checked<Map<String, Value>> {
+    pub fn special_tokens(&self) -> std::result::Result<Map<String, Value>, Problem> {
         let mut tokens = Map::new();
         for file in [SPECIAL_TOKENS_FILE, CONFIG_FILE] {
             for (key, value) in self.json_object(file)? {
@@ -118,10 +118,11 @@ impl TokenizerFiles {
     }
 
     /// The keys of a JSON file. A missing file has none.
-    fn json_object(&self, name: &str) -> Checked<Map<String, Value>> {
+    fn json_object(&self, name: &str) -> std::result::Result<Map<String, Value>, Problem> {
         let Some(json) = self.content(name) else { return Ok(Map::new()) };
         serde_json::from_slice(json).map_err(|cause| {
-            format!("the model's {name} is malformed ({cause}); download it again")
+            let text = format!("the model's {name} is malformed ({cause}); download it again");
+            Problem::caused_by(text, cause)
         })
     }
 }
@@ -129,16 +130,17 @@ impl TokenizerFiles {
 fn read_file(path: &Path) -> Result<Vec<u8>> {
     if path.extension().is_some_and(|extension| extension == "json" || extension == "jinja") {
         // transformers reads neither a BOM nor UTF-16.
-        return read_text(path, TOKENIZER_FILE, MAX_FILE_BYTES).map(String::into_bytes);
+        return read_text_with_source(path, TOKENIZER_FILE, MAX_FILE_BYTES).map(String::into_bytes);
     }
     let (mut file, len) =
-        open_regular(path).map_err(|problem| bad_file(TOKENIZER_FILE, path, problem))?;
+        open_regular(path).map_err(|problem| problem.in_file(TOKENIZER_FILE, path))?;
     if len > MAX_FILE_BYTES {
         let problem = format!("it is past the limit of {} MiB; remove it", MAX_FILE_BYTES >> 20);
         return Err(bad_file(TOKENIZER_FILE, path, problem));
     }
     let mut content = Vec::new();
-    file.read_to_end(&mut content).map_err(|cause| bad_file(TOKENIZER_FILE, path, cause))?;
+    file.read_to_end(&mut content)
+        .map_err(|cause| bad_file(TOKENIZER_FILE, path, &cause).with_source(cause))?;
     Ok(content)
 }
 

@@ -6,8 +6,8 @@ use serde::de::IgnoredAny;
 use tokenizers::{Encoding, ModelWrapper};
 
 use super::{MAX_FILE_BYTES, TOKENIZER_FILE};
-use crate::messages::Checked;
-use crate::text_file::{bad_file, parse_json, read_text};
+
+use crate::text_file::{Problem, bad_file, parse_json, read_text_with_source};
 use crate::{Error, Result};
 
 pub(super) struct HfTokenizer {
@@ -19,8 +19,8 @@ pub(super) struct HfTokenizer {
 
 impl HfTokenizer {
     pub fn read(path: PathBuf) -> Result<Self> {
-        let json = read_text(&path, TOKENIZER_FILE, MAX_FILE_BYTES)?;
-        let inner = parse(&json).map_err(|problem| bad_file(TOKENIZER_FILE, &path, problem))?;
+        let json = read_text_with_source(&path, TOKENIZER_FILE, MAX_FILE_BYTES)?;
+        let inner = parse(&json).map_err(|problem| problem.in_file(TOKENIZER_FILE, &path))?;
         let added_tokens = inner.get_added_vocabulary().get_vocab().keys();
         let longest_added_token = added_tokens.map(String::len).max().unwrap_or(0);
         Ok(Self { inner, longest_added_token, path })
@@ -66,19 +66,21 @@ impl HfTokenizer {
 
     fn error(&self, cause: tokenizers::Error) -> Error {
         let problem = format!("it fails on this text ({cause}); use the model's original file");
-        bad_file(TOKENIZER_FILE, &self.path, problem)
+        bad_file(TOKENIZER_FILE, &self.path, problem).with_source(cause)
     }
 }
 
-fn parse(json: &str) -> Checked<tokenizers::Tokenizer> {
+fn parse(json: &str) -> std::result::Result<tokenizers::Tokenizer, Problem> {
     let invalid = |cause: &str| format!("it is not a valid tokenizer ({cause}); download it again");
+    let rejected =
+        |cause: tokenizers::Error| Problem::caused_by(invalid(&cause.to_string()), cause);
     // The crate panics on some malformed JSON, and on some parts that contradict each other.
     parse_json::<IgnoredAny>(json)?;
     let mut tokenizer = std::panic::catch_unwind(|| json.parse::<tokenizers::Tokenizer>())
         .map_err(|_| invalid("its parts do not agree"))?
-        .map_err(|cause| invalid(&cause.to_string()))?;
+        .map_err(rejected)?;
     tokenizer.with_padding(None);
-    tokenizer.with_truncation(None).map_err(|cause| invalid(&cause.to_string()))?;
+    tokenizer.with_truncation(None).map_err(rejected)?;
     if let ModelWrapper::BPE(model) = tokenizer.get_model()
         && model.dropout.is_some()
     {

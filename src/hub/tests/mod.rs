@@ -116,7 +116,8 @@ fn assert_warned(words: &[&str]) {
 
 #[track_caller]
 fn assert_failed(result: Result<PathBuf>, words: &str) {
-    assert!(matches!(&result, Err(Error::Io(message)) if message.contains(words)), "{result:?}");
+    let error = result.as_ref().map_err(Error::without_source);
+    assert!(matches!(error, Err(Error::Io(message)) if message.contains(words)), "{result:?}");
 }
 
 #[test]
@@ -363,4 +364,17 @@ fn a_plan_fetches_only_the_config_which_never_passes_for_the_model() {
         resolve_with("owner/name", || Ok(offline()), &mut |_| {}),
         &["weights are not cached"],
     );
+}
+
+#[test]
+fn a_download_that_never_arrives_has_the_io_error_as_its_source() {
+    let hub =
+        Hub::faulty(
+            MODEL,
+            |request, reply| {
+                if request.downloads(WEIGHTS) { reply.cut_after(0) } else { reply }
+            },
+        );
+    let error = hub.get().unwrap_err();
+    assert!(std::error::Error::source(&error).unwrap().is::<std::io::Error>(), "{error:?}");
 }

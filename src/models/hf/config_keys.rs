@@ -18,7 +18,8 @@ pub(crate) struct ConfigKeys {
 
 impl ConfigKeys {
     pub(crate) fn parse(text: &str) -> Checked<Self> {
-        let entries = parse_json(text.trim_start_matches('\u{feff}'))?;
+        let entries = parse_json(text.trim_start_matches('\u{feff}'))
+            .map_err(|problem| problem.to_string())?;
         Ok(Self { prefix: String::new(), entries })
     }
 

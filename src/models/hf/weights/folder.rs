@@ -54,7 +54,9 @@ impl WeightFiles {
     }
 
     fn open_shards(folder: &Path) -> Result<Self> {
-        let index = read_index(&folder.join(INDEX_FILE))?;
+        // Programs that load a model match on the bare variant.
+        let index =
+            read_index(&folder.join(INDEX_FILE)).map_err(|error| error.without_source().clone())?;
         let mut tensors = BTreeMap::new();
         for shard in index.values().collect::<BTreeSet<_>>() {
             let path = folder.join(shard);
