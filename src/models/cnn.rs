@@ -44,3 +44,26 @@ impl Module for Cnn {
         self.fc.forward(&features.flatten(1)?)?.log_softmax(-1)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::accel::Cpu;
+    use crate::graph::Graph;
+    use crate::parallel::Recompute;
+
+    #[test]
+    fn recomputing_the_convolutions_takes_no_checksums() -> Result<()> {
+        let operation_count = |recompute: Recompute| -> Result<usize> {
+            let device = Device::new(Cpu::with_threads(1)?);
+            let model = Cnn::new(&device)?;
+            recompute.layer(Cnn::BLOCKS).apply(&model)?;
+            let images = Tensor::randn(&device, 0, &[2, 1, Cnn::SIDE, Cnn::SIDE])?;
+            let graph = Graph::of_step(&model, || model.forward(&images)?.sum()?.backward())?;
+            Ok(graph.operations().len())
+        };
+        let pure = Recompute::new().assume_pure();
+        assert_eq!(operation_count(Recompute::new())?, operation_count(pure)?);
+        Ok(())
+    }
+}
