@@ -22,9 +22,9 @@ mod older_backend;
 mod saving;
 mod support;
 mod tensors;
-#[cfg(feature = "wgpu")]
 #[cfg(feature = "trainer")]
 mod trainer;
+#[cfg(feature = "wgpu")]
 mod unlike_devices;
 #[cfg(feature = "wgpu")]
 mod wgpu;
