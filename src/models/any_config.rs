@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
+use super::built_in::BuiltInConfig;
 use super::families::GPT2_NAMING;
-use super::hf::Naming;
+use super::hf::TensorNaming;
 use super::hf::config_file::{model_type, read_config};
 use super::{AnyModel, Cnn, Gpt2Config, ModelConfig, Registry, Vocabulary};
 use crate::{Device, Result};
@@ -30,8 +31,8 @@ impl AnyConfig {
     }
 
     /// How the weight files of the config in `json` name their tensors.
-    pub fn naming_of(json: &str) -> Naming {
-        if Gpt2Config::from_json(json).is_ok() { GPT2_NAMING } else { Naming::PLAIN }
+    pub fn naming_of(json: &str) -> TensorNaming {
+        if Gpt2Config::from_json(json).is_ok() { GPT2_NAMING } else { TensorNaming::PLAIN }
     }
 
     /// A model with random weights.
@@ -55,28 +56,32 @@ impl AnyConfig {
     }
 
     pub fn set_dropout(&mut self, probability: f32) {
-        if let Self::Language(config) = self {
+        if let Some(config) = self.built_in_mut() {
             config.set_dropout(probability);
         }
     }
 
     pub fn key_value_heads(&self) -> Option<usize> {
-        self.language()?.key_value_heads()
+        Some(self.language()?.built_in()?.key_value_heads())
     }
 
     pub fn layer_count(&self) -> Option<usize> {
-        self.language()?.layer_count()
+        Some(self.language()?.built_in()?.layer_count())
     }
 
     pub fn set_layer_count(&mut self, count: usize) {
-        if let Self::Language(config) = self {
+        if let Some(config) = self.built_in_mut() {
             config.set_layer_count(count);
         }
     }
 
     pub fn end_tokens_mut(&mut self) -> Option<&mut Vec<u32>> {
+        Some(self.built_in_mut()?.end_tokens_mut())
+    }
+
+    fn built_in_mut(&mut self) -> Option<&mut dyn BuiltInConfig> {
         match self {
-            Self::Language(config) => config.end_tokens_mut(),
+            Self::Language(config) => config.built_in_mut(),
             Self::Cnn => None,
         }
     }

@@ -131,12 +131,17 @@ impl<M: Module + ?Sized> Layer<M> {
 
     /// Every buffer in it, each with its dotted name. A shared one comes once, by its first name.
     pub fn named_buffers(&self) -> Vec<(String, Buffer)> {
-        let (mut found, mut seen) = (Vec::new(), HashSet::new());
+        let (mut found, mut seen) = (self.buffers_under_all_names(), HashSet::new());
+        found.retain(|(_, buffer)| seen.insert(buffer.id()));
+        found
+    }
+
+    /// Like [`named_buffers`](Self::named_buffers), but a shared one comes once for each name.
+    pub(crate) fn buffers_under_all_names(&self) -> Vec<(String, Buffer)> {
+        let mut found = Vec::new();
         for (prefix, layer) in self.layers_with_prefixes() {
             for (name, buffer) in Parts::of(&*layer.module).buffers {
-                if seen.insert(buffer.id()) {
-                    found.push((format!("{prefix}{name}"), buffer));
-                }
+                found.push((format!("{prefix}{name}"), buffer));
             }
         }
         found
@@ -167,9 +172,27 @@ impl<M: Module + ?Sized> Layer<M> {
         self.shared.training.get()
     }
 
-    fn set_mode(&self, training: bool) {
+    /// Runs `work` in evaluation mode, and then gives each layer in it the mode that it had.
+    pub(crate) fn in_eval_mode<T>(&self, work: impl FnOnce() -> T) -> T {
+        let layers = self.layers_with_prefixes().into_iter();
+        let modes = Vec::from_iter(layers.map(|(_, layer)| (layer.is_training(), layer)));
+        self.eval();
+        let result = work();
+        // Outer layers come first, since a module's `set_training` may set the layers in it.
+        for (was_training, layer) in modes {
+            layer.set_mode_alone(was_training);
+        }
+        result
+    }
+
+    /// Leaves the layers in it as they are.
+    fn set_mode_alone(&self, training: bool) {
         self.shared.training.set(training);
         self.module.set_training(training);
+    }
+
+    fn set_mode(&self, training: bool) {
+        self.set_mode_alone(training);
         for (_, entry) in self.entries() {
             if let Entry::Layer(inner) = entry {
                 inner.set_mode(training);

@@ -1,6 +1,6 @@
 //! Optimizers that a user writes in tensor operations.
 
-use super::rule::{Histories, History, Rule, Task, history_of};
+use super::rule::{ParamState, ParamStates, ParamStep, Rule, state_of};
 use crate::error::ensure;
 use crate::nn::Param;
 use crate::{DType, Result, Tensor, no_grad};
@@ -21,8 +21,8 @@ const NAME: &str = "optimizer";
 /// struct Normalised;
 ///
 /// impl UpdateRule for Normalised {
-///     fn state_names(&self, _: &Param) -> &'static [&'static str] {
-///         &["momentum"]
+///     fn state_names(&self, _: &Param) -> Vec<String> {
+///         vec!["momentum".into()]
 ///     }
 ///
 ///     fn update(&self, update: &mut ParamUpdate) -> Result<Tensor> {
@@ -43,11 +43,12 @@ const NAME: &str = "optimizer";
 /// ```
 pub trait UpdateRule {
     /// The names of the tensors that the rule keeps for `param`, which are their keys in a
-    /// checkpoint. Each is f32, is sharded like the parameter, and starts as zeros.
+    /// checkpoint. Each is f32, is shaped and sharded like the parameter, and starts as zeros.
+    /// State of any other shape, such as one number for each row, is an error.
     ///
     /// The names are distinct, are not `step`, and stay the same from call to call.
-    fn state_names(&self, _param: &Param) -> &'static [&'static str] {
-        &[]
+    fn state_names(&self, _param: &Param) -> Vec<String> {
+        Vec::new()
     }
 
     /// Returns the new value of this rank's shard, and may replace the tensors of
@@ -110,32 +111,36 @@ impl<U: UpdateRule> Rule for U {
         Ok(())
     }
 
-    fn moment_names(&self, param: &Param) -> &'static [&'static str] {
+    fn moment_names(&self, param: &Param) -> Vec<String> {
         self.state_names(param)
     }
 
-    fn apply(&self, tasks: &[Task], histories: &mut Histories) -> Result<()> {
-        for task in tasks {
-            check_names(self.state_names(&task.param))?;
-            let history = history_of(self, &task.param, histories)?;
-            no_grad(|| update_param(self, task, history))?;
+    fn apply(&self, steps: &[ParamStep], states: &mut ParamStates) -> Result<()> {
+        for param_step in steps {
+            check_names(&self.state_names(&param_step.param))?;
+            let state = state_of(self, &param_step.param, states)?;
+            no_grad(|| update_param(self, param_step, state))?;
         }
         Ok(())
     }
 }
 
-/// Changes the parameter and its history only if the rule succeeds and its results fit.
-fn update_param(rule: &impl UpdateRule, task: &Task, history: &mut History) -> Result<()> {
-    let param = &task.param;
+/// Changes the parameter and its state only if the rule succeeds and its results fit.
+fn update_param(
+    rule: &impl UpdateRule,
+    param_step: &ParamStep,
+    state: &mut ParamState,
+) -> Result<()> {
+    let param = &param_step.param;
     let Some(gradient) = param.local_grad()? else { return Ok(()) };
-    let (mut state, step) = (history.moments.clone(), history.steps + 1);
+    let (mut moments, step) = (state.moments.clone(), state.steps + 1);
     let value = rule.update(&mut ParamUpdate {
         param,
         value: param.local_value()?,
         gradient,
-        state: &mut state,
-        learning_rate: task.learning_rate as f32,
-        weight_decay: task.weight_decay as f32,
+        state: &mut moments,
+        learning_rate: param_step.learning_rate as f32,
+        weight_decay: param_step.weight_decay as f32,
         step,
     })?;
     // Replicas on unlike devices are overwritten in place, so no two results may share memory.
@@ -148,8 +153,8 @@ fn update_param(rule: &impl UpdateRule, task: &Task, history: &mut History) -> R
         }
     };
     let value = to_stored("the rule's new value", value)?;
-    let moments = state.into_iter().map(|tensor| to_stored("the rule's new state", tensor));
-    *history = History { steps: step, moments: moments.collect::<Result<_>>()? };
+    let moments = moments.into_iter().map(|tensor| to_stored("the rule's new state", tensor));
+    *state = ParamState { steps: step, moments: moments.collect::<Result<_>>()? };
     param.set_local_value(value);
     Ok(())
 }
@@ -166,7 +171,7 @@ fn check_is_shard(param: &Param, what: &str, tensor: &Tensor) -> Result<()> {
 }
 
 /// A state dict keys a parameter's tensors by these names, beside its `step`.
-fn check_names(names: &[&str]) -> Result<()> {
+fn check_names(names: &[String]) -> Result<()> {
     for (index, name) in names.iter().enumerate() {
         ensure!(
             *name != "step" && !names[..index].contains(name),

@@ -13,15 +13,18 @@ mod custom_optimizers;
 #[cfg(feature = "trainer")]
 mod data;
 mod frozen;
+#[cfg(feature = "trainer")]
+mod generation;
 mod graphs;
 mod layouts;
 mod models;
 mod older_backend;
+mod saving;
 mod support;
 mod tensors;
-#[cfg(feature = "wgpu")]
 #[cfg(feature = "trainer")]
 mod trainer;
+#[cfg(feature = "wgpu")]
 mod unlike_devices;
 #[cfg(feature = "wgpu")]
 mod wgpu;

@@ -6,10 +6,11 @@ use std::path::Path;
 
 pub use config::Gpt2Config;
 
+use crate::models::built_in::BuiltInConfig;
 use crate::models::decoder::{
     AttentionSpec, Decoder, DecoderSpec, LayerNames, MlpKind, MlpSpec, NormKind, Positions,
 };
-use crate::models::hf::{Location, Naming};
+use crate::models::hf::{TensorLocation, TensorNaming};
 use crate::models::{KvCache, LanguageModel, ModelConfig, Vocabulary};
 use crate::nn::{Layer, Linear, Module};
 use crate::parallel::Style;
@@ -29,17 +30,17 @@ const LAYER_NAMES: LayerNames = LayerNames {
     block_norms: "ln_*",
 };
 
-pub(in crate::models) const NAMING: Naming = Naming {
+pub(in crate::models) const NAMING: TensorNaming = TensorNaming {
     base_prefix: "transformer.",
     ignored_endings: &[".attn.bias", ".attn.masked_bias"],
     locate,
 };
 
 /// GPT-2's files fuse the query, key and value projections, and transpose each block's matrices.
-fn locate(param_name: &str) -> Location {
+fn locate(param_name: &str) -> TensorLocation {
     const FUSED: [&str; 3] = [".q_proj.", ".k_proj.", ".v_proj."];
     const TRANSPOSED: [&str; 3] = [".c_attn.weight", ".c_proj.weight", ".c_fc.weight"];
-    let mut location = Location::whole(param_name);
+    let mut location = TensorLocation::whole(param_name);
     if let Some(part) = FUSED.iter().position(|projection| param_name.contains(projection)) {
         location.name = param_name.replace(FUSED[part], ".c_attn.");
         // The three projections share an adapter's first matrix, so that one is not cut.
@@ -148,8 +149,8 @@ impl LanguageModel for Gpt2 {
         self.transformer.call(ids, |decoder, ids| decoder.decode(ids, cache))
     }
 
-    fn blocks(&self) -> Option<&'static str> {
-        Some(Self::BLOCKS)
+    fn blocks(&self) -> Vec<String> {
+        vec![Self::BLOCKS.into()]
     }
 
     fn tp_plan(&self, sequence_parallel: bool) -> Vec<(String, Style)> {
@@ -175,26 +176,28 @@ impl ModelConfig for Gpt2Config {
             .with_special_tokens(self.bos_token_id, &self.eos_token_ids);
         Vocabulary { positions_are_fixed: true, ..vocabulary }
     }
+}
 
+impl BuiltInConfig for Gpt2Config {
     fn set_dropout(&mut self, probability: f32) {
         self.embd_pdrop = probability;
         self.attn_pdrop = probability;
         self.resid_pdrop = probability;
     }
 
-    fn key_value_heads(&self) -> Option<usize> {
-        Some(self.n_head)
+    fn key_value_heads(&self) -> usize {
+        self.n_head
     }
 
-    fn layer_count(&self) -> Option<usize> {
-        Some(self.n_layer)
+    fn layer_count(&self) -> usize {
+        self.n_layer
     }
 
     fn set_layer_count(&mut self, count: usize) {
         self.n_layer = count;
     }
 
-    fn end_tokens_mut(&mut self) -> Option<&mut Vec<u32>> {
-        Some(&mut self.eos_token_ids)
+    fn end_tokens_mut(&mut self) -> &mut Vec<u32> {
+        &mut self.eos_token_ids
     }
 }

@@ -10,10 +10,11 @@ pub use config::LlamaConfig;
 pub(super) use variant::{Defaults, Variant};
 pub(super) use window::WindowKeys;
 
+use crate::models::built_in::BuiltInConfig;
 use crate::models::decoder::{
     AttentionSpec, Decoder, DecoderSpec, LayerNames, MlpKind, MlpSpec, NormKind, Positions,
 };
-use crate::models::hf::Naming;
+use crate::models::hf::TensorNaming;
 use crate::models::{KvCache, LanguageModel, ModelConfig, Vocabulary};
 use crate::nn::{Layer, Linear, Module};
 use crate::parallel::Style;
@@ -52,8 +53,11 @@ const LAYER_NAMES: LayerNames = LayerNames {
     block_norms: "*_layernorm",
 };
 
-const NAMING: Naming =
-    Naming { base_prefix: "model.", ignored_endings: &[".rotary_emb.inv_freq"], ..Naming::PLAIN };
+const NAMING: TensorNaming = TensorNaming {
+    base_prefix: "model.",
+    ignored_endings: &[".rotary_emb.inv_freq"],
+    ..TensorNaming::PLAIN
+};
 
 fn decoder_spec(config: &LlamaConfig) -> DecoderSpec {
     DecoderSpec {
@@ -157,8 +161,8 @@ impl LanguageModel for Llama {
         self.model.call(ids, |decoder, ids| decoder.decode(ids, cache))
     }
 
-    fn blocks(&self) -> Option<&'static str> {
-        Some(Self::BLOCKS)
+    fn blocks(&self) -> Vec<String> {
+        vec![Self::BLOCKS.into()]
     }
 
     fn tp_plan(&self, sequence_parallel: bool) -> Vec<(String, Style)> {
@@ -183,24 +187,26 @@ impl ModelConfig for LlamaConfig {
         Vocabulary::new(self.vocab_size, self.max_position_embeddings)
             .with_special_tokens(self.bos_token_id, &self.eos_token_ids)
     }
+}
 
+impl BuiltInConfig for LlamaConfig {
     fn set_dropout(&mut self, probability: f32) {
         self.attention_dropout = probability;
     }
 
-    fn key_value_heads(&self) -> Option<usize> {
-        Some(self.num_key_value_heads)
+    fn key_value_heads(&self) -> usize {
+        self.num_key_value_heads
     }
 
-    fn layer_count(&self) -> Option<usize> {
-        Some(self.num_hidden_layers)
+    fn layer_count(&self) -> usize {
+        self.num_hidden_layers
     }
 
     fn set_layer_count(&mut self, count: usize) {
         self.num_hidden_layers = count;
     }
 
-    fn end_tokens_mut(&mut self) -> Option<&mut Vec<u32>> {
-        Some(&mut self.eos_token_ids)
+    fn end_tokens_mut(&mut self) -> &mut Vec<u32> {
+        &mut self.eos_token_ids
     }
 }
