@@ -112,9 +112,6 @@ impl Sampling {
     }
 }
 
-/// Turns this rank's choice of a token into every rank's, or into `None` to stop.
-type AgreeOnToken<'a> = &'a dyn Fn(Result<u32>) -> Result<Option<u32>>;
-
 /// Continues a prompt with a model, which keeps its keys and values in a [`KvCache`].
 ///
 /// Generation ends at an end token, after `max_tokens`, or at the model's last position if it has
@@ -126,7 +123,6 @@ pub struct Generator<'a, M: ?Sized = dyn LanguageModel> {
     sampling: Sampling,
     /// The ranks that generate together, if there are others.
     ranks: Option<Axis>,
-    agree: AgreeOnToken<'a>,
     names: SettingNames,
 }
 
@@ -139,7 +135,6 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
             vocabulary,
             sampling: Sampling::greedy(),
             ranks: None,
-            agree: &|choice| choice.map(Some),
             names: SettingNames::LIBRARY,
         }
     }
@@ -199,11 +194,6 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
         self.model.in_eval_mode(|| self.decode_loop(prompt, max_tokens.min(room), &mut emit))
     }
 
-    /// Lets `agree` replace each token that is drawn, or stop generation.
-    pub(crate) fn agree_with(self, agree: AgreeOnToken<'a>) -> Self {
-        Self { agree, ..self }
-    }
-
     pub(crate) fn setting_names(self, names: SettingNames) -> Self {
         Self { names, ..self }
     }
@@ -239,7 +229,7 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
             let input = Tensor::from_ids(&device, &new_ids, &[1, new_ids.len()])?;
             let logits = self.model.next_logits(&input, &mut cache)?.to_vec()?;
             let choice = self.sampling.choose(&logits, prompt.len() + index);
-            let Some(id) = (self.agree)(self.first_ranks_token(choice))? else { break };
+            let id = self.first_ranks_token(choice)?;
             goes_on = !self.vocabulary.ends.contains(&id) && emit(&decoder.push(id)?);
             new_ids = vec![id];
         }

@@ -35,7 +35,7 @@ pub(crate) struct ClusterOptions {
     /// The time within which a rank that is frozen or cut off is named [default: 30]
     #[arg(long, value_name = "S", value_parser = liveness)]
     liveness_seconds: Option<Duration>,
-    /// After a failure, start all ranks again, up to N times; a run goes on from its last checkpoint
+    /// After a failure, start all ranks again, up to N times; a run continues from its last checkpoint
     #[arg(long, value_name = "N", default_value_t = 0)]
     max_restarts: u32,
 }

@@ -29,7 +29,7 @@ pub(super) struct Options {
     /// Quantise the model's linear layers, as the run that trained --adapter did
     #[arg(long, value_name = "FORMAT", value_parser = quantization(), requires = "adapter")]
     quantize: Option<Quantization>,
-    /// The text to go on from, or with --chat the message to answer
+    /// The text to continue, or with --chat the message to answer
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, required_unless_present = "chat")]
     prompt: Option<String>,
     /// Answer through the model's chat template. With no --prompt, answer each line of input
@@ -47,7 +47,7 @@ pub(super) struct Options {
     /// Draw among only this many of the likeliest tokens
     #[arg(long, value_name = "N", value_parser = size())]
     top_k: Option<usize>,
-    /// Decides the draws
+    /// The seed for sampling
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
     /// auto, cpu, wgpu or cuda

@@ -81,7 +81,7 @@ impl Callback for MetricsFile {
         let failure = self.write(report).err();
         if let (None, Some(error)) = (&self.failure, &failure) {
             notice::warning(&format!(
-                "{error}; training goes on, and the lines are held until it can"
+                "{error}; training continues, and the lines are written once that is possible"
             ));
         }
         self.failure = failure;

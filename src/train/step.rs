@@ -13,7 +13,7 @@ use super::stragglers::StragglerTimer;
 use super::totals::RankTotals;
 use crate::data::Dataset;
 use crate::error::ensure;
-use crate::nn::{Entry, Layer, Module, Param};
+use crate::nn::{Layer, Module, Param};
 use crate::parallel::{DataParallel, DeviceMesh, clip_grad_norm};
 use crate::{DType, Error, Result, Tensor, no_grad};
 
@@ -212,47 +212,25 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
 
     /// Every rank calls it, and gets the same.
     pub fn evaluate<D: Dataset>(&self, loader: &DataLoader<D>) -> Result<Evaluation> {
-        let modes = LayerModes::of(&self.model.erased());
-        self.model.eval();
+        self.model.in_eval_mode(|| no_grad(|| self.mean_over_epoch(loader)))
+    }
+
+    fn mean_over_epoch<D: Dataset>(&self, loader: &DataLoader<D>) -> Result<Evaluation> {
         let (mut local, mut targets) = (RankTotals::default(), 0);
-        let outcome = prefetched(loader.one_epoch(), |micro_batches| {
+        prefetched(loader.one_epoch(), |micro_batches| {
             for (index, micro_batch) in micro_batches.enumerate() {
                 let micro_batch = micro_batch?;
                 if index % loader.micro_batch_count() == 0 {
                     targets += micro_batch.batch_info.targets;
                 }
-                let Loss { sum, metrics } = no_grad(|| self.forward(loader.dataset, micro_batch))?;
+                let Loss { sum, metrics } = self.forward(loader.dataset, micro_batch)?;
                 self.add_to(&mut local, &sum, &metrics)?;
             }
             Ok(())
-        });
-        modes.restore();
-        outcome?;
+        })?;
         let all = local.over_ranks(self.mesh.world())?;
         let loss = (all.scalars.loss / targets.max(1) as f64) as f32;
         Ok(Evaluation { loss, metrics: all.mean_metrics(targets) })
-    }
-}
-
-/// Whether each layer of a model is in training mode. A user may have set some apart.
-struct LayerModes(Vec<(Layer, bool)>);
-
-impl LayerModes {
-    fn of(model: &Layer) -> Self {
-        let mut modes = vec![(model.clone(), model.is_training())];
-        model.walk("", &mut |_, entry| {
-            if let Entry::Layer(layer) = entry {
-                modes.push((layer.clone(), layer.is_training()));
-            }
-        });
-        Self(modes)
-    }
-
-    /// Each layer comes before those in it, which it sets too.
-    fn restore(self) {
-        for (layer, is_training) in self.0 {
-            if is_training { layer.train() } else { layer.eval() }
-        }
     }
 }
 

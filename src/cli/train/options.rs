@@ -85,7 +85,7 @@ pub(crate) struct Options {
     /// Save a checkpoint after step N and exit; the schedule stays that of --steps
     #[arg(long, help_heading = "Checkpoints", value_name = "N", value_parser = steps())]
     pub stop_after: Option<u64>,
-    /// Go on from the newest whole checkpoint in --out, on any layout, or start if there is none
+    /// Continue from the newest undamaged checkpoint in --out, on any layout, or start if there is none
     #[arg(long, help_heading = "Checkpoints")]
     pub resume: bool,
 
@@ -103,7 +103,7 @@ pub(crate) struct Options {
     /// Dropout on each adapter's own input [default: that of --adapter, else 0]
     #[arg(long, help_heading = "LoRA", value_name = "P", value_parser = probability)]
     pub lora_dropout: Option<f64>,
-    /// Go on from this PEFT LoRA adapter, whose config gives the rank, scale and targets
+    /// Continue training this PEFT LoRA adapter, whose config gives the rank, scale and targets
     #[arg(long, help_heading = "LoRA", value_name = "DIR")]
     pub adapter: Option<PathBuf>,
     /// Hold the frozen weights of the decoder's linear layers as blocks of 8 or 4 bits
@@ -168,7 +168,7 @@ pub(crate) struct Options {
     /// Overrides the dropout in the model's config
     #[arg(long, help_heading = "Training", value_name = "P", value_parser = probability)]
     pub dropout: Option<f64>,
-    /// Decides random weights and the order of the samples
+    /// The seed of random weights, dropout and the order of the samples
     #[arg(long, help_heading = "Training", value_name = "N", default_value_t = 0)]
     pub seed: u64,
     /// Take the samples in the order of the file

@@ -52,8 +52,9 @@ impl Resume<'_> {
         else {
             return Ok(true);
         };
-        self.rank
-            .say(format!("the run is at step {step}; to go on, drop or raise --stop-after {stop}"));
+        self.rank.say(format!(
+            "the run is at step {step}; to continue, drop or raise --stop-after {stop}"
+        ));
         Ok(false)
     }
 
@@ -117,7 +118,7 @@ impl Resume<'_> {
             return Ok(());
         }
         Err(Error::Input(format!(
-            "{} has {} but no checkpoint to go on from; train from it with --{name} {} and another \
+            "{} has {} but no checkpoint to continue from; train from it with --{name} {} and another \
              --out",
             self.folder.path().display(),
             if name == MODEL { "a model" } else { "an adapter" },

@@ -131,7 +131,7 @@ impl<'a> StartedRun<'a> {
             Ok(Outcome::Stopped) => {
                 self.write_report("stopped", step, 0)?;
                 rank.say(format!(
-                    "stopped after step {step} of {steps}; --resume goes on with the run in {}",
+                    "stopped after step {step} of {steps}; --resume continues the run in {}",
                     folder.path().display()
                 ));
                 Ok(())

@@ -70,7 +70,7 @@ impl RunFolder {
             "already holds a run; choose another --out, or pass --overwrite"
         } else if let Some(step) = self.checkpoints().steps()?.last() {
             &format!(
-                "already holds an unfinished run; pass --resume to go on from step {step}, or \
+                "already holds an unfinished run; pass --resume to continue from step {step}, or \
                  --overwrite, or choose another --out"
             )
         } else if has_steps {

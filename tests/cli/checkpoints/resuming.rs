@@ -116,7 +116,7 @@ fn keep_removes_the_oldest_and_a_resume_repeats_no_line() {
     desk.train(&format!("{RUN} --fsdp 2 --checkpoint-every 1 --keep 2 --stop-after 5")).succeeds();
     assert_eq!(names_in(&desk.path("out/checkpoints")), ["step-4", "step-5"]);
     assert!(desk.metrics("out").iter().all(|row| row["checkpoint_seconds"].as_f64() > Some(0.0)));
-    desk.train(RUN).fails(2, &["--resume to go on from step 5"]);
+    desk.train(RUN).fails(2, &["--resume to continue from step 5"]);
     assert!(desk.train(&format!("{RUN} --resume --stop-after 5")).succeeds().contains("at step 5"));
     desk.train(&format!("{RUN} --resume --steps 4")).fails(2, &["step-5", "past --steps 4"]);
 

@@ -7,7 +7,7 @@ use crate::cli::train::inputs::Inputs;
 use crate::data::{Dataset, Image, TextSpan, Tokens, collate_images};
 use crate::generate::Generator;
 use crate::parallel::DeviceMesh;
-use crate::{Result, no_grad};
+use crate::{Error, Result, no_grad};
 
 const TEXTS: usize = 3;
 const IMAGES: usize = 12;
@@ -66,20 +66,18 @@ fn generate(inputs: &Inputs, mesh: &DeviceMesh, tokens: &Tokens) -> Result<Optio
         Some(first_target @ 2..) => first_target,
         _ => PROMPT_TOKENS.min(tokens.ids().len().div_ceil(2)),
     };
-    // Rank 0 decides, so that all ranks stop together.
-    let agree = |choice: Result<u32>| {
-        let local = choice.ok().filter(|_| started.elapsed() < MOST_TIME).map(u32::to_le_bytes);
-        let all = mesh.world().exchange(local.as_ref().map_or(&[], |bytes| bytes))?;
-        Ok(all[0].first_chunk().copied().map(u32::from_le_bytes))
-    };
     let generator = Generator::new(model, &source.tokenizer, vocabulary)
         .stop_at(source.chat_template().ok().and_then(|template| template.end_token()))
-        .agree_with(&agree);
+        .across(mesh);
     let prompt = Vec::from_iter(tokens.ids().take(prompt_len));
     let mut continuation = String::new();
-    generator.stream(&prompt, NEW_TOKENS, |part| {
+    let outcome = generator.stream(&prompt, NEW_TOKENS, |part| {
         continuation.push_str(part);
-        true
-    })?;
+        started.elapsed() < MOST_TIME
+    });
+    // Logits that are not finite only end the sample. Every rank has that error.
+    if !matches!(outcome, Err(Error::Input(_))) {
+        outcome?;
+    }
     Ok(Some(GeneratedText { prompt: source.tokenizer.decode(&prompt)?, continuation }))
 }
