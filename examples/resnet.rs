@@ -35,7 +35,7 @@ impl Dataset for Stripes {
             let (x, y) = (at % SIDE, at / SIDE);
             let is_lit = ([x, y, x + y, x + SIDE - y][class] + index) % 4 < 2;
             let noise = (index * SIDE * SIDE + at).pow(2) % 1009;
-            f32::from(is_lit) + noise as f32 / 256.0
+            f32::from(is_lit) + noise as f32 / 1024.0
         };
         Ok(((0..SIDE * SIDE).map(pixel).collect(), class as u32))
     }

@@ -200,6 +200,26 @@ impl Folder {
 
     /// Gives `sink` the values of the tensor `name` in row-major order, some rows at a time.
     pub fn stream(&self, name: &str, sink: &mut dyn FnMut(&[f32]) -> Result<()>) -> Result<()> {
+        self.stream_as(name, crate::DType::F32, sink)
+    }
+
+    /// All values of the tensor `name`, which holds integers.
+    pub fn read_integers(&self, name: &str) -> Result<Vec<u32>> {
+        let mut values = Vec::new();
+        self.stream_as(name, crate::DType::U32, &mut |slab| {
+            values.extend_from_slice(slab);
+            Ok(())
+        })?;
+        Ok(values)
+    }
+
+    /// `T` is the host's type for `wanted`.
+    fn stream_as<T: bytemuck::Pod>(
+        &self,
+        name: &str,
+        wanted: crate::DType,
+        sink: &mut dyn FnMut(&[T]) -> Result<()>,
+    ) -> Result<()> {
         const SLAB_VALUES: usize = 1 << 21;
         let TensorEntry { dtype, shape, boxes } = &self.manifest.tensors[name];
         let (&rows, row) = shape.split_first().unwrap_or((&1, &[]));
@@ -211,7 +231,7 @@ impl Folder {
             }
             let mut bytes = host_bytes(slab.numel() * width(*dtype))?;
             boxes.iter().try_for_each(|stored| self.copy_box(name, stored, &slab, &mut bytes))?;
-            let bytes = super::elements::convert(bytes, *dtype, crate::DType::F32)
+            let bytes = super::elements::convert(bytes, *dtype, wanted)
                 .map_err(|why| bad_file("checkpoint", &self.path, format!("`{name}` {why}")))?;
             sink(&bytemuck::pod_collect_to_vec(&bytes))?;
         }

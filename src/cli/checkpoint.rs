@@ -16,8 +16,8 @@ use crate::durable::{create_folders, parent_of, publish_folder, write_file};
 use crate::models::AnyConfig;
 use crate::models::Lora;
 use crate::models::hf::export::{ExportLayout, Sink};
-use crate::models::hf::weights::WeightWriter;
 use crate::models::hf::weights::file_names::SINGLE_FILE;
+use crate::models::hf::weights::{RawTensor, WeightWriter};
 use crate::text_file::{bad_file, is_listed};
 use crate::train::CheckpointDir;
 use crate::units::{bytes, counted, quantity};
@@ -130,12 +130,16 @@ fn export(folder: &Folder, out: &Path) -> Result<()> {
     let name = out.file_name().filter(|_| !is_listed(out) || is_empty()).ok_or_else(|| {
         Error::Input(format!("{} already exists; choose another --out", out.display()))
     })?;
-    let named = folder.manifest.tensors.iter();
-    let tensors: Vec<(String, Vec<usize>)> = named
-        .filter_map(|(name, tensor)| {
-            Some((name.strip_prefix(MODEL_PREFIX)?.into(), tensor.shape.clone()))
-        })
-        .collect();
+    let (mut tensors, mut integers) = (Vec::new(), Vec::new());
+    for (stored_name, tensor) in &folder.manifest.tensors {
+        let Some(name) = stored_name.strip_prefix(MODEL_PREFIX) else { continue };
+        let (name, shape) = (name.to_owned(), tensor.shape.clone());
+        if tensor.dtype == safetensors::Dtype::U32 {
+            integers.push(RawTensor::of_integers(name, shape, &folder.read_integers(stored_name)?));
+        } else {
+            tensors.push((name, shape));
+        }
+    }
     if !folder.has_checksums() && is_listed(&folder.path.join(SINGLE_FILE)) {
         return Err(bad_file("checkpoint", &folder.path, "it is a model already; use it as it is"));
     }
@@ -143,7 +147,7 @@ fn export(folder: &Folder, out: &Path) -> Result<()> {
         return Err(bad_file("checkpoint", &folder.path, "it has no tensors under `model`"));
     }
     let staged = out.with_file_name(format!("{}{PARTIAL}{}", name.display(), std::process::id()));
-    let written = write_model(folder, &tensors, &staged).and_then(|()| {
+    let written = write_model(folder, &tensors, integers, &staged).and_then(|()| {
         fs::remove_dir(out).ok();
         publish_folder(&staged, out)
     });
@@ -165,7 +169,13 @@ fn export(folder: &Folder, out: &Path) -> Result<()> {
     Ok(())
 }
 
-fn write_model(folder: &Folder, tensors: &[(String, Vec<usize>)], staged: &Path) -> Result<()> {
+/// `integers` are buffers, such as BatchNorm's count of batches.
+fn write_model(
+    folder: &Folder,
+    tensors: &[(String, Vec<usize>)],
+    integers: Vec<RawTensor>,
+    staged: &Path,
+) -> Result<()> {
     let hint = |error| match error {
         Error::Damaged(problem) if problem.contains("is missing") => Error::Damaged(format!(
             "{problem}; if the hosts had disks of their own, copy their files into one folder"
@@ -186,7 +196,7 @@ fn write_model(folder: &Folder, tensors: &[(String, Vec<usize>)], staged: &Path)
         true => {
             WeightWriter::single(staged, Lora::WEIGHTS_FILE, export.listed(Lora::TENSOR_PREFIX))?
         }
-        false => WeightWriter::create(staged, export.listed(""), DType::F32)?,
+        false => WeightWriter::create(staged, integers, export.listed(""), DType::F32)?,
     };
     let read = &mut |index: usize, sink: Sink| {
         folder.stream(&format!("{MODEL_PREFIX}{}", tensors[index].0), sink)

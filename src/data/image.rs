@@ -133,6 +133,10 @@ impl Dataset for ImageDataset {
         collate_images(device, &samples)
     }
 
+    fn batch_info(&self, indices: &mut dyn ExactSizeIterator<Item = usize>) -> Result<BatchInfo> {
+        Ok(BatchInfo::new(indices.len()))
+    }
+
     fn fingerprint(&self) -> String {
         // Checkpoints store this text, so its wording must not change.
         format!("{} images with hash {:08x}", self.len(), self.checksum.clone().finalize())

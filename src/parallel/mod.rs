@@ -57,4 +57,5 @@ pub use gathered::with_full_parameters;
 pub use mesh::DeviceMesh;
 pub use precision::MixedPrecision;
 pub use recompute::Recompute;
+pub(crate) use selection::check_names_a_layer;
 pub use tensor_parallel::{Layout, Style, parallelize};

@@ -51,6 +51,15 @@ impl fmt::Display for Selector {
     }
 }
 
+/// Fails unless `pattern` names some layer of `model`.
+pub(crate) fn check_names_a_layer(
+    operation: &'static str,
+    pattern: &str,
+    model: &Layer,
+) -> Result<()> {
+    Selector::Name(pattern.into()).check_used(operation, model)
+}
+
 /// The first few of `names`, for a message.
 pub(super) fn some_names<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> String {
     const SHOWN: usize = 12;

@@ -1,9 +1,11 @@
 //! How a trainer spreads its model over the mesh.
 
 use super::config::{Precision, TrainConfig, bad_setting};
-use crate::nn::Layer;
+use crate::error::ensure;
+use crate::nn::{Layer, Param};
 use crate::parallel::{
-    Axis, DataParallel, Ddp, DeviceMesh, Fsdp, MixedPrecision, Recompute, Style, parallelize,
+    Axis, DataParallel, Ddp, DeviceMesh, Fsdp, MixedPrecision, Recompute, Style,
+    check_names_a_layer, parallelize,
 };
 use crate::{Error, Result};
 
@@ -84,6 +86,15 @@ impl ParallelSpec {
         axes: &MeshAxes,
         config: &TrainConfig,
     ) -> Result<Option<DataParallel>> {
+        ensure!(
+            !model.parameters().iter().any(Param::has_handle),
+            "Trainer",
+            "the model already has a layout, perhaps from an earlier trainer; build it again, and \
+             copy its weights with `load_model_state`"
+        );
+        for pattern in &self.blocks {
+            check_names_a_layer("Trainer::blocks", pattern, model)?;
+        }
         if size(&axes.tp) > 1 && self.tp_styles.is_empty() {
             let problem = "the mesh has a \"tp\" axis; give the trainer a `tp_plan` for it";
             return Err(Error::Input(problem.into()));

@@ -81,7 +81,7 @@ impl Callback for MetricsFile {
         let failure = self.write(report).err();
         if let (None, Some(error)) = (&self.failure, &failure) {
             notice::warning(&format!(
-                "{error}; training continues, and the lines are written once that is possible"
+                "{error}; training continues, and the lines are held until they can be written"
             ));
         }
         self.failure = failure;

@@ -60,6 +60,12 @@ pub struct Classification;
 
 impl<M: Module + ?Sized> Objective<M> for Classification {
     fn loss(&self, model: &Layer<M>, batch: &Batch) -> Result<Loss> {
+        ensure!(
+            !batch.targets.dtype().is_float(),
+            "Classification",
+            "the targets {:?} are not class ids; for another task, give the trainer an `objective`",
+            batch.targets
+        );
         let scores = model.forward(&batch.inputs)?;
         let loss = Loss::from_sum(scores.cross_entropy_each(&batch.targets)?.sum()?);
         if model.is_training() {

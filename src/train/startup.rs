@@ -9,7 +9,7 @@ use super::checkpoints::fingerprint::RunFingerprint;
 use super::checkpoints::lock::LockedFolder;
 use super::checkpoints::resume::{CheckpointLoader, ResumeCheck};
 use super::checkpoints::state::SavedRun;
-use super::config::TrainConfig;
+use super::config::{TrainConfig, bad_setting};
 use super::consensus::Consensus;
 use super::parts::Trainer;
 use crate::data::Dataset;
@@ -37,6 +37,12 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         check_same(world, "data", &lines)?;
         if self.validation.is_some_and(|data| data.sample_count() == 0) {
             return Err(Error::Input("the validation set has no samples".into()));
+        }
+        if self.validation.is_none() && self.runner.config.eval_every.is_some() {
+            return Err(bad_setting(
+                "eval_every",
+                "needs data; give the trainer a `validation` set",
+            ));
         }
         Ok(())
     }
@@ -99,6 +105,7 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         };
         let saved = loader.load_newest()?;
         if let Some(saved) = &saved {
+            tracing::info!("resumed from the checkpoint of step {}", saved.state.step);
             self.state = saved.state;
         }
         Ok(saved)
@@ -166,7 +173,6 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
             Err(bad_file("checkpoint", path, problem))
         };
         if let Some(saved) = self.resume(dir, &check)? {
-            tracing::info!("resumed from the checkpoint of step {}", saved.state.step);
             for change in fingerprint.changes_since(&saved.fingerprint) {
                 self.consensus.warn(change);
             }

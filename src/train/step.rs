@@ -87,8 +87,8 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
             self.trainable.iter().all(Param::is_trainable)
                 && !self.frozen.iter().any(Param::is_trainable),
             "Trainer",
-            "a parameter was frozen or thawed after `Trainer::new`; do that first, or set its \
-             group's learning rate to 0"
+            "a parameter was frozen or thawed after `Trainer::new`; freeze layers and apply LoRA \
+             before that"
         );
         Ok(())
     }
@@ -102,6 +102,10 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
         straggler_timer: Option<&mut StragglerTimer>,
     ) -> Result<StepReport> {
         self.check_same_params_train()?;
+        // Inner layers that the user has put in evaluation mode stay so, unless the whole model is.
+        if !self.model.is_training() {
+            self.model.train();
+        }
         let started = Instant::now();
         let sent_before = self.mesh.world().bytes_sent();
         let mut forward_backward = || self.accumulate_gradients(step, loader, micro_batches);

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::support::{Outcome, assert_relatively_close, reference};
+use crate::support::{Desk, Outcome, assert_relatively_close, reference};
 
 pub fn example(name: &str, flags: &str) -> Command {
     let folder = Path::new(env!("CARGO_BIN_EXE_gradmesh")).with_file_name("examples");
@@ -80,14 +80,20 @@ fn the_tensor_parallel_examples_pass_also_where_sizes_do_not_divide() {
 /// `tests/interop/resnet.py` compares its numbers with PyTorch's.
 #[test]
 fn the_resnet_learns_across_a_stop_and_a_resume_on_another_layout() {
-    let folder = tempfile::tempdir().unwrap();
+    let desk = Desk::new();
     let run = |flags: &str| {
-        example("resnet", &format!("--device cpu {flags}")).current_dir(&folder).succeeds()
+        example("resnet", &format!("--device cpu {flags}")).current_dir(desk.path("")).succeeds()
     };
     assert!(run("--layout ddp --stop-after 15").starts_with("Stopped after step 15"));
     let printed = run("--layout fsdp --nproc 3 --resume");
     let accuracy = printed.strip_prefix("Finished after step 40, accuracy ").expect(&printed);
     assert!(accuracy.trim_end().trim_end_matches('%').parse::<u32>().unwrap() > 90, "{printed}");
+
+    desk.command("checkpoint export runs/resnet --out exported").succeeds();
+    let file = std::fs::read(desk.path("exported/model.safetensors")).unwrap();
+    let tensors = safetensors::SafeTensors::deserialize(&file).unwrap();
+    assert_eq!(tensors.tensor("0.1.num_batches_tracked").unwrap().data(), 40i64.to_le_bytes());
+    assert_eq!(tensors.tensor("0.1.running_var").unwrap().shape(), [8]);
 }
 
 #[test]

@@ -46,8 +46,13 @@ fn two_add_debug() {
 
 #[test]
 fn rust_log_overrides_the_flag() {
-    let log = log_of(Desk::new().train(&format!("{ODD_FLAGS} -vv")), "warn");
+    let log = log_of(Desk::new().train(&format!("{ODD_FLAGS} -vv")), "gradmesh=warn");
     assert_eq!(log, [WARNING]);
+}
+
+#[test]
+fn a_level_that_was_meant_for_another_program_hides_no_warning() {
+    assert_eq!(log_of(Desk::new().train(ODD_FLAGS), "error"), [WARNING, NOTE]);
 }
 
 #[test]

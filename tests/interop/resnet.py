@@ -17,8 +17,8 @@ from torch import nn
 
 SIDE, CLASSES, SAMPLES, HELD_OUT = 12, 4, 600, 100
 STEPS, BATCH, RATE = 40, 20, 0.05
-# Rounding moves some values across a ReLU's kink, so differences grow over the steps.
-EARLY_STEPS, EARLY_TOLERANCE, TOLERANCE = 5, 1e-5, 2e-2
+# Rounding may move a value across a ReLU's kink, and such a difference grows over the steps.
+EARLY_STEPS, EARLY_TOLERANCE, TOLERANCE = 5, 1e-5, 2e-3
 
 
 def stripes(indices):
@@ -27,7 +27,7 @@ def stripes(indices):
     x, y, classes = at % SIDE, at // SIDE, index[:, 0] // 3 % CLASSES
     is_lit = (torch.stack([x, y, x + y, x + SIDE - y])[classes] + index) % 4 < 2
     noise = (index * SIDE * SIDE + at) ** 2 % 1009
-    return (is_lit + noise / 256).reshape(-1, 1, SIDE, SIDE), classes
+    return (is_lit + noise / 1024).reshape(-1, 1, SIDE, SIDE), classes
 
 
 def conv_norm(inputs, outputs, stride):

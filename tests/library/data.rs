@@ -120,6 +120,11 @@ fn a_chat_template_renders_conversations_and_prompts() -> Result<()> {
     let (folder, mut tokenizer) = (tempdir().unwrap(), Tokenizer::bytes());
     tokenizer.set_chat_template(write(&folder, "turns.jinja", source))?;
     let template = ChatTemplate::new(&tokenizer)?;
+    tokenizer.save(folder.path().join("model"))?;
+    assert_eq!(
+        fs::read(folder.path().join("model/chat_template.jinja")).unwrap(),
+        source.as_bytes()
+    );
 
     let chat = [Message::system("be"), Message::user("hi"), Message::assistant("ho")];
     assert_eq!(template.render(&chat)?, "system: be;user: hi;assistant: ho;");

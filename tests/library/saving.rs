@@ -5,12 +5,13 @@ use std::path::Path;
 
 use gradmesh::models::{LanguageModel, Llama, Lora, ModelConfig, Vocabulary};
 use gradmesh::nn::{BatchNorm, Buffer, Embedding, Layer, Linear, Module, Sequential};
+use gradmesh::parallel::Fsdp;
 use gradmesh::{DType, Device, Error, Result, Tensor, parts};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use tempfile::tempdir;
 
-use crate::support::{assert_fails, buffer_values, cpu, with_warnings};
+use crate::support::{assert_fails, buffer_values, cpu, on_mesh, with_warnings};
 
 const WEIGHTS: &str = "model.safetensors";
 const COUNT: &str = "norm.num_batches_tracked";
@@ -105,6 +106,21 @@ fn buffers_are_saved_unrounded_and_aligned_and_load_again() -> Result<()> {
             loaded.named_buffers().into_iter().find(|(name, _)| name == COUNT).unwrap();
         assert_eq!(count.value()?.to_ids()?, [(1 << 24) + 1]);
     }
+    Ok(())
+}
+
+#[test]
+fn sharded_ranks_may_all_save_to_one_folder() -> Result<()> {
+    let folder = tempdir().unwrap();
+    let saved = on_mesh(&[("fsdp", 3)], |mesh| {
+        let model = Normed::new(mesh.device())?;
+        Fsdp::new(mesh.axis("fsdp")?).apply(&model)?;
+        model.save(Some(folder.path()))?;
+        model.lm_head.weight.full_value()?.to_vec()
+    });
+    assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+    let loaded = NormedConfig.load(folder.path(), &cpu())?;
+    assert_eq!(loaded.lm_head().weight.full_value()?.to_vec()?, saved[0]);
     Ok(())
 }
 

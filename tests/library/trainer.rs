@@ -310,6 +310,10 @@ fn mistakes_that_would_train_wrongly_are_errors() {
         assert_fails(in_order(5).fit(&Pairs), &["several targets", "`batch_info`"]);
         assert_fails(in_order(6).fit(&Pairs), &["the data set panicked"]);
 
+        let mut mistyped = in_order(5).blocks("layer.*");
+        assert_fails(mistyped.fit(&points(9)), &["no layer is named \"layer.*\""]);
+        let mut no_validation = trainer(config(|c| c.eval_every = Some(2)), mesh);
+        assert_fails(no_validation.fit(&points(9)), &["`eval_every`", "`validation`"]);
         let mut frozen_late = in_order(5);
         frozen_late.model().parameters()[0].set_trainable(false);
         assert_fails(frozen_late.fit(&points(9)), &["frozen or thawed"]);
@@ -385,7 +389,7 @@ fn a_run_with_no_finite_gradient_is_an_error_and_keeps_its_weights() {
 }
 
 #[test]
-fn an_evaluation_leaves_each_layer_in_its_mode() {
+fn inner_layers_keep_their_modes_and_a_step_is_in_training_mode() {
     alone(|mesh| {
         let (frozen, dropout) = (Linear::new(mesh.device(), 4, 3), Dropout::new(0.5));
         let model = Sequential::new([frozen.erased(), dropout.erased()]);
@@ -393,6 +397,11 @@ fn an_evaluation_leaves_each_layer_in_its_mode() {
         let mut trainer = Trainer::new(config(|_| {}), mesh, model);
         assert_eq!(trainer.evaluate(&points(9))?, trainer.evaluate(&points(9))?);
         assert_eq!([frozen.is_training(), dropout.is_training()], [false, true]);
+        trainer.train_step(&points(9))?;
+        assert!(!frozen.is_training());
+        trainer.model().eval();
+        trainer.train_step(&points(9))?;
+        assert!(dropout.is_training());
         Ok(())
     });
 }
@@ -483,6 +492,8 @@ fn misuse_is_named_on_every_rank() {
         assert_fails(plain().objective(not_summed).evaluate(&points(9)), &["sum it to a scalar"]);
         let mut started = plain();
         started.train_step(&points(9))?;
+        let mut second = Trainer::new(config(|_| {}), mesh, started.model().clone());
+        assert_fails(second.fit(&points(9)), &["an earlier trainer", "`load_model_state`"]);
         assert_fails(started.blocks("2").train_step(&points(9)), &["before the first step"]);
         Ok(())
     });

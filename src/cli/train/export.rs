@@ -46,7 +46,7 @@ impl Exporter<'_> {
         self.publish(folder, MODEL, |staged| {
             model.save(staged, dtype)?;
             let Some(staged) = staged else { return Ok(()) };
-            source.tokenizer.files().write(staged)?;
+            source.tokenizer.save(staged)?;
             mark_finished(staged)
         })
     }

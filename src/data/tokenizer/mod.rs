@@ -130,6 +130,13 @@ impl Tokenizer {
         self.files.set_chat_template(path.as_ref())
     }
 
+    /// Writes its files and its chat template into `folder`, such as beside a saved model. One rank
+    /// calls it. The byte tokenizer has no files.
+    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        crate::durable::create_folders(folder.as_ref())?;
+        self.files.write(folder.as_ref())
+    }
+
     pub(crate) fn files(&self) -> &TokenizerFiles {
         &self.files
     }

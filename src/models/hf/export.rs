@@ -157,15 +157,12 @@ pub(crate) fn adapters(model: &Layer) -> HashMap<*const (), Adapter> {
 /// A buffer with no rounding: floats as f32, and integers as i64, which is what PyTorch has.
 fn buffer_tensor((name, buffer): (String, Buffer)) -> Result<RawTensor> {
     let value = buffer.stored();
-    let (dtype, bytes) = if value.dtype().is_float() {
-        (Dtype::F32, value.to_vec()?.into_iter().flat_map(f32::to_le_bytes).collect())
-    } else {
-        (
-            Dtype::I64,
-            value.to_ids()?.into_iter().map(i64::from).flat_map(i64::to_le_bytes).collect(),
-        )
-    };
-    Ok(RawTensor { name, shape: value.shape().to_vec(), dtype, bytes })
+    let shape = value.shape().to_vec();
+    if !value.dtype().is_float() {
+        return Ok(RawTensor::of_integers(name, shape, &value.to_ids()?));
+    }
+    let bytes = value.to_vec()?.into_iter().flat_map(f32::to_le_bytes).collect();
+    Ok(RawTensor { name, shape, dtype: Dtype::F32, bytes })
 }
 
 /// Writes the buffers of `model`, its weights with the adapters merged, and `config` as its
@@ -189,7 +186,7 @@ pub(crate) fn save_folder(
     let create = |folder| {
         let buffers =
             model.named_buffers().into_iter().map(buffer_tensor).collect::<Result<_>>()?;
-        WeightWriter::with_raw_tensors(folder, buffers, export.listed(""), dtype)
+        WeightWriter::create(folder, buffers, export.listed(""), dtype)
     };
     export.gather_into(folder.map(create).transpose(), |index, sink| {
         let (_, param) = &params[index];

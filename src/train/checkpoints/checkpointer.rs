@@ -116,7 +116,7 @@ impl Checkpointer {
         }
         self.failure = None;
         let path = self.dir.path(step);
-        tracing::debug!("saved {}", path.display());
+        tracing::info!("saved {}", path.display());
         callbacks.call(|callback| callback.on_save(step, &path));
         if let Err(error) = self.remove_old() {
             self.consensus.warn(self.consensus.recover_from(error)?);

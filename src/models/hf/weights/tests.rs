@@ -242,8 +242,12 @@ fn a_miscounted_export_fails_and_leaves_nothing() {
     assert!(file_names(folder.path()).is_empty());
 
     assert!(
-        WeightWriter::create(folder.path(), listed(&[("a", &[]), ("a", &[])]), DType::F32).is_err()
+        WeightWriter::create(folder.path(), vec![], listed(&[("a", &[]), ("a", &[])]), DType::F32)
+            .is_err()
     );
     let not_a_folder = write(&folder, "file", "");
-    assert!(matches!(WeightWriter::create(&not_a_folder, vec![], DType::F32), Err(Error::Io(_))));
+    assert!(matches!(
+        WeightWriter::create(&not_a_folder, vec![], vec![], DType::F32),
+        Err(Error::Io(_))
+    ));
 }

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
@@ -23,6 +24,8 @@ const SHARD_LIMIT_BYTES: u64 = 5_000_000_000;
 /// dropping the writer before that removes them.
 pub(crate) struct WeightWriter {
     folder: PathBuf,
+    /// In the names of its unfinished files, so that ranks that save to one folder do not clash.
+    id: u64,
     /// f32 or bf16.
     dtype: DType,
     shards: Vec<Shard>,
@@ -43,6 +46,14 @@ pub(crate) struct RawTensor {
     pub bytes: Vec<u8>,
 }
 
+impl RawTensor {
+    /// As i64, which is how PyTorch holds counts and ids.
+    pub fn of_integers(name: String, shape: Vec<usize>, values: &[u32]) -> Self {
+        let bytes = values.iter().flat_map(|&value| i64::from(value).to_le_bytes()).collect();
+        Self { name, shape, dtype: Dtype::I64, bytes }
+    }
+}
+
 #[derive(Default)]
 struct Shard {
     file: String,
@@ -51,17 +62,9 @@ struct Shard {
 }
 
 impl WeightWriter {
-    /// Starts the files for these names and shapes, creating `folder` if need be.
+    /// Starts the files for the names and shapes in `tensors`, creating `folder` if need be. `raw` is
+    /// written at once, ahead of those.
     pub(crate) fn create(
-        folder: &Path,
-        tensors: Vec<(String, Vec<usize>)>,
-        dtype: DType,
-    ) -> Result<Self> {
-        Self::with_raw_tensors(folder, Vec::new(), tensors, dtype)
-    }
-
-    /// Like [`create`](Self::create), and writes `raw` ahead of the listed tensors.
-    pub(crate) fn with_raw_tensors(
         folder: &Path,
         raw: Vec<RawTensor>,
         tensors: Vec<(String, Vec<usize>)>,
@@ -107,6 +110,7 @@ impl WeightWriter {
         fs::create_dir_all(folder).map_err(|cause| Error::io("create", folder, cause))?;
         let mut writer = Self {
             folder: folder.into(),
+            id: RandomState::new().hash_one(std::process::id()),
             dtype,
             shards,
             stale,
@@ -194,7 +198,8 @@ impl WeightWriter {
             index.write_all(format!("{:#}\n", self.index()).as_bytes())?;
             index.sync_all()?;
         }
-        for stale in self.stale {
+        // A file of the same name is replaced by the rename, so the folder is never without it.
+        for stale in self.stale.iter().filter(|&&stale| stale != self.shards[0].file) {
             match fs::remove_file(self.folder.join(stale)) {
                 Err(cause) if cause.kind() != ErrorKind::NotFound => return Err(cause),
                 _ => {}
@@ -221,7 +226,7 @@ impl WeightWriter {
     }
 
     fn partial(&self, file: &str) -> PathBuf {
-        self.folder.join(format!("{file}.partial"))
+        self.folder.join(format!("{file}.{:016x}.partial", self.id))
     }
 
     fn failure(&self, cause: io::Error) -> Error {
