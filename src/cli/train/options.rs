@@ -66,7 +66,7 @@ pub(crate) struct Options {
     /// A Jinja file to use and export in place of the model's chat template
     #[arg(long, value_name = "FILE")]
     pub chat_template: Option<PathBuf>,
-    /// The folder for metrics and the trained model [default: runs/<model>]
+    /// The folder for metrics and the trained model [default: runs/MODEL]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
     /// Replace the run that is in --out
