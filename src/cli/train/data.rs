@@ -30,7 +30,7 @@ impl RunData {
                     "a classifier needs --data, a folder of IDX images".into(),
                 ));
             }
-            None => AnyDataset::Images(ImageDataset::open(&options.data)?),
+            None => AnyDataset::Images(Box::new(ImageDataset::open(&options.data)?)),
         };
         if let Some(fraction) = options.eval_fraction {
             return Self::holding_out(training, fraction);
@@ -44,7 +44,7 @@ impl RunData {
         let evaluation = match seq_len {
             _ if eval_paths.is_empty() => None,
             Some(seq_len) => Some(open_text(eval_paths, &[], source, seq_len)?),
-            None => Some(AnyDataset::Images(ImageDataset::open_test(eval_paths)?)),
+            None => Some(AnyDataset::Images(Box::new(ImageDataset::open_test(eval_paths)?))),
         };
         if evaluation.is_none() && options.eval_every.is_some() {
             return Err(Error::Input(
@@ -129,7 +129,7 @@ fn open_text(
 /// A data set of either kind that the command line reads.
 pub(super) enum AnyDataset {
     Text(Box<TextDataset>),
-    Images(ImageDataset),
+    Images(Box<ImageDataset>),
     /// One sample of zeros, for a plan: a text of this length, or with none an image.
     Blank {
         seq_len: Option<usize>,
