@@ -21,6 +21,7 @@ mod chat;
 mod dataset;
 mod formats;
 mod image;
+mod records;
 mod sampler;
 mod subset;
 #[cfg(test)]

@@ -7,8 +7,8 @@ use super::source::ModelSource;
 use crate::cli::console::byte_bar;
 use crate::cli::flag_values::FLAG_NAMES;
 use crate::data::{
-    Batch, BatchInfo, DataChange, Dataset, Image, ImageDataset, Subset, TextDataset, TextOptions,
-    Tokens, collate_images, collate_tokens,
+    Batch, BatchInfo, DataChange, DataFiles, Dataset, Image, ImageDataset, Subset, TextDataset,
+    TextOptions, Tokens, collate_images, collate_tokens,
 };
 use crate::{Device, Error, Result};
 
@@ -105,10 +105,8 @@ fn open_text(
     seq_len: usize,
 ) -> Result<AnyDataset> {
     let mut bar = None;
-    let mut options = TextOptions::new(seq_len)
-        .setting_names(FLAG_NAMES)
-        .excluding(excluded)
-        .on_progress(move |progress| {
+    let mut options =
+        TextOptions::new(seq_len).setting_names(FLAG_NAMES).on_progress(move |progress| {
             if progress.total >= LEAST_BYTES_SHOWN {
                 let new_bar = || byte_bar("tokenising", progress.name, progress.total);
                 bar.get_or_insert_with(new_bar).set_position(progress.done);
@@ -121,7 +119,7 @@ fn open_text(
     let text = if paths.is_empty() {
         options.open_builtin(tokenizer)
     } else {
-        options.open(paths, tokenizer)
+        options.open_files(DataFiles::find(paths, excluded, FLAG_NAMES)?, tokenizer)
     };
     Ok(AnyDataset::Text(Box::new(text?)))
 }

@@ -23,6 +23,14 @@ pub(crate) enum ScheduleFlag {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum ObjectiveFlag {
+    /// To predict the targets of each sample
+    Sft,
+    /// To prefer each record's `chosen` answer to its `rejected` one
+    Dpo,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum PrecisionFlag {
     F32,
     /// bf16 parameters, activations and gathers, over f32 weights, gradients and optimizer state
@@ -63,8 +71,15 @@ pub(crate) struct Options {
     /// Files or folders of text, JSON Lines, JSON or IDX images, gzipped or not [default: a built-in tale]
     #[arg(long, value_name = "PATH", num_args = 1..)]
     pub data: Vec<PathBuf>,
-    /// A Jinja file to use and export in place of the model's chat template
-    #[arg(long, value_name = "FILE")]
+    /// Mix the sources in --data by these weights, one for each, such as 3,1 [default: by their sizes]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', action = ArgAction::Set)]
+    #[arg(value_parser = positive)]
+    pub data_weights: Vec<f64>,
+    /// Other names of a record's keys, such as prompt=question,completion=answer
+    #[arg(long, value_name = "KEY=NAME", value_delimiter = ',', action = ArgAction::Set)]
+    pub columns: Vec<String>,
+    /// chatml, llama3 or a Jinja file, to use and export in place of the model's chat template
+    #[arg(long, value_name = "TEMPLATE")]
     pub chat_template: Option<PathBuf>,
     /// The folder for metrics and the trained model [default: runs/MODEL]
     #[arg(long, value_name = "DIR")]
@@ -131,6 +146,12 @@ pub(crate) struct Options {
     #[arg(value_parser = clap::value_parser!(u8).range(..=100))]
     pub samples: Option<u8>,
 
+    /// What the model learns
+    #[arg(long, help_heading = "Training", value_enum, default_value_t = ObjectiveFlag::Sft)]
+    pub objective: ObjectiveFlag,
+    /// How strongly DPO holds the model to its reference [default: 0.1]
+    #[arg(long, help_heading = "Training", value_name = "X", value_parser = positive)]
+    pub dpo_beta: Option<f64>,
     /// Optimizer steps [default: 300]
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = steps())]
     pub steps: Option<u64>,

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::{ChatTemplate, Message, Renderer};
 use crate::data::Tokenizer;
-use crate::data::formats::Conversation;
+use crate::data::records::Conversation;
 use crate::text_file::Problem;
 
 /// The marks are noncharacters, which Unicode keeps for such use.

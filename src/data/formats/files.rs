@@ -30,6 +30,8 @@ pub(crate) struct DataFiles {
     pub paths: Vec<PathBuf>,
     /// What messages call the files.
     pub name: String,
+    /// A line for people about each kind of file that a folder has, and that is not read.
+    pub left_out: Vec<String>,
 }
 
 impl DataFiles {
@@ -56,7 +58,7 @@ impl DataFiles {
             (_, None) => Format::Text,
             (None, _) => Format::Records,
         };
-        Ok(Self { format, name: list_for_message(&paths), paths })
+        Ok(Self { format, name: list_for_message(&paths), paths, left_out: Vec::new() })
     }
 
     /// The size of all the files on disk.

@@ -4,13 +4,13 @@ mod files;
 pub(super) mod idx;
 mod json_stream;
 mod reader;
-mod record;
+mod record_batches;
 
 pub(super) use files::owned_paths;
 pub(crate) use files::{DataFiles, Format};
-pub(super) use json_stream::{JsonStream, RawRecord};
+pub(super) use json_stream::RawRecord;
 pub(super) use reader::Reader;
-pub(super) use record::{Conversation, Record};
+pub(super) use record_batches::for_each_record_batch;
 
 /// What messages call a file of data, and a folder of them.
 pub(super) const DATA_FILE: &str = "data file";

@@ -30,6 +30,7 @@ pub struct TextDataset {
     seq_len: usize,
     samples: Samples,
     names: SettingNames,
+    warnings: Vec<String>,
 }
 
 enum Samples {
@@ -93,8 +94,10 @@ impl TextDataset {
 
     /// How many records were split, cut or dropped. It is empty if none were.
     pub fn changes(&self) -> Vec<DataChange> {
+        let to_change = |line: &String| DataChange { description: line.clone(), loses_data: true };
+        let warnings = self.warnings.iter().map(to_change);
         let Samples::Records(RecordSamples { counts, .. }) = &self.samples else {
-            return Vec::new();
+            return warnings.collect();
         };
         let change = |records: usize, what: &str, loses_data: bool| {
             let description = format!("{} {what}", counted(records, "record"));
@@ -108,7 +111,7 @@ impl TextDataset {
             change(counts.late_targets, &format!("dropped, with no answer within {limit}"), true),
             change(counts.no_targets, "dropped, with nothing to learn", true),
         ];
-        changes.into_iter().flatten().collect()
+        warnings.chain(changes.into_iter().flatten()).collect()
     }
 
     pub(super) fn new(
@@ -125,11 +128,15 @@ impl TextDataset {
             }
             Format::Records => Samples::Records(RecordSamples::new(&corpus, seq_len)?),
         };
-        let dataset = Self { corpus, name, seq_len, samples, names };
+        let dataset = Self { corpus, name, seq_len, samples, names, warnings: Vec::new() };
         if dataset.is_empty() {
             return Err(Error::Input(format!("{} {}", dataset.name, dataset.why_empty())));
         }
         Ok(dataset)
+    }
+
+    pub(super) fn with_warnings(self, warnings: Vec<String>) -> Self {
+        Self { warnings, ..self }
     }
 
     fn why_empty(&self) -> String {

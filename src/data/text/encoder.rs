@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use crate::Result;
-use crate::data::formats::{RawRecord, Record};
+use crate::data::formats::RawRecord;
+use crate::data::records::Record;
 use crate::data::tokenizer::Token;
 use crate::data::{ChatTemplate, Tokenizer, Tokens};
 use crate::messages::SettingNames;

@@ -1,6 +1,6 @@
 //! Opens a [`TextDataset`]: finds its files, and takes their tokens from the cache or makes them.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::encoder::Encoder;
 use super::tokenize::tokenize;
@@ -18,7 +18,6 @@ pub struct TextOptions<'a> {
     seq_len: usize,
     vocabulary: Option<Vocabulary>,
     on_progress: Box<dyn FnMut(TokenizeProgress) + 'a>,
-    excluded: &'a [PathBuf],
     names: SettingNames,
 }
 
@@ -29,7 +28,6 @@ impl<'a> TextOptions<'a> {
             seq_len,
             vocabulary: None,
             on_progress: Box::new(|_| {}),
-            excluded: &[],
             names: SettingNames::LIBRARY,
         }
     }
@@ -48,12 +46,20 @@ impl<'a> TextOptions<'a> {
 
     /// Reads `paths`, as [`TextDataset::open`] does.
     pub fn open(
-        mut self,
+        self,
         paths: impl IntoIterator<Item = impl AsRef<Path>>,
         tokenizer: &Tokenizer,
     ) -> Result<TextDataset> {
+        let files = DataFiles::find(&owned_paths(paths)?, &[], self.names)?;
+        self.open_files(files, tokenizer)
+    }
+
+    pub(crate) fn open_files(
+        mut self,
+        files: DataFiles,
+        tokenizer: &Tokenizer,
+    ) -> Result<TextDataset> {
         self.check_seq_len()?;
-        let files = DataFiles::find(&owned_paths(paths)?, self.excluded, self.names)?;
         let encoder = Encoder::new(tokenizer, self.vocabulary.as_ref(), self.names)?;
         let cache_name = cache_name(&files, &encoder.cache_key())?;
         let corpus = if let Some(corpus) = Corpus::cached(&cache_name) {
@@ -66,7 +72,8 @@ impl<'a> TextOptions<'a> {
             writer.finish()?
         };
         self.check_ids(&corpus, &files.name, tokenizer)?;
-        TextDataset::new(corpus, files.name, files.format, self.seq_len, self.names)
+        let dataset = TextDataset::new(corpus, files.name, files.format, self.seq_len, self.names)?;
+        Ok(dataset.with_warnings(files.left_out))
     }
 
     /// Opens the short text that is built into the library.
@@ -78,11 +85,6 @@ impl<'a> TextOptions<'a> {
         let corpus = writer.finish()?;
         self.check_ids(&corpus, NAME, tokenizer)?;
         TextDataset::new(corpus, NAME.into(), Format::Text, self.seq_len, self.names)
-    }
-
-    /// Leaves these files and folders out when a folder is searched.
-    pub(crate) fn excluding(self, excluded: &'a [PathBuf]) -> Self {
-        Self { excluded, ..self }
     }
 
     pub(crate) fn setting_names(self, names: SettingNames) -> Self {

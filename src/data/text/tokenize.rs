@@ -5,7 +5,7 @@ use std::path::Path;
 use super::encoder::Encoder;
 use crate::Result;
 use crate::data::cache::CorpusWriter;
-use crate::data::formats::{DATA_FILE, DataFiles, Format, JsonStream, Reader};
+use crate::data::formats::{DATA_FILE, DataFiles, Format, Reader, for_each_record_batch};
 use crate::text_file::bad_file;
 use crate::workers::{cores, in_parallel};
 
@@ -81,20 +81,11 @@ fn tokenize_records(
     mut report: impl FnMut(u64),
 ) -> Result<()> {
     let cores = cores();
-    let mut stream = JsonStream::new(path);
-    let (mut queued, mut queued_bytes) = (Vec::new(), 0);
-    Reader::open(path)?.for_each_text(|chunk| {
-        let outcome = stream.push(chunk.text, chunk.is_last, &mut queued);
-        queued_bytes += chunk.text.len();
-        // Even after an error, since a mistake in an earlier record is the better one to report.
-        if chunk.is_last || outcome.is_err() || queued_bytes >= cores * BYTES_PER_CORE {
-            for record in in_parallel(&queued, cores, |raw| encoder.encode(raw))? {
-                writer.append_record(&record.tokens, record.may_be_split)?;
-            }
-            queued.clear();
-            queued_bytes = 0;
+    for_each_record_batch(path, cores * BYTES_PER_CORE, |batch, file_offset| {
+        for record in in_parallel(batch, cores, |raw| encoder.encode(raw))? {
+            writer.append_record(&record.tokens, record.may_be_split)?;
         }
-        report(chunk.file_offset);
-        outcome
+        report(file_offset);
+        Ok(())
     })
 }

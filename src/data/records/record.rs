@@ -2,8 +2,8 @@
 
 use serde_json::{Map, Value};
 
-use super::RawRecord;
 use crate::Result;
+use crate::data::formats::RawRecord;
 use crate::messages::{Checked, nearest};
 
 type Object = Map<String, Value>;
