@@ -14,6 +14,8 @@ use crate::text_file::{bad_file, read_text};
 
 const WHAT: &str = "config file";
 const LIMIT_BYTES: u64 = 1 << 20;
+/// The switches for which `false` stands for their `--no-` form.
+const MAY_BE_ON_BY_DEFAULT: [&str; 3] = ["shuffle", "merge", "keep-best"];
 
 pub(super) fn flags(path: &Path) -> Result<Vec<OsString>> {
     let flags = parse(&read_text(path, WHAT, LIMIT_BYTES)?);
@@ -63,7 +65,7 @@ fn find<'a>(command: &'a Command, key: &str, name: &str) -> Checked<&'a Arg> {
 fn flags_of(arg: &Arg, name: &str, value: &Value) -> Checked<Vec<String>> {
     let words = |items: &[Value]| items.iter().map(word).collect::<Checked<Vec<_>>>();
     let texts = match (arg.get_action(), value) {
-        (ArgAction::SetTrue, Value::Boolean(false)) if ["shuffle", "merge"].contains(&name) => {
+        (ArgAction::SetTrue, Value::Boolean(false)) if MAY_BE_ON_BY_DEFAULT.contains(&name) => {
             return Ok(vec![format!("--no-{name}")]);
         }
         (ArgAction::SetTrue, Value::Boolean(set)) => {
@@ -91,15 +93,14 @@ fn word(value: &Value) -> Checked<String> {
 
 /// Parses one flag alone, so that its error can name the file.
 fn check(command: &Command, flag: &str) -> Checked<()> {
-    match command.clone().try_get_matches_from([flag]) {
-        Err(error) => {
-            let text = error.to_string();
-            let problem =
-                text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
-            Err(problem.split_whitespace().collect::<Vec<_>>().join(" "))
-        }
-        Ok(_) => Ok(()),
-    }
+    command.clone().try_get_matches_from([flag]).map(drop).map_err(|error| clap_problem(&error))
+}
+
+/// The cause in one of clap's errors, as one line.
+pub(super) fn clap_problem(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let problem = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+    problem.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 #[cfg(test)]
@@ -131,7 +132,7 @@ mod tests {
             (r#"data = "C:\Users\a.txt""#, &["single quotes"]),
             ("steps = 0", &["`steps`", "1.."]),
             ("lr = nan", &["`lr`", "finite"]),
-            ("schedule = 'linear'", &["cosine, constant"]),
+            ("schedule = 'cubic'", &["cosine, constant"]),
             ("no-shuffle = 'yes'", &["true or false"]),
             ("[train]\nsteps = 3", &["section"]),
             ("seq-len = 3\nseq_len = 4", &["twice"]),

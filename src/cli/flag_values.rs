@@ -4,7 +4,7 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 
 use crate::accel::Quantization;
 use crate::messages::SettingNames;
-use crate::train::{MAX_BATCH_SIZE, MAX_STEPS};
+use crate::train::{ADAM_EPS_RANGE, MAX_BATCH_SIZE, MAX_STEPS};
 
 /// The most samples in a batch, and the most tokens in a sample.
 const LARGEST_SIZE: u64 = MAX_BATCH_SIZE as u64;
@@ -84,4 +84,9 @@ pub(super) fn positive(word: &str) -> Result<f64, String> {
 pub(super) fn fraction(word: &str) -> Result<f64, String> {
     let number = probability(word).ok().filter(|&number| number > 0.0);
     number.ok_or("give a number between 0 and 1, such as 0.05".into())
+}
+
+pub(super) fn adam_eps(word: &str) -> Result<f64, String> {
+    let number = word.parse().ok().filter(|number| ADAM_EPS_RANGE.contains(number));
+    number.ok_or("give a number from 1e-30 to 1".into())
 }

@@ -9,12 +9,11 @@ use gradmesh_comms::Collective;
 
 use super::console::{note, show_text};
 use super::flag_values::{FLAG_NAMES, not_negative, quantization, size, thread_count};
-use super::train::{ModelSource, Origin, base_warning, find_folder};
+use super::train::open_with_adapter;
 use crate::accel::{Accelerator, Quantization};
 use crate::data::{ChatTemplate, Message, Tokenizer};
 use crate::generate::{Generator, Sampling};
 use crate::launch::{DeviceChoice, Launch, RankProgram};
-use crate::models::Lora;
 use crate::{Device, Error, Result};
 
 #[derive(Args)]
@@ -74,26 +73,13 @@ impl RankProgram for &Options {
 
 impl Options {
     fn write(&self, device: &Device) -> Result<()> {
-        let mut lora = self.adapter.as_ref().map(Lora::load).transpose()?;
-        if let Some(format) = self.quantize {
-            lora = lora.map(|lora| lora.quantize(format));
-        }
-        let mut source = ModelSource::open(Origin::Folder(find_folder(&self.model, true)?))?;
-        if let Some(folder) = &self.adapter {
-            source.use_template_of_adapter(folder)?;
-            if let Some(warning) = base_warning(&source, folder, self.quantize) {
-                note(warning);
-            }
-        }
-        let model = source.build(device, lora.as_ref())?;
+        let (source, model) =
+            open_with_adapter(device, &self.model, self.adapter.as_deref(), self.quantize)?;
         let refusal =
             |problem: &str| Error::Input(format!("cannot use the model {}: {problem}", self.model));
         let Some((model, vocabulary)) = model.language().zip(source.config.vocabulary()) else {
             return Err(refusal("it classifies images; name a language model"));
         };
-        if !source.has_weights() {
-            return Err(refusal("it has no weights; download its model.safetensors"));
-        }
         let tokenizer = &source.tokenizer;
         if let Some(warning) = tokenizer.missing_file_warning(vocabulary.size) {
             note(format!("warning: {warning}"));

@@ -30,7 +30,8 @@ pub trait Callback {
         Ok(())
     }
 
-    /// After an evaluation, and before that step's `should_stop` and `on_step`.
+    /// After an evaluation, and before that step's `should_stop` and `on_step`. The evaluation
+    /// [before step 1](TrainConfig::eval_at_start) has `step` 0.
     fn on_evaluation(&mut self, step: u64, evaluation: &Evaluation) -> Result<()> {
         Ok(())
     }
@@ -53,6 +54,11 @@ pub trait Callback {
     /// Once the checkpoint of `step` is complete. It is written in the background, so this may be
     /// some steps later.
     fn on_save(&mut self, step: u64, checkpoint: &Path) -> Result<()> {
+        Ok(())
+    }
+
+    /// After `on_save`, if that checkpoint is the new [best](TrainConfig::keep_best_checkpoint).
+    fn on_best_checkpoint(&mut self, step: u64, checkpoint: &Path) -> Result<()> {
         Ok(())
     }
 
@@ -93,6 +99,10 @@ impl<C: Callback + ?Sized> Callback for &mut C {
         C::on_save(self, step, checkpoint)
     }
 
+    fn on_best_checkpoint(&mut self, step: u64, checkpoint: &Path) -> Result<()> {
+        C::on_best_checkpoint(self, step, checkpoint)
+    }
+
     fn on_profile(&mut self, file: &Path) -> Result<()> {
         C::on_profile(self, file)
     }
@@ -120,6 +130,11 @@ impl<'a> Callbacks<'a> {
                 self.first_error.get_or_insert(error);
             }
         }
+    }
+
+    /// Stops the run as a callback's `error` would.
+    pub fn stop_with(&mut self, error: Error) {
+        self.first_error.get_or_insert(error);
     }
 
     pub fn should_stop(&mut self) -> bool {

@@ -10,6 +10,8 @@ use crate::{DType, Error, Result};
 /// The most samples in a batch, and the largest weight of a share.
 pub(crate) const MAX_BATCH_SIZE: usize = 1 << 24;
 pub(crate) const MAX_STEPS: u64 = 1 << 32;
+/// An eps that rounds to 0 in f32 would divide 0 by 0 wherever a gradient is 0.
+pub(crate) const ADAM_EPS_RANGE: std::ops::RangeInclusive<f64> = 1e-30..=1.0;
 
 /// How the learning rate changes after the warm-up.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -20,6 +22,11 @@ pub enum LrSchedule {
     Cosine,
     /// It stays the same.
     Constant,
+    /// It falls along a line that reaches 0 just after the last step.
+    Linear,
+    /// Warmup-stable-decay: it stays the same, and falls as `Linear` does over the last
+    /// [`decay_steps`](TrainConfig::decay_steps).
+    Wsd,
 }
 
 /// A floating-point format.
@@ -66,10 +73,20 @@ pub struct TrainConfig {
     pub learning_rate: f64,
     /// The default optimizer's weight decay, which spares norms and biases. Default: 0.1.
     pub weight_decay: f64,
+    /// The default optimizer's decay of the gradient's moving average. Default: 0.9.
+    pub adam_beta1: f64,
+    /// The default optimizer's decay of the squared gradient's moving average. Default: 0.95.
+    pub adam_beta2: f64,
+    /// The term that the default optimizer adds to its denominator. Default: 1e-8.
+    pub adam_eps: f64,
     /// The steps over which any optimizer's learning rate rises from 0. Default: 0.
     pub warmup_steps: u64,
     /// Any optimizer's learning rate after the warm-up. Default: cosine.
     pub schedule: LrSchedule,
+    /// The length of [`LrSchedule::Wsd`]'s decay. Default: a fifth of the steps.
+    pub decay_steps: Option<u64>,
+    /// The share of the learning rate that the schedule falls to. Default: 0.1 for cosine, else 0.
+    pub min_lr_ratio: Option<f64>,
     /// Gradient clipping: the largest norm of the gradient, or infinity for none. Default: 1.
     #[serde(deserialize_with = "infinite_if_null")]
     pub max_grad_norm: f32,
@@ -84,6 +101,8 @@ pub struct TrainConfig {
 
     /// Evaluate after every so many steps. The last step is always evaluated. Default: none.
     pub eval_every: Option<u64>,
+    /// Whether to evaluate before step 1 too. Default: false.
+    pub eval_at_start: bool,
     /// The run's folder, whose `checkpoints` holds the checkpoints. It stays locked until the trainer
     /// is dropped. Default: none, and no checkpoint is saved.
     pub output_dir: Option<PathBuf>,
@@ -93,6 +112,9 @@ pub struct TrainConfig {
     pub checkpoint_at_end: bool,
     /// Keep only so many of the newest checkpoints. Default: all.
     pub keep_checkpoints: Option<usize>,
+    /// Save a checkpoint after each evaluation with the lowest loss so far, and keep the best one
+    /// whatever `keep_checkpoints` says. Default: false.
+    pub keep_best_checkpoint: bool,
     /// Stop after this step. The schedule stays that of `steps`. Default: none.
     pub stop_after: Option<u64>,
     /// Continue from the newest undamaged checkpoint, on any layout, or start if there is none. Default: false.
@@ -119,17 +141,24 @@ impl Default for TrainConfig {
             seed: 0,
             learning_rate: 1e-3,
             weight_decay: 0.1,
+            adam_beta1: 0.9,
+            adam_beta2: 0.95,
+            adam_eps: 1e-8,
             warmup_steps: 0,
             schedule: LrSchedule::Cosine,
+            decay_steps: None,
+            min_lr_ratio: None,
             max_grad_norm: 1.0,
             precision: Precision::F32,
             reduce_precision: Precision::F32,
             recompute: false,
             eval_every: None,
+            eval_at_start: false,
             output_dir: None,
             checkpoint_every: None,
             checkpoint_at_end: true,
             keep_checkpoints: None,
+            keep_best_checkpoint: false,
             stop_after: None,
             resume: false,
             profile: false,
@@ -139,10 +168,17 @@ impl Default for TrainConfig {
 
 impl TrainConfig {
     pub(super) fn lr_schedule(&self) -> Schedule {
-        match self.schedule {
-            LrSchedule::Cosine => Schedule::cosine(self.warmup_steps, self.steps),
-            LrSchedule::Constant => Schedule::constant(self.warmup_steps),
-        }
+        let (warmup, steps) = (self.warmup_steps, self.steps);
+        let schedule = match self.schedule {
+            LrSchedule::Cosine => Schedule::cosine(warmup, steps),
+            LrSchedule::Constant => Schedule::constant(warmup),
+            LrSchedule::Linear => Schedule::linear(warmup, steps),
+            LrSchedule::Wsd => {
+                let decay_steps = self.decay_steps.unwrap_or(steps.div_ceil(5));
+                Schedule::warmup_stable_decay(warmup, decay_steps, steps)
+            }
+        };
+        self.min_lr_ratio.map_or(schedule, |ratio| schedule.min_factor(ratio))
     }
 
     /// The last step of a run that nothing interrupts.
@@ -182,6 +218,7 @@ impl TrainConfig {
                 ));
             }
         }
+        self.check_optimizer_settings()?;
         if self.max_grad_norm.is_nan() || self.max_grad_norm <= 0.0 {
             let problem = "must be above 0; infinity turns clipping off";
             return Err(bad_setting("max_grad_norm", problem));
@@ -189,6 +226,7 @@ impl TrainConfig {
         for (key, is_set) in [
             ("checkpoint_every", self.checkpoint_every.is_some()),
             ("keep_checkpoints", self.keep_checkpoints.is_some()),
+            ("keep_best_checkpoint", self.keep_best_checkpoint),
             ("resume", self.resume),
             ("profile", self.profile),
         ] {
@@ -199,11 +237,30 @@ impl TrainConfig {
         Ok(())
     }
 
+    fn check_optimizer_settings(&self) -> Result<()> {
+        for (key, beta) in [("adam_beta1", self.adam_beta1), ("adam_beta2", self.adam_beta2)] {
+            if !(0.0..1.0).contains(&beta) {
+                return Err(bad_setting(key, format!("is {beta}; give 0 to less than 1")));
+            }
+        }
+        if !ADAM_EPS_RANGE.contains(&self.adam_eps) {
+            let problem = format!("is {}; give 1e-30 to 1", self.adam_eps);
+            return Err(bad_setting("adam_eps", problem));
+        }
+        match self.min_lr_ratio {
+            Some(ratio) if !(0.0..=1.0).contains(&ratio) => {
+                Err(bad_setting("min_lr_ratio", format!("is {ratio}; give 0 to 1")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn check_counts(&self) -> Result<()> {
         let max_size = MAX_BATCH_SIZE as u64;
         for (key, count, range) in [
             ("steps", Some(self.steps), 1..=MAX_STEPS),
             ("warmup_steps", Some(self.warmup_steps), 0..=MAX_STEPS),
+            ("decay_steps", self.decay_steps, 1..=MAX_STEPS),
             ("batch_size", Some(self.batch_size as u64), 1..=max_size),
             ("micro_batch_size", self.micro_batch_size.map(|size| size as u64), 1..=max_size),
             ("eval_every", self.eval_every, 1..=MAX_STEPS),

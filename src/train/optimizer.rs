@@ -52,7 +52,8 @@ pub(super) fn default_optimizer(params: &[Param], config: &TrainConfig) -> AdamW
     let (matrices, vectors): (Vec<_>, Vec<_>) =
         params.iter().cloned().partition(|param| param.shape().len() >= 2);
     AdamW::new(matrices, config.learning_rate)
-        .betas(0.9, 0.95)
+        .betas(config.adam_beta1, config.adam_beta2)
+        .eps(config.adam_eps)
         .weight_decay(config.weight_decay)
         .group(ParamGroup::new(vectors).weight_decay(0.0))
 }

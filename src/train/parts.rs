@@ -2,6 +2,7 @@
 
 use super::batches::DataLoader;
 use super::callback::{Callback, Callbacks};
+use super::checkpoints::best::BestCheckpoint;
 use super::checkpoints::checkpointer::Checkpointer;
 use super::checkpoints::state::TrainState;
 use super::config::TrainConfig;
@@ -40,13 +41,15 @@ pub(super) struct StartupProgress {
     pub has_weights: bool,
     /// The fingerprint of the training data, if the trainer has opened its `output_dir` for them.
     pub data_fingerprint: Option<String>,
+    /// From a resume, until there is a checkpointer to hold it.
+    pub resumed_best: Option<BestCheckpoint>,
 }
 
 /// A data set to evaluate on, whatever its type.
 pub(super) trait ValidationSet<M: ?Sized> {
     fn sample_count(&self) -> usize;
     fn data_fingerprint(&self) -> String;
-    fn evaluate_with(&self, runner: &StepRunner<M>) -> Result<Evaluation>;
+    fn evaluate_with(&self, runner: &StepRunner<M>, consensus: &Consensus) -> Result<Evaluation>;
 }
 
 impl<M: Module + ?Sized, D: Dataset> ValidationSet<M> for D {
@@ -58,8 +61,8 @@ impl<M: Module + ?Sized, D: Dataset> ValidationSet<M> for D {
         self.fingerprint()
     }
 
-    fn evaluate_with(&self, runner: &StepRunner<M>) -> Result<Evaluation> {
-        runner.evaluate(&DataLoader::for_evaluation(self, &runner.config, &runner.axes)?)
+    fn evaluate_with(&self, runner: &StepRunner<M>, consensus: &Consensus) -> Result<Evaluation> {
+        runner.evaluate(&DataLoader::for_evaluation(self, &runner.config, &runner.axes)?, consensus)
     }
 }
 

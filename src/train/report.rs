@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
 use super::shares::ShareAdvice;
@@ -25,6 +26,9 @@ pub struct StepReport {
     /// The count of the batch's targets.
     #[serde(rename = "tokens")]
     pub targets: usize,
+    /// The count of the batch's inputs, if they are ids: every token that the model read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub input_tokens: Option<u64>,
     /// The time that the step took on this rank.
     pub step_seconds: f64,
     /// The most memory that any rank's tensors have taken so far.
@@ -47,6 +51,10 @@ pub struct StepReport {
     /// The evaluation after this step, if there was one.
     #[serde(flatten)]
     pub evaluation: Option<Evaluation>,
+    /// In step 1, the [evaluation before it](super::TrainConfig::eval_at_start). Its keys serialise
+    /// with `initial_` before them.
+    #[serde(flatten, serialize_with = "with_initial_prefix")]
+    pub initial_evaluation: Option<Evaluation>,
     /// Given at most once, in the first steps, if some ranks are much slower than others.
     #[serde(skip)]
     pub share_advice: Option<ShareAdvice>,
@@ -62,6 +70,12 @@ pub struct Evaluation {
     /// The means of the objective's metrics. They serialise as `eval_` and their name.
     #[serde(flatten, serialize_with = "with_eval_prefix")]
     pub metrics: BTreeMap<String, f64>,
+    /// The count of targets that the means are over.
+    #[serde(skip)]
+    pub targets: usize,
+    /// The count of inputs, if they are ids.
+    #[serde(skip)]
+    pub input_tokens: Option<u64>,
 }
 
 fn with_train_prefix<S: Serializer>(metrics: &Metrics, serializer: S) -> Result<S::Ok, S::Error> {
@@ -70,4 +84,18 @@ fn with_train_prefix<S: Serializer>(metrics: &Metrics, serializer: S) -> Result<
 
 fn with_eval_prefix<S: Serializer>(metrics: &Metrics, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_map(metrics.iter().map(|(name, mean)| (format!("eval_{name}"), mean)))
+}
+
+fn with_initial_prefix<S: Serializer>(
+    evaluation: &Option<Evaluation>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    let mut map = serializer.serialize_map(None)?;
+    if let Some(Evaluation { loss, metrics, .. }) = evaluation {
+        map.serialize_entry("initial_eval_loss", loss)?;
+        for (name, mean) in metrics {
+            map.serialize_entry(&format!("initial_eval_{name}"), mean)?;
+        }
+    }
+    map.end()
 }

@@ -38,11 +38,15 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         if self.validation.is_some_and(|data| data.sample_count() == 0) {
             return Err(Error::Input("the validation set has no samples".into()));
         }
-        if self.validation.is_none() && self.runner.config.eval_every.is_some() {
-            return Err(bad_setting(
-                "eval_every",
-                "needs data; give the trainer a `validation` set",
-            ));
+        let config = &self.runner.config;
+        for (key, is_set) in [
+            ("eval_every", config.eval_every.is_some()),
+            ("eval_at_start", config.eval_at_start),
+            ("keep_best_checkpoint", config.keep_best_checkpoint),
+        ] {
+            if is_set && self.validation.is_none() {
+                return Err(bad_setting(key, "needs data; give the trainer a `validation` set"));
+            }
         }
         Ok(())
     }
@@ -107,6 +111,7 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         if let Some(saved) = &saved {
             tracing::info!("resumed from the checkpoint of step {}", saved.state.step);
             self.state = saved.state;
+            self.startup.resumed_best = saved.best;
         }
         Ok(saved)
     }
@@ -116,8 +121,9 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         let runner = &mut self.runner;
         runner.config.output_dir = Some(setup.folder.path().into());
         let (keep, step) = (runner.config.keep_checkpoints, self.state.step);
+        let best = self.startup.resumed_best.take();
         self.checkpointer =
-            Some(Checkpointer::new(setup, &runner.mesh, &self.consensus, keep, step));
+            Some(Checkpointer::new(setup, &runner.mesh, &self.consensus, keep, step, best));
     }
 
     /// Locks the config's folder, and resumes from it or checks that it holds no run.

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use super::batches::{DataLoader, MicroBatch, MicroBatches, prefetched};
 use super::config::TrainConfig;
+use super::consensus::Consensus;
 use super::layout::{MeshAxes, ParallelSpec};
 use super::objective::{Classification, Loss, Objective};
 use super::optimizer::{AnyOptimizer, default_optimizer};
@@ -39,6 +40,14 @@ struct DeviceSums {
     loss: Tensor,
     metrics: BTreeMap<String, Tensor>,
     batch_targets: usize,
+    input_tokens: u64,
+}
+
+/// The result of one micro-batch's forward pass.
+struct Forward {
+    loss: Loss,
+    /// 0 unless the inputs are ids.
+    input_tokens: u64,
 }
 
 impl<M: Module + ?Sized> StepRunner<'_, M> {
@@ -121,7 +130,7 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
 
         // Reading the loss waits for the device, and so for the whole step.
         let mut local = RankTotals::default();
-        self.add_to(&mut local, &sums.loss, &sums.metrics)?;
+        self.add_to(&mut local, &sums.loss, &sums.metrics, sums.input_tokens)?;
         let memory = self.mesh.device().memory();
         local.scalars.peak_bytes = memory.peak_bytes as u64;
         local.scalars.held_bytes = memory.held_bytes.unwrap_or(0) as u64;
@@ -139,6 +148,7 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
             grad_norm,
             learning_rate,
             targets: sums.batch_targets,
+            input_tokens: all.input_tokens(),
             step_seconds: started.elapsed().as_secs_f64(),
             peak_bytes: all.scalars.peak_bytes,
             held_bytes: Some(all.scalars.held_bytes).filter(|&bytes| bytes > 0),
@@ -147,6 +157,7 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
             metrics: all.mean_metrics(sums.batch_targets),
             checkpoint_seconds: None,
             evaluation: None,
+            initial_evaluation: None,
             share_advice: None,
         })
     }
@@ -159,7 +170,7 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
     ) -> Result<DeviceSums> {
         let (device, count) = (self.mesh.device(), loader.micro_batch_count());
         let loss = Tensor::zeros(device, &[])?;
-        let mut sums = DeviceSums { loss, metrics: BTreeMap::new(), batch_targets: 0 };
+        let mut sums = DeviceSums { loss, metrics: BTreeMap::new(), batch_targets: 0, input_tokens: 0 };
         for index in 0..count {
             if let Some(wrapping) = &self.deferred_reduction {
                 wrapping.defer_reduction(index + 1 < count);
@@ -167,7 +178,9 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
             let micro_batch = micro_batches.next().ok_or_else(reader_ended)??;
             sums.batch_targets = micro_batch.batch_info.targets;
             device.start_batch(step, micro_batch.first_sample);
-            let Loss { sum, metrics } = self.forward(loader.dataset, micro_batch)?;
+            let forward = self.forward(loader.dataset, micro_batch)?;
+            sums.input_tokens += forward.input_tokens;
+            let Loss { sum, metrics } = forward.loss;
             let loss = sum.scale((sums.batch_targets.max(1) as f64).recip() as f32)?;
             loss.backward()?;
             sums.loss = sums.loss.add(&loss.detach())?;
@@ -182,7 +195,7 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
     }
 
     /// Moves a micro-batch to the device, and gives its loss and metrics as f32 scalars.
-    fn forward<D: Dataset>(&self, dataset: &D, micro_batch: MicroBatch<D::Sample>) -> Result<Loss> {
+    fn forward<D: Dataset>(&self, dataset: &D, micro_batch: MicroBatch<D::Sample>) -> Result<Forward> {
         let MicroBatch { samples, batch_info, .. } = micro_batch;
         let sample_count = samples.len();
         let batch = dataset.collate(self.mesh.device(), samples, &batch_info)?;
@@ -194,7 +207,9 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
             "a sample has several targets, and the loss is divided by their count; implement \
              `batch_info` to count them"
         );
-        batch.context.scope(|| self.objective.loss(&self.model, &batch))?.checked()
+        let loss = batch.context.scope(|| self.objective.loss(&self.model, &batch))?.checked()?;
+        let input_tokens = if batch.inputs.dtype() == DType::U32 { batch.inputs.numel() } else { 0 };
+        Ok(Forward { loss, input_tokens: input_tokens as u64 })
     }
 
     /// The ranks of a tensor-parallel group all have the same sums, so only the first counts them.
@@ -203,10 +218,12 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
         totals: &mut RankTotals,
         loss: &Tensor,
         metrics: &BTreeMap<String, Tensor>,
+        input_tokens: u64,
     ) -> Result<()> {
         let loss = loss.item()?;
         if self.axes.is_tp_rank_0() {
             totals.scalars.loss += f64::from(loss);
+            totals.scalars.input_tokens += input_tokens;
             for (name, sum) in metrics {
                 *totals.metrics.entry(name.clone()).or_default() += f64::from(sum.item()?);
             }
@@ -214,27 +231,27 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
         Ok(())
     }
 
-    /// Every rank calls it, and gets the same.
-    pub fn evaluate<D: Dataset>(&self, loader: &DataLoader<D>) -> Result<Evaluation> {
-        self.model.in_eval_mode(|| no_grad(|| self.mean_over_epoch(loader)))
+    /// Every rank calls it, and gets the same. A sample that one rank cannot read is an error on all.
+    pub fn evaluate<D: Dataset>(&self, loader: &DataLoader<D>, consensus: &Consensus) -> Result<Evaluation> {
+        self.model.in_eval_mode(|| no_grad(|| self.mean_over_epoch(loader, consensus)))
     }
 
-    fn mean_over_epoch<D: Dataset>(&self, loader: &DataLoader<D>) -> Result<Evaluation> {
+    fn mean_over_epoch<D: Dataset>(&self, loader: &DataLoader<D>, consensus: &Consensus) -> Result<Evaluation> {
         let (mut local, mut targets) = (RankTotals::default(), 0);
         prefetched(loader.one_epoch(), |micro_batches| {
             for (index, micro_batch) in micro_batches.enumerate() {
-                let micro_batch = micro_batch?;
+                let micro_batch = consensus.agree(micro_batch)?;
                 if index % loader.micro_batch_count() == 0 {
                     targets += micro_batch.batch_info.targets;
                 }
-                let Loss { sum, metrics } = self.forward(loader.dataset, micro_batch)?;
-                self.add_to(&mut local, &sum, &metrics)?;
+                let Forward { loss, input_tokens } = self.forward(loader.dataset, micro_batch)?;
+                self.add_to(&mut local, &loss.sum, &loss.metrics, input_tokens)?;
             }
             Ok(())
         })?;
         let all = local.over_ranks(self.mesh.world())?;
         let loss = (all.scalars.loss / targets.max(1) as f64) as f32;
-        Ok(Evaluation { loss, metrics: all.mean_metrics(targets) })
+        Ok(Evaluation { loss, metrics: all.mean_metrics(targets), targets, input_tokens: all.input_tokens() })
     }
 }
 

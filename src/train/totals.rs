@@ -12,8 +12,9 @@ use crate::parallel::Axis;
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct ScalarTotals {
-    /// Summed over the ranks.
+    /// These two are summed over the ranks.
     pub loss: f64,
+    pub input_tokens: u64,
     /// Each of these three is the largest of any rank.
     pub peak_bytes: u64,
     pub held_bytes: u64,
@@ -35,6 +36,7 @@ impl RankTotals {
             let Self { scalars, metrics } = Self::decode(&message);
             all.scalars = ScalarTotals {
                 loss: all.scalars.loss + scalars.loss,
+                input_tokens: all.scalars.input_tokens + scalars.input_tokens,
                 peak_bytes: all.scalars.peak_bytes.max(scalars.peak_bytes),
                 held_bytes: all.scalars.held_bytes.max(scalars.held_bytes),
                 sent_bytes: all.scalars.sent_bytes.max(scalars.sent_bytes),
@@ -44,6 +46,11 @@ impl RankTotals {
             }
         }
         Ok(all)
+    }
+
+    /// `None` if the inputs are not ids.
+    pub fn input_tokens(&self) -> Option<u64> {
+        Some(self.scalars.input_tokens).filter(|&count| count > 0)
     }
 
     /// The metrics, each divided by the count of `targets`.

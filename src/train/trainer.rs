@@ -4,15 +4,14 @@ use std::time::Instant;
 
 use super::batches::{DataLoader, MicroBatches, prefetched};
 use super::callback::RunStart;
-use super::checkpoints::checkpointer::Checkpointer;
+use super::checkpoints::checkpointer::{Checkpointer, SaveReason};
 use super::checkpoints::state::TrainState;
-use super::parts::{Trainer, ValidationSet};
+use super::parts::Trainer;
 use super::profile::{PROFILE_FILE, Profile};
 use super::report::{Evaluation, StepReport};
 use super::step::StepRunner;
 use super::stragglers::StragglerTimer;
 use crate::data::Dataset;
-use crate::error::ensure;
 use crate::nn::Module;
 use crate::{Error, Result};
 
@@ -36,6 +35,8 @@ struct FitLoop<'d, D> {
     /// Present if there are several data-parallel ranks to compare.
     straggler_timer: Option<StragglerTimer>,
     profile: Option<Profile>,
+    /// Held until step 1 reports it.
+    initial_evaluation: Option<Evaluation>,
 }
 
 impl<M: Module + ?Sized> Trainer<'_, M> {
@@ -47,6 +48,7 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         self.parallelize()?;
         self.open_output_dir(training)?;
         self.materialize_weights()?;
+        self.forget_best_on_other_data();
 
         let StepRunner { config, mesh, axes, .. } = &self.runner;
         let training = &DataLoader::for_training(training, config, axes)?;
@@ -54,10 +56,12 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
             training,
             straggler_timer: (axes.data_parallel_size() > 1).then(StragglerTimer::default),
             profile: self.new_profile(),
+            initial_evaluation: None,
         };
         let start = RunStart { mesh, config, steps_taken: self.state.step };
         self.callbacks.call(|callback| callback.on_start(&start));
         self.consensus.agree(self.callbacks.take_error())?;
+        fit_loop.initial_evaluation = self.evaluate_at_start()?;
 
         prefetched(training.steps_after(self.state.samples), |micro_batches| {
             while self.state.step < self.runner.config.last_step() {
@@ -86,21 +90,13 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         Ok(report)
     }
 
-    /// The objective's means over all of `data`, in evaluation mode and with no gradient.
-    pub fn evaluate<D: Dataset>(&mut self, data: &D) -> Result<Evaluation> {
-        self.parallelize()?;
-        let too_early = "the config says to resume, which only `fit` and `train_step` do";
-        ensure!(!self.is_resume_pending(), "evaluate", "{too_early}; call one of them first");
-        data.evaluate_with(&self.runner)
-    }
-
     /// A step with all that follows it. Returns whether the run goes on.
     fn fit_step<D: Dataset>(
         &mut self,
         fit_loop: &mut FitLoop<D>,
         micro_batches: &mut MicroBatches<D::Sample>,
     ) -> Result<bool> {
-        let FitLoop { training, straggler_timer, profile } = fit_loop;
+        let FitLoop { training, straggler_timer, profile, initial_evaluation } = fit_loop;
         let step = self.state.step + 1;
         let (mesh, model) = (self.runner.mesh.clone(), self.runner.model.erased());
         let mut train =
@@ -117,18 +113,20 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
             report.share_advice =
                 straggler_timer.advice(&mesh, &self.runner.axes, &training.shares)?;
         }
-        if let Some(data) = self.validation.filter(|_| self.runner.config.evaluates_after(step)) {
-            self.save_final_weights(&mut report)?;
-            let evaluation = report.evaluation.insert(data.evaluate_with(&self.runner)?);
-            self.callbacks.call(|callback| callback.on_evaluation(step, evaluation));
-        }
+        report.initial_evaluation = initial_evaluation.take();
+        let has_failed = self.evaluate_after(&mut report)?;
 
         let is_writing = self.checkpointer.as_ref().is_some_and(Checkpointer::is_writing);
         let [is_asked, is_writing] =
             self.consensus.any([self.callbacks.should_stop(), is_writing])?;
         let config = &self.runner.config;
         let stops = (is_asked || config.stop_after == Some(step)) && step < config.steps;
-        let saved = self.save_if_due(&mut report, stops, is_writing);
+        let reason = if stops || has_failed {
+            Some(SaveReason::Stop)
+        } else {
+            config.saves_after(step).then_some(SaveReason::Scheduled)
+        };
+        let saved = self.save_if_due(&mut report, reason, is_writing);
         self.callbacks.call(|callback| callback.on_step(&report));
         saved.map(|()| !stops && !self.has_diverged())
     }
@@ -149,14 +147,16 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         self.state.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW.min(self.runner.config.steps)
     }
 
-    /// Also completes an earlier save, once no rank `is_writing` it or if another is due.
-    fn save_if_due(
+    /// Saves for `reason`, or if this step is the best so far. Also completes an earlier save, once
+    /// no rank `is_writing` it or if another is due.
+    pub(super) fn save_if_due(
         &mut self,
         report: &mut StepReport,
-        stops: bool,
+        reason: Option<SaveReason>,
         is_writing: bool,
     ) -> Result<()> {
-        let is_due = (stops || self.runner.config.saves_after(report.step)) && !self.has_diverged();
+        let new_best = self.new_best(report, reason.is_none());
+        let is_due = (reason.is_some() || new_best.is_some()) && !self.has_diverged();
         let Some(checkpointer) = &mut self.checkpointer else { return Ok(()) };
         let is_due = is_due && checkpointer.latest_attempt != Some(report.step);
         let is_written = checkpointer.is_under_way() && !is_writing;
@@ -167,23 +167,14 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         checkpointer.finish(&mut self.callbacks)?;
         if is_due {
             let StepRunner { model, optimizer, .. } = &self.runner;
-            checkpointer.start(self.state, &model.erased(), &**optimizer, stops)?;
+            let reason = reason.unwrap_or(SaveReason::Scheduled);
+            checkpointer.start(self.state, new_best, &model.erased(), &**optimizer, reason)?;
         }
         report.checkpoint_seconds = Some(started.elapsed().as_secs_f64());
         Ok(())
     }
 
-    /// After the last step, a fault in the validation data must not cost the run.
-    fn save_final_weights(&mut self, report: &mut StepReport) -> Result<()> {
-        let config = &self.runner.config;
-        if report.step == config.steps && config.checkpoint_at_end {
-            self.save_if_due(report, false, true)?;
-            self.finish_saving()?;
-        }
-        Ok(())
-    }
-
-    fn finish_saving(&mut self) -> Result<()> {
+    pub(super) fn finish_saving(&mut self) -> Result<()> {
         self.checkpointer.as_mut().map_or(Ok(()), |saver| saver.finish(&mut self.callbacks))
     }
 

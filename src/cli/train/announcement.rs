@@ -11,7 +11,7 @@ use crate::Result;
 use crate::data::Dataset;
 use crate::models::{AnyModel, Lora};
 use crate::parallel::DeviceMesh;
-use crate::train::{Forecast, free_bytes};
+use crate::train::{Forecast, LrSchedule, free_bytes};
 use crate::units::{bytes, quantity};
 
 /// A checkpoint has each trained weight and its two averages, in f32.
@@ -114,8 +114,15 @@ pub(super) fn warnings(
     folder: &RunFolder,
     steps_taken: u64,
 ) -> Vec<String> {
-    let Inputs { source, settings, model, .. } = inputs;
-    let (options, config) = (rank.options, &settings.config);
+    let mut all = input_warnings(rank, inputs);
+    all.extend(idle_flag_warnings(rank, inputs));
+    all.extend(disk_warning(rank, inputs, folder, steps_taken));
+    all
+}
+
+/// Those about the model, the data and the hardware, which hold for an evaluation too.
+pub(super) fn input_warnings(rank: &Rank, inputs: &Inputs) -> Vec<String> {
+    let (Inputs { source, model, .. }, options) = (inputs, rank.options);
     let mut all = data_warnings(rank, inputs);
     all.extend(rank.layout.warning_for(&source.config));
     all.extend(precision_note(rank));
@@ -125,16 +132,38 @@ pub(super) fn warnings(
     if options.quantize.is_some() && model.quantized_layers().quantized == 0 {
         all.push("warning: --quantize has no effect, since no linear layer has an input width that divides by 32".into());
     }
-    if config.warmup_steps > config.steps {
-        all.push(
-            "warning: --warmup is past --steps, so the learning rate never reaches --lr".into(),
-        );
-    }
-    if config.stop_after > Some(config.steps) {
-        all.push("warning: --stop-after is past --steps, so it has no effect".into());
-    }
-    all.extend(disk_warning(rank, inputs, folder, steps_taken));
     all
+}
+
+/// For the flags that do not do what they say in this run.
+fn idle_flag_warnings(Rank { options, .. }: &Rank, inputs: &Inputs) -> Vec<String> {
+    let config = &inputs.settings.config;
+    let is_wsd = config.schedule == LrSchedule::Wsd;
+    let cases = [
+        (
+            config.warmup_steps > config.steps,
+            "--warmup is past --steps, so the learning rate never reaches --lr",
+        ),
+        (config.stop_after > Some(config.steps), "--stop-after is past --steps, so it has no effect"),
+        (
+            config.decay_steps.is_some() && !is_wsd,
+            "--decay-steps has no effect without --schedule wsd",
+        ),
+        (
+            is_wsd && config.decay_steps > Some(config.steps.saturating_sub(config.warmup_steps)),
+            "--decay-steps is more than the steps after the warm-up, so the decay takes all of those",
+        ),
+        (
+            options.min_lr.is_some() && config.schedule == LrSchedule::Constant,
+            "--min-lr has no effect with --schedule constant",
+        ),
+        (
+            options.keep_best && inputs.data.evaluation.is_none(),
+            "--keep-best has no effect without --eval-data or --eval-fraction",
+        ),
+    ];
+    let holding = cases.into_iter().filter(|&(holds, _)| holds);
+    holding.map(|(_, warning)| format!("warning: {warning}")).collect()
 }
 
 fn data_warnings(rank: &Rank, Inputs { source, data, .. }: &Inputs) -> Vec<String> {
@@ -169,6 +198,8 @@ fn disk_warning(
         config.checkpoint_every.map_or(0, |every| config.steps / every - steps_taken / every);
     // One more checkpoint exists while it is written.
     let kept = config.keep_checkpoints.map_or(saves, |keep| saves.min(keep as u64 + 1));
+    // So does the best, beside the one that it beats.
+    let kept = if config.keep_best_checkpoint { (kept + 1).max(2) } else { kept };
     let checkpoints = CHECKPOINT_BYTES_PER_WEIGHT * inputs.trainable_count() as f64 * kept as f64;
     let needed = (Exporter { rank, inputs }.total_bytes() as f64 + checkpoints) as u64;
     let free = free_bytes(folder.path()).filter(|&free| free < needed)?;

@@ -5,12 +5,26 @@ use std::path::Path;
 use super::files::{ADAPTER, MODEL};
 use super::finished::FinishedRun;
 use super::inputs::Inputs;
+use super::merge::BaseStorage;
 use super::rank::Rank;
 use super::run_folder::RunFolder;
+use super::source::ModelSource;
 use crate::cli::console::say;
 use crate::durable::write_file;
-use crate::models::Lora;
+use crate::models::{AnyModel, Lora};
 use crate::{DType, Error, Result};
+
+/// Writes `model`, with any adapters merged, and the files of its tokenizer. Every rank calls it,
+/// and one has a `folder`.
+pub(crate) fn write_model(
+    source: &ModelSource,
+    model: &AnyModel,
+    folder: Option<&Path>,
+    dtype: DType,
+) -> Result<()> {
+    model.save(folder, dtype)?;
+    folder.map_or(Ok(()), |folder| source.tokenizer.save(folder))
+}
 
 pub(super) struct Exporter<'a> {
     pub rank: &'a Rank<'a>,
@@ -44,10 +58,8 @@ impl Exporter<'_> {
         }
         let Some(dtype) = settings.export_dtype else { return Ok(()) };
         self.publish(folder, MODEL, |staged| {
-            model.save(staged, dtype)?;
-            let Some(staged) = staged else { return Ok(()) };
-            source.tokenizer.save(staged)?;
-            mark_finished(staged)
+            write_model(source, model, staged, dtype)?;
+            staged.map_or(Ok(()), mark_finished)
         })
     }
 
@@ -78,6 +90,7 @@ impl Exporter<'_> {
         if let Some((lora, language)) = settings.lora.as_ref().zip(model.language()) {
             self.check_base_is_kept()?;
             files.push((Lora::CONFIG_FILE, lora.config_json(language, &self.base_name())?.into()));
+            files.push(BaseStorage::attachment(self.rank.options));
             files.extend(source.chat_template_file().map(to_owned));
         } else {
             files.extend(source.tokenizer.files().iter().map(to_owned));

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::options::Options;
+use crate::durable::parent_of;
 use crate::text_file::is_listed;
 
 pub(super) const MODEL: &str = "model";
@@ -11,6 +12,8 @@ pub(super) const ADAPTER: &str = "adapter";
 pub(super) const REPLACED: &str = "replaced";
 pub(crate) const METRICS_FILE: &str = "metrics.jsonl";
 pub(super) const REPORT_FILE: &str = "report.html";
+/// The flags with which `--resume` continues the run.
+pub(super) const FLAGS_FILE: &str = "flags.json";
 /// The folder of the runs that have no `--out`.
 pub(super) const RUNS: &str = "runs";
 
@@ -29,5 +32,7 @@ pub(super) fn adapter_folder(options: &Options) -> Option<PathBuf> {
 fn moved(options: &Options, given: &Path, name: &str) -> Option<PathBuf> {
     let out = options.out.as_ref()?;
     let aside = out.join(REPLACED).join(name);
-    (given == out.join(name) && !is_listed(given) && aside.is_dir()).then_some(aside)
+    // Stored flags name the folder by another path than `--out` may.
+    let is_in_out = parent_of(given).canonicalize().ok()? == out.canonicalize().ok()?;
+    (is_in_out && given.ends_with(name) && !is_listed(given) && aside.is_dir()).then_some(aside)
 }

@@ -65,7 +65,7 @@ impl Inputs {
 
     /// It reads the weights' recipes, so it comes before the weights are made.
     pub fn fingerprint(&self) -> RunFingerprint {
-        let Self { source, settings, data, .. } = self;
+        let Self { source, settings, data, model } = self;
         let mut config: BTreeMap<String, Value> =
             serde_json::from_str(&source.config.to_json()).unwrap_or_default();
         config.remove("transformers_version");
@@ -73,24 +73,26 @@ impl Inputs {
             .into_iter()
             .map(|(key, value)| (format!("{}{key}", keys::CONFIG_PREFIX), value.to_string()))
             .collect();
-        fixed.insert(keys::INITIAL_WEIGHTS.into(), self.initial_weights());
+        let weights = initial_weights(source, model, settings.lora.is_some());
+        fixed.insert(keys::INITIAL_WEIGHTS.into(), weights);
         fixed.insert(keys::DATA.into(), data.training.dataset().fingerprint());
         let to_entry = |(flag, value): FlagValue| (flag.to_owned(), value);
         fixed.extend(settings.fixed_flags().map(to_entry));
         let adjustable = settings.adjustable_flags().into_iter().chain(settings.saving_flags());
         RunFingerprint { fixed, adjustable: adjustable.map(to_entry).collect() }
     }
+}
 
-    fn initial_weights(&self) -> String {
-        if !self.source.has_weights() {
-            return keys::RANDOM_WEIGHTS.into();
-        }
-        // An adapter's recipe follows from the seed and the flags, which have their own entries.
-        let mut params = self.model.layer.parameters();
-        params.retain(|param| self.settings.lora.is_none() || !param.is_trainable());
-        let recipes: String = params.iter().filter_map(Param::recipe_identity).collect();
-        format!("{}{:08x}", keys::PRETRAINED_PREFIX, crc32fast::hash(recipes.as_bytes()))
+/// A fingerprint's words for the weights that `model` starts from, before they are made.
+pub(super) fn initial_weights(source: &ModelSource, model: &AnyModel, has_lora: bool) -> String {
+    if !source.has_weights() {
+        return keys::RANDOM_WEIGHTS.into();
     }
+    // An adapter's recipe follows from the seed and the flags, which have their own entries.
+    let mut params = model.layer.parameters();
+    params.retain(|param| !has_lora || !param.is_trainable());
+    let recipes: String = params.iter().filter_map(Param::recipe_identity).collect();
+    format!("{}{:08x}", keys::PRETRAINED_PREFIX, crc32fast::hash(recipes.as_bytes()))
 }
 
 /// Rank 0 goes first, so that the download shown is the one being waited for. Then one rank of each

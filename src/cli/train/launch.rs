@@ -1,4 +1,4 @@
-//! `gradmesh train`: starts the ranks, and sets up each one's mesh.
+//! Starts the ranks of `gradmesh train` or `eval`, and sets up each one's mesh.
 
 use std::cell::Cell;
 use std::process::ExitCode;
@@ -20,8 +20,15 @@ use crate::launch::{Backend, Launch, RankProgram};
 use crate::parallel::DeviceMesh;
 use crate::train::Consensus;
 
-/// Starts the ranks, or is one of them.
+/// What each rank does once its inputs are open.
+type Work<'a> = &'a dyn Fn(&Rank, &Inputs) -> Result<()>;
+
 pub(crate) fn train(options: &Options) -> Result<ExitCode> {
+    on_ranks(options, &run)
+}
+
+/// Starts the ranks, or is one of them.
+pub(super) fn on_ranks(options: &Options, work: Work) -> Result<ExitCode> {
     let cluster = options.cluster.to_cluster();
     let job = cluster.job()?;
     let gpus = || Backend::choose(options.device[0]).map(|backend| backend.gpus());
@@ -46,7 +53,7 @@ pub(crate) fn train(options: &Options) -> Result<ExitCode> {
         .cluster(cluster);
     let failure_shared = Rc::new(Cell::new(false));
     let program =
-        TrainProgram { options, job: job.as_ref(), failure_shared: failure_shared.clone() };
+        TrainProgram { options, work, job: job.as_ref(), failure_shared: failure_shared.clone() };
     match launch.start(program) {
         // An error that all ranks have is printed once on each machine.
         Err(error) if failure_shared.get() => {
@@ -61,13 +68,14 @@ pub(crate) fn train(options: &Options) -> Result<ExitCode> {
 
 struct TrainProgram<'a> {
     options: &'a Options,
+    work: Work<'a>,
     job: Option<&'a Job>,
     failure_shared: Rc<Cell<bool>>,
 }
 
 impl RankProgram for TrainProgram<'_> {
     fn run<A: Accelerator, C: Collective<A::Buffer>>(self, accelerator: A, world: C) -> Result<()> {
-        let Self { options, job, failure_shared } = self;
+        let Self { options, work, job, failure_shared } = self;
         let layout = Layout::choose(options, world.size(), "the launcher started")?;
         let (card, host_use) = (CardSummary::of(&accelerator)?, HostUse::of(&accelerator));
         if world.transport() == "nccl" {
@@ -79,12 +87,12 @@ impl RankProgram for TrainProgram<'_> {
         let add_advice = Rc::new(move |error| current_advice.get().add_to(error));
         let consensus = Consensus { world: mesh.world().clone(), failure_shared, add_advice };
         let rank = Rank { options, job, layout, mesh, consensus, card, host_use };
-        train_on_rank(rank, &advice).map_err(|error| advice.get().add_to(error))
+        work_on_rank(rank, &advice, work).map_err(|error| advice.get().add_to(error))
     }
 }
 
 /// The model decides whether it is replicated, so the mesh is settled only once that is open.
-fn train_on_rank(mut rank: Rank, advice: &Cell<MemoryAdvice>) -> Result<()> {
+fn work_on_rank(mut rank: Rank, advice: &Cell<MemoryAdvice>, work: Work) -> Result<()> {
     let inputs = Inputs::open(&rank)?;
     if let Some(layout) = replicated_if_it_fits(&rank, &inputs)? {
         rank.mesh = rank.mesh.rearranged(&layout.axes())?;
@@ -94,5 +102,5 @@ fn train_on_rank(mut rank: Rank, advice: &Cell<MemoryAdvice>) -> Result<()> {
     let seq_len = inputs.data.training.dataset().max_len();
     advice
         .set(MemoryAdvice::new(rank.layout, rank.host_use).with_batches(micro_batch_size, seq_len));
-    run(&rank, &inputs)
+    work(&rank, &inputs)
 }

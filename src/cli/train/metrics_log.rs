@@ -1,12 +1,24 @@
 //! Rank 0's record of each step: `metrics.jsonl`, and an event file for TensorBoard.
 
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
+
+use serde_json::Value;
 
 use super::files::METRICS_FILE;
 use super::tensorboard::EventFile;
 use crate::cli::console::note;
 use crate::train::{Callback, MetricsFile, RunStart, StepReport};
 use crate::{Error, Result};
+
+/// Each step's number and line in the metrics of the run in `folder`.
+pub(super) fn read_rows(folder: &Path) -> impl Iterator<Item = (u64, Value)> {
+    let file = File::open(folder.join(METRICS_FILE)).into_iter();
+    let lines = file.flat_map(|file| BufReader::new(file).split(b'\n').map_while(|line| line.ok()));
+    let rows = lines.filter_map(|line| serde_json::from_slice::<Value>(&line).ok());
+    rows.filter_map(|row| Some((row["step"].as_u64()?, row)))
+}
 
 pub(super) struct MetricsLog {
     folder: PathBuf,

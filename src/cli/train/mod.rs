@@ -1,8 +1,11 @@
-//! The commands that take the flags of a run: `train`, `plan`, `graph` and `data preview`.
+//! The commands that take the flags of a run: `train`, `eval`, `plan`, `graph` and `data preview`.
 
 mod advice;
 mod announcement;
+mod choices;
 mod data;
+pub(super) mod eval;
+mod evaluations;
 mod export;
 mod files;
 mod finished;
@@ -10,6 +13,7 @@ mod inputs;
 mod launch;
 mod layout;
 mod lora_flags;
+mod merge;
 mod metrics_log;
 mod objective;
 mod options;
@@ -25,10 +29,13 @@ mod run_folder;
 mod settings;
 mod signals;
 mod source;
+mod stored_flags;
 mod tensorboard;
 
+pub(super) use choices::ExportDtype;
+pub(super) use export::write_model;
 pub(super) use files::METRICS_FILE;
 pub(super) use launch::train;
-pub(super) use lora_flags::base_warning;
+pub(super) use merge::{MergedCheckpoint, open_with_adapter};
 pub(super) use options::Options;
-pub(super) use source::{ModelSource, Origin, find_folder};
+pub(super) use stored_flags::{RunFlags, flag_name, is_given};

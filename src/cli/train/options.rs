@@ -2,62 +2,19 @@
 
 use std::path::PathBuf;
 
-use clap::{ArgAction, Args, ValueEnum};
+use clap::{ArgAction, Args};
 
+pub(super) use super::choices::{ExportDtype, ObjectiveFlag, PrecisionFlag, ReduceDtype, ScheduleFlag};
 use super::presets::PRESETS;
-use crate::DType;
+use super::stored_flags::RunFlags;
 use crate::accel::Quantization;
 use crate::cli::cluster_options::ClusterOptions;
 use crate::cli::flag_values::{
-    fraction, memory_size, not_negative, positive, probability, quantization, share, size, steps,
+    adam_eps, fraction, memory_size, not_negative, positive, probability, quantization, share, size, steps,
     thread_count,
 };
 use crate::launch::{CommsChoice, DeviceChoice};
-use crate::train::{LrSchedule, MAX_STEPS, Precision};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(crate) enum ScheduleFlag {
-    /// Falls to a tenth at the last step
-    Cosine,
-    Constant,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(crate) enum ObjectiveFlag {
-    /// To predict the targets of each sample
-    Sft,
-    /// To prefer each record's `chosen` answer to its `rejected` one
-    Dpo,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(crate) enum PrecisionFlag {
-    F32,
-    /// bf16 parameters, activations and gathers, over f32 weights, gradients and optimizer state
-    Bf16,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(crate) enum ExportDtype {
-    F32,
-    Bf16,
-}
-
-impl From<ExportDtype> for DType {
-    fn from(dtype: ExportDtype) -> Self {
-        match dtype {
-            ExportDtype::F32 => Self::F32,
-            ExportDtype::Bf16 => Self::BF16,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(crate) enum ReduceDtype {
-    F32,
-    /// Half the traffic, for a rounding at each rank; stored gradients stay f32
-    Bf16,
-}
+use crate::train::MAX_STEPS;
 
 #[derive(Args, Clone, Debug)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
@@ -72,14 +29,15 @@ pub(crate) struct Options {
     #[arg(long, value_name = "PATH", num_args = 1..)]
     pub data: Vec<PathBuf>,
     /// Mix the sources in --data by these weights, one for each, such as 3,1 [default: by their sizes]
-    #[arg(long, value_name = "LIST", value_delimiter = ',', action = ArgAction::Set)]
-    #[arg(value_parser = positive)]
+    #[arg(long, help_heading = "Data", value_name = "LIST", value_delimiter = ',')]
+    #[arg(action = ArgAction::Set, value_parser = positive)]
     pub data_weights: Vec<f64>,
     /// Other names of a record's keys, such as prompt=question,completion=answer
-    #[arg(long, value_name = "KEY=NAME", value_delimiter = ',', action = ArgAction::Set)]
+    #[arg(long, help_heading = "Data", value_name = "KEY=NAME", value_delimiter = ',')]
+    #[arg(action = ArgAction::Set)]
     pub columns: Vec<String>,
     /// chatml, llama3 or a Jinja file, to use and export in place of the model's chat template
-    #[arg(long, value_name = "TEMPLATE")]
+    #[arg(long, help_heading = "Data", value_name = "TEMPLATE")]
     pub chat_template: Option<PathBuf>,
     /// The folder for metrics and the trained model [default: runs/MODEL]
     #[arg(long, value_name = "DIR")]
@@ -97,10 +55,16 @@ pub(crate) struct Options {
     /// Keep only the newest K checkpoints [default: all]
     #[arg(long, help_heading = "Checkpoints", value_name = "K", value_parser = size())]
     pub keep: Option<usize>,
+    /// Also keep the checkpoint with the lowest evaluation loss [default: with LoRA or --checkpoint-every]
+    #[arg(long, help_heading = "Checkpoints", overrides_with = "no_keep_best")]
+    pub keep_best: bool,
+    /// Save no checkpoint for being the best
+    #[arg(long, help_heading = "Checkpoints")]
+    pub no_keep_best: bool,
     /// Save a checkpoint after step N and exit; the schedule stays that of --steps
     #[arg(long, help_heading = "Checkpoints", value_name = "N", value_parser = steps())]
     pub stop_after: Option<u64>,
-    /// Continue from the newest undamaged checkpoint in --out, on any layout, or start if there is none
+    /// Continue from the newest undamaged checkpoint in --out, on any layout, or start if there is none. It needs no other flag
     #[arg(long, help_heading = "Checkpoints")]
     pub resume: bool,
 
@@ -138,7 +102,7 @@ pub(crate) struct Options {
     #[arg(long, help_heading = "Evaluation", value_name = "X", value_parser = fraction)]
     #[arg(conflicts_with = "eval_data")]
     pub eval_fraction: Option<f64>,
-    /// Evaluate after every N steps, and after the last [default: a quarter of the steps]
+    /// Evaluate after every N steps, besides before the first and after the last [default: a quarter of the steps]
     #[arg(long, help_heading = "Evaluation", value_name = "N", value_parser = steps())]
     pub eval_every: Option<u64>,
     /// Samples that the trained model continues in report.html [default: 2, or 0 under 20 steps]
@@ -147,10 +111,10 @@ pub(crate) struct Options {
     pub samples: Option<u8>,
 
     /// What the model learns
-    #[arg(long, help_heading = "Training", value_enum, default_value_t = ObjectiveFlag::Sft)]
+    #[arg(long, help_heading = "Objective", value_enum, default_value_t = ObjectiveFlag::Sft)]
     pub objective: ObjectiveFlag,
     /// How strongly DPO holds the model to its reference [default: 0.1]
-    #[arg(long, help_heading = "Training", value_name = "X", value_parser = positive)]
+    #[arg(long, help_heading = "Objective", value_name = "X", value_parser = positive)]
     pub dpo_beta: Option<f64>,
     /// Optimizer steps [default: 300]
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = steps())]
@@ -163,27 +127,45 @@ pub(crate) struct Options {
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = size())]
     pub batch_size: Option<usize>,
     /// The most tokens in a sample [default: 1024 for records; for text, 64 for tiny, else 256]
-    #[arg(long, help_heading = "Training", value_name = "N", value_parser = size())]
+    #[arg(long, help_heading = "Data", value_name = "N", value_parser = size())]
     pub seq_len: Option<usize>,
     /// Gradient accumulation: the most samples that a rank holds at once [default: its share]
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = size())]
     pub micro_batch_size: Option<usize>,
     /// The learning rate [default: 5e-5 from trained weights, 3e-4 with LoRA, else 1e-3 or the preset's]
-    #[arg(long, help_heading = "Training", value_name = "X", value_parser = not_negative)]
+    #[arg(long, help_heading = "Optimizer", value_name = "X", value_parser = not_negative)]
     pub lr: Option<f64>,
     /// Steps over which the learning rate rises to --lr [default: a twentieth of --steps]
-    #[arg(long, help_heading = "Training", value_name = "N")]
+    #[arg(long, help_heading = "Optimizer", value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u64).range(..=MAX_STEPS))]
     pub warmup: Option<u64>,
     /// The learning rate after the warm-up
-    #[arg(long, help_heading = "Training", value_enum, default_value_t = ScheduleFlag::Cosine)]
+    #[arg(long, help_heading = "Optimizer", value_enum, default_value_t = ScheduleFlag::Cosine)]
     pub schedule: ScheduleFlag,
+    /// The length of the decay of --schedule wsd [default: a fifth of --steps]
+    #[arg(long, help_heading = "Optimizer", value_name = "N", value_parser = steps())]
+    pub decay_steps: Option<u64>,
+    /// The learning rate that the schedule falls to [default: a tenth of --lr for cosine, else 0]
+    #[arg(long, help_heading = "Optimizer", value_name = "X", value_parser = not_negative)]
+    pub min_lr: Option<f64>,
+    /// AdamW's decay of the gradient's moving average
+    #[arg(long, help_heading = "Optimizer", value_name = "X", default_value_t = 0.9)]
+    #[arg(value_parser = probability)]
+    pub adam_beta1: f64,
+    /// AdamW's decay of the squared gradient's moving average
+    #[arg(long, help_heading = "Optimizer", value_name = "X", default_value_t = 0.95)]
+    #[arg(value_parser = probability)]
+    pub adam_beta2: f64,
+    /// The term that AdamW adds to its denominator
+    #[arg(long, help_heading = "Optimizer", value_name = "X", default_value = "1e-8")]
+    #[arg(value_parser = adam_eps)]
+    pub adam_eps: f64,
     /// AdamW's decay of the matrices
-    #[arg(long, help_heading = "Training", value_name = "X", default_value_t = 0.1)]
+    #[arg(long, help_heading = "Optimizer", value_name = "X", default_value_t = 0.1)]
     #[arg(value_parser = not_negative)]
     pub weight_decay: f64,
     /// Gradient clipping: the largest norm of the gradient, or 0 for none
-    #[arg(long, help_heading = "Training", value_name = "X", default_value_t = 1.0)]
+    #[arg(long, help_heading = "Optimizer", value_name = "X", default_value_t = 1.0)]
     #[arg(value_parser = not_negative)]
     pub clip: f64,
     /// Overrides the dropout in the model's config
@@ -262,33 +244,10 @@ pub(crate) struct Options {
 
     #[command(flatten)]
     pub cluster: ClusterOptions,
-}
 
-impl From<ScheduleFlag> for LrSchedule {
-    fn from(flag: ScheduleFlag) -> Self {
-        match flag {
-            ScheduleFlag::Cosine => Self::Cosine,
-            ScheduleFlag::Constant => Self::Constant,
-        }
-    }
-}
-
-impl From<PrecisionFlag> for Precision {
-    fn from(flag: PrecisionFlag) -> Self {
-        match flag {
-            PrecisionFlag::F32 => Self::F32,
-            PrecisionFlag::Bf16 => Self::Bf16,
-        }
-    }
-}
-
-impl From<ReduceDtype> for Precision {
-    fn from(flag: ReduceDtype) -> Self {
-        match flag {
-            ReduceDtype::F32 => Self::F32,
-            ReduceDtype::Bf16 => Self::Bf16,
-        }
-    }
+    /// The flags above as the run stores them.
+    #[arg(skip)]
+    pub run_flags: RunFlags,
 }
 
 impl Options {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use indicatif::ProgressBar;
 
 use super::data::AnyDataset;
+use super::evaluations::describe_metrics;
 use crate::Result;
 use crate::cli::console::{progress_bar, say};
 use crate::train::{Callback, Evaluation, RunStart, ShareAdvice, StepReport};
@@ -20,22 +21,20 @@ const NEWEST_SHARE: f64 = 0.2;
 pub(super) struct Progress {
     bar: Option<ProgressBar>,
     steps: u64,
-    /// What the targets are called.
+    /// What the inputs are called.
     unit: &'static str,
     started: Instant,
     last_line: Instant,
     step_seconds: Option<f64>,
+    /// The running count of a step's inputs, which differs among batches of records.
+    step_inputs: Option<f64>,
     first_loss: Option<f32>,
     last: Option<StepReport>,
 }
 
 impl Progress {
     pub fn new(dataset: &AnyDataset) -> Self {
-        let unit = match dataset.max_len() {
-            None => "images",
-            Some(_) if dataset.is_uniform() => "tokens",
-            Some(_) => "targets",
-        };
+        let unit = if dataset.max_len().is_some() { "tokens" } else { "images" };
         Self {
             bar: None,
             steps: 0,
@@ -43,20 +42,21 @@ impl Progress {
             started: Instant::now(),
             last_line: Instant::now(),
             step_seconds: None,
+            step_inputs: None,
             first_loss: None,
             last: None,
         }
     }
 
     fn status(&mut self, report: &StepReport) -> String {
-        let earlier = self.step_seconds.unwrap_or(report.step_seconds);
-        let seconds = earlier + NEWEST_SHARE * (report.step_seconds - earlier);
-        self.step_seconds = Some(seconds);
+        let seconds = update_running_mean(&mut self.step_seconds, report.step_seconds);
+        let inputs = update_running_mean(&mut self.step_inputs, inputs_read(report));
         let left = Duration::try_from_secs_f64(seconds * (self.steps - report.step) as f64);
         format!(
-            "loss {:.4}  {} {}/s  {}  {} left",
+            "loss {:.4}{}  {} {}/s  {}  {} left",
             report.loss,
-            quantity(report.targets as f64 / seconds),
+            describe_metrics(&report.metrics),
+            quantity(inputs / seconds),
             self.unit,
             bytes(report.peak_bytes),
             duration(left.unwrap_or(Duration::MAX))
@@ -74,6 +74,14 @@ impl Callback for Progress {
         Ok(())
     }
 
+    fn on_evaluation(&mut self, step: u64, evaluation: &Evaluation) -> Result<()> {
+        // The others follow their step's line.
+        if step == 0 {
+            say(evaluation_line("before step 1", evaluation));
+        }
+        Ok(())
+    }
+
     fn on_step(&mut self, report: &StepReport) -> Result<()> {
         let (step, status) = (report.step, self.status(report));
         let is_first = self.first_loss.is_none();
@@ -87,7 +95,7 @@ impl Callback for Progress {
             self.last_line = Instant::now();
         }
         if let Some(evaluation) = &report.evaluation {
-            say(evaluation_line(step, evaluation));
+            say(evaluation_line(&format!("after step {step}"), evaluation));
         }
         if let Some(advice) = &report.share_advice {
             say(hint_line(advice));
@@ -97,6 +105,11 @@ impl Callback for Progress {
 
     fn on_save(&mut self, _: u64, checkpoint: &Path) -> Result<()> {
         say(format!("saved {}", checkpoint.display()));
+        Ok(())
+    }
+
+    fn on_best_checkpoint(&mut self, step: u64, _: &Path) -> Result<()> {
+        say(format!("the checkpoint of step {step} is the best so far"));
         Ok(())
     }
 
@@ -121,10 +134,18 @@ impl Callback for Progress {
     }
 }
 
-fn evaluation_line(step: u64, evaluation: &Evaluation) -> String {
-    let accuracy = evaluation.metrics.get("accuracy");
-    let accuracy = accuracy.map(|share| format!("  accuracy {:.2}%", 100.0 * share));
-    format!("eval after step {step}  loss {:.4}{}", evaluation.loss, accuracy.unwrap_or_default())
+fn update_running_mean(mean: &mut Option<f64>, newest: f64) -> f64 {
+    let earlier = mean.unwrap_or(newest);
+    *mean.insert(earlier + NEWEST_SHARE * (newest - earlier))
+}
+
+/// The tokens that the model read in a step, or else its images.
+pub(super) fn inputs_read(report: &StepReport) -> f64 {
+    report.input_tokens.unwrap_or(report.targets as u64) as f64
+}
+
+fn evaluation_line(when: &str, Evaluation { loss, metrics, .. }: &Evaluation) -> String {
+    format!("eval {when}  loss {loss:.4}{}", describe_metrics(metrics))
 }
 
 fn hint_line(advice: &ShareAdvice) -> String {

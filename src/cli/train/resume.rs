@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::files::MODEL;
+use super::files::{FLAGS_FILE, MODEL};
 use super::finished::FinishedRun;
 use super::rank::Rank;
 use super::run_folder::RunFolder;
@@ -14,6 +14,14 @@ use crate::{Error, Result};
 
 /// Flags that the first release did not have, so a fingerprint that lacks one ran without it.
 const LATER_FLAGS: [&str; 3] = ["--adapter", "--lora-dropout", "--quantize"];
+/// The same for flags that a resume may change, with the values that such a run had.
+const LATER_ADJUSTABLE_FLAGS: [(&str, &str); 5] = [
+    ("--decay-steps", UNSET),
+    ("--min-lr", UNSET),
+    ("--adam-beta1", "0.9"),
+    ("--adam-beta2", "0.95"),
+    ("--adam-eps", "1e-8"),
+];
 
 pub(super) struct Resume<'a> {
     pub rank: &'a Rank<'a>,
@@ -38,13 +46,13 @@ impl Resume<'_> {
                 Error::Damaged(problem) => Error::Damaged(problem + " with --overwrite"),
                 other => other,
             })?;
-        let Some(SavedRun { state, fingerprint }) = saved else {
+        let Some(SavedRun { state, fingerprint, .. }) = saved else {
             self.rank.consensus.agree(self.check_nothing_is_lost())?;
             self.rank
                 .note("note: there is no checkpoint to resume from, so the run starts at step 1");
             return Ok(true);
         };
-        for change in self.fingerprint.changes_since(&fingerprint) {
+        for change in self.changes_since(fingerprint) {
             self.rank.note(format!("note: {change}"));
         }
         let (step, config) = (state.step, &self.settings.config);
@@ -67,7 +75,7 @@ impl Resume<'_> {
         self.check_same_run(&fingerprint, self.folder.path())?;
         let is_finished = steps >= self.settings.config.steps;
         if is_finished {
-            for change in self.fingerprint.changes_since(&fingerprint) {
+            for change in self.changes_since(fingerprint) {
                 self.rank.note(format!("note: {change}, to no effect"));
             }
             self.rank.say(format!(
@@ -83,6 +91,13 @@ impl Resume<'_> {
         Ok(is_finished)
     }
 
+    fn changes_since(&self, mut earlier: RunFingerprint) -> Vec<String> {
+        for (flag, value) in LATER_ADJUSTABLE_FLAGS {
+            earlier.adjustable.entry(flag.into()).or_insert(value.into());
+        }
+        self.fingerprint.changes_since(&earlier)
+    }
+
     /// Fails unless this run continues `earlier`, which is stored at `path`.
     fn check_same_run(&self, earlier: &RunFingerprint, path: &Path) -> Result<()> {
         let mut earlier = earlier.clone();
@@ -90,6 +105,13 @@ impl Resume<'_> {
             earlier.fixed.entry(flag.into()).or_insert(UNSET.into());
         }
         let Some(conflicts) = self.fingerprint.conflicts_with(&earlier) else { return Ok(()) };
+        if self.rank.options.is_built_in_run() && !is_listed(&self.folder.path().join(FLAGS_FILE)) {
+            return Err(Error::Input(format!(
+                "{} has no stored flags, as an earlier gradmesh wrote no {FLAGS_FILE}; give the run's \
+                 whole command again, with --resume ({conflicts})",
+                self.folder.path().display()
+            )));
+        }
         Err(Error::Input(format!(
             "{} is of another run: {conflicts}; resume with that run's model, data and flags, or \
              choose another --out",

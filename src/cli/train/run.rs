@@ -1,6 +1,7 @@
 //! One rank's part in a run, from its inputs to its export.
 
 use super::announcement::{SummaryLine, summary, warnings};
+use super::evaluations::evaluation_summary;
 use super::export::Exporter;
 use super::finished::FinishedRun;
 use super::inputs::Inputs;
@@ -33,7 +34,7 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
     let mut trainer = settings.trainer(&rank.mesh, rank.layout, model);
     trainer.set_consensus(consensus);
     trainer.parallelize()?;
-    let Some(run) = StartedRun::start(rank, inputs, fingerprint, &mut trainer)? else {
+    let Some(mut run) = StartedRun::start(rank, inputs, fingerprint, &mut trainer)? else {
         return Ok(());
     };
 
@@ -42,6 +43,7 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
     consensus.agree(run.folder.prepare(reserved_bytes, rank.options.overwrite))?;
     consensus
         .agree(run.folder.mark_as_started_by(rank.launch_id().filter(|_| rank.is_rank_0())))?;
+    consensus.agree(run.folder.store_flags(rank.options))?;
     run.announce(trainer.state().step);
 
     let (folder, fingerprint) = (run.folder.locked(), run.fingerprint.clone());
@@ -57,6 +59,7 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
     }
     let outcome = trainer.fit(&data.training);
     let (step, failed_save) = (trainer.state().step, trainer.failed_save().cloned());
+    run.sum_up_evaluations(trainer.best_checkpoint_step());
     // The export needs the memory of the optimizer's state.
     drop(trainer);
 
@@ -103,10 +106,24 @@ impl<'a> StartedRun<'a> {
             say(format!("{label:8}{text}"));
         }
         say(format!("out     {}", self.folder.path().display()));
+        let flags = &self.rank.options.run_flags;
+        if flags.are_restored {
+            say(format!("flags   {flags}"));
+        }
         if steps_taken > 0 {
             say(format!("resume  from {}", self.folder.checkpoints().path(steps_taken).display()));
         }
         warnings(self.rank, self.inputs, &self.folder, steps_taken).into_iter().for_each(note);
+    }
+
+    /// Prints the first, last and best evaluation, and adds them to the report's summary.
+    fn sum_up_evaluations(&mut self, best_saved: Option<u64>) {
+        if self.rank.is_rank_0() {
+            for (label, text) in evaluation_summary(self.folder.path(), best_saved) {
+                say(format!("{label:8}{text}"));
+                self.summary.push((label, text));
+            }
+        }
     }
 
     /// Exports the model and writes the report, after the trainer has ended at `step`.

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::files::{ADAPTER, METRICS_FILE, MODEL, REPLACED, REPORT_FILE, RUNS};
+use super::files::{ADAPTER, FLAGS_FILE, METRICS_FILE, MODEL, REPLACED, REPORT_FILE, RUNS};
 use super::finished::FINISHED_FILE;
 use super::options::Options;
 use super::rank::Rank;
@@ -59,6 +59,11 @@ impl RunFolder {
     /// Only once every disk has been [prepared](Self::prepare).
     pub fn mark_as_started_by(&self, launch_id: Option<&str>) -> Result<()> {
         launch_id.map_or(Ok(()), |id| write_file(&self.path().join(LAUNCH), id.as_bytes()))
+    }
+
+    /// Writes the run's flags to each of its disks.
+    pub fn store_flags(&self, options: &Options) -> Result<()> {
+        if self.locked.holds_lock() { options.run_flags.write(self.path()) } else { Ok(()) }
     }
 
     fn check_is_free(&self, options: &Options) -> Result<()> {
@@ -125,8 +130,10 @@ impl RunFolder {
             aside = self.path().join(REPLACED).join(number.to_string());
         }
         fs::create_dir_all(&aside)?;
-        if is_listed(&self.path().join(METRICS_FILE)) {
-            fs::copy(self.path().join(METRICS_FILE), aside.join(METRICS_FILE))?;
+        for file in [METRICS_FILE, FLAGS_FILE] {
+            if is_listed(&self.path().join(file)) {
+                fs::copy(self.path().join(file), aside.join(file))?;
+            }
         }
         held.into_iter().try_for_each(|name| {
             match rename(self.path().join(name), aside.join(name)) {

@@ -35,6 +35,7 @@ pub(super) struct Settings {
     /// The dtype of the exported model, or `None` if only the adapter is written.
     pub export_dtype: Option<DType>,
     eval_fraction: Option<f64>,
+    min_lr: Option<f64>,
     /// The count of samples that the trained model is tried on, for the report.
     pub report_samples: usize,
 }
@@ -55,6 +56,7 @@ impl Settings {
             Origin::Folder(_) if lora.is_some() => 3e-4,
             Origin::Folder(_) => 5e-5,
         };
+        let learning_rate = options.lr.unwrap_or(learning_rate);
         let config = TrainConfig {
             steps: options.steps.unwrap_or(300),
             batch_size: options.batch_size.unwrap_or(batch_size),
@@ -62,9 +64,14 @@ impl Settings {
             shares: options.shares.clone(),
             shuffle: !options.no_shuffle,
             seed: options.seed,
-            learning_rate: options.lr.unwrap_or(learning_rate),
+            learning_rate,
             weight_decay: options.weight_decay,
+            adam_beta1: options.adam_beta1,
+            adam_beta2: options.adam_beta2,
+            adam_eps: options.adam_eps,
             schedule: options.schedule.into(),
+            decay_steps: options.decay_steps,
+            min_lr_ratio: min_lr_ratio(options.min_lr, learning_rate)?,
             max_grad_norm: match options.clip {
                 0.0 => f32::INFINITY,
                 limit => (limit as f32).max(f32::MIN_POSITIVE),
@@ -88,6 +95,7 @@ impl Settings {
             export_dtype: (!options.no_merge)
                 .then(|| options.export_dtype.map_or(DType::F32, DType::from)),
             eval_fraction: options.eval_fraction,
+            min_lr: options.min_lr,
             report_samples: 0,
         })
     }
@@ -107,6 +115,10 @@ impl Settings {
         config.warmup_steps = options.warmup.unwrap_or(config.steps / 20);
         if data.evaluation.is_some() {
             config.eval_every = Some(options.eval_every.unwrap_or(config.steps.div_ceil(4)));
+            config.eval_at_start = true;
+            // A whole model's checkpoint is three times its size, so none is saved unasked.
+            let is_default = self.lora.is_some() || options.checkpoint_every.is_some();
+            config.keep_best_checkpoint = options.keep_best || is_default && !options.no_keep_best;
         }
         let writes = config.steps >= LEAST_STEPS_FOR_SAMPLES || options.is_built_in_run();
         self.report_samples = options.samples.map_or(if writes { 2 } else { 0 }, usize::from);
@@ -167,7 +179,7 @@ impl Settings {
     }
 
     /// The flags that change a run's numbers, and that a resume may change.
-    pub fn adjustable_flags(&self) -> [FlagValue; 7] {
+    pub fn adjustable_flags(&self) -> [FlagValue; 12] {
         let config = &self.config;
         let clip = if config.max_grad_norm.is_finite() { config.max_grad_norm } else { 0.0 };
         [
@@ -176,6 +188,11 @@ impl Settings {
             ("--lr", config.learning_rate.to_string()),
             ("--warmup", config.warmup_steps.to_string()),
             ("--schedule", format!("{:?}", config.schedule).to_lowercase()),
+            ("--decay-steps", or_unset(config.decay_steps)),
+            ("--min-lr", or_unset(self.min_lr)),
+            ("--adam-beta1", config.adam_beta1.to_string()),
+            ("--adam-beta2", config.adam_beta2.to_string()),
+            ("--adam-eps", format!("{:e}", config.adam_eps)),
             ("--weight-decay", config.weight_decay.to_string()),
             ("--clip", clip.to_string()),
         ]
@@ -203,12 +220,22 @@ impl Settings {
             ("--shares", format!("{:?}", config.shares)),
             ("--profile", on_or_off(config.profile)),
             ("--eval-every", or_unset(config.eval_every)),
+            ("--keep-best", on_or_off(config.keep_best_checkpoint)),
             ("--samples", self.report_samples.to_string()),
             ("--stop-after", or_unset(config.stop_after)),
             ("--resume", on_or_off(config.resume)),
         ];
         let all = self.adjustable_flags().into_iter().chain(self.fixed_flags()).chain(others);
         all.chain(self.saving_flags()).collect()
+    }
+}
+
+fn min_lr_ratio(min_lr: Option<f64>, learning_rate: f64) -> Result<Option<f64>> {
+    match min_lr {
+        Some(min_lr) if min_lr > learning_rate => Err(Error::Input(format!(
+            "--min-lr {min_lr} is above the learning rate of {learning_rate}; lower it, or raise --lr"
+        ))),
+        _ => Ok(min_lr.map(|min_lr| min_lr / learning_rate.max(f64::MIN_POSITIVE))),
     }
 }
 

@@ -7,7 +7,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use prost::Message;
 
-use crate::train::StepReport;
+use super::progress::inputs_read;
+use crate::train::{Evaluation, StepReport};
 use crate::{Error, Result};
 
 const PREFIX: &str = "events.out.tfevents.";
@@ -86,27 +87,25 @@ impl EventFile {
     }
 
     pub fn record(&mut self, report: &StepReport) -> Result<()> {
-        let evaluation = report.evaluation.as_ref();
-        let accuracy =
-            evaluation.and_then(|evaluation| evaluation.metrics.get("accuracy").copied());
-        let scalars = [
-            ("train/loss", Some(report.loss)),
-            ("train/grad_norm", Some(report.grad_norm)),
-            ("train/lr", Some(report.learning_rate as f32)),
-            ("eval/loss", evaluation.map(|evaluation| evaluation.loss)),
-            ("eval/accuracy", accuracy.map(|accuracy| accuracy as f32)),
-            ("system/step_seconds", Some(report.step_seconds as f32)),
-            (
-                "system/tokens_per_second",
-                Some((report.targets as f64 / report.step_seconds) as f32),
-            ),
-            ("system/peak_bytes", Some(report.peak_bytes as f32)),
+        if let Some(initial) = &report.initial_evaluation {
+            self.write_scalars(0, evaluation_scalars(initial))?;
+        }
+        let mut scalars = vec![
+            scalar("train/loss", report.loss.into()),
+            scalar("train/grad_norm", report.grad_norm.into()),
+            scalar("train/lr", report.learning_rate),
+            scalar("system/step_seconds", report.step_seconds),
+            scalar("system/tokens_per_second", inputs_read(report) / report.step_seconds),
+            scalar("system/peak_bytes", report.peak_bytes as f64),
         ];
-        let values = scalars.into_iter().filter_map(|(name, value)| {
-            value.map(|simple_value| SummaryValue { name: name.into(), simple_value })
-        });
-        let summary = Some(Summary { values: values.collect() });
-        self.write(Event { step: report.step, summary, ..Event::default() })
+        let metrics = report.metrics.iter();
+        scalars.extend(metrics.map(|(name, &mean)| scalar(format!("train/{name}"), mean)));
+        scalars.extend(report.evaluation.iter().flat_map(evaluation_scalars));
+        self.write_scalars(report.step, scalars)
+    }
+
+    fn write_scalars(&mut self, step: u64, values: Vec<SummaryValue>) -> Result<()> {
+        self.write(Event { step, summary: Some(Summary { values }), ..Event::default() })
     }
 
     fn write(&mut self, mut event: Event) -> Result<()> {
@@ -116,6 +115,15 @@ impl EventFile {
         let frame = [&length[..], &checksum(&length), &event, &checksum(&event)].concat();
         self.file.write_all(&frame).map_err(|cause| Error::io("write", &self.path, cause))
     }
+}
+
+fn scalar(name: impl Into<String>, value: f64) -> SummaryValue {
+    SummaryValue { name: name.into(), simple_value: value as f32 }
+}
+
+fn evaluation_scalars(Evaluation { loss, metrics, .. }: &Evaluation) -> Vec<SummaryValue> {
+    let metrics = metrics.iter().map(|(name, &mean)| scalar(format!("eval/{name}"), mean));
+    [scalar("eval/loss", f64::from(*loss))].into_iter().chain(metrics).collect()
 }
 
 fn checksum(bytes: &[u8]) -> [u8; 4] {

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::thread::{self, JoinHandle};
 
+use super::best::BestCheckpoint;
 use super::dir::{CheckpointDir, free_bytes};
 use super::fingerprint::RunFingerprint;
 use super::lock::LockedFolder;
@@ -27,6 +28,20 @@ pub(crate) struct CheckpointSetup {
     pub reserved_bytes: u64,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::train) enum SaveReason {
+    /// The run goes on or finishes, so the final model's room on the disk comes first.
+    Scheduled,
+    Stop,
+}
+
+struct SaveUnderWay {
+    step: u64,
+    saving: Saving,
+    /// Present if it will be the best checkpoint.
+    new_best: Option<BestCheckpoint>,
+}
+
 /// Every rank makes each call. A failed save is a warning, since stopping would lose the steps since
 /// the last checkpoint, and the next save may succeed.
 pub(in crate::train) struct Checkpointer {
@@ -35,7 +50,9 @@ pub(in crate::train) struct Checkpointer {
     mesh: DeviceMesh,
     consensus: Consensus,
     keep: Option<usize>,
-    under_way: Option<(u64, Saving)>,
+    under_way: Option<SaveUnderWay>,
+    /// The best of the checkpoints that are complete.
+    pub best: Option<BestCheckpoint>,
     /// The step that the run started from, until its first save. No later checkpoint was usable.
     resumed_at: Option<u64>,
     /// The step of the latest save that was started.
@@ -53,6 +70,7 @@ impl Checkpointer {
         consensus: &Consensus,
         keep: Option<usize>,
         steps_taken: u64,
+        best: Option<BestCheckpoint>,
     ) -> Self {
         Self {
             dir: CheckpointDir::of_run(setup.folder.path()),
@@ -65,6 +83,7 @@ impl Checkpointer {
             removal: None,
             setup,
             keep,
+            best,
         }
     }
 
@@ -74,32 +93,38 @@ impl Checkpointer {
 
     /// Whether this rank's disk is still at work.
     pub fn is_writing(&self) -> bool {
-        self.under_way.as_ref().is_some_and(|(_, saving)| !saving.is_written())
+        self.under_way.as_ref().is_some_and(|save| !save.saving.is_written())
     }
 
-    /// Starts a save, when none is under way. Unless the run `stops` here, the final model's room on
-    /// the disk comes first.
+    /// The evaluation loss of the best checkpoint, counting one that is being written.
+    pub fn loss_to_beat(&self) -> f32 {
+        let newest = self.under_way.as_ref().and_then(|save| save.new_best);
+        newest.or(self.best).map_or(f32::INFINITY, |best| best.loss)
+    }
+
+    /// Starts a save, when none is under way.
     pub fn start(
         &mut self,
         state: TrainState,
+        new_best: Option<BestCheckpoint>,
         model: &Layer,
         optimizer: &dyn AnyOptimizer,
-        stops: bool,
+        reason: SaveReason,
     ) -> Result<()> {
         self.latest_attempt = Some(state.step);
-        let run = SavedRun { state, fingerprint: self.setup.fingerprint.clone() };
+        let run = SavedRun { state, fingerprint: self.setup.fingerprint.clone(), best: new_best.or(self.best) };
         let checkpoint = run.to_checkpoint(model, optimizer);
         // The room of a checkpoint that is being removed may be needed.
         self.await_removal();
         let passed_over = self.resumed_at.filter(|_| self.setup.folder.holds_lock());
         let freed = passed_over.map_or(Ok(()), |step| self.dir.set_aside_after(step));
-        let has_room = if stops { Ok(()) } else { self.check_room() };
+        let has_room = if reason == SaveReason::Stop { Ok(()) } else { self.check_room() };
         let saving = self.consensus.agree(freed.and(has_room).and(checkpoint)).and_then(|saved| {
             self.resumed_at = None;
             self.consensus.agree(Saving::start(self.dir.path(state.step), &saved, &self.mesh))
         });
         match saving {
-            Ok(saving) => self.under_way = Some((state.step, saving)),
+            Ok(saving) => self.under_way = Some(SaveUnderWay { step: state.step, saving, new_best }),
             Err(error) => self.note_failure(error)?,
         }
         Ok(())
@@ -107,7 +132,7 @@ impl Checkpointer {
 
     /// Completes the save that is under way, if any.
     pub fn finish(&mut self, callbacks: &mut Callbacks) -> Result<()> {
-        let Some((step, saving)) = self.under_way.take() else { return Ok(()) };
+        let Some(SaveUnderWay { step, saving, new_best }) = self.under_way.take() else { return Ok(()) };
         callbacks.call(|callback| callback.before_save());
         let attachments = self.setup.attachments.iter();
         let attachments = Vec::from_iter(attachments.map(|(name, content)| (*name, &content[..])));
@@ -118,7 +143,11 @@ impl Checkpointer {
         let path = self.dir.path(step);
         tracing::info!("saved {}", path.display());
         callbacks.call(|callback| callback.on_save(step, &path));
-        if let Err(error) = self.remove_old() {
+        let beaten = new_best.and_then(|best| self.best.replace(best));
+        if new_best.is_some() {
+            callbacks.call(|callback| callback.on_best_checkpoint(step, &path));
+        }
+        if let Err(error) = self.remove_old(beaten) {
             self.consensus.warn(self.consensus.recover_from(error)?);
         }
         Ok(())
@@ -132,14 +161,21 @@ impl Checkpointer {
         Ok(())
     }
 
-    fn remove_old(&mut self) -> Result<()> {
-        let Some(keep) = self.keep else { return Ok(()) };
+    /// Removes the checkpoints that are neither the best nor among the newest, and a `beaten` best
+    /// that was saved for nothing else.
+    fn remove_old(&mut self, beaten: Option<BestCheckpoint>) -> Result<()> {
+        let needless = beaten.filter(|beaten| beaten.is_extra).map(|beaten| beaten.step);
+        if self.keep.is_none() && needless.is_none() {
+            return Ok(());
+        }
         // All disks keep the same steps, also where one has only a part of the history.
-        let oldest_kept = self.consensus.union(self.dir.steps())?.into_iter().nth_back(keep - 1);
-        let retired = match oldest_kept {
-            Some(step) if self.setup.folder.holds_lock() => self.dir.retire_before(step),
-            _ => Ok(Vec::new()),
-        };
+        let mut old = self.consensus.union(self.dir.steps())?;
+        old.retain(|&step| Some(step) != needless);
+        old.truncate(self.keep.map_or(0, |keep| old.len().saturating_sub(keep)));
+        old.retain(|&step| self.best.is_none_or(|best| best.step != step));
+        old.extend(needless);
+        let retired =
+            if self.setup.folder.holds_lock() { self.dir.retire(&old) } else { Ok(Vec::new()) };
         let retired: Vec<PathBuf> = self.consensus.agree(retired)?;
         // What stays behind is removed when the next run starts.
         let remove = move || retired.iter().for_each(|path| drop(remove_folder(path)));

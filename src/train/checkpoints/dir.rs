@@ -87,14 +87,14 @@ impl CheckpointDir {
         })
     }
 
-    /// Takes the names from the checkpoints before `step`, and gives the folders to remove. With
-    /// its name gone first, one that is half removed cannot pass for a checkpoint.
-    pub(super) fn retire_before(&self, step: u64) -> Result<Vec<PathBuf>> {
+    /// Takes the names from the checkpoints of `steps`, and gives the folders to remove. With its
+    /// name gone first, one that is half removed cannot pass for a checkpoint.
+    pub(super) fn retire(&self, steps: &[u64]) -> Result<Vec<PathBuf>> {
         let retire = |old: u64| {
             let retired = self.0.join(format!("step-{old}{PARTIAL}old"));
             self.rename(old, &retired).map(|()| retired)
         };
-        self.steps()?.into_iter().filter(|&old| old < step).map(retire).collect()
+        self.steps()?.into_iter().filter(|step| steps.contains(step)).map(retire).collect()
     }
 
     fn rename(&self, step: u64, to: &Path) -> Result<()> {

@@ -5,11 +5,17 @@ pub(crate) const MODEL: &str = "model";
 pub(crate) const OPTIMIZER: &str = "optimizer";
 pub(crate) const POSITION: &str = "position";
 pub(crate) const RUN: &str = "run";
+pub(crate) const BEST: &str = "best";
 
 // Under `POSITION`.
 pub(crate) const STEP: &str = "step";
 pub(crate) const SAMPLES: &str = "samples";
 pub(crate) const SKIPPED_IN_A_ROW: &str = "skipped_in_a_row";
+
+// Under `BEST`, with `STEP`.
+pub(crate) const EVAL_LOSS: &str = "eval_loss";
+pub(crate) const EVAL_DATA_HASH: &str = "eval_data_hash";
+pub(crate) const IS_EXTRA: &str = "is_extra";
 
 // Under `RUN`. Besides the keys below, the command line stores its flags in both, by their names.
 pub(crate) const FIXED: &str = "fixed";

@@ -1,5 +1,6 @@
 //! A run's checkpoints: saving, keeping and resuming.
 
+pub(super) mod best;
 pub(super) mod checkpointer;
 pub(super) mod dir;
 pub(super) mod fingerprint;

@@ -40,7 +40,12 @@ impl CheckpointLoader<'_> {
                         "{problem}; there is none before it, so restore its files, or start again"
                     )));
                 }
-                (outcome, _) => return outcome.map(Some),
+                (outcome, _) => {
+                    let mut saved = outcome?;
+                    // The best one may have been removed since.
+                    saved.best.take_if(|best| best.step != step && !steps.contains(&best.step));
+                    return Ok(Some(saved));
+                }
             }
         }
         Ok(None)

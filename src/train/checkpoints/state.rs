@@ -1,5 +1,6 @@
 //! How far a run has come, and what its checkpoints hold.
 
+use super::best::BestCheckpoint;
 use super::fingerprint::RunFingerprint;
 use super::keys;
 use crate::checkpoint::{State, load_trained_state, trained_state};
@@ -47,13 +48,15 @@ impl TrainState {
 pub(crate) struct SavedRun {
     pub state: TrainState,
     pub fingerprint: RunFingerprint,
+    pub best: Option<BestCheckpoint>,
 }
 
 impl SavedRun {
-    pub(super) fn from_checkpoint(checkpoint: &State) -> Result<Self> {
+    pub fn from_checkpoint(checkpoint: &State) -> Result<Self> {
         Ok(Self {
             state: TrainState::from_state(checkpoint.get(keys::POSITION)?)?,
             fingerprint: RunFingerprint::from_state(checkpoint.get(keys::RUN)?)?,
+            best: checkpoint.get(keys::BEST).ok().map(BestCheckpoint::from_state).transpose()?,
         })
     }
 
@@ -63,12 +66,14 @@ impl SavedRun {
         model: &Layer,
         optimizer: &dyn AnyOptimizer,
     ) -> Result<State> {
-        Ok(State::map([
+        let entries = [
             (keys::MODEL, trained_state(model)?),
             (keys::OPTIMIZER, optimizer.state(model)?),
             (keys::POSITION, self.state.to_state()),
             (keys::RUN, self.fingerprint.to_state()),
-        ]))
+        ];
+        let best = self.best.map(|best| (keys::BEST, best.to_state()));
+        Ok(State::map(entries.into_iter().chain(best)))
     }
 }
 

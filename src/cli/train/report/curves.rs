@@ -1,12 +1,13 @@
 //! The charts of a run's metrics.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use plotters::prelude::*;
-use serde_json::Value;
 
+use crate::cli::train::evaluations::is_share;
+use crate::cli::train::metrics_log::read_rows;
+use crate::graph::escaped;
 use crate::units::{bytes, quantity};
 
 /// More steps than this are drawn as means of their neighbours.
@@ -15,17 +16,17 @@ const SIZE: (u32, u32) = (480, 260);
 const COLOURS: [RGBColor; 2] = [RGBColor(0x25, 0x63, 0xeb), RGBColor(0xea, 0x58, 0x0c)];
 
 type Points = Vec<(f64, f64)>;
-type Measure = fn(&Value) -> Option<f64>;
 
 struct Chart {
-    title: &'static str,
-    /// For training, and for evaluation.
-    measures: [Measure; 2],
+    title: String,
+    /// The names of its series, for training and for evaluation. A run may lack either.
+    series: [String; 2],
     label: fn(f64) -> String,
     starts_at_zero: bool,
 }
 
-const NONE: Measure = |_| None;
+/// The series that no key of the metrics holds.
+const SPEED: &str = "speed";
 
 fn number(value: f64) -> String {
     match value.abs() {
@@ -37,44 +38,43 @@ fn number(value: f64) -> String {
     }
 }
 
-const CHARTS: &[Chart] = &[
-    Chart {
-        title: "Loss",
-        measures: [|row| row["loss"].as_f64(), |row| row["eval_loss"].as_f64()],
-        label: number,
+/// The charts for a run with `series`, whose inputs are called `unit`.
+fn charts(series: &BTreeMap<String, Points>, unit: &str) -> Vec<Chart> {
+    let compared = |title: String, training: String, name: &str| Chart {
+        title,
+        series: [training, format!("eval_{name}")],
+        label: if is_share(name) { |share| number(100.0 * share) + "%" } else { number },
         starts_at_zero: false,
-    },
-    Chart {
-        title: "Accuracy in evaluation",
-        measures: [NONE, |row| row["eval_accuracy"].as_f64()],
-        label: |share| number(100.0 * share) + "%",
-        starts_at_zero: false,
-    },
-    Chart {
-        title: "Gradient norm",
-        measures: [|row| row["grad_norm"].as_f64(), NONE],
-        label: number,
+    };
+    let from_zero = |title: &str, name: &str, label| Chart {
+        title: title.into(),
+        series: [name.into(), String::new()],
+        label,
         starts_at_zero: true,
-    },
-    Chart {
-        title: "Learning rate",
-        measures: [|row| row["lr"].as_f64(), NONE],
-        label: number,
-        starts_at_zero: true,
-    },
-    Chart {
-        title: "Speed, in targets a second",
-        measures: [|row| Some(row["tokens"].as_f64()? / row["step_seconds"].as_f64()?), NONE],
-        label: quantity,
-        starts_at_zero: true,
-    },
-    Chart {
-        title: "Peak memory of a rank",
-        measures: [|row| row["peak_bytes"].as_f64(), NONE],
-        label: |count| bytes(count as u64),
-        starts_at_zero: true,
-    },
-];
+    };
+    let keys = series.keys();
+    let metrics = keys.filter_map(|key| key.strip_prefix("train_").or(key.strip_prefix("eval_")));
+    let mut charts = vec![compared("Loss".into(), "loss".into(), "loss")];
+    for name in BTreeSet::from_iter(metrics.filter(|&name| name != "loss")) {
+        let training = format!("train_{name}");
+        let scope = if series.contains_key(&training) { "" } else { " in evaluation" };
+        charts.push(compared(format!("{}{scope}", title_of(name)), training, name));
+    }
+    charts.extend([
+        from_zero("Gradient norm", "grad_norm", number),
+        from_zero("Learning rate", "lr", number),
+        from_zero(&format!("Speed, in {unit} a second"), SPEED, quantity),
+        from_zero("Peak memory of a rank", "peak_bytes", |count| bytes(count as u64)),
+    ]);
+    charts
+}
+
+/// `Reward margin` for `reward_margin`.
+fn title_of(metric: &str) -> String {
+    let mut letters = metric.chars();
+    let first = letters.next().map(|letter| letter.to_ascii_uppercase());
+    escaped(&String::from_iter(first.into_iter().chain(letters)).replace('_', " "))
+}
 
 /// Neighbouring steps that are drawn as one point.
 #[derive(Clone, Copy, Default)]
@@ -84,34 +84,13 @@ struct Bin {
     count: f64,
 }
 
-/// The figures, as HTML, for a run that has taken `steps`.
-pub(super) fn figures(metrics: &Path, steps: u64) -> String {
-    let width = steps.div_ceil(MOST_POINTS).max(1);
-    // By chart and by series.
-    let empty = vec![Bin::default(); MOST_POINTS as usize + 1];
-    let mut bins = vec![[empty.clone(), empty]; CHARTS.len()];
-    let lines = File::open(metrics)
-        .into_iter()
-        .flat_map(|file| BufReader::new(file).split(b'\n').map_while(Result::ok));
-    for row in lines.filter_map(|line| serde_json::from_slice::<Value>(&line).ok()) {
-        let Some(step) = row["step"].as_u64().filter(|step| (1..=steps).contains(step)) else {
-            continue;
-        };
-        let measures = CHARTS.iter().flat_map(|chart| chart.measures);
-        for (measure, series) in measures.zip(bins.iter_mut().flatten()) {
-            if let Some(value) = measure(&row).filter(|value| value.is_finite()) {
-                let bin = &mut series[((step - 1) / width) as usize];
-                bin.step_sum += step as f64;
-                bin.value_sum += value;
-                bin.count += 1.0;
-            }
-        }
-    }
-    let means = |series: Vec<Bin>| -> Points {
-        let filled = series.iter().filter(|bin| bin.count > 0.0);
-        filled.map(|bin| (bin.step_sum / bin.count, bin.value_sum / bin.count)).collect()
-    };
-    let figure = |(chart, series): (&Chart, [Points; 2])| {
+/// The figures, as HTML, for the run in `folder`, which has taken `steps`.
+pub(super) fn figures(folder: &Path, steps: u64, reads_tokens: bool) -> String {
+    let (unit, inputs_key) =
+        if reads_tokens { ("tokens", "input_tokens") } else { ("images", "tokens") };
+    let all = read_series(folder, steps, inputs_key);
+    let figure = |chart: &Chart| {
+        let series = chart.series.each_ref().map(|name| all.get(name).cloned().unwrap_or_default());
         let has_both = series.iter().all(|points| !points.is_empty());
         let key = if has_both {
             " <span class=\"training\">training</span> <span class=\"evaluation\">evaluation</span>"
@@ -124,7 +103,33 @@ pub(super) fn figures(metrics: &Path, steps: u64) -> String {
             chart.draw(&series, steps)?
         ))
     };
-    CHARTS.iter().zip(bins.into_iter().map(|series| series.map(means))).filter_map(figure).collect()
+    charts(&all, unit).iter().filter_map(figure).collect()
+}
+
+/// Each number in the metrics as a curve, by its key. The evaluation before step 1 is at step 0.
+fn read_series(folder: &Path, steps: u64, inputs_key: &str) -> BTreeMap<String, Points> {
+    let width = steps.div_ceil(MOST_POINTS).max(1);
+    let mut bins: BTreeMap<String, BTreeMap<u64, Bin>> = BTreeMap::new();
+    let mut add = |name: &str, step: u64, value: Option<f64>| {
+        if let Some(value) = value.filter(|value| value.is_finite()) {
+            let bin = bins.entry(name.into()).or_default().entry(step.div_ceil(width)).or_default();
+            bin.step_sum += step as f64;
+            bin.value_sum += value;
+            bin.count += 1.0;
+        }
+    };
+    for (step, row) in read_rows(folder).filter(|(step, _)| (1..=steps).contains(step)) {
+        for (key, value) in row.as_object().into_iter().flatten() {
+            match key.strip_prefix("initial_") {
+                Some(key) => add(key, 0, value.as_f64()),
+                None => add(key, step, value.as_f64()),
+            }
+        }
+        let inputs_and_seconds = row[inputs_key].as_f64().zip(row["step_seconds"].as_f64());
+        add(SPEED, step, inputs_and_seconds.map(|(inputs, seconds)| inputs / seconds));
+    }
+    let mean = |bin: &Bin| (bin.step_sum / bin.count, bin.value_sum / bin.count);
+    bins.into_iter().map(|(name, bins)| (name, bins.values().map(mean).collect())).collect()
 }
 
 impl Chart {

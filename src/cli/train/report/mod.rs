@@ -9,7 +9,7 @@ pub(super) use samples::{SampleOutput, sample_outputs};
 
 use self::samples::GeneratedText;
 use super::announcement::SummaryLine;
-use super::files::{METRICS_FILE, REPORT_FILE};
+use super::files::REPORT_FILE;
 use super::inputs::Inputs;
 use crate::Result;
 use crate::data::{Image, TextSpan};
@@ -64,7 +64,7 @@ impl Report<'_> {
             style = include_str!("style.css"),
             steps = settings.config.steps,
             summary = table(self.summary),
-            figures = curves::figures(&folder.join(METRICS_FILE), step),
+            figures = curves::figures(folder, step, settings.seq_len.is_some()),
             set = if data.evaluation.is_some() { "evaluation" } else { "training" },
             flags = table(&flags),
             config = escaped(&source.config.to_json()),

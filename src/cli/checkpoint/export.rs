@@ -1,0 +1,173 @@
+//! `gradmesh checkpoint export`.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+
+use super::selection::{Selection, saved_run};
+use crate::checkpoint::folder::Folder;
+use crate::cli::console::{note, say};
+use crate::cli::export::{create_whole, host};
+use crate::cli::train::{ExportDtype, MergedCheckpoint, write_model};
+use crate::data::TOKENIZER_FILES;
+use crate::durable::{parent_of, write_file};
+use crate::models::hf::export::{ExportLayout, Sink};
+use crate::models::hf::weights::file_names::SINGLE_FILE;
+use crate::models::hf::weights::{RawTensor, WeightWriter};
+use crate::models::{AnyConfig, Lora};
+use crate::text_file::{bad_file, is_listed};
+use crate::units::quantity;
+use crate::{DType, Error, Result};
+
+/// What the names of a model's tensors start with.
+const MODEL_PREFIX: &str = "model.";
+const CONFIG_FILE: &str = "config.json";
+
+#[derive(Args)]
+pub(in crate::cli) struct Options {
+    #[command(flatten)]
+    checkpoint: Selection,
+    /// The folder to create
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// For a LoRA run, write the base model with the adapter merged into it
+    #[arg(long)]
+    merge: bool,
+    /// The base model to merge into [default: the run's --model]
+    #[arg(long, requires = "merge")]
+    model: Option<String>,
+    /// The type of a model's weights [default: f32]
+    #[arg(long = "type", value_name = "TYPE", value_enum)]
+    dtype: Option<ExportDtype>,
+}
+
+/// What a checkpoint holds of its model.
+struct Contents {
+    folder: Folder,
+    /// The names and shapes of the tensors of floats.
+    tensors: Vec<(String, Vec<usize>)>,
+    attachments: Vec<(String, Vec<u8>)>,
+}
+
+pub(super) fn export(options: &Options) -> Result<()> {
+    let contents = Contents::of(options.checkpoint.open()?)?;
+    let (out, path) = (&options.out, contents.folder.path.display());
+    let dtype = options.dtype.map_or(DType::F32, DType::from);
+    let is_adapter = contents.is_adapter();
+    if is_adapter && options.merge {
+        create_whole(out, |staged| contents.write_merged(options.model.as_deref(), dtype, staged))?;
+        say(format!("saved the merged model of {path} in {}", out.display()));
+        return Ok(());
+    }
+    if is_adapter && dtype != DType::F32 {
+        let problem = "--type is for a model, and an adapter is written in f32; add --merge";
+        return Err(Error::Input(problem.into()));
+    }
+    if options.model.is_some() {
+        let problem = "it holds a whole model, which needs no base; drop --model";
+        return Err(bad_file("checkpoint", &contents.folder.path, problem));
+    }
+    let config = if is_adapter { Lora::CONFIG_FILE } else { CONFIG_FILE };
+    create_whole(out, |staged| {
+        contents.write_weights(dtype, staged)?;
+        contents.write_attachments(staged, |name| name == config || TOKENIZER_FILES.contains(&name))
+    })?;
+    let sizes = contents.tensors.iter().map(|(_, shape)| shape.iter().product::<usize>());
+    let count = quantity(sizes.sum::<usize>() as f64);
+    say(format!("saved {count} parameters of {path} in {}", out.display()));
+    if is_adapter {
+        note(
+            "note: the run used LoRA, so this is its adapter, which PEFT loads onto the base model; \
+             --merge gives the merged model",
+        );
+    } else if !is_listed(&out.join(CONFIG_FILE)) {
+        note("note: the checkpoint has no config.json; add the model's, and its tokenizer's files");
+    }
+    Ok(())
+}
+
+fn with_hint_for_hosts(error: Error) -> Error {
+    match error {
+        Error::Damaged(problem) if problem.contains("is missing") => Error::Damaged(format!(
+            "{problem}; if the hosts had disks of their own, copy their files into one folder"
+        )),
+        other => other,
+    }
+}
+
+impl Contents {
+    fn of(folder: Folder) -> Result<Self> {
+        if !folder.has_checksums() && is_listed(&folder.path.join(SINGLE_FILE)) {
+            let problem = "it is a model already; use it as it is";
+            return Err(bad_file("checkpoint", &folder.path, problem));
+        }
+        let mut tensors = Vec::new();
+        for (stored_name, tensor) in &folder.manifest.tensors {
+            if let Some(name) = stored_name.strip_prefix(MODEL_PREFIX)
+                && tensor.dtype != safetensors::Dtype::U32
+            {
+                tensors.push((name.to_owned(), tensor.shape.clone()));
+            }
+        }
+        if tensors.is_empty() {
+            return Err(bad_file("checkpoint", &folder.path, "it has no tensors under `model`"));
+        }
+        let attachments = folder.attachments().map_err(with_hint_for_hosts)?;
+        Ok(Self { folder, tensors, attachments })
+    }
+
+    fn attached(&self, file: &str) -> Option<&[u8]> {
+        self.attachments.iter().find(|(name, _)| name == file).map(|(_, content)| &content[..])
+    }
+
+    fn is_adapter(&self) -> bool {
+        self.attached(Lora::CONFIG_FILE).is_some()
+    }
+
+    /// Buffers such as BatchNorm's count of batches.
+    fn integers(&self) -> Result<Vec<RawTensor>> {
+        let mut integers = Vec::new();
+        for (stored_name, tensor) in &self.folder.manifest.tensors {
+            if let Some(name) = stored_name.strip_prefix(MODEL_PREFIX)
+                && tensor.dtype == safetensors::Dtype::U32
+            {
+                let values = self.folder.read_integers(stored_name)?;
+                integers.push(RawTensor::of_integers(name.into(), tensor.shape.clone(), &values));
+            }
+        }
+        Ok(integers)
+    }
+
+    fn write_weights(&self, dtype: DType, target: &Path) -> Result<()> {
+        let config = String::from_utf8_lossy(self.attached(CONFIG_FILE).unwrap_or_default());
+        let shapes = self.tensors.iter().map(|(name, shape)| (&name[..], &shape[..]));
+        let export = ExportLayout::new(shapes, AnyConfig::naming_of(&config));
+        let mut writer = if self.is_adapter() {
+            WeightWriter::single(target, Lora::WEIGHTS_FILE, export.listed(Lora::TENSOR_PREFIX))?
+        } else {
+            WeightWriter::create(target, self.integers()?, export.listed(""), dtype)?
+        };
+        let read = &mut |index: usize, sink: Sink| {
+            self.folder.stream(&format!("{MODEL_PREFIX}{}", self.tensors[index].0), sink)
+        };
+        export.stream(read, &mut |values| writer.write(values)).map_err(with_hint_for_hosts)?;
+        writer.finish()
+    }
+
+    fn write_attachments(&self, target: &Path, belongs: impl Fn(&str) -> bool) -> Result<()> {
+        let mut attachments = self.attachments.iter().filter(|(name, _)| belongs(name));
+        attachments.try_for_each(|(name, content)| write_file(&target.join(name), content))
+    }
+
+    /// It goes by way of the adapter's own folder, so a merge reads it as `--adapter` does.
+    fn write_merged(&self, base: Option<&str>, dtype: DType, target: &Path) -> Result<()> {
+        let scratch = tempfile::tempdir_in(parent_of(target))
+            .map_err(|cause| Error::io("write in", parent_of(target), cause))?;
+        let adapter = scratch.path();
+        self.write_weights(DType::F32, adapter)?;
+        self.write_attachments(adapter, |name| Path::new(name).file_name() == Some(name.as_ref()))?;
+        let fingerprint = &saved_run(&self.folder.path)?.fingerprint;
+        let (source, model) = MergedCheckpoint { adapter, fingerprint, base }.open(&host()?)?;
+        write_model(&source, &model, Some(target), dtype)
+    }
+}

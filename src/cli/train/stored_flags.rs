@@ -1,0 +1,177 @@
+//! `flags.json`, by which `--resume --out DIR` continues a run with no other flag.
+
+use std::ffi::{OsStr, OsString};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches, Args, Command, value_parser};
+use serde::{Deserialize, Serialize};
+
+use super::files::FLAGS_FILE;
+use super::options::Options;
+use crate::cli::config_file::clap_problem;
+use crate::text_file::{bad_file, is_listed, read_json};
+use crate::{Error, Result};
+
+const WHAT: &str = "the stored flags";
+const LIMIT_BYTES: u64 = 64 << 20;
+/// These hold for one start of a run. A config file's flags are stored in its place.
+const ONE_OFF: [&str; 6] = ["config", "out", "overwrite", "resume", "stop-after", "profile"];
+/// These hold for one job's machines, or guard its secret.
+const RENDEZVOUS: [&str; 6] =
+    ["nnodes", "node-rank", "master-addr", "master-port", "token-file", "no-token"];
+/// A new value for one of these would contradict the stored values of the others.
+const MESH: [&str; 5] = ["nproc", "dp", "fsdp", "tp", "shares"];
+/// A command line that names these as the run did is a whole one.
+const INPUTS: [&str; 2] = ["model", "data"];
+
+/// A run's flags, each as one word: `--name` or `--name=value`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct RunFlags {
+    flags: Vec<Word>,
+    /// Whether some came from the run's folder.
+    #[serde(skip)]
+    pub are_restored: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+enum Word {
+    Text(String),
+    /// A path need not be Unicode.
+    Raw(OsString),
+}
+
+impl Word {
+    fn as_os_str(&self) -> &OsStr {
+        match self {
+            Self::Text(text) => text.as_ref(),
+            Self::Raw(raw) => raw,
+        }
+    }
+}
+
+/// The name of the flag `--name` or `--name=value`.
+pub(crate) fn flag_name(word: &OsStr) -> String {
+    let word = word.to_string_lossy();
+    word.trim_start_matches('-').split('=').next().unwrap_or_default().into()
+}
+
+/// Whether `arg` was given, and did not take its default.
+pub(crate) fn is_given(arg: &Arg, matches: &ArgMatches) -> bool {
+    matches.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine)
+}
+
+fn train_command() -> Command {
+    Options::augment_args(Command::new("train").no_binary_name(true))
+}
+
+impl RunFlags {
+    /// The flags in `matches` that last, with paths that hold from any working folder.
+    pub fn of(matches: &ArgMatches, are_restored: bool) -> Self {
+        let mut words = Vec::new();
+        for arg in train_command().get_arguments().filter(|arg| is_given(arg, matches)) {
+            let name = arg.get_long().unwrap_or_default();
+            if !ONE_OFF.contains(&name) && !RENDEZVOUS.contains(&name) {
+                words.extend(words_of(arg, matches));
+            }
+        }
+        let to_word = |word: OsString| word.into_string().map_or_else(Word::Raw, Word::Text);
+        Self { flags: words.into_iter().map(to_word).collect(), are_restored }
+    }
+
+    /// The stored flags that go before those in `matches`. There are none unless they ask to resume
+    /// the run in `--out` and leave out its model or data.
+    pub fn to_restore(options: &Options, matches: &ArgMatches) -> Result<Vec<OsString>> {
+        let path = options.out.as_ref().map(|out| out.join(FLAGS_FILE));
+        let Some(path) = path.filter(|path| options.resume && is_listed(path)) else {
+            return Ok(Vec::new());
+        };
+        let command = train_command();
+        let given = Vec::from_iter(command.get_arguments().filter(|arg| is_given(arg, matches)));
+        let has = |name: &str| given.iter().any(|arg| arg.get_long() == Some(name));
+        let stored = Self::read(&path);
+        let is_stored = |name: &str| stored.iter().flatten().any(|word| flag_name(word) == name);
+        let lacks_an_input = INPUTS.into_iter().any(|name| is_stored(name) && !has(name));
+        if INPUTS.into_iter().any(has) && !lacks_an_input {
+            return Ok(Vec::new());
+        }
+
+        let has_new_mesh = MESH.into_iter().any(has);
+        let conflicts = |a: &Arg, b: &Arg| command.get_arg_conflicts_with(a).contains(&b);
+        let is_replaced = |word: &OsString| {
+            let name = flag_name(word);
+            let is_of_mesh = MESH.contains(&&*name)
+                || name == "sequence-parallel"
+                || name == "device" && word.as_encoded_bytes().contains(&b',');
+            let old = command.get_arguments().find(|arg| arg.get_long() == Some(&name));
+            let clashes = |old| given.iter().any(|new| conflicts(old, new) || conflicts(new, old));
+            has(&name) || has_new_mesh && is_of_mesh || old.is_some_and(clashes)
+        };
+        Ok(stored?.into_iter().filter(|word| !is_replaced(word)).collect())
+    }
+
+    fn read(path: &Path) -> Result<Vec<OsString>> {
+        const FIX: &str = "give the run's whole command again, with --resume";
+        let stored: Self = read_json(path, WHAT, LIMIT_BYTES).map_err(|error| {
+            let problem = error.to_string();
+            Error::Input(format!("{}; {FIX}", problem.split(';').next().unwrap_or_default()))
+        })?;
+        let words = Vec::from_iter(stored.flags.iter().map(|word| word.as_os_str().to_owned()));
+        match train_command().try_get_matches_from(&words) {
+            Ok(_) => Ok(words),
+            Err(error) => Err(bad_file(WHAT, path, format!("{}; {FIX}", clap_problem(&error)))),
+        }
+    }
+
+    /// Replaces the file in one step, so that a crash leaves the earlier flags.
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        let path = folder.join(FLAGS_FILE);
+        // On a disk with no locks, several ranks write at once.
+        let staged = folder.join(format!(".{FLAGS_FILE}.{}", std::process::id()));
+        let write = || {
+            let mut file = std::fs::File::create(&staged)?;
+            file.write_all(format!("{:#}\n", serde_json::json!(self)).as_bytes())?;
+            file.sync_data()?;
+            drop(file);
+            crate::durable::rename(&staged, &path)
+        };
+        write().map_err(|cause| {
+            std::fs::remove_file(&staged).ok();
+            Error::io("write", &path, cause)
+        })
+    }
+}
+
+impl std::fmt::Display for RunFlags {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let words = self.flags.iter().map(|word| word.as_os_str().to_string_lossy());
+        f.write_str(&Vec::from_iter(words).join(" "))
+    }
+}
+
+fn words_of(arg: &Arg, matches: &ArgMatches) -> Vec<OsString> {
+    let flag = format!("--{}", arg.get_long().unwrap_or_default());
+    if !arg.get_action().takes_values() {
+        return vec![flag.into()];
+    }
+    let may_be_path = arg.get_id() == "model"
+        || arg.get_value_parser().type_id() == value_parser!(PathBuf).type_id();
+    let out = matches.get_one::<PathBuf>("out");
+    let raw = matches.get_raw(arg.get_id().as_str()).into_iter().flatten();
+    let mut values: Vec<OsString> =
+        raw.map(|value| if may_be_path { absolute(value, out) } else { value.into() }).collect();
+    if let Some(delimiter) = arg.get_value_delimiter() {
+        values = vec![values.join(OsStr::new(&delimiter.to_string()))];
+    }
+    values.iter().map(|value| [flag.as_ref(), &**value].join(OsStr::new("="))).collect()
+}
+
+/// Leaves a preset, a Hub id or a built-in template as it is. A path in `out` may have been set aside.
+fn absolute(value: &OsStr, out: Option<&PathBuf>) -> OsString {
+    let path = Path::new(value);
+    let is_local = is_listed(path) || out.is_some_and(|out| path.starts_with(out));
+    let absolute = std::path::absolute(path).ok().filter(|_| is_local);
+    absolute.map_or_else(|| value.into(), Into::into)
+}
