@@ -90,3 +90,8 @@ pub(super) fn adam_eps(word: &str) -> Result<f64, String> {
     let number = word.parse().ok().filter(|number| ADAM_EPS_RANGE.contains(number));
     number.ok_or("give a number from 1e-30 to 1".into())
 }
+
+pub(super) fn top_p(word: &str) -> Result<f32, String> {
+    let number = word.parse().ok().filter(|&number| number > 0.0 && number <= 1.0);
+    number.ok_or("give a number above 0 and up to 1, such as 0.9".into())
+}

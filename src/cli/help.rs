@@ -44,8 +44,20 @@ struct Borrower {
 
 const STEP_HEADINGS: &[&str] = &["Objective", "LoRA", "Layout"];
 const STEP_FLAGS: &[&str] = &[
-    "config", "model", "seq-len", "batch-size", "micro-batch-size", "clip", "dropout", "device",
-    "threads", "precision", "reduce-dtype", "no-fused-attention", "memory", "nnodes",
+    "config",
+    "model",
+    "seq-len",
+    "batch-size",
+    "micro-batch-size",
+    "clip",
+    "dropout",
+    "device",
+    "threads",
+    "precision",
+    "reduce-dtype",
+    "no-fused-attention",
+    "memory",
+    "nnodes",
 ];
 const BORROWERS: [Borrower; 4] = [
     Borrower { command: "plan", headings: STEP_HEADINGS, flags: STEP_FLAGS },
@@ -59,8 +71,16 @@ const BORROWERS: [Borrower; 4] = [
         command: "eval",
         headings: &["Data", "Objective", "Layout", "Hardware", "Cluster"],
         flags: &[
-            "config", "model", "data", "adapter", "quantize", "eval-data", "eval-fraction",
-            "batch-size", "micro-batch-size", "seed",
+            "config",
+            "model",
+            "data",
+            "adapter",
+            "quantize",
+            "eval-data",
+            "eval-fraction",
+            "batch-size",
+            "micro-batch-size",
+            "seed",
         ],
     },
 ];

@@ -71,7 +71,8 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
 
     /// Losses on other data cannot be compared, so a resumed run then looks for its best afresh.
     pub(super) fn forget_best_on_other_data(&mut self) {
-        let (Some(data_hash), Some(checkpointer)) = (self.validation_hash(), &mut self.checkpointer)
+        let (Some(data_hash), Some(checkpointer)) =
+            (self.validation_hash(), &mut self.checkpointer)
         else {
             return;
         };

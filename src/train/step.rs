@@ -170,7 +170,8 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
     ) -> Result<DeviceSums> {
         let (device, count) = (self.mesh.device(), loader.micro_batch_count());
         let loss = Tensor::zeros(device, &[])?;
-        let mut sums = DeviceSums { loss, metrics: BTreeMap::new(), batch_targets: 0, input_tokens: 0 };
+        let mut sums =
+            DeviceSums { loss, metrics: BTreeMap::new(), batch_targets: 0, input_tokens: 0 };
         for index in 0..count {
             if let Some(wrapping) = &self.deferred_reduction {
                 wrapping.defer_reduction(index + 1 < count);
@@ -195,7 +196,11 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
     }
 
     /// Moves a micro-batch to the device, and gives its loss and metrics as f32 scalars.
-    fn forward<D: Dataset>(&self, dataset: &D, micro_batch: MicroBatch<D::Sample>) -> Result<Forward> {
+    fn forward<D: Dataset>(
+        &self,
+        dataset: &D,
+        micro_batch: MicroBatch<D::Sample>,
+    ) -> Result<Forward> {
         let MicroBatch { samples, batch_info, .. } = micro_batch;
         let sample_count = samples.len();
         let batch = dataset.collate(self.mesh.device(), samples, &batch_info)?;
@@ -208,7 +213,8 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
              `batch_info` to count them"
         );
         let loss = batch.context.scope(|| self.objective.loss(&self.model, &batch))?.checked()?;
-        let input_tokens = if batch.inputs.dtype() == DType::U32 { batch.inputs.numel() } else { 0 };
+        let input_tokens =
+            if batch.inputs.dtype() == DType::U32 { batch.inputs.numel() } else { 0 };
         Ok(Forward { loss, input_tokens: input_tokens as u64 })
     }
 
@@ -232,11 +238,19 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
     }
 
     /// Every rank calls it, and gets the same. A sample that one rank cannot read is an error on all.
-    pub fn evaluate<D: Dataset>(&self, loader: &DataLoader<D>, consensus: &Consensus) -> Result<Evaluation> {
+    pub fn evaluate<D: Dataset>(
+        &self,
+        loader: &DataLoader<D>,
+        consensus: &Consensus,
+    ) -> Result<Evaluation> {
         self.model.in_eval_mode(|| no_grad(|| self.mean_over_epoch(loader, consensus)))
     }
 
-    fn mean_over_epoch<D: Dataset>(&self, loader: &DataLoader<D>, consensus: &Consensus) -> Result<Evaluation> {
+    fn mean_over_epoch<D: Dataset>(
+        &self,
+        loader: &DataLoader<D>,
+        consensus: &Consensus,
+    ) -> Result<Evaluation> {
         let (mut local, mut targets) = (RankTotals::default(), 0);
         prefetched(loader.one_epoch(), |micro_batches| {
             for (index, micro_batch) in micro_batches.enumerate() {
@@ -251,7 +265,12 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
         })?;
         let all = local.over_ranks(self.mesh.world())?;
         let loss = (all.scalars.loss / targets.max(1) as f64) as f32;
-        Ok(Evaluation { loss, metrics: all.mean_metrics(targets), targets, input_tokens: all.input_tokens() })
+        Ok(Evaluation {
+            loss,
+            metrics: all.mean_metrics(targets),
+            targets,
+            input_tokens: all.input_tokens(),
+        })
     }
 }
 

@@ -6,10 +6,10 @@ use serde_json::{Value, json};
 
 use crate::support::{Desk, Outcome, Tensors, assert_relatively_close, read_json, read_tensors};
 
-const CHATS: &str = "--data chats.jsonl --chat-template turns.jinja --seq-len 40 --lr 1e-2";
+pub const CHATS: &str = "--data chats.jsonl --chat-template turns.jinja --seq-len 40 --lr 1e-2";
 
 /// With seven conversations of unlike lengths.
-fn chat_desk(model: &str) -> Desk {
+pub fn chat_desk(model: &str) -> Desk {
     let desk = Desk::with_model(model);
     let turns = |n: usize| {
         [("user", "<script>"[..8 - n].to_string()), ("assistant", "ab".repeat(1 + n % 4))]
@@ -29,7 +29,7 @@ fn adapter(desk: &Desk, folder: &str) -> Tensors {
     read_tensors(&desk.path(folder).join("adapter_model.safetensors"))
 }
 
-fn last(desk: &Desk, out: &str, key: &str) -> f64 {
+pub fn last(desk: &Desk, out: &str, key: &str) -> f64 {
     desk.metrics(out).last().unwrap()[key].as_f64().unwrap()
 }
 
@@ -275,6 +275,11 @@ fn a_trained_classifier_loads_again() {
     desk.command(&format!("train --model out/model {data} --steps 1 --lr 0 --out again"))
         .succeeds();
     assert_eq!(last(&desk, "again", "eval_loss"), last(&desk, "out", "eval_loss"));
+    let results =
+        crate::evaluation::eval(&desk, "--model out/model --data images --precision bf16");
+    for key in ["eval_loss", "eval_accuracy"] {
+        assert_eq!(results[key], last(&desk, "out", key));
+    }
     desk.command("generate --model out/model --prompt a --device cpu")
         .fails(2, &["classifies images"]);
 }

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use serde_json::{Value, json};
+
 use crate::support::{Desk, Outcome, Tensors, read_json, reference};
 
 #[track_caller]
@@ -81,4 +83,39 @@ fn a_prompt_or_model_that_cannot_work_is_refused() {
     desk.command("generate --model start --prompt é").fails(2, &["`vocab_size` is 127"]);
     fs::remove_file(desk.path("start/model.safetensors")).unwrap();
     desk.command("generate --model start --prompt A").fails(2, &["no weights"]);
+}
+
+#[test]
+fn a_batch_gives_each_prompts_own_text_and_why_it_ended() {
+    let desk = Desk::with_model("gpt2");
+    let generate = |flags: &str| {
+        desk.command(&format!("generate --model start --device cpu --max-tokens 9 {flags}"))
+    };
+    generate("--prompt A").fails(0, &["cut short by --max-tokens 9"]);
+    let alone = generate("--prompt A").succeeds();
+    let batch = |records: &[Value]| {
+        let lines = records.iter().map(|record| format!("{record}\n"));
+        fs::write(desk.path("all.jsonl"), String::from_iter(lines)).unwrap();
+        generate("--prompts all.jsonl")
+    };
+    let answers = |records: &[Value]| -> Vec<Value> {
+        batch(records).succeeds().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    };
+    let records = [json!({"id": 7, "prompt": "A"}), json!({"prompt": "a".repeat(39)})];
+    let found = answers(&records);
+    let text = &alone[1..10];
+    let first =
+        json!({"id": 7, "prompt": "A", "generated_text": text, "finish_reason": "max_tokens"});
+    assert!(found[0] == first && found[1]["finish_reason"] == "last_position", "{found:?}");
+    batch(&[json!({"prompt": "A"}), json!({"prompt": "a".repeat(41)})])
+        .fails(2, &["line 2", "at most 40"]);
+
+    // This template gives the same prompt, and ends an answer at the text's first letter.
+    let template = format!(
+        "{{% for m in messages %}}{{{{ m.content }}}}{{{{ {:?} if m.role == 'assistant' }}}}{{% endfor %}}",
+        &text[..1]
+    );
+    fs::write(desk.path("start/chat_template.jinja"), template).unwrap();
+    let found = answers(&[json!({"messages": [{"role": "user", "content": "A"}]})]);
+    assert_eq!([&found[0]["generated_text"], &found[0]["finish_reason"]], ["", "stop"]);
 }

@@ -7,6 +7,7 @@ mod checkpoints;
 mod clusters;
 #[cfg(all(feature = "cuda", unix))]
 mod cuda;
+mod evaluation;
 mod examples;
 mod finetunes;
 mod generate;

@@ -125,3 +125,21 @@ fn a_run_that_fails_keeps_the_one_that_it_was_to_replace() {
         assert_eq!(desk.weights("out/replaced"), weights);
     }
 }
+
+#[test]
+fn the_schedules_and_adams_flags_take_effect() {
+    let desk = Desk::new();
+    let run = "--steps 5 --warmup 1 --lr 0.01 --schedule wsd --decay-steps 2 --min-lr 0.002";
+    desk.train(run).succeeds();
+    assert_relatively_close(
+        "lr",
+        &desk.column("out", "lr"),
+        &[0.01, 0.01, 0.01, 0.01, 0.006],
+        1e-9,
+    );
+    for flag in ["--adam-beta1 0.5", "--adam-beta2 0.5", "--adam-eps 1e-3"] {
+        desk.train(&format!("{run} {flag} --out other --overwrite")).succeeds();
+        assert_ne!(desk.column("other", "loss")[4], desk.column("out", "loss")[4], "{flag}");
+    }
+    desk.train("--lr 0.01 --min-lr 0.1 --out none").fails(2, &["--min-lr 0.1 is above"]);
+}

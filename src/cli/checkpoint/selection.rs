@@ -55,7 +55,8 @@ impl Selection {
     }
 
     fn best_step(&self, newest: &Path) -> Result<u64> {
-        let problem = "it has no best checkpoint; a run keeps one if it evaluates, with --keep-best";
+        let problem =
+            "it has no best checkpoint; a run keeps one if it evaluates, with --keep-best";
         let best = saved_run(newest)?.best;
         best.map(|best| best.step).ok_or_else(|| bad_file("the folder", &self.folder, problem))
     }

@@ -144,7 +144,10 @@ fn idle_flag_warnings(Rank { options, .. }: &Rank, inputs: &Inputs) -> Vec<Strin
             config.warmup_steps > config.steps,
             "--warmup is past --steps, so the learning rate never reaches --lr",
         ),
-        (config.stop_after > Some(config.steps), "--stop-after is past --steps, so it has no effect"),
+        (
+            config.stop_after > Some(config.steps),
+            "--stop-after is past --steps, so it has no effect",
+        ),
         (
             config.decay_steps.is_some() && !is_wsd,
             "--decay-steps has no effect without --schedule wsd",

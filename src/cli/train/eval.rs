@@ -130,7 +130,11 @@ impl Results<'_> {
         let Evaluation { loss, metrics, .. } = self.evaluation;
         let perplexity = self.perplexity.map(|value| format!("  perplexity {value:.2}"));
         let tokens = self.input_tokens.map(|count| {
-            format!(", {} and {}", counted(count as usize, "token"), counted(self.targets, "target"))
+            format!(
+                ", {} and {}",
+                counted(count as usize, "token"),
+                counted(self.targets, "target")
+            )
         });
         format!(
             "eval_loss {loss:.4}{}{}\nover {}{}",

@@ -63,7 +63,9 @@ pub(super) fn evaluation_summary(folder: &Path, best_saved: Option<u64>) -> Vec<
     let finite = all.iter().filter(|evaluation| evaluation.loss.is_finite());
     let best = finite.min_by(|a, b| a.loss.total_cmp(&b.loss));
     let mut lines = Vec::new();
-    for (label, evaluation) in [("initial", initial.as_ref()), ("final", all.last()), ("best", best)] {
+    for (label, evaluation) in
+        [("initial", initial.as_ref()), ("final", all.last()), ("best", best)]
+    {
         lines.extend(evaluation.map(|evaluation| (label, evaluation.describe())));
     }
     if let Some(step) = best_saved {

@@ -38,4 +38,5 @@ pub(super) use files::METRICS_FILE;
 pub(super) use launch::train;
 pub(super) use merge::{MergedCheckpoint, open_with_adapter};
 pub(super) use options::Options;
+pub(super) use source::ModelSource;
 pub(super) use stored_flags::{RunFlags, flag_name, is_given};

@@ -4,14 +4,16 @@ use std::path::PathBuf;
 
 use clap::{ArgAction, Args};
 
-pub(super) use super::choices::{ExportDtype, ObjectiveFlag, PrecisionFlag, ReduceDtype, ScheduleFlag};
+pub(super) use super::choices::{
+    ExportDtype, ObjectiveFlag, PrecisionFlag, ReduceDtype, ScheduleFlag,
+};
 use super::presets::PRESETS;
 use super::stored_flags::RunFlags;
 use crate::accel::Quantization;
 use crate::cli::cluster_options::ClusterOptions;
 use crate::cli::flag_values::{
-    adam_eps, fraction, memory_size, not_negative, positive, probability, quantization, share, size, steps,
-    thread_count,
+    adam_eps, fraction, memory_size, not_negative, positive, probability, quantization, share,
+    size, steps, thread_count,
 };
 use crate::launch::{CommsChoice, DeviceChoice};
 use crate::train::MAX_STEPS;

@@ -142,6 +142,9 @@ impl<'a> StartedRun<'a> {
                     && rank.options.is_built_in_run()
                 {
                     show_text(&format!("\nA sample:\n{}{}\n", text.prompt, text.continuation)).ok();
+                    if let Some(limit) = &text.cut_by {
+                        say(format!("(cut short by {limit})"));
+                    }
                 }
                 Ok(())
             }

@@ -112,7 +112,11 @@ impl Checkpointer {
         reason: SaveReason,
     ) -> Result<()> {
         self.latest_attempt = Some(state.step);
-        let run = SavedRun { state, fingerprint: self.setup.fingerprint.clone(), best: new_best.or(self.best) };
+        let run = SavedRun {
+            state,
+            fingerprint: self.setup.fingerprint.clone(),
+            best: new_best.or(self.best),
+        };
         let checkpoint = run.to_checkpoint(model, optimizer);
         // The room of a checkpoint that is being removed may be needed.
         self.await_removal();
@@ -124,7 +128,9 @@ impl Checkpointer {
             self.consensus.agree(Saving::start(self.dir.path(state.step), &saved, &self.mesh))
         });
         match saving {
-            Ok(saving) => self.under_way = Some(SaveUnderWay { step: state.step, saving, new_best }),
+            Ok(saving) => {
+                self.under_way = Some(SaveUnderWay { step: state.step, saving, new_best })
+            }
             Err(error) => self.note_failure(error)?,
         }
         Ok(())
@@ -132,7 +138,9 @@ impl Checkpointer {
 
     /// Completes the save that is under way, if any.
     pub fn finish(&mut self, callbacks: &mut Callbacks) -> Result<()> {
-        let Some(SaveUnderWay { step, saving, new_best }) = self.under_way.take() else { return Ok(()) };
+        let Some(SaveUnderWay { step, saving, new_best }) = self.under_way.take() else {
+            return Ok(());
+        };
         callbacks.call(|callback| callback.before_save());
         let attachments = self.setup.attachments.iter();
         let attachments = Vec::from_iter(attachments.map(|(name, content)| (*name, &content[..])));

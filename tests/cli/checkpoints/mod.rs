@@ -1,5 +1,6 @@
 //! Stopping, resuming, and `gradmesh checkpoint`.
 
+mod best;
 mod commands;
 mod damage;
 #[cfg(unix)]
@@ -7,6 +8,7 @@ pub mod disks;
 #[cfg(target_os = "linux")]
 mod faults;
 pub mod resuming;
+mod stored_flags;
 
 use std::collections::BTreeMap;
 use std::fs;

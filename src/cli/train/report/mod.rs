@@ -93,12 +93,16 @@ fn text_html(spans: &[TextSpan], generated: Option<&GeneratedText>) -> String {
         if *is_target { format!("<mark>{}</mark>", escaped(text)) } else { escaped(text) }
     };
     let mut html = format!("<pre>\n{}</pre>\n", spans.iter().map(span_html).collect::<String>());
-    if let Some(GeneratedText { prompt, continuation }) = generated {
+    if let Some(GeneratedText { prompt, continuation, cut_by }) = generated {
         let [prompt, continuation] = [prompt, continuation].map(|text| escaped(&harmless(text)));
         html += &format!(
             "<p>Given its start, the trained model <ins>writes</ins>:</p>\n\
              <pre>\n{prompt}<ins>{continuation}</ins></pre>\n"
         );
+        if let Some(limit) = cut_by {
+            html +=
+                &format!("<p class=\"cut\">This text was cut short by {}.</p>\n", escaped(limit));
+        }
     }
     html
 }

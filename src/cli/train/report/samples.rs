@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use crate::cli::train::data::AnySample;
 use crate::cli::train::inputs::Inputs;
 use crate::data::{Dataset, Image, TextSpan, Tokens, collate_images};
-use crate::generate::Generator;
+use crate::generate::{FinishReason, Generator};
 use crate::parallel::DeviceMesh;
 use crate::{Error, Result, no_grad};
 
@@ -26,6 +26,8 @@ pub(in crate::cli::train) struct GeneratedText {
     /// The start of the sample.
     pub prompt: String,
     pub continuation: String,
+    /// What cut it short, if the model did not end it.
+    pub cut_by: Option<String>,
 }
 
 /// From the evaluation data, if there is any. The model is tried on the first `tried` texts, or if
@@ -71,13 +73,20 @@ fn generate(inputs: &Inputs, mesh: &DeviceMesh, tokens: &Tokens) -> Result<Optio
         .across(mesh);
     let prompt = Vec::from_iter(tokens.ids().take(prompt_len));
     let mut continuation = String::new();
-    let outcome = generator.stream(&prompt, NEW_TOKENS, |part| {
+    let outcome = generator.stream_with_reason(&prompt, NEW_TOKENS, |part| {
         continuation.push_str(part);
         started.elapsed() < MOST_TIME
     });
-    // Logits that are not finite only end the sample. Every rank has that error.
-    if !matches!(outcome, Err(Error::Input(_))) {
-        outcome?;
-    }
-    Ok(Some(GeneratedText { prompt: source.tokenizer.decode(&prompt)?, continuation }))
+    let cut_by = match outcome {
+        Ok(FinishReason::EndToken) => None,
+        Ok(FinishReason::MaxTokens) => Some(format!("the limit of {NEW_TOKENS} tokens")),
+        Ok(FinishReason::LastPosition) => Some("the model's last position".into()),
+        Ok(FinishReason::Interrupted) => {
+            Some(format!("the limit of {} seconds", MOST_TIME.as_secs()))
+        }
+        // Logits that are not finite only end the sample. Every rank has that error.
+        Err(Error::Input(problem)) => Some(format!("an error: {problem}")),
+        Err(error) => return Err(error),
+    };
+    Ok(Some(GeneratedText { prompt: source.tokenizer.decode(&prompt)?, continuation, cut_by }))
 }

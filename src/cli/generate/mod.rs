@@ -1,5 +1,9 @@
 //! `gradmesh generate`.
 
+mod batch;
+mod prompts;
+mod writer;
+
 use std::io::{self, ErrorKind, IsTerminal};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -7,12 +11,14 @@ use std::process::ExitCode;
 use clap::Args;
 use gradmesh_comms::Collective;
 
+use self::prompts::{Prompt, PromptsFile};
+use self::writer::{Ending, Writer};
 use super::console::{note, show_text};
-use super::flag_values::{FLAG_NAMES, not_negative, quantization, size, thread_count};
+use super::flag_values::{not_negative, quantization, size, thread_count, top_p};
 use super::train::open_with_adapter;
 use crate::accel::{Accelerator, Quantization};
-use crate::data::{ChatTemplate, Message, Tokenizer};
-use crate::generate::{Generator, Sampling};
+use crate::data::Message;
+use crate::generate::Sampling;
 use crate::launch::{DeviceChoice, Launch, RankProgram};
 use crate::{Device, Error, Result};
 
@@ -29,8 +35,12 @@ pub(super) struct Options {
     #[arg(long, value_name = "FORMAT", value_parser = quantization(), requires = "adapter")]
     quantize: Option<Quantization>,
     /// The text to continue, or with --chat the message to answer
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, required_unless_present = "chat")]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    #[arg(required_unless_present_any = ["chat", "prompts"])]
     prompt: Option<String>,
+    /// A batch: one prompt on each line, or JSON Lines with `prompt` or `messages`. It prints JSON Lines
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    prompts: Option<PathBuf>,
     /// Answer through the model's chat template. With no --prompt, answer each line of input
     #[arg(long)]
     chat: bool,
@@ -46,6 +56,9 @@ pub(super) struct Options {
     /// Draw among only this many of the likeliest tokens
     #[arg(long, value_name = "N", value_parser = size())]
     top_k: Option<usize>,
+    /// Draw among only the likeliest tokens whose probabilities sum to this
+    #[arg(long, value_name = "P", value_parser = top_p)]
+    top_p: Option<f32>,
     /// The seed for sampling
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
@@ -73,45 +86,43 @@ impl RankProgram for &Options {
 
 impl Options {
     fn write(&self, device: &Device) -> Result<()> {
+        // A mistake in the file should not wait for a download.
+        let file = self.prompts.as_deref().map(PromptsFile::read).transpose()?;
         let (source, model) =
             open_with_adapter(device, &self.model, self.adapter.as_deref(), self.quantize)?;
-        let refusal =
-            |problem: &str| Error::Input(format!("cannot use the model {}: {problem}", self.model));
-        let Some((model, vocabulary)) = model.language().zip(source.config.vocabulary()) else {
-            return Err(refusal("it classifies images; name a language model"));
-        };
-        let tokenizer = &source.tokenizer;
-        if let Some(warning) = tokenizer.missing_file_warning(vocabulary.size) {
-            note(format!("warning: {warning}"));
+        if self.temperature == 0.0 && (self.top_k.is_some() || self.top_p.is_some()) {
+            note("warning: --top-k and --top-p have no effect at --temperature 0; raise it");
         }
-        let &Self { temperature, top_k, seed, .. } = self;
-        let generator = Generator::new(model, tokenizer, vocabulary)
-            .sampling(Sampling { temperature: temperature as f32, top_k, seed })
-            .setting_names(FLAG_NAMES);
-        if !self.chat {
-            let prompt = self.prompt.as_deref().unwrap_or_default();
-            return self.show(&generator, &generator.prompt_ids(prompt)?, prompt, "").map(drop);
+        let has_chats = self.chat || file.as_ref().is_some_and(PromptsFile::has_chats);
+        let writer = Writer::new(self, &source, &model, has_chats)?;
+        match (&file, &self.prompt) {
+            (Some(file), _) => batch::answer_all(self, &writer, file),
+            (None, Some(text)) if !self.chat => {
+                self.show(&writer, &Prompt::Text(text.clone()), text).map(drop)
+            }
+            (None, _) => self.converse(&writer),
         }
-        // The error's advice names a flag that only `train` has.
-        let without_advice =
-            |error: Error| refusal(error.to_string().split(';').next().unwrap_or_default());
-        let template = source.chat_template().map_err(without_advice)?;
-        self.converse(&generator.stop_at(template.end_token()), tokenizer, &template)
+    }
+
+    /// For the prompt at `index` in a batch. Each has its own draws, so a repeated prompt gets
+    /// another answer.
+    fn sampling(&self, index: usize) -> Sampling {
+        let &Self { temperature, top_k, top_p, seed, .. } = self;
+        Sampling {
+            temperature: temperature as f32,
+            top_k,
+            top_p,
+            seed: seed.wrapping_add(index as u64),
+        }
     }
 
     /// Answers `--prompt`, or else each line of standard input.
-    fn converse(
-        &self,
-        generator: &Generator,
-        tokenizer: &Tokenizer,
-        template: &ChatTemplate,
-    ) -> Result<()> {
+    fn converse(&self, writer: &Writer) -> Result<()> {
         let mut messages = Vec::from_iter(self.system.as_ref().map(Message::system));
         let mut answer = |question: &str| {
             messages.push(Message::user(question));
-            let prompt = tokenizer.encode(&template.render_prompt(&messages)?)?;
-            let ending = if template.end_token().is_none() { template.answer_ending() } else { "" };
-            messages.push(Message::assistant(self.show(generator, &prompt, "", ending)?));
+            let text = self.show(writer, &Prompt::Chat(messages.clone()), "")?;
+            messages.push(Message::assistant(text));
             Ok(())
         };
         if let Some(prompt) = &self.prompt {
@@ -128,14 +139,8 @@ impl Options {
         })
     }
 
-    /// Prints `opening` and the model's text, up to any `ending` that is not empty. Gives that text.
-    fn show(
-        &self,
-        generator: &Generator,
-        ids: &[u32],
-        opening: &str,
-        ending: &str,
-    ) -> Result<String> {
+    /// Prints `opening` and the model's text. Gives that text.
+    fn show(&self, writer: &Writer, prompt: &Prompt, opening: &str) -> Result<String> {
         // The opening is shown with the first text, so that a refused prompt prints nothing.
         let (mut opening, mut outcome) = (Some(opening), Ok(()));
         let mut show = |text: &str| {
@@ -144,21 +149,31 @@ impl Options {
             }
             outcome.is_ok()
         };
-        let (mut text, mut shown) = (String::new(), 0);
-        let end_of = |text: &str| text.find(ending).filter(|_| !ending.is_empty());
-        generator.stream(ids, self.max_tokens, |part| {
-            text.push_str(part);
-            let certain = end_of(&text)
-                .unwrap_or(text.floor_char_boundary(text.len().saturating_sub(ending.len())));
-            show(&text[std::mem::replace(&mut shown, certain)..certain]) && end_of(&text).is_none()
-        })?;
-        text.truncate(end_of(&text).unwrap_or(text.len()));
-        show(&format!("{}\n", &text[shown..]));
-        match outcome {
-            Err(cause) if cause.kind() != ErrorKind::BrokenPipe => {
-                Err(Error::Io(format!("cannot write the text: {cause}")))
+        let (text, ending) = writer.write(prompt, self.sampling(0), &mut show)?;
+        show("\n");
+        if is_still_read(outcome)? {
+            match ending {
+                Ending::Stop => {}
+                Ending::MaxTokens => {
+                    note(format!(
+                        "note: the text was cut short by --max-tokens {}",
+                        self.max_tokens
+                    ));
+                }
+                Ending::LastPosition => {
+                    note("note: the text was cut short by the model's last position")
+                }
             }
-            _ => Ok(text),
         }
+        Ok(text)
+    }
+}
+
+/// After a write to standard output. A closed pipe is no error.
+fn is_still_read(written: io::Result<()>) -> Result<bool> {
+    match written {
+        Ok(()) => Ok(true),
+        Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(false),
+        Err(cause) => Err(Error::Io(format!("cannot write the text: {cause}"))),
     }
 }

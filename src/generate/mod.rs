@@ -15,101 +15,29 @@
 //! # Ok::<(), gradmesh::Error>(())
 //! ```
 
+mod sampling;
+
+pub use sampling::Sampling;
+
 use crate::data::Tokenizer;
-use crate::error::ensure;
 use crate::messages::SettingNames;
 use crate::models::{KvCache, LanguageModel, Vocabulary};
 use crate::nn::Layer;
 use crate::parallel::{Axis, DeviceMesh, check_same, first_failure};
-use crate::random::Stream;
 use crate::{Error, Result, Tensor};
 
-/// How the next token is chosen. The default is [`greedy`](Self::greedy).
-#[derive(Clone, Debug, Default, PartialEq)]
+/// Why a generation ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Sampling {
-    /// The logits are divided by this before the draw. 0 takes the likeliest token.
-    pub temperature: f32,
-    /// Only this many of the likeliest tokens can be drawn.
-    pub top_k: Option<usize>,
-    /// Each draw depends only on this and on the token's position.
-    pub seed: u64,
-}
-
-struct Candidate {
-    id: u32,
-    logit: f32,
-}
-
-impl Sampling {
-    /// Always takes the likeliest token.
-    pub fn greedy() -> Self {
-        Self::default()
-    }
-
-    /// Draws among all tokens at this [`temperature`](Self::temperature), with seed 0.
-    pub fn with_temperature(temperature: f32) -> Self {
-        Self { temperature, ..Self::default() }
-    }
-
-    /// Draws among only the `count` likeliest tokens.
-    #[must_use]
-    pub fn top_k(self, count: usize) -> Self {
-        Self { top_k: Some(count), ..self }
-    }
-
-    /// Sets the seed of the draws.
-    #[must_use]
-    pub fn seed(self, seed: u64) -> Self {
-        Self { seed, ..self }
-    }
-
-    fn check(&self) -> Result<()> {
-        let temperature = self.temperature;
-        ensure!(temperature >= 0.0, "Sampling", "the temperature is {temperature}, not 0 or more");
-        ensure!(self.top_k != Some(0), "Sampling", "top_k is 0, which leaves no token to draw");
-        Ok(())
-    }
-
-    fn choose(&self, logits: &[f32], position: usize) -> Result<u32> {
-        ensure!(!logits.is_empty(), "Sampling", "the model gives no logits");
-        if logits.iter().any(|logit| !logit.is_finite()) {
-            let problem = "the model's output is not finite; check its weights for NaN or infinity";
-            return Err(Error::Input(problem.into()));
-        }
-        let candidates = self.likeliest(logits);
-        let best = &candidates[0];
-        if self.temperature == 0.0 {
-            return Ok(best.id);
-        }
-        let weight = |candidate: &Candidate| {
-            (f64::from(candidate.logit - best.logit) / f64::from(self.temperature)).exp()
-        };
-        let total: f64 = candidates.iter().map(weight).sum();
-        let mut remaining = total * f64::from(Stream::new(self.seed, 0).uniform(position as u64));
-        for candidate in &candidates {
-            remaining -= weight(candidate);
-            if remaining < 0.0 {
-                return Ok(candidate.id);
-            }
-        }
-        Ok(best.id)
-    }
-
-    /// The tokens that may be drawn, likeliest first. Of equal tokens, the lower id comes first.
-    fn likeliest(&self, logits: &[f32]) -> Vec<Candidate> {
-        let mut candidates: Vec<_> =
-            logits.iter().zip(0..).map(|(&logit, id)| Candidate { id, logit }).collect();
-        let order =
-            |a: &Candidate, b: &Candidate| b.logit.total_cmp(&a.logit).then(a.id.cmp(&b.id));
-        let count = if self.temperature == 0.0 { 1 } else { self.top_k.unwrap_or(usize::MAX) };
-        if count < candidates.len() {
-            candidates.select_nth_unstable_by(count, order);
-            candidates.truncate(count);
-        }
-        candidates.sort_unstable_by(order);
-        candidates
-    }
+pub enum FinishReason {
+    /// The model chose an end token.
+    EndToken,
+    /// It added `max_tokens` tokens.
+    MaxTokens,
+    /// The model can read no more positions.
+    LastPosition,
+    /// `emit` returned `false`, on this rank or another.
+    Interrupted,
 }
 
 /// Continues a prompt with a model, which keeps its keys and values in a [`KvCache`].
@@ -182,8 +110,18 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
         &self,
         prompt: &[u32],
         max_tokens: usize,
-        mut emit: impl FnMut(&str) -> bool,
+        emit: impl FnMut(&str) -> bool,
     ) -> Result<()> {
+        self.stream_with_reason(prompt, max_tokens, emit).map(drop)
+    }
+
+    /// [`stream`](Self::stream), which also tells why the text ended.
+    pub fn stream_with_reason(
+        &self,
+        prompt: &[u32],
+        max_tokens: usize,
+        mut emit: impl FnMut(&str) -> bool,
+    ) -> Result<FinishReason> {
         let room =
             self.fail_together(self.sampling.check().and_then(|()| self.room_after(prompt)))?;
         if let Some(ranks) = &self.ranks {
@@ -191,7 +129,11 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
             let summary = format!("{} tokens with the checksum {checksum:08x}", prompt.len());
             check_same(ranks, "prompt", &[summary])?;
         }
-        self.model.in_eval_mode(|| self.decode_loop(prompt, max_tokens.min(room), &mut emit))
+        let decode = || self.decode_loop(prompt, max_tokens.min(room), &mut emit);
+        Ok(match self.model.in_eval_mode(decode)? {
+            FinishReason::MaxTokens if room < max_tokens => FinishReason::LastPosition,
+            reason => reason,
+        })
     }
 
     pub(crate) fn setting_names(self, names: SettingNames) -> Self {
@@ -212,7 +154,7 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
         prompt: &[u32],
         max_tokens: usize,
         emit: &mut dyn FnMut(&str) -> bool,
-    ) -> Result<()> {
+    ) -> Result<FinishReason> {
         let device = match self.model.parameters().first() {
             Some(param) => param.device().clone(),
             None => return Err(Error::invalid("Generator", "the model has no parameters")),
@@ -221,20 +163,26 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
         decoder.prime(prompt)?;
         let mut cache = KvCache::default();
         let mut new_ids = prompt.to_vec();
-        let mut goes_on = true;
+        let (mut goes_on, mut reason) = (true, FinishReason::Interrupted);
         for index in 0..=max_tokens {
             if !self.all_ranks(goes_on && index < max_tokens)? {
+                if goes_on && index == max_tokens {
+                    reason = FinishReason::MaxTokens;
+                }
                 break;
             }
             let input = Tensor::from_ids(&device, &new_ids, &[1, new_ids.len()])?;
             let logits = self.model.next_logits(&input, &mut cache)?.to_vec()?;
             let choice = self.sampling.choose(&logits, prompt.len() + index);
             let id = self.first_ranks_token(choice)?;
-            goes_on = !self.vocabulary.ends.contains(&id) && emit(&decoder.push(id)?);
+            if self.vocabulary.ends.contains(&id) {
+                reason = FinishReason::EndToken;
+            }
+            goes_on = reason != FinishReason::EndToken && emit(&decoder.push(id)?);
             new_ids = vec![id];
         }
         emit(&decoder.finish());
-        Ok(())
+        Ok(reason)
     }
 
     /// `local`, unless any rank has an error.
@@ -259,7 +207,7 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
     }
 
     /// The most tokens that the model can add to `prompt`. It is an error if it cannot read that.
-    fn room_after(&self, prompt: &[u32]) -> Result<usize> {
+    pub(crate) fn room_after(&self, prompt: &[u32]) -> Result<usize> {
         let Vocabulary { size, positions, positions_are_fixed, .. } = self.vocabulary;
         let Some(&largest_id) = prompt.iter().max() else {
             let setting = self.names.prompt;
@@ -282,30 +230,5 @@ impl<'a, M: LanguageModel + ?Sized> Generator<'a, M> {
         }
         // The last token that is generated is never read.
         Ok(positions - prompt.len() + 1)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Sampling;
-
-    fn shares(sampling: Sampling, logits: &[f32]) -> Vec<f32> {
-        let mut counts = vec![0.0; logits.len()];
-        (0..4000).for_each(|at| counts[sampling.choose(logits, at).unwrap() as usize] += 1.0);
-        counts.into_iter().map(|count| count / 4000.0).collect()
-    }
-
-    #[test]
-    fn tokens_are_drawn_as_often_as_temperature_and_top_k_say() {
-        let logits = [1f32.ln(), 9f32.ln(), 4f32.ln()];
-        for (temperature, top_k, expected) in [
-            (0.0, None, [0.0, 1.0, 0.0]),
-            (2.0, None, [1.0 / 6.0, 0.5, 1.0 / 3.0]),
-            (2.0, Some(2), [0.0, 0.6, 0.4]),
-        ] {
-            let found = shares(Sampling { temperature, top_k, seed: 1 }, &logits);
-            assert!(found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 0.03), "{found:?}");
-        }
-        assert!(Sampling::default().choose(&[0.0, f32::NAN], 0).is_err());
     }
 }
