@@ -248,6 +248,46 @@ fn a_fault_in_the_validation_set_leaves_the_trained_model_saved() {
 }
 
 #[test]
+fn a_sample_that_one_rank_cannot_read_in_an_evaluation_stops_all_with_a_checkpoint() {
+    let out = tempfile::tempdir().unwrap();
+    let config = config(|c| (c.output_dir, c.eval_every) = (Some(out.path().into()), Some(2)));
+    on_mesh(&[("fsdp", 2)], |mesh| {
+        let (torn, mut recorder) =
+            (Points { unreadable: Some(4), ..points(7) }, Recorder::default());
+        let outcome =
+            trainer(config.clone(), mesh).validation(&torn).callback(&mut recorder).fit(&points(9));
+        assert_fails(outcome, &["sample 4 is torn"]);
+        assert_eq!((recorder.reports.len(), recorder.saved), (2, vec!["step-2".to_owned()]));
+        Ok(())
+    });
+}
+
+#[test]
+fn only_on_request_does_it_evaluate_at_the_start_and_keep_the_best() {
+    for is_asked in [false, true] {
+        let out = tempfile::tempdir().unwrap();
+        let config = config(|c| {
+            (c.eval_at_start, c.keep_best_checkpoint) = (is_asked, is_asked);
+            (c.output_dir, c.eval_every) = (Some(out.path().into()), Some(1));
+        });
+        alone(|mesh| {
+            let mut recorder = Recorder::default();
+            let mut trainer =
+                trainer(config.clone(), mesh).validation(&HELD_OUT).callback(&mut recorder);
+            let untrained = trainer.evaluate(&HELD_OUT)?;
+            trainer.fit(&points(13))?;
+            let best_step = trainer.best_checkpoint_step();
+            drop(trainer);
+            let loss = |report: &StepReport| report.evaluation.as_ref().unwrap().loss;
+            let lowest = recorder.reports.iter().min_by(|a, b| loss(a).total_cmp(&loss(b)));
+            assert_eq!(best_step, lowest.map(|report| report.step).filter(|_| is_asked));
+            assert_eq!(recorder.reports[0].initial_evaluation, is_asked.then_some(untrained));
+            Ok(())
+        });
+    }
+}
+
+#[test]
 fn a_resume_on_other_frozen_weights_is_refused() {
     let out = tempfile::tempdir().unwrap();
     let config = config(|c| (c.output_dir, c.resume) = (Some(out.path().into()), true));
