@@ -4,11 +4,11 @@ use std::path::Path;
 
 use super::decoder::naming_of;
 use super::hf::TensorNaming;
-use super::hf::export::save_folder;
+use super::hf::export::{adapters, save_folder};
 use super::hf::import::attach_weights;
 use super::hf::weights::WeightFiles;
 use super::lora::adaptable_linears;
-use super::{Cnn, LanguageModel, Lora};
+use super::{AnyConfig, Cnn, LanguageModel, Lora};
 use crate::nn::{Layer, Param, Recipe, Storage};
 use crate::parallel::Style;
 use crate::{DType, Result};
@@ -21,6 +21,8 @@ pub(crate) struct AnyModel {
     pub blocks: Vec<String>,
     /// The same layer, unless it is the classifier.
     language: Option<Layer<dyn LanguageModel>>,
+    /// A copy of the initial model, for an objective that compares with one.
+    reference: Option<Layer<dyn LanguageModel>>,
 }
 
 /// How many of the linear layers that LoRA can adapt are quantised.
@@ -31,13 +33,23 @@ pub(crate) struct QuantizedLayers {
 
 impl From<Layer<dyn LanguageModel>> for AnyModel {
     fn from(model: Layer<dyn LanguageModel>) -> Self {
-        Self { layer: model.erased(), blocks: model.blocks(), language: Some(model) }
+        Self {
+            layer: model.erased(),
+            blocks: model.blocks(),
+            language: Some(model),
+            reference: None,
+        }
     }
 }
 
 impl From<Layer<Cnn>> for AnyModel {
     fn from(model: Layer<Cnn>) -> Self {
-        Self { layer: model.erased(), blocks: vec![Cnn::BLOCKS.into()], language: None }
+        Self {
+            layer: model.erased(),
+            blocks: vec![Cnn::BLOCKS.into()],
+            language: None,
+            reference: None,
+        }
     }
 }
 
@@ -45,6 +57,26 @@ impl AnyModel {
     /// `None` for the classifier.
     pub fn language(&self) -> Option<&Layer<dyn LanguageModel>> {
         self.language.as_ref()
+    }
+
+    pub fn reference(&self) -> Option<&Layer<dyn LanguageModel>> {
+        self.reference.as_ref()
+    }
+
+    /// Adds a copy of this model, which `config` built, and which has no adapters or layout yet.
+    /// The copy reads or draws its own weights, so a resume does not change it.
+    pub fn with_reference(self, config: &AnyConfig) -> Result<Self> {
+        let params = self.layer.parameters();
+        let Some(device) = params.first().map(Param::device) else { return Ok(self) };
+        let copy = config.build(device)?;
+        for (copied, param) in copy.layer.parameters().iter().zip(&params) {
+            copied.start_as(param);
+        }
+        Ok(Self { reference: copy.language, ..self })
+    }
+
+    pub fn has_adapters(&self) -> bool {
+        !adapters(&self.layer).is_empty()
     }
 
     pub fn trainable_parameters(&self) -> Vec<(String, Param)> {

@@ -8,8 +8,9 @@ use super::hf::export::save_folder;
 use super::hf::import::attach_weights;
 use super::hf::weights::WeightFiles;
 use crate::error::ensure;
-use crate::nn::{Layer, Linear, Module};
+use crate::nn::{Context, Layer, Linear, Module};
 use crate::parallel::Style;
+use crate::tensor::OutputWeight;
 use crate::text_file::bad_file;
 use crate::{DType, Error, Result, Tensor, no_grad};
 
@@ -17,7 +18,7 @@ use crate::{DType, Error, Result, Tensor, no_grad};
 ///
 /// `forward` takes ids, `[batch, positions]`, and gives logits, `[batch, positions, vocabulary]`.
 /// The logits must be [`lm_head`](Self::lm_head) applied to [`hidden_states`](Self::hidden_states).
-/// The model's [`Layer`] then has `loss`, `loss_sum`, `next_logits` and `save`.
+/// The model's [`Layer`] then has `loss`, `loss_sum`, `log_probs`, `next_logits` and `save`.
 ///
 /// ```
 /// use gradmesh::models::LanguageModel;
@@ -111,13 +112,43 @@ impl<M: LanguageModel + ?Sized> Layer<M> {
     /// Like [`loss`](Self::loss), but the sum. The logits never exist whole, unless the output
     /// layer has a bias or an adapter.
     pub fn loss_sum(&self, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        self.cross_entropy(
+            ids,
+            |output, hidden| output.cross_entropy_sum(hidden, targets),
+            |logits| logits.cross_entropy_each(targets)?.sum(),
+        )
+    }
+
+    /// Each sample's log-probability of its `targets`, as a vector. The samples are those of the
+    /// current [`Context`], or else the rows. The logits exist as in [`loss_sum`](Self::loss_sum).
+    pub fn log_probs(&self, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        let losses = self.cross_entropy(
+            ids,
+            |output, hidden| output.cross_entropy_each(hidden, targets),
+            |logits| logits.cross_entropy_each(targets),
+        )?;
+        match Context::current().samples() {
+            Some(samples) => losses.sum_by_sample(samples)?.neg(),
+            None => losses.sum_dim(-1)?.squeeze(-1)?.neg(),
+        }
+    }
+
+    /// The `fused` loss of the hidden states if the output layer allows it, or else `of_logits`.
+    fn cross_entropy(
+        &self,
+        ids: &Tensor,
+        fused: impl FnOnce(OutputWeight, &Tensor) -> Result<Tensor>,
+        of_logits: impl FnOnce(Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
         self.call(ids, |model, ids| {
             let (hidden, lm_head) = (model.hidden_states(ids)?, model.lm_head());
             if lm_head.bias.is_some() || lm_head.adapter().is_some() {
-                return lm_head.forward(&hidden)?.cross_entropy_each(targets)?.sum();
+                return of_logits(lm_head.forward(&hidden)?);
             }
-            lm_head.call(&hidden, |lm_head, hidden| {
-                hidden.linear_cross_entropy_sum(&lm_head.weight.dense_weight()?, targets)
+            lm_head.call_for_loss(&hidden, |lm_head, hidden| {
+                let (weight, rows) =
+                    (lm_head.weight.dense_weight()?, lm_head.token_adapter.read()?);
+                fused(OutputWeight { weight: &weight, replaced: rows.as_ref() }, hidden)
             })
         })
     }

@@ -23,6 +23,7 @@ pub use families::{Gpt2, Gpt2Config, Llama, LlamaConfig};
 pub(crate) use hf::declares_bf16;
 pub use language::LanguageModel;
 pub use lora::Lora;
+pub(crate) use lora::{is_adapter_parameter, token_rows};
 pub use model_config::{ModelConfig, Vocabulary};
 pub use registry::Registry;
 

@@ -95,6 +95,11 @@ impl Recipe {
         })
     }
 
+    /// Gives `sink` the values of `region`, on the host.
+    pub fn read(&self, region: &Region, sink: Sink) -> Result<()> {
+        (self.produce)(region, sink)
+    }
+
     pub fn make(&self, device: &Device, region: &Region, storage: Storage) -> Result<Tensor> {
         storage.encode_in_parallel(device, region, &*self.produce)
     }

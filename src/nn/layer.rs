@@ -60,12 +60,13 @@ impl<M: Module + ?Sized> Layer<M> {
     /// Runs the module's `forward`, with whatever a parallel layout has put around it.
     pub fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let Some(keep) = self.shared.keeper.borrow().clone().filter(|_| is_grad_enabled()) else {
-            return self.hooked(input, M::forward);
+            return self.hooked(input, M::forward, CallHook::after);
         };
         let (module, is_pure) = (Rc::clone(&self.shared.module), self.shared.is_pure.get());
-        self.hooked(input, |_, input| {
+        let method = |_: &M, input: &Tensor| {
             recomputed(input, keep(input)?, Rc::new(move |x| module.forward(x)), is_pure)
-        })
+        };
+        self.hooked(input, method, CallHook::after)
     }
 
     /// Like [`forward`](Self::forward), for another of the module's methods, such as one that takes
@@ -75,19 +76,36 @@ impl<M: Module + ?Sized> Layer<M> {
         input: &Tensor,
         method: impl FnOnce(&M, &Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
+        self.check_callable()?;
+        self.hooked(input, method, CallHook::after)
+    }
+
+    /// [`call`](Self::call) for a method that turns the layer's outputs into losses, which tensor
+    /// parallelism then leaves as they are.
+    pub(crate) fn call_for_loss(
+        &self,
+        input: &Tensor,
+        method: impl FnOnce(&M, &Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        self.check_callable()?;
+        self.hooked(input, method, CallHook::after_loss)
+    }
+
+    fn check_callable(&self) -> Result<()> {
         ensure!(
             !(self.is_recomputed() && is_grad_enabled()),
             "Recompute",
             "only the `forward` of {} can be recomputed; choose layers inside it",
             self.module_name()
         );
-        self.hooked(input, method)
+        Ok(())
     }
 
     fn hooked(
         &self,
         input: &Tensor,
         method: impl FnOnce(&M, &Tensor) -> Result<Tensor>,
+        after: fn(Rc<dyn CallHook>, Result<Tensor>) -> Result<Tensor>,
     ) -> Result<Tensor> {
         let starts_pass = Scope::current().layer.is_null() && is_grad_enabled();
         let _scope = self.scope().enter();
@@ -103,7 +121,7 @@ impl<M: Module + ?Sized> Layer<M> {
         hooks
             .into_iter()
             .skip(entered)
-            .fold(output, |output, hook| hook.after(output))
+            .fold(output, |output, hook| after(hook, output))
             .inspect(Tensor::note_cut)
     }
 

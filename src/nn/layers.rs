@@ -4,7 +4,7 @@ use std::cell::{Cell, OnceCell};
 
 use super::param::Weight;
 use super::residual::AddNorm;
-use super::{Adapter, Init, Layer, Module, Param, Parts};
+use super::{Adapter, Context, Init, Layer, Module, Param, Parts, TokenAdapter, TokenRows};
 use crate::accel::Norm;
 use crate::error::ensure;
 use crate::{Device, Result, Tensor, parts};
@@ -20,6 +20,7 @@ pub struct Linear {
     /// `[outputs]`
     pub bias: Option<Param>,
     adapter: OnceCell<Adapter>,
+    pub(crate) token_adapter: TokenAdapter,
     training: Cell<bool>,
 }
 
@@ -37,7 +38,8 @@ impl Linear {
 
     /// With the given parameters. Passing a clone of another layer's ties the two.
     pub fn from_params(weight: Param, bias: Option<Param>) -> Layer<Self> {
-        Layer::new(Self { weight, bias, adapter: OnceCell::new(), training: Cell::new(true) })
+        let (adapter, token_adapter) = (OnceCell::new(), TokenAdapter::default());
+        Layer::new(Self { weight, bias, adapter, token_adapter, training: Cell::new(true) })
     }
 
     /// Sets the LoRA adapter, unless the layer has one already.
@@ -61,14 +63,22 @@ impl Module for Linear {
         if let Some(Adapter { down, up, .. }) = self.adapter() {
             Adapter::NAMES.iter().zip([down, up]).for_each(|(name, param)| parts.add(name, param));
         }
+        parts.add(TokenRows::NAME, &self.token_adapter);
     }
 
     fn forward(&self, input: &Tensor) -> Result<Tensor> {
-        let update = self.adapter().map(|adapter| adapter.term(input, self.training.get()));
+        let adapter = self.adapter().filter(|_| Context::uses_adapters());
+        let update = adapter.map(|adapter| adapter.term(input, self.training.get()));
         let update = update.transpose()?;
         let (weight, bias) = (self.weight.weight()?, optional_value(self.bias.as_ref())?);
         let output = match &weight {
-            Weight::Dense(weight) => input.linear(weight, bias.as_ref())?,
+            Weight::Dense(weight) => {
+                let output = input.linear(weight, bias.as_ref())?;
+                match self.token_adapter.read()? {
+                    Some(rows) => rows.logit_changes(input, weight)?.add_to(output)?,
+                    None => output,
+                }
+            }
             Weight::Blocks(weight) => input.quantized_linear(weight, bias.as_ref())?,
         };
         match update {
@@ -96,6 +106,7 @@ pub struct Embedding {
     /// `[entries, width]`
     pub weight: Param,
     padding_id: Option<u32>,
+    pub(crate) token_adapter: TokenAdapter,
 }
 
 impl Embedding {
@@ -106,12 +117,15 @@ impl Embedding {
 
     /// With the given table. Looking up `padding_id` gives its row no gradient.
     pub fn from_param(weight: Param, padding_id: Option<u32>) -> Layer<Self> {
-        Layer::new(Self { weight, padding_id })
+        Layer::new(Self { weight, padding_id, token_adapter: TokenAdapter::default() })
     }
 }
 
 impl Module for Embedding {
-    parts!(weight);
+    fn parts(&self, parts: &mut Parts) {
+        parts.add("weight", &self.weight);
+        parts.add(TokenRows::NAME, &self.token_adapter);
+    }
 
     fn forward(&self, ids: &Tensor) -> Result<Tensor> {
         if let (Some(id), Some(&entries)) = (self.padding_id, self.weight.shape().first()) {
@@ -119,7 +133,11 @@ impl Module for Embedding {
             ensure!(within, "embed", "the padding id {id} is no row of {:?}", self.weight);
         }
         let dtype = self.weight.precision().read;
-        self.weight.table()?.embed_with_padding(ids, self.padding_id, dtype)
+        let table = self.weight.table()?;
+        match self.token_adapter.read()? {
+            Some(rows) => rows.embed(&table, ids, self.padding_id, dtype),
+            None => table.embed_with_padding(ids, self.padding_id, dtype),
+        }
     }
 
     fn settings(&self) -> String {

@@ -41,6 +41,7 @@ mod printing;
 mod residual;
 mod seams;
 mod storage;
+mod token_rows;
 
 pub(crate) use adapter::Adapter;
 pub use batch_norm::BatchNorm;
@@ -61,6 +62,7 @@ pub(crate) use seams::{
     sync_replicas,
 };
 pub(crate) use storage::Storage;
+pub(crate) use token_rows::{TokenAdapter, TokenRows};
 
 pub use crate::accel::{Convolution, PerAxis, Pooling, SampleBounds};
 pub use crate::tensor::{AttentionConfig, Context};

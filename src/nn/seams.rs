@@ -27,6 +27,11 @@ pub(crate) trait CallHook {
 
     /// Follows every successful [`before`](Self::before), whatever the call's result.
     fn after(self: Rc<Self>, output: Result<Tensor>) -> Result<Tensor>;
+
+    /// [`after`](Self::after), for losses that are already summed over the layer's outputs.
+    fn after_loss(self: Rc<Self>, losses: Result<Tensor>) -> Result<Tensor> {
+        self.after(losses)
+    }
 }
 
 /// Serves the reads of a set of parameters, and collects their new gradients. It knows each by a

@@ -26,6 +26,9 @@ use crate::{Error, Result};
 pub struct Context {
     samples: Option<SampleBounds>,
     inputs: Rc<BTreeMap<String, Tensor>>,
+    /// These two also hold in inner scopes, which a model may open with a context of its own.
+    is_dropout_off: bool,
+    are_adapters_off: bool,
 }
 
 thread_local! {
@@ -59,6 +62,24 @@ impl Context {
         self
     }
 
+    /// Turns dropout off. Unlike evaluation mode, this also holds for a recomputation afterwards.
+    pub(crate) fn without_dropout(self) -> Self {
+        Self { is_dropout_off: true, ..self }
+    }
+
+    /// Makes adapted layers compute with their frozen weights alone.
+    pub(crate) fn without_adapters(self) -> Self {
+        Self { are_adapters_off: true, ..self }
+    }
+
+    pub(crate) fn uses_dropout() -> bool {
+        CURRENT.with_borrow(|context| !context.is_dropout_off)
+    }
+
+    pub(crate) fn uses_adapters() -> bool {
+        CURRENT.with_borrow(|context| !context.are_adapters_off)
+    }
+
     /// Runs `body` with this as the current context.
     pub fn scope<T>(&self, body: impl FnOnce() -> T) -> T {
         struct Restore(Context);
@@ -67,7 +88,10 @@ impl Context {
                 drop(CURRENT.replace(self.0.clone()));
             }
         }
-        let _restore = Restore(CURRENT.replace(self.clone()));
+        let mut inner = self.clone();
+        inner.is_dropout_off |= !Self::uses_dropout();
+        inner.are_adapters_off |= !Self::uses_adapters();
+        let _restore = Restore(CURRENT.replace(inner));
         body()
     }
 

@@ -20,7 +20,9 @@ pub use context::Context;
 use layout::Layout;
 pub(crate) use layout::{Dims, chunk_sizes};
 pub use ops::{AttentionConfig, IGNORED_TARGET, TopK};
-pub(crate) use ops::{BlockColumns, BlockMatrix, ChannelStatistics, LinearTerm};
+pub(crate) use ops::{
+    BlockColumns, BlockMatrix, ChannelStatistics, LinearTerm, OutputWeight, ReplacedRows,
+};
 pub(crate) use piece::{ShardGroup, ShardMark};
 
 use crate::accel::{AnyBuffer, DType, Device, View};

@@ -1,8 +1,10 @@
 //! How a trainer spreads its model over the mesh.
 
+use std::collections::HashSet;
+
 use super::config::{Precision, TrainConfig, bad_setting};
 use crate::error::ensure;
-use crate::nn::{Layer, Param};
+use crate::nn::{Layer, Param, Storage};
 use crate::parallel::{
     Axis, DataParallel, Ddp, DeviceMesh, Fsdp, MixedPrecision, Recompute, Style,
     check_names_a_layer, parallelize,
@@ -76,11 +78,33 @@ pub(super) struct ParallelSpec {
     /// Patterns that name the units of FSDP and of recomputation.
     pub blocks: Vec<String>,
     pub tp_styles: Vec<(String, Style)>,
+    /// The objective's frozen model, which gets the same layout.
+    pub reference: Option<Layer>,
 }
 
 impl ParallelSpec {
-    /// Applies tensor parallelism, recomputation, mixed precision and then DDP or FSDP.
+    /// Lays out `model` and any reference, and returns the model's wrapping.
     pub fn apply(
+        &self,
+        model: &Layer,
+        axes: &MeshAxes,
+        config: &TrainConfig,
+    ) -> Result<Option<DataParallel>> {
+        let Some(reference) = &self.reference else { return self.apply_to(model, axes, config) };
+        let trained: HashSet<_> = model.parameters().iter().map(Param::id).collect();
+        ensure!(
+            !reference.parameters().iter().any(|param| trained.contains(&param.id())),
+            "Trainer",
+            "the objective's reference shares parameters with the model; build or load it separately"
+        );
+        let wrapping = self.apply_to(model, axes, config)?;
+        freeze(reference, config.precision)?;
+        self.apply_to(reference, axes, config)?;
+        Ok(wrapping)
+    }
+
+    /// Applies tensor parallelism, recomputation, mixed precision and then DDP or FSDP.
+    fn apply_to(
         &self,
         model: &Layer,
         axes: &MeshAxes,
@@ -146,4 +170,20 @@ impl ParallelSpec {
         }
         fsdp.apply(model).map(Some)
     }
+}
+
+/// Freezes a `reference`, in the least memory that holds the values that it is read as.
+fn freeze(reference: &Layer, precision: Precision) -> Result<()> {
+    reference.eval();
+    for param in reference.parameters() {
+        if param.has_handle() || param.has_reader() || param.storage() != Storage::F32 {
+            // Its storage has been chosen, or it has a layout, which is refused next.
+            param.set_trainable(false);
+        } else if precision == Precision::Bf16 && param.shape().len() > 1 {
+            param.freeze_as(Storage::BF16)?;
+        } else {
+            param.freeze_losslessly();
+        }
+    }
+    Ok(())
 }

@@ -16,6 +16,15 @@ pub trait Objective<M: ?Sized> {
     ///
     /// Every rank must call the model equally often, also with an empty batch.
     fn loss(&self, model: &Layer<M>, batch: &Batch) -> Result<Loss>;
+
+    /// A second model that [`loss`](Self::loss) calls, with the trained one's architecture. The
+    /// default is none.
+    ///
+    /// A trainer freezes it, puts it in evaluation mode, gives it the trained model's layout and
+    /// precision, and counts it in a [`Forecast`](super::Forecast). Checkpoints leave it out.
+    fn reference_model(&self) -> Option<Layer> {
+        None
+    }
 }
 
 /// What an [`Objective`] gives for one batch.

@@ -9,12 +9,14 @@ use super::config::TrainConfig;
 use super::consensus::Consensus;
 use super::layout::ParallelSpec;
 use super::objective::Objective;
+use super::optimizer::default_optimizer;
 use super::report::Evaluation;
 use super::step::StepRunner;
 use crate::Result;
 use crate::data::Dataset;
-use crate::nn::{Layer, Module, Param};
-use crate::optim::{Optimizer, Rule};
+use crate::models::token_rows;
+use crate::nn::{Layer, Module, Param, TokenRows};
+use crate::optim::{AdamW, Optimizer, ParamGroup, Rule};
 use crate::parallel::{DeviceMesh, Style};
 
 /// Trains a model on a mesh. Every rank makes the same trainer, and calls the same methods.
@@ -70,8 +72,14 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
     /// A trainer with [`Classification`](super::Classification) as its objective and AdamW (betas
     /// 0.9 and 0.95) as its optimizer. Freeze parameters or apply LoRA before this.
     pub fn new(config: TrainConfig, mesh: &DeviceMesh, model: Layer<M>) -> Self {
+        let token_rows = token_rows(&model.erased());
+        let mut runner = StepRunner::new(config, mesh, model);
+        if !token_rows.is_empty() {
+            runner.optimizer =
+                Box::new(optimizer_with(&token_rows, &runner.trainable, &runner.config));
+        }
         Self {
-            runner: StepRunner::new(config, mesh, model),
+            runner,
             parallel_spec: ParallelSpec::default(),
             startup: StartupProgress::default(),
             callbacks: Callbacks::default(),
@@ -85,6 +93,16 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
     /// Sets what is minimised.
     #[must_use]
     pub fn objective(mut self, objective: impl Objective<M> + 'a) -> Self {
+        self.parallel_spec.reference = objective.reference_model();
+        if let Some(reference) = &self.parallel_spec.reference {
+            self.startup.is_plan_stale = self.startup.is_parallelized;
+            // A resume must have the same reference, as it must have the same frozen weights.
+            let mut hasher = crc32fast::Hasher::new_with_initial(self.runner.frozen_hash);
+            for source in reference.parameters().iter().filter_map(Param::recipe_identity) {
+                hasher.update(source.as_bytes());
+            }
+            self.runner.frozen_hash = hasher.finalize();
+        }
         self.runner.objective = Box::new(objective);
         self
     }
@@ -137,8 +155,28 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
         &self.runner.model
     }
 
+    /// The parameters of the model, and of the objective's reference.
+    pub(super) fn held_parameters(&self) -> Vec<Param> {
+        let reference = self.parallel_spec.reference.iter().flat_map(Layer::parameters);
+        self.runner.model.parameters().into_iter().chain(reference).collect()
+    }
+
     /// How far the run has come.
     pub fn state(&self) -> TrainState {
         self.state
     }
+}
+
+/// The default optimizer, with LoRA's `token_rows` at their own rates. They decay no faster for it.
+fn optimizer_with(token_rows: &[TokenRows], trainable: &[Param], config: &TrainConfig) -> AdamW {
+    let mut others = trainable.to_vec();
+    others.retain(|param| token_rows.iter().all(|rows| rows.values != *param));
+    let mut optimizer = default_optimizer(&others, config);
+    for TokenRows { values, rate_factor, .. } in token_rows {
+        let group = ParamGroup::new(values.is_trainable().then(|| values.clone()))
+            .learning_rate(config.learning_rate * rate_factor)
+            .weight_decay(config.weight_decay / rate_factor);
+        optimizer = optimizer.group(group);
+    }
+    optimizer
 }

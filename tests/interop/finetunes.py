@@ -45,6 +45,10 @@ ADAPTERS = [
     ("biased", torch.float32, {"layers_to_transform": [1], "lora_dropout": 0.2}),
     ("qwen2", torch.float32, {"rank_pattern": {"v_proj": 5}, "alpha_pattern": {r"0\..*q_proj": 1}}),
     ("gpt2", torch.float32, {"target_modules": ["c_attn", "mlp.c_proj"], "fan_in_fan_out": True}),
+    ("qwen3", torch.float32, {"trainable_token_indices": [91, 1, 90]}),
+    ("biased", torch.float32, {"trainable_token_indices": [1]}),
+    ("biased", torch.bfloat16, {"trainable_token_indices": {"embed_tokens": [0], "lm_head": [1]}}),
+    ("gpt2", torch.float32, {"trainable_token_indices": [1, 90], "fan_in_fan_out": True}),
 ]
 UNSUPPORTED = {"use_dora": True, "init_lora_weights": "olora", "modules_to_save": ["norm"]}
 
@@ -105,10 +109,13 @@ def check(family, scratch):
 
 
 def write_adapter(base, folder, dtype, settings):
-    """One of PEFT's, whose product is not zero."""
+    """One of PEFT's, whose product is not zero and whose token rows have moved."""
     torch.manual_seed(0)
     config = LoraConfig(**{"r": 3, "lora_alpha": 5, "init_lora_weights": False} | settings)
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    for name, param in model.named_parameters():
+        if "trainable_tokens" in name:
+            param.data += torch.randn_like(param)
     model.to(dtype).save_pretrained(folder)
 
 

@@ -12,6 +12,8 @@ mod custom_models;
 mod custom_optimizers;
 #[cfg(feature = "trainer")]
 mod data;
+#[cfg(feature = "trainer")]
+mod dpo;
 mod frozen;
 #[cfg(feature = "trainer")]
 mod generation;
@@ -22,6 +24,7 @@ mod older_backend;
 mod saving;
 mod support;
 mod tensors;
+mod token_rows;
 #[cfg(feature = "trainer")]
 mod trainer;
 #[cfg(feature = "wgpu")]

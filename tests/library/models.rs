@@ -1,18 +1,12 @@
 //! Whole models, as a program uses them.
 
-use std::path::{Path, PathBuf};
-
 use gradmesh::models::{Gpt2, KvCache, Llama, Lora, Registry};
 use gradmesh::nn::{Layer, Linear, Sequential};
 use gradmesh::parallel::{Ddp, Fsdp};
 use gradmesh::{Device, Result, Tensor};
 use safetensors::SafeTensors;
 
-use crate::support::{assert_close, assert_fails, cpu, on_mesh};
-
-fn reference(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/reference").join(name)
-}
+use crate::support::{assert_close, assert_fails, cpu, on_mesh, reference};
 
 fn ids(device: &Device, text: &str) -> Result<Tensor> {
     Tensor::from_ids(device, &text.bytes().map(u32::from).collect::<Vec<_>>(), &[1, text.len()])

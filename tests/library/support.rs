@@ -1,6 +1,7 @@
 //! What all these tests share.
 
 use std::fmt::Debug;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use gradmesh::accel::Cpu;
@@ -15,6 +16,11 @@ use tracing::{Dispatch, Event, Level, Metadata, Subscriber};
 
 pub fn cpu() -> Device {
     Device::new(Cpu::with_threads(1).unwrap())
+}
+
+/// A file or folder of `tests/reference`.
+pub fn reference(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/reference").join(name)
 }
 
 /// Runs `body` on every rank of a mesh of CPUs, and gives the results in rank order.

@@ -31,6 +31,7 @@ mod signals;
 mod source;
 mod stored_flags;
 mod tensorboard;
+mod token_rows;
 
 pub(super) use choices::ExportDtype;
 pub(super) use export::write_model;

@@ -11,7 +11,8 @@ use super::config_file::with_dtype;
 use super::weights::{RawTensor, WeightWriter};
 use crate::durable::write_file;
 use crate::error::ensure;
-use crate::nn::{Adapter, Buffer, Entry, Layer, Linear, Param};
+use crate::models::lora::token_rows_by_weight;
+use crate::nn::{Adapter, Buffer, Entry, Layer, Linear, Param, TokenRows};
 use crate::{DType, Result};
 
 /// The most values that pass through the host at once.
@@ -115,8 +116,13 @@ pub(super) fn transposed_rows(values: &[f32], width: usize) -> Vec<f32> {
 }
 
 /// Gathers `param` in slabs of rows, so that it is never whole in f32, and gives them to `sink`
-/// with the product of its `adapter` added.
-fn gather_merged(param: &Param, adapter: Option<&Adapter>, mut sink: Option<Sink>) -> Result<()> {
+/// with the product of its `adapter` added, or with its `token_rows` in place.
+fn gather_merged(
+    param: &Param,
+    adapter: Option<&Adapter>,
+    token_rows: Option<&TokenRows>,
+    mut sink: Option<Sink>,
+) -> Result<()> {
     let &[rows, columns] = param.shape() else {
         let whole = param.full_value()?;
         return sink.map_or(Ok(()), |sink| whole.read_in_pieces(sink));
@@ -127,6 +133,10 @@ fn gather_merged(param: &Param, adapter: Option<&Adapter>, mut sink: Option<Sink
         }
         None => None,
     };
+    let trained_rows = match token_rows {
+        Some(TokenRows { ids, values, .. }) => Some((ids, values.full_value()?.to_vec()?)),
+        None => None,
+    };
     let slab_rows = (SLAB_VALUES / columns.max(1)).max(1);
     for first in (0..rows).step_by(slab_rows) {
         let len = slab_rows.min(rows - first);
@@ -135,7 +145,17 @@ fn gather_merged(param: &Param, adapter: Option<&Adapter>, mut sink: Option<Sink
         if let Some((up, down)) = &factors {
             slab = slab.add(&up.narrow(0, first, len)?.matmul(down)?)?;
         }
-        slab.read_in_pieces(sink)?;
+        let Some((ids, trained)) = &trained_rows else {
+            slab.read_in_pieces(sink)?;
+            continue;
+        };
+        let mut values = slab.to_vec()?;
+        for (&id, row) in ids.iter().zip(trained.chunks(columns.max(1))) {
+            if let Some(place) = (id as usize).checked_sub(first).filter(|&place| place < len) {
+                values[place * columns..][..columns].copy_from_slice(row);
+            }
+        }
+        sink(&values)?;
     }
     Ok(())
 }
@@ -175,9 +195,10 @@ pub(crate) fn save_folder(
     folder: Option<&Path>,
 ) -> Result<()> {
     ensure!(dtype.is_float(), "save", "weights must be f32 or bf16");
-    let adapters = adapters(model);
-    let adapter_params: HashSet<_> =
+    let (adapters, token_rows) = (adapters(model), token_rows_by_weight(model));
+    let mut adapter_params: HashSet<_> =
         adapters.values().flat_map(|adapter| [adapter.down.id(), adapter.up.id()]).collect();
+    adapter_params.extend(token_rows.values().map(|rows| rows.values.id()));
     let mut params = model.named_parameters();
     params.retain(|(_, param)| !adapter_params.contains(&param.id()));
 
@@ -190,7 +211,7 @@ pub(crate) fn save_folder(
     };
     export.gather_into(folder.map(create).transpose(), |index, sink| {
         let (_, param) = &params[index];
-        gather_merged(param, adapters.get(&param.id()), sink)
+        gather_merged(param, adapters.get(&param.id()), token_rows.get(&param.id()), sink)
     })?;
     let Some(folder) = folder else { return Ok(()) };
     let Some(config) = config else {

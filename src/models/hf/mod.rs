@@ -5,6 +5,7 @@ pub(super) mod config_keys;
 pub(crate) mod export;
 pub(super) mod import;
 mod tensor_names;
+pub(crate) mod untrained_rows;
 pub(crate) mod weights;
 
 pub(crate) use config_file::declares_bf16;

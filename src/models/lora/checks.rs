@@ -4,7 +4,7 @@ use std::path::Path;
 
 use gradmesh_comms::notice;
 
-use super::{Lora, NAME, adaptable_linears, is_adapter_matrix};
+use super::{Lora, NAME, adaptable_linears, is_adapter_parameter};
 use crate::models::hf::export::adapters;
 use crate::models::{Gpt2, Llama, quoted_names};
 use crate::nn::Layer;
@@ -49,7 +49,7 @@ impl Lora {
 /// Names what training changes in `model` besides the adapters, which are all that `folder` holds.
 pub(super) fn warn_of_unsaved_state(model: &Layer, folder: &Path) -> Result<()> {
     let mut params = model.named_parameters();
-    params.retain(|(name, param)| param.is_trainable() && !is_adapter_matrix(name));
+    params.retain(|(name, param)| param.is_trainable() && !is_adapter_parameter(name));
     let params = Vec::from_iter(params.into_iter().map(|(name, _)| name));
     let mut buffers = Vec::new();
     for (name, buffer) in model.named_buffers() {

@@ -4,11 +4,13 @@ use serde_json::{Map, Value};
 
 use super::ALL_LINEAR;
 use super::patterns::{Modules, Overrides, Pattern, Selection};
+use super::tokens::{self, SavedIds, parse_saved_ids};
 use crate::models::hf::config_file::{check_fractions, is_off, refusal};
 use crate::models::hf::config_keys::{Checked, ConfigKeys, excerpt};
 
 /// Keys that describe the adapter, or that acted only when it was first initialised. PEFT sets
-/// `fan_in_fan_out` from each layer's type, and ties only layers that are refused here.
+/// `fan_in_fan_out` from each layer's type, and ties the rows of tied tables whatever
+/// `ensure_weight_tying` says.
 const WITHOUT_EFFECT: &[&str] = &[
     "auto_mapping",
     "corda_config",
@@ -46,7 +48,7 @@ const PLAIN_INITS: &[&str] = &["gaussian", "eva", "orthogonal"];
 /// PEFT's default targets for the Llama families and for GPT-2.
 const DEFAULT_TARGETS: [&str; 3] = ["q_proj", "v_proj", "c_attn"];
 
-const MERGE_FIRST: &str =
+pub(super) const MERGE_FIRST: &str =
     "merge the adapter into its base model with PEFT's `merge_and_unload`, and use that model";
 
 #[derive(Clone, Debug)]
@@ -60,6 +62,7 @@ pub(super) struct AdapterConfig {
     pub selection: Selection,
     pub ranks: Overrides<usize>,
     pub alphas: Overrides<f64>,
+    pub token_ids: Vec<SavedIds>,
     /// The [`SHAPING_KEYS`] in the file, as they were written.
     pub shaping_keys: Map<String, Value>,
 }
@@ -86,9 +89,10 @@ impl AdapterConfig {
             selection: selection(&keys)?,
             ranks: overrides(&mut keys, "rank_pattern", rank)?,
             alphas: overrides(&mut keys, "alpha_pattern", ConfigKeys::positive)?,
+            token_ids: parse_saved_ids(keys.peek(tokens::CONFIG_KEY))?,
         };
         check_fractions(&[("lora_dropout", config.dropout as f32)])?;
-        keys.discard(&[WITHOUT_EFFECT, SHAPING_KEYS].concat());
+        keys.discard(&[WITHOUT_EFFECT, SHAPING_KEYS, &[tokens::CONFIG_KEY]].concat());
         match keys.into_unread().iter().find(|(key, value)| !is_neutral(key, value)) {
             Some((key, value)) => Err(refusal(&key.escape_debug().to_string(), value, MERGE_FIRST)),
             None => Ok(config),

@@ -6,6 +6,7 @@ mod frozen;
 mod patterns;
 mod saved;
 mod targets;
+mod tokens;
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
@@ -18,6 +19,8 @@ use saved::SavedAdapter;
 use serde_json::json;
 pub(super) use targets::adaptable_linears;
 use targets::{Target, has_output_layer};
+pub(crate) use tokens::token_rows;
+pub(super) use tokens::token_rows_by_weight;
 
 use super::decoder::naming_of;
 use super::hf::TensorNaming;
@@ -26,7 +29,7 @@ use super::hf::weights::WeightWriter;
 use crate::accel::Quantization;
 use crate::durable::write_file;
 use crate::error::ensure;
-use crate::nn::{Adapter, Init, Layer, Module, Param};
+use crate::nn::{Adapter, Init, Layer, Module, Param, TokenRows};
 use crate::{DType, Result};
 
 const NAME: &str = "Lora";
@@ -50,6 +53,7 @@ pub struct Lora {
     dropout: f64,
     /// `None` until targets are given. An empty list means every adaptable layer.
     targets: Option<Vec<String>>,
+    token_ids: BTreeSet<u32>,
     frozen: FrozenStorage,
     saved: Option<Arc<SavedAdapter>>,
 }
@@ -62,11 +66,19 @@ impl Lora {
     /// Adapters for every `Linear` but `lm_head`, with an alpha of twice the `rank`.
     pub fn new(rank: usize) -> Self {
         let (alpha, frozen) = (2.0 * rank as f64, FrozenStorage::default());
-        Self { rank, alpha, dropout: 0.0, targets: None, frozen, saved: None }
+        Self {
+            rank,
+            alpha,
+            dropout: 0.0,
+            targets: None,
+            token_ids: BTreeSet::new(),
+            frozen,
+            saved: None,
+        }
     }
 
     /// The adapter in a folder that PEFT or [`save`](Self::save) wrote, with its ranks, scales,
-    /// targets and dropout. A setting or a tensor that gradmesh does not implement is an error.
+    /// targets, dropout and token rows. A setting or a tensor that gradmesh does not implement is an error.
     pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
         let saved = SavedAdapter::open(folder.as_ref())?;
         let lora =
@@ -86,6 +98,17 @@ impl Lora {
     pub fn targets(self, targets: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let targets: Vec<String> = targets.into_iter().map(Into::into).collect();
         Self { targets: Some(if targets == [ALL_LINEAR] { Vec::new() } else { targets }), ..self }
+    }
+
+    /// Also trains the rows of these tokens in the token embedding and in `lm_head`, as PEFT's
+    /// `trainable_token_indices` does. A loaded adapter keeps its own rows too.
+    ///
+    /// The rows are the parameter `token_adapter.trainable_tokens_delta` of their layer. A
+    /// trainer's default optimizer multiplies their learning rate by their initial root mean square
+    /// over 0.02, rounded and at least 1.
+    #[must_use]
+    pub fn trainable_tokens(self, ids: impl IntoIterator<Item = u32>) -> Self {
+        Self { token_ids: ids.into_iter().collect(), ..self }
     }
 
     /// Drops each element of an adapter's input with `probability`, in training mode and while
@@ -124,14 +147,17 @@ impl Lora {
         let adaptable = adaptable_linears(model);
         let chosen = self.chosen(model, &adaptable)?;
         let adapters = self.new_adapters(&chosen, naming_of(model))?;
+        let token_rows = self.new_token_rows(model)?;
         if let Some(saved) = &self.saved {
-            saved.check_all_used(&chosen)?;
+            let names = Vec::from_iter(token_rows.iter().map(|(table, _)| table.rows_name()));
+            saved.check_all_used(&chosen, &names)?;
         }
         self.frozen.apply(model, &adaptable)?;
         model.named_buffers().iter().for_each(|(_, buffer)| buffer.set_baseline());
         for (target, adapter) in chosen.iter().zip(adapters) {
             target.layer.adapt(adapter);
         }
+        token_rows.into_iter().for_each(|(table, rows)| table.set_rows(rows));
         Ok(())
     }
 
@@ -188,7 +214,7 @@ impl Lora {
         let model = &model.erased();
         let config = self.config_json(model, base)?;
         let mut params = model.named_parameters();
-        params.retain(|(name, _)| is_adapter_matrix(name));
+        params.retain(|(name, _)| is_adapter_parameter(name));
         ensure!(!params.is_empty(), NAME, "the model has no adapters; call `apply` first");
         self.check_describes(model, folder.is_some())?;
 
@@ -237,13 +263,16 @@ impl Lora {
                 config[key] = value.clone();
             }
         }
+        if let Some(ids) = tokens::config_value(model) {
+            config[tokens::CONFIG_KEY] = ids;
+        }
         Ok(format!("{config:#}\n"))
     }
 }
 
 /// Whether `name` is that of an adapter's parameter.
-fn is_adapter_matrix(name: &str) -> bool {
-    Adapter::NAMES.iter().any(|matrix| name.ends_with(matrix))
+pub(crate) fn is_adapter_parameter(name: &str) -> bool {
+    Adapter::NAMES.iter().chain([&TokenRows::NAME]).any(|ending| name.ends_with(ending))
 }
 
 /// The settings that a run reports and records.
@@ -281,6 +310,10 @@ impl fmt::Display for Lora {
             None if targets.is_empty() => "all linear layers".into(),
             None => Vec::from_iter(targets).join(","),
         };
-        write!(f, "{} with alpha {} on {layers}", self.rank, self.alpha)
+        write!(f, "{} with alpha {} on {layers}", self.rank, self.alpha)?;
+        if !self.token_ids.is_empty() {
+            write!(f, ", and the rows of tokens {:?}", Vec::from_iter(&self.token_ids))?;
+        }
+        Ok(())
     }
 }

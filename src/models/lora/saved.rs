@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use super::config::AdapterConfig;
 use super::targets::unadaptable_layer_names;
-use super::{Lora, Target};
+use super::{Lora, Target, is_adapter_parameter};
 use crate::models::hf::TensorNaming;
 use crate::models::hf::config_keys::Checked;
 use crate::models::hf::import::recipe_of;
-use crate::models::hf::weights::WeightFiles;
+use crate::models::hf::weights::{StoredTensor, WeightFiles};
 use crate::nn::{Adapter, Layer, Recipe};
 use crate::text_file::{bad_file, is_listed, read_text};
 use crate::{Error, Result};
@@ -45,12 +45,16 @@ impl SavedAdapter {
 
         let mut hasher = crc32fast::Hasher::new();
         hasher.update(serde_json::Value::from(config.shaping_keys.clone()).to_string().as_bytes());
+        for saved in &config.token_ids {
+            hasher.update(bytemuck::cast_slice(&saved.ids));
+        }
         for (name, tensor) in weights.tensors() {
             let name = name.escape_debug().to_string();
-            if !Adapter::NAMES.iter().any(|ending| name.ends_with(ending)) {
+            if !is_adapter_parameter(&name) {
                 let problem = format!(
                     "it holds `{name}`, which is not supported: only `lora_A` and `lora_B` of linear \
-                     layers are; merge it with PEFT's `merge_and_unload`, and use that model"
+                     layers and trainable tokens are; merge it with PEFT's `merge_and_unload`, and \
+                     use that model"
                 );
                 return Err(bad_file(WHAT, folder, problem));
             }
@@ -101,27 +105,40 @@ impl SavedAdapter {
     pub fn recipe(&self, naming: TensorNaming, name: &str, shape: &[usize]) -> Result<Recipe> {
         let location = (naming.locate)(name);
         let name = format!("{}{}", Lora::TENSOR_PREFIX, location.name);
-        let Some(stored) = self.weights.get(&name) else {
+        let stored = self.tensor(&name, &location.shape_in_file(shape))?;
+        recipe_of(&name, stored, location)
+    }
+
+    /// The values of the parameter `name`, a matrix that files hold as it is.
+    pub fn values(&self, name: &str, shape: &[usize; 2]) -> Result<Vec<f32>> {
+        self.tensor(&format!("{}{name}", Lora::TENSOR_PREFIX), shape)?
+            .read_box_whole(&[0, 0], shape)
+    }
+
+    fn tensor(&self, name: &str, needed: &[usize]) -> Result<StoredTensor> {
+        let Some(stored) = self.weights.get(name) else {
             let problem = format!("it lacks `{name}`, which its config needs here; {USE_ITS_BASE}");
             return Err(self.refusal(problem));
         };
-        let (found, needed) = (stored.shape(), location.shape_in_file(shape));
+        let found = stored.shape();
         if found != needed {
             return Err(self.refusal(format!(
                 "`{name}` has shape {found:?}, but its config and the model need {needed:?}; \
                  {USE_ITS_BASE}"
             )));
         }
-        recipe_of(&name, stored, location)
+        Ok(stored)
     }
 
-    /// Fails if the adapter holds a tensor for a layer that is not `chosen`.
-    pub fn check_all_used(&self, chosen: &[Target]) -> Result<()> {
+    /// Fails if the adapter holds a tensor for a layer that is not `chosen`, other than the
+    /// parameters `token_rows`.
+    pub fn check_all_used(&self, chosen: &[Target], token_rows: &[String]) -> Result<()> {
         let names_of = |target: &Target| {
             let layer = &target.name_in_file;
             Adapter::NAMES.map(|matrix| format!("{}{layer}.{matrix}", Lora::TENSOR_PREFIX))
         };
-        let used: HashSet<String> = chosen.iter().flat_map(names_of).collect();
+        let mut used: HashSet<String> = chosen.iter().flat_map(names_of).collect();
+        used.extend(token_rows.iter().map(|name| format!("{}{name}", Lora::TENSOR_PREFIX)));
         match self.weights.names().find(|name| !used.contains(*name)) {
             Some(name) => Err(self.refusal(format!(
                 "it holds `{}`, for which its config selects no layer of the model; {USE_ITS_BASE}",

@@ -12,7 +12,7 @@ use crate::nn::{Entry, Layer, Linear};
 use crate::{Error, Result};
 
 /// The name of a language model's output layer, in transformers and here.
-const OUTPUT_LAYER: &str = "lm_head";
+pub(super) const OUTPUT_LAYER: &str = "lm_head";
 
 /// A linear layer that can take an adapter.
 #[derive(Clone)]
@@ -132,7 +132,7 @@ pub(super) fn has_output_layer(model: &Layer) -> bool {
 }
 
 /// Every layer inside `model`. A layer that is used twice comes once, by its first name.
-fn named_layers(model: &Layer) -> Vec<(String, Layer)> {
+pub(super) fn named_layers(model: &Layer) -> Vec<(String, Layer)> {
     let (mut layers, mut seen) = (Vec::new(), HashSet::new());
     model.walk("", &mut |name, entry| {
         if let Entry::Layer(layer) = entry

@@ -193,6 +193,11 @@ impl Param {
         self.0.store(Stored::Unmade(recipe));
     }
 
+    /// Takes the recipe or the value of `other`, which is f32, unsharded and of this shape.
+    pub(crate) fn start_as(&self, other: &Self) {
+        self.0.store(other.0.stored.borrow().clone());
+    }
+
     /// Replaces the stored box with an f32 tensor of its shape.
     pub(crate) fn set_local_value(&self, local: Tensor) {
         self.0.storage.set(Storage::F32);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Inner, Param, Stored};
-use crate::nn::Storage;
+use crate::nn::{Region, Storage};
 use crate::{DType, Result, Tensor};
 
 impl Param {
@@ -66,8 +66,28 @@ impl Param {
 
     /// The bytes that store the whole of it.
     pub(crate) fn stored_bytes(&self) -> usize {
-        let shape = self.storage().shape(&crate::nn::Region::whole(self.shape()));
+        let shape = self.storage().shape(&Region::whole(self.shape()));
         shape.into_iter().fold(self.storage().dtype().size(), usize::saturating_mul)
+    }
+
+    /// These `rows` of a matrix that is not sharded, one after another. An unmade one stays so.
+    pub(crate) fn rows_on_host(&self, rows: &[u32]) -> Result<Vec<f32>> {
+        let stored = self.0.stored.borrow().clone();
+        let Stored::Unmade(recipe) = stored else {
+            return self.local_value()?.gather_rows(rows)?.to_vec();
+        };
+        let (mut values, width) = (Vec::new(), self.shape()[1]);
+        for (index, &row) in rows.iter().enumerate() {
+            let region =
+                Region { offset: [row as usize, 0][..].into(), size: [1, width][..].into() };
+            recipe.read(&region, &mut |piece| {
+                values.extend_from_slice(piece);
+                Ok(())
+            })?;
+            // A plan's recipe gives no values.
+            values.resize((index + 1) * width, 0.0);
+        }
+        Ok(values)
     }
 
     /// Only `rows` of [`full_value`](Self::full_value). If it is sharded, every rank must call this.

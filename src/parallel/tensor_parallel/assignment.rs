@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use super::boundary::Side;
 use super::style::{Kind, Layout, Style};
 use crate::error::ensure;
-use crate::nn::{Adapter, Embedding, Entry, Layer, Linear, Param};
+use crate::nn::{Adapter, Embedding, Entry, Layer, Linear, Param, TokenRows};
 use crate::parallel::distribution::Cut;
 use crate::parallel::selection::{name_matches, some_names};
 use crate::tensor::chunk_sizes;
@@ -239,6 +239,12 @@ impl Assignment {
             let (follows, whole) = if dim == 0 { (up, down) } else { (down, up) };
             set_once(&mut self.roles, &follows, Role::Sharded(cut.clone()))?;
             set_once(&mut self.roles, &whole, Role::OnShards)?;
+        }
+        let token_rows = joined(layer, TokenRows::NAME);
+        if self.find(&token_rows).is_some() {
+            // Each rank uses the rows of its own part of the vocabulary.
+            let role = if dim == 0 { Role::OnShards } else { Role::Sharded(cut.clone()) };
+            set_once(&mut self.roles, &token_rows, role)?;
         }
         set_once(&mut self.roles, &weight, Role::Sharded(cut))?;
         if self.find(&bias).is_some() {

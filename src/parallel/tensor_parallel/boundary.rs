@@ -132,6 +132,14 @@ impl CallHook for Boundary {
         }
         self.convert(&output, &self.made, &self.wanted.into(), false)
     }
+
+    fn after_loss(self: Rc<Self>, losses: Result<Tensor>) -> Result<Tensor> {
+        if self.made.sizes.is_none() {
+            return self.after(losses);
+        }
+        self.open.set(self.open.get() - 1);
+        losses
+    }
 }
 
 /// The input that one layer's column-wise parts last prepared, for as long as its call lasts.

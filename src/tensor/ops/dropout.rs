@@ -103,7 +103,7 @@ impl Tensor {
         let allowed = (0.0..=1.0).contains(&probability);
         ensure!(allowed, operation, "the probability {probability} is not from 0 to 1");
         let location = std::panic::Location::caller();
-        Ok((probability > 0.0).then(|| {
+        Ok((probability > 0.0 && Context::uses_dropout()).then(|| {
             self.device.note(Event::Drawn(location));
             let (key, first_sample) = self.device.next_dropout();
             let first_sample = first_sample + self.piece_along(0).map_or(0, |piece| piece.start());

@@ -27,6 +27,19 @@ impl Tensor {
             .piece_along(0)
             .map_or((0, self.shape()[0]), |piece| (piece.start(), piece.total()));
         ids.check_ids("embed", entries, false)?;
+        let padding_row = padding.and_then(|id| (id as usize).checked_sub(start));
+        self.look_up(ids, start, padding_row, dtype)
+    }
+
+    /// The rows of this matrix, whose first has id `start`, or zeros for an id that it lacks. Row
+    /// `padding_row` gets no gradient.
+    pub(super) fn look_up(
+        &self,
+        ids: &Self,
+        start: usize,
+        padding_row: Option<usize>,
+        dtype: DType,
+    ) -> Result<Self> {
         let shape = [ids.shape(), &self.shape()[1..]].concat();
         let out = Self::uninitialized(&self.device, dtype, &shape)?;
         let (table, ids) = (self.contiguous()?, ids.contiguous()?.reshape(&[ids.numel()])?);
@@ -49,10 +62,7 @@ impl Tensor {
                     dy.kernels().scatter_add_rows(dy.view(), ids.view(), first_id, rows.view())
                 };
                 let entries = dtable.shape()[0];
-                match padding
-                    .and_then(|id| (id as usize).checked_sub(start))
-                    .filter(|&row| row < entries)
-                {
+                match padding_row.filter(|&row| row < entries) {
                     Some(skipped) => add_to(0, skipped).and_then(|()| add_to(skipped + 1, entries)),
                     None => add_to(0, entries),
                 }

@@ -46,6 +46,7 @@ impl TracedRank {
         let is_traced = trainer.runner.mesh.device() == device;
         ensure!(is_traced, "Forecast", "build the trainer on the mesh that the closure is given");
         trainer.parallelize()?;
+        let params = trainer.held_parameters();
         let runner = &mut trainer.runner;
         let mut loader = DataLoader::for_training(data, &runner.config, &runner.axes)?;
         let recorder = StepRecorder::new(
@@ -56,7 +57,7 @@ impl TracedRank {
         let recorder = Rc::new(recorder);
         let scratch = device.kernels().allocate(self.footprint.lasting_bytes())?;
         recorder.mark(&scratch, MemoryCategory::Buffer);
-        for param in runner.model.parameters() {
+        for param in params {
             recorder.mark(param.stored_value()?.view().buffer, MemoryCategory::Parameter);
         }
         // Only the second step has the optimizer's state from its start.

@@ -91,6 +91,16 @@ impl StoredTensor {
         Ok(())
     }
 
+    /// [`read_box`](Self::read_box), for a box that is small enough to hold.
+    pub(crate) fn read_box_whole(&self, offset: &[usize], size: &[usize]) -> Result<Vec<f32>> {
+        let mut values = Vec::new();
+        self.read_box(offset, size, &mut |piece| {
+            values.extend_from_slice(piece);
+            Ok(())
+        })?;
+        Ok(values)
+    }
+
     /// All the values, of floats or of integers. f64 holds every f32 and every u32 exactly.
     pub(crate) fn read_whole(&self) -> Result<Vec<f64>> {
         match self.info.dtype {

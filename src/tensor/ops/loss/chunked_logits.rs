@@ -1,0 +1,187 @@
+//! An output layer's logits, made and differentiated one chunk of rows at a time.
+
+use std::ops::Range;
+
+use super::Targets;
+use super::chunks::Chunks;
+use crate::Result;
+use crate::accel::{Binary, DType};
+use crate::tensor::ops::replaced_rows::ColumnTerm;
+use crate::tensor::{Dims, Gradients, Tensor};
+
+pub(super) struct ChunkedLogits {
+    /// The input, as a matrix.
+    x: Tensor,
+    input_shape: Dims,
+    /// With the rows of zeros that `chunks` asks for.
+    padded_weight: Tensor,
+    term: Option<ColumnTerm>,
+    targets: Targets,
+    chunks: Chunks,
+}
+
+/// The gradients that are wanted, in the order of the operation's inputs.
+#[derive(Default)]
+pub(super) struct LossGradients {
+    input: Option<Tensor>,
+    padded_weight: Option<Tensor>,
+    term: Option<Tensor>,
+    /// The weight's rows before its padding.
+    classes: usize,
+}
+
+impl ChunkedLogits {
+    pub fn new(
+        x: &Tensor,
+        weight: &Tensor,
+        term: Option<ColumnTerm>,
+        targets: Targets,
+        chunks: Chunks,
+    ) -> Result<Self> {
+        let padded_weight = match chunks.padding {
+            0 => weight.clone(),
+            padding => with_zero_rows(weight, padding)?,
+        };
+        let input_shape = x.shape().into();
+        Ok(Self { x: x.as_rows()?, input_shape, padded_weight, term, targets, chunks })
+    }
+
+    /// Room for the gradient of each input whose index `is_wanted`.
+    pub fn new_gradients(&self, is_wanted: impl Fn(usize) -> bool) -> Result<LossGradients> {
+        let room = |index: usize, dtype: DType, shape: &[usize]| {
+            is_wanted(index)
+                .then(|| Tensor::uninitialized(&self.x.device, dtype, shape))
+                .transpose()
+        };
+        let term = self.term.as_ref().filter(|_| is_wanted(2));
+        Ok(LossGradients {
+            input: room(0, self.x.dtype, &self.input_shape)?,
+            padded_weight: room(1, DType::F32, self.padded_weight.shape())?,
+            term: term.map(ColumnTerm::zero_gradient).transpose()?,
+            classes: self.classes(),
+        })
+    }
+
+    /// Each row's loss. It also writes the `gradients` of their sum, and each row's `log_sum_exp`.
+    pub fn losses(
+        &self,
+        gradients: &LossGradients,
+        log_sum_exp: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let losses = Tensor::uninitialized(&self.x.device, DType::F32, &self.x.shape()[..1])?;
+        for rows in self.chunks.cut(self.x.shape()[0]) {
+            let targets = self.targets.rows(rows.start, rows.len())?;
+            let logits = self.of_rows(&rows)?;
+            let (chunk_losses, chunk_log_sum_exp) = targets.losses(&logits)?;
+            part(&losses, &rows)?.write_from(&chunk_losses)?;
+            if let Some(log_sum_exp) = log_sum_exp {
+                part(log_sum_exp, &rows)?.write_from(&chunk_log_sum_exp)?;
+            }
+            if !gradients.is_empty() {
+                targets.differentiate(&logits, &chunk_log_sum_exp, &targets.counted)?;
+                self.pass_back(&logits, &rows, gradients)?;
+            }
+        }
+        Ok(losses)
+    }
+
+    /// Writes the `gradients` of the sum of each row's loss times its weight.
+    pub fn write_weighted_gradients(
+        &self,
+        gradients: &LossGradients,
+        log_sum_exp: &Tensor,
+        weights: &Tensor,
+    ) -> Result<()> {
+        let weights = weights.combined("loss", Binary::Mask, &self.targets.counted)?;
+        for rows in self.chunks.cut(self.x.shape()[0]) {
+            let targets = self.targets.rows(rows.start, rows.len())?;
+            let logits = self.of_rows(&rows)?;
+            targets.differentiate(&logits, &part(log_sum_exp, &rows)?, &part(&weights, &rows)?)?;
+            self.pass_back(&logits, &rows, gradients)?;
+        }
+        Ok(())
+    }
+
+    fn classes(&self) -> usize {
+        self.padded_weight.shape()[0] - self.chunks.padding
+    }
+
+    fn of_rows(&self, rows: &Range<usize>) -> Result<Tensor> {
+        let logits = part(&self.x, rows)?.linear(&self.padded_weight, None)?;
+        if self.chunks.padding > 0 {
+            let padding = logits.narrow(1, self.classes(), self.chunks.padding)?;
+            padding.write_constant(f32::NEG_INFINITY)?;
+        }
+        if let Some(term) = &self.term {
+            term.columns.add(&part(&term.values.as_rows()?, rows)?, &logits)?;
+        }
+        Ok(logits)
+    }
+
+    /// Takes the gradient of the logits of `rows` on to the operands.
+    fn pass_back(
+        &self,
+        dlogits: &Tensor,
+        rows: &Range<usize>,
+        gradients: &LossGradients,
+    ) -> Result<()> {
+        if let Some(dx) = &gradients.input {
+            part(&dx.as_rows()?, rows)?.write_product(dlogits, &self.padded_weight, false)?;
+        }
+        if let Some(dweight) = &gradients.padded_weight {
+            dweight.write_product(
+                &dlogits.transpose(0, 1)?,
+                &part(&self.x, rows)?,
+                rows.start > 0,
+            )?;
+        }
+        if let Some((dterm, term)) = gradients.term.as_ref().zip(self.term.as_ref()) {
+            term.columns.copy(dlogits, &part(&dterm.as_rows()?, rows)?)?;
+        }
+        Ok(())
+    }
+}
+
+impl LossGradients {
+    fn is_empty(&self) -> bool {
+        self.input.is_none() && self.padded_weight.is_none() && self.term.is_none()
+    }
+
+    fn unpadded(&self) -> Result<[Option<Tensor>; 3]> {
+        let weight = self.padded_weight.as_ref().map(|padded| padded.narrow(0, 0, self.classes));
+        Ok([self.input.clone(), weight.transpose()?, self.term.clone()])
+    }
+
+    /// Multiplies each gradient, as a matrix, by `factors`.
+    pub fn scale(&self, factors: &Tensor) -> Result<()> {
+        for gradient in self.unpadded()?.iter().flatten() {
+            gradient.as_rows()?.update(Binary::Mul, factors)?;
+        }
+        Ok(())
+    }
+
+    pub fn add_to(self, inputs: &mut Gradients) -> Result<()> {
+        let gradients = self.unpadded()?;
+        // A gradient that nothing else refers to can be added to in place.
+        drop(self);
+        for (index, gradient) in gradients.into_iter().enumerate() {
+            if let Some(gradient) = gradient {
+                inputs.add(index, || Ok(gradient))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn part(tensor: &Tensor, rows: &Range<usize>) -> Result<Tensor> {
+    tensor.narrow(0, rows.start, rows.len())
+}
+
+/// `matrix` with `count` more rows of zeros, and no gradient.
+fn with_zero_rows(matrix: &Tensor, count: usize) -> Result<Tensor> {
+    let (rows, width) = (matrix.shape()[0], matrix.shape()[1]);
+    let padded = matrix.sibling(&[rows + count, width])?;
+    padded.narrow(0, 0, rows)?.write_from(matrix)?;
+    padded.narrow(0, rows, count)?.write_constant(0.0)?;
+    Ok(padded)
+}
