@@ -14,6 +14,10 @@ pub(crate) struct SettingNames {
     pub prompt: &'static str,
     /// As in "it holds images; use …".
     pub images: &'static str,
+    /// As in "give … text=body".
+    pub columns: &'static str,
+    /// As in "it is a preference pair; use …".
+    pub preferences: &'static str,
 }
 
 impl SettingNames {
@@ -22,12 +26,19 @@ impl SettingNames {
         chat_template: "`Tokenizer::set_chat_template`",
         prompt: "the generator",
         images: "`ImageDataset`",
+        columns: "`TextOptions::columns`",
+        preferences: "`PreferenceDataset`",
     };
 }
 
 /// Makes `text` safe to print, by replacing its control characters except line feeds and tabs.
 pub(crate) fn harmless(text: &str) -> String {
     text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "\u{fffd}")
+}
+
+/// The start of a user's `word`, safe to print.
+pub(crate) fn shortened(word: &str) -> String {
+    word.escape_debug().take(40).collect()
 }
 
 /// The `known` word that `word` may be a misspelling of.

@@ -15,6 +15,8 @@ pub(super) const FLAG_NAMES: SettingNames = SettingNames {
     chat_template: "--chat-template",
     prompt: "--prompt",
     images: "--model cnn",
+    columns: "--columns",
+    preferences: "--objective dpo",
 };
 
 pub(super) fn steps() -> RangedU64ValueParser<u64> {

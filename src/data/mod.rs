@@ -19,8 +19,12 @@
 mod cache;
 mod chat;
 mod dataset;
+mod first_release;
+#[cfg(test)]
+mod fixture;
 mod formats;
 mod image;
+mod notes;
 mod records;
 mod sampler;
 mod subset;
@@ -32,13 +36,17 @@ mod tokens;
 
 pub use chat::{ChatTemplate, Message};
 pub use dataset::{Batch, BatchInfo, Dataset};
+pub(crate) use first_release::data_paths as first_release_paths;
 pub(crate) use formats::{DataFiles, Format};
 pub(crate) use image::collate_images;
 pub use image::{Image, ImageDataset};
 pub(crate) use sampler::SampleOrder;
 pub use subset::{Split, Subset};
-pub use text::{DataChange, TextDataset, TextOptions, TokenizeProgress};
-pub(crate) use tokenizer::TOKENIZER_FILES;
+pub(crate) use text::collate_pairs;
+pub use text::{
+    DataChange, PreferenceDataset, PreferencePair, TextDataset, TextOptions, TokenizeProgress,
+};
 pub use tokenizer::Tokenizer;
+pub(crate) use tokenizer::{TOKENIZER_FILES, TokenizerFiles};
 pub use tokens::Tokens;
 pub(crate) use tokens::{TextSpan, collate_tokens};

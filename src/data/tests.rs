@@ -1,92 +1,17 @@
 //! From files on disk to the samples that a model sees.
 
 use std::io::Write;
-use std::path::PathBuf;
 
 use flate2::write::GzEncoder;
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
+use super::fixture::{Fixture, TURNS, chat};
 use super::text::BUILTIN_TEXT;
 use super::tokenizer::fixtures::{byte_level, sentencepiece};
 use super::*;
 use crate::accel::Cpu;
-use crate::messages::SettingNames;
-use crate::models::Vocabulary;
 use crate::test_files::{assert_refused, folder, saved_forms, write};
 use crate::{Device, Result};
-
-const TURNS: &str = "{% for m in messages %}{{ m.role }}: {{ m.content }}<s>\n{% endfor %}\
-                     {% if add_generation_prompt %}assistant: {% endif %}";
-
-/// A model's files and some data in one folder. `<s>`, id 0, both starts and ends a text.
-struct Fixture {
-    folder: TempDir,
-    tokenizer: Tokenizer,
-    vocabulary_size: usize,
-}
-
-impl Fixture {
-    fn new(definition: Option<Value>, template: &str) -> Self {
-        let folder = folder();
-        write(&folder, "chat_template.jinja", template);
-        if let Some(definition) = definition {
-            write(&folder, "tokenizer.json", definition.to_string());
-            write(
-                &folder,
-                "tokenizer_config.json",
-                r#"{"bos_token": {"content": "<s>"}, "eos_token": "<s>"}"#,
-            );
-        }
-        Self {
-            tokenizer: Tokenizer::from_folder_or_bytes(folder.path()).unwrap(),
-            folder,
-            vocabulary_size: 400,
-        }
-    }
-
-    fn bytes() -> Self {
-        Self::new(None, TURNS)
-    }
-
-    fn open_all(&self, paths: &[PathBuf], seq_len: usize) -> Result<TextDataset> {
-        let size = self.vocabulary_size;
-        let vocabulary = Vocabulary {
-            size,
-            start: None,
-            ends: vec![],
-            positions: 99,
-            positions_are_fixed: false,
-        };
-        let names = SettingNames { seq_len: "--seq-len", ..SettingNames::LIBRARY };
-        let options = TextOptions::new(seq_len).vocabulary(&vocabulary).setting_names(names);
-        options.open(paths, &self.tokenizer)
-    }
-
-    fn open(&self, name: &str, content: impl AsRef<[u8]>, seq_len: usize) -> Result<TextDataset> {
-        self.open_all(&[write(&self.folder, name, content)], seq_len)
-    }
-
-    /// Each sample's text, with its targets in brackets.
-    fn shown(&self, dataset: &TextDataset) -> Vec<String> {
-        let bracket =
-            |TextSpan { text, is_target }| if is_target { format!("[{text}]") } else { text };
-        let show = |index| {
-            let spans = dataset.sample(index).unwrap().spans(&self.tokenizer).unwrap();
-            spans.into_iter().map(bracket).collect()
-        };
-        (0..dataset.len()).map(show).collect()
-    }
-
-    fn record(&self, record: Value) -> String {
-        self.shown(&self.open("a.jsonl", record.to_string(), 999).unwrap()).remove(0)
-    }
-}
-
-fn chat(turns: &[(&str, &str)]) -> Value {
-    let messages = turns.iter().map(|(role, text)| json!({"role": role, "content": text}));
-    json!({"messages": Vec::from_iter(messages)})
-}
 
 fn two_turns() -> Value {
     chat(&[
@@ -172,7 +97,7 @@ fn the_loss_covers_exactly_the_answers_and_their_end_markers() {
 #[test]
 fn answers_are_found_whatever_the_template_does_around_them() {
     let shown = |template: &str, record| Fixture::new(Some(byte_level()), template).record(record);
-    let trims = "{% for m in messages %}{%- generation -%}|{{ m.content | trim }}<s>{%- endgeneration %}{% endfor %}";
+    let trims = "{% for m in messages %}|{{ m.content | trim }}<s>{% endfor %}";
     assert_eq!(shown(trims, two_turns()), "|be<s>|the otter?<s>|[the otter<s>]|é<s>|[no<s>]");
     // No prefix of this conversation renders as a prefix of its text.
     let counts = "{{ messages | length }}{% for m in messages %}|{{ m.content }}<s>{% endfor %}!";
@@ -325,7 +250,7 @@ fn a_bad_record_is_named_by_its_line() {
         (r#""text""#, "not a JSON object"),
         (r#"{"txet": "a"}"#, "did you mean `text`"),
         (r#"{"prompt": "a", "completon": "b"}"#, "did you mean `completion`"),
-        (r#"{"conversations": []}"#, "did you mean `messages`"),
+        (r#"{"question": "a", "answer": "b"}"#, "instruction=question,output=answer"),
         (r#"{"text": 3}"#, "not a string"),
         (r#"{"messages": [{"role": "asistant", "content": "a"}]}"#, "did you mean `assistant`"),
         (r#"{"messages": [{"role": "user", "contnet": "a"}]}"#, "message 1: it has `contnet`"),

@@ -94,6 +94,21 @@ impl Tokens {
 /// `max_len` is the length of the longest sample in the whole batch. Samples of that length are the
 /// rows of a matrix. If any is shorter, all lie end to end in one row.
 pub(crate) fn collate_tokens(device: &Device, samples: &[Tokens], max_len: usize) -> Result<Batch> {
+    if samples.iter().all(|sample| sample.input_len() == max_len) {
+        return to_batch(device, samples, &[samples.len(), max_len]);
+    }
+    pack_tokens(device, samples, max_len)
+}
+
+/// Lays `samples` end to end in one row, with their bounds in the context.
+pub(super) fn pack_tokens(device: &Device, samples: &[Tokens], max_len: usize) -> Result<Batch> {
+    let bounds =
+        SampleBounds::from_lengths(samples.iter().map(Tokens::input_len))?.padded_to(max_len);
+    let batch = to_batch(device, samples, &[1, bounds.tokens()])?;
+    Ok(batch.with_context(Context::new().with_samples(bounds)))
+}
+
+fn to_batch(device: &Device, samples: &[Tokens], shape: &[usize]) -> Result<Batch> {
     let (mut inputs, mut targets) = (Vec::new(), Vec::new());
     for sample in samples {
         inputs.extend(sample.ids().take(sample.input_len()));
@@ -101,14 +116,8 @@ pub(crate) fn collate_tokens(device: &Device, samples: &[Tokens], max_len: usize
             targets.push(if is_target { id } else { IGNORED_TARGET });
         }
     }
-    let lengths = Vec::from_iter(samples.iter().map(Tokens::input_len));
-    let (shape, context) = if lengths.iter().all(|&len| len == max_len) {
-        ([samples.len(), max_len], Context::new())
-    } else {
-        let bounds = SampleBounds::from_lengths(lengths)?.padded_to(max_len);
-        ([1, inputs.len()], Context::new().with_samples(bounds))
-    };
-    let inputs = Tensor::from_ids(device, &inputs, &shape)?;
-    let targets = Tensor::from_ids(device, &targets, &shape)?;
-    Ok(Batch::new(inputs, targets).with_context(context))
+    Ok(Batch::new(
+        Tensor::from_ids(device, &inputs, shape)?,
+        Tensor::from_ids(device, &targets, shape)?,
+    ))
 }

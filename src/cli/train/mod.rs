@@ -6,6 +6,7 @@ mod choices;
 mod data;
 pub(super) mod eval;
 mod evaluations;
+mod end_tokens;
 mod export;
 mod files;
 mod finished;

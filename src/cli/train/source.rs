@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use indicatif::ProgressBar;
 
+use super::end_tokens::EndTokens;
 use super::files::adapter_folder;
 use super::options::Options;
 use super::presets::{PRESETS, Preset};
@@ -12,7 +13,7 @@ use crate::cli::flag_values::FLAG_NAMES;
 use crate::data::{ChatTemplate, Tokenizer};
 use crate::hub::{download_config, download_model_with_progress};
 use crate::models::hf::weights::WeightFiles;
-use crate::models::{AnyConfig, AnyModel, Lora, declares_bf16};
+use crate::models::{AnyConfig, AnyModel, Lora, Vocabulary, declares_bf16};
 use crate::text_file::{bad_file, is_listed};
 use crate::{Device, Error, Result};
 
@@ -72,11 +73,14 @@ pub(crate) struct ModelSource {
     weights: Option<WeightFiles>,
     /// Whether its matrices are bf16 in their files, as far as is known.
     pub is_bf16: bool,
+    own_ends: EndTokens,
+    /// Whether a flag has replaced the chat template.
+    has_given_template: bool,
 }
 
 impl ModelSource {
     pub fn open(origin: Origin) -> Result<Self> {
-        let (config, tokenizer, weights) = match &origin {
+        let (mut config, tokenizer, weights) = match &origin {
             Origin::Preset(preset) => (preset.config()?, Tokenizer::bytes(), None),
             Origin::Folder(folder) => {
                 let config = AnyConfig::from_folder(folder)?;
@@ -85,7 +89,22 @@ impl ModelSource {
             }
         };
         let is_bf16 = weights.as_ref().is_some_and(are_bf16);
-        Ok(Self { origin, config, tokenizer, weights, is_bf16 })
+        let configured = config.end_tokens_mut().cloned().unwrap_or_default();
+        let own_ends = match &origin {
+            Origin::Preset(_) => EndTokens::as_configured(configured),
+            Origin::Folder(folder) => EndTokens::new(configured, &tokenizer, folder),
+        };
+        let mut source = Self {
+            origin,
+            config,
+            tokenizer,
+            weights,
+            is_bf16,
+            own_ends,
+            has_given_template: false,
+        };
+        source.settle_end_tokens();
+        Ok(source)
     }
 
     /// Fetches nothing but the config, and reads only that and the headers of any weights.
@@ -106,8 +125,19 @@ impl ModelSource {
                 }
             }
         };
-        Self { origin, config, tokenizer: Tokenizer::bytes(), weights: None, is_bf16 }
-            .with_flags(options)
+        let own_ends = EndTokens::as_configured(
+            config.vocabulary().map(|vocabulary| vocabulary.ends).unwrap_or_default(),
+        );
+        Self {
+            origin,
+            config,
+            tokenizer: Tokenizer::bytes(),
+            weights: None,
+            is_bf16,
+            own_ends,
+            has_given_template: false,
+        }
+        .with_flags(options)
     }
 
     pub fn with_flags(mut self, options: &Options) -> Result<Self> {
@@ -116,7 +146,9 @@ impl ModelSource {
         }
         if let Some(path) = &options.chat_template {
             self.tokenizer.set_chat_template(path)?;
-            self.end_where_answers_end().map_err(|why| bad_file("--chat-template", path, why))?;
+            self.chat_template().map_err(|why| bad_file("--chat-template", path, why))?;
+            self.has_given_template = true;
+            self.settle_end_tokens();
         } else if let Some(folder) = adapter_folder(options) {
             self.use_template_of_adapter(&folder)?;
         }
@@ -128,8 +160,8 @@ impl ModelSource {
         let path = folder.join(TEMPLATE_FILE);
         if is_listed(&path) {
             self.tokenizer.set_chat_template(&path)?;
-            // A template that cannot be used is reported if a conversation needs it.
-            self.end_where_answers_end().ok();
+            self.has_given_template = true;
+            self.settle_end_tokens();
         }
         Ok(())
     }
@@ -138,17 +170,37 @@ impl ModelSource {
         ChatTemplate::with_setting_names(&self.tokenizer, FLAG_NAMES)
     }
 
-    /// The export must stop where the template ends an answer, whoever runs it.
-    fn end_where_answers_end(&mut self) -> Result<()> {
-        if let Some(id) = self.chat_template()?.end_token()
-            && let Some(ends) = self.config.end_tokens_mut()
-        {
-            if !ends.contains(&id) {
-                ends.push(id);
-            }
-            self.tokenizer.files_mut().set_end_tokens(ends);
+    /// The model must stop at its tokenizer's end token and where its template ends an answer,
+    /// whoever runs it. A template that cannot be used is reported if a conversation needs it.
+    fn settle_end_tokens(&mut self) {
+        let mut all = self.own_ends.usable.clone();
+        if let Ok(template) = self.chat_template() {
+            all.extend(
+                template.end_tokens().iter().filter(|id| !self.own_ends.usable.contains(id)),
+            );
         }
-        Ok(())
+        if let Some(ends) = self.config.end_tokens_mut().filter(|ends| **ends != all) {
+            self.tokenizer.files_mut().set_end_tokens(&all);
+            *ends = all;
+        }
+    }
+
+    /// What is wrong with the model's end token, and what to do.
+    pub fn end_token_problem(&self) -> Option<String> {
+        self.own_ends.problem(&self.config.vocabulary()?.ends)
+    }
+
+    /// The vocabulary with the end tokens of the config alone, as the first release had it.
+    pub(super) fn first_release_vocabulary(&self) -> Option<Vocabulary> {
+        let mut vocabulary = self.config.vocabulary()?;
+        let is_known = |id: &u32| (*id as usize) < vocabulary.size;
+        vocabulary.ends = self.own_ends.configured.iter().copied().filter(is_known).collect();
+        if vocabulary.ends.is_empty() && self.has_given_template {
+            vocabulary
+                .ends
+                .extend(self.chat_template().ok().and_then(|template| template.end_token()));
+        }
+        Some(vocabulary)
     }
 
     /// The name and content of the chat template's file, if it has one to itself.

@@ -1,10 +1,15 @@
 //! All the tokens of some data, made once and kept in the cache.
 //!
-//! A corpus's store holds its tokens, then a [`RecordEntry`] for each record, then a [`Footer`],
-//! then a checksum of all that.
+//! A corpus's store holds its tokens, then a [`RecordEntry`] for each record, then its
+//! [`Findings`] as JSON, then a [`Footer`], then a checksum of all that.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
 
 use super::ByteStore;
 use crate::Result;
+use crate::data::notes::{Note, NoteCounts};
 use crate::data::sampler::mix;
 use crate::data::tokens::Tokens;
 
@@ -16,23 +21,63 @@ const TRAILER_BYTES: u64 = size_of::<StoredFooter>() as u64 + CHECKSUM_BYTES;
 const MAX_CHECKED_BYTES: u64 = 64 << 20;
 const CHECKED_TAIL_BYTES: u64 = 1 << 20;
 
+/// The numbers are stored, and are part of the fingerprint.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum RecordKind {
+    /// Its later parts make no sense without its start.
+    Whole = 0,
+    Splittable = 1,
+    /// The two sides of a preference pair, which follow each other.
+    Chosen = 2,
+    Rejected = 3,
+}
+
 pub(crate) struct RecordEntry {
     /// The count of the record's tokens.
     pub len: usize,
     pub targets: usize,
-    /// Whether the record's later parts make sense without its start.
-    pub may_be_split: bool,
+    pub kind: RecordKind,
 }
 
 type StoredEntry = [u32; 4];
 
 impl RecordEntry {
     fn stored(&self) -> StoredEntry {
-        [self.len as u32, self.targets as u32, self.may_be_split.into(), 0]
+        [self.len as u32, self.targets as u32, self.kind as u32, 0]
     }
 
-    fn from_stored([len, targets, may_be_split, _]: StoredEntry) -> Self {
-        Self { len: len as usize, targets: targets as usize, may_be_split: may_be_split != 0 }
+    fn from_stored([len, targets, kind, _]: StoredEntry) -> Self {
+        let kind = match kind {
+            0 => RecordKind::Whole,
+            1 => RecordKind::Splittable,
+            2 => RecordKind::Chosen,
+            _ => RecordKind::Rejected,
+        };
+        Self { len: len as usize, targets: targets as usize, kind }
+    }
+}
+
+/// What tokenizing found out about the data. It is no part of the fingerprint.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Findings {
+    pub notes: NoteCounts,
+    /// A bit for each id, which is set if the data has that token.
+    used_ids: Vec<u64>,
+}
+
+impl Findings {
+    /// In ascending order.
+    pub fn used_ids(&self) -> impl Iterator<Item = u32> {
+        let ids = 0..self.used_ids.len() * 64;
+        ids.filter(|id| self.used_ids[id / 64] >> (id % 64) & 1 == 1).map(|id| id as u32)
+    }
+
+    fn add_id(&mut self, id: u32) {
+        let word = id as usize / 64;
+        if word >= self.used_ids.len() {
+            self.used_ids.resize(word + 1, 0);
+        }
+        self.used_ids[word] |= 1 << (id % 64);
     }
 }
 
@@ -47,6 +92,11 @@ pub(crate) struct Footer {
 type StoredFooter = [u64; 4];
 
 impl Footer {
+    fn entry_bytes(&self) -> Range<u64> {
+        let start = self.tokens * TOKEN_BYTES;
+        start..start + self.records * size_of::<StoredEntry>() as u64
+    }
+
     fn stored(&self) -> StoredFooter {
         [self.tokens, self.records, self.largest_id, self.hash]
     }
@@ -59,6 +109,7 @@ impl Footer {
 pub(crate) struct Corpus {
     store: ByteStore,
     pub footer: Footer,
+    pub findings: Findings,
 }
 
 impl Corpus {
@@ -71,7 +122,10 @@ impl Corpus {
             tracing::info!("the cached tokens {name} are damaged, and will be made again");
             return None;
         }
-        Some(Self { store, footer: Footer::from_stored(footer) })
+        let footer = Footer::from_stored(footer);
+        let start = footer.entry_bytes().end;
+        let json = store.read(start, (store.len() - TRAILER_BYTES).checked_sub(start)? as usize);
+        Some(Self { findings: serde_json::from_slice(&json.ok()?).ok()?, store, footer })
     }
 
     /// The same on every platform. Checkpoints store this text, so its wording must not change.
@@ -89,9 +143,8 @@ impl Corpus {
         &self,
         mut visit: impl FnMut(u64, RecordEntry) -> Result<()>,
     ) -> Result<()> {
-        let entry_bytes = self.footer.tokens * TOKEN_BYTES..self.store.len() - TRAILER_BYTES;
         let mut next_start = 0;
-        self.store.for_each_chunk(entry_bytes, |entries: &[StoredEntry]| {
+        self.store.for_each_chunk(self.footer.entry_bytes(), |entries: &[StoredEntry]| {
             for entry in entries.iter().copied().map(RecordEntry::from_stored) {
                 let start = next_start;
                 next_start += entry.len as u64;
@@ -118,7 +171,7 @@ fn checksum(store: &ByteStore, len: u64) -> Result<u64> {
 pub(crate) struct CorpusWriter {
     tokens: ByteStore,
     entries: ByteStore,
-    largest_id: u32,
+    findings: Findings,
 }
 
 impl CorpusWriter {
@@ -130,20 +183,25 @@ impl CorpusWriter {
     /// Appends plain text, in which every token is a target.
     pub fn append_ids(&mut self, ids: impl IntoIterator<Item = u32>) -> Result<()> {
         let ids = Vec::from_iter(ids);
-        self.largest_id = ids.iter().copied().fold(self.largest_id, u32::max);
+        ids.iter().for_each(|&id| self.findings.add_id(id));
         self.tokens.append(&ids)
     }
 
-    pub fn append_record(&mut self, tokens: &Tokens, may_be_split: bool) -> Result<()> {
-        self.largest_id = tokens.ids().fold(self.largest_id, u32::max);
+    pub fn append_record(&mut self, tokens: &Tokens, kind: RecordKind) -> Result<()> {
+        tokens.ids().for_each(|id| self.findings.add_id(id));
         let stored = tokens.stored();
-        let entry = RecordEntry { len: stored.len(), targets: tokens.target_count(), may_be_split };
+        let entry = RecordEntry { len: stored.len(), targets: tokens.target_count(), kind };
         self.entries.append(&entry.stored())?;
         self.tokens.append(stored)
     }
 
+    pub fn add_note(&mut self, note: Note) {
+        self.findings.notes.add(note);
+    }
+
     pub fn finish(self) -> Result<Corpus> {
-        let Self { tokens: mut store, mut entries, largest_id } = self;
+        let Self { tokens: mut store, mut entries, findings } = self;
+        let largest_id = findings.used_ids().last().unwrap_or(0);
         let tokens = store.len() / TOKEN_BYTES;
         let records = entries.len() / size_of::<StoredEntry>() as u64;
         entries.flush()?;
@@ -156,10 +214,11 @@ impl CorpusWriter {
             Ok(())
         })?;
         let footer = Footer { tokens, records, largest_id: largest_id.into(), hash };
+        store.append(serde_json::json!(findings).to_string().as_bytes())?;
         store.append(&footer.stored())?;
         store.flush()?;
         store.append(&[checksum(&store, store.len())?])?;
         store.persist()?;
-        Ok(Corpus { store, footer })
+        Ok(Corpus { store, footer, findings })
     }
 }

@@ -4,6 +4,6 @@ mod corpus;
 mod key;
 mod store;
 
-pub(super) use corpus::{Corpus, CorpusWriter, RecordEntry};
+pub(super) use corpus::{Corpus, CorpusWriter, RecordEntry, RecordKind};
 pub(super) use key::cache_name;
 pub(super) use store::ByteStore;

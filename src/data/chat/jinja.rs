@@ -1,14 +1,21 @@
 //! Jinja, set up as transformers sets it up for chat templates.
 
+use std::collections::HashSet;
+
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{AutoEscape, Environment, Error, ErrorKind};
-use serde_json::{Map, Value};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, State};
+use serde_json::{Map, Value, json};
 
+use super::marks::{BLOCK_END, BLOCK_START, mark};
+use super::python;
 use super::to_json::to_json;
+use crate::data::records::Conversation;
 use crate::text_file::Problem;
 
 const NAME: &str = "chat template";
+/// The variable that makes `{% generation %}` blocks show.
+const MARKS_BLOCKS: &str = "gradmesh_marks_blocks";
 /// The most instructions for one conversation, so that no template runs for ever.
 const FUEL: u64 = 20_000_000;
 /// A template that asks for the date gets this one, so that data is the same on every day.
@@ -28,38 +35,78 @@ const DATE: &[(&str, &str)] = &[
 ];
 
 /// A compiled template, with the variables that are the same for every conversation.
-pub(super) struct Renderer {
+pub(crate) struct Renderer {
     environment: Environment<'static>,
     /// The texts of `bos_token` and the like.
     special_tokens: Map<String, Value>,
+    /// Every word of the source, among which is each key and variable that it reads.
+    words: HashSet<String>,
+    /// Whether a content must be a list of parts, as in the templates of models that also see images.
+    pub(super) takes_parts: bool,
 }
 
 impl Renderer {
-    pub fn new(source: &str, special_tokens: Map<String, Value>) -> Result<Self, Error> {
-        Ok(Self { environment: compile(source)?, special_tokens })
+    pub(super) fn new(source: &str, special_tokens: Map<String, Value>) -> Result<Self, Error> {
+        let mut renderer = Self::with_minijinja_tests(source, special_tokens)?;
+        python::add_tests(&mut renderer.environment);
+        Ok(renderer)
     }
 
-    pub fn conversation(&self, messages: &[Value], tools: &Value) -> Result<String, Problem> {
-        self.render(messages, tools, false)
+    /// Tests such as `is iterable` keep minijinja's meaning, where that is not Python's.
+    pub fn with_minijinja_tests(
+        source: &str,
+        special_tokens: Map<String, Value>,
+    ) -> Result<Self, Error> {
+        let words =
+            source.split(|c: char| !c.is_alphanumeric() && c != '_').map(String::from).collect();
+        Ok(Self { environment: compile(source)?, special_tokens, words, takes_parts: false })
     }
 
-    /// The conversation, and then the opening of an answer.
-    pub fn prompt(&self, messages: &[Value], tools: &Value) -> Result<String, Problem> {
-        self.render(messages, tools, true)
+    pub(super) fn may_read(&self, name: &str) -> bool {
+        self.words.contains(name)
     }
 
-    fn render(
+    /// The text of `messages`, with the tools and the variables of `conversation`. With
+    /// `opens_answer`, the generation prompt follows.
+    pub fn render(
         &self,
+        conversation: &Conversation,
         messages: &[Value],
-        tools: &Value,
         opens_answer: bool,
     ) -> Result<String, Problem> {
+        self.run(conversation, messages, opens_answer, false)
+    }
+
+    /// The text of `messages`, with marks around each `{% generation %}` block.
+    pub(super) fn render_with_blocks(
+        &self,
+        conversation: &Conversation,
+        messages: &[Value],
+    ) -> Result<String, Problem> {
+        self.run(conversation, messages, false, true)
+    }
+
+    fn run(
+        &self,
+        conversation: &Conversation,
+        messages: &[Value],
+        opens_answer: bool,
+        marks_blocks: bool,
+    ) -> Result<String, Problem> {
+        let mut messages = messages.to_vec();
+        if self.takes_parts {
+            for content in messages.iter_mut().map(|message| &mut message["content"]) {
+                *content = json!([{"type": "text", "text": content.take()}]);
+            }
+        }
         let mut variables = self.special_tokens.clone();
+        variables.insert("documents".into(), Value::Null);
+        variables.extend(conversation.variables.clone());
         variables.extend([
             ("messages".into(), messages.into()),
-            ("tools".into(), tools.clone()),
-            ("documents".into(), Value::Null),
+            ("tools".into(), conversation.tools.clone()),
             ("add_generation_prompt".into(), opens_answer.into()),
+            (MARKS_BLOCKS.into(), marks_blocks.into()),
         ]);
         let template = self.environment.get_template(NAME);
         template.and_then(|template| template.render(Serde(&variables))).map_err(|cause| {
@@ -83,17 +130,23 @@ fn compile(source: &str) -> Result<Environment<'static>, Error> {
         DATE.iter().fold(format, |text, (code, value)| text.replace(code, value))
     });
     jinja.add_filter("tojson", to_json);
-    jinja.add_template_owned(NAME, without_generation_tags(source))?;
+    jinja.add_filter("generation", |state: &State, text: String| {
+        let is_marked = state.lookup(MARKS_BLOCKS).is_some_and(|flag| flag.is_true());
+        if is_marked { [mark(BLOCK_START), text, mark(BLOCK_END)].concat() } else { text }
+    });
+    jinja.add_template_owned(NAME, with_generation_filter(source))?;
     Ok(jinja)
 }
 
-/// transformers adds a `{% generation %}` block to Jinja, which changes no text.
-fn without_generation_tags(source: &str) -> String {
+/// transformers adds a `{% generation %}` block to Jinja, which changes no text. Here it is a filter.
+fn with_generation_filter(source: &str) -> String {
     let rewrite = |part: &str| {
-        let tag = part.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+', ' ']));
+        let tag = part
+            .split_once("%}")
+            .map(|(tag, _)| tag.trim_matches(|c: char| c.is_whitespace() || "-+".contains(c)));
         match tag {
-            Some("generation") => part.replacen("generation", "if true", 1),
-            Some("endgeneration") => part.replacen("endgeneration", "endif", 1),
+            Some("generation") => part.replacen("generation", "filter generation", 1),
+            Some("endgeneration") => part.replacen("endgeneration", "endfilter", 1),
             _ => part.into(),
         }
     };

@@ -1,21 +1,40 @@
 //! A model's chat template, which makes one text of a conversation.
 
-mod answers;
+mod blocks;
+mod framing;
 mod jinja;
+mod markers;
+mod marks;
 mod message;
+mod omissions;
+mod python;
+mod targets;
+#[cfg(test)]
+mod tests;
 mod to_json;
+mod variant;
 
 use std::fmt;
 
-use answers::AnswerEndings;
-use jinja::Renderer;
+pub(super) use jinja::Renderer;
+pub(super) use markers::{Markers, common_prefix};
 pub use message::Message;
-use serde_json::Value;
+pub(super) use to_json::python_json;
+pub(super) use variant::RenderedConversation;
+use variant::Variant;
 
 use super::Tokenizer;
+use super::notes::Note;
+use super::records::Conversation;
 use crate::messages::SettingNames;
 use crate::text_file::Problem;
 use crate::{Error, Result};
+
+/// The templates that need no file, by name.
+pub(super) const BUILTIN_TEMPLATES: [(&str, &str); 2] = [
+    ("chatml", include_str!("builtin/chatml.jinja")),
+    ("llama3", include_str!("builtin/llama3.jinja")),
+];
 
 /// A model's Jinja chat template. It gives the text that transformers' `apply_chat_template` gives.
 ///
@@ -30,9 +49,10 @@ use crate::{Error, Result};
 /// # Ok::<(), gradmesh::Error>(())
 /// ```
 pub struct ChatTemplate {
-    renderer: Renderer,
-    endings: AnswerEndings,
-    names: SettingNames,
+    default: Variant,
+    /// The model's `tool_use` template, if it has one. Its faults wait for a conversation with tools.
+    tool_use: Option<std::result::Result<Variant, String>>,
+    end_tokens: Vec<u32>,
 }
 
 impl ChatTemplate {
@@ -44,49 +64,103 @@ impl ChatTemplate {
 
     /// The text of a whole conversation.
     pub fn render(&self, messages: &[Message]) -> Result<String> {
-        let text = self.renderer.conversation(&to_json(messages), &Value::Null);
+        let text = self.render_messages(messages, false);
         text.map_err(|problem| cannot_use("the conversation", problem))
     }
 
     /// The text after which the model writes its answer to `messages`. In transformers this is
     /// `add_generation_prompt=True`.
     pub fn render_prompt(&self, messages: &[Message]) -> Result<String> {
-        let text = self.renderer.prompt(&to_json(messages), &Value::Null);
+        let text = self.render_messages(messages, true);
         text.map_err(|problem| cannot_use("the prompt", problem))
     }
 
     /// The special token with which the template ends an answer, if it has one.
     pub fn end_token(&self) -> Option<u32> {
-        self.endings.token
+        let framing = &self.default.framing;
+        framing.markers.trailing(framing.generated_ending())?.token
     }
 
-    /// The text that follows each answer, up to its first special token.
+    /// Every special token with which the template ends an answer or its tool calls.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.end_tokens
+    }
+
+    /// The text that follows an answer, up to its end marker.
     pub(crate) fn answer_ending(&self) -> &str {
-        &self.endings.after_any
+        self.default.framing.generated_ending()
     }
 
     pub(crate) fn with_setting_names(tokenizer: &Tokenizer, names: SettingNames) -> Result<Self> {
         Self::compile(tokenizer, names).map_err(|problem| problem.into_error(Error::Input))
     }
 
+    /// Adds to `notes` what the template leaves out.
+    pub(super) fn render_with_targets(
+        &self,
+        conversation: &Conversation,
+        notes: &mut Vec<Note>,
+    ) -> std::result::Result<RenderedConversation, Problem> {
+        self.variant_for(conversation)?.render_with_targets(conversation, notes)
+    }
+
+    /// The generation prompt after the first `prompt_len` messages, and the whole text.
+    pub(super) fn render_prompt_and_whole(
+        &self,
+        conversation: &Conversation,
+        prompt_len: usize,
+        notes: &mut Vec<Note>,
+    ) -> std::result::Result<(String, String), Problem> {
+        let variant = self.variant_for(conversation)?;
+        let conversation = &*variant.adapted(conversation);
+        let (_, whole) = variant.trace(conversation, notes)?;
+        let prompt =
+            variant.renderer.render(conversation, &conversation.messages[..prompt_len], true)?;
+        Ok((prompt, whole.text))
+    }
+
+    fn render_messages(
+        &self,
+        messages: &[Message],
+        opens_answer: bool,
+    ) -> std::result::Result<String, Problem> {
+        let messages = Vec::from_iter(messages.iter().map(Message::to_json));
+        self.default.renderer.render(&Conversation::default(), &messages, opens_answer)
+    }
+
+    fn variant_for(&self, conversation: &Conversation) -> std::result::Result<&Variant, Problem> {
+        match &self.tool_use {
+            Some(variant) if !conversation.tools.is_null() => {
+                variant.as_ref().map_err(|problem| problem.clone().into())
+            }
+            _ => Ok(&self.default),
+        }
+    }
+
     fn compile(tokenizer: &Tokenizer, names: SettingNames) -> std::result::Result<Self, Problem> {
-        let setting = names.chat_template;
-        let source = tokenizer.files().chat_template()?.ok_or_else(|| {
+        let (files, setting) = (tokenizer.files(), names.chat_template);
+        let source = files.chat_template("default")?.ok_or_else(|| {
             format!(
-                "the model has no chat template; use an instruction-tuned model, or give one with \
-                 {setting}"
+                "the model has no chat template; use an instruction-tuned model, or give chatml, \
+                 llama3 or a Jinja file with {setting}"
             )
         })?;
-        let special_tokens = tokenizer.files().special_tokens()?;
-        let renderer = Renderer::new(&source, special_tokens).map_err(|cause| {
-            let text =
-                format!("the chat template cannot be read ({cause}); give another with {setting}");
-            Problem::caused_by(text, cause)
-        })?;
-        let endings = AnswerEndings::find(&renderer, tokenizer)?.ok_or_else(|| {
-            format!("the chat template leaves the answers out; give another with {setting}")
-        })?;
-        Ok(Self { renderer, endings, names })
+        let special_tokens = files.special_tokens()?;
+        let compile = |source: &str, tools| {
+            Variant::compile(source, tokenizer, special_tokens.clone(), tools, names)
+        };
+        let default = compile(&source, false)?;
+        let tool_use = files.chat_template("tool_use")?.map(|source| {
+            compile(&source, true).map_err(|problem| problem.into_error(Error::Input).to_string())
+        });
+        let mut end_tokens = Vec::new();
+        let variants = [&default].into_iter().chain(tool_use.iter().flatten());
+        for id in variants.flat_map(Variant::end_tokens) {
+            if !end_tokens.contains(&id) {
+                end_tokens.push(id);
+            }
+        }
+        Ok(Self { default, tool_use, end_tokens })
     }
 }
 
@@ -102,8 +176,4 @@ impl fmt::Debug for ChatTemplate {
 
 fn cannot_use(what: &str, problem: Problem) -> Error {
     problem.into_error(|text| Error::Input(format!("cannot use {what}: {text}")))
-}
-
-fn to_json(messages: &[Message]) -> Vec<Value> {
-    messages.iter().map(Message::to_json).collect()
 }

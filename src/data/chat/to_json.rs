@@ -26,6 +26,11 @@ pub(super) fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String
     Ok(if is_ascii { escape_non_ascii(&text) } else { text })
 }
 
+/// `json` on one line, as `json.dumps` writes it.
+pub(crate) fn python_json(json: &Value) -> String {
+    Style { indent: None, comma: ", ", colon: ": " }.format(json, 0)
+}
+
 struct Style<'a> {
     /// `None` writes everything on one line.
     indent: Option<usize>,

@@ -94,7 +94,7 @@ pub(super) fn plain_name(path: &Path) -> String {
 }
 
 /// The file's extension, without the `.txt` that Notepad adds to a JSON file's name.
-pub(super) fn extension(path: &Path) -> String {
+pub(crate) fn extension(path: &Path) -> String {
     match plain_name(path).rsplit('.').collect::<Vec<_>>()[..] {
         ["txt", extension @ ("json" | "jsonl"), _, ..] | [extension, _, ..] => extension.into(),
         _ => String::new(),
@@ -149,7 +149,7 @@ fn data_files_in(folder: &Path, excluded: &[PathBuf], names: SettingNames) -> Re
 
 /// The files under `folder`, sorted, without hidden files and the outputs of training runs.
 /// Links to folders are not followed, since they can loop.
-pub(super) fn visible_files(folder: &Path) -> Result<Vec<PathBuf>> {
+pub(crate) fn visible_files(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     let mut folders = vec![folder.to_owned()];
     while let Some(folder) = folders.pop() {

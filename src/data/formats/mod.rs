@@ -6,8 +6,8 @@ mod json_stream;
 mod reader;
 mod record_batches;
 
-pub(super) use files::owned_paths;
 pub(crate) use files::{DataFiles, Format};
+pub(super) use files::{extension, owned_paths, visible_files};
 pub(super) use json_stream::RawRecord;
 pub(super) use reader::Reader;
 pub(super) use record_batches::for_each_record_batch;

@@ -14,7 +14,7 @@ use crate::messages::SettingNames;
 use crate::units::{counted, quantity};
 use crate::{Device, Error, Result};
 
-/// Plain text, or JSON records of texts, completions and conversations, as samples of [`Tokens`].
+/// Plain text, or records of texts, completions and conversations, as samples of [`Tokens`].
 ///
 /// Plain text is cut into windows of one length. A record is one sample, unless it is too long.
 /// Large data is tokenized once, cached on disk, and read from there as it is needed.
@@ -55,8 +55,8 @@ impl TextDataset {
     /// Reads `paths`, which are files or folders, into samples in which the model reads at most
     /// `seq_len` tokens. [`TextOptions`] has more settings.
     ///
-    /// Files named `.jsonl`, `.ndjson` or `.json` hold records, and others hold plain text. The
-    /// two kinds cannot be mixed. Any file may be gzipped.
+    /// JSON, JSON Lines, Parquet, CSV and TSV files hold records, and others hold plain text. The
+    /// two kinds cannot be mixed. A file may be compressed with gzip or zstd.
     pub fn open(
         paths: impl IntoIterator<Item = impl AsRef<Path>>,
         tokenizer: &Tokenizer,
@@ -81,21 +81,33 @@ impl TextDataset {
 
     /// One line for people: the files, and the counts of tokens and samples.
     pub fn summary(&self) -> String {
+        self.summary_in(1, "sample")
+    }
+
+    /// For records that each give `group` samples, which together are a `unit`.
+    pub(super) fn summary_in(&self, group: usize, unit: &str) -> String {
         let name = &self.name;
         let tokens = quantity(self.corpus.footer.tokens as f64);
-        let samples = counted(self.len(), "sample");
+        let samples = counted(self.len() / group, unit);
         let Samples::Records(RecordSamples { counts, .. }) = &self.samples else {
             return format!("{name}: {tokens} tokens, in {samples}");
         };
-        let records = counted(self.corpus.footer.records as usize, "record");
+        let records = counted(self.corpus.footer.records as usize / group, "record");
         let targets = quantity(counts.targets as f64);
         format!("{name}: {records} of {tokens} tokens, in {samples} with {targets} targets")
     }
 
-    /// How many records were split, cut or dropped. It is empty if none were.
+    /// The ids of the tokens that the data has, each once and in ascending order.
+    pub fn token_ids(&self) -> impl Iterator<Item = u32> {
+        self.corpus.findings.used_ids()
+    }
+
+    /// All that the samples lack, with counts: files and keys that are not used, text that the chat
+    /// template leaves out, and records that were split, cut or dropped.
     pub fn changes(&self) -> Vec<DataChange> {
-        let to_change = |line: &String| DataChange { description: line.clone(), loses_data: true };
-        let warnings = self.warnings.iter().map(to_change);
+        let lines =
+            self.warnings.iter().cloned().chain(self.corpus.findings.notes.lines(self.names));
+        let warnings = lines.map(|description| DataChange { description, loses_data: true });
         let Samples::Records(RecordSamples { counts, .. }) = &self.samples else {
             return warnings.collect();
         };
@@ -141,6 +153,7 @@ impl TextDataset {
 
     fn why_empty(&self) -> String {
         let (seq_len, setting) = (self.seq_len, self.names.seq_len);
+        let notes = &self.corpus.findings.notes;
         match &self.samples {
             Samples::Windows { .. } => {
                 let tokens = self.corpus.footer.tokens;
@@ -154,11 +167,17 @@ impl TextDataset {
                     seq_len.saturating_add(1)
                 )
             }
+            Samples::Records(_)
+                if self.corpus.footer.records == 0 && notes.excluded_records() > 0 =>
+            {
+                format!("has nothing to learn: {}", notes.lines(self.names).join("; "))
+            }
             Samples::Records(_) if self.corpus.footer.records == 0 => {
                 "is empty; give a file with records in it".into()
             }
             Samples::Records(records) if records.counts.late_targets == 0 => {
-                "has nothing to learn: no record has a text or an assistant's answer".into()
+                let cause = "has nothing to learn: no record has a text or an assistant's answer";
+                [vec![cause.into()], notes.lines(self.names)].concat().join("; ")
             }
             Samples::Records(_) => format!(
                 "has no answer within the first {seq_len} tokens of any record; raise {setting}"

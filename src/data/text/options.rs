@@ -4,13 +4,23 @@ use std::path::Path;
 
 use super::encoder::Encoder;
 use super::tokenize::tokenize;
-use super::{BUILTIN_TEXT, TextDataset, TokenizeProgress};
+use super::{BUILTIN_TEXT, PreferenceDataset, TextDataset, TokenizeProgress};
 use crate::data::Tokenizer;
 use crate::data::cache::{Corpus, CorpusWriter, cache_name};
 use crate::data::formats::{DataFiles, Format, owned_paths};
+use crate::data::records::Columns;
 use crate::messages::SettingNames;
 use crate::models::Vocabulary;
 use crate::{Error, Result};
+
+/// What records are read as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reading {
+    Samples,
+    Preferences,
+    /// Samples as the first release made them, for the resume of a run that it began.
+    FirstRelease,
+}
 
 /// Opens a [`TextDataset`] with more settings than [`TextDataset::open`] takes.
 #[must_use]
@@ -18,6 +28,8 @@ pub struct TextOptions<'a> {
     seq_len: usize,
     vocabulary: Option<Vocabulary>,
     on_progress: Box<dyn FnMut(TokenizeProgress) + 'a>,
+    columns: Vec<String>,
+    reading: Reading,
     names: SettingNames,
 }
 
@@ -28,6 +40,8 @@ impl<'a> TextOptions<'a> {
             seq_len,
             vocabulary: None,
             on_progress: Box::new(|_| {}),
+            columns: Vec::new(),
+            reading: Reading::Samples,
             names: SettingNames::LIBRARY,
         }
     }
@@ -36,6 +50,12 @@ impl<'a> TextOptions<'a> {
     /// end token ends each text if the tokenizer's files name no `eos_token`.
     pub fn vocabulary(self, vocabulary: &Vocabulary) -> Self {
         Self { vocabulary: Some(vocabulary.clone()), ..self }
+    }
+
+    /// Gives other names for the keys of records and messages. Each entry is `KEY=NAME`, such as
+    /// `output=answer`, or `NAME=` for a key to ignore.
+    pub fn columns(self, entries: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { columns: entries.into_iter().map(Into::into).collect(), ..self }
     }
 
     /// Calls `callback` before the files are tokenized, and as that goes on. It is not called if
@@ -54,13 +74,50 @@ impl<'a> TextOptions<'a> {
         self.open_files(files, tokenizer)
     }
 
+    /// Reads `paths` as preference pairs, as [`PreferenceDataset::open`] does.
+    pub fn open_preferences(
+        self,
+        paths: impl IntoIterator<Item = impl AsRef<Path>>,
+        tokenizer: &Tokenizer,
+    ) -> Result<PreferenceDataset> {
+        let files = DataFiles::find(&owned_paths(paths)?, &[], self.names)?;
+        self.open_preference_files(files, tokenizer)
+    }
+
+    pub(crate) fn open_preference_files(
+        self,
+        files: DataFiles,
+        tokenizer: &Tokenizer,
+    ) -> Result<PreferenceDataset> {
+        if files.format == Format::Text {
+            return Err(Error::Input(format!(
+                "{} is plain text, and {} needs records with `chosen` and `rejected`",
+                files.name, self.names.preferences
+            )));
+        }
+        let options = Self { reading: Reading::Preferences, ..self };
+        options.open_files(files, tokenizer).map(PreferenceDataset::new)
+    }
+
+    /// Gives the samples that the first release made of `files`.
+    pub(crate) fn open_as_first_release(
+        self,
+        files: DataFiles,
+        tokenizer: &Tokenizer,
+    ) -> Result<TextDataset> {
+        let options = Self { reading: Reading::FirstRelease, ..self };
+        options.open_files(files, &tokenizer.without_listed_tokens()?)
+    }
+
     pub(crate) fn open_files(
         mut self,
         files: DataFiles,
         tokenizer: &Tokenizer,
     ) -> Result<TextDataset> {
         self.check_seq_len()?;
-        let encoder = Encoder::new(tokenizer, self.vocabulary.as_ref(), self.names)?;
+        let columns = self.parse_columns(&files)?;
+        let vocabulary = self.vocabulary.as_ref();
+        let encoder = Encoder::new(tokenizer, vocabulary, self.reading, &columns, self.names)?;
         let cache_name = cache_name(&files, &encoder.cache_key())?;
         let corpus = if let Some(corpus) = Corpus::cached(&cache_name) {
             tracing::debug!("the tokens of {} are cached as {cache_name}", files.name);
@@ -89,6 +146,18 @@ impl<'a> TextOptions<'a> {
 
     pub(crate) fn setting_names(self, names: SettingNames) -> Self {
         Self { names, ..self }
+    }
+
+    fn parse_columns(&self, files: &DataFiles) -> Result<Columns> {
+        let columns = match files.format {
+            Format::Text if !self.columns.is_empty() => {
+                Err(format!("{} is plain text, which has no keys; drop it", files.name))
+            }
+            _ => Columns::parse(&self.columns),
+        };
+        columns.map_err(|problem| {
+            Error::Input(format!("cannot use {}: {problem}", self.names.columns))
+        })
     }
 
     fn check_seq_len(&self) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Turns a corpus's records into samples, by splitting, truncating or dropping the long ones.
 
 use crate::Result;
-use crate::data::cache::{ByteStore, Corpus, RecordEntry};
+use crate::data::cache::{ByteStore, Corpus, RecordEntry, RecordKind};
 
 /// Where a sample lies in its corpus.
 pub(super) struct SampleSpan {
@@ -21,6 +21,8 @@ pub(super) struct RecordSamples {
     /// The most tokens that the model reads in any sample.
     pub max_len: usize,
     pub counts: RecordCounts,
+    /// The chosen side of the pair whose rejected side comes next.
+    chosen: Option<(u64, usize)>,
 }
 
 /// What became of the records.
@@ -62,15 +64,19 @@ impl RecordSamples {
         &mut self,
         corpus: &Corpus,
         start: u64,
-        RecordEntry { len, targets, may_be_split }: RecordEntry,
+        RecordEntry { len, targets, kind }: RecordEntry,
         seq_len: usize,
     ) -> Result<()> {
         let max_tokens = seq_len.saturating_add(1);
-        if targets == 0 {
+        if kind == RecordKind::Chosen {
+            self.chosen = Some((start, len));
+        } else if let Some(chosen) = self.chosen.take() {
+            self.add_pair(corpus, [chosen, (start, len)], max_tokens)?;
+        } else if targets == 0 {
             self.counts.no_targets += 1;
         } else if len <= max_tokens {
             self.add(SampleSpan { start, len, targets })?;
-        } else if may_be_split {
+        } else if kind == RecordKind::Splittable {
             self.counts.split += 1;
             for offset in (0..len - 1).step_by(seq_len) {
                 self.add_part(corpus, start + offset as u64, max_tokens.min(len - offset))?;
@@ -82,6 +88,29 @@ impl RecordSamples {
             self.counts.late_targets += 1;
         }
         Ok(())
+    }
+
+    /// Adds both `sides`, each a start and a length, or neither.
+    fn add_pair(
+        &mut self,
+        corpus: &Corpus,
+        sides: [(u64, usize); 2],
+        max_tokens: usize,
+    ) -> Result<()> {
+        let mut spans = Vec::new();
+        for (start, len) in sides {
+            let len = len.min(max_tokens);
+            spans.push(SampleSpan { start, len, targets: corpus.read(start, len)?.target_count() });
+        }
+        let lost: usize = sides.iter().map(|(_, len)| len.saturating_sub(max_tokens)).sum();
+        if spans.iter().all(|span| span.targets == 0) || spans.iter().any(|span| span.len < 2) {
+            let counts = &mut self.counts;
+            *(if lost > 0 { &mut counts.late_targets } else { &mut counts.no_targets }) += 1;
+            return Ok(());
+        }
+        self.counts.truncated += usize::from(lost > 0);
+        self.counts.truncated_tokens += lost;
+        spans.into_iter().try_for_each(|span| self.add(span))
     }
 
     /// Adds a part of a record if it has any target, and returns whether it has.

@@ -83,7 +83,10 @@ fn tokenize_records(
     let cores = cores();
     for_each_record_batch(path, cores * BYTES_PER_CORE, |batch, file_offset| {
         for record in in_parallel(batch, cores, |raw| encoder.encode(raw))? {
-            writer.append_record(&record.tokens, record.may_be_split)?;
+            record.notes.into_iter().for_each(|note| writer.add_note(note));
+            for (tokens, kind) in &record.sequences {
+                writer.append_record(tokens, *kind)?;
+            }
         }
         report(file_offset);
         Ok(())

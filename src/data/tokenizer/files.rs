@@ -1,20 +1,26 @@
 //! The tokenizer's files, which pass unchanged from a model to its export.
 
-use std::io::Read;
+use std::collections::BTreeMap;
+use std::io::{self, Read};
 use std::path::Path;
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::{MAX_FILE_BYTES, TOKENIZER_FILE};
-use crate::Result;
-use crate::durable::write_file;
-
+use crate::data::chat::BUILTIN_TEMPLATES;
+use crate::durable::{create_folders, write_file};
 use crate::text_file::{Problem, bad_file, is_listed, open_regular, read_text_with_source};
+use crate::{Error, Result};
 
 const GENERATION_FILE: &str = "generation_config.json";
-const CONFIG_FILE: &str = "tokenizer_config.json";
-const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
+pub(super) const CONFIG_FILE: &str = "tokenizer_config.json";
+pub(super) const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
+pub(super) const ADDED_TOKENS_FILE: &str = "added_tokens.json";
 const TEMPLATE_FILE: &str = "chat_template.jinja";
+/// Holds a `NAME.jinja` for each template but the default.
+const TEMPLATES_FOLDER: &str = "additional_chat_templates";
+/// Holds those templates by their names in a checkpoint, which has no folders.
+const TEMPLATES_ATTACHMENT: &str = "additional_chat_templates.json";
 const MAX_TEMPLATE_BYTES: u64 = 1 << 20;
 
 /// The files that travel with a model's config and weights.
@@ -23,7 +29,7 @@ pub(crate) const TOKENIZER_FILES: &[&str] = &[
     "tokenizer.json",
     CONFIG_FILE,
     SPECIAL_TOKENS_FILE,
-    "added_tokens.json",
+    ADDED_TOKENS_FILE,
     TEMPLATE_FILE,
     "vocab.json",
     "merges.txt",
@@ -32,9 +38,14 @@ pub(crate) const TOKENIZER_FILES: &[&str] = &[
 
 /// The contents of a model's [`TOKENIZER_FILES`]. They are read before training, so that a bad one
 /// cannot spoil the export.
-#[derive(Default)]
-pub(crate) struct TokenizerFiles(Vec<LoadedFile>);
+#[derive(Clone, Default)]
+pub(crate) struct TokenizerFiles {
+    files: Vec<LoadedFile>,
+    /// The sources in [`TEMPLATES_FOLDER`], by name.
+    named_templates: BTreeMap<String, String>,
+}
 
+#[derive(Clone)]
 struct LoadedFile {
     name: &'static str,
     content: Vec<u8>,
@@ -49,51 +60,109 @@ impl TokenizerFiles {
                 files.push(LoadedFile { name, content: read_file(&path)? });
             }
         }
-        Ok(Self(files))
+        Ok(Self { files, named_templates: read_named_templates(&folder.join(TEMPLATES_FOLDER))? })
     }
 
-    /// Each file's name and content.
+    /// The files among a checkpoint's `attachments`.
+    pub fn from_attachments(attachments: &[(String, Vec<u8>)]) -> Self {
+        let content = |wanted: &str| {
+            attachments.iter().find(|(name, _)| name == wanted).map(|(_, content)| content.clone())
+        };
+        let file = |&name: &&'static str| Some(LoadedFile { name, content: content(name)? });
+        let templates =
+            content(TEMPLATES_ATTACHMENT).and_then(|json| serde_json::from_slice(&json).ok());
+        let mut named_templates: BTreeMap<String, String> = templates.unwrap_or_default();
+        // A name becomes a file's.
+        named_templates.retain(|name, _| {
+            Path::new(name).file_name().is_some_and(|last| last == name.as_str())
+        });
+        Self { files: TOKENIZER_FILES.iter().filter_map(file).collect(), named_templates }
+    }
+
+    /// Each file's name and content, for a checkpoint.
+    pub fn attachments(&self) -> Vec<(&'static str, Vec<u8>)> {
+        let files = self.iter().map(|(name, content)| (name, content.to_vec()));
+        let templates = || (TEMPLATES_ATTACHMENT, json!(self.named_templates).to_string().into());
+        files.chain((!self.named_templates.is_empty()).then(templates)).collect()
+    }
+
+    /// The name and content of each of the [`TOKENIZER_FILES`] that the model has.
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
-        self.0.iter().map(|file| (file.name, file.content.as_slice()))
+        self.files.iter().map(|file| (file.name, file.content.as_slice()))
     }
 
     pub fn total_bytes(&self) -> usize {
-        self.0.iter().map(|file| file.content.len()).sum()
+        self.files.iter().map(|file| file.content.len()).sum()
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
+        let templates = folder.join(TEMPLATES_FOLDER);
+        for (name, source) in &self.named_templates {
+            create_folders(&templates)?;
+            write_file(&templates.join(format!("{name}.jinja")), source.as_bytes())?;
+        }
         self.iter().try_for_each(|(name, content)| write_file(&folder.join(name), content))
     }
 
     /// Sets the end tokens in `generation_config.json`, if there is one, since that file wins over
     /// the model's config.
     pub fn set_end_tokens(&mut self, ids: &[u32]) {
-        let mut keys = self.json_object(GENERATION_FILE).unwrap_or_default();
-        keys.insert("eos_token_id".into(), ids.into());
-        if let Some(file) = self.0.iter_mut().find(|file| file.name == GENERATION_FILE) {
-            file.content = format!("{:#}\n", Value::from(keys)).into();
+        let (_, content) = self.generation_config(ids);
+        if let Some(file) = self.files.iter_mut().find(|file| file.name == GENERATION_FILE) {
+            file.content = content;
         }
     }
 
+    /// The name and content of a `generation_config.json` with these end tokens.
+    pub fn generation_config(&self, ids: &[u32]) -> (&'static str, Vec<u8>) {
+        let mut keys = self.json_object(GENERATION_FILE).unwrap_or_default();
+        keys.insert("eos_token_id".into(), ids.into());
+        (GENERATION_FILE, format!("{:#}\n", Value::from(keys)).into())
+    }
+
     pub(super) fn set_chat_template(&mut self, path: &Path) -> Result<()> {
-        let source = read_text_with_source(path, "chat template", MAX_TEMPLATE_BYTES)?;
-        self.0.retain(|file| file.name != TEMPLATE_FILE);
-        self.0.push(LoadedFile { name: TEMPLATE_FILE, content: source.into_bytes() });
+        const WHAT: &str = "chat template";
+        let builtin = BUILTIN_TEMPLATES.iter().find(|(name, _)| path == Path::new(name));
+        let source = match builtin {
+            Some((_, source)) if !path.is_file() => source.replace("\r\n", "\n"),
+            _ if !is_listed(path) && path.extension().is_none() => {
+                let names = BUILTIN_TEMPLATES.map(|(name, _)| name).join(" and ");
+                let problem = format!(
+                    "there is no such file; check the path, or use {names}, which are built in"
+                );
+                return Err(bad_file(WHAT, path, problem));
+            }
+            _ => read_text_with_source(path, WHAT, MAX_TEMPLATE_BYTES)?,
+        };
+        // A copy of the model's own template, as beside an adapter, leaves its others in use.
+        if self.content(TEMPLATE_FILE) != Some(source.as_bytes()) {
+            self.named_templates.clear();
+            self.files.retain(|file| file.name != TEMPLATE_FILE);
+            self.files.push(LoadedFile { name: TEMPLATE_FILE, content: source.into_bytes() });
+        }
         Ok(())
     }
 
-    /// The chat template's source. Its file wins over the tokenizer's config, as in transformers.
-    pub fn chat_template(&self) -> std::result::Result<Option<String>, Problem> {
-        if let Some(source) = self.content(TEMPLATE_FILE) {
-            return Ok(Some(String::from_utf8_lossy(source).into_owned()));
+    /// The source of the chat template called `name`, such as `default`. Templates in files win
+    /// over all those in the tokenizer's config, as in transformers.
+    pub fn chat_template(&self, name: &str) -> std::result::Result<Option<String>, Problem> {
+        let is_default = name == "default";
+        match (self.content(TEMPLATE_FILE), self.named_templates.get(name)) {
+            (Some(source), _) if is_default => {
+                return Ok(Some(String::from_utf8_lossy(source).into()));
+            }
+            (_, Some(source)) => return Ok(Some(source.clone())),
+            (Some(_), None) => return Ok(None),
+            (None, None) => {}
         }
         let config = self.json_object(CONFIG_FILE)?;
         let source = match config.get("chat_template") {
             Some(Value::Array(templates)) => {
-                let default = templates.iter().find(|template| template["name"] == "default");
-                default.map(|template| &template["template"])
+                let named = templates.iter().find(|template| template["name"] == name);
+                named.map(|template| &template["template"])
             }
-            source => source,
+            Some(Value::Object(by_name)) => by_name.get(name),
+            source => source.filter(|_| is_default),
         };
         Ok(source.and_then(Value::as_str).map(String::from))
     }
@@ -114,17 +183,37 @@ impl TokenizerFiles {
     }
 
     fn content(&self, name: &str) -> Option<&[u8]> {
-        self.0.iter().find(|file| file.name == name).map(|file| file.content.as_slice())
+        self.files.iter().find(|file| file.name == name).map(|file| file.content.as_slice())
     }
 
     /// The keys of a JSON file. A missing file has none.
-    fn json_object(&self, name: &str) -> std::result::Result<Map<String, Value>, Problem> {
+    pub(super) fn json_object(
+        &self,
+        name: &str,
+    ) -> std::result::Result<Map<String, Value>, Problem> {
         let Some(json) = self.content(name) else { return Ok(Map::new()) };
         serde_json::from_slice(json).map_err(|cause| {
             let text = format!("the model's {name} is malformed ({cause}); download it again");
             Problem::caused_by(text, cause)
         })
     }
+}
+
+fn read_named_templates(folder: &Path) -> Result<BTreeMap<String, String>> {
+    let mut templates = BTreeMap::new();
+    if !folder.is_dir() {
+        return Ok(templates);
+    }
+    let unreadable = |cause: io::Error| Error::io("read", folder, &cause).with_source(cause);
+    for entry in folder.read_dir().map_err(unreadable)? {
+        let path = entry.map_err(unreadable)?.path();
+        let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".jinja"));
+        if let Some(name) = name.filter(|name| !name.starts_with('.')) {
+            let source = read_text_with_source(&path, TOKENIZER_FILE, MAX_TEMPLATE_BYTES)?;
+            templates.insert(name.into(), source);
+        }
+    }
+    Ok(templates)
 }
 
 fn read_file(path: &Path) -> Result<Vec<u8>> {

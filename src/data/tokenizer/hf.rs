@@ -1,9 +1,10 @@
 //! A `tokenizer.json`, run by the `tokenizers` crate.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use serde::de::IgnoredAny;
-use tokenizers::{Encoding, ModelWrapper};
+use tokenizers::{AddedToken, Encoding, ModelWrapper};
 
 use super::{MAX_FILE_BYTES, TOKENIZER_FILE};
 
@@ -24,6 +25,22 @@ impl HfTokenizer {
         let added_tokens = inner.get_added_vocabulary().get_vocab().keys();
         let longest_added_token = added_tokens.map(String::len).max().unwrap_or(0);
         Ok(Self { inner, longest_added_token, path })
+    }
+
+    /// Adds those of `tokens` that are not added tokens yet. A new one takes the next free id.
+    pub fn add_missing_tokens(&mut self, mut tokens: Vec<AddedToken>) -> Result<()> {
+        let mut known =
+            HashSet::<String>::from_iter(self.added_tokens().map(|(token, _)| token.into()));
+        tokens.retain(|token| known.insert(token.content.clone()));
+        if let Some(longest) = tokens.iter().map(|token| token.content.len()).max() {
+            self.longest_added_token = self.longest_added_token.max(longest);
+            self.inner.add_tokens(tokens).map_err(|cause| self.error(cause))?;
+        }
+        Ok(())
+    }
+
+    pub fn has_id(&self, id: u32) -> bool {
+        self.inner.id_to_token(id).is_some()
     }
 
     pub fn path(&self) -> &Path {

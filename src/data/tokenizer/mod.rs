@@ -1,5 +1,6 @@
 //! A model's tokenizer: its `tokenizer.json`, or plain bytes.
 
+mod added_tokens;
 mod decoder;
 mod files;
 #[cfg(test)]
@@ -7,7 +8,6 @@ pub(super) mod fixtures;
 mod hf;
 mod stream_encoder;
 
-use std::cmp::Reverse;
 use std::fmt;
 use std::path::Path;
 
@@ -44,13 +44,6 @@ pub struct Tokenizer {
     files: TokenizerFiles,
 }
 
-/// A special token that was found in a text.
-pub(super) struct SpecialToken {
-    pub id: u32,
-    /// The offset of the first byte after the token.
-    pub end: usize,
-}
-
 impl Tokenizer {
     /// A tokenizer for which each byte of the UTF-8 text is a token, and its value is the id.
     pub fn bytes() -> Self {
@@ -81,7 +74,7 @@ impl Tokenizer {
             return refuse("there is no such folder; check the path");
         }
         let has = |file: &str| is_listed(&folder.join(file));
-        let hf_tokenizer = if has("tokenizer.json") {
+        let mut hf_tokenizer = if has("tokenizer.json") {
             Some(HfTokenizer::read(folder.join("tokenizer.json"))?)
         } else if let Some(file) = SIGNS_OF_A_TOKENIZER.iter().find(|file| has(file)) {
             return refuse(&format!(
@@ -91,7 +84,18 @@ impl Tokenizer {
         } else {
             None
         };
-        Ok(Self { hf_tokenizer, files: TokenizerFiles::read(folder)? })
+        let files = TokenizerFiles::read(folder)?;
+        if let Some(hf_tokenizer) = &mut hf_tokenizer {
+            hf_tokenizer.add_missing_tokens(added_tokens::listed_in(&files))?;
+        }
+        Ok(Self { hf_tokenizer, files })
+    }
+
+    /// The same, without the tokens that only the files beside `tokenizer.json` list.
+    pub(super) fn without_listed_tokens(&self) -> Result<Self> {
+        let read_again = |hf_tokenizer: &HfTokenizer| HfTokenizer::read(hf_tokenizer.path().into());
+        let hf_tokenizer = self.hf_tokenizer.as_ref().map(read_again).transpose()?;
+        Ok(Self { hf_tokenizer, files: self.files.clone() })
     }
 
     /// Whether the tokens are plain [`bytes`](Self::bytes).
@@ -125,7 +129,8 @@ impl Tokenizer {
         }
     }
 
-    /// Replaces the model's chat template with the Jinja file at `path`.
+    /// Replaces the model's chat templates with the Jinja file at `path`. Unless there are such
+    /// files, `chatml` and `llama3` name the templates that are built in.
     pub fn set_chat_template(&mut self, path: impl AsRef<Path>) -> Result<()> {
         self.files.set_chat_template(path.as_ref())
     }
@@ -174,18 +179,30 @@ impl Tokenizer {
     }
 
     /// The id of the `eos_token` that the tokenizer's files name.
-    pub(super) fn eos_token(&self) -> Option<u32> {
+    pub(crate) fn eos_token(&self) -> Option<u32> {
         let special_tokens = self.files.special_tokens().ok()?;
         self.hf_tokenizer.as_ref()?.id_of(special_tokens.get("eos_token")?.as_str()?)
     }
 
-    /// Of special tokens that start at the same place, the longest wins. White space is never one.
-    pub(super) fn first_special_token(&self, text: &str) -> Option<SpecialToken> {
-        let found = (self.hf_tokenizer.as_ref()?.added_tokens())
+    /// The text of token `id`, if it is ordinary text, at which no model should stop. An added token
+    /// is that only if it is one character, and any other unless it is a word in brackets.
+    pub(crate) fn ordinary_text(&self, id: u32) -> Option<String> {
+        let hf_tokenizer = self.hf_tokenizer.as_ref()?;
+        let text = hf_tokenizer.decode(&[id]).ok().filter(|_| hf_tokenizer.has_id(id))?;
+        let is_added = hf_tokenizer.added_tokens().any(|(_, added)| added == id);
+        let is_bracketed =
+            text.len() > 2 && text.starts_with(['<', '[']) && text.ends_with(['>', ']']);
+        let is_character = text.chars().count() == 1 && text.is_ascii();
+        (is_character || !is_added && !is_bracketed).then_some(text)
+    }
+
+    /// The added tokens that a chat template may write between turns. White space is never one.
+    pub(super) fn marker_tokens(&self) -> Vec<(String, u32)> {
+        let added = self.hf_tokenizer.iter().flat_map(HfTokenizer::added_tokens);
+        added
             .filter(|(token, _)| !token.trim().is_empty())
-            .filter_map(|(token, id)| Some((text.find(token)?, token.len(), id)));
-        let (start, len, id) = found.min_by_key(|&(start, len, _)| (start, Reverse(len)))?;
-        Some(SpecialToken { id, end: start + len })
+            .map(|(token, id)| (token.into(), id))
+            .collect()
     }
 }
 

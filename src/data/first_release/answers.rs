@@ -1,4 +1,4 @@
-//! Finds the answers in a conversation's text, whatever the template does around them.
+//! The first release's search for the answers in a conversation's text.
 //!
 //! The conversation is rendered again with marks around each answer. If the text differs only by
 //! the marks, they show where the answers are. An answer with more than content, such as a tool
@@ -7,12 +7,11 @@
 
 use std::ops::Range;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::{ChatTemplate, Message, Renderer};
 use crate::data::Tokenizer;
+use crate::data::chat::{Markers, RenderedConversation, Renderer, common_prefix};
 use crate::data::records::Conversation;
-use crate::text_file::Problem;
 
 /// The marks are noncharacters, which Unicode keeps for such use.
 const OPEN: char = '\u{fdd0}';
@@ -20,63 +19,47 @@ const CLOSE: char = '\u{fdd1}';
 /// This much of a generation prompt's end is enough to tell it from an answer's text.
 const MAX_PROMPT_TAIL_BYTES: usize = 64;
 
-/// What a template writes after an answer, up to its first special token.
-pub(super) struct AnswerEndings {
-    /// The text that follows every answer.
-    pub after_any: String,
+pub(crate) struct Template {
+    renderer: Renderer,
+    /// The text that follows every answer, up to its first special token.
+    after_any: String,
     /// The text that follows the last answer, where some templates write more.
     after_last: String,
-    /// The special token that `after_last` ends with.
-    pub token: Option<u32>,
 }
 
-impl AnswerEndings {
-    /// Renders a made-up conversation. `None` if the template leaves its last answer out.
-    pub fn find(renderer: &Renderer, tokenizer: &Tokenizer) -> Result<Option<Self>, Problem> {
-        let question = Message::user("?");
-        let turns = [&question, &Message::assistant(OPEN), &question, &Message::assistant(CLOSE)];
-        let messages = turns.map(Message::to_json);
-        let render = |messages| renderer.conversation(messages, &Value::Null);
+impl Template {
+    pub fn new(tokenizer: &Tokenizer) -> Option<Self> {
+        let source = tokenizer.files().chat_template("default").ok()??;
+        let special_tokens = tokenizer.files().special_tokens().ok()?;
+        let renderer = Renderer::with_minijinja_tests(&source, special_tokens).ok()?;
+        let turns = [("user", '?'), ("assistant", OPEN), ("user", '?'), ("assistant", CLOSE)];
+        let messages = turns.map(|(role, content)| json!({"role": role, "content": content}));
+        let render = |messages| renderer.render(&Conversation::default(), messages, false);
         // Some templates take only one exchange.
-        let text = render(&messages).or_else(|_| render(&messages[2..]))?;
-        let Some((_, after_last)) = text.rsplit_once(CLOSE) else { return Ok(None) };
+        let text = render(&messages).or_else(|_| render(&messages[2..])).ok()?;
+        let (_, after_last) = text.rsplit_once(CLOSE)?;
         let after_first = text.split_once(OPEN).map_or(after_last, |(_, after)| after);
 
-        let special = tokenizer.first_special_token(after_last);
-        let after_last = special.as_ref().map_or(after_last, |token| &after_last[..token.end]);
+        let special = Markers::Tokens(tokenizer.marker_tokens()).first(after_last);
+        let after_last = special.map_or(after_last, |token| &after_last[..token.bytes.end]);
         let mut after_any = common_prefix(after_last, after_first);
         if after_any != after_last {
             // The two may also share the first characters of different markers.
             after_any = after_any.trim_end_matches(|c: char| !c.is_whitespace());
         }
-        Ok(Some(Self {
-            after_any: after_any.into(),
-            after_last: after_last.into(),
-            token: special.map(|token| token.id),
-        }))
+        Some(Self { after_any: after_any.into(), after_last: after_last.into(), renderer })
     }
 
     /// The count of bytes at the start of `rest` that still belong to the answer before it.
-    fn len_in(&self, rest: &str) -> usize {
+    fn ending_len(&self, rest: &str) -> usize {
         if rest.starts_with(&self.after_last) {
             return self.after_last.len();
         }
         rest.find(&self.after_any).map_or(0, |offset| offset + self.after_any.len())
     }
-}
 
-pub(crate) struct RenderedConversation {
-    pub text: String,
-    /// The bytes of each answer, with its ending.
-    pub answers: Vec<Range<usize>>,
-}
-
-impl ChatTemplate {
-    pub(in crate::data) fn render_with_answers(
-        &self,
-        conversation: &Conversation,
-    ) -> Result<RenderedConversation, Problem> {
-        let text = self.renderer.conversation(&conversation.messages, &conversation.tools)?;
+    pub fn render_with_targets(&self, conversation: &Conversation) -> Option<RenderedConversation> {
+        let text = self.renderer.render(conversation, &conversation.messages, false).ok()?;
         let contents = self
             .find_contents(conversation, &text, |content| content)
             .or_else(|| self.find_contents(conversation, &text, str::trim));
@@ -87,11 +70,10 @@ impl ChatTemplate {
             let earliest = answers.last().map_or(0, |answer| answer.end);
             let Range { start, end } = content
                 .filter(|_| has_only_content(message))
-                .or_else(|| self.find_by_prompt(conversation, index, &text, earliest))
-                .ok_or_else(|| self.not_written(message, index))?;
-            answers.push(start..end + self.endings.len_in(&text[end..]));
+                .or_else(|| self.find_by_prompt(conversation, index, &text, earliest))?;
+            answers.push(start..end + self.ending_len(&text[end..]));
         }
-        Ok(RenderedConversation { text, answers })
+        Some(RenderedConversation { text, targets: answers })
     }
 
     /// Where in `text` each answer's content is, for the answers that have any. `written_part`
@@ -113,7 +95,7 @@ impl ChatTemplate {
                 marked_count += 1;
             }
         }
-        let marked = self.renderer.conversation(&messages, &conversation.tools).ok()?;
+        let marked = self.renderer.render(conversation, &messages, false).ok()?;
         let offsets: Vec<usize> = (marked.match_indices([OPEN, CLOSE]).enumerate())
             .map(|(earlier_marks, (offset, _))| offset - earlier_marks * OPEN.len_utf8())
             .collect();
@@ -129,45 +111,32 @@ impl ChatTemplate {
     /// The message starts at byte `earliest` or later.
     fn find_by_prompt(
         &self,
-        Conversation { messages, tools, .. }: &Conversation,
+        conversation: &Conversation,
         index: usize,
         text: &str,
         earliest: usize,
     ) -> Option<Range<usize>> {
-        let mut marked_messages = messages.clone();
+        let mut marked_messages = conversation.messages.clone();
         let message = &mut marked_messages[index];
         let pointer = ["/tool_calls/0/function/name", "/tool_calls/0/name", "/content"]
             .into_iter()
             .find(|pointer| message.pointer(pointer).is_some_and(Value::is_string))?;
         let field = message.pointer_mut(pointer)?;
         *field = format!("{}{CLOSE}", field.as_str()?.trim_end()).into();
-        let marked = self.renderer.conversation(&marked_messages, tools).ok()?;
+        let marked = self.renderer.render(conversation, &marked_messages, false).ok()?;
         if marked == text {
             return None;
         }
         let inside = common_prefix(text, &marked).len();
         let searched = text.get(earliest..inside)?;
 
-        let prompt = self.renderer.prompt(&messages[..index], tools).ok()?;
+        let prompt =
+            self.renderer.render(conversation, &conversation.messages[..index], true).ok()?;
         let tail_starts = prompt.len().saturating_sub(MAX_PROMPT_TAIL_BYTES)..prompt.len();
         let mut tails = tail_starts.filter_map(|start| prompt.get(start..));
         let start = tails.find_map(|tail| Some(searched.rfind(tail)? + tail.len()))?;
         Some(earliest + start..inside)
     }
-
-    fn not_written(&self, message: &Value, index: usize) -> String {
-        let part = if message.get("tool_calls").is_some() { "the tool call of " } else { "" };
-        format!(
-            "the chat template does not write {part}message {}; give another with {}",
-            index + 1,
-            self.names.chat_template
-        )
-    }
-}
-
-fn common_prefix<'a>(a: &'a str, b: &str) -> &'a str {
-    let equal_bytes = a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count();
-    &a[..a.floor_char_boundary(equal_bytes)]
 }
 
 fn has_only_content(message: &Value) -> bool {
