@@ -5,7 +5,8 @@
 The text must be that of transformers. The targets of a template with `{% generation %}` blocks must
 be those blocks. Any other template is held to the blocks of its `_training` twin, or to ones that
 are worked out below, less what the assistant does not generate: its header, and what follows its
-end marker. A refusal passes only if transformers fails too, or if the template drops a tool call.
+end marker. A refusal passes only if transformers fails too, or if the template drops a tool call
+or splits a turn.
 """
 
 import json
@@ -154,11 +155,10 @@ def check(name, source, messages, tools, found):
     text, targets, said = found
     expected = render(source, messages, tools)
     if text is None:
-        drops_call = "does not write the tool call" in said and expected is not None
-        assert expected is None or (drops_call and "SAYport" not in expected[0]) or (
-            # Gemma 4 writes a turn's text after the results of its calls.
-            name.startswith(("gemma4", "diffusion_gemma")) and "mixes message" in said
-        ), said
+        drops_call = expected and "SAYport" not in expected[0] and "not write the tool call" in said
+        # Gemma 4 writes a turn's text after the results of its calls.
+        splits_turn = "gemma" in name and messages[1].get("tool_calls") and messages[1]["content"]
+        assert expected is None or drops_call or (splits_turn and "cannot be told" in said), said
         return "refused"
     if expected is not None:
         assert text == expected[0], f"{text!r} is not {expected[0]!r}"
@@ -167,7 +167,7 @@ def check(name, source, messages, tools, found):
         assert word in text or "leaves out" in said, f"{word} vanished unsaid"
         is_learnt = any(word in part for part in learnt)
         assert is_learnt == (word in text and word.startswith("SAY")), f"{word} in {learnt}"
-    if "endgeneration" in source:
+    if "endgeneration" in source and expected is not None:
         assert targets == joined(expected[1]), f"{learnt} are not the blocks {expected[1]}"
         return "own blocks"
 
@@ -176,6 +176,8 @@ def check(name, source, messages, tools, found):
     # GLM's twin adds a marker that the original does not write after the last turn.
     if twin and twin[0] in (text, text + "<|user|>", text + "<|observation|>"):
         blocks = [generated(text[start:end]) for start, end in joined(twin[1])]
+        # Gemma 4 stops after its calls at this marker, which its twin leaves out.
+        learnt = [part.removesuffix("<|tool_response>") for part in learnt]
         assert [part.strip() for part in learnt] == blocks, f"{learnt} are not {blocks}"
         return "twin's blocks"
 

@@ -38,6 +38,8 @@ pub(super) struct Framing {
     pub epilogue: String,
     /// Whether a turn has no marker of its own, so that the next turn's first marker ends it.
     pub ends_at_next_header: bool,
+    /// What the generation prompt adds after a question, up to where the answer starts.
+    pub header: String,
     /// For a template with no generation prompt: how a text that ends with a question ends, and
     /// what stands there instead when an answer follows.
     pub unprompted_header: Option<(String, String)>,
@@ -64,19 +66,28 @@ impl Framing {
         let between = two.as_ref().and_then(|two| text_between(two, 1, QUESTION));
         let mut framing = Self::of_endings(after_last, between, tokenizer);
 
-        if let Ok(closed) = render(&marked.messages[..1], false)
-            && let Ok(prompt) = render(&marked.messages[..1], true)
-            && closed.text == prompt.text
-            && let Some((closing, opening)) =
-                prompt.after(Some(0)).zip(text_between(&one, 0, ANSWER))
+        let question = &marked.messages[..1];
+        if let (Ok(closed), Ok(prompt)) = (render(question, false), render(question, true))
+            && let (Some(closing), Some(cue)) = (closed.after(Some(0)), prompt.after(Some(0)))
         {
-            let (closing, opening) = (without_prefill(closing), without_prefill(opening));
-            let shared = common_prefix(closing, opening).len();
-            framing.unprompted_header = (!opening[shared..].trim().is_empty()
-                || shared < closing.len())
-            .then(|| (closing[shared..].into(), opening[shared..].into()));
+            framing.learn_header(closing, cue, text_between(&one, 0, ANSWER));
         }
         Ok(Some(framing))
+    }
+
+    /// A question is followed by `closing` if it is the last message, by `cue` in a generation
+    /// prompt, and by `opening` before an answer.
+    fn learn_header(&mut self, closing: &str, cue: &str, opening: Option<&str>) {
+        if closing != cue {
+            let closed = self.markers.shared_start(cue, closing).len();
+            self.header = without_prefill(&cue[closed..]).into();
+        } else if let Some(opening) = opening.map(without_prefill) {
+            let closing = without_prefill(closing);
+            let shared = common_prefix(closing, opening).len();
+            let differs = shared < closing.len() || !opening[shared..].trim().is_empty();
+            self.unprompted_header =
+                differs.then(|| (closing[shared..].into(), opening[shared..].into()));
+        }
     }
 
     /// `between` is the text from an earlier answer to the next question.
@@ -107,6 +118,7 @@ impl Framing {
             ending: ending.into(),
             earlier_ending: earlier_ending.into(),
             epilogue: after_last[ending.len()..].into(),
+            header: String::new(),
             unprompted_header: None,
             markers,
         }

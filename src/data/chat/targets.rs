@@ -74,24 +74,31 @@ impl<'a> TargetFinder<'a> {
         let mismatch = || undecidable(index, "starts", "otherwise than its generation prompt does");
         let prompt = self.render(index, true)?;
         let cue = without_prefill(prompt.after(anchor).ok_or_else(mismatch)?);
-        let header = match &self.framing.unprompted_header {
-            Some((closing, opening)) => {
-                cue.strip_suffix(closing).map(|rest| rest.to_owned() + opening)
-            }
-            None => None,
-        };
-        let header = header.filter(|header| actual.starts_with(header)).unwrap_or(cue.into());
-        if actual.starts_with(&header) {
-            self.headers.extend(previous_role.map(|role| (role, &actual[..header.len()])));
-            return Ok(offset + header.len());
+        if let Some(len) = self.whole_header_len(cue, actual) {
+            self.headers.extend(previous_role.map(|role| (role, &actual[..len])));
+            return Ok(offset + len);
         }
         let history = self.render(index, false)?;
         let closing = common_prefix(cue, history.after(anchor).ok_or_else(mismatch)?);
-        let len = header_len(cue, actual).filter(|&len| {
+        let len = shared_header_len(cue, actual).filter(|&len| {
             // The generation prompt's own header must be there, and not only the last turn's end.
             cue[len..].trim().is_empty() || cue.get(closing.len()..len).is_some_and(is_not_blank)
         });
         Ok(offset + len.ok_or_else(mismatch)?)
+    }
+
+    /// How much of `actual` is the generation prompt's `cue`, and any header that this leaves out.
+    fn whole_header_len(&self, cue: &str, actual: &str) -> Option<usize> {
+        let Framing { header, unprompted_header, .. } = self.framing;
+        let with_header = match unprompted_header {
+            Some((closing, opening)) => {
+                cue.strip_suffix(closing).map(|rest| rest.to_owned() + opening)
+            }
+            None => (!cue.ends_with(header)).then(|| cue.to_owned() + header),
+        };
+        let found =
+            with_header.as_deref().into_iter().chain([cue]).find(|start| actual.starts_with(start));
+        found.map(str::len)
     }
 
     fn end_of(&mut self, index: usize, start: usize) -> Result<usize, Problem> {
@@ -189,7 +196,7 @@ impl<'a> TargetFinder<'a> {
 
 /// Where `cue`, which `actual` does not start with, goes on from its header to the start of an
 /// answer: at trailing white space, after a line, or between two tags.
-fn header_len(cue: &str, actual: &str) -> Option<usize> {
+fn shared_header_len(cue: &str, actual: &str) -> Option<usize> {
     let shared = common_prefix(cue, actual);
     if cue[shared.len()..].trim().is_empty() {
         return Some(shared.len());
