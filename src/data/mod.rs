@@ -1,7 +1,8 @@
 //! Data sets, tokenizers and chat templates.
 //!
 //! A trainer reads any [`Dataset`]. [`TextDataset`] holds texts or conversations, [`ImageDataset`]
-//! holds labelled images, and [`Subset`] holds some of the samples out for evaluation.
+//! holds labelled images, [`Subset`] holds some of the samples out for evaluation, and [`Mixture`]
+//! mixes data sets by weight.
 //!
 //! ```no_run
 //! use gradmesh::data::{Dataset, Subset, TextDataset, Tokenizer};
@@ -24,6 +25,7 @@ mod first_release;
 mod fixture;
 mod formats;
 mod image;
+mod mixture;
 mod notes;
 mod records;
 mod sampler;
@@ -37,9 +39,10 @@ mod tokens;
 pub use chat::{ChatTemplate, Message};
 pub use dataset::{Batch, BatchInfo, Dataset};
 pub(crate) use first_release::data_paths as first_release_paths;
-pub(crate) use formats::{DataFiles, Format};
+pub(crate) use formats::{DataFiles, DataSource, Format, Purpose, Selection, visible_files};
 pub(crate) use image::collate_images;
 pub use image::{Image, ImageDataset};
+pub use mixture::Mixture;
 pub(crate) use sampler::SampleOrder;
 pub use subset::{Split, Subset};
 pub(crate) use text::collate_pairs;

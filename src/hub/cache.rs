@@ -1,4 +1,4 @@
-//! One model's part of the Hugging Face cache, laid out as huggingface_hub does it.
+//! One repository's part of the Hugging Face cache, laid out as huggingface_hub does it.
 
 use std::fs::{self, File};
 use std::io;
@@ -19,7 +19,7 @@ pub(super) struct RepoCache {
 
 impl RepoCache {
     pub(super) fn new(cache: &Path, repo: &Repo) -> Self {
-        let name = format!("models--{}", repo.id.replace('/', "--"));
+        let name = format!("{}--{}", repo.kind.plural(), repo.id.replace('/', "--"));
         Self { folder: cache.join(&name), locks: cache.join(".locks").join(&name) }
     }
 
@@ -58,6 +58,15 @@ impl RepoCache {
         File::create(marker).map(drop)
     }
 
+    /// The names of all of a commit's files, if they were recorded.
+    pub(super) fn listing(&self, commit: &str) -> Option<Vec<String>> {
+        serde_json::from_slice(&fs::read(self.listing_file(commit)).ok()?).ok()
+    }
+
+    pub(super) fn record_listing(&self, commit: &str, files: &[String]) -> io::Result<()> {
+        replace(&self.listing_file(commit), |path| fs::write(path, serde_json::to_vec(files)?))
+    }
+
     /// Opens, without locking it, the file that guards a blob.
     pub(super) fn lock_file(&self, etag: &str) -> Result<File> {
         let path = self.locks.join(format!("{etag}.lock"));
@@ -78,6 +87,10 @@ impl RepoCache {
                 .or_else(|_| fs::copy(&blob, link).map(drop))
         })
         .map_err(|cause| cache_failure(&path, cause))
+    }
+
+    fn listing_file(&self, commit: &str) -> PathBuf {
+        self.folder.join("gradmesh-listings").join(format!("{commit}.json"))
     }
 
     fn absence_marker(&self, commit: &str, file: &str) -> PathBuf {

@@ -1,4 +1,4 @@
-//! HTTP requests to the Hub about one model, and their retries.
+//! HTTP requests to the Hub about one repository, and their retries.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use ureq::{Agent, Body};
 
 use super::checksum::Checksum;
 use super::failure::{Attempt, Failure, header};
-use super::repo::{CONFIG_FILE, Repo, is_commit, is_plain};
+use super::repo::{CONFIG_FILE, Repo, RepoKind, is_commit, is_plain};
 use super::route::{is_same_origin, proxy_for, redirect, web_address};
 use super::settings::Settings;
 use crate::units::duration;
@@ -82,7 +82,7 @@ impl<'a> Client<'a> {
 
     pub(super) fn listing(&self) -> Attempt<Listing> {
         #[derive(Deserialize)]
-        struct Model {
+        struct Commit {
             sha: String,
             siblings: Vec<Sibling>,
         }
@@ -91,19 +91,24 @@ impl<'a> Client<'a> {
             rfilename: String,
         }
         let timeout = self.settings.metadata_timeout;
+        // Only a model's files have names that can be asked for one by one.
+        let is_model = self.repo.kind == RepoKind::Model;
         let mut response = match self.send(Method::GET, &self.repo.listing_path(), 0, timeout) {
-            Err(Failure::Refused(refusal)) if !refusal.is_about_the_model() => {
+            Err(Failure::Refused(refusal)) if is_model && !refusal.is_about_the_repo() => {
                 return self.listing_without_files();
             }
             response => response?,
         };
         let body = response.body_mut().with_config().limit(LISTING_LIMIT_BYTES).read_to_vec();
-        let model = serde_json::from_slice::<Model>(&body.map_err(Failure::network)?).ok();
-        let Some(model) = model.filter(|model| is_commit(&model.sha)) else {
+        let commit = serde_json::from_slice::<Commit>(&body.map_err(Failure::network)?).ok();
+        let Some(commit) = commit.filter(|commit| is_commit(&commit.sha)) else {
+            if !is_model {
+                return Err(Failure::bad_answer("the server gave no list of files"));
+            }
             return self.listing_without_files();
         };
-        let files = model.siblings.into_iter().map(|sibling| sibling.rfilename).collect();
-        Ok(Listing { commit: model.sha, files: Some(files) })
+        let files = commit.siblings.into_iter().map(|sibling| sibling.rfilename).collect();
+        Ok(Listing { commit: commit.sha, files: Some(files) })
     }
 
     /// Learns the commit as huggingface_hub does, from a file's headers. A login page has none.
@@ -179,7 +184,7 @@ impl<'a> Client<'a> {
         attempt()
     }
 
-    /// The error for a last failure to get `what`, a part of the model.
+    /// The error for a last failure to get `what`, a part of the repository.
     pub(super) fn give_up(&self, what: &str, failure: Failure) -> Error {
         let host = self.endpoint.host().unwrap_or_default();
         let failed = |cause: String, fix: &str| {

@@ -20,7 +20,7 @@ const HASH_TRIES: usize = 2;
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct DownloadProgress<'a> {
-    /// The file's name within the model.
+    /// The file's name within the model or the data set.
     pub file: &'a str,
     /// The bytes that have arrived.
     pub done: u64,

@@ -44,7 +44,7 @@ impl Failure {
         Self::Network(Problem::caused_by(cause.to_string(), cause))
     }
 
-    /// Classifies an error status. A status from another host than the Hub says nothing of the model.
+    /// Classifies an error status. A status from another host than the Hub says nothing of the repository.
     pub(super) fn from_response(response: &Response<Body>, is_hub: bool, repo: &Repo) -> Self {
         let (status, answer) = (response.status().as_u16(), answer_in(response));
         let code = header(response, "x-error-code").unwrap_or_default().to_string();
@@ -56,9 +56,9 @@ impl Failure {
             }
         } else if code == "RevisionNotFound" {
             Self::Final(Error::Input(format!(
-                "the model {} has no revision {:?}: the Hub answered {answer}; name a branch, tag \
+                "the {} {} has no revision {:?}: the Hub answered {answer}; name a branch, tag \
                  or commit",
-                repo.id, repo.revision
+                repo.kind, repo.id, repo.revision
             )))
         } else {
             Self::Refused(Refusal { status, code, answer })
@@ -73,25 +73,25 @@ impl From<Error> for Failure {
 }
 
 impl Refusal {
-    /// Whether the answer holds for every address of the model.
-    pub(super) fn is_about_the_model(&self) -> bool {
+    /// Whether the answer holds for every address of the repository.
+    pub(super) fn is_about_the_repo(&self) -> bool {
         matches!(self.code.as_str(), "RepoNotFound" | "GatedRepo")
     }
 
     pub(super) fn explain(&self, repo: &Repo, has_token: bool) -> Error {
-        let answer = &self.answer;
+        let (answer, kind) = (&self.answer, repo.kind);
         let token_hint = match has_token {
             true => "check that your token (HF_TOKEN) is valid and has access",
             false => "set HF_TOKEN to a token that has access",
         };
         match (self.code.as_str(), self.status) {
             ("GatedRepo", _) => Error::Input(format!(
-                "the model {} is gated: the Hub answered {answer}; accept its terms on its Hub \
+                "the {kind} {} is gated: the Hub answered {answer}; accept its terms on its Hub \
                  page, and {token_hint}",
                 repo.id
             )),
             (_, 401 | 403 | 404 | 410) => Error::Input(format!(
-                "the model {repo} is not a folder here, and the Hub answered {answer}; check the \
+                "the {kind} {repo} is not a folder here, and the Hub answered {answer}; check the \
                  spelling, or if it is private or gated, {token_hint}"
             )),
             _ => Error::Io(format!("cannot download {repo}: the Hub answered {answer}")),

@@ -94,9 +94,9 @@ impl Server {
     }
 }
 
-/// What a healthy Hub answers for a model with these files, under any name.
+/// What a healthy Hub answers for a model or a data set with these files, under any name.
 pub(super) fn hub_reply(files: &[(&str, &str)], request: &Request) -> Reply {
-    if request.path.starts_with("/api/models/") {
+    if request.path.starts_with("/api/") {
         let siblings: Vec<_> = files.iter().map(|(name, _)| json!({"rfilename": name})).collect();
         return Reply::new(200, json!({"sha": COMMIT, "siblings": siblings}).to_string());
     }

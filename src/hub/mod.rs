@@ -12,11 +12,13 @@
 mod cache;
 mod checksum;
 mod client;
+mod dataset;
 mod download;
 mod failure;
 #[cfg(test)]
 mod mock;
 mod partial;
+mod refresh;
 mod repo;
 mod resolve;
 mod route;
@@ -25,6 +27,7 @@ mod snapshot;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use dataset::{DatasetRequest, is_dataset_id};
 pub use download::DownloadProgress;
-pub(crate) use resolve::{cached_model, download_config};
+pub(crate) use resolve::{cached_model, download_all_but_weights, download_config};
 pub use resolve::{download_model, download_model_with_progress};

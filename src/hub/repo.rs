@@ -6,29 +6,67 @@ use crate::models::hf::weights::file_names::stays_inside;
 
 pub(super) const CONFIG_FILE: &str = "config.json";
 
-/// A model on the Hub, at a branch, tag or commit.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum RepoKind {
+    Model,
+    Dataset,
+}
+
+impl RepoKind {
+    /// As the Hub's addresses and the cache's folders have it.
+    pub(super) fn plural(self) -> &'static str {
+        match self {
+            Self::Model => "models",
+            Self::Dataset => "datasets",
+        }
+    }
+}
+
+impl fmt::Display for RepoKind {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(if *self == Self::Model { "model" } else { "data set" })
+    }
+}
+
+/// A model or a data set on the Hub, at a branch, tag or commit.
 pub(super) struct Repo {
+    pub(super) kind: RepoKind,
     /// `owner/name`, or a legacy bare name.
     pub(super) id: String,
     pub(super) revision: String,
 }
 
 impl Repo {
-    /// Parses `owner/name@revision`. `None` if the Hub would not allow the name.
+    /// Parses a model's `owner/name@revision`. `None` if the Hub would not allow the name.
     pub(super) fn parse(name: &str) -> Option<Self> {
         let (id, revision) = name.split_once('@').unwrap_or((name, "main"));
         let is_valid = id.split('/').count() <= 2 && id.split('/').all(is_name_part);
-        (is_valid && stays_inside(revision))
-            .then(|| Self { id: id.into(), revision: revision.into() })
+        (is_valid && stays_inside(revision)).then(|| Self {
+            kind: RepoKind::Model,
+            id: id.into(),
+            revision: revision.into(),
+        })
+    }
+
+    /// A data set always has an owner.
+    pub(super) fn parse_dataset(name: &str) -> Option<Self> {
+        let repo = Self::parse(name).filter(|repo| repo.id.contains('/'))?;
+        Some(Self { kind: RepoKind::Dataset, ..repo })
     }
 
     pub(super) fn listing_path(&self) -> String {
-        format!("/api/models/{}/revision/{}", self.id, percent_encode(&self.revision))
+        format!(
+            "/api/{}/{}/revision/{}",
+            self.kind.plural(),
+            self.id,
+            percent_encode(&self.revision)
+        )
     }
 
     pub(super) fn file_path(&self, revision: &str, file: &str) -> String {
         let parts: Vec<_> = file.split('/').map(percent_encode).collect();
-        format!("/{}/resolve/{}/{}", self.id, percent_encode(revision), parts.join("/"))
+        let prefix = if self.kind == RepoKind::Dataset { "/datasets" } else { "" };
+        format!("{prefix}/{}/resolve/{}/{}", self.id, percent_encode(revision), parts.join("/"))
     }
 }
 

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use super::cache::RepoCache;
 use super::client::{Client, Listing};
 use super::download::{DownloadProgress, Downloader};
-use super::failure::Failure;
+use super::refresh::refresh;
 use super::repo::{CONFIG_FILE, Repo, is_commit};
 use super::settings::Settings;
-use super::snapshot::{cached_snapshot, fetch_files, is_settled};
+use super::snapshot::{Parts, cached_snapshot, fetch_all_but_weights, fetch_files, is_settled};
 use crate::{Error, Result};
 
 /// Downloads a model's config, tokenizer and safetensors weights, and returns their folder.
@@ -28,11 +28,24 @@ pub fn download_model_with_progress(
     resolve_with(name, Settings::from_environment, &mut on_progress)
 }
 
+/// Like [`download_model_with_progress`], but the folder need not hold the weights.
+pub(crate) fn download_all_but_weights(
+    name: &str,
+    mut on_progress: impl FnMut(DownloadProgress),
+) -> Result<PathBuf> {
+    match Repo::parse(name).filter(|_| !Path::new(name).exists()) {
+        Some(repo) => {
+            fetch(&repo, Parts::AllButWeights, &Settings::from_environment()?, &mut on_progress)
+        }
+        None => download_model(name),
+    }
+}
+
 /// The cached folder of a Hub model, with no request, for when another rank has just resolved it.
 pub(crate) fn cached_model(name: &str) -> Option<PathBuf> {
     let repo = Repo::parse(name).filter(|_| !Path::new(name).exists())?;
     let settings = Settings::from_environment().ok()?;
-    cached_snapshot(&RepoCache::new(&settings.cache, &repo), &repo).ok()
+    cached_snapshot(&RepoCache::new(&settings.cache, &repo), &repo, Parts::All).ok()
 }
 
 /// Like [`download_model`], but the folder need hold nothing besides the config.
@@ -48,7 +61,7 @@ pub(super) fn fetch_config(repo: &Repo, settings: &Settings) -> Result<PathBuf> 
     let cached = cache.commit_of(&repo.revision).map(|commit| cache.snapshot(&commit));
     match cached.filter(|snapshot| snapshot.join(CONFIG_FILE).is_file()) {
         Some(snapshot) => return Ok(snapshot),
-        None if settings.offline => return fetch(repo, settings, &mut |_| {}),
+        None if settings.offline => return fetch(repo, Parts::All, settings, &mut |_| {}),
         None => {}
     }
     let client = Client::new(settings, repo)?;
@@ -85,62 +98,29 @@ pub(super) fn resolve_with(
              owner/name or owner/name@revision"
         ))
     })?;
-    fetch(&repo, &settings()?, progress)
+    fetch(&repo, Parts::All, &settings()?, progress)
 }
 
-fn fetch(
+pub(super) fn fetch(
     repo: &Repo,
+    parts: Parts,
     settings: &Settings,
     progress: &mut dyn FnMut(DownloadProgress),
 ) -> Result<PathBuf> {
     let cache = RepoCache::new(&settings.cache, repo);
-    let cached = cached_snapshot(&cache, repo);
-    // A commit's files never change.
-    let is_pinned = is_commit(&repo.revision) && is_settled(&cache, &repo.revision);
-    if settings.offline || (is_pinned && cached.is_ok()) {
-        tracing::debug!("looking for {repo} in the cache alone");
-        return cached.map_err(|missing| {
-            Error::Input(format!(
-                "the model {repo} is not a folder here, and {missing} in {}; check the name, or unset \
-                 HF_HUB_OFFLINE to download it",
-                settings.cache.display()
-            ))
-        });
-    }
-    let client = Client::new(settings, repo)?;
-    let listing = if cached.is_ok() { client.listing() } else { client.retry(|| client.listing()) };
-    let fetched = listing.and_then(|Listing { commit, files }| {
-        let mut downloader =
-            Downloader { client: &client, cache: &cache, commit: &commit, progress };
-        fetch_files(files.as_deref(), &mut downloader)?;
-        // Recorded last, so that a broken update leaves the old snapshot in use. A read-only cache that
-        // already has the files is no failure.
-        let _ = cache.record_commit(&repo.revision, &commit);
+    let cached = cached_snapshot(&cache, repo, parts);
+    let is_final = is_commit(&repo.revision) && is_settled(&cache, &repo.revision);
+    refresh(repo, settings, cached, is_final, |client, Listing { commit, files }| {
+        let mut downloader = Downloader { client, cache: &cache, commit: &commit, progress };
+        match parts {
+            Parts::All => fetch_files(files.as_deref(), &mut downloader)?,
+            Parts::AllButWeights => fetch_all_but_weights(files.as_deref(), &mut downloader)?,
+        }
+        // Recorded last, so that a broken update leaves the old snapshot in use, as does an update
+        // without weights. A read-only cache that already has the files is no failure.
+        if parts == Parts::All || cached_snapshot(&cache, repo, Parts::All).is_err() {
+            let _ = cache.record_commit(&repo.revision, &commit);
+        }
         Ok(cache.snapshot(&commit))
-    });
-    let fall_back = |snapshot, cause: String| {
-        (settings.warn)(format!("using the cached {repo}, which may be out of date: {cause}"));
-        Ok(snapshot)
-    };
-    match (fetched, cached) {
-        (Ok(snapshot), _) => Ok(snapshot),
-        (Err(Failure::Network(problem)), Ok(snapshot)) => fall_back(snapshot, problem.to_string()),
-        (Err(Failure::Busy(cause, _)), Ok(snapshot)) => fall_back(snapshot, cause),
-        (Err(Failure::Refused(refusal)), Ok(snapshot)) => {
-            fall_back(snapshot, format!("the Hub answered {}", refusal.answer))
-        }
-        (Err(Failure::Network(problem)), _) if is_likely_a_path(repo) => {
-            Err(problem.into_error(|cause| {
-                Error::Input(format!(
-                    "the model {repo} is not a folder here, and the Hub could not be asked \
-                     ({cause}); check the name"
-                ))
-            }))
-        }
-        (Err(failure), _) => Err(client.give_up("the file list", failure)),
-    }
-}
-
-fn is_likely_a_path(repo: &Repo) -> bool {
-    repo.id.split_once('/').is_none_or(|(owner, _)| Path::new(owner).is_dir())
+    })
 }

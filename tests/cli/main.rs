@@ -7,6 +7,7 @@ mod checkpoints;
 mod clusters;
 #[cfg(all(feature = "cuda", unix))]
 mod cuda;
+mod data_files;
 mod evaluation;
 mod examples;
 mod finetunes;

@@ -6,13 +6,14 @@ use std::process::ExitCode;
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::data::{AnySample, RunData};
+use super::data::{AnySample, RunData, download_bars};
 use super::options::Options;
 use super::settings::Settings;
-use super::source::{ModelSource, Origin, find_folder};
+use super::source::{ModelSource, Origin};
 use crate::Result;
-use crate::cli::console::say;
+use crate::cli::console::{note, say};
 use crate::data::{Dataset, TextSpan, Tokenizer, Tokens};
+use crate::hub::download_all_but_weights;
 use crate::models::Cnn;
 use crate::units::counted;
 
@@ -30,7 +31,8 @@ pub(crate) struct PreviewOptions {
 }
 
 pub(crate) fn preview(options: &PreviewOptions) -> Result<ExitCode> {
-    let origin = Origin::find(options.train.model.as_deref(), |name| find_folder(name, true))?;
+    let folder_of = |name: &str| download_all_but_weights(name, download_bars(true));
+    let origin = Origin::find(options.train.model.as_deref(), folder_of)?;
     let source = ModelSource::open(origin)?.with_flags(&options.train)?;
     let seq_len = Settings::new(&options.train, &source)?.seq_len;
     let data = RunData::open(&options.train, &source, seq_len)?;
@@ -46,7 +48,11 @@ pub(crate) fn preview(options: &PreviewOptions) -> Result<ExitCode> {
             }
         });
     }
-    if !options.json {
+    if options.json {
+        for change in data.changes().iter().filter(|change| change.loses_data) {
+            note(format!("warning: {}", change.description));
+        }
+    } else {
         for (label, text) in data.summaries() {
             say(format!("{label:8}{text}"));
         }

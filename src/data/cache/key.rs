@@ -3,12 +3,12 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 
-use crate::data::formats::{DataFiles, Reader};
+use crate::data::formats::{DataFiles, Reader, extension};
 use crate::{Error, Result};
 
 /// Raise this whenever the same files could give other tokens, or the cache's layout changes.
-const VERSION: u64 = 1;
-/// A larger file is known by its path, size and times, and is not read.
+const VERSION: u64 = 2;
+/// A larger file, or a compressed one, is known by its path, size and times, and is not read.
 const MAX_HASHED_BYTES: u64 = 64 << 20;
 
 /// `encoder_key` differs between encoders that could give other tokens.
@@ -25,8 +25,9 @@ fn hash_file(path: &Path, hasher: &mut DefaultHasher) -> Result<()> {
     let reader = Reader::open(path)?;
     let metadata =
         path.metadata().map_err(|cause| Error::io("read", path, &cause).with_source(cause))?;
-    metadata.len().hash(hasher);
-    if metadata.len() <= MAX_HASHED_BYTES && !reader.is_gzipped {
+    // The extension decides how the bytes are parsed.
+    (extension(path), metadata.len()).hash(hasher);
+    if metadata.len() <= MAX_HASHED_BYTES && !reader.is_compressed {
         return reader.for_each_chunk(|bytes| {
             hasher.write(bytes);
             Ok(())

@@ -1,26 +1,24 @@
 //! Finds the data files among some files and folders, and tells their format.
 
+use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::{DATA_FILE, DATA_FOLDER};
+use super::file_kind::FileKind;
+use super::{DATA_FOLDER, DataSource, Purpose, Selection};
 use crate::messages::SettingNames;
 use crate::text_file::bad_file;
 use crate::{Error, Result};
 
-/// A message lists this many files, and counts the rest.
-const MAX_FILES_NAMED: usize = 4;
-const TABLES: &[&str] = &["arrow", "csv", "ods", "parquet", "tsv", "xls", "xlsx"];
-const ARCHIVES: &[&str] = &["7z", "bz2", "tar", "tgz", "xz", "zip", "zst"];
-/// The extensions that a folder is searched for, in order of preference.
-const FOLDER_KINDS: &[&[&str]] =
-    &[&["jsonl", "jsonlines", "ndjson"], &["json"], &["txt", "text"], &["md"]];
+/// A message lists this many names, and counts the rest.
+const MAX_NAMES_LISTED: usize = 4;
+pub(super) const COMPRESSED_ENDINGS: [&str; 3] = [".gz", ".zst", ".zstd"];
 
 /// The variants' numbers are part of a cache file's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Format {
     Text,
-    /// JSON Lines, or a JSON array.
+    /// JSON Lines, a JSON array, or the rows of a table.
     Records,
 }
 
@@ -30,22 +28,13 @@ pub(crate) struct DataFiles {
     pub paths: Vec<PathBuf>,
     /// What messages call the files.
     pub name: String,
-    /// A line for people about each kind of file that a folder has, and that is not read.
+    /// A line for people about each group of a folder's files that is not read.
     pub left_out: Vec<String>,
 }
 
 impl DataFiles {
-    /// Each of `given` is a file or a folder. A folder's files within `excluded` are left out.
-    pub fn find(given: &[PathBuf], excluded: &[PathBuf], names: SettingNames) -> Result<Self> {
-        let mut paths = Vec::new();
-        for path in given {
-            if path.is_dir() {
-                paths.extend(data_files_in(path, excluded, names)?);
-            } else {
-                refuse_other_formats(path, names)?;
-                paths.push(path.clone());
-            }
-        }
+    /// Exactly the files at `paths`, which must be all plain text or all records.
+    pub fn new(paths: Vec<PathBuf>) -> Result<Self> {
         let first_of = |format| paths.iter().find(|path| format_of(path) == format);
         let format = match (first_of(Format::Text), first_of(Format::Records)) {
             (Some(text), Some(records)) => {
@@ -58,7 +47,31 @@ impl DataFiles {
             (_, None) => Format::Text,
             (None, _) => Format::Records,
         };
-        Ok(Self { format, name: list_for_message(&paths), paths, left_out: Vec::new() })
+        let name = list_for_message(paths.iter().map(|path| path.display()));
+        Ok(Self { format, name, paths, left_out: Vec::new() })
+    }
+
+    /// The files to train on. Each of `given` is a local [`DataSource`]. A folder's files within
+    /// `excluded` are left out.
+    pub fn find(given: &[PathBuf], excluded: &[PathBuf], names: SettingNames) -> Result<Self> {
+        let select = |path: &PathBuf| {
+            DataSource::parse(path, names).select_local(Purpose::Training, excluded)
+        };
+        let selections = given.iter().map(select).collect::<Result<Vec<_>>>()?;
+        let mut accounted_for = selections.iter().flat_map(Selection::paths).collect();
+        Self::of_selections(&selections, &mut accounted_for)
+    }
+
+    /// The files of `selections`. Those that they leave out are reported, and added to
+    /// `accounted_for`, unless they are in it already.
+    pub fn of_selections(
+        selections: &[Selection],
+        accounted_for: &mut HashSet<PathBuf>,
+    ) -> Result<Self> {
+        let files = Self::new(selections.iter().flat_map(Selection::paths).collect())?;
+        let name = list_for_message(selections.iter().map(Selection::name));
+        let left_out = selections.iter().flat_map(|selection| selection.report(accounted_for));
+        Ok(Self { name, left_out: left_out.collect(), ..files })
     }
 
     /// The size of all the files on disk.
@@ -78,19 +91,19 @@ pub(crate) fn owned_paths(
     Ok(paths)
 }
 
-fn list_for_message(paths: &[PathBuf]) -> String {
-    let named = paths.iter().take(MAX_FILES_NAMED).map(|path| path.display().to_string());
-    let named = Vec::from_iter(named).join(", ");
-    match paths.len().saturating_sub(MAX_FILES_NAMED) {
-        0 => named,
-        more => format!("{named} and {more} more"),
+pub(super) fn list_for_message(names: impl ExactSizeIterator<Item = impl ToString>) -> String {
+    let more = names.len().saturating_sub(MAX_NAMES_LISTED);
+    let listed = Vec::from_iter(names.take(MAX_NAMES_LISTED).map(|name| name.to_string()));
+    match more {
+        0 => listed.join(", "),
+        _ => format!("{} and {more} more", listed.join(", ")),
     }
 }
 
-/// The file's name in lower case, and without `.gz`.
+/// The file's name in lower case, and without the ending of its compression.
 pub(super) fn plain_name(path: &Path) -> String {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    name.strip_suffix(".gz").unwrap_or(&name).into()
+    COMPRESSED_ENDINGS.iter().find_map(|ending| name.strip_suffix(ending)).unwrap_or(&name).into()
 }
 
 /// The file's extension, without the `.txt` that Notepad adds to a JSON file's name.
@@ -102,49 +115,7 @@ pub(crate) fn extension(path: &Path) -> String {
 }
 
 fn format_of(path: &Path) -> Format {
-    match extension(path).as_str() {
-        "json" | "jsonl" | "jsonlines" | "ndjson" => Format::Records,
-        _ => Format::Text,
-    }
-}
-
-/// Training on the raw bytes of a table or an archive would look like success.
-fn refuse_other_formats(path: &Path, names: SettingNames) -> Result<()> {
-    let extension = extension(path);
-    let problem = if TABLES.contains(&extension.as_str()) {
-        format!(".{extension} files are not supported; write its rows as JSON Lines")
-    } else if ARCHIVES.contains(&extension.as_str()) {
-        format!(".{extension} files are not supported; unpack it")
-    } else if plain_name(path).ends_with("-ubyte") {
-        format!("it holds images; use {}", names.images)
-    } else {
-        return Ok(());
-    };
-    Err(bad_file(DATA_FILE, path, problem))
-}
-
-/// The files of the first kind that `folder` has, so that a README beside records is not read.
-fn data_files_in(folder: &Path, excluded: &[PathBuf], names: SettingNames) -> Result<Vec<PathBuf>> {
-    let mut excluded = Vec::from_iter(excluded.iter().filter_map(|path| path.canonicalize().ok()));
-    // A folder that is both given and excluded is read whole.
-    excluded.retain(|path| folder.canonicalize().is_ok_and(|folder| folder != *path));
-    let is_excluded = |file: &Path| {
-        file.canonicalize().is_ok_and(|file| excluded.iter().any(|path| file.starts_with(path)))
-    };
-    let mut files = visible_files(folder)?;
-    files.retain(|file| !is_excluded(file));
-    for extensions in FOLDER_KINDS {
-        let is_of_kind = |file: &PathBuf| extensions.contains(&extension(file).as_str());
-        if files.iter().any(is_of_kind) {
-            files.retain(is_of_kind);
-            return Ok(files);
-        }
-    }
-    for file in &files {
-        refuse_other_formats(file, names)?;
-    }
-    let problem = "it has no .jsonl, .json, .txt or .md file; name the files";
-    Err(bad_file(DATA_FOLDER, folder, problem))
+    if FileKind::of(path).holds_records() { Format::Records } else { Format::Text }
 }
 
 /// The files under `folder`, sorted, without hidden files and the outputs of training runs.

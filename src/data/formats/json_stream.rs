@@ -3,52 +3,16 @@
 //! serde_json finds where each value ends. Only the brackets and commas between records are skipped
 //! here, so that each record has its own line number and size limit, and is parsed on any core.
 
-use std::fmt::Display;
 use std::path::Path;
 
 use serde::de::IgnoredAny;
-use serde_json::{Deserializer, Value};
+use serde_json::Deserializer;
 
-use super::DATA_FILE;
 use super::files::extension;
-use crate::text_file::bad_file;
-use crate::{Error, Result};
+use super::raw_record::{Content, MAX_RECORD_BYTES, RawRecord, TooLarge, line_error};
+use crate::Result;
 
-const MAX_RECORD_BYTES: usize = 16 << 20;
 const LINE_ENDS: [char; 2] = ['\n', '\r'];
-
-/// A record's JSON, not yet parsed.
-pub(crate) struct RawRecord<'a> {
-    path: &'a Path,
-    /// The line on which the record starts.
-    line: usize,
-    json: String,
-}
-
-impl RawRecord<'_> {
-    pub fn parse(&self) -> Result<Value> {
-        serde_json::from_str(&self.json).map_err(|cause| self.syntax_error(cause))
-    }
-
-    /// An error that names the record's file and line.
-    pub fn error(&self, problem: impl Display) -> Error {
-        line_error(self.path, self.line, problem)
-    }
-
-    fn syntax_error(&self, cause: serde_json::Error) -> Error {
-        // serde_json counts lines from the start of the record, and not of the file.
-        let line = self.line + cause.line().saturating_sub(1);
-        let problem = match cause.to_string().split(" at line ").next().unwrap_or_default() {
-            "recursion limit exceeded" => "it is nested past the limit of 128 levels".into(),
-            reason => format!("its JSON is malformed ({reason}, at column {})", cause.column()),
-        };
-        line_error(self.path, line, format!("{problem}; correct it")).with_source(cause)
-    }
-}
-
-fn line_error(path: &Path, line: usize, problem: impl Display) -> Error {
-    bad_file(DATA_FILE, path, format!("line {line}: {problem}"))
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -151,7 +115,7 @@ impl<'a> JsonStream<'a> {
                 Some(Err(cause)) if cause.is_eof() && !is_last => return Ok(text),
                 Some(Err(cause)) => {
                     // A full parse may find an earlier mistake, such as too deep a nesting.
-                    let record = RawRecord { path: self.path, line: self.line, json: text.into() };
+                    let record = self.record_of_any_size(text);
                     record.parse()?;
                     return Err(record.syntax_error(cause));
                 }
@@ -181,16 +145,18 @@ impl<'a> JsonStream<'a> {
 
     fn record(&self, json: &str) -> Result<RawRecord<'a>> {
         self.check_size(json)?;
-        Ok(RawRecord { path: self.path, line: self.line, json: json.into() })
+        Ok(self.record_of_any_size(json))
+    }
+
+    fn record_of_any_size(&self, json: &str) -> RawRecord<'a> {
+        RawRecord { path: self.path, number: self.line, content: Content::Json(json.into()) }
     }
 
     fn check_size(&self, json: &str) -> Result<()> {
         if json.len() <= MAX_RECORD_BYTES {
             return Ok(());
         }
-        let limit = MAX_RECORD_BYTES >> 20;
-        let problem = format!("the record is past the limit of {limit} MiB; divide it");
-        Err(line_error(self.path, self.line, problem))
+        Err(line_error(self.path, self.line, TooLarge))
     }
 }
 
@@ -216,7 +182,7 @@ mod tests {
         let text = "\n[{\"a\":\n-1.5e+3},\n\n{} {},\n]\n[{\"b\": true}]";
         for chunk_len in 1..=text.len() {
             let records = records_of("a.json", text, chunk_len).unwrap();
-            assert_eq!(Vec::from_iter(records.iter().map(|record| record.line)), [2, 5, 5, 7]);
+            assert_eq!(Vec::from_iter(records.iter().map(|record| record.number)), [2, 5, 5, 7]);
         }
     }
 

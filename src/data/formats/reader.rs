@@ -1,27 +1,28 @@
-//! Reads a data file in chunks, gzipped or not.
+//! Reads a data file in chunks, compressed or not.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Seek};
+use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::path::Path;
 use std::sync::Arc;
 
 use flate2::bufread::MultiGzDecoder;
 
 use super::DATA_FILE;
-use crate::Result;
 use crate::text_decoder::TextDecoder;
 use crate::text_file::{bad_file, open_regular};
+use crate::{Error, Result};
 
 const CHUNK_BYTES: usize = 256 << 10;
-const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
+/// The largest window that `zstd --long` writes. Only what a file asks for is allocated.
+const ZSTD_WINDOW_BITS: u32 = 31;
 
-/// A file's content, unpacked if it is gzipped.
+/// A file's content, unpacked if it is gzip or zstd.
 pub(crate) struct Reader<'a> {
     path: &'a Path,
     /// Shared with `content`, to tell how far that has read.
     file: Arc<File>,
     content: Box<dyn Read>,
-    pub is_gzipped: bool,
+    pub is_compressed: bool,
 }
 
 /// The next part of a file's text.
@@ -36,11 +37,9 @@ impl<'a> Reader<'a> {
     pub fn open(path: &'a Path) -> Result<Self> {
         let (file, _) = open_regular(path).map_err(|problem| problem.in_file(DATA_FILE, path))?;
         let file = Arc::new(file);
-        let mut buffered = BufReader::new(file.clone());
-        let is_gzipped = buffered.fill_buf().is_ok_and(|start| start.starts_with(GZIP_MAGIC));
-        let content: Box<dyn Read> =
-            if is_gzipped { Box::new(MultiGzDecoder::new(buffered)) } else { Box::new(buffered) };
-        Ok(Self { path, file, content, is_gzipped })
+        let (content, is_compressed) = unpacked(BufReader::new(file.clone()))
+            .map_err(|cause| Error::io("read", path, &cause).with_source(cause))?;
+        Ok(Self { path, file, content, is_compressed })
     }
 
     /// The next `count` bytes, or fewer at the end of the file.
@@ -65,19 +64,62 @@ impl<'a> Reader<'a> {
     }
 
     /// Gives `sink` the content as text, cleaned by a [`TextDecoder`].
-    pub fn for_each_text(mut self, mut sink: impl FnMut(TextChunk) -> Result<()>) -> Result<()> {
-        let path = self.path;
-        let not_text = |problem| bad_file(DATA_FILE, path, problem);
-        let mut decoder = TextDecoder::default();
-        loop {
-            let bytes = self.read(CHUNK_BYTES)?;
-            let file_offset = self.file.stream_position().unwrap_or_default();
-            if bytes.len() < CHUNK_BYTES {
-                let text = decoder.finish(&bytes).map_err(not_text)?;
-                return sink(TextChunk { text: &text, is_last: true, file_offset });
-            }
-            let text = decoder.push(&bytes).map_err(not_text)?;
-            sink(TextChunk { text: &text, is_last: false, file_offset })?;
+    pub fn for_each_text(self, mut sink: impl FnMut(TextChunk) -> Result<()>) -> Result<()> {
+        let mut reader = TextReader::new(self);
+        while let Some(text) = reader.next_text()? {
+            let is_last = reader.decoder.is_none();
+            sink(TextChunk { text: &text, is_last, file_offset: reader.file_offset() })?;
         }
+        Ok(())
+    }
+}
+
+/// The content of `file`, and whether it is compressed. The first bytes tell, and not the name.
+fn unpacked(mut file: BufReader<Arc<File>>) -> io::Result<(Box<dyn Read>, bool)> {
+    Ok(match file.fill_buf()? {
+        [0x1f, 0x8b, ..] => (Box::new(MultiGzDecoder::new(file)), true),
+        // The second is a skippable frame, with which pzstd starts.
+        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+            let mut decoder = zstd::Decoder::with_buffer(file)?;
+            decoder.window_log_max(ZSTD_WINDOW_BITS)?;
+            (Box::new(decoder), true)
+        }
+        _ => (Box::new(file), false),
+    })
+}
+
+/// A file's text, for a parser that asks for each part.
+pub(super) struct TextReader<'a> {
+    bytes: Reader<'a>,
+    /// `None` after the last part.
+    decoder: Option<TextDecoder>,
+}
+
+impl<'a> TextReader<'a> {
+    pub fn new(bytes: Reader<'a>) -> Self {
+        Self { bytes, decoder: Some(TextDecoder::default()) }
+    }
+
+    pub fn path(&self) -> &'a Path {
+        self.bytes.path
+    }
+
+    /// The next part, which may be empty.
+    pub fn next_text(&mut self) -> Result<Option<String>> {
+        let Some(mut decoder) = self.decoder.take() else { return Ok(None) };
+        let bytes = self.bytes.read(CHUNK_BYTES)?;
+        let text = if bytes.len() < CHUNK_BYTES {
+            decoder.finish(&bytes)
+        } else {
+            let text = decoder.push(&bytes);
+            self.decoder = Some(decoder);
+            text
+        };
+        text.map(Some).map_err(|problem| bad_file(DATA_FILE, self.path(), problem))
+    }
+
+    /// How much of the file on disk has been read so far.
+    pub fn file_offset(&self) -> u64 {
+        self.bytes.file.as_ref().stream_position().unwrap_or_default()
     }
 }

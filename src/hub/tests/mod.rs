@@ -1,4 +1,5 @@
 mod agreement;
+mod datasets;
 mod hashes;
 
 use std::cell::RefCell;
