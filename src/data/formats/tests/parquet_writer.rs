@@ -27,7 +27,9 @@ pub(super) fn parquet_file(
             let values = Vec::from_iter(values.iter().map(|&value| ByteArray::from(value)));
             let mut column = group.next_column().unwrap().unwrap();
             let writer = column.typed::<ByteArrayType>();
-            writer.write_batch(&values, Some(definitions), Some(repetitions)).unwrap();
+            let [definitions, repetitions] =
+                [*definitions, *repetitions].map(|levels| (!levels.is_empty()).then_some(levels));
+            writer.write_batch(&values, definitions, repetitions).unwrap();
             column.close().unwrap();
         }
         group.close().unwrap();
