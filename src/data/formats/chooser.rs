@@ -26,8 +26,11 @@ impl<'a> Chooser<'a> {
     pub fn new(folder: &'a Path, contents: FolderContents, is_published: bool) -> Self {
         let place_of = |file: &PathBuf| {
             let mut place = Place::of(file);
-            // Only a published data set has splits of other names, such as `python`.
-            place.split.take_if(|split| !is_published && Role::in_name(split).is_none());
+            // Splits of other names, such as `python` or `train_sft`, are the Hub's custom.
+            let role = place.split.as_deref().and_then(Role::in_name);
+            if !is_published && (role.is_none() || !file.starts_with("data")) {
+                place.split = role.map(|role| role.name().into());
+            }
             (file.clone(), place)
         };
         let places = contents.data.iter().map(place_of).collect();

@@ -27,6 +27,8 @@ pub(super) struct TextTable<'a> {
     /// Empty for a column that has no name.
     names: Vec<String>,
     header_line: usize,
+    /// Whether the header is written like `prompt, completion`.
+    is_header_spaced: bool,
 }
 
 impl<'a> TextTable<'a> {
@@ -42,7 +44,15 @@ impl<'a> TextTable<'a> {
             .flexible(true)
             .from_reader(source);
         let cells = StringRecord::new();
-        let mut table = Self { path, parser, cells, line: 1, names: Vec::new(), header_line: 1 };
+        let mut table = Self {
+            path,
+            parser,
+            cells,
+            line: 1,
+            names: Vec::new(),
+            header_line: 1,
+            is_header_spaced: false,
+        };
         table.read_header()?;
         Ok(table)
     }
@@ -54,6 +64,7 @@ impl<'a> TextTable<'a> {
         }
         self.names = self.cells.iter().map(|cell| column_name(cell).to_owned()).collect();
         self.header_line = self.line;
+        self.is_header_spaced = self.has_space_after_separator();
         let mut seen = HashSet::new();
         match self.names.iter().find(|name| !name.is_empty() && !seen.insert(*name)) {
             Some(name) => Err(self.error(format!(
@@ -98,6 +109,21 @@ impl<'a> TextTable<'a> {
         source.failure.take().unwrap_or_else(|| line_error(self.path, line, cause))
     }
 
+    fn has_space_after_separator(&self) -> bool {
+        self.cells.iter().skip(1).any(|cell| cell.starts_with(' '))
+    }
+
+    /// A space at the start of a completion changes its tokens, so it is not guessed at.
+    fn check_spacing(&self) -> Result<()> {
+        if !(self.is_header_spaced && self.has_space_after_separator()) {
+            return Ok(());
+        }
+        Err(self.error(
+            "it has a space after a separator, as the header has, which may or may not be part of \
+             the cell; remove such spaces from every row, or from the header alone to keep them",
+        ))
+    }
+
     fn check_width(&self) -> Result<()> {
         let (found, expected) = (self.cells.len(), self.names.len());
         // A spreadsheet pads a title with empty cells, to the width of the table below it.
@@ -127,6 +153,7 @@ impl<'a> Table<'a> for TextTable<'a> {
             if self.cells.iter().map(column_name).eq(&self.names) {
                 continue;
             }
+            self.check_spacing()?;
             self.check_width()?;
             let (mut row, mut bytes) = (Map::new(), 0);
             for (index, (name, cell)) in self.names.iter().zip(&self.cells).enumerate() {

@@ -29,6 +29,7 @@ fn a_folder_gives_its_training_split_and_then_its_validation_split() {
         ("data/train/dev-notes.txt data/test/train.txt", "data/train/dev-notes.txt"),
         ("training_data/train.json training_data/test.json", "training_data/train.json"),
         ("train_set/a.json val_set/a.json", "train_set/a.json val_set/a.json"),
+        ("train_a-00000-of-00001.pq train.csv", "train.csv train_a-00000-of-00001.pq"),
         ("all.jsonl test.jsonl", "all.jsonl"),
         ("all.jsonl train.jsonl", "train.jsonl"),
         ("latest.jsonl constraints.jsonl", "constraints.jsonl latest.jsonl"),

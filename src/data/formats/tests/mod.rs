@@ -16,7 +16,7 @@ fn read(name: &str, content: impl AsRef<[u8]>) -> Result<Value> {
     let (folder, mut records) = (folder(), Vec::new());
     for_each_record_batch(&write(&folder, name, content), 1000, |batch, _| {
         for record in batch {
-            assert_eq!(record.is_from_text_table(), name.contains("sv"));
+            assert_eq!(record.is_from_text_table(), name.to_lowercase().contains("sv"));
             let value = record.parse()?;
             if value["text"] == "bad" {
                 return Err(record.error("it is bad"));
@@ -69,6 +69,7 @@ fn a_flawed_text_table_is_named_by_line_and_cause() {
         ("a,b\n\"1\n\",2\n3,4,5\n", ["line 4", "3 cells"]),
         ("My table\na,b\n1,2\n", ["line 2", "title"]),
         ("My table,\na,b\n1,2\n", ["line 2", "title"]),
+        ("a, b\n1,2\n3, 4\n", ["line 3", "space after"]),
         ("a,b,a\n1,2,3\n", ["line 1", "two columns named `a`"]),
         ("a,b\n1,\"2\n3,4\n", ["line 2", "quote that closes"]),
         ("a,b\n1,\"2\n3,\"4\"\n", ["line 2", "quote that closes"]),
