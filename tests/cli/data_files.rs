@@ -34,7 +34,7 @@ fn preview(desk: &Desk, flags: &str) -> (Vec<String>, String) {
 #[test]
 fn the_same_records_give_the_same_losses_in_every_format() {
     let desk = Desk::new();
-    let prompts = ["a, b", "\"c\"", "d\ne", "é", " 1"];
+    let prompts = ["a, b", "\"c\"", "d\ne", "\\n", " 1"];
     let completions = ["f", "g\th", "007", "i;j", "true"];
     let pairs = || prompts.into_iter().zip(completions);
     let line = |(prompt, completion)| json!({"prompt": prompt, "completion": completion});
