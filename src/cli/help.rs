@@ -46,6 +46,7 @@ const STEP_HEADINGS: &[&str] = &["Objective", "LoRA", "Layout"];
 const STEP_FLAGS: &[&str] = &[
     "config",
     "model",
+    "data",
     "seq-len",
     "batch-size",
     "micro-batch-size",

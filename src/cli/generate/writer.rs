@@ -9,6 +9,7 @@ use crate::cli::flag_values::FLAG_NAMES;
 use crate::cli::train::ModelSource;
 use crate::data::{ChatTemplate, Tokenizer};
 use crate::generate::{FinishReason, Generator, Sampling};
+use crate::messages::SettingNames;
 use crate::models::{AnyModel, LanguageModel, Vocabulary};
 use crate::nn::Layer;
 use crate::{Error, Result};
@@ -58,8 +59,9 @@ impl<'a> Writer<'a> {
     }
 
     fn generator(&self) -> Generator<'a> {
-        Generator::new(self.model, self.tokenizer, self.vocabulary.clone())
-            .setting_names(FLAG_NAMES)
+        // A prompt may come from a flag, a file or standard input.
+        let names = SettingNames { prompt: "it", ..FLAG_NAMES };
+        Generator::new(self.model, self.tokenizer, self.vocabulary.clone()).setting_names(names)
     }
 
     /// The ids of `prompt`. It is an error if the model cannot read them.

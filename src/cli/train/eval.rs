@@ -129,19 +129,17 @@ impl Results<'_> {
     fn to_text(&self) -> String {
         let Evaluation { loss, metrics, .. } = self.evaluation;
         let perplexity = self.perplexity.map(|value| format!("  perplexity {value:.2}"));
-        let tokens = self.input_tokens.map(|count| {
-            format!(
-                ", {} and {}",
-                counted(count as usize, "token"),
-                counted(self.targets, "target")
-            )
-        });
+        let tokens =
+            self.input_tokens.map(|count| format!(", {}", counted(count as usize, "token")));
+        // Only next-token prediction has other targets than its samples.
+        let targets = self.perplexity.map(|_| format!(" and {}", counted(self.targets, "target")));
         format!(
-            "eval_loss {loss:.4}{}{}\nover {}{}",
+            "eval_loss {loss:.4}{}{}\nover {}{}{}",
             perplexity.unwrap_or_default(),
             describe_metrics(metrics),
             counted(self.samples, "sample"),
-            tokens.unwrap_or_default()
+            tokens.unwrap_or_default(),
+            targets.unwrap_or_default()
         )
     }
 }
