@@ -176,7 +176,8 @@ mod tests {
     use crate::test_files::{assert_refused, folder, saved_forms, write};
 
     fn prompts(name: &str, content: impl AsRef<[u8]>) -> Result<Vec<Prompt>> {
-        let file = PromptsFile::read(&write(&folder(), name, content))?;
+        let folder = folder();
+        let file = PromptsFile::read(&write(&folder, name, content))?;
         Ok(file.entries.into_iter().map(|entry| entry.prompt).collect())
     }
 
