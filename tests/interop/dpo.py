@@ -75,7 +75,8 @@ def check_same_figures(metrics: Path, expected: Steps, case: str) -> None:
         for key, value in figures.items():
             # At first all rewards are 0, so rounding alone decides which answer wins.
             if (key, row["step"]) != ("reward_accuracy", 1):
-                assert abs(row[key] - value) < TOLERANCE * max(1, abs(value)), (case, key, row)
+                found = row[f"train_{key}" if "reward" in key else key]
+                assert abs(found - value) < TOLERANCE * max(1, abs(value)), (case, key, row)
 
 
 def check(form: str, records: Records, with_lora: bool, scratch: Path) -> None:
