@@ -7,7 +7,8 @@ use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 
 use crate::support::{
-    Desk, Outcome, Tensors, assert_relatively_close, read_json, read_tensors, write_tensors,
+    Desk, Outcome, Tensors, assert_relatively_close, read_json, read_tensors, reference,
+    write_tensors,
 };
 
 const CONFIG: &str = "first/adapter/adapter_config.json";
@@ -111,6 +112,28 @@ fn an_adapter_gives_what_its_merged_model_does() {
             desk.command(&format!("graph --model start {GO_ON}")).succeeds().contains("lora_A")
         );
     }
+}
+
+#[test]
+fn token_rows_resume_on_another_layout_and_export_from_a_checkpoint() {
+    const ROWS: &str = "base_model.model.model.embed_tokens.token_adapter.trainable_tokens_delta";
+    let desk = Desk::new();
+    fs::create_dir_all(desk.path("first/adapter")).unwrap();
+    for path in [CONFIG, WEIGHTS] {
+        fs::copy(reference(&path.replace("first", "dpo")), desk.path(path)).unwrap();
+    }
+    desk.train(&format!("{GO_ON} --out alone")).succeeds();
+    desk.train(&format!("{GO_ON} --fsdp 2 --tp 2 --stop-after 1")).succeeds();
+    desk.train(&format!("{GO_ON} --dp 2 --resume --checkpoint-every 3")).succeeds();
+    let [found, expected] = ["out", "alone"].map(|out| desk.column(out, "loss"));
+    assert_relatively_close("loss", &found, &expected, 1e-5);
+
+    desk.command("checkpoint export out --out copy/adapter").succeeds();
+    desk.command("checkpoint export out --merge --out copy/model").succeeds();
+    let adapter = |run: &str| read_tensors(&desk.path(&WEIGHTS.replace("first", run)));
+    assert_ne!(adapter("out")[ROWS], adapter("first")[ROWS]);
+    assert_eq!(adapter("copy"), adapter("out"));
+    assert_eq!(desk.weights("copy"), desk.weights("out"));
 }
 
 #[test]
