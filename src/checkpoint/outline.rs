@@ -86,6 +86,11 @@ impl Parts {
 }
 
 impl Outline {
+    /// The tree with each tensor's name in its place, which needs no shard.
+    pub fn without_tensors(&self) -> State {
+        self.to_state(&|name| name.into())
+    }
+
     /// The tree, with what `tensor` makes of each tensor's name.
     pub(super) fn to_state(&self, tensor: &impl Fn(&str) -> State) -> State {
         match self {

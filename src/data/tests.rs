@@ -295,7 +295,7 @@ fn files_that_are_no_data_are_refused() {
         ("d.txt", b"one\ncaf\xe9", "line 2"),
         ("g.txt.gz", &gzipped(b"some text")[..20], "cut short"),
         ("g.tar.gz", b"x", "unpack"),
-        ("h.parquet", b"PAR1", "JSON Lines"),
+        ("h.parquet", b"PAR1", "not Parquet"),
     ] {
         assert_refused(fixture.open(name, content, 1), &[name, words]);
     }

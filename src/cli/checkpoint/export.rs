@@ -9,7 +9,7 @@ use crate::checkpoint::folder::Folder;
 use crate::cli::console::{note, say};
 use crate::cli::export::{create_whole, host};
 use crate::cli::train::{ExportDtype, MergedCheckpoint, write_model};
-use crate::data::TOKENIZER_FILES;
+use crate::data::TokenizerFiles;
 use crate::durable::{parent_of, write_file};
 use crate::models::hf::export::{ExportLayout, Sink};
 use crate::models::hf::weights::file_names::SINGLE_FILE;
@@ -70,7 +70,8 @@ pub(super) fn export(options: &Options) -> Result<()> {
     let config = if is_adapter { Lora::CONFIG_FILE } else { CONFIG_FILE };
     create_whole(out, |staged| {
         contents.write_weights(dtype, staged)?;
-        contents.write_attachments(staged, |name| name == config || TOKENIZER_FILES.contains(&name))
+        TokenizerFiles::from_attachments(&contents.attachments).write(staged)?;
+        contents.write_attachments(staged, |name| name == config)
     })?;
     let sizes = contents.tensors.iter().map(|(_, shape)| shape.iter().product::<usize>());
     let count = quantity(sizes.sum::<usize>() as f64);

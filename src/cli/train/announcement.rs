@@ -7,6 +7,7 @@ use super::lora_flags::base_warning;
 use super::options::PrecisionFlag;
 use super::rank::Rank;
 use super::run_folder::RunFolder;
+use super::token_rows::describe_token_rows;
 use crate::Result;
 use crate::data::Dataset;
 use crate::models::{AnyModel, Lora};
@@ -26,7 +27,7 @@ pub(super) fn summary(
     inputs: &Inputs,
     forecast: &Forecast,
 ) -> Result<Vec<SummaryLine>> {
-    let Inputs { source, settings, data, model } = inputs;
+    let Inputs { source, settings, data, model, .. } = inputs;
     let start = if source.has_weights() { "pretrained" } else { "from random weights" };
     let (name, count) = (rank.options.model_name(), quantity(model.layer.parameter_count() as f64));
     let mut lines = vec![("model", format!("{name}: {count} parameters, {start}"))];
@@ -36,6 +37,7 @@ pub(super) fn summary(
         let from = rank.options.adapter.as_ref().map(|path| format!(", from {}", path.display()));
         let from = from.unwrap_or_default();
         lines.push(("lora", format!("adapters of rank {lora_rank} train {trained} of them{from}")));
+        lines.extend(describe_token_rows(source, model).map(|text| ("rows", text)));
         lines.push(("frozen", describe_frozen(model, lora)));
     }
     lines.extend(data.summaries());

@@ -55,7 +55,7 @@ impl EndTokens {
         let OrdinaryEnd { id, text, is_deliberate } = self.ordinary.as_ref()?;
         (*is_deliberate || ends.is_empty()).then(|| {
             format!(
-                "the model's end token, id {id}, is the ordinary text {text:?}; name a special \
+                "its end token, id {id}, is the ordinary text {text:?}; name a special \
                  token as `eos_token` in tokenizer_config.json and as `eos_token_id` in \
                  config.json, or make those null for a model that never stops"
             )

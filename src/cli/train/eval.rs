@@ -55,6 +55,7 @@ pub(crate) fn eval(EvalOptions { train, json }: &EvalOptions) -> Result<ExitCode
         return Err(Error::Input(problem.into()));
     }
     let mut options = train.clone();
+    options.only_evaluates = true;
     options.seq_len = train.seq_len.or_else(|| seq_len_of_run(train));
     on_ranks(&options, &|rank, inputs| {
         if let Some(len) = options.seq_len.filter(|_| train.seq_len.is_none()) {

@@ -50,8 +50,8 @@ impl Exporter<'_> {
             self.publish(folder, ADAPTER, |staged| {
                 lora.save(language, &self.base_name(), staged)?;
                 let Some(staged) = staged else { return Ok(()) };
-                if let Some((file, template)) = source.chat_template_file() {
-                    write_file(&staged.join(file), template)?;
+                for (file, content) in source.adapter_files() {
+                    write_file(&staged.join(file), &content)?;
                 }
                 if settings.export_dtype.is_none() { mark_finished(staged) } else { Ok(()) }
             })?;
@@ -85,15 +85,14 @@ impl Exporter<'_> {
     /// The files by which a checkpoint can be exported alone.
     pub fn checkpoint_attachments(&self) -> Result<Vec<(&'static str, Vec<u8>)>> {
         let Inputs { source, settings, model, .. } = self.inputs;
-        let to_owned = |(name, content): (&'static str, &[u8])| (name, content.to_vec());
         let mut files = vec![("config.json", source.config.to_json().into_bytes())];
         if let Some((lora, language)) = settings.lora.as_ref().zip(model.language()) {
             self.check_base_is_kept()?;
             files.push((Lora::CONFIG_FILE, lora.config_json(language, &self.base_name())?.into()));
             files.push(BaseStorage::attachment(self.rank.options));
-            files.extend(source.chat_template_file().map(to_owned));
+            files.extend(source.adapter_files());
         } else {
-            files.extend(source.tokenizer.files().iter().map(to_owned));
+            files.extend(source.tokenizer.files().attachments());
         }
         Ok(files)
     }

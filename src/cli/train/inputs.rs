@@ -6,9 +6,11 @@ use serde_json::Value;
 
 use super::data::RunData;
 use super::files::moved_model;
+use super::first_release::{DATA_RULES, FirstReleaseRun};
 use super::rank::Rank;
 use super::settings::{FlagValue, Settings};
 use super::source::{ModelSource, Origin, find_folder};
+use super::token_rows::untrained_tokens;
 use crate::Result;
 use crate::data::Dataset;
 use crate::hub::cached_model;
@@ -23,6 +25,7 @@ pub(super) struct Inputs {
     pub data: RunData,
     /// Its weights have not been read or drawn yet.
     pub model: AnyModel,
+    pub resumes_first_release: bool,
 }
 
 impl Inputs {
@@ -32,16 +35,41 @@ impl Inputs {
         let source = ModelSource::open(find_model(rank)?);
         let source = consensus.agree(source.and_then(|source| source.with_flags(options)))?;
         let mut settings = consensus.agree(Settings::new(options, &source))?;
-        mesh.device().set_seed(settings.config.seed);
-        let model = consensus.agree(source.build(mesh.device(), settings.lora.as_ref()))?;
+        let first_release = FirstReleaseRun::find(rank)?;
+        match &first_release {
+            Some(run) if options.seq_len.is_none() => {
+                settings.seq_len = settings.seq_len.and(run.seq_len())
+            }
+            Some(_) => {}
+            None => consensus.agree(source.check_end_tokens())?,
+        }
+        let build_model = |settings: &Settings| {
+            mesh.device().set_seed(settings.config.seed);
+            let model = source.build(mesh.device(), settings.lora.as_ref())?;
+            settings.objective.prepare(model, &source.config)
+        };
+        // A fault in the model must not wait for the data to be tokenized.
+        let mut model = consensus.agree(build_model(&settings))?;
 
         // The other ranks of a machine then find the tokens in the cache.
-        let open_data = || RunData::open(options, &source, settings.seq_len);
+        let open_data = || match &first_release {
+            Some(run) => run.open_data(options, &source, settings.seq_len),
+            None => RunData::open(options, &source, settings.seq_len),
+        };
         let data = consensus.in_turn(rank.is_local_rank_0(), open_data)?;
+        if settings.lora.is_some() && first_release.is_none() && !options.only_evaluates {
+            let used = data.training.dataset().token_ids();
+            let untrained = consensus.agree(untrained_tokens(&source, &used))?;
+            if !untrained.is_empty() {
+                settings.lora = settings.lora.map(|lora| lora.trainable_tokens(untrained));
+                model = consensus.agree(build_model(&settings))?;
+            }
+        }
         consensus.agree(settings.fit_to(options, &data))?;
         let max_len = data.datasets().filter_map(|dataset| dataset.max_len()).max();
         consensus.agree(settings.check_token_limit(*layout, max_len))?;
-        let inputs = Self { source, settings, data, model };
+        let inputs =
+            Self { source, settings, data, model, resumes_first_release: first_release.is_some() };
         consensus.agree(inputs.compare(rank)).map(|()| inputs)
     }
 
@@ -65,7 +93,7 @@ impl Inputs {
 
     /// It reads the weights' recipes, so it comes before the weights are made.
     pub fn fingerprint(&self) -> RunFingerprint {
-        let Self { source, settings, data, model } = self;
+        let Self { source, settings, data, model, .. } = self;
         let mut config: BTreeMap<String, Value> =
             serde_json::from_str(&source.config.to_json()).unwrap_or_default();
         config.remove("transformers_version");
@@ -76,6 +104,9 @@ impl Inputs {
         let weights = initial_weights(source, model, settings.lora.is_some());
         fixed.insert(keys::INITIAL_WEIGHTS.into(), weights);
         fixed.insert(keys::DATA.into(), data.training.dataset().fingerprint());
+        if !self.resumes_first_release {
+            fixed.insert(DATA_RULES.0.into(), DATA_RULES.1.into());
+        }
         let to_entry = |(flag, value): FlagValue| (flag.to_owned(), value);
         fixed.extend(settings.fixed_flags().map(to_entry));
         let adjustable = settings.adjustable_flags().into_iter().chain(settings.saving_flags());

@@ -31,6 +31,10 @@ pub(crate) fn open_with_adapter(
         source.use_template_of_adapter(folder)?;
         base_warning(&source, folder, quantization).into_iter().for_each(note);
     }
+    // An export of the first release may have such an end token, and must still open.
+    if let Err(error) = source.check_end_tokens() {
+        note(format!("warning: {}", error.to_string().replacen("cannot use ", "", 1)));
+    }
     let model = source.build(device, lora.as_ref())?;
     let problem = if !source.has_weights() {
         "it has no weights; download its model.safetensors"

@@ -10,6 +10,7 @@ mod evaluations;
 mod export;
 mod files;
 mod finished;
+mod first_release;
 mod inputs;
 mod launch;
 mod layout;

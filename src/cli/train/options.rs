@@ -250,6 +250,9 @@ pub(crate) struct Options {
     /// The flags above as the run stores them.
     #[arg(skip)]
     pub run_flags: RunFlags,
+    /// Whether `--data` is evaluated on, and nothing is trained.
+    #[arg(skip)]
+    pub only_evaluates: bool,
 }
 
 impl Options {

@@ -6,14 +6,13 @@ use std::process::ExitCode;
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::data::{AnySample, RunData, download_bars};
+use super::data::{AnySample, RunData};
 use super::options::Options;
 use super::settings::Settings;
-use super::source::{ModelSource, Origin};
+use super::source::ModelSource;
 use crate::Result;
 use crate::cli::console::{note, say};
-use crate::data::{Dataset, TextSpan, Tokenizer, Tokens};
-use crate::hub::download_all_but_weights;
+use crate::data::{Dataset, PreferencePair, TextSpan, Tokenizer, Tokens};
 use crate::models::Cnn;
 use crate::units::counted;
 
@@ -31,9 +30,8 @@ pub(crate) struct PreviewOptions {
 }
 
 pub(crate) fn preview(options: &PreviewOptions) -> Result<ExitCode> {
-    let folder_of = |name: &str| download_all_but_weights(name, download_bars(true));
-    let origin = Origin::find(options.train.model.as_deref(), folder_of)?;
-    let source = ModelSource::open(origin)?.with_flags(&options.train)?;
+    let source = ModelSource::without_weights(&options.train)?;
+    source.check_end_tokens()?;
     let seq_len = Settings::new(&options.train, &source)?.seq_len;
     let data = RunData::open(&options.train, &source, seq_len)?;
     for index in 0..data.training.len().min(options.first) {
@@ -43,6 +41,11 @@ pub(crate) fn preview(options: &PreviewOptions) -> Result<ExitCode> {
             AnySample::Text(tokens) => {
                 format!("sample {number}: {}\n", marked(&tokens, &source.tokenizer)?)
             }
+            AnySample::Pair(PreferencePair { chosen, rejected }) => format!(
+                "sample {number}, chosen: {}\n\nsample {number}, rejected: {}\n",
+                marked(&chosen, &source.tokenizer)?,
+                marked(&rejected, &source.tokenizer)?
+            ),
             AnySample::Image(image) => {
                 format!("sample {number}: class {}\n{}", image.label, shaded(&image.pixels))
             }
@@ -58,21 +61,23 @@ pub(crate) fn preview(options: &PreviewOptions) -> Result<ExitCode> {
         }
         let changes = data.changes();
         for change in &changes {
-            say(format!("        {}", change.description));
+            let label = if change.loses_data { "warning" } else { "" };
+            say(format!("{label:8}{}", change.description));
         }
         if changes.is_empty() && seq_len.is_some() {
-            say("        no record is cut or dropped");
+            say("        all of the data is used; no record is cut or dropped");
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
 fn to_json(sample: &AnySample) -> Value {
+    let of_tokens = |tokens: &Tokens| json!({"ids": Vec::from_iter(tokens.ids()), "is_target": Vec::from_iter(tokens.target_mask())});
     match sample {
-        AnySample::Text(tokens) => json!({
-            "ids": Vec::from_iter(tokens.ids()),
-            "is_target": Vec::from_iter(tokens.target_mask()),
-        }),
+        AnySample::Text(tokens) => of_tokens(tokens),
+        AnySample::Pair(pair) => {
+            json!({"chosen": of_tokens(&pair.chosen), "rejected": of_tokens(&pair.rejected)})
+        }
         AnySample::Image(image) => json!({"pixels": image.pixels, "label": image.label}),
     }
 }

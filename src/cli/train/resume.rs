@@ -4,18 +4,20 @@ use std::path::Path;
 
 use super::files::{FLAGS_FILE, MODEL};
 use super::finished::FinishedRun;
+use super::first_release::DATA_RULES;
 use super::rank::Rank;
 use super::run_folder::RunFolder;
 use super::settings::Settings;
 use crate::text_file::{bad_file, is_listed};
 use crate::train::keys::UNSET;
-use crate::train::{RunFingerprint, SavedRun, Trainer};
+use crate::train::{RunFingerprint, SavedRun, Trainer, keys};
 use crate::{Error, Result};
 
 /// Flags that the first release did not have, so a fingerprint that lacks one ran without it.
 const LATER_FLAGS: [&str; 3] = ["--adapter", "--lora-dropout", "--quantize"];
 /// The same for flags that a resume may change, with the values that such a run had.
-const LATER_ADJUSTABLE_FLAGS: [(&str, &str); 5] = [
+const LATER_ADJUSTABLE_FLAGS: [(&str, &str); 6] = [
+    ("--dpo-beta", UNSET),
     ("--decay-steps", UNSET),
     ("--min-lr", UNSET),
     ("--adam-beta1", "0.9"),
@@ -103,6 +105,11 @@ impl Resume<'_> {
         let mut earlier = earlier.clone();
         for flag in LATER_FLAGS {
             earlier.fixed.entry(flag.into()).or_insert(UNSET.into());
+        }
+        if !earlier.fixed.contains_key(DATA_RULES.0) {
+            earlier.fixed.entry("--objective".into()).or_insert("sft".into());
+            // Its config lacks the end tokens that a run now adds, and they change no weight.
+            earlier.fixed.remove(&format!("{}eos_token_id", keys::CONFIG_PREFIX));
         }
         let Some(conflicts) = self.fingerprint.conflicts_with(&earlier) else { return Ok(()) };
         if self.rank.options.is_built_in_run() && !is_listed(&self.folder.path().join(FLAGS_FILE)) {

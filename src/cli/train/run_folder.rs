@@ -206,24 +206,45 @@ fn was_started_by(folder: &Path, launch_id: Option<&str>) -> bool {
         .is_some_and(|id| fs::read(folder.join(LAUNCH)).is_ok_and(|stored| stored == id.as_bytes()))
 }
 
+/// The folders under `runs` that are named after a model.
+struct DefaultFolders(String);
+
+impl DefaultFolders {
+    fn of(options: &Options) -> Self {
+        // A run's own model is in a folder whose name says nothing.
+        let model = Path::new(options.model_name());
+        let named = model.ancestors().filter_map(Path::file_name).find(|name| *name != MODEL);
+        Self(named.map_or("run".into(), |name| name.to_string_lossy().into()))
+    }
+
+    fn numbered(&self, number: u64) -> PathBuf {
+        let Self(name) = self;
+        Path::new(RUNS).join(if number == 1 { name.clone() } else { format!("{name}-{number}") })
+    }
+
+    fn last_number(&self) -> io::Result<Option<u32>> {
+        let number_of = |entry: io::Result<fs::DirEntry>| {
+            let found = entry.ok()?.file_name().into_string().ok()?;
+            let ending = found.strip_prefix(&self.0)?;
+            if ending.is_empty() { Some(1) } else { ending.strip_prefix('-')?.parse().ok() }
+        };
+        Ok(Path::new(RUNS).read_dir()?.filter_map(number_of).max())
+    }
+}
+
+/// The folder that `--resume` continues if there is no `--out`.
+pub(super) fn last_default_path(options: &Options) -> Option<PathBuf> {
+    let folders = DefaultFolders::of(options);
+    Some(folders.numbered(folders.last_number().ok()??.into()))
+}
+
 /// A new folder under `runs`, named after the model. For `--resume`, the last such that was made.
 fn default_path(options: &Options, launch_id: Option<&str>) -> Result<PathBuf> {
     let runs = Path::new(RUNS);
     fs::create_dir_all(runs).map_err(|cause| unusable(runs, cause))?;
-    // A run's own model is in a folder whose name says nothing.
-    let model = Path::new(options.model_name());
-    let named = model.ancestors().filter_map(Path::file_name).find(|name| *name != MODEL);
-    let name = named.map_or("run".into(), |name| name.to_string_lossy());
-    let numbered = |number: u64| match number {
-        1 => runs.join(&*name),
-        _ => runs.join(format!("{name}-{number}")),
-    };
-    let number_of = |entry: io::Result<fs::DirEntry>| {
-        let found = entry.ok()?.file_name().into_string().ok()?;
-        let ending = found.strip_prefix(&*name)?;
-        if ending.is_empty() { Some(1) } else { ending.strip_prefix('-')?.parse::<u32>().ok() }
-    };
-    let last = runs.read_dir().map_err(|cause| unusable(runs, cause))?.filter_map(number_of).max();
+    let named = DefaultFolders::of(options);
+    let numbered = |number: u64| named.numbered(number);
+    let last = named.last_number().map_err(|cause| unusable(runs, cause))?;
     let folders = runs.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
     if let Some(started) = folders.into_iter().find(|path| was_started_by(path, launch_id)) {
         return Ok(started);

@@ -4,11 +4,10 @@ use super::data::RunData;
 use super::files::RUNS;
 use super::layout::Layout;
 use super::lora_flags::lora_of;
-use super::objective::ModelObjective;
+use super::objective::ObjectiveSettings;
 use super::options::Options;
 use super::source::{ModelSource, Origin};
-use crate::cli::flag_values::FLAG_NAMES;
-use crate::data::{DataFiles, Dataset, Format};
+use crate::data::Dataset;
 use crate::models::{AnyModel, Lora};
 use crate::parallel::DeviceMesh;
 use crate::train::keys::UNSET;
@@ -32,6 +31,7 @@ pub(super) struct Settings {
     /// `None` for the image classifier.
     pub seq_len: Option<usize>,
     pub lora: Option<Lora>,
+    pub objective: ObjectiveSettings,
     /// The dtype of the exported model, or `None` if only the adapter is written.
     pub export_dtype: Option<DType>,
     eval_fraction: Option<f64>,
@@ -92,6 +92,7 @@ impl Settings {
             counts_epochs: options.epochs.is_some(),
             seq_len,
             lora,
+            objective: ObjectiveSettings::new(options, &source.config)?,
             export_dtype: (!options.no_merge)
                 .then(|| options.export_dtype.map_or(DType::F32, DType::from)),
             eval_fraction: options.eval_fraction,
@@ -128,8 +129,8 @@ impl Settings {
     /// A trainer of `model` on `mesh`, which has the axes of `layout`.
     pub fn trainer<'a>(&self, mesh: &DeviceMesh, layout: Layout, model: &AnyModel) -> Trainer<'a> {
         let trainer = Trainer::new(layout.applied_to(&self.config), mesh, model.layer.clone())
-            .objective(ModelObjective(model.clone()))
             .tp_plan(model.tp_plan(layout.sequence_parallel));
+        let trainer = self.objective.set_on(trainer, model);
         model.blocks.iter().fold(trainer, |trainer, pattern| trainer.blocks(pattern))
     }
 
@@ -161,7 +162,7 @@ impl Settings {
     }
 
     /// The flags that a resume must keep.
-    pub fn fixed_flags(&self) -> [FlagValue; 8] {
+    pub fn fixed_flags(&self) -> [FlagValue; 9] {
         let lora = self.lora.as_ref();
         let adapter =
             lora.and_then(Lora::saved_hash).map(|hash| format!("one with hash {hash:08x}"));
@@ -175,11 +176,12 @@ impl Settings {
             ("--seq-len", or_unset(self.seq_len)),
             ("--seed", self.config.seed.to_string()),
             ("--shuffle", on_or_off(self.config.shuffle)),
+            self.objective.fixed_flag(),
         ]
     }
 
     /// The flags that change a run's numbers, and that a resume may change.
-    pub fn adjustable_flags(&self) -> [FlagValue; 12] {
+    pub fn adjustable_flags(&self) -> [FlagValue; 13] {
         let config = &self.config;
         let clip = if config.max_grad_norm.is_finite() { config.max_grad_norm } else { 0.0 };
         [
@@ -195,6 +197,7 @@ impl Settings {
             ("--adam-eps", format!("{:e}", config.adam_eps)),
             ("--weight-decay", config.weight_decay.to_string()),
             ("--clip", clip.to_string()),
+            self.objective.adjustable_flag(),
         ]
     }
 
@@ -244,10 +247,7 @@ fn seq_len(options: &Options, source: &ModelSource) -> Result<Option<usize>> {
         return refuse_flags_for_text(options).map(|()| None);
     };
     let positions = vocabulary.positions;
-    let holds_records = || {
-        DataFiles::find(&options.data, &options.eval_data, FLAG_NAMES)
-            .is_ok_and(|files| files.format == Format::Records)
-    };
+    let holds_records = || RunData::holds_records(options);
     match (options.seq_len, &source.origin) {
         (Some(given), _) if given > positions && vocabulary.positions_are_fixed => {
             Err(Error::Input(format!(
@@ -268,6 +268,7 @@ fn refuse_flags_for_text(options: &Options) -> Result<()> {
         ("--lora-rank", options.lora_rank.is_some()),
         ("--adapter", options.adapter.is_some()),
         ("--chat-template", options.chat_template.is_some()),
+        ("--columns", !options.columns.is_empty()),
         ("--dropout", options.dropout > Some(0.0)),
     ] {
         if is_given {

@@ -2,16 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use indicatif::ProgressBar;
-
+use super::data::download_bars;
 use super::end_tokens::EndTokens;
 use super::files::adapter_folder;
 use super::options::Options;
 use super::presets::{PRESETS, Preset};
-use crate::cli::console::byte_bar;
 use crate::cli::flag_values::FLAG_NAMES;
 use crate::data::{ChatTemplate, Tokenizer};
-use crate::hub::{download_config, download_model_with_progress};
+use crate::hub::{download_all_but_weights, download_config, download_model_with_progress};
 use crate::models::hf::weights::WeightFiles;
 use crate::models::{AnyConfig, AnyModel, Lora, Vocabulary, declares_bf16};
 use crate::text_file::{bad_file, is_listed};
@@ -40,15 +38,7 @@ impl Origin {
 
 /// The folder of a local or Hub model, downloaded if need be.
 pub(crate) fn find_folder(name: &str, show_downloads: bool) -> Result<PathBuf> {
-    let (mut shown_file, mut bar) = (String::new(), ProgressBar::hidden());
-    let found = download_model_with_progress(name, |progress| {
-        if show_downloads && shown_file != progress.file {
-            shown_file = progress.file.to_owned();
-            bar =
-                byte_bar("downloading", &progress.file.escape_debug().to_string(), progress.total);
-        }
-        bar.set_position(progress.done);
-    });
+    let found = download_model_with_progress(name, download_bars(show_downloads));
     found.map_err(|error| with_presets(name, error))
 }
 
@@ -80,11 +70,28 @@ pub(crate) struct ModelSource {
 
 impl ModelSource {
     pub fn open(origin: Origin) -> Result<Self> {
+        Self::open_with(origin, WeightFiles::open)
+    }
+
+    /// Neither fetches nor reads the weights.
+    pub fn without_weights(options: &Options) -> Result<Self> {
+        let folder_of = |name: &str| {
+            download_all_but_weights(name, download_bars(true))
+                .map_err(|error| with_presets(name, error))
+        };
+        Self::open_with(Origin::find(options.model.as_deref(), folder_of)?, |_| Ok(None))?
+            .with_flags(options)
+    }
+
+    fn open_with(
+        origin: Origin,
+        open_weights: fn(&Path) -> Result<Option<WeightFiles>>,
+    ) -> Result<Self> {
         let (mut config, tokenizer, weights) = match &origin {
             Origin::Preset(preset) => (preset.config()?, Tokenizer::bytes(), None),
             Origin::Folder(folder) => {
                 let config = AnyConfig::from_folder(folder)?;
-                let weights = WeightFiles::open(folder)?;
+                let weights = open_weights(folder)?;
                 (config, Tokenizer::from_folder_or_bytes(folder)?, weights)
             }
         };
@@ -185,9 +192,21 @@ impl ModelSource {
         }
     }
 
-    /// What is wrong with the model's end token, and what to do.
-    pub fn end_token_problem(&self) -> Option<String> {
-        self.own_ends.problem(&self.config.vocabulary()?.ends)
+    /// Refuses a model whose end token is ordinary text.
+    pub fn check_end_tokens(&self) -> Result<()> {
+        let problem = self.config.vocabulary().and_then(|known| self.own_ends.problem(&known.ends));
+        problem
+            .zip(self.folder())
+            .map_or(Ok(()), |(problem, folder)| Err(bad_file("model folder", folder, problem)))
+    }
+
+    /// The files that go beside an adapter, since its base model lacks what they say.
+    pub fn adapter_files(&self) -> Vec<(&'static str, Vec<u8>)> {
+        let files = self.tokenizer.files();
+        let template = files.iter().find(|(file, _)| *file == TEMPLATE_FILE);
+        let ends = self.config.vocabulary().map(|known| known.ends).filter(|ends| !ends.is_empty());
+        let template = template.map(|(name, source)| (name, source.to_vec()));
+        template.into_iter().chain(ends.map(|ends| files.generation_config(&ends))).collect()
     }
 
     /// The vocabulary with the end tokens of the config alone, as the first release had it.
@@ -201,11 +220,6 @@ impl ModelSource {
                 .extend(self.chat_template().ok().and_then(|template| template.end_token()));
         }
         Some(vocabulary)
-    }
-
-    /// The name and content of the chat template's file, if it has one to itself.
-    pub fn chat_template_file(&self) -> Option<(&'static str, &[u8])> {
-        self.tokenizer.files().iter().find(|(file, _)| *file == TEMPLATE_FILE)
     }
 
     pub fn has_weights(&self) -> bool {

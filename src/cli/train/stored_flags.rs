@@ -171,7 +171,11 @@ fn words_of(arg: &Arg, matches: &ArgMatches) -> Vec<OsString> {
 /// Leaves a preset, a Hub id or a built-in template as it is. A path in `out` may have been set aside.
 fn absolute(value: &OsStr, out: Option<&PathBuf>) -> OsString {
     let path = Path::new(value);
-    let is_local = is_listed(path) || out.is_some_and(|out| path.starts_with(out));
+    let folder = value.to_str().and_then(|text| Some(Path::new(text.rsplit_once(':')?.0)));
+    // A folder of data may be followed by a colon and a split.
+    let is_local = is_listed(path)
+        || folder.is_some_and(Path::is_dir)
+        || out.is_some_and(|out| path.starts_with(out));
     let absolute = std::path::absolute(path).ok().filter(|_| is_local);
     absolute.map_or_else(|| value.into(), Into::into)
 }

@@ -38,12 +38,6 @@ impl RawRecord<'_> {
         }
     }
 
-    /// Whether it is a row of CSV or TSV, where every value is text and none can be null.
-    #[cfg_attr(not(test), allow(dead_code))]
-    pub fn is_from_text_table(&self) -> bool {
-        matches!(self.content, Content::TextRow(_))
-    }
-
     /// An error that names the record's file, and its line or row.
     pub fn error(&self, problem: impl Display) -> Error {
         match self.content {

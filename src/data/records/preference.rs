@@ -19,7 +19,7 @@ pub(crate) enum Preference {
     /// Each conversation starts with the same `prompt_len` messages.
     Chats {
         prompt_len: usize,
-        conversations: [Conversation; 2],
+        conversations: Box<[Conversation; 2]>,
     },
 }
 
@@ -94,7 +94,7 @@ impl Preference {
                 ));
             }
         }
-        Ok(Self::Chats { prompt_len, conversations })
+        Ok(Self::Chats { prompt_len, conversations: conversations.into() })
     }
 }
 

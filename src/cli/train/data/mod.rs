@@ -3,9 +3,6 @@
 mod any_dataset;
 mod sources;
 
-use std::path::PathBuf;
-use std::slice;
-
 pub(super) use any_dataset::{AnyDataset, AnySample};
 pub(super) use sources::download_bars;
 use sources::{TextOpener, select};
@@ -24,6 +21,8 @@ pub(super) struct RunData {
     pub evaluation: Option<Subset<AnyDataset>>,
     /// Whether the evaluation's samples come from those of the training data.
     is_held_out: bool,
+    /// Whether the samples are those of the first release, which differ from today's.
+    is_of_first_release: bool,
 }
 
 /// The training data is one data set, or with `--data-weights` one for each source.
@@ -36,10 +35,28 @@ impl RunData {
     /// `seq_len` is `None` for the image classifier.
     pub fn open(options: &Options, source: &ModelSource, seq_len: Option<usize>) -> Result<Self> {
         check_weights(options)?;
-        let Opened { training, evaluation } = match seq_len {
+        let opened = match seq_len {
             Some(seq_len) => open_texts(options, source, seq_len)?,
             None => open_images(options)?,
         };
+        Self::new(opened, options)
+    }
+
+    /// The samples that the first release made of the same flags.
+    pub fn open_as_first_release(
+        options: &Options,
+        source: &ModelSource,
+        seq_len: usize,
+    ) -> Result<Self> {
+        let opener = TextOpener::new(options, source, seq_len, []);
+        let training = vec![opener.open_as_first_release(&options.data, &options.eval_data)?];
+        let evaluates = !options.eval_data.is_empty();
+        let evaluation = evaluates.then(|| opener.open_as_first_release(&options.eval_data, &[]));
+        let data = Self::new(Opened { training, evaluation: evaluation.transpose()? }, options)?;
+        Ok(Self { is_of_first_release: true, ..data })
+    }
+
+    fn new(Opened { training, evaluation }: Opened, options: &Options) -> Result<Self> {
         if let Some(fraction) = options.eval_fraction {
             return Self::holding_out(training, fraction, &options.data_weights);
         }
@@ -53,31 +70,18 @@ impl RunData {
             training: mixed(training, &options.data_weights)?,
             evaluation: evaluation.map(Subset::whole),
             is_held_out: false,
+            is_of_first_release: false,
         })
     }
 
-    /// Opens `paths` to be evaluated on alone: of a folder or a Hub id, the validation split, else
-    /// the test split, else all. The data set's summary says which.
-    #[allow(dead_code)]
-    pub fn open_for_evaluation(
-        paths: &[PathBuf],
-        source: &ModelSource,
-        seq_len: Option<usize>,
-    ) -> Result<AnyDataset> {
-        let Some(seq_len) = seq_len else {
-            return Ok(AnyDataset::Images(Box::new(ImageDataset::open_test(paths)?)));
-        };
-        let selections = select(paths, Purpose::Evaluation, &[], None)?;
-        TextOpener::new(source, seq_len, &selections).open(&selections)
-    }
-
-    /// Whether `paths` hold records and not plain text. A Hub id is taken to, with no request.
-    #[allow(dead_code)]
-    pub fn holds_records(paths: &[PathBuf], excluded: &[PathBuf]) -> bool {
-        paths.iter().any(|path| {
-            DataSource::parse(path, FLAG_NAMES).hub_id().is_some()
-                || DataFiles::find(slice::from_ref(path), excluded, FLAG_NAMES)
-                    .is_ok_and(|files| files.format == Format::Records)
+    /// Whether `--data` holds records and not plain text. A Hub id is taken to, with no request.
+    pub fn holds_records(options: &Options) -> bool {
+        options.data.iter().any(|path| {
+            let source = DataSource::parse(path, FLAG_NAMES);
+            let selection = || source.select_local(purpose_of(options), &options.eval_data).ok();
+            let files = || DataFiles::new(selection()?.paths().collect()).ok();
+            source.hub_id().is_some()
+                || files().is_some_and(|files| files.format == Format::Records)
         })
     }
 
@@ -97,7 +101,7 @@ impl RunData {
             held_out.push(split.held_out);
         }
         let (training, evaluation) = (mixed(training, weights)?, Some(joined(held_out)?));
-        Ok(Self { training, evaluation, is_held_out: true })
+        Ok(Self { training, evaluation, is_held_out: true, is_of_first_release: false })
     }
 
     /// The data sets behind the training and the evaluation samples.
@@ -132,6 +136,11 @@ impl RunData {
                 changes.push(change);
             }
         }
+        if self.is_of_first_release {
+            let description = "an earlier gradmesh began this run, so it goes on with the samples and \
+                               targets that it had, which today's rules correct; for those, start a new run";
+            changes.push(DataChange { description: description.into(), loses_data: true });
+        }
         changes
     }
 }
@@ -153,16 +162,28 @@ fn entries_per_dataset(options: &Options) -> usize {
     if options.data_weights.is_empty() { usize::MAX } else { 1 }
 }
 
+/// Which splits of `--data` are read.
+fn purpose_of(options: &Options) -> Purpose {
+    if !options.eval_data.is_empty() || options.eval_fraction.is_some() {
+        Purpose::Training
+    } else if options.only_evaluates {
+        Purpose::Evaluation
+    } else {
+        Purpose::TrainingAndValidation
+    }
+}
+
 fn open_texts(options: &Options, source: &ModelSource, seq_len: usize) -> Result<Opened> {
     let job = options.cluster.to_cluster().job()?;
-    let validates = options.eval_data.is_empty() && options.eval_fraction.is_none();
-    let purpose = if validates { Purpose::TrainingAndValidation } else { Purpose::Training };
+    let purpose = purpose_of(options);
+    let validates = purpose == Purpose::TrainingAndValidation;
     let mut for_training = select(&options.data, purpose, &options.eval_data, job.as_ref())?;
     let mut for_evaluation = select(&options.eval_data, Purpose::Evaluation, &[], job.as_ref())?;
     let validation = for_training.iter_mut().filter_map(|selection| selection.validation.take());
     for_evaluation.extend(validation.map(|selection| *selection));
 
-    let mut opener = TextOpener::new(source, seq_len, for_training.iter().chain(&for_evaluation));
+    let mut opener =
+        TextOpener::new(options, source, seq_len, for_training.iter().chain(&for_evaluation));
     let mut training = Vec::new();
     for selections in for_training.chunks(entries_per_dataset(options)) {
         training.push(opener.open(selections)?);

@@ -95,7 +95,7 @@ impl DryRun {
             model.assume_bf16_file();
         }
         model.adapt(self.settings.lora.as_ref())?;
-        Ok(model)
+        self.settings.objective.prepare(model, &self.model)
     }
 
     fn trainer(&self, traced: &TracedRank) -> Result<Trainer<'static>> {
@@ -108,6 +108,9 @@ impl DryRun {
     }
 
     fn blank_data(&self) -> AnyDataset {
-        AnyDataset::Blank { seq_len: self.settings.seq_len }
+        match self.settings.seq_len {
+            Some(seq_len) if self.settings.objective.is_dpo() => AnyDataset::BlankPair { seq_len },
+            seq_len => AnyDataset::Blank { seq_len },
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::cli::train::data::AnySample;
 use crate::cli::train::inputs::Inputs;
-use crate::data::{Dataset, Image, TextSpan, Tokens, collate_images};
+use crate::data::{Dataset, Image, PreferencePair, TextSpan, Tokens, collate_images};
 use crate::generate::{FinishReason, Generator};
 use crate::parallel::DeviceMesh;
 use crate::{Error, Result, no_grad};
@@ -41,10 +41,12 @@ pub(in crate::cli::train) fn sample_outputs(
     let usual = if inputs.model.language().is_some() { TEXTS } else { IMAGES };
     inputs.model.layer.eval();
     let output = |index: usize| match samples.sample(index)? {
-        AnySample::Text(tokens) => Ok(SampleOutput::Text {
-            spans: tokens.spans(&inputs.source.tokenizer)?,
-            generated: if index < tried { generate(inputs, mesh, &tokens)? } else { None },
-        }),
+        AnySample::Text(tokens) | AnySample::Pair(PreferencePair { chosen: tokens, .. }) => {
+            Ok(SampleOutput::Text {
+                spans: tokens.spans(&inputs.source.tokenizer)?,
+                generated: if index < tried { generate(inputs, mesh, &tokens)? } else { None },
+            })
+        }
         AnySample::Image(image) => {
             let predicted = (tried > 0).then(|| classify(inputs, mesh, &image)).transpose()?;
             Ok(SampleOutput::Image { image, predicted })
@@ -68,9 +70,7 @@ fn generate(inputs: &Inputs, mesh: &DeviceMesh, tokens: &Tokens) -> Result<Optio
         Some(first_target @ 2..) => first_target,
         _ => PROMPT_TOKENS.min(tokens.ids().len().div_ceil(2)),
     };
-    let generator = Generator::new(model, &source.tokenizer, vocabulary)
-        .stop_at(source.chat_template().ok().and_then(|template| template.end_token()))
-        .across(mesh);
+    let generator = Generator::new(model, &source.tokenizer, vocabulary).across(mesh);
     let prompt = Vec::from_iter(tokens.ids().take(prompt_len));
     let mut continuation = String::new();
     let outcome = generator.stream_with_reason(&prompt, NEW_TOKENS, |part| {

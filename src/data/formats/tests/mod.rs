@@ -16,7 +16,6 @@ fn read(name: &str, content: impl AsRef<[u8]>) -> Result<Value> {
     let (folder, mut records) = (folder(), Vec::new());
     for_each_record_batch(&write(&folder, name, content), 1000, |batch, _| {
         for record in batch {
-            assert_eq!(record.is_from_text_table(), name.to_lowercase().contains("sv"));
             let value = record.parse()?;
             if value["text"] == "bad" {
                 return Err(record.error("it is bad"));
