@@ -83,7 +83,7 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
     /// Reads or draws this rank's part of each weight that does not exist yet.
     pub(crate) fn materialize_weights(&mut self) -> Result<()> {
         if !self.startup.has_weights {
-            let params = self.runner.model.parameters();
+            let params = self.held_parameters();
             let values = params.iter().map(Param::local_value_to_update).collect();
             let values: Vec<_> = self.consensus.agree(values)?;
             // Hosts may draw the last bit of a random weight differently.

@@ -152,7 +152,8 @@ impl<'a> Encoder<'a> {
             }
             Preference::Chats { prompt_len, conversations } => {
                 let mut side_notes = [Vec::new(), Vec::new()];
-                for ((ids, side), notes) in sides.iter_mut().zip(&**conversations).zip(&mut side_notes)
+                for ((ids, side), notes) in
+                    sides.iter_mut().zip(&**conversations).zip(&mut side_notes)
                 {
                     let rendered =
                         self.template(raw)?.render_prompt_and_whole(side, *prompt_len, notes);
