@@ -5,6 +5,7 @@
 mod adapters;
 mod checkpoints;
 mod clusters;
+mod conversations;
 #[cfg(all(feature = "cuda", unix))]
 mod cuda;
 mod data_files;

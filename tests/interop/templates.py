@@ -17,6 +17,7 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
+from jinja2 import TemplateError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -96,7 +97,7 @@ def render(source, messages, tools, has_prompt=False):
             ),
             **SPECIAL,
         )
-    except Exception:
+    except (TemplateError, TypeError):
         return None
     return texts[0], blocks[0] if has_blocks else []
 
@@ -121,7 +122,8 @@ def preview(binary, folder, tokenizer, record):
     """The text, the ranges of its targets and the warnings. A refusal has no text."""
     (folder / "data.jsonl").write_text(json.dumps(record))
     flags = ["--model", folder, "--data", folder / "data.jsonl", "--seq-len", "9999", "--json"]
-    run = subprocess.run([binary, "data", "preview", *flags], capture_output=True, text=True)
+    command = [binary, "data", "preview", *flags]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
     assert run.returncode in (0, 2), run.stderr
     if run.returncode:
         return None, [], run.stderr

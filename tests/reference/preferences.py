@@ -17,6 +17,7 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.trainer_callback import PrinterCallback
 from trl import DPOConfig, DPOTrainer
 
 HERE = Path(__file__).resolve().parent
@@ -85,6 +86,7 @@ def train(
             processing_class=tokenizer,
             optimizers=(optimizer, schedule),
         )
+        trainer.remove_callback(PrinterCallback)
         trainer.train()
     steps = trainer.state.log_history[:STEPS]
     return [{ours: step[theirs] for ours, theirs in FIGURES.items()} for step in steps]

@@ -52,3 +52,25 @@ fn a_run_that_was_stopped_in_format_1_goes_on() {
     let [found, expected] = ["out", "whole"].map(|run| desk.column(run, "loss"));
     assert_relatively_close("loss", &found, &expected, 1e-5);
 }
+
+/// The folder's README says how it was made. It is never made again.
+#[test]
+fn a_run_of_the_first_release_goes_on_with_its_own_samples() {
+    let desk = Desk::new();
+    copy_folder(&reference("format-1/small-llama"), &desk.path("small-llama"));
+    copy_folder(&reference("first-release"), &desk.path(""));
+    let run = "train --model small-llama --data ds --chat-template t.jinja --steps 4 --batch-size 2 \
+               --lr 0.01 --device cpu --threads 1 --out out --resume";
+    let warning = "an earlier gradmesh began this run";
+    desk.command(&format!("{run} --stop-after 3 --nproc 2")).fails(0, &[warning]);
+
+    let test_set = desk.path("ds/test.jsonl");
+    let content = std::fs::read(&test_set).unwrap();
+    std::fs::write(&test_set, r#"{"text": "other data"}"#).unwrap();
+    desk.command(run).fails(2, &["of another run: the data was"]);
+    std::fs::write(&test_set, content).unwrap();
+
+    desk.command(run).fails(0, &[warning]);
+    let [found, expected] = ["out", "whole"].map(|run| desk.column(run, "loss"));
+    assert_relatively_close("loss", &found, &expected, 1e-5);
+}
