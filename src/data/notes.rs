@@ -29,6 +29,8 @@ pub(crate) enum Note {
     UnusedWeight(String),
     /// A message of this role that the chat template leaves out.
     DroppedMessage(String),
+    /// A message of this role that the chat template writes only in part, or otherwise.
+    AlteredMessage(String),
     DroppedReasoning,
     DroppedToolCall,
     DroppedTools,
@@ -87,6 +89,10 @@ impl Note {
                 let messages = counted(count, &format!("{role} message"));
                 format!("the chat template leaves out {messages}")
             }
+            Self::AlteredMessage(role) => {
+                let messages = counted(count, &format!("{role} message"));
+                format!("the chat template leaves out or changes a part of {messages}")
+            }
             Self::DroppedReasoning => {
                 format!("the chat template leaves out the reasoning of {answers}")
             }
@@ -106,8 +112,8 @@ impl Note {
                 format!("{answers} with no text, from which the model learns to say nothing")
             }
             Self::UnendedAnswer => format!(
-                "the chat template gives {answers} no end marker to learn, so the model may not \
-                 stop"
+                "the chat template ends {answers} with no special token, such as {{{{ eos_token }}}}, \
+                 so the model will not learn to stop"
             ),
             Self::EqualAnswers => {
                 let pairs = counted(count, "pair");

@@ -357,3 +357,17 @@ fn the_builtin_text_is_plain_ascii_on_every_checkout() {
     assert!(BUILTIN_TEXT.starts_with("The "));
     assert!(BUILTIN_TEXT.bytes().all(|byte| matches!(byte, b'\n' | b' '..=b'~')));
 }
+
+#[test]
+fn one_title_does_not_make_a_split_of_a_folder_of_texts() {
+    let (fixture, books) = (Fixture::bytes(), folder());
+    for name in ["a.txt", "b.txt", "the-night-train.txt"] {
+        write(&books, name, "xy");
+    }
+    assert_refused(
+        fixture.open_all(&[books.path().into()], 1),
+        &["2 more are in no split", ":all"],
+    );
+    let all = format!("{}:all", books.path().display());
+    assert_eq!(fixture.open_all(&[all.into()], 1).unwrap().len(), 5);
+}

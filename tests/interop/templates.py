@@ -55,6 +55,8 @@ CONVERSATIONS = {
     "plain": [ASK, answer("SAY1")],
     "system": [SYSTEM, ASK, answer("SAY1 and\n\nSAY2")],
     "turns": [ASK, answer("SAY1"), user("READ2"), answer("SAY2"), user("READ3"), answer("SAY3")],
+    "greeting": [SYSTEM, answer("SAY1"), ASK, answer("SAY2")],
+    "first greeting": [answer("SAY1"), ASK, answer("SAY2")],
     "last question": [ASK, answer("SAY1"), user("READ2")],
     "reasoning": [ASK, answer("SAY1", reasoning_content="SAYthought")],
     "reasoning turns": [
@@ -169,6 +171,7 @@ def check(name, source, messages, tools, found):
         assert word in text or "leaves out" in said, f"{word} vanished unsaid"
         is_learnt = any(word in part for part in learnt)
         assert is_learnt == (word in text and word.startswith("SAY")), f"{word} in {learnt}"
+    assert "changes a part" not in said, said
     if "endgeneration" in source and expected is not None:
         assert targets == joined(expected[1]), f"{learnt} are not the blocks {expected[1]}"
         return "own blocks"
@@ -187,7 +190,7 @@ def check(name, source, messages, tools, found):
     assert len(targets) == len(indices), learnt
     for (start, end), index in zip(targets, indices, strict=True):
         prompt = render(source, messages[:index], tools, has_prompt=True)
-        if prompt is not None:
+        if prompt is not None and ASK in messages[:index]:
             header = re.sub(r"<think>\s*(</think>\s*)?$", "", prompt[0])[-12:]
             assert text[:start].endswith(header), f"{text[:start]!r} has no header {header!r}"
         is_last_of_glm = name == "glm4moe" and end == len(text)

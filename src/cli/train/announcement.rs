@@ -125,7 +125,7 @@ pub(super) fn warnings(
 /// Those about the model, the data and the hardware, which hold for an evaluation too.
 pub(super) fn input_warnings(rank: &Rank, inputs: &Inputs) -> Vec<String> {
     let (Inputs { source, model, .. }, options) = (inputs, rank.options);
-    let mut all = data_warnings(rank, inputs);
+    let mut all = data_warnings(inputs);
     all.extend(rank.layout.warning_for(&source.config));
     all.extend(precision_note(rank));
     if let Some(adapter) = adapter_folder(options) {
@@ -171,7 +171,7 @@ fn idle_flag_warnings(Rank { options, .. }: &Rank, inputs: &Inputs) -> Vec<Strin
     holding.map(|(_, warning)| format!("warning: {warning}")).collect()
 }
 
-fn data_warnings(rank: &Rank, Inputs { source, data, .. }: &Inputs) -> Vec<String> {
+fn data_warnings(Inputs { source, data, .. }: &Inputs) -> Vec<String> {
     let losses = data.changes().into_iter().filter(|change| change.loses_data);
     let mut all = Vec::from_iter(losses.map(|change| change.description));
     if let Some(vocabulary) = source.config.vocabulary() {
@@ -182,12 +182,6 @@ fn data_warnings(rank: &Rank, Inputs { source, data, .. }: &Inputs) -> Vec<Strin
         if data.training.dataset().max_len() > Some(positions) {
             all.push(format!("--seq-len is past the {positions} positions of the model's config"));
         }
-    }
-    if rank.options.chat_template.is_some()
-        && !source.tokenizer.is_bytes()
-        && source.chat_template().is_ok_and(|template| template.end_token().is_none())
-    {
-        all.push("the chat template ends no answer with a special token, such as {{ eos_token }}, so the model will not learn to stop".into());
     }
     all.iter().map(|warning| format!("warning: {warning}")).collect()
 }

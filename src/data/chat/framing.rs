@@ -84,7 +84,10 @@ impl Framing {
         } else if let Some(opening) = opening.map(without_prefill) {
             let closing = without_prefill(closing);
             let shared = common_prefix(closing, opening).len();
-            let differs = shared < closing.len() || !opening[shared..].trim().is_empty();
+            // An epilogue that the opening starts with is a generation prompt that is always written.
+            let lacks_header =
+                self.epilogue.trim().is_empty() && !opening[shared..].trim().is_empty();
+            let differs = shared < closing.len() || lacks_header;
             self.unprompted_header =
                 differs.then(|| (closing[shared..].into(), opening[shared..].into()));
         }

@@ -29,10 +29,12 @@ pub(super) enum PartKind {
 }
 
 /// A part of a message. Its index among all parts is its mark's number.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(super) struct Part {
     pub message: usize,
     pub kind: PartKind,
+    /// Its text before its mark.
+    pub start: String,
 }
 
 /// Where in a text its mark goes.
@@ -45,15 +47,14 @@ pub(super) enum Placement {
 }
 
 impl Placement {
-    fn insert(self, text: &str, mark: &str) -> String {
+    fn offset_in(self, text: &str) -> usize {
         let trimmed = text.trim_end();
         let earlier_words =
             trimmed.rsplit_once(char::is_whitespace).map(|(rest, _)| rest.trim_end());
-        let offset = match (self, earlier_words) {
+        match (self, earlier_words) {
             (Self::BeforeLastWord, Some(words)) if !words.is_empty() => words.len(),
             _ => trimmed.len(),
-        };
-        [&text[..offset], mark, &text[offset..]].concat()
+        }
     }
 }
 
@@ -109,8 +110,9 @@ impl MarkedMessages {
         if text.trim().is_empty() {
             return text.into();
         }
-        self.parts.push(Part { message: self.messages.len(), kind });
-        self.placement.insert(text, &mark(self.parts.len() - 1))
+        let (start, rest) = text.split_at(self.placement.offset_in(text));
+        self.parts.push(Part { message: self.messages.len(), kind, start: start.into() });
+        [start, &mark(self.parts.len() - 1), rest].concat()
     }
 
     /// The numbers of the parts of message `index`.

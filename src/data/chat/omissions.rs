@@ -18,19 +18,26 @@ pub(super) fn note_all(
     whole: &MarkedText,
     notes: &mut Vec<Note>,
 ) {
-    let unwritten = marked.parts.iter().zip(&whole.offsets).filter(|(_, at)| at.is_none());
-    notes.extend(unwritten.map(|(part, _)| match part.kind {
-        PartKind::Reasoning => Note::DroppedReasoning,
-        PartKind::ToolCall => Note::DroppedToolCall,
-        PartKind::Content => {
-            let role = conversation.messages[part.message]["role"].as_str();
-            Note::DroppedMessage(role.unwrap_or_default().into())
-        }
-    }));
+    for (part, offset) in marked.parts.iter().zip(&whole.offsets) {
+        let role = conversation.messages[part.message]["role"].as_str().unwrap_or_default();
+        // A tool's result is often written as a JSON string, with escapes.
+        let is_verbatim = !matches!(role, "tool" | "ipython");
+        notes.push(match (part.kind, offset) {
+            (PartKind::Reasoning, None) => Note::DroppedReasoning,
+            (PartKind::ToolCall, None) => Note::DroppedToolCall,
+            (PartKind::Content, None) => Note::DroppedMessage(role.into()),
+            (PartKind::Content, &Some(offset))
+                if is_verbatim && !ends_with_words(&whole.text[..offset], &part.start) =>
+            {
+                Note::AlteredMessage(role.into())
+            }
+            _ => continue,
+        });
+    }
     for message in &conversation.messages {
         let is_traced = |key: &str| {
             TRACED_KEYS.contains(&key)
-                || REASONING_KEYS.contains(&key) && message[key].is_string()
+                || REASONING_KEYS.contains(&key) && message[key] == message["reasoning_content"]
                 || key == "name" && message["role"] == "tool"
         };
         let entries = message.as_object().into_iter().flatten();
@@ -55,4 +62,11 @@ pub(super) fn note_all(
             notes.push(Note::DroppedTools);
         }
     }
+}
+
+/// Whether `text` ends with `ending`, but for white space.
+fn ends_with_words(text: &str, ending: &str) -> bool {
+    let [mut text, mut ending] =
+        [text, ending].map(|text| text.chars().rev().filter(|c| !c.is_whitespace()));
+    ending.all(|wanted| text.next() == Some(wanted))
 }

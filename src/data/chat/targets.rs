@@ -7,10 +7,13 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use serde_json::Value;
+
+use super::Message;
 use super::framing::{Framing, without_prefill};
 use super::jinja::Renderer;
 use super::markers::common_prefix;
-use super::marks::{MarkedMessages, MarkedText, PartKind};
+use super::marks::{MarkedMessages, MarkedText, PartKind, mark};
 use crate::data::records::Conversation;
 use crate::text_file::Problem;
 
@@ -72,6 +75,10 @@ impl<'a> TargetFinder<'a> {
         }
 
         let mismatch = || undecidable(index, "starts", "otherwise than its generation prompt does");
+        if !self.has_question_before(index) {
+            let len = self.greeting_header_len(index, anchor, actual)?;
+            return Ok(offset + len.ok_or_else(mismatch)?);
+        }
         let prompt = self.render(index, true)?;
         let cue = without_prefill(prompt.after(anchor).ok_or_else(mismatch)?);
         if let Some(len) = self.whole_header_len(cue, actual) {
@@ -85,6 +92,30 @@ impl<'a> TargetFinder<'a> {
             cue[len..].trim().is_empty() || cue.get(closing.len()..len).is_some_and(is_not_blank)
         });
         Ok(offset + len.ok_or_else(mismatch)?)
+    }
+
+    /// No generation prompt comes before an answer that opens a conversation. So it is rendered as
+    /// one word, before which the template's own text must have the usual header.
+    fn greeting_header_len(
+        &mut self,
+        index: usize,
+        anchor: Option<usize>,
+        actual: &str,
+    ) -> Result<Option<usize>, Problem> {
+        let number = self.marked.parts.len();
+        let mut messages = self.marked.messages.clone();
+        messages[index] = Message::assistant(mark(number)).to_json();
+        let plain = self.render_messages(&messages, false)?;
+        let start = plain.after(anchor).map(|rest| plain.text.len() - rest.len());
+        let opening =
+            start.zip(plain.offsets[number]).and_then(|(start, end)| plain.text.get(start..end));
+        Ok(opening.and_then(|opening| {
+            let len = match self.framing.header.as_str() {
+                "" => without_prefill(opening).len(),
+                header => opening.rfind(header)? + header.len(),
+            };
+            actual.starts_with(&opening[..len]).then_some(len)
+        }))
     }
 
     /// How much of `actual` is the generation prompt's `cue`, and any header that this leaves out.
@@ -117,7 +148,7 @@ impl<'a> TargetFinder<'a> {
 
         let mismatch = || undecidable(index, "ends", "otherwise than it ends a last message");
         let len = if anchor.is_some() {
-            let as_last = self.render(index + 1, false)?;
+            let as_last = self.render_as_last(index)?;
             let ending = self.without_epilogue(as_last.after(anchor).ok_or_else(mismatch)?);
             self.ending_len(ending, actual)
         } else {
@@ -157,8 +188,32 @@ impl<'a> TargetFinder<'a> {
         text.strip_suffix(&self.framing.epilogue).unwrap_or(text.trim_end())
     }
 
+    /// The messages up to answer `index`. Some templates refuse any that hold no question.
+    fn render_as_last(&mut self, index: usize) -> Result<MarkedText, Problem> {
+        let rendered = self.render(index + 1, false);
+        if rendered.is_ok() || self.has_question_before(index) {
+            return rendered;
+        }
+        let mut messages = self.marked.messages[..=index].to_vec();
+        messages.insert(index, Message::user("?").to_json());
+        self.render_messages(&messages, false)
+    }
+
+    fn has_question_before(&self, index: usize) -> bool {
+        (0..index).any(|earlier| self.role(earlier) == "user")
+    }
+
     /// The first `count` messages, with their marks.
     fn render(&mut self, count: usize, opens_answer: bool) -> Result<MarkedText, Problem> {
+        self.render_messages(&self.marked.messages[..count], opens_answer)
+    }
+
+    /// The messages may have one mark more than the conversation has parts.
+    fn render_messages(
+        &mut self,
+        messages: &[Value],
+        opens_answer: bool,
+    ) -> Result<MarkedText, Problem> {
         self.renders += 1;
         if self.renders > MAX_RENDERS {
             let limit = MAX_RENDERS / 2;
@@ -167,9 +222,8 @@ impl<'a> TargetFinder<'a> {
             )
             .into());
         }
-        let messages = &self.marked.messages[..count];
         let text = self.renderer.render(self.conversation, messages, opens_answer)?;
-        Ok(MarkedText::new(&text, self.marked.parts.len()))
+        Ok(MarkedText::new(&text, self.marked.parts.len() + 1))
     }
 
     fn written_parts(&self, parts: Range<usize>) -> impl DoubleEndedIterator<Item = usize> {
@@ -185,7 +239,7 @@ impl<'a> TargetFinder<'a> {
 
     /// The role of message `index`, if `anchor` is the mark of its content.
     fn role_if_plain(&self, anchor: Option<usize>, index: usize) -> Option<&'a str> {
-        let part = self.marked.parts[anchor?];
+        let part = &self.marked.parts[anchor?];
         (part.message == index && part.kind == PartKind::Content).then(|| self.role(index))
     }
 

@@ -87,7 +87,7 @@ fn a_turn_with_no_marker_ends_with_the_next_header() {
     let fixture = fixture("{{ m.content }}", "", "<a>");
     assert_eq!(fixture.record(with_call()), r#"<u>q<a>[<call>f{"n": 1}</call><t>]r<a>[y]"#);
     assert_eq!(fixture.record(two_turns()), "<u>q<a>[x<u>]r<a>[y]");
-    assert!(fixture.warnings(&[two_turns()])[0].contains("1 answer no end marker"));
+    assert!(fixture.warnings(&[two_turns()])[0].contains("1 answer with no special token"));
 }
 
 #[test]
@@ -222,4 +222,54 @@ fn a_long_conversation_is_rendered_only_a_few_times() {
     let turns = [("user", "q"), ("assistant", "x")].repeat(1500);
     let dataset = plain().open("a.jsonl", chat(&turns).to_string(), 99_999).unwrap();
     assert!(dataset.summary().contains("3.0k targets"), "{dataset:?}");
+}
+
+#[test]
+fn an_answer_may_open_the_conversation() {
+    let needs_a_question = "{{ raise_exception('no question') if not messages | selectattr('role', 'eq', 'user') | list }}";
+    let source = needs_a_question.to_owned() + &template("{{ m.content }}", "<end>|", "<a>");
+    let fixture = Fixture::with_markers(&source, MARKERS);
+    let turns = [("system", "s"), ("assistant", "<a>w"), ("user", "q"), ("assistant", "x")];
+    let expected = "<a>[<a>w<end>]|<u>q<end>|<a>[x<end>]|";
+    assert_eq!(fixture.record(chat(&turns[1..])), expected);
+    assert_eq!(fixture.record(chat(&turns)), format!("<s>s<end>|{expected}"));
+}
+
+#[test]
+fn a_generation_prompt_that_is_always_written_still_ends_the_header() {
+    let body = "{{ '<t>' if m.role == 'assistant' }}{{ m.content }}";
+    let fixture = Fixture::with_markers(&(template(body, "<end>", "") + "<a>"), MARKERS);
+    assert_eq!(fixture.record(two_turns()), "<u>q<end><a>[<t>x<end>]<u>r<end><a>[<t>y<end>]<a>");
+}
+
+#[test]
+fn a_text_that_is_cut_and_an_answer_with_no_end_token_are_counted() {
+    let fixture = fixture("{{ m.content.split('#')[-1] }}", "", "<a>");
+    let warnings = fixture.warnings(&[chat(&[("user", "q"), ("assistant", "m#x")])]);
+    assert_eq!(
+        warnings[0],
+        "the chat template leaves out or changes a part of 1 assistant message"
+    );
+    let spelt_out = Fixture::with_markers(&template("{{ m.content }}", "<stop>", "<a>"), &[]);
+    assert!(spelt_out.warnings(&[two_turns()])[0].contains("2 answers with no special token"));
+}
+
+#[test]
+fn reasoning_is_found_under_each_of_its_names() {
+    let fixture = fixture("{{ m.reasoning_content }}:{{ m.content }}", "<end>", "<a>");
+    let parts = json!([{"type": "thinking", "thinking": "m"}, {"type": "text", "text": "x"}]);
+    for answer in [
+        json!({"role": "assistant", "reasoning_content": "", "thinking": "m", "content": "x"}),
+        json!({"role": "assistant", "content": parts}),
+    ] {
+        let record = json!({"messages": [{"role": "user", "content": "q"}, answer]});
+        assert_eq!(fixture.record(record), "<u>:q<end><a>[m:x<end>]");
+    }
+    let mut record = two_turns();
+    (record["messages"][1]["reasoning_content"], record["messages"][1]["thinking"]) =
+        (json!("m"), json!("n"));
+    assert_eq!(
+        fixture.warnings(&[record]),
+        ["the chat template does not read `thinking`, in 1 message"]
+    );
 }

@@ -37,6 +37,8 @@ pub(super) struct Variant {
     pub renderer: Renderer,
     pub framing: Framing,
     arguments: Arguments,
+    /// Whether the tokenizer has no special tokens, so that a marker can only be spelt out.
+    reads_bytes: bool,
     names: SettingNames,
 }
 
@@ -66,7 +68,13 @@ impl Variant {
         let framing = framing?.ok_or_else(|| {
             format!("the chat template leaves the answers out; give another with {setting}")
         })?;
-        Ok(Self { arguments: arguments_of(&renderer), renderer, framing, names })
+        Ok(Self {
+            arguments: arguments_of(&renderer),
+            renderer,
+            framing,
+            reads_bytes: tokenizer.is_bytes(),
+            names,
+        })
     }
 
     /// The tokens at which the model ends an answer: a plain one's, and then a tool call's.
@@ -110,9 +118,8 @@ impl Variant {
                 .find_all()?
         };
         let is_unended = |target: &&Range<usize>| {
-            let markers = &self.framing.markers;
-            markers.trailing(self.framing.generated_ending()).is_some()
-                && markers.trailing(&whole.text[(*target).clone()]).is_none()
+            let marker = self.framing.markers.trailing(&whole.text[(*target).clone()]);
+            marker.is_none_or(|marker| marker.token.is_none() && !self.reads_bytes)
         };
         notes.extend(targets.iter().filter(is_unended).map(|_| Note::UnendedAnswer));
         Ok(RenderedConversation { text: whole.text, targets })

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
+use super::file_kind::FileKind;
 use super::folder_contents::FolderContents;
 use super::splits::{DEFAULT_SUBSET, Place, Role};
 use super::{Purpose, Selection};
@@ -54,6 +55,9 @@ impl<'a> Chooser<'a> {
             (None, Purpose::Evaluation) => self.evaluation_splits()?,
             (None, _) => vec![self.training_split()?],
         };
+        if splits.is_none() && purpose != Purpose::Evaluation {
+            self.check_is_no_accident(&chosen[0])?;
+        }
         let validation = (purpose == Purpose::TrainingAndValidation && splits.is_none())
             .then(|| self.validation_for(&chosen[0]))
             .flatten()
@@ -68,6 +72,25 @@ impl<'a> Chooser<'a> {
             self.contents.keep(is_kept, reason);
         }
         Ok(Selection { validation, left_out: self.contents.left_out, ..selection })
+    }
+
+    /// A word such as `train` in one text's title must not leave out a library of others.
+    fn check_is_no_accident(&self, training: &str) -> Checked<()> {
+        let count = |split: &str| {
+            let is_in_split = |file: &&PathBuf| self.places[*file].split.as_deref() == Some(split);
+            let texts =
+                self.contents.data.iter().filter(|file| !FileKind::of(file).holds_records());
+            texts.filter(is_in_split).count()
+        };
+        let (named, others, folder) = (count(training), count(OTHER), self.folder.display());
+        if others <= named {
+            return Ok(());
+        }
+        Err(format!(
+            "the names of {} put them in the split `{training}`, and {others} more are in no split; \
+             choose with {folder}:{ALL} or {folder}:{training}",
+            counted(named, "file")
+        ))
     }
 
     fn selection_of(&self, splits: &[String], purpose: Purpose) -> Selection {

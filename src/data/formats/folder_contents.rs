@@ -112,12 +112,10 @@ fn family_to_read(files: &[PathBuf]) -> Option<Family> {
     counts.into_keys().next()
 }
 
-/// Includes what is in `__MACOSX` and `__pycache__`.
 fn is_hidden(file: &Path) -> bool {
-    let starts_with = |path: &Path, start: &str| {
-        path.iter().any(|part| part.as_encoded_bytes().starts_with(start.as_bytes()))
-    };
-    starts_with(file, ".") || file.parent().is_some_and(|folder| starts_with(folder, "__"))
+    file.iter().any(|part| {
+        part.as_encoded_bytes().starts_with(b".") || part == "__MACOSX" || part == "__pycache__"
+    })
 }
 
 fn describes_the_data(file: &Path, all: &HashSet<&Path>) -> bool {

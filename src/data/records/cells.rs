@@ -15,6 +15,11 @@ pub(super) fn is_blank(value: &Value) -> bool {
     }
 }
 
+/// Whether `value` is a list, or text that starts like one.
+pub(super) fn is_list(value: &Value) -> bool {
+    value.is_array() || value.as_str().is_some_and(|text| text.trim_start().starts_with('['))
+}
+
 /// The value of `key`, which must be a list or an object, or the JSON of one. Blank text is null.
 pub(super) fn nested(key: &str, value: Value) -> Checked<Value> {
     let Value::String(text) = &value else { return Ok(value) };
@@ -59,7 +64,10 @@ pub(super) fn messages_in(key: &str, value: &Value) -> Checked<Option<Vec<Value>
 pub(super) fn text(key: &str, value: Value) -> Checked<String> {
     match value {
         Value::String(text) => Ok(text),
-        Value::Number(number) => Ok(number.to_string()),
+        // A larger one has already lost digits.
+        Value::Number(number) if !number.is_f64() || number.as_f64().map(f64::abs) < Some(1e15) => {
+            Ok(number.to_string())
+        }
         _ => Err(format!("`{key}` is not a string; put it in quotes")),
     }
 }
@@ -77,8 +85,8 @@ pub(super) fn flag(value: &Value) -> Option<bool> {
     match value {
         Value::Bool(flag) => Some(*flag),
         Value::String(text) => match text.trim().to_lowercase().as_str() {
-            "true" | "yes" => Some(true),
-            "false" | "no" => Some(false),
+            "true" => Some(true),
+            "false" => Some(false),
             _ => None,
         },
         _ => None,

@@ -43,11 +43,8 @@ impl Conversation {
     /// message is an answer to learn until it is [appended](Self::append).
     pub(super) fn start(fields: &mut Fields, first_message: Option<&Value>) -> Checked<Self> {
         let mut conversation = Self::default();
-        for key in ["functions", "tools"] {
-            if let Some(tools) = fields.take_unless_blank(key) {
-                conversation.tools = tools::read_tools(key, tools, fields.notes)?;
-            }
-        }
+        let key = if fields.is_filled("tools") { "tools" } else { "functions" };
+        conversation.tools = tools::read_tools(key, fields.take(key), fields.notes)?;
         if let Some(variables) = fields.take_unless_blank("chat_template_kwargs") {
             let Value::Object(mut variables) = cells::nested("chat_template_kwargs", variables)?
             else {
@@ -107,8 +104,14 @@ impl Conversation {
                 keys.insert(key.into(), value);
             }
         }
-        let content = keys.get_mut("content").map(Value::take);
+        let mut content = keys.get_mut("content").map(Value::take);
         keys.retain(|key, value| key == "content" || !value.is_null());
+        if let Some(Value::Array(parts)) = &mut content
+            && REASONING_KEYS.iter().all(|key| keys.get(*key).is_none_or(cells::is_blank))
+            && let Some(reasoning) = take_reasoning(parts)
+        {
+            keys.insert("reasoning_content".into(), reasoning.into());
+        }
 
         let given_role = keys.get("role").ok_or_else(|| missing_key(keys, "role", fields))?;
         let given_role =
@@ -137,10 +140,30 @@ impl Conversation {
 
 /// Gives a message's reasoning the names that templates read, as transformers does.
 fn alias_reasoning(message: &mut Object) {
-    if let Some(reasoning) = REASONING_KEYS.iter().find_map(|key| message.get(*key)).cloned() {
-        message.entry("thinking").or_insert(reasoning.clone());
+    let given = || REASONING_KEYS.iter().filter_map(|key| message.get(*key));
+    if let Some(reasoning) =
+        given().find(|value| !cells::is_blank(value)).or(given().next()).cloned()
+    {
+        if message.get("thinking").is_none_or(cells::is_blank) {
+            message.insert("thinking".into(), reasoning.clone());
+        }
         message.insert("reasoning_content".into(), reasoning);
     }
+}
+
+/// Takes the parts of a content that are reasoning, and joins their texts.
+fn take_reasoning(parts: &mut Vec<Value>) -> Option<String> {
+    let text_of = |part: &Value| {
+        let text = ["thinking", "reasoning", "text"].iter().find_map(|key| part[key].as_str());
+        text.filter(|_| is_reasoning(part)).map(String::from)
+    };
+    let texts = Vec::from_iter(parts.iter().filter_map(text_of));
+    parts.retain(|part| text_of(part).is_none());
+    (!texts.is_empty()).then(|| texts.concat())
+}
+
+fn is_reasoning(part: &Value) -> bool {
+    part["type"] == "thinking" || part["type"] == "reasoning"
 }
 
 fn is_empty(answer: &Value) -> bool {
@@ -162,7 +185,9 @@ fn standard_role(given: &str) -> Checked<&'static str> {
 
 fn text_of(content: Value, role: &str) -> Checked<String> {
     let is_result = matches!(role, "tool" | "ipython");
-    let parts = content.as_array().map(|parts| parts.iter().map(|part| part["text"].as_str()));
+    let parts = content.as_array().map(|parts| {
+        parts.iter().map(|part| part["text"].as_str().filter(|_| !is_reasoning(part)))
+    });
     match (parts.map(Iterator::collect::<Option<String>>), content.clone()) {
         (Some(Some(text)), _) | (_, Value::String(text)) => Ok(text),
         (_, Value::Null) if is_result || role == "assistant" => Ok(String::new()),

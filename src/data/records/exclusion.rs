@@ -1,7 +1,5 @@
 //! The keys by which data marks a record or a message as not to be learnt.
 
-use serde_json::Value;
-
 use super::{Object, cells};
 use crate::data::notes::Note;
 use crate::messages::{Checked, SettingNames, shortened};
@@ -107,7 +105,8 @@ fn take_markings(object: &mut Object, names: SettingNames) -> Checked<Vec<Markin
     let mut markings = Vec::new();
     for (key, value) in object.iter().filter(|(_, value)| !cells::is_blank(value)) {
         let (number, setting) = (cells::number(value), names.columns);
-        if SPANS.contains(&key.as_str()) || (is_marking(key) || key == AMBIGUOUS) && is_list(value)
+        if SPANS.contains(&key.as_str())
+            || (is_marking(key) || key == AMBIGUOUS) && cells::is_list(value)
         {
             return Err(format!(
                 "`{key}` marks parts of it, but only whole answers can be left out; give those a \
@@ -132,10 +131,6 @@ fn take_markings(object: &mut Object, names: SettingNames) -> Checked<Vec<Markin
         object.shift_remove(&marking.key);
     }
     Ok(markings)
-}
-
-fn is_list(value: &Value) -> bool {
-    value.is_array() || value.as_str().is_some_and(|text| text.starts_with('['))
 }
 
 fn ignoring(key: &str, names: SettingNames) -> String {

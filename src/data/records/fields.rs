@@ -7,13 +7,14 @@ use crate::data::notes::Note;
 use crate::messages::{Checked, SettingNames, nearest, shortened};
 
 const MAX_KEYS_LISTED: usize = 8;
-/// The other names that keys have in well-known forms: ShareGPT's and Dolly's.
+/// The other names that keys have in ShareGPT, and then in Dolly.
 const SYNONYMS: &[(&str, &str)] = &[("messages", "conversations"), ("messages", "conversation")];
 const DOLLY_SYNONYMS: &[(&str, &str)] = &[("input", "context"), ("output", "response")];
 /// Names that often stand for a key, but that have no settled meaning.
 const LIKELY_NAMES: &[(&str, &[&str])] = &[
     ("instruction", &["question", "query", "problem", "prompt", "input"]),
     ("output", &["answer", "response", "solution", "target", "output"]),
+    ("system", &["system_prompt"]),
     ("text", &["content", "body", "document"]),
 ];
 
@@ -39,7 +40,10 @@ impl<'a> Fields<'a> {
         let dolly_synonyms = if keys.contains_key("instruction") { DOLLY_SYNONYMS } else { &[] };
         let mut renamed = Vec::new();
         for &(key, synonym) in SYNONYMS.iter().chain(dolly_synonyms) {
-            if keys.get(key).is_none_or(cells::is_blank)
+            // A `conversation` may also be the id of one.
+            let fits = key != "messages" || keys.get(synonym).is_some_and(cells::is_list);
+            if fits
+                && keys.get(key).is_none_or(cells::is_blank)
                 && let Some(value) = keys.shift_remove(synonym)
             {
                 keys.insert(key.into(), value);

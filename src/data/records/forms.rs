@@ -92,7 +92,8 @@ impl RecordReader<'_> {
         };
         let is_named = |form: &Form| form.keys().iter().any(|key| self.columns.names(key));
         let is_filled = |form: &Form| form.keys().iter().any(|key| fields.is_filled(key));
-        forms.sort_by_key(|form| (!is_filled(form), !is_named(form)));
+        let is_whole = |form: &Form| form.keys().iter().all(|key| fields.is_filled(key));
+        forms.sort_by_key(|form| (!is_filled(form), !is_named(form), !is_whole(form)));
         let found = forms.into_iter().find(|form| form.keys().iter().all(|key| fields.has(key)));
         // A misspelt key must not make a lesser form pass for the record's.
         let misspelt = fields.has("prompt").then(|| fields.misspelling_of(Form::Completion.keys()));
@@ -121,9 +122,16 @@ fn refuse_preferences(fields: &Fields) -> Checked<()> {
         return Ok(());
     }
     let SettingNames { preferences, columns, .. } = fields.names;
+    let has_messages = matches!(cells::messages_in("chosen", &fields.keys["chosen"]), Ok(Some(_)));
+    let key = match (fields.has("prompt"), fields.has("instruction")) {
+        (true, _) => "completion",
+        _ if has_messages => "messages",
+        (_, true) => "output",
+        _ => "text",
+    };
     Err(format!(
         "it is a preference pair; use {preferences}, or learn the better answers alone with \
-         {columns} completion=chosen"
+         {columns} {key}=chosen"
     ))
 }
 

@@ -87,6 +87,15 @@ impl Preference {
         let mut conversations = [start.clone(), start];
         for ((conversation, messages), key) in conversations.iter_mut().zip(answers).zip(SIDES) {
             conversation.append(fields, messages, true).map_err(|why| format!("`{key}`: {why}"))?;
+            let own = &conversation.messages[prompt_len..];
+            if own.iter().filter(|message| message["role"] == "assistant").count()
+                > conversation.answers.len()
+            {
+                return Err(format!(
+                    "`{key}` has an answer that is marked as not to be learnt, but DPO weighs all \
+                     that follows the prompt; remove the mark, or the pair"
+                ));
+            }
             if conversation.answers.first() != Some(&prompt_len) {
                 return Err(format!(
                     "`{key}` does not go on from the prompt with an answer to learn; give both \

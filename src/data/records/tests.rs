@@ -214,3 +214,39 @@ fn a_pair_is_cut_or_dropped_as_one_and_batched_in_one_row() -> Result<()> {
     assert_eq!(batch.context.positions(), Some(vec![0, 1, 0, 1, 0, 1, 2, 0, 1]));
     Ok(())
 }
+
+#[test]
+fn a_side_key_changes_no_records_form() {
+    let record = json!({"prompt": "q", "completion": "x", "conversation": "c-17", "label": "no"});
+    assert_eq!(fixture().record(record.clone()), "q[x<s>]");
+    assert_eq!(fixture().warnings(&[record]).len(), 2);
+    assert_eq!(fixture().record(json!({"prompt": "q", "completion": "", "text": "xy"})), "x[y<s>]");
+}
+
+#[test]
+fn the_advice_for_a_preference_pair_works() {
+    let messages = exchange()["messages"].take();
+    for (record, advice) in [
+        (json!({"prompt": "q", "chosen": "x", "rejected": "y"}), &["completion=chosen"]),
+        (json!({"chosen": "qx", "rejected": "qy"}), &["text=chosen"]),
+        (json!({"chosen": messages, "rejected": messages}), &["messages=chosen"]),
+    ] {
+        let mut fixture = fixture();
+        assert_refused(fixture.open_record(&record), advice);
+        fixture.columns = advice;
+        assert!(fixture.record(record).contains("[x<s>]"));
+    }
+}
+
+#[test]
+fn a_pair_with_an_answer_that_is_not_to_be_learnt_is_refused() {
+    let mut chosen =
+        chat(&[("assistant", "x"), ("user", "r"), ("assistant", "z")])["messages"].take();
+    chosen[2]["weight"] = json!(0);
+    let [question, rejected] = [0, 1].map(|index| json!([exchange()["messages"][index]]));
+    let record = json!({"prompt": question, "chosen": chosen, "rejected": rejected});
+    assert_refused(
+        open_pairs(&fixture(), json!([record]), 99),
+        &["`chosen` has an answer that is marked"],
+    );
+}

@@ -16,7 +16,7 @@ use crate::messages::{Checked, SettingNames};
 use crate::models::Vocabulary;
 
 /// Raise this whenever the same records could give other tokens or notes.
-const VERSION: u64 = 2;
+const VERSION: u64 = 3;
 const NOT_OF_FIRST_RELEASE: &str = "the run to resume cannot have read it";
 
 /// A tokenizer, with the template and the special tokens that frame a record.
