@@ -140,6 +140,8 @@ def preview(binary, folder, tokenizer, record):
 def joined(blocks):
     whole = []
     for start, end in blocks:
+        # Nothing comes before the first token to predict it from.
+        start = max(start, 1)
         if whole and whole[-1][1] == start:
             whole[-1] = (whole[-1][0], end)
         elif start < end:

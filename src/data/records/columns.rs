@@ -4,7 +4,7 @@ use super::Object;
 use crate::messages::{Checked, nearest, shortened};
 
 /// The keys that can be given another name, in a record and in a message.
-const RECORD_KEYS: &[&str] = &[
+pub(super) const RECORD_KEYS: &[&str] = &[
     "text",
     "prompt",
     "completion",

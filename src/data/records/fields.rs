@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::columns::RECORD_KEYS;
 use super::{Columns, Object, cells};
 use crate::data::notes::Note;
 use crate::messages::{Checked, SettingNames, nearest, shortened};
@@ -37,6 +38,9 @@ impl<'a> Fields<'a> {
         // A table of mixed records has nulls in the columns that a row does not use.
         keys.retain(|_, value| !value.is_null());
         notes.extend(columns.apply_to_record(&mut keys).iter().map(|key| Note::unused_key(key)));
+        if !keys.contains_key("text") && !keys.contains_key("messages") {
+            lower_known_keys(&mut keys);
+        }
         let dolly_synonyms = if keys.contains_key("instruction") { DOLLY_SYNONYMS } else { &[] };
         let mut renamed = Vec::new();
         for &(key, synonym) in SYNONYMS.iter().chain(dolly_synonyms) {
@@ -114,5 +118,20 @@ impl<'a> Fields<'a> {
         }
         let example = if guesses.is_empty() { "KEY=NAME".into() } else { guesses.join(",") };
         format!("{has}, and {} {example} reads other names", self.names.columns)
+    }
+}
+
+/// A spreadsheet's header often has capitals, as in `Instruction`.
+fn lower_known_keys(keys: &mut Object) {
+    let synonyms = || SYNONYMS.iter().chain(DOLLY_SYNONYMS).map(|(_, synonym)| synonym);
+    let has_capitals = |key: &&String| key.contains(char::is_uppercase);
+    for key in Vec::from_iter(keys.keys().filter(has_capitals).cloned()) {
+        let lower = key.to_lowercase();
+        if RECORD_KEYS.iter().chain(synonyms()).any(|known| *known == lower)
+            && !keys.contains_key(&lower)
+            && let Some(value) = keys.shift_remove(&key)
+        {
+            keys.insert(lower, value);
+        }
     }
 }

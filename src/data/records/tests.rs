@@ -35,6 +35,7 @@ fn every_form_of_a_conversation_gives_the_same_sample_and_no_warning() {
     let [system, question, answer] = [0, 1, 2].map(|index| messages[index].clone());
     for record in [
         json!({"system": "be", "instruction": "q", "input": "i", "output": 42, "text": ""}),
+        json!({"System": "be", "INSTRUCTION": "q", "Input": "i", "Output": "42"}),
         json!({"system": "be", "instruction": "q", "context": "i", "response": "42"}),
         json!({"conversations": [turn("system", "be"), turn("human", "q\n\ni"), turn("gpt", "42")]}),
         json!({"messages": messages.to_string(), "tools": "", "label": "True", "prompt": null}),
