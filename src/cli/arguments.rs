@@ -15,6 +15,7 @@ pub(super) fn parse(arguments: &[OsString]) -> Result<Cli> {
     let mut added = from_config_file(options)?;
     if matches!(cli.command, Command::Eval(_)) {
         leave_out_training_flags(&matches, &mut added)?;
+        leave_out_replaced_inputs(options, &mut added);
     }
     if !added.is_empty() {
         (cli, matches) = parse_with(arguments, &added);
@@ -84,4 +85,16 @@ fn leave_out_training_flags(matches: &ArgMatches, from_file: &mut Vec<OsString>)
     }
     from_file.retain(|flag| !unused.iter().any(|arg| arg.get_long() == Some(&flag_name(flag))));
     Ok(())
+}
+
+/// `eval` measures the model and the data on its command line, and not what a run's file adds to its own.
+fn leave_out_replaced_inputs(given: &Options, from_file: &mut Vec<OsString>) {
+    let has_adapter =
+        given.adapter.is_some() || from_file.iter().any(|flag| flag_name(flag) == "adapter");
+    from_file.retain(|flag| match &*flag_name(flag) {
+        "eval-data" | "eval-fraction" | "data-weights" => given.data.is_empty(),
+        "adapter" => given.model.is_none(),
+        "quantize" => given.model.is_none() && has_adapter,
+        _ => true,
+    });
 }

@@ -75,6 +75,11 @@ impl AnyModel {
         Ok(Self { reference: copy.language, ..self })
     }
 
+    /// Makes `other`, which has no adapters or layout yet, the reference.
+    pub fn with_reference_model(self, other: &Self) -> Self {
+        Self { reference: other.language.clone(), ..self }
+    }
+
     pub fn has_adapters(&self) -> bool {
         !adapters(&self.layer).is_empty()
     }

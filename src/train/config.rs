@@ -113,7 +113,7 @@ pub struct TrainConfig {
     /// Keep only so many of the newest checkpoints. Default: all.
     pub keep_checkpoints: Option<usize>,
     /// Save a checkpoint after each evaluation with the lowest loss so far, and keep the best one
-    /// whatever `keep_checkpoints` says. Default: false.
+    /// besides those that `keep_checkpoints` counts. Default: false.
     pub keep_best_checkpoint: bool,
     /// Stop after this step. The schedule stays that of `steps`. Default: none.
     pub stop_after: Option<u64>,

@@ -69,7 +69,7 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         is_best.then_some(BestCheckpoint { step: report.step, loss, data_hash, is_extra })
     }
 
-    /// Losses on other data cannot be compared, so a resumed run then looks for its best afresh.
+    /// Losses on other data or of another objective cannot be compared, so a resumed run then looks for its best afresh.
     pub(super) fn forget_best_on_other_data(&mut self) {
         let (Some(data_hash), Some(checkpointer)) =
             (self.validation_hash(), &mut self.checkpointer)
@@ -78,13 +78,18 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         };
         if let Some(best) = checkpointer.best.take_if(|best| best.data_hash != data_hash) {
             self.consensus.warn(format!(
-                "the evaluation data have changed, so step {} no longer counts as the best",
+                "the evaluation's data or objective has changed, so step {} no longer counts as the best",
                 best.step
             ));
         }
     }
 
-    fn validation_hash(&self) -> Option<u32> {
-        self.validation.map(|data| crc32fast::hash(data.data_fingerprint().as_bytes()))
+    /// Evaluation losses can be compared while this stays the same.
+    pub(super) fn validation_hash(&self) -> Option<u32> {
+        let mut measured = self.validation?.data_fingerprint();
+        if let Some(checkpointer) = &self.checkpointer {
+            measured += &checkpointer.setup.loss_settings;
+        }
+        Some(crc32fast::hash(measured.as_bytes()))
     }
 }

@@ -55,6 +55,9 @@ pub struct StepReport {
     /// with `initial_` before them.
     #[serde(flatten, serialize_with = "with_initial_prefix")]
     pub initial_evaluation: Option<Evaluation>,
+    /// With an evaluation, a hash of what it measured. Losses with the same hash can be compared.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) validation_hash: Option<u32>,
     /// Given at most once, in the first steps, if some ranks are much slower than others.
     #[serde(skip)]
     pub share_advice: Option<ShareAdvice>,

@@ -160,6 +160,8 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
             fingerprint,
             attachments: Vec::new(),
             reserved_bytes: 0,
+            is_exported: false,
+            loss_settings: String::new(),
         });
         Ok(())
     }

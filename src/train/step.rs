@@ -158,6 +158,7 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
             checkpoint_seconds: None,
             evaluation: None,
             initial_evaluation: None,
+            validation_hash: None,
             share_advice: None,
         })
     }

@@ -115,6 +115,9 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         }
         report.initial_evaluation = initial_evaluation.take();
         let has_failed = self.evaluate_after(&mut report)?;
+        if report.initial_evaluation.is_some() || report.evaluation.is_some() {
+            report.validation_hash = self.validation_hash();
+        }
 
         let is_writing = self.checkpointer.as_ref().is_some_and(Checkpointer::is_writing);
         let [is_asked, is_writing] =
@@ -183,8 +186,9 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         self.callbacks.call(|callback| callback.on_end());
         let TrainState { step, skipped_in_a_row, .. } = self.state;
         let is_finished = step >= self.runner.config.steps;
+        let is_exported = self.checkpointer.as_ref().is_some_and(|saver| saver.setup.is_exported);
         if let Some(error) = self.failed_save()
-            && (!is_finished || self.runner.config.checkpoint_at_end)
+            && (!is_finished || self.runner.config.checkpoint_at_end && !is_exported)
             && !self.has_diverged()
         {
             let ended = if is_finished { "finished" } else { "stopped" };

@@ -137,6 +137,21 @@ fn token_rows_resume_on_another_layout_and_export_from_a_checkpoint() {
 }
 
 #[test]
+fn no_token_rows_gives_a_plain_adapter() {
+    let desk = Desk::new();
+    desk.change_weights(|tensors| {
+        let (shape, values) = tensors.get_mut("model.embed_tokens.weight").unwrap();
+        values.chunks_mut(shape[1]).nth(usize::from(b'e')).unwrap().fill(0.0);
+    });
+    let has_rows = |flags: &str| {
+        desk.train(&format!("--lora-rank 2 --out first --overwrite {flags}")).succeeds();
+        read_tensors(&desk.path(WEIGHTS)).keys().any(|name| name.contains("trainable_tokens"))
+    };
+    assert!(has_rows("") && !has_rows("--no-token-rows"));
+    desk.train("--no-token-rows").fails(2, &["need --lora-rank"]);
+}
+
+#[test]
 fn each_way_to_write_the_same_adapter_gives_the_same_run() {
     let desk = desk_with_adapter("biased");
     let mut tensors = read_tensors(&desk.path(WEIGHTS));

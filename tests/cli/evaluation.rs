@@ -70,3 +70,46 @@ fn the_first_evaluation_changes_no_number_and_outlasts_a_resume() {
     }
     assert!(page.contains("Speed, in tokens a second") && page.contains("cut short by the limit"));
 }
+
+#[test]
+fn the_model_and_data_on_evals_command_line_replace_all_of_a_configs() {
+    let desk = Desk::new();
+    desk.train("--lora-rank 2 --lr 0.01").succeeds();
+    fs::write(desk.path("other.txt"), "another text, of more than eight letters").unwrap();
+    let config = "model = 'start'\nadapter = 'out/adapter'\nquantize = 'q8_0'\n\
+                  data = 'text.txt'\neval_data = 'text.txt'";
+    fs::write(desk.path("run.toml"), config).unwrap();
+    let flags = "--model out/model --data other.txt";
+    assert_eq!(eval(&desk, &format!("--config run.toml {flags}")), eval(&desk, flags));
+    let printed = desk.command("eval --config run.toml --device cpu").succeeds();
+    assert!(printed.contains("start in q8_0, with the adapter out/adapter"), "{printed}");
+}
+
+#[test]
+fn dpo_is_measured_with_the_runs_beta_against_a_reference() {
+    let desk = chat_desk("biased");
+    let pair = r#"{"instruction": "a", "chosen": "yes", "rejected": "no"}"#;
+    fs::write(desk.path("pairs.jsonl"), pair).unwrap();
+    let data = "--data pairs.jsonl --chat-template turns.jinja --objective dpo";
+    let run = "--eval-data pairs.jsonl --seq-len 40 --lora-rank 2 --lr 0.003 --dpo-beta 0.5";
+    desk.train(&format!("{data} {run}")).succeeds();
+    let expected = last(&desk, "out", "eval_loss");
+    assert!(expected < 0.68, "{expected}");
+    for flags in [
+        "--model start --adapter out/adapter",
+        "--model start --adapter out/adapter --reference start --tp 2",
+        "--model out/model --reference start --fsdp 2",
+    ] {
+        let found = eval(&desk, &format!("{data} {flags}"))["eval_loss"].as_f64().unwrap();
+        assert_relatively_close(flags, &[found], &[expected], 1e-4);
+    }
+    let refused = |flags: &str| desk.command(&format!("eval --model out/model {data} {flags}"));
+    refused("").fails(2, &["--reference", "--adapter"]);
+    refused("--reference tiny --device cpu").fails(2, &["--reference tiny", "no weights"]);
+
+    let page = fs::read_to_string(desk.path("out/report.html")).unwrap();
+    let (chosen, rejected) = page.split_once("Chosen:").unwrap().1.split_once("Rejected:").unwrap();
+    assert!(chosen.contains("<mark>yes") && rejected.contains("<mark>no"), "{page}");
+    desk.command("train --resume --out out --steps 4 --dpo-beta 0.1")
+        .fails(0, &["no longer counts as the best"]);
+}

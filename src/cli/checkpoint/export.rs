@@ -4,18 +4,20 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use super::selection::{Selection, saved_run};
+use super::selection::Selection;
 use crate::checkpoint::folder::Folder;
 use crate::cli::console::{note, say};
 use crate::cli::export::{create_whole, host};
-use crate::cli::train::{ExportDtype, MergedCheckpoint, write_model};
+use crate::cli::train::{ExportDtype, ExportedStep, MergedCheckpoint, write_model};
 use crate::data::TokenizerFiles;
 use crate::durable::{parent_of, write_file};
 use crate::models::hf::export::{ExportLayout, Sink};
 use crate::models::hf::weights::file_names::SINGLE_FILE;
 use crate::models::hf::weights::{RawTensor, WeightWriter};
+use crate::models::hf::with_dtype;
 use crate::models::{AnyConfig, Lora};
 use crate::text_file::{bad_file, is_listed};
+use crate::train::SavedRun;
 use crate::units::quantity;
 use crate::{DType, Error, Result};
 
@@ -67,11 +69,13 @@ pub(super) fn export(options: &Options) -> Result<()> {
         let problem = "it holds a whole model, which needs no base; drop --model";
         return Err(bad_file("checkpoint", &contents.folder.path, problem));
     }
-    let config = if is_adapter { Lora::CONFIG_FILE } else { CONFIG_FILE };
     create_whole(out, |staged| {
         contents.write_weights(dtype, staged)?;
         TokenizerFiles::from_attachments(&contents.attachments).write(staged)?;
-        contents.write_attachments(staged, |name| name == config)
+        contents.write_config(dtype, staged)?;
+        // A checkpoint that another program wrote says nothing of its run.
+        let run = SavedRun::from_manifest(&contents.folder.path);
+        run.map_or(Ok(()), |run| ExportedStep::of(run).write(staged))
     })?;
     let sizes = contents.tensors.iter().map(|(_, shape)| shape.iter().product::<usize>());
     let count = quantity(sizes.sum::<usize>() as f64);
@@ -155,6 +159,15 @@ impl Contents {
         writer.finish()
     }
 
+    fn write_config(&self, dtype: DType, target: &Path) -> Result<()> {
+        if self.is_adapter() {
+            return self.write_attachments(target, |name| name == Lora::CONFIG_FILE);
+        }
+        let Some(config) = self.attached(CONFIG_FILE) else { return Ok(()) };
+        let config = with_dtype(&String::from_utf8_lossy(config), dtype);
+        write_file(&target.join(CONFIG_FILE), config.as_bytes())
+    }
+
     fn write_attachments(&self, target: &Path, belongs: impl Fn(&str) -> bool) -> Result<()> {
         let mut attachments = self.attachments.iter().filter(|(name, _)| belongs(name));
         attachments.try_for_each(|(name, content)| write_file(&target.join(name), content))
@@ -167,8 +180,10 @@ impl Contents {
         let adapter = scratch.path();
         self.write_weights(DType::F32, adapter)?;
         self.write_attachments(adapter, |name| Path::new(name).file_name() == Some(name.as_ref()))?;
-        let fingerprint = &saved_run(&self.folder.path)?.fingerprint;
+        let step = ExportedStep::of(SavedRun::from_manifest(&self.folder.path)?);
+        let fingerprint = &step.fingerprint;
         let (source, model) = MergedCheckpoint { adapter, fingerprint, base }.open(&host()?)?;
-        write_model(&source, &model, Some(target), dtype)
+        write_model(&source, &model, Some(target), dtype)?;
+        step.write(target)
     }
 }

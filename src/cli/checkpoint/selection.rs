@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 
+use crate::Result;
 use crate::checkpoint::folder::Folder;
 use crate::checkpoint::manifest::MANIFEST_FILE;
-use crate::cli::export::host;
+use crate::cli::console::note;
 use crate::cli::train::METRICS_FILE;
 use crate::text_file::{bad_file, is_listed};
 use crate::train::{CheckpointDir, SavedRun};
-use crate::{Result, checkpoint};
 
 #[derive(Clone, Copy)]
 enum Step {
@@ -43,7 +43,7 @@ impl Selection {
         let step = match self.step {
             None => return Folder::open(&newest),
             Some(Step::Number(step)) => step,
-            Some(Step::Best) => self.best_step(&newest)?,
+            Some(Step::Best) => self.best_step(&all)?,
         };
         let name = format!("step-{step}");
         if let Some(path) = all.iter().find(|path| path.ends_with(&name)) {
@@ -54,18 +54,25 @@ impl Selection {
         Err(bad_file("the folder", &self.folder, format!("it has no {name}; choose among {held}")))
     }
 
-    fn best_step(&self, newest: &Path) -> Result<u64> {
+    fn best_step(&self, all: &[PathBuf]) -> Result<u64> {
         let problem =
             "it has no best checkpoint; a run keeps one if it evaluates, with --keep-best";
-        let best = saved_run(newest)?.best;
+        let best = newest_saved_run(all)?.and_then(|run| run.best);
         best.map(|best| best.step).ok_or_else(|| bad_file("the folder", &self.folder, problem))
     }
 }
 
-/// What the checkpoint at `path` says of its run.
-pub(super) fn saved_run(path: &Path) -> Result<SavedRun> {
-    SavedRun::from_checkpoint(&checkpoint::open(path, &host()?)?)
-        .map_err(|_| bad_file("checkpoint", path, "gradmesh's trainer did not write it"))
+/// What the newest of `all` checkpoints whose manifest is whole says of its run.
+fn newest_saved_run(all: &[PathBuf]) -> Result<Option<SavedRun>> {
+    for (earlier_count, path) in all.iter().enumerate().rev() {
+        match SavedRun::from_manifest(path) {
+            Err(error) if earlier_count > 0 => {
+                note(format!("warning: {error}; taking the best of the checkpoints before it"));
+            }
+            outcome => return outcome.map(Some),
+        }
+    }
+    Ok(None)
 }
 
 /// `folder`, or the checkpoints of the run that it is, oldest first.

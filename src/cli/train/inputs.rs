@@ -7,17 +7,18 @@ use serde_json::Value;
 use super::data::RunData;
 use super::files::moved_model;
 use super::first_release::{DATA_RULES, FirstReleaseRun};
+use super::presets::preset_named;
 use super::rank::Rank;
 use super::settings::{FlagValue, Settings};
 use super::source::{ModelSource, Origin, find_folder};
 use super::token_rows::untrained_tokens;
-use crate::Result;
 use crate::data::Dataset;
 use crate::hub::cached_model;
 use crate::models::AnyModel;
 use crate::nn::Param;
 use crate::parallel::check_same;
 use crate::train::{FingerprintEntries, RunFingerprint, keys};
+use crate::{Error, Result};
 
 pub(super) struct Inputs {
     pub source: ModelSource,
@@ -32,7 +33,8 @@ impl Inputs {
     /// Every rank calls it.
     pub fn open(rank: &Rank) -> Result<Self> {
         let Rank { options, mesh, consensus, layout, .. } = rank;
-        let source = ModelSource::open(find_model(rank)?);
+        let name = moved_model(options).or_else(|| options.model.clone());
+        let source = ModelSource::open(find_model(rank, name.as_deref())?);
         let source = consensus.agree(source.and_then(|source| source.with_flags(options)))?;
         let mut settings = consensus.agree(Settings::new(options, &source))?;
         let first_release = FirstReleaseRun::find(rank)?;
@@ -50,6 +52,11 @@ impl Inputs {
         };
         // A fault in the model must not wait for the data to be tokenized.
         let mut model = consensus.agree(build_model(&settings))?;
+        if let Some(name) = &options.reference {
+            let origin = find_model(rank, Some(name))?;
+            let reference = consensus.agree(build_reference(rank, name, origin, &source))?;
+            model = model.with_reference_model(&reference);
+        }
 
         // The other ranks of a machine then find the tokens in the cache.
         let open_data = || match &first_release {
@@ -57,7 +64,8 @@ impl Inputs {
             None => RunData::open(options, &source, settings.seq_len),
         };
         let data = consensus.in_turn(rank.is_local_rank_0(), open_data)?;
-        if settings.lora.is_some() && first_release.is_none() && !options.only_evaluates {
+        let trains_rows = settings.lora.is_some() && settings.trains_token_rows;
+        if trains_rows && first_release.is_none() && !options.only_evaluates {
             let used = data.training.dataset().token_ids();
             let untrained = consensus.agree(untrained_tokens(&source, &used))?;
             if !untrained.is_empty() {
@@ -126,12 +134,40 @@ pub(super) fn initial_weights(source: &ModelSource, model: &AnyModel, has_lora: 
     format!("{}{:08x}", keys::PRETRAINED_PREFIX, crc32fast::hash(recipes.as_bytes()))
 }
 
+/// The model `name` as DPO's reference. It takes the layout of the model of `source`, so it needs its shapes.
+fn build_reference(
+    rank: &Rank,
+    name: &str,
+    origin: Origin,
+    source: &ModelSource,
+) -> Result<AnyModel> {
+    let device = rank.mesh.device();
+    let reference_source = ModelSource::open(origin)?;
+    let reference = reference_source.build(device, None)?;
+    let shapes = |model: &AnyModel| {
+        let params = model.layer.named_parameters().into_iter();
+        Vec::from_iter(params.map(|(name, param)| (name, param.shape().to_vec())))
+    };
+    let problem = if !reference_source.has_weights() {
+        "it has no weights"
+    } else if shapes(&reference) != shapes(&source.config.build(device)?) {
+        "its architecture is not that of --model"
+    } else {
+        return Ok(reference);
+    };
+    Err(Error::Input(format!(
+        "cannot use --reference {name}: {problem}; name the model that the run started from"
+    )))
+}
+
 /// Rank 0 goes first, so that the download shown is the one being waited for. Then one rank of each
 /// other machine asks the Hub, and the rest find the model in the cache.
-fn find_model(rank: &Rank) -> Result<Origin> {
-    let name = moved_model(rank.options).or_else(|| rank.options.model.clone());
+fn find_model(rank: &Rank, name: Option<&str>) -> Result<Origin> {
     let find = |asks_the_hub: bool| {
-        Origin::find(name.as_deref(), |name| {
+        if let Some(preset) = name.and_then(preset_named) {
+            return Ok(Origin::Preset(preset));
+        }
+        Origin::find(name, |name| {
             let cached = if asks_the_hub { None } else { cached_model(name) };
             cached.map_or_else(|| find_folder(name, rank.is_rank_0()), Ok)
         })

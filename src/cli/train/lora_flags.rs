@@ -92,6 +92,7 @@ fn refuse_flags_for_adapters(options: &Options) -> Result<()> {
         ("--lora-targets", !options.lora_targets.is_empty()),
         ("--lora-dropout", options.lora_dropout.is_some()),
         ("--quantize", options.quantize.is_some()),
+        ("--no-token-rows", options.no_token_rows),
         ("--no-merge", options.no_merge),
     ];
     match flags.iter().find(|(_, is_given)| *is_given) {

@@ -92,6 +92,14 @@ impl MergedCheckpoint<'_> {
                            with --model";
             return Err(bad_file("the base model", Path::new(name), problem));
         }
+        // Rounding to bf16 changes nothing in a base that is bf16 already.
+        if !source.is_bf16 && !is_listed(&self.adapter.join(BaseStorage::FILE)) {
+            note(
+                "note: an earlier gradmesh wrote this checkpoint, and did not record --precision, so \
+                 the base is not rounded; if the run had --precision bf16, its own export differs by \
+                 that rounding",
+            );
+        }
         Ok((source, model))
     }
 

@@ -8,6 +8,7 @@ mod end_tokens;
 pub(super) mod eval;
 mod evaluations;
 mod export;
+mod exported_step;
 mod files;
 mod finished;
 mod first_release;
@@ -37,6 +38,7 @@ mod token_rows;
 
 pub(super) use choices::ExportDtype;
 pub(super) use export::write_model;
+pub(super) use exported_step::ExportedStep;
 pub(super) use files::METRICS_FILE;
 pub(super) use launch::train;
 pub(super) use merge::{MergedCheckpoint, open_with_adapter};

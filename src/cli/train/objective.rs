@@ -52,6 +52,14 @@ impl ObjectiveSettings {
         }
     }
 
+    /// What decides an evaluation's loss, besides the model and the data.
+    pub fn loss_settings(self) -> String {
+        match self {
+            Self::Sft => String::new(),
+            Self::Dpo { beta } => format!("DPO with beta {beta}"),
+        }
+    }
+
     /// Gives `model`, which `config` has just built, a reference if the objective needs one.
     pub fn prepare(self, model: AnyModel, config: &AnyConfig) -> Result<AnyModel> {
         if self.is_dpo() && !model.has_adapters() {

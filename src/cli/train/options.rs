@@ -27,7 +27,7 @@ pub(crate) struct Options {
     /// A Hugging Face folder, a Hub id, or a preset: tiny, small, cnn, llama3-8b, llama3-70b, llama3-405b [default: tiny]
     #[arg(long)]
     pub model: Option<String>,
-    /// Files or folders of text, JSON Lines, JSON or IDX images, gzipped or not [default: a built-in tale]
+    /// Files, folders with splits, or Hub ids: text, JSON Lines, JSON, Parquet, CSV, TSV or IDX images; gzip and zstd are unpacked [default: a built-in tale]
     #[arg(long, value_name = "PATH", num_args = 1..)]
     pub data: Vec<PathBuf>,
     /// Mix the sources in --data by these weights, one for each, such as 3,1 [default: by their sizes]
@@ -54,7 +54,7 @@ pub(crate) struct Options {
     /// Save a checkpoint after every N steps [default: only when stopped]
     #[arg(long, help_heading = "Checkpoints", value_name = "N", value_parser = steps())]
     pub checkpoint_every: Option<u64>,
-    /// Keep only the newest K checkpoints [default: all]
+    /// Keep only the newest K checkpoints, and the best besides [default: all]
     #[arg(long, help_heading = "Checkpoints", value_name = "K", value_parser = size())]
     pub keep: Option<usize>,
     /// Also keep the checkpoint with the lowest evaluation loss [default: with LoRA or --checkpoint-every]
@@ -90,6 +90,9 @@ pub(crate) struct Options {
     /// Hold the frozen weights of the decoder's linear layers as blocks of 8 or 4 bits
     #[arg(long, help_heading = "LoRA", value_name = "FORMAT", value_parser = quantization())]
     pub quantize: Option<Quantization>,
+    /// Do not train the embeddings of tokens that the model never learnt, for a plain LoRA adapter
+    #[arg(long, help_heading = "LoRA")]
+    pub no_token_rows: bool,
     /// Write only the adapter, and no merged model
     #[arg(long, help_heading = "LoRA", overrides_with = "merge")]
     pub no_merge: bool,
@@ -97,7 +100,7 @@ pub(crate) struct Options {
     #[arg(long, help_heading = "LoRA")]
     merge: bool,
 
-    /// Data to evaluate on [default: the test set of a folder of images]
+    /// Data to evaluate on [default: the validation split of --data, or the test set of a folder of images]
     #[arg(long, help_heading = "Evaluation", value_name = "PATH", num_args = 1..)]
     pub eval_data: Vec<PathBuf>,
     /// Hold this share of --data out of training, and evaluate on it
@@ -253,6 +256,9 @@ pub(crate) struct Options {
     /// Whether `--data` is evaluated on, and nothing is trained.
     #[arg(skip)]
     pub only_evaluates: bool,
+    /// The model that `gradmesh eval` takes as DPO's reference.
+    #[arg(skip)]
+    pub reference: Option<String>,
 }
 
 impl Options {

@@ -1,5 +1,10 @@
 //! The built-in models, which start from random weights and, if they read text, read bytes.
 
+use std::path::Path;
+
+use super::files::METRICS_FILE;
+use crate::text_file::is_listed;
+use crate::train::LOCK_FILE;
 use serde_json::json;
 
 use crate::Result;
@@ -79,4 +84,12 @@ impl Preset {
         });
         LlamaConfig::from_json(&keys.to_string()).map(AnyConfig::from)
     }
+}
+
+/// The preset `name`, unless a folder has that name. A run's folder is no model, and hides none.
+pub(super) fn preset_named(name: &str) -> Option<&'static Preset> {
+    let folder = Path::new(name);
+    let has = |file: &str| is_listed(&folder.join(file));
+    let is_run = (has(LOCK_FILE) || has(METRICS_FILE)) && !has("config.json");
+    PRESETS.iter().find(|preset| preset.name == name).filter(|_| is_run || !folder.is_dir())
 }

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use super::files::{FLAGS_FILE, MODEL};
+use super::files::{FLAGS_FILE, METRICS_FILE, MODEL};
 use super::finished::FinishedRun;
 use super::first_release::DATA_RULES;
 use super::rank::Rank;
 use super::run_folder::RunFolder;
 use super::settings::Settings;
+use super::stored_flags::RunFlags;
 use crate::text_file::{bad_file, is_listed};
 use crate::train::keys::UNSET;
 use crate::train::{RunFingerprint, SavedRun, Trainer, keys};
@@ -50,8 +51,15 @@ impl Resume<'_> {
             })?;
         let Some(SavedRun { state, fingerprint, .. }) = saved else {
             self.rank.consensus.agree(self.check_nothing_is_lost())?;
-            self.rank
-                .note("note: there is no checkpoint to resume from, so the run starts at step 1");
+            let run = if self.rank.options.is_built_in_run() {
+                "the built-in run, of the tiny model on a built-in tale,"
+            } else {
+                "the run"
+            };
+            self.rank.note(format!(
+                "note: there is no checkpoint to resume from in {}, so {run} starts at step 1",
+                self.folder.path().display()
+            ));
             return Ok(true);
         };
         for change in self.changes_since(fingerprint) {
@@ -84,6 +92,10 @@ impl Resume<'_> {
                 "the run is finished, after {steps} steps; its {name} is in {}",
                 result.display()
             ));
+        } else if let Some(best) = self.lone_best_step()?.filter(|&best| best < steps) {
+            return Err(
+                self.no_way_on(&format!("of its step {steps} (only the best, of step {best})"))
+            );
         } else if !self.folder.checkpoints().steps()?.is_empty() {
             self.rank.note(format!(
                 "note: the {name} of step {steps} is kept in `replaced` until this run is finished; \
@@ -91,6 +103,14 @@ impl Resume<'_> {
             ));
         }
         Ok(is_finished)
+    }
+
+    /// The step of the run's only checkpoint, if that was saved for nothing but being the best.
+    fn lone_best_step(&self) -> Result<Option<u64>> {
+        let checkpoints = self.folder.checkpoints();
+        let [step] = checkpoints.steps()?[..] else { return Ok(None) };
+        let best = SavedRun::from_manifest(&checkpoints.path(step)).ok().and_then(|run| run.best);
+        Ok(best.filter(|best| best.is_extra && best.step == step).map(|best| best.step))
     }
 
     fn changes_since(&self, mut earlier: RunFingerprint) -> Vec<String> {
@@ -140,18 +160,38 @@ impl Resume<'_> {
         Ok(())
     }
 
+    /// Fails if a start at step 1 would replace a result, or the metrics of another run.
     fn check_nothing_is_lost(&self) -> Result<()> {
-        let name = self.folder.result_name();
-        let result = self.folder.path().join(name);
-        if !self.rank.is_rank_0() || !is_listed(&result) {
+        let path = self.folder.path();
+        if !self.rank.is_rank_0() {
             return Ok(());
         }
-        Err(Error::Input(format!(
-            "{} has {} but no checkpoint to continue from; train from it with --{name} {} and another \
-             --out",
+        if is_listed(&path.join(self.folder.result_name())) {
+            return Err(self.no_way_on("to continue from"));
+        }
+        let has_steps = path.join(METRICS_FILE).metadata().is_ok_and(|file| file.len() > 0);
+        if !has_steps || !self.rank.options.is_built_in_run() {
+            return Ok(());
+        }
+        let problem = if !is_listed(&path.join(FLAGS_FILE)) {
+            "has no stored flags and no checkpoint; give the run's whole command again, with \
+             --resume, or if it was the built-in run, give --overwrite in place of --resume"
+        } else if RunFlags::name_inputs_in(path) {
+            "holds another run than the built-in one; to resume it, name that folder with --out"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Input(format!("{} {problem}", path.display())))
+    }
+
+    /// The error for a folder with a result, which lacks the checkpoint that `which` describes.
+    fn no_way_on(&self, which: &str) -> Error {
+        let name = self.folder.result_name();
+        Error::Input(format!(
+            "{} has {} but no checkpoint {which}; train from it with --{name} {} and another --out",
             self.folder.path().display(),
             if name == MODEL { "a model" } else { "an adapter" },
-            result.display()
-        )))
+            self.folder.path().join(name).display()
+        ))
     }
 }

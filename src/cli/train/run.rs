@@ -47,7 +47,14 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
     run.announce(trainer.state().step);
 
     let (folder, fingerprint) = (run.folder.locked(), run.fingerprint.clone());
-    trainer.save_to(CheckpointSetup { folder, fingerprint, attachments, reserved_bytes });
+    trainer.save_to(CheckpointSetup {
+        folder,
+        fingerprint,
+        attachments,
+        reserved_bytes,
+        is_exported: true,
+        loss_settings: settings.objective.loss_settings(),
+    });
     let mut metrics_log = MetricsLog::new(run.folder.path());
     let mut trainer = trainer.callback(stop_signal);
     if rank.is_rank_0() {
@@ -59,7 +66,8 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
     }
     let outcome = trainer.fit(&data.training);
     let (step, failed_save) = (trainer.state().step, trainer.failed_save().cloned());
-    run.sum_up_evaluations(trainer.best_checkpoint_step());
+    let is_finished = matches!(outcome, Ok(Outcome::Finished));
+    run.sum_up_evaluations(trainer.best_checkpoint_step(), is_finished);
     // The export needs the memory of the optimizer's state.
     drop(trainer);
 
@@ -117,9 +125,9 @@ impl<'a> StartedRun<'a> {
     }
 
     /// Prints the first, last and best evaluation, and adds them to the report's summary.
-    fn sum_up_evaluations(&mut self, best_saved: Option<u64>) {
+    fn sum_up_evaluations(&mut self, best_saved: Option<u64>, is_finished: bool) {
         if self.rank.is_rank_0() {
-            for (label, text) in evaluation_summary(self.folder.path(), best_saved) {
+            for (label, text) in evaluation_summary(self.folder.path(), best_saved, is_finished) {
                 say(format!("{label:8}{text}"));
                 self.summary.push((label, text));
             }

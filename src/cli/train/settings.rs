@@ -34,6 +34,8 @@ pub(super) struct Settings {
     pub objective: ObjectiveSettings,
     /// The dtype of the exported model, or `None` if only the adapter is written.
     pub export_dtype: Option<DType>,
+    /// Whether a LoRA run also trains the rows of tokens that the model never learnt.
+    pub trains_token_rows: bool,
     eval_fraction: Option<f64>,
     min_lr: Option<f64>,
     /// The count of samples that the trained model is tried on, for the report.
@@ -95,6 +97,7 @@ impl Settings {
             objective: ObjectiveSettings::new(options, &source.config)?,
             export_dtype: (!options.no_merge)
                 .then(|| options.export_dtype.map_or(DType::F32, DType::from)),
+            trains_token_rows: !options.no_token_rows,
             eval_fraction: options.eval_fraction,
             min_lr: options.min_lr,
             report_samples: 0,
@@ -120,6 +123,8 @@ impl Settings {
             // A whole model's checkpoint is three times its size, so none is saved unasked.
             let is_default = self.lora.is_some() || options.checkpoint_every.is_some();
             config.keep_best_checkpoint = options.keep_best || is_default && !options.no_keep_best;
+            // Else the best could be the newest, and a longer run would go back to it.
+            config.checkpoint_at_end = config.keep_best_checkpoint && is_default;
         }
         let writes = config.steps >= LEAST_STEPS_FOR_SAMPLES || options.is_built_in_run();
         self.report_samples = options.samples.map_or(if writes { 2 } else { 0 }, usize::from);
@@ -162,7 +167,7 @@ impl Settings {
     }
 
     /// The flags that a resume must keep.
-    pub fn fixed_flags(&self) -> [FlagValue; 9] {
+    pub fn fixed_flags(&self) -> [FlagValue; 10] {
         let lora = self.lora.as_ref();
         let adapter =
             lora.and_then(Lora::saved_hash).map(|hash| format!("one with hash {hash:08x}"));
@@ -172,6 +177,7 @@ impl Settings {
             ("--lora-dropout", or_unset(dropout)),
             ("--adapter", or_unset(adapter)),
             ("--quantize", or_unset(lora.and_then(Lora::quantization))),
+            ("--no-token-rows", or_unset((!self.trains_token_rows).then_some("on"))),
             ("--eval-fraction", or_unset(self.eval_fraction)),
             ("--seq-len", or_unset(self.seq_len)),
             ("--seed", self.config.seed.to_string()),

@@ -9,7 +9,7 @@ use crate::{Error, Result};
 pub(crate) struct BestCheckpoint {
     pub step: u64,
     pub loss: f32,
-    /// The hash of the evaluation data's fingerprint.
+    /// The hash of the evaluation data's fingerprint, and of any settings that decide the loss.
     pub data_hash: u32,
     /// Whether it was saved only for being the best, and so goes when another is.
     pub is_extra: bool,

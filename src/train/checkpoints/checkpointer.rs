@@ -26,6 +26,10 @@ pub(crate) struct CheckpointSetup {
     pub attachments: Vec<(&'static str, Vec<u8>)>,
     /// The room that the final model will need on this rank's disk.
     pub reserved_bytes: u64,
+    /// Whether the caller exports the final model, so that a failed last save must not end the run.
+    pub is_exported: bool,
+    /// The objective's settings in words, if they decide the evaluation loss.
+    pub loss_settings: String,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -45,7 +49,7 @@ struct SaveUnderWay {
 /// Every rank makes each call. A failed save is a warning, since stopping would lose the steps since
 /// the last checkpoint, and the next save may succeed.
 pub(in crate::train) struct Checkpointer {
-    setup: CheckpointSetup,
+    pub setup: CheckpointSetup,
     dir: CheckpointDir,
     mesh: DeviceMesh,
     consensus: Consensus,
@@ -178,7 +182,9 @@ impl Checkpointer {
         }
         // All disks keep the same steps, also where one has only a part of the history.
         let mut old = self.consensus.union(self.dir.steps())?;
-        old.retain(|&step| Some(step) != needless);
+        let extra = self.best.filter(|best| best.is_extra).map(|best| best.step);
+        // Neither takes the place of a checkpoint that was asked for.
+        old.retain(|&step| ![needless, extra].contains(&Some(step)));
         old.truncate(self.keep.map_or(0, |keep| old.len().saturating_sub(keep)));
         old.retain(|&step| self.best.is_none_or(|best| best.step != step));
         old.extend(needless);

@@ -1,10 +1,14 @@
 //! How far a run has come, and what its checkpoints hold.
 
+use std::path::Path;
+
 use super::best::BestCheckpoint;
 use super::fingerprint::RunFingerprint;
 use super::keys;
+use crate::checkpoint::folder::Folder;
 use crate::checkpoint::{State, load_trained_state, trained_state};
 use crate::nn::Layer;
+use crate::text_file::bad_file;
 use crate::train::optimizer::AnyOptimizer;
 use crate::{Error, Result};
 
@@ -58,6 +62,12 @@ impl SavedRun {
             fingerprint: RunFingerprint::from_state(checkpoint.get(keys::RUN)?)?,
             best: checkpoint.get(keys::BEST).ok().map(BestCheckpoint::from_state).transpose()?,
         })
+    }
+
+    /// From the checkpoint at `path`, whose shards need not be there.
+    pub fn from_manifest(path: &Path) -> Result<Self> {
+        Self::from_checkpoint(&Folder::open(path)?.manifest.state.without_tensors())
+            .map_err(|_| bad_file("checkpoint", path, "gradmesh's trainer did not write it"))
     }
 
     /// Frozen weights are left out, since the model's own files still have them.

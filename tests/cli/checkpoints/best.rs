@@ -18,7 +18,7 @@ fn the_best_is_kept_whatever_keep_says_and_across_a_resume() {
     assert_eq!(checkpoints(), ["step-2", "step-6"]);
     assert!(printed.contains("step-2, the best checkpoint"), "{printed}");
     desk.command("checkpoint export out --step best --out best").succeeds();
-    let best = crate::evaluation::eval(&desk, "--model best --data text.txt --seq-len 8");
+    let best = crate::evaluation::eval(&desk, "--model best --data text.txt");
     assert!(
         (best["eval_loss"].as_f64().unwrap() - desk.column("out", "eval_loss")[1]).abs() < 1e-5
     );
@@ -28,6 +28,52 @@ fn the_best_is_kept_whatever_keep_says_and_across_a_resume() {
     let run = run.replace("text.txt", "other.txt");
     desk.train(&format!("{run} --lr 0 --steps 7 --resume")).fails(0, &["step 2 no longer counts"]);
     assert_eq!(checkpoints(), ["step-7"]);
+    let page = fs::read_to_string(desk.path("out/report.html")).unwrap();
+    let best = page.lines().find(|line| line.contains("<th>best<")).unwrap();
+    assert!(
+        best.contains("after step 7") && page.contains("step-7, the best checkpoint"),
+        "{best}"
+    );
+}
+
+/// With a rate of 0 no later loss is lower, so step 1 stays the best.
+const BEST_AT_STEP_1: &str = "--eval-data text.txt --eval-every 1 --lr 0";
+
+#[test]
+fn a_longer_run_never_goes_back_to_the_best_step() {
+    let desk = Desk::new();
+    desk.train(&format!("{BEST_AT_STEP_1} --lora-rank 2")).succeeds();
+    let printed = desk.command("train --resume --out out --steps 4").succeeds();
+    assert!(printed.contains("step 4/4") && !printed.contains("after step 2"), "{printed}");
+
+    desk.train(&format!("{BEST_AT_STEP_1} --keep-best --out whole")).succeeds();
+    desk.command("train --resume --out whole --steps 4").fails(2, &["only the best, of step 1"]);
+    assert!(desk.path("whole/model").exists());
+}
+
+#[test]
+fn an_extra_best_does_not_count_for_keep() {
+    let desk = Desk::new();
+    desk.train(&format!("{BEST_AT_STEP_1} --no-keep-best --steps 9 --stop-after 1")).succeeds();
+    let resume = "train --resume --out out --keep-best --keep 2 --stop-after 3";
+    let printed = desk.command(resume).succeeds();
+    assert_eq!(names_in(&desk.path("out/checkpoints")), ["step-1", "step-2", "step-3"]);
+    assert!(printed.contains("\nlatest  eval") && !printed.contains("\nfinal"), "{printed}");
+}
+
+#[test]
+fn the_best_is_exported_though_a_later_checkpoint_is_damaged() {
+    let desk = Desk::new();
+    desk.train(&format!("{BEST_AT_STEP_1} --lora-rank 2")).succeeds();
+    for (file, out) in [("shard-00001.safetensors", "first"), ("manifest.json", "second")] {
+        fs::remove_file(desk.path("out/checkpoints/step-3").join(file)).unwrap();
+        let export = format!("checkpoint export out --step best --merge --out {out}");
+        assert!(desk.command(&export).succeeds().contains("step-1"));
+    }
+    let best = crate::evaluation::eval(&desk, "--model first --data text.txt");
+    assert!(
+        (best["eval_loss"].as_f64().unwrap() - desk.column("out", "eval_loss")[0]).abs() < 1e-5
+    );
 }
 
 #[test]
@@ -54,6 +100,7 @@ fn a_merged_checkpoint_or_adapter_is_the_model_that_the_run_exports() {
         let mut expected = contents(&desk.path("out/model"));
         expected.retain(|path, _| !path.ends_with("training.json"));
         desk.command("checkpoint export out --merge --out merged").succeeds();
+        fs::remove_file(desk.path("merged/exported_step.json")).unwrap();
         assert!(contents(&desk.path("merged")) == expected, "{model}");
         if model == "gpt2" {
             continue;

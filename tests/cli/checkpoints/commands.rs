@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::{copy_folder, names_in};
-use crate::support::{Desk, Outcome, assert_relatively_close, reference};
+use crate::support::{Desk, Outcome, assert_relatively_close, read_json, reference};
 
 #[test]
 fn an_export_is_the_model_that_the_run_exports() {
@@ -12,10 +12,13 @@ fn an_export_is_the_model_that_the_run_exports() {
     desk.train("--tp 2 --fsdp 2 --checkpoint-every 3").succeeds();
     desk.command("checkpoint export out --out copy/model").succeeds();
     assert!(desk.weights("copy") == desk.weights("out"));
-    let files = ["config.json", "generation_config.json", "model.safetensors"];
+    let files =
+        ["config.json", "exported_step.json", "generation_config.json", "model.safetensors"];
     assert_eq!(names_in(&desk.path("copy/model")), files);
     desk.command("generate --model copy/model --prompt A --max-tokens 1 --device cpu").succeeds();
     desk.command("checkpoint export out --out copy/model").fails(2, &["already exists"]);
+    desk.command("checkpoint export out --type bf16 --out half").succeeds();
+    assert_eq!(read_json(&desk.path("half/config.json"))["dtype"], "bfloat16");
     desk.train("--out next --model out/checkpoints/step-3").fails(2, &["checkpoint export"]);
 
     fs::remove_file(desk.path("out/checkpoints/step-3/shard-00004.safetensors")).unwrap();

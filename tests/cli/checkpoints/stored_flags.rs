@@ -48,3 +48,50 @@ fn a_run_with_no_stored_flags_asks_for_them_and_notes_only_real_changes() {
     let notes = desk.train(&format!("{run} --resume --adam-eps 1e-6")).fails(0, &words);
     assert_eq!(notes.matches("is now").count(), 1, "{notes}");
 }
+
+#[test]
+fn naming_only_inputs_restores_the_rest_and_a_whole_command_does_not() {
+    let desk = Desk::new();
+    desk.train("--steps 4 --lr 0.5 --schedule constant --stop-after 1").succeeds();
+    fs::rename(desk.path("text.txt"), desk.path("moved.txt")).unwrap();
+    let resume = "train --resume --out out --model start --data moved.txt --device cpu --nproc 1";
+    desk.command(&format!("{resume} --stop-after 2")).succeeds();
+    desk.command(&format!("{resume} --seq-len 8 --steps 3 --schedule constant")).succeeds();
+    assert_eq!(desk.column("out", "lr"), [0.5, 0.5, 5e-5]);
+}
+
+#[test]
+fn the_built_in_run_replaces_no_other_runs_metrics() {
+    let desk = Desk::new();
+    let metrics = "{\"step\":1,\"loss\":2.5}\n";
+    fs::create_dir_all(desk.path("runs/tiny")).unwrap();
+    fs::write(desk.path("runs/tiny/metrics.jsonl"), metrics).unwrap();
+    let resume = |flags: &str| {
+        desk.command(&format!("train --resume --device cpu --nproc 1 --stop-after 1 {flags}"))
+    };
+    resume("--out runs/tiny").fails(2, &["no stored flags", "--overwrite"]);
+    fs::write(desk.path("runs/tiny/flags.json"), r#"{"flags": ["--data=text.txt"]}"#).unwrap();
+    resume("").fails(2, &["another run", "--out"]);
+    assert_eq!(fs::read_to_string(desk.path("runs/tiny/metrics.jsonl")).unwrap(), metrics);
+    resume("--out new").fails(0, &["so the built-in run"]);
+}
+
+#[test]
+fn a_run_in_a_folder_with_its_presets_name_resumes() {
+    let desk = Desk::new();
+    let run = "--data text.txt --steps 3 --batch-size 1 --seq-len 8 --device cpu --stop-after 1";
+    desk.command(&format!("train --model tiny --out tiny {run}")).succeeds();
+    desk.command("train --resume --out tiny --stop-after 2").succeeds();
+    desk.command("train --resume --out ../tiny").current_dir(desk.path("start")).succeeds();
+    assert_eq!(desk.column("tiny", "step"), [1.0, 2.0, 3.0]);
+}
+
+#[test]
+fn a_stored_mesh_gives_way_to_a_launchers_ranks() {
+    let desk = Desk::new();
+    desk.train("--fsdp 3 --stop-after 1").succeeds();
+    let mut launcher = desk.command("run --nproc 2 --");
+    launcher.arg(env!("CARGO_BIN_EXE_gradmesh")).args(["train", "--resume", "--out", "out"]);
+    launcher.fails(0, &["does not fit the launcher's 2 ranks"]);
+    assert_eq!(desk.column("out", "step"), [1.0, 2.0, 3.0]);
+}

@@ -83,16 +83,29 @@ fn table(rows: &[(&str, String)]) -> String {
 
 fn output_html(output: &SampleOutput) -> String {
     match output {
-        SampleOutput::Text { spans, generated } => text_html(spans, generated.as_ref()),
+        SampleOutput::Text { spans, rejected, generated } => {
+            text_html(spans, rejected.as_deref(), generated.as_ref())
+        }
         SampleOutput::Image { image, predicted } => image_html(image, *predicted),
     }
 }
 
-fn text_html(spans: &[TextSpan], generated: Option<&GeneratedText>) -> String {
+fn spans_html(spans: &[TextSpan]) -> String {
     let span_html = |TextSpan { text, is_target }: &TextSpan| {
         if *is_target { format!("<mark>{}</mark>", escaped(text)) } else { escaped(text) }
     };
-    let mut html = format!("<pre>\n{}</pre>\n", spans.iter().map(span_html).collect::<String>());
+    format!("<pre>\n{}</pre>\n", spans.iter().map(span_html).collect::<String>())
+}
+
+fn text_html(
+    spans: &[TextSpan],
+    rejected: Option<&[TextSpan]>,
+    generated: Option<&GeneratedText>,
+) -> String {
+    let mut html = spans_html(spans);
+    if let Some(rejected) = rejected {
+        html = format!("<p>Chosen:</p>\n{html}<p>Rejected:</p>\n{}", spans_html(rejected));
+    }
     if let Some(GeneratedText { prompt, continuation, cut_by }) = generated {
         let [prompt, continuation] = [prompt, continuation].map(|text| escaped(&harmless(text)));
         html += &format!(

@@ -18,8 +18,16 @@ const NEW_TOKENS: usize = 48;
 const MOST_TIME: Duration = Duration::from_secs(4);
 
 pub(in crate::cli::train) enum SampleOutput {
-    Text { spans: Vec<TextSpan>, generated: Option<GeneratedText> },
-    Image { image: Image, predicted: Option<u32> },
+    /// For a preference pair, `spans` are those of the chosen side.
+    Text {
+        spans: Vec<TextSpan>,
+        rejected: Option<Vec<TextSpan>>,
+        generated: Option<GeneratedText>,
+    },
+    Image {
+        image: Image,
+        predicted: Option<u32>,
+    },
 }
 
 pub(in crate::cli::train) struct GeneratedText {
@@ -40,12 +48,18 @@ pub(in crate::cli::train) fn sample_outputs(
     let samples = inputs.data.evaluation.as_ref().unwrap_or(&inputs.data.training);
     let usual = if inputs.model.language().is_some() { TEXTS } else { IMAGES };
     inputs.model.layer.eval();
+    let tokenizer = &inputs.source.tokenizer;
+    let text_output = |index: usize, tokens: Tokens, rejected: Option<Tokens>| {
+        Ok(SampleOutput::Text {
+            spans: tokens.spans(tokenizer)?,
+            rejected: rejected.map(|tokens| tokens.spans(tokenizer)).transpose()?,
+            generated: if index < tried { generate(inputs, mesh, &tokens)? } else { None },
+        })
+    };
     let output = |index: usize| match samples.sample(index)? {
-        AnySample::Text(tokens) | AnySample::Pair(PreferencePair { chosen: tokens, .. }) => {
-            Ok(SampleOutput::Text {
-                spans: tokens.spans(&inputs.source.tokenizer)?,
-                generated: if index < tried { generate(inputs, mesh, &tokens)? } else { None },
-            })
+        AnySample::Text(tokens) => text_output(index, tokens, None),
+        AnySample::Pair(PreferencePair { chosen, rejected }) => {
+            text_output(index, chosen, Some(rejected))
         }
         AnySample::Image(image) => {
             let predicted = (tried > 0).then(|| classify(inputs, mesh, &image)).transpose()?;
