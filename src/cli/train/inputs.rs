@@ -7,7 +7,6 @@ use serde_json::Value;
 use super::data::RunData;
 use super::files::moved_model;
 use super::first_release::{DATA_RULES, FirstReleaseRun};
-use super::presets::preset_named;
 use super::rank::Rank;
 use super::settings::{FlagValue, Settings};
 use super::source::{ModelSource, Origin, find_folder};
@@ -164,9 +163,6 @@ fn build_reference(
 /// other machine asks the Hub, and the rest find the model in the cache.
 fn find_model(rank: &Rank, name: Option<&str>) -> Result<Origin> {
     let find = |asks_the_hub: bool| {
-        if let Some(preset) = name.and_then(preset_named) {
-            return Ok(Origin::Preset(preset));
-        }
         Origin::find(name, |name| {
             let cached = if asks_the_hub { None } else { cached_model(name) };
             cached.map_or_else(|| find_folder(name, rank.is_rank_0()), Ok)

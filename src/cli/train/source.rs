@@ -6,7 +6,7 @@ use super::data::download_bars;
 use super::end_tokens::EndTokens;
 use super::files::adapter_folder;
 use super::options::Options;
-use super::presets::{PRESETS, Preset};
+use super::presets::{PRESETS, Preset, preset_named};
 use crate::cli::flag_values::FLAG_NAMES;
 use crate::data::{ChatTemplate, Tokenizer};
 use crate::hub::{download_all_but_weights, download_config, download_model_with_progress};
@@ -29,9 +29,9 @@ impl Origin {
         folder_of: impl FnOnce(&str) -> Result<PathBuf>,
     ) -> Result<Self> {
         let Some(name) = name else { return Ok(Self::Preset(&PRESETS[0])) };
-        match PRESETS.iter().find(|preset| preset.name == name) {
-            Some(preset) if !Path::new(name).is_dir() => Ok(Self::Preset(preset)),
-            _ => folder_of(name).map(Self::Folder),
+        match preset_named(name) {
+            Some(preset) => Ok(Self::Preset(preset)),
+            None => folder_of(name).map(Self::Folder),
         }
     }
 }
