@@ -100,11 +100,14 @@ def check(family, scratch):
 
     events = EventAccumulator(str(out)).Reload()
     for tag, key in [("train/loss", "loss"), ("eval/loss", "eval_loss")]:
+        expected = {row["step"]: row[key] for row in rows}
+        if key == "eval_loss":
+            expected = {0: rows[0]["initial_eval_loss"]} | expected
         found = [
-            (event.step, round(event.value / rows[event.step - 1][key], 5))
+            (event.step, round(event.value / expected[event.step], 5))
             for event in events.Scalars(tag)
         ]
-        assert found == [(step, 1) for step in range(1, 7)], (family, found)
+        assert found == [(step, 1) for step in expected], (family, found)
     print(f"{family}: the same tokens, the same loss by PEFT and merged, and readable events")
 
 
