@@ -7,9 +7,8 @@ use std::process::ExitCode;
 use clap::{Args, ValueEnum};
 
 use super::console::say;
-use super::flag_values::quantization;
-use super::train::{ExportDtype, open_with_adapter, write_model};
-use crate::accel::{Cpu, Quantization};
+use super::train::{ExportDtype, ModelFlags, write_model};
+use crate::accel::Cpu;
 use crate::checkpoint::staging::PARTIAL;
 use crate::durable::{create_folders, parent_of, publish_folder};
 use crate::text_file::is_listed;
@@ -22,16 +21,11 @@ enum Format {
 }
 
 #[derive(Args)]
+#[command(mut_arg("adapter", |arg| arg.help("A PEFT LoRA adapter to merge into the model, such as a run's `adapter`")))]
+#[command(mut_arg("quantize", |arg| arg.help("Merge into the quantised weights, as the run that trained --adapter did")))]
 pub(super) struct Options {
-    /// A Hugging Face folder, such as a run's `model`, or a Hub id
-    #[arg(long)]
-    model: String,
-    /// A PEFT LoRA adapter to merge into the model, such as a run's `adapter`
-    #[arg(long, value_name = "DIR")]
-    adapter: Option<PathBuf>,
-    /// Merge into the quantised weights, as the run that trained --adapter did
-    #[arg(long, value_name = "FORMAT", value_parser = quantization(), requires = "adapter")]
-    quantize: Option<Quantization>,
+    #[command(flatten)]
+    model: ModelFlags,
     /// The format to write
     #[arg(long, value_enum, default_value_t = Format::Hf)]
     format: Format,
@@ -44,12 +38,12 @@ pub(super) struct Options {
 }
 
 pub(super) fn export(options: &Options) -> Result<ExitCode> {
-    let Options { model: name, adapter, quantize, format: Format::Hf, dtype, out } = options;
+    let Options { model: flags, format: Format::Hf, dtype, out } = options;
     create_whole(out, |staged| {
-        let (source, model) = open_with_adapter(&host()?, name, adapter.as_deref(), *quantize)?;
+        let (source, model) = flags.open(&host()?)?;
         write_model(&source, &model, Some(staged), (*dtype).into())
     })?;
-    let merged = if adapter.is_some() { "merged " } else { "" };
+    let merged = if flags.adapter.is_some() { "merged " } else { "" };
     say(format!("saved the {merged}model in {}", out.display()));
     Ok(ExitCode::SUCCESS)
 }

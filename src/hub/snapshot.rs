@@ -8,7 +8,7 @@ use super::download::Downloader;
 use super::failure::{Attempt, Failure};
 use super::refresh::Cached;
 use super::repo::{CONFIG_FILE, Repo};
-use crate::data::TOKENIZER_FILES;
+use crate::data::{TEMPLATES_FOLDER, TOKENIZER_FILES};
 use crate::models::hf::weights::file_names::{
     INDEX_FILE, SINGLE_FILE, read_index, stays_inside, unusable_weights,
 };
@@ -17,9 +17,6 @@ use crate::{Error, Result};
 /// Recorded as absent for a commit with no weights in any format. Python's records of single
 /// file names cannot show that.
 const ANY_WEIGHTS: &str = "gradmesh-any-weights";
-
-/// The folder of a tokenizer's named chat templates.
-const TEMPLATES_FOLDER: &str = "additional_chat_templates/";
 
 /// Which of a model's files are wanted.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -94,7 +91,8 @@ fn has(listed: Option<&[String]>, downloader: &Downloader, file: &str) -> Attemp
 }
 
 fn is_named_template(file: &str) -> bool {
-    file.starts_with(TEMPLATES_FOLDER) && file.ends_with(".jinja") && stays_inside(file)
+    let is_in_folder = file.split_once('/').is_some_and(|(folder, _)| folder == TEMPLATES_FOLDER);
+    is_in_folder && file.ends_with(".jinja") && stays_inside(file)
 }
 
 fn refuse(repo: &Repo, problem: String) -> Attempt<()> {

@@ -14,9 +14,9 @@ use gradmesh_comms::Collective;
 use self::prompts::{Prompt, PromptsFile};
 use self::writer::{Ending, Writer};
 use super::console::{note, show_text};
-use super::flag_values::{not_negative, quantization, size, thread_count, top_p};
-use super::train::open_with_adapter;
-use crate::accel::{Accelerator, Quantization};
+use super::flag_values::{not_negative, size, thread_count, top_p};
+use super::train::ModelFlags;
+use crate::accel::Accelerator;
 use crate::data::Message;
 use crate::generate::Sampling;
 use crate::launch::{DeviceChoice, Launch, RankProgram};
@@ -25,15 +25,8 @@ use crate::{Device, Error, Result};
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
 pub(super) struct Options {
-    /// A Hugging Face folder, such as a run's `model`, or a Hub id
-    #[arg(long)]
-    model: String,
-    /// A PEFT LoRA adapter for the model, such as a run's `adapter`
-    #[arg(long, value_name = "DIR")]
-    adapter: Option<PathBuf>,
-    /// Quantise the model's linear layers, as the run that trained --adapter did
-    #[arg(long, value_name = "FORMAT", value_parser = quantization(), requires = "adapter")]
-    quantize: Option<Quantization>,
+    #[command(flatten)]
+    model: ModelFlags,
     /// The text to continue, or with --chat the message to answer
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     #[arg(required_unless_present_any = ["chat", "prompts"])]
@@ -88,8 +81,7 @@ impl Options {
     fn write(&self, device: &Device) -> Result<()> {
         // A mistake in the file should not wait for a download.
         let file = self.prompts.as_deref().map(PromptsFile::read).transpose()?;
-        let (source, model) =
-            open_with_adapter(device, &self.model, self.adapter.as_deref(), self.quantize)?;
+        let (source, model) = self.model.open(device)?;
         if self.temperature == 0.0 && (self.top_k.is_some() || self.top_p.is_some()) {
             note("warning: --top-k and --top-p have no effect at --temperature 0; raise it");
         }

@@ -41,7 +41,7 @@ impl<'a> Writer<'a> {
         has_chats: bool,
     ) -> Result<Self> {
         let refusal = |problem: &str| {
-            Error::Input(format!("cannot use the model {}: {problem}", options.model))
+            Error::Input(format!("cannot use the model {}: {problem}", options.model.name))
         };
         let Some((model, vocabulary)) = model.language().zip(source.config.vocabulary()) else {
             return Err(refusal("it classifies images; name a language model"));
@@ -86,7 +86,7 @@ impl<'a> Writer<'a> {
     ) -> Result<(String, Ending)> {
         let template = self.template.as_ref().filter(|_| matches!(prompt, Prompt::Chat(_)));
         let end_token = template.and_then(ChatTemplate::end_token);
-        let generator = self.generator().sampling(sampling).stop_at(end_token);
+        let generator = self.generator().sampling(sampling);
         // A template with no end token ends an answer with plain text.
         let marker =
             template.filter(|_| end_token.is_none()).map_or("", ChatTemplate::answer_ending);

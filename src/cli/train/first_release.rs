@@ -10,7 +10,6 @@ use super::rank::Rank;
 use super::run_folder::last_default_path;
 use super::source::ModelSource;
 use crate::Result;
-use crate::checkpoint::folder::Folder;
 use crate::data::Dataset;
 use crate::train::{CheckpointDir, RunFingerprint, SavedRun, keys};
 
@@ -65,10 +64,8 @@ impl FirstReleaseRun {
 /// Of the newest checkpoint whose manifest is whole, or else of the finished run.
 fn fingerprint_in(run: &Path) -> Option<RunFingerprint> {
     let checkpoints = CheckpointDir::of_run(run);
-    let of_step = |step: u64| {
-        let state = Folder::open(&checkpoints.path(step)).ok()?.manifest.state.without_tensors();
-        Some(SavedRun::from_checkpoint(&state).ok()?.fingerprint)
-    };
+    let of_step =
+        |step: u64| Some(SavedRun::from_manifest(&checkpoints.path(step)).ok()?.fingerprint);
     let of_result = |name: &str| Some(FinishedRun::read(&run.join(name)).ok()??.fingerprint);
     let steps = checkpoints.steps().unwrap_or_default();
     steps

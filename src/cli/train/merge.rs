@@ -1,7 +1,8 @@
 //! A base model with a saved adapter on it, in one process.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use super::inputs::initial_weights;
@@ -10,40 +11,53 @@ use super::options::{Options, PrecisionFlag};
 use super::source::{ModelSource, Origin, find_folder};
 use crate::accel::Quantization;
 use crate::cli::console::note;
+use crate::cli::flag_values::quantization;
 use crate::models::{AnyConfig, AnyModel, Lora};
 use crate::text_file::{bad_file, is_listed, read_json};
 use crate::train::{RunFingerprint, keys};
 use crate::{DType, Device, Error, Result};
 
-/// The model `name`, with the weights and the chat template of `adapter` if there is one.
-pub(crate) fn open_with_adapter(
-    device: &Device,
-    name: &str,
-    adapter: Option<&Path>,
-    quantization: Option<Quantization>,
-) -> Result<(ModelSource, AnyModel)> {
-    let mut lora = adapter.map(Lora::load).transpose()?;
-    if let Some(format) = quantization {
-        lora = lora.map(|lora| lora.quantize(format));
+/// The flags with which `generate` and `export` name a model.
+#[derive(Args)]
+pub(crate) struct ModelFlags {
+    /// A Hugging Face folder, such as a run's `model`, or a Hub id
+    #[arg(long = "model", value_name = "MODEL")]
+    pub name: String,
+    /// A PEFT LoRA adapter for the model, such as a run's `adapter`
+    #[arg(long, value_name = "DIR")]
+    pub adapter: Option<PathBuf>,
+    /// Quantise the model's linear layers, as the run that trained --adapter did
+    #[arg(long, value_name = "FORMAT", value_parser = quantization(), requires = "adapter")]
+    quantize: Option<Quantization>,
+}
+
+impl ModelFlags {
+    /// The model, with the weights and the chat template of the adapter if there is one.
+    pub fn open(&self, device: &Device) -> Result<(ModelSource, AnyModel)> {
+        let Self { name, adapter, quantize } = self;
+        let mut lora = adapter.as_ref().map(Lora::load).transpose()?;
+        if let Some(format) = *quantize {
+            lora = lora.map(|lora| lora.quantize(format));
+        }
+        let mut source = ModelSource::open(Origin::Folder(find_folder(name, true)?))?;
+        if let Some(folder) = adapter {
+            source.use_template_of_adapter(folder)?;
+            base_warning(&source, folder, *quantize).into_iter().for_each(note);
+        }
+        // An export of the first release may have such an end token, and must still open.
+        if let Some((folder, problem)) = source.end_token_problem() {
+            note(format!("warning: model folder {}: {problem}", folder.display()));
+        }
+        let model = source.build(device, lora.as_ref())?;
+        let problem = if !source.has_weights() {
+            "it has no weights; download its model.safetensors"
+        } else if adapter.is_some() && model.language().is_none() {
+            "it classifies images, and takes no adapter; name a language model"
+        } else {
+            return Ok((source, model));
+        };
+        Err(Error::Input(format!("cannot use the model {name}: {problem}")))
     }
-    let mut source = ModelSource::open(Origin::Folder(find_folder(name, true)?))?;
-    if let Some(folder) = adapter {
-        source.use_template_of_adapter(folder)?;
-        base_warning(&source, folder, quantization).into_iter().for_each(note);
-    }
-    // An export of the first release may have such an end token, and must still open.
-    if let Err(error) = source.check_end_tokens() {
-        note(format!("warning: {}", error.to_string().replacen("cannot use ", "", 1)));
-    }
-    let model = source.build(device, lora.as_ref())?;
-    let problem = if !source.has_weights() {
-        "it has no weights; download its model.safetensors"
-    } else if adapter.is_some() && model.language().is_none() {
-        "it classifies images, and takes no adapter; name a language model"
-    } else {
-        return Ok((source, model));
-    };
-    Err(Error::Input(format!("cannot use the model {name}: {problem}")))
 }
 
 /// How a LoRA run held its frozen weights, where its fingerprint does not say.

@@ -41,7 +41,7 @@ pub(super) use export::write_model;
 pub(super) use exported_step::ExportedStep;
 pub(super) use files::METRICS_FILE;
 pub(super) use launch::train;
-pub(super) use merge::{MergedCheckpoint, open_with_adapter};
+pub(super) use merge::{MergedCheckpoint, ModelFlags};
 pub(super) use options::Options;
 pub(super) use source::ModelSource;
 pub(super) use stored_flags::{RunFlags, flag_name, is_given};

@@ -14,9 +14,14 @@ use crate::train::keys::UNSET;
 use crate::train::{RunFingerprint, SavedRun, Trainer, keys};
 use crate::{Error, Result};
 
-/// Flags that the first release did not have, so a fingerprint that lacks one ran without it.
-const LATER_FLAGS: [&str; 3] = ["--adapter", "--lora-dropout", "--quantize"];
-/// The same for flags that a resume may change, with the values that such a run had.
+/// Flags that the first release did not have, with the values that its runs had.
+const LATER_FLAGS: [(&str, &str); 4] = [
+    ("--adapter", UNSET),
+    ("--lora-dropout", UNSET),
+    ("--quantize", UNSET),
+    ("--objective", "sft"),
+];
+/// The same for flags that a resume may change.
 const LATER_ADJUSTABLE_FLAGS: [(&str, &str); 6] = [
     ("--dpo-beta", UNSET),
     ("--decay-steps", UNSET),
@@ -123,11 +128,10 @@ impl Resume<'_> {
     /// Fails unless this run continues `earlier`, which is stored at `path`.
     fn check_same_run(&self, earlier: &RunFingerprint, path: &Path) -> Result<()> {
         let mut earlier = earlier.clone();
-        for flag in LATER_FLAGS {
-            earlier.fixed.entry(flag.into()).or_insert(UNSET.into());
+        for (flag, value) in LATER_FLAGS {
+            earlier.fixed.entry(flag.into()).or_insert(value.into());
         }
         if !earlier.fixed.contains_key(DATA_RULES.0) {
-            earlier.fixed.entry("--objective".into()).or_insert("sft".into());
             // Its config lacks the end tokens that a run now adds, and they change no weight.
             earlier.fixed.remove(&format!("{}eos_token_id", keys::CONFIG_PREFIX));
         }

@@ -194,10 +194,15 @@ impl ModelSource {
 
     /// Refuses a model whose end token is ordinary text.
     pub fn check_end_tokens(&self) -> Result<()> {
-        let problem = self.config.vocabulary().and_then(|known| self.own_ends.problem(&known.ends));
-        problem
-            .zip(self.folder())
-            .map_or(Ok(()), |(problem, folder)| Err(bad_file("model folder", folder, problem)))
+        match self.end_token_problem() {
+            Some((folder, problem)) => Err(bad_file("model folder", folder, problem)),
+            None => Ok(()),
+        }
+    }
+
+    /// The model's folder, and what is wrong with its end token.
+    pub(super) fn end_token_problem(&self) -> Option<(&Path, String)> {
+        Some((self.folder()?, self.own_ends.problem(&self.config.vocabulary()?.ends)?))
     }
 
     /// The files that go beside an adapter, since its base model lacks what they say.
@@ -220,6 +225,10 @@ impl ModelSource {
                 .extend(self.chat_template().ok().and_then(|template| template.end_token()));
         }
         Some(vocabulary)
+    }
+
+    pub(super) fn weights(&self) -> Option<&WeightFiles> {
+        self.weights.as_ref()
     }
 
     pub fn has_weights(&self) -> bool {

@@ -4,7 +4,6 @@ use super::source::ModelSource;
 use crate::Result;
 use crate::messages::harmless;
 use crate::models::hf::untrained_rows;
-use crate::models::hf::weights::WeightFiles;
 use crate::models::{AnyModel, token_rows};
 use crate::units::counted;
 
@@ -12,9 +11,8 @@ const MOST_NAMED: usize = 6;
 
 /// Those of the `used` ids whose rows the model's own training never reached, in their order.
 pub(super) fn untrained_tokens(source: &ModelSource, used: &[u32]) -> Result<Vec<u32>> {
-    let folder = source.folder().filter(|_| source.has_weights());
-    match folder.map(WeightFiles::open).transpose()?.flatten() {
-        Some(files) => untrained_rows::untrained_tokens(&files, used),
+    match source.weights() {
+        Some(files) => untrained_rows::untrained_tokens(files, used),
         None => Ok(Vec::new()),
     }
 }

@@ -104,19 +104,26 @@ impl ChatTemplate {
         self.variant_for(conversation)?.render_with_targets(conversation, notes)
     }
 
-    /// The generation prompt after the first `prompt_len` messages, and the whole text.
-    pub(super) fn render_prompt_and_whole(
+    /// The same with no search for targets.
+    pub(super) fn render_whole(
         &self,
         conversation: &Conversation,
-        prompt_len: usize,
         notes: &mut Vec<Note>,
-    ) -> std::result::Result<(String, String), Problem> {
+    ) -> std::result::Result<String, Problem> {
+        let variant = self.variant_for(conversation)?;
+        let (_, whole) = variant.trace(&variant.adapted(conversation), notes)?;
+        Ok(whole.text)
+    }
+
+    /// The generation prompt after the first `len` messages.
+    pub(super) fn render_prompt_of(
+        &self,
+        conversation: &Conversation,
+        len: usize,
+    ) -> std::result::Result<String, Problem> {
         let variant = self.variant_for(conversation)?;
         let conversation = &*variant.adapted(conversation);
-        let (_, whole) = variant.trace(conversation, notes)?;
-        let prompt =
-            variant.renderer.render(conversation, &conversation.messages[..prompt_len], true)?;
-        Ok((prompt, whole.text))
+        variant.renderer.render(conversation, &conversation.messages[..len], true)
     }
 
     fn render_messages(

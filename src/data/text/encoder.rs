@@ -14,6 +14,7 @@ use crate::data::tokenizer::Token;
 use crate::data::{ChatTemplate, Tokenizer, Tokens, first_release};
 use crate::messages::{Checked, SettingNames};
 use crate::models::Vocabulary;
+use crate::text_file::Problem;
 
 /// Raise this whenever the same records could give other tokens or notes.
 const VERSION: u64 = 3;
@@ -142,33 +143,34 @@ impl<'a> Encoder<'a> {
         pair: &Preference,
         notes: &mut Vec<Note>,
     ) -> Result<[Tokens; 2]> {
-        let (mut prompt_ids, mut sides) = (Vec::new(), [Vec::new(), Vec::new()]);
-        match pair {
+        let mut sides = [Vec::new(), Vec::new()];
+        let prompt_ids = match pair {
             Preference::Texts { prompt, answers } => {
-                prompt_ids = self.tokenizer.encode_prompt(prompt)?;
                 for (ids, answer) in sides.iter_mut().zip(answers) {
                     ids.extend(self.encode_framed(&format!("{prompt}{answer}"), 0)?.ids());
                 }
+                self.tokenizer.encode_prompt(prompt)?
             }
             Preference::Chats { prompt_len, conversations } => {
+                let template = self.template(raw)?;
+                let in_record = |problem: Problem| problem.into_error(|text| raw.error(text));
                 let mut side_notes = [Vec::new(), Vec::new()];
                 for ((ids, side), notes) in
                     sides.iter_mut().zip(&**conversations).zip(&mut side_notes)
                 {
-                    let rendered =
-                        self.template(raw)?.render_prompt_and_whole(side, *prompt_len, notes);
-                    let (prompt, whole) =
-                        rendered.map_err(|problem| problem.into_error(|text| raw.error(text)))?;
-                    (prompt_ids, *ids) =
-                        (self.tokenizer.encode(&prompt)?, self.tokenizer.encode(&whole)?);
+                    *ids = self
+                        .tokenizer
+                        .encode(&template.render_whole(side, notes).map_err(in_record)?)?;
                 }
                 // What is said of the prompt would count twice.
                 let [of_chosen, mut of_rejected] = side_notes;
                 of_rejected
                     .retain(|note| *note == Note::DroppedReasoning || !of_chosen.contains(note));
                 notes.extend([of_chosen, of_rejected].concat());
+                let prompt = template.render_prompt_of(&conversations[0], *prompt_len);
+                self.tokenizer.encode(&prompt.map_err(in_record)?)?
             }
-        }
+        };
         let shared_len =
             |ids: &Vec<u32>| ids.iter().zip(&prompt_ids).take_while(|(a, b)| a == b).count();
         let first_target = sides.iter().map(shared_len).min().unwrap_or(0);

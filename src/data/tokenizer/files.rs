@@ -18,7 +18,7 @@ pub(super) const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
 pub(super) const ADDED_TOKENS_FILE: &str = "added_tokens.json";
 const TEMPLATE_FILE: &str = "chat_template.jinja";
 /// Holds a `NAME.jinja` for each template but the default.
-const TEMPLATES_FOLDER: &str = "additional_chat_templates";
+pub(crate) const TEMPLATES_FOLDER: &str = "additional_chat_templates";
 /// Holds those templates by their names in a checkpoint, which has no folders.
 const TEMPLATES_ATTACHMENT: &str = "additional_chat_templates.json";
 const MAX_TEMPLATE_BYTES: u64 = 1 << 20;

@@ -56,7 +56,7 @@ pub(crate) struct SavedRun {
 }
 
 impl SavedRun {
-    pub fn from_checkpoint(checkpoint: &State) -> Result<Self> {
+    pub(super) fn from_checkpoint(checkpoint: &State) -> Result<Self> {
         Ok(Self {
             state: TrainState::from_state(checkpoint.get(keys::POSITION)?)?,
             fingerprint: RunFingerprint::from_state(checkpoint.get(keys::RUN)?)?,
