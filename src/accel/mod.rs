@@ -13,6 +13,7 @@ pub(crate) mod cost;
 mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+mod delta;
 mod device;
 mod dropout;
 mod erased;
@@ -47,6 +48,7 @@ pub(crate) use cpu::threads_of_a_rank;
 pub use cpu::{Cpu, CpuBuffer};
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, CudaBuffer};
+pub use delta::DeltaHeads;
 pub use device::Device;
 pub(crate) use device::DropoutState;
 pub use dropout::DropoutMask;

@@ -9,6 +9,7 @@ mod checksum;
 mod conv1d;
 mod convolution;
 mod cumsum;
+mod delta;
 mod dropout;
 mod embedding;
 mod indexing;
