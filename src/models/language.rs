@@ -17,7 +17,8 @@ use crate::{DType, Error, Result, Tensor, no_grad};
 /// A model that predicts the next token, such as a [`Llama`](super::Llama) or one of your own.
 ///
 /// `forward` takes ids, `[batch, positions]`, and gives logits, `[batch, positions, vocabulary]`.
-/// The logits must be [`lm_head`](Self::lm_head) applied to [`hidden_states`](Self::hidden_states).
+/// The logits must be [`lm_head`](Self::lm_head) applied to [`hidden_states`](Self::hidden_states),
+/// and then any [`logit_soft_cap`](Self::logit_soft_cap).
 /// The model's [`Layer`] then has `loss`, `loss_sum`, `log_probs`, `next_logits` and `save`.
 ///
 /// ```
@@ -64,6 +65,12 @@ pub trait LanguageModel: Module {
 
     /// The output layer. [`Lora`](super::Lora) leaves it alone if its part is named `lm_head`.
     fn lm_head(&self) -> &Layer<Linear>;
+
+    /// If this is `cap`, the logits are `cap·tanh(output / cap)` of the output layer's output, as
+    /// in Gemma. `forward` must apply it too. The default is no cap.
+    fn logit_soft_cap(&self) -> Option<f32> {
+        None
+    }
 
     /// Hidden states that end with those of `ids`, which continue the text in `cache`.
     ///
@@ -143,12 +150,13 @@ impl<M: LanguageModel + ?Sized> Layer<M> {
         self.call(ids, |model, ids| {
             let (hidden, lm_head) = (model.hidden_states(ids)?, model.lm_head());
             if lm_head.bias.is_some() || lm_head.adapter().is_some() {
-                return of_logits(lm_head.forward(&hidden)?);
+                return of_logits(logits_of(model, &hidden)?);
             }
             lm_head.call_for_loss(&hidden, |lm_head, hidden| {
                 let (weight, rows) =
                     (lm_head.weight.dense_weight()?, lm_head.token_adapter.read()?);
-                fused(OutputWeight { weight: &weight, replaced: rows.as_ref() }, hidden)
+                let soft_cap = model.logit_soft_cap();
+                fused(OutputWeight { weight: &weight, replaced: rows.as_ref(), soft_cap }, hidden)
             })
         })
     }
@@ -163,8 +171,8 @@ impl<M: LanguageModel + ?Sized> Layer<M> {
                 let hidden = model.cached_hidden_states(ids, cache)?;
                 match hidden.piece_along(1) {
                     // Only the output layer brings the ranks' positions together.
-                    Some(_) => last_position(&model.lm_head().forward(&hidden)?),
-                    None => model.lm_head().forward(&last_position(&hidden)?),
+                    Some(_) => last_position(&logits_of(model, &hidden)?),
+                    None => logits_of(model, &last_position(&hidden)?),
                 }
             })
         })
@@ -195,6 +203,14 @@ impl<M: LanguageModel + ?Sized> Layer<M> {
         let model = self.erased();
         attach_weights(&model, folder, &files, naming_of(&model))?;
         Ok(self)
+    }
+}
+
+fn logits_of(model: &(impl LanguageModel + ?Sized), hidden: &Tensor) -> Result<Tensor> {
+    let output = model.lm_head().forward(hidden)?;
+    match model.logit_soft_cap() {
+        Some(cap) => output.soft_cap(cap),
+        None => Ok(output),
     }
 }
 

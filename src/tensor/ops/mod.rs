@@ -12,6 +12,7 @@ mod cumsum;
 mod delta;
 mod dropout;
 mod embedding;
+mod gated;
 mod indexing;
 mod logistic;
 mod loss;
@@ -26,6 +27,9 @@ mod rotary;
 mod sample_sums;
 mod shape;
 mod softmax;
+mod split_last;
+#[cfg(test)]
+mod tests;
 mod unary;
 
 pub use attention::AttentionConfig;

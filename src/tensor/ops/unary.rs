@@ -1,4 +1,4 @@
-//! Functions of one element, and gated activations.
+//! Functions of one element.
 
 use super::check_floats;
 use crate::Result;
@@ -96,21 +96,14 @@ impl Tensor {
         gelu_tanh => GeluTanh;
     }
 
-    /// `silu(self)·up` in one pass, for tensors of one shape.
-    pub fn swiglu(&self, up: &Self) -> Result<Self> {
-        check_floats("swiglu", &[self, up])?;
-        ensure!(self.shape() == up.shape(), "swiglu", "{self:?} and {up:?} differ in shape");
-        let (gate, up) = (self.contiguous()?, up.contiguous()?);
-        let out = gate.sibling(gate.shape())?.cut_like(self);
-        out.kernels().gated(Unary::Silu, gate.view(), up.view(), out.view())?;
-        let saved = [gate.save(), up.save()];
-        Ok(out.with_gradient("swiglu", &[&gate, &up], move |dy, inputs| {
-            let (gate, up, dy) = (saved[0].get()?, saved[1].get()?, dy.contiguous()?);
-            let (dgate, dup) = (gate.sibling(dy.shape())?, up.sibling(dy.shape())?);
-            let (gate, up, kernels) = (gate.view(), up.view(), dy.kernels());
-            kernels.gated_backward(Unary::Silu, gate, up, dy.view(), dgate.view(), dup.view())?;
-            inputs.add(0, || Ok(dgate))?;
-            inputs.add(1, || Ok(dup))
-        }))
+    /// `cap·tanh(x / cap)`, which keeps each element between `−cap` and `cap`.
+    pub(crate) fn soft_cap(&self, cap: f32) -> Result<Self> {
+        check_soft_cap("soft_cap", cap)?;
+        self.scale(cap.recip())?.tanh()?.scale(cap)
     }
+}
+
+pub(super) fn check_soft_cap(name: &'static str, cap: f32) -> Result<()> {
+    ensure!(cap.is_normal() && cap > 0.0, name, "the soft cap {cap} is not a positive number");
+    Ok(())
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Targets;
 use super::chunks::Chunks;
 use crate::Result;
-use crate::accel::{Binary, DType};
+use crate::accel::{Binary, DType, Unary};
 use crate::tensor::ops::replaced_rows::ColumnTerm;
 use crate::tensor::{Dims, Gradients, Tensor};
 
@@ -16,8 +16,16 @@ pub(super) struct ChunkedLogits {
     /// With the rows of zeros that `chunks` asks for.
     padded_weight: Tensor,
     term: Option<ColumnTerm>,
+    soft_cap: Option<f32>,
     targets: Targets,
     chunks: Chunks,
+}
+
+/// The logits of some rows, which their gradients then overwrite.
+struct Chunk {
+    logits: Tensor,
+    /// The soft cap's derivative at each logit, if there is a cap and gradients are wanted.
+    cap_slopes: Option<Tensor>,
 }
 
 /// The gradients that are wanted, in the order of the operation's inputs.
@@ -35,6 +43,7 @@ impl ChunkedLogits {
         x: &Tensor,
         weight: &Tensor,
         term: Option<ColumnTerm>,
+        soft_cap: Option<f32>,
         targets: Targets,
         chunks: Chunks,
     ) -> Result<Self> {
@@ -43,7 +52,7 @@ impl ChunkedLogits {
             padding => with_zero_rows(weight, padding)?,
         };
         let input_shape = x.shape().into();
-        Ok(Self { x: x.as_rows()?, input_shape, padded_weight, term, targets, chunks })
+        Ok(Self { x: x.as_rows()?, input_shape, padded_weight, term, soft_cap, targets, chunks })
     }
 
     /// Room for the gradient of each input whose index `is_wanted`.
@@ -71,15 +80,15 @@ impl ChunkedLogits {
         let losses = Tensor::uninitialized(&self.x.device, DType::F32, &self.x.shape()[..1])?;
         for rows in self.chunks.cut(self.x.shape()[0]) {
             let targets = self.targets.rows(rows.start, rows.len())?;
-            let logits = self.of_rows(&rows)?;
-            let (chunk_losses, chunk_log_sum_exp) = targets.losses(&logits)?;
+            let chunk = self.of_rows(&rows, gradients)?;
+            let (chunk_losses, chunk_log_sum_exp) = targets.losses(&chunk.logits)?;
             part(&losses, &rows)?.write_from(&chunk_losses)?;
             if let Some(log_sum_exp) = log_sum_exp {
                 part(log_sum_exp, &rows)?.write_from(&chunk_log_sum_exp)?;
             }
             if !gradients.is_empty() {
-                targets.differentiate(&logits, &chunk_log_sum_exp, &targets.counted)?;
-                self.pass_back(&logits, &rows, gradients)?;
+                targets.differentiate(&chunk.logits, &chunk_log_sum_exp, &targets.counted)?;
+                self.pass_back(chunk, &rows, gradients)?;
             }
         }
         Ok(losses)
@@ -95,9 +104,10 @@ impl ChunkedLogits {
         let weights = weights.combined("loss", Binary::Mask, &self.targets.counted)?;
         for rows in self.chunks.cut(self.x.shape()[0]) {
             let targets = self.targets.rows(rows.start, rows.len())?;
-            let logits = self.of_rows(&rows)?;
-            targets.differentiate(&logits, &part(log_sum_exp, &rows)?, &part(&weights, &rows)?)?;
-            self.pass_back(&logits, &rows, gradients)?;
+            let chunk = self.of_rows(&rows, gradients)?;
+            let (log_sum_exp, weights) = (part(log_sum_exp, &rows)?, part(&weights, &rows)?);
+            targets.differentiate(&chunk.logits, &log_sum_exp, &weights)?;
+            self.pass_back(chunk, &rows, gradients)?;
         }
         Ok(())
     }
@@ -106,25 +116,34 @@ impl ChunkedLogits {
         self.padded_weight.shape()[0] - self.chunks.padding
     }
 
-    fn of_rows(&self, rows: &Range<usize>) -> Result<Tensor> {
+    fn of_rows(&self, rows: &Range<usize>, gradients: &LossGradients) -> Result<Chunk> {
         let logits = part(&self.x, rows)?.linear(&self.padded_weight, None)?;
+        if let Some(term) = &self.term {
+            term.columns.add(&part(&term.values.as_rows()?, rows)?, &logits)?;
+        }
+        let cap_slopes = match self.soft_cap {
+            Some(cap) => soft_cap_in_place(&logits, cap, !gradients.is_empty())?,
+            None => None,
+        };
+        // After the cap, which would make −∞ finite.
         if self.chunks.padding > 0 {
             let padding = logits.narrow(1, self.classes(), self.chunks.padding)?;
             padding.write_constant(f32::NEG_INFINITY)?;
         }
-        if let Some(term) = &self.term {
-            term.columns.add(&part(&term.values.as_rows()?, rows)?, &logits)?;
-        }
-        Ok(logits)
+        Ok(Chunk { logits, cap_slopes })
     }
 
     /// Takes the gradient of the logits of `rows` on to the operands.
     fn pass_back(
         &self,
-        dlogits: &Tensor,
+        chunk: Chunk,
         rows: &Range<usize>,
         gradients: &LossGradients,
     ) -> Result<()> {
+        let dlogits = &chunk.logits;
+        if let Some(slopes) = chunk.cap_slopes {
+            dlogits.update(Binary::Mul, &slopes)?;
+        }
         if let Some(dx) = &gradients.input {
             part(&dx.as_rows()?, rows)?.write_product(dlogits, &self.padded_weight, false)?;
         }
@@ -175,6 +194,20 @@ impl LossGradients {
 
 fn part(tensor: &Tensor, rows: &Range<usize>) -> Result<Tensor> {
     tensor.narrow(0, rows.start, rows.len())
+}
+
+/// Overwrites `logits` with their [`Tensor::soft_cap`], and returns its slopes if they are wanted.
+fn soft_cap_in_place(logits: &Tensor, cap: f32, wants_slopes: bool) -> Result<Option<Tensor>> {
+    let apply = |op: Unary| logits.kernels().unary(op, logits.view(), logits.view());
+    apply(Unary::Affine { scale: cap.recip(), shift: 0.0 })?;
+    let slopes = wants_slopes.then(|| logits.sibling(logits.shape())).transpose()?;
+    if let Some(slopes) = &slopes {
+        let ones = Tensor::full(&logits.device, 1.0, &[])?.broadcast_to(logits.shape())?;
+        logits.kernels().unary_backward(Unary::Tanh, logits.view(), ones.view(), slopes.view())?;
+    }
+    apply(Unary::Tanh)?;
+    apply(Unary::Affine { scale: cap, shift: 0.0 })?;
+    Ok(slopes)
 }
 
 /// `matrix` with `count` more rows of zeros, and no gradient.

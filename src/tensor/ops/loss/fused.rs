@@ -6,6 +6,7 @@ use super::{IGNORED_TARGET, Targets};
 use crate::error::ensure;
 use crate::tensor::ops::check_floats;
 use crate::tensor::ops::replaced_rows::{ColumnTerm, ReplacedRows};
+use crate::tensor::ops::unary::check_soft_cap;
 use crate::tensor::{Tensor, is_grad_enabled};
 use crate::{DType, Result, no_grad};
 
@@ -16,7 +17,7 @@ impl Tensor {
     /// The sum of the cross-entropies of `self.linear(weight, None)`, computed in chunks of rows so
     /// that the logits never exist whole. Rows with an [`IGNORED_TARGET`] get no logits at all.
     pub fn linear_cross_entropy_sum(&self, weight: &Self, targets: &Self) -> Result<Self> {
-        OutputWeight { weight, replaced: None }.cross_entropy_sum(self, targets)
+        OutputWeight { weight, replaced: None, soft_cap: None }.cross_entropy_sum(self, targets)
     }
 
     /// Like [`linear_cross_entropy_sum`](Self::linear_cross_entropy_sum), but each row's loss,
@@ -24,7 +25,7 @@ impl Tensor {
     ///
     /// If `weight` needs a gradient, backward computes the logits a second time.
     pub fn linear_cross_entropy_each(&self, weight: &Self, targets: &Self) -> Result<Self> {
-        OutputWeight { weight, replaced: None }.cross_entropy_each(self, targets)
+        OutputWeight { weight, replaced: None, soft_cap: None }.cross_entropy_each(self, targets)
     }
 
     /// The [rows](Self::gather_rows) `taken`, in `shape`. No row is taken twice, and `places` has
@@ -44,6 +45,8 @@ impl Tensor {
 pub(crate) struct OutputWeight<'a> {
     pub weight: &'a Tensor,
     pub replaced: Option<&'a ReplacedRows>,
+    /// The logits pass through [`Tensor::soft_cap`] with this cap.
+    pub soft_cap: Option<f32>,
 }
 
 impl OutputWeight<'_> {
@@ -73,7 +76,7 @@ impl OutputWeight<'_> {
         ensure!(fits, name, "the input {x:?} does not end in the width of {weight:?}");
         let whole_rows = weight.piece_along(1).is_none();
         ensure!(whole_rows, name, "the output layer is row-wise; make it column-wise");
-        Ok(())
+        self.soft_cap.map_or(Ok(()), |cap| check_soft_cap(name, cap))
     }
 
     fn operands(self, name: &'static str, x: &Tensor, targets: &Tensor) -> Result<Operands> {
@@ -94,6 +97,7 @@ impl OutputWeight<'_> {
             term: self.replaced.map(|rows| rows.logit_changes(x, self.weight)).transpose()?,
             x: x.clone(),
             weight: self.weight.clone(),
+            soft_cap: self.soft_cap,
             chunks,
         })
     }
@@ -143,6 +147,7 @@ struct Operands {
     x: Tensor,
     weight: Tensor,
     term: Option<ColumnTerm>,
+    soft_cap: Option<f32>,
     targets: Targets,
     chunks: Chunks,
 }
@@ -155,8 +160,8 @@ impl Operands {
     }
 
     fn logits(&self) -> Result<ChunkedLogits> {
-        let Self { x, weight, term, targets, chunks } = self;
-        ChunkedLogits::new(x, weight, term.clone(), targets.clone(), *chunks)
+        let Self { x, weight, term, soft_cap, targets, chunks } = self;
+        ChunkedLogits::new(x, weight, term.clone(), *soft_cap, targets.clone(), *chunks)
     }
 
     /// Each row's loss, and the gradients of their sum. Those are taken while a chunk's logits
@@ -197,9 +202,10 @@ impl Operands {
         let losses = no_grad(|| logits.losses(&LossGradients::default(), Some(&log_sum_exp)))?;
         let (x, weight, log_sum_exp) = (self.x.save(), self.weight.save(), log_sum_exp.save());
         let term = self.term.as_ref().map(ColumnTerm::detach);
-        let (targets, chunks) = (self.targets.clone(), self.chunks);
+        let (soft_cap, targets, chunks) = (self.soft_cap, self.targets.clone(), self.chunks);
         Ok(losses.with_gradient(EACH, &self.inputs(), move |dy, inputs| {
-            let logits = ChunkedLogits::new(&x.get()?, &weight.get()?, term, targets, chunks)?;
+            let (x, weight) = (x.get()?, weight.get()?);
+            let logits = ChunkedLogits::new(&x, &weight, term, soft_cap, targets, chunks)?;
             let gradients = logits.new_gradients(|index| inputs.wants(index))?;
             logits.write_weighted_gradients(&gradients, &log_sum_exp.get()?, &dy)?;
             gradients.add_to(inputs)
@@ -229,26 +235,29 @@ mod tests {
     }
 
     #[test]
-    fn any_chunks_and_padding_give_the_unfused_loss_and_gradients() -> Result<()> {
+    fn any_chunks_padding_and_cap_give_the_unfused_loss_and_gradients() -> Result<()> {
         let device = Device::new(Cpu::with_threads(1)?);
         let ids = [3, 0, IGNORED_TARGET, IGNORED_TARGET, 6, 6, 1, IGNORED_TARGET, 2, 5];
         let targets = Tensor::from_ids(&device, &ids, &[2, 5])?;
         let factors = Tensor::randn(&device, 1, &[10])?;
-        for (weight_trains, replaces) in
-            [(true, false), (false, false), (true, true), (false, true)]
-        {
+        for case in 0..8 {
+            let [weight_trains, replaces, is_capped] = [1, 2, 4].map(|bit| case & bit > 0);
+            let soft_cap = is_capped.then_some(1.5);
             let shapes = [&[2, 5, 4][..], &[7, 4], &[3, 4]];
             let params = shapes.map(|shape| Param::new(&device, shape, Init::Normal(1.0)));
             params[1].set_trainable(weight_trains);
             params[2].set_trainable(replaces);
             let [x, weight, rows] = [params[0].value()?, params[1].value()?, params[2].value()?];
             let replaced = ReplacedRows { ids: [5, 6, 0].into(), values: rows.clone() };
-            let output = OutputWeight { weight: &weight, replaced: replaces.then_some(&replaced) };
+            let replaced = replaces.then_some(&replaced);
+            let output = OutputWeight { weight: &weight, replaced, soft_cap };
             let unfused = || {
                 let pieces =
                     [rows.narrow(0, 2, 1)?, weight.narrow(0, 1, 4)?, rows.narrow(0, 0, 2)?];
                 let whole = if replaces { Tensor::cat(&pieces, 0)? } else { weight.clone() };
-                x.linear(&whole, None)?.cross_entropy_each(&targets)?.reshape(&[10])
+                let logits = x.linear(&whole, None)?;
+                let logits = soft_cap.map_or(Ok(logits.clone()), |cap| logits.soft_cap(cap))?;
+                logits.cross_entropy_each(&targets)?.reshape(&[10])
             };
             let mut expected = results(&params, unfused()?.sum()?)?;
             expected.extend(results(&params, unfused()?.mul(&factors)?.sum()?)?);
@@ -261,7 +270,7 @@ mod tests {
                 for (found, expected) in found.iter().zip(&expected) {
                     assert!(
                         (found - expected).abs() < 1e-5,
-                        "{most_rows}: {found}, not {expected}"
+                        "case {case}, {most_rows} rows: {found}, not {expected}"
                     );
                 }
             }
