@@ -1,14 +1,16 @@
 // Decoding ggml's blocks, as `Quantization` describes them. A block is aligned only to 2 bytes, so
-// it is read as u16s: its scale, and then its codes.
+// it is read as u16s.
 
 #define BLOCK_LEN 32
 
+// As `shader_id` numbers them.
+enum { Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q4_K = 12, Q5_K = 13, Q6_K = 14 };
+
 struct Blocks {
     const u16* first;
-    // A row has `count` blocks, and `pitch` u16s lie from one row to the next.
+    // A row has `count` runs of 32 values, and `pitch` u16s lie from one row to the next.
     i64 rows, count, pitch;
-    // Q4_0 has codes of half a byte, and Q8_0 of a whole one.
-    u32 has_nibbles;
+    u32 format;
 };
 
 // NVRTC has no header for f16. Real weights often have subnormal scales.
@@ -60,7 +62,68 @@ template <int BITS> INLINE void widen_blocks(const Blocks& blocks, Array out, bo
     }
 }
 
+INLINE u32 byte_at(const u16* block, int index) { return block[index / 2] >> (index % 2 * 8) & 0xffu; }
+
+// Elements `first` to `first + WIDE` of run `run` of a row, for the formats that only files hold.
+template <int FORMAT> INLINE Pack<WIDE> decode_pack(const u16* row, i64 run, int first) {
+    const bool IS_LONG = FORMAT >= Q4_K;
+    const int BYTES = FORMAT == Q4_1 ? 20 : FORMAT == Q5_0 ? 22 : FORMAT == Q5_1 ? 24
+                    : FORMAT == Q4_K ? 144 : FORMAT == Q5_K ? 176 : 210;
+    const u16* block = row + (IS_LONG ? run >> 3 : run) * (BYTES / 2);
+    const int index = (int)(run & 7);
+    // A value is `scale * (code - zero) + offset`. The codes' low 4 bits are in the bytes from `low` on.
+    float scale, offset = 0.0f;
+    int low, shift;
+    if (!IS_LONG) {
+        scale = from_f16(block[0]);
+        if (FORMAT != Q5_0) offset = from_f16(block[1]);
+        low = BYTES - 16 + first % 16, shift = first / 16 * 4;
+    } else if (FORMAT == Q6_K) {
+        scale = from_f16(block[104]) * (float)((int)(byte_at(block, 192 + 2 * index + first / 16) ^ 128u) - 128);
+        low = index / 4 * 64 + index % 2 * 32 + first, shift = index % 4 / 2 * 4;
+    } else {
+        const u32 of_scale = byte_at(block, 4 + index % 4), of_offset = byte_at(block, 8 + index % 4);
+        const u32 shared = byte_at(block, 12 + index % 4);
+        scale = from_f16(block[0]) * (float)(index < 4 ? of_scale & 63u : (shared & 15u) | of_scale >> 6 << 4);
+        offset = -from_f16(block[1]) * (float)(index < 4 ? of_offset & 63u : shared >> 4 | of_offset >> 6 << 4);
+        low = BYTES - 128 + index / 2 * 32 + first, shift = index % 2 * 4;
+    }
+    const int zero = FORMAT == Q5_0 ? 16 : FORMAT == Q6_K ? 32 : 0;
+    Pack<WIDE> values;
+    UNROLL for (int lane = 0; lane < WIDE; lane++) {
+        u32 high = 0;
+        if (FORMAT == Q5_0 || FORMAT == Q5_1) high = byte_at(block, BYTES - 20 + first / 8) >> lane & 1u;
+        if (FORMAT == Q5_K) high = byte_at(block + 8 + first / 2, lane) >> index & 1u;
+        if (FORMAT == Q6_K) high = byte_at(block + 64 + index / 4 * 16 + first / 2, lane) >> (index % 4 * 2) & 3u;
+        const u32 code = (byte_at(block + low / 2, lane) >> shift & 15u) | high << 4;
+        const float product = scale * (float)((int)code - zero);
+        values[lane] = zero ? product : product + offset;
+    }
+    return values;
+}
+
+// Two threads share a run, as in `widen_blocks`.
+template <int FORMAT> INLINE void widen_runs(const Blocks& blocks, Array out, bool is_aligned) {
+    EACH_ITEM(i, blocks.rows * blocks.count * 2) {
+        i64 row = i >> 1, run = split(row, blocks.count);
+        UNROLL for (int half = 0; half < 2; half++) {
+            const int first = half * (BLOCK_LEN / 2) + (int)(i & 1) * WIDE;
+            Pack<WIDE> values = decode_pack<FORMAT>(blocks.first + row * blocks.pitch, run, first);
+            store_values(out, (i >> 1) * BLOCK_LEN + first, values, is_aligned);
+        }
+    }
+}
+
 // `out` is contiguous.
 extern "C" __global__ void dequantize(Blocks blocks, Array out, bool is_aligned) {
-    if (blocks.has_nibbles) widen_blocks<4>(blocks, out, is_aligned); else widen_blocks<8>(blocks, out, is_aligned);
+    switch (blocks.format) {
+        case Q8_0: return widen_blocks<8>(blocks, out, is_aligned);
+        case Q4_0: return widen_blocks<4>(blocks, out, is_aligned);
+        case Q4_1: return widen_runs<Q4_1>(blocks, out, is_aligned);
+        case Q5_0: return widen_runs<Q5_0>(blocks, out, is_aligned);
+        case Q5_1: return widen_runs<Q5_1>(blocks, out, is_aligned);
+        case Q4_K: return widen_runs<Q4_K>(blocks, out, is_aligned);
+        case Q5_K: return widen_runs<Q5_K>(blocks, out, is_aligned);
+        case Q6_K: return widen_runs<Q6_K>(blocks, out, is_aligned);
+    }
 }

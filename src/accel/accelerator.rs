@@ -3,8 +3,8 @@
 use super::shapes::check_conversions;
 use super::{
     AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary, Blocks,
-    Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, Residual, SgdStep,
-    SgdTensors, Target, Unary, View,
+    Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Quantization, Reduction,
+    Residual, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::{Error, Result};
 
@@ -123,6 +123,12 @@ pub trait Accelerator: 'static {
         b: View<Self::Buffer>,
         out: Target<Self::Buffer>,
     ) -> Result<()>;
+
+    /// Whether `dequantize` and `quantized_matmul` may be given blocks of `format`. The default is
+    /// the two formats that those kernels began with. Other blocks are then widened on the host.
+    fn decodes(&self, format: Quantization) -> bool {
+        matches!(format, Quantization::Q8_0 | Quantization::Q4_0)
+    }
 
     /// Writes the values of `blocks` to `out`, `[rows, columns]`.
     fn dequantize(&self, blocks: Blocks<Self::Buffer>, out: View<Self::Buffer>) -> Result<()> {

@@ -7,8 +7,8 @@ use super::kernels::{argument, with_kernels};
 use super::operands::{Usage, Views};
 use super::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
-    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, Residual,
-    SgdStep, SgdTensors, Target, Unary, View,
+    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Quantization, Reduction,
+    Residual, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::{Error, Result};
 
@@ -46,6 +46,10 @@ impl<A: Accelerator> Accelerator for Erased<A> {
 
     fn capacity(&self) -> Option<usize> {
         self.0.capacity()
+    }
+
+    fn decodes(&self, format: Quantization) -> bool {
+        self.0.decodes(format)
     }
 
     fn prefers_large_calls(&self) -> bool {

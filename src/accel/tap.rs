@@ -12,8 +12,8 @@ pub(crate) use super::operands::Usage;
 use super::operands::Views;
 use super::{
     Accelerator, AdamStep, AdamTensors, AnyBuffer, Attention, AttentionGradients, AttentionOptions,
-    Binary, Blocks, Convolution, DType, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction,
-    Residual, SgdStep, SgdTensors, Target, Unary, View,
+    Binary, Blocks, Convolution, DType, DropoutMask, MemoryStats, Norm, Pooler, Pooling,
+    Quantization, Reduction, Residual, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::{Error, Result};
 
@@ -159,6 +159,10 @@ impl Accelerator for Tapped {
 
     fn capacity(&self) -> Option<usize> {
         self.inner.capacity()
+    }
+
+    fn decodes(&self, format: Quantization) -> bool {
+        self.inner.decodes(format)
     }
 
     fn prefers_large_calls(&self) -> bool {

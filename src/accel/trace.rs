@@ -6,8 +6,8 @@ use std::rc::Rc;
 use super::kernels::with_kernels;
 use super::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
-    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, Residual,
-    SgdStep, SgdTensors, Target, Unary, View,
+    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Quantization, Reduction,
+    Residual, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::{Error, Result};
 
@@ -81,6 +81,10 @@ impl Accelerator for Trace {
 
     fn name(&self) -> String {
         "trace".into()
+    }
+
+    fn decodes(&self, _: Quantization) -> bool {
+        true
     }
 
     fn prefers_large_calls(&self) -> bool {

@@ -1,11 +1,12 @@
 //! Recipes for a parameter's first value, any box of which can be made alone.
 
+use std::ops::Range;
 use std::rc::Rc;
 
 use super::Storage;
-use crate::accel::{Device, row_major_strides};
+use crate::accel::{Device, Quantization, row_major_strides};
 use crate::random::Stream;
-use crate::tensor::Dims;
+use crate::tensor::{BlockColumns, Dims};
 use crate::{Result, Tensor};
 
 /// Values made on the host at once: few enough to still be in cache when they are written.
@@ -35,6 +36,11 @@ impl Region {
         Self { offset: smallvec::smallvec![0; shape.len()], size: shape.into() }
     }
 
+    /// Its indices along `dim`.
+    pub fn range(&self, dim: usize) -> Range<usize> {
+        self.offset[dim]..self.offset[dim] + self.size[dim]
+    }
+
     /// Cuts a box that is not empty into boxes of at most `most_values`, in row-major order.
     pub fn parts(&self, most_values: usize) -> Vec<Self> {
         let total: usize = self.size.iter().product();
@@ -62,6 +68,8 @@ impl Region {
 /// Takes the values of a box in row-major order, in pieces.
 pub(super) type Sink<'a> = &'a mut dyn FnMut(&[f32]) -> Result<()>;
 type Produce = dyn Fn(&Region, Sink) -> Result<()> + Sync;
+/// Gives the blocks of some rows, one row after another. The columns start and end between blocks.
+type ReadBlocks = dyn Fn(Range<usize>, Range<usize>) -> Result<Vec<u8>> + Sync;
 
 #[derive(Clone)]
 pub(crate) struct Recipe {
@@ -70,6 +78,8 @@ pub(crate) struct Recipe {
     /// The smallest storage that is known to hold its values exactly.
     pub lossless: Storage,
     produce: Rc<Produce>,
+    /// The blocks of `lossless`, if its values come as such.
+    blocks: Option<Rc<ReadBlocks>>,
 }
 
 impl Recipe {
@@ -77,11 +87,20 @@ impl Recipe {
         identity: String,
         produce: impl Fn(&Region, Sink) -> Result<()> + Sync + 'static,
     ) -> Self {
-        Self { identity, lossless: Storage::F32, produce: Rc::new(produce) }
+        Self { identity, lossless: Storage::F32, produce: Rc::new(produce), blocks: None }
     }
 
     pub fn lossless_in(self, lossless: Storage) -> Self {
         Self { lossless, ..self }
+    }
+
+    /// Its values are those of the blocks that `read` gives, which storage in `format` keeps as they are.
+    pub fn with_blocks(
+        self,
+        format: Quantization,
+        read: impl Fn(Range<usize>, Range<usize>) -> Result<Vec<u8>> + Sync + 'static,
+    ) -> Self {
+        Self { blocks: Some(Rc::new(read)), ..self.lossless_in(Storage::Blocks(format)) }
     }
 
     pub fn drawn(init: Init, stream: Stream, shape: &[usize]) -> Self {
@@ -101,8 +120,24 @@ impl Recipe {
     }
 
     pub fn make(&self, device: &Device, region: &Region, storage: Storage) -> Result<Tensor> {
-        storage.encode_in_parallel(device, region, &*self.produce)
+        match (storage, self.blocks.as_deref()) {
+            (Storage::Blocks(format), Some(read)) if storage == self.lossless => {
+                storage.upload_in_parallel(device, region, |part| stored_blocks(format, part, read))
+            }
+            _ => storage.encode_in_parallel(device, region, &*self.produce),
+        }
     }
+}
+
+/// The blocks that overlap `region`, with each row padded to whole words.
+fn stored_blocks(format: Quantization, region: &Region, read: &ReadBlocks) -> Result<Vec<u8>> {
+    let columns = BlockColumns { format, wanted: region.range(1) };
+    let (blocks, mut padded) = (read(region.range(0), columns.stored())?, Vec::new());
+    for row in blocks.chunks(format.bytes_of(columns.stored().len())) {
+        padded.extend_from_slice(row);
+        padded.resize(padded.len().next_multiple_of(size_of::<u32>()), 0);
+    }
+    Ok(padded)
 }
 
 /// Gives `sink` the `value` at the global index of each element of `region`.
@@ -141,7 +176,7 @@ fn generate(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::accel::{Cpu, Quantization};
+    use crate::accel::Cpu;
 
     #[test]
     fn a_box_made_in_parts_has_the_bytes_of_one_made_whole() -> Result<()> {

@@ -32,7 +32,7 @@ pub(crate) enum Storage {
 }
 
 fn block_columns(format: Quantization, region: &Region) -> BlockColumns {
-    BlockColumns { format, wanted: region.offset[1]..region.offset[1] + region.size[1] }
+    BlockColumns { format, wanted: region.range(1) }
 }
 
 impl Storage {
@@ -81,6 +81,16 @@ impl Storage {
             })?;
             Ok(bytes)
         };
+        self.upload_in_parallel(device, region, encode_part)
+    }
+
+    /// The tensor that stores `region`. Other threads give the stored bytes of the parts of the box.
+    pub fn upload_in_parallel(
+        self,
+        device: &Device,
+        region: &Region,
+        bytes_of: impl Fn(&Region) -> Result<Vec<u8>> + Sync,
+    ) -> Result<Tensor> {
         self.upload(device, region, |append| {
             let threads = cores().min(MOST_THREADS);
             let share = region.size.iter().product::<usize>().div_ceil(threads);
@@ -89,7 +99,7 @@ impl Storage {
                 // Each stored row is padded, so rows stay whole.
                 most_values = most_values.max(region.size[1]);
             }
-            pipeline(&region.parts(most_values), threads, encode_part, |bytes| append(&bytes))
+            pipeline(&region.parts(most_values), threads, bytes_of, |bytes| append(&bytes))
         })
     }
 
@@ -129,7 +139,7 @@ impl Storage {
                 (covering.offset[1], covering.size[1]) = (stored.start, stored.len());
                 produce(&covering, &mut |values| {
                     pending.extend_from_slice(values);
-                    append(&quantize_whole_rows(&columns, &mut pending))
+                    append(&quantize_whole_rows(&columns, &mut pending)?)
                 })
             }
         }
@@ -167,13 +177,13 @@ impl Storage {
 }
 
 /// Takes the whole rows out of `pending`, and gives their blocks.
-fn quantize_whole_rows(columns: &BlockColumns, pending: &mut Vec<f32>) -> Vec<u8> {
+fn quantize_whole_rows(columns: &BlockColumns, pending: &mut Vec<f32>) -> Result<Vec<u8>> {
     let (width, row_bytes) = (columns.stored().len(), columns.row_words() * size_of::<u32>());
     let rows = pending.len() / width;
     let mut bytes = vec![0; rows * row_bytes];
     for (values, blocks) in pending.chunks(width).zip(bytes.chunks_mut(row_bytes)) {
-        columns.format.quantize(values, blocks);
+        columns.format.quantize(values, blocks)?;
     }
     pending.drain(..rows * width);
-    bytes
+    Ok(bytes)
 }

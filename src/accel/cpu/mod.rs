@@ -33,8 +33,8 @@ use threads::Threads;
 
 use super::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
-    Blocks, Convolution, DType, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction,
-    SgdStep, SgdTensors, Target, Unary, View,
+    Blocks, Convolution, DType, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Quantization,
+    Reduction, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::Result;
 use crate::error::ensure;
@@ -257,6 +257,10 @@ impl Accelerator for Cpu {
 
     fn matmul(&self, a: CpuView, b: CpuView, out: Target<CpuBuffer>) -> Result<()> {
         matmul::matmul(self, a, b, out)
+    }
+
+    fn decodes(&self, _: Quantization) -> bool {
+        true
     }
 
     fn dequantize(&self, blocks: Blocks<CpuBuffer>, out: CpuView) -> Result<()> {

@@ -40,8 +40,8 @@ use runtime::Runtime;
 
 use super::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
-    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, Residual,
-    SgdStep, SgdTensors, Target, Unary, View,
+    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Quantization, Reduction,
+    Residual, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::Result;
 
@@ -166,6 +166,10 @@ impl Accelerator for Cuda {
 
     fn matmul(&self, a: CudaView, b: CudaView, out: Target<CudaBuffer>) -> Result<()> {
         matmul::matmul(self, a, b, out)
+    }
+
+    fn decodes(&self, _: Quantization) -> bool {
+        true
     }
 
     fn dequantize(&self, blocks: Blocks<CudaBuffer>, out: CudaView) -> Result<()> {

@@ -5,9 +5,9 @@ use super::operand::Argument;
 use super::runtime::{Grid, launch};
 use super::{Cuda, CudaBuffer, CudaView};
 use crate::Result;
-use crate::accel::gpu::quantized::{BlockMatrix, QuantizedProduct};
+use crate::accel::gpu::quantized::{BlockMatrix, QuantizedProduct, shader_id};
 use crate::accel::gpu::slabs::SLAB_VALUES;
-use crate::accel::{Blocks, Target};
+use crate::accel::{Blocks, RUN_LEN, Target};
 
 /// `Blocks` of `quantized.cu`.
 #[repr(C)]
@@ -16,7 +16,7 @@ struct BlocksArgument {
     rows: usize,
     count: usize,
     pitch: usize,
-    has_nibbles: u32,
+    format: u32,
 }
 
 impl Argument for BlocksArgument {}
@@ -49,11 +49,11 @@ fn widen(gpu: &Cuda, blocks: &BlockMatrix<CudaBuffer>, out: &Operand) -> Result<
     let argument = BlocksArgument {
         first: gpu.strided(blocks.words.view())?.address,
         rows,
-        count: columns / blocks.format.block_len(),
+        count: columns / RUN_LEN,
         pitch: 2 * blocks.words.strides[0],
-        has_nibbles: blocks.has_nibbles().into(),
+        format: shader_id(blocks.format) as u32,
     };
-    // Two threads share a block.
+    // Two threads share a run.
     let (grid, out) =
         (Grid::items(2 * rows * argument.count), gpu.dense(out.view(), rows * columns)?);
     launch!(gpu, "quantized", "dequantize", grid, argument, out, out.is_aligned())

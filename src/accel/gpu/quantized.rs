@@ -27,20 +27,31 @@ impl<B: GpuBuffer> BlockMatrix<B> {
         [self.words.shape[0], self.columns]
     }
 
-    /// The columns start at an even block, since an odd one starts in the middle of a word.
+    /// The values in two blocks. A row is cut between such pairs, which are whole words.
+    pub fn pair_len(&self) -> usize {
+        2 * self.format.block_len()
+    }
+
+    /// The columns start at a [pair](Self::pair_len) of blocks.
     pub fn part(&self, rows: &Range<usize>, columns: &Range<usize>) -> Self {
         let format = self.format;
-        debug_assert!(columns.start.is_multiple_of(2 * format.block_len()));
+        debug_assert!(columns.start.is_multiple_of(self.pair_len()));
         let words = format.row_words(columns.start)..format.row_words(columns.end);
         Self { words: self.words.part(&[rows.clone(), words]), format, columns: columns.len() }
     }
+}
 
-    /// Whether each code is half a byte, as the shaders tell the formats apart.
-    pub fn has_nibbles(&self) -> bool {
-        match self.format {
-            Quantization::Q8_0 => false,
-            Quantization::Q4_0 => true,
-        }
+/// The number by which the shaders know `format`, which is ggml's.
+pub(crate) fn shader_id(format: Quantization) -> usize {
+    match format {
+        Quantization::Q4_0 => 2,
+        Quantization::Q4_1 => 3,
+        Quantization::Q5_0 => 6,
+        Quantization::Q5_1 => 7,
+        Quantization::Q8_0 => 8,
+        Quantization::Q4K => 12,
+        Quantization::Q5K => 13,
+        Quantization::Q6K => 14,
     }
 }
 
@@ -86,7 +97,8 @@ impl<B: GpuBuffer> QuantizedProduct<B> {
         multiply: impl Fn([&Operand<B>; 3], bool) -> Result<()>,
     ) -> Result<()> {
         let Self { transposed, ref a, ref weight, ref out, accumulate } = *self;
-        let slabs = Slabs::new([a.shape[2], out.shape[2]], most_values);
+        let units = if transposed { [weight.pair_len(), 1] } else { [1, weight.pair_len()] };
+        let slabs = Slabs::aligned([a.shape[2], out.shape[2]], most_values, units);
         let dtype = if a.dtype == DType::BF16 { DType::BF16 } else { DType::F32 };
         let scratch = Operand::scratch(gpu, dtype, &[slabs.most_values()])?;
         slabs.multiply(gpu, out, 2, accumulate, |slab, out, accumulate| {

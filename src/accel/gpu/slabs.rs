@@ -8,7 +8,7 @@ use crate::Result;
 use crate::accel::Accelerator;
 pub(crate) use crate::accel::gpu_scratch::SLAB_VALUES;
 
-/// Slabs start at multiples of this, which are whole tiles, and whole words of quantised blocks.
+/// Slabs start at multiples of this, which are whole tiles.
 const ALIGNMENT: usize = 128;
 
 /// A part of a weight. Its lines are the rows or the columns that it gives the result.
@@ -25,12 +25,12 @@ pub(crate) struct Slabs {
 }
 
 /// The length of the fewest aligned pieces of `len` that are each at most about `most`.
-fn piece_len(len: usize, most: usize) -> usize {
+fn piece_len(len: usize, most: usize, alignment: usize) -> usize {
     if len <= most {
         return len;
     }
-    let count = len.div_ceil((most - most % ALIGNMENT).max(ALIGNMENT));
-    len.div_ceil(count).next_multiple_of(ALIGNMENT).min(len)
+    let count = len.div_ceil((most - most % alignment).max(alignment));
+    len.div_ceil(count).next_multiple_of(alignment).min(len)
 }
 
 fn pieces(len: usize, piece: usize) -> impl Iterator<Item = Range<usize>> {
@@ -40,10 +40,21 @@ fn pieces(len: usize, piece: usize) -> impl Iterator<Item = Range<usize>> {
 impl Slabs {
     /// For a weight that is not empty. A slab takes the whole depth, so that each result is written
     /// once, unless that would leave it too few lines for a fast product.
-    pub fn new(whole @ [depth, lines]: [usize; 2], most_values: usize) -> Self {
+    #[cfg(any(feature = "cuda", test))]
+    pub fn new(whole: [usize; 2], most_values: usize) -> Self {
+        Self::aligned(whole, most_values, [1, 1])
+    }
+
+    /// Like `new`, with the depth and the lines cut only at multiples of `units`, powers of two.
+    pub fn aligned(
+        whole @ [depth, lines]: [usize; 2],
+        most_values: usize,
+        units: [usize; 2],
+    ) -> Self {
+        let [depth_unit, lines_unit] = units.map(|unit| unit.max(ALIGNMENT));
         let fewest_lines = most_values.isqrt() / 4;
-        let lines = piece_len(lines, (most_values / depth).max(fewest_lines));
-        Self { whole, largest: [piece_len(depth, most_values / lines), lines] }
+        let lines = piece_len(lines, (most_values / depth).max(fewest_lines), lines_unit);
+        Self { whole, largest: [piece_len(depth, most_values / lines, depth_unit), lines] }
     }
 
     /// The values in the largest slab.

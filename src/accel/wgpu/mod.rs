@@ -43,8 +43,8 @@ use pipelines::Pipelines;
 
 use super::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
-    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Reduction, SgdStep,
-    SgdTensors, Target, Unary, View,
+    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Quantization, Reduction,
+    SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::Result;
 
@@ -140,6 +140,10 @@ impl Accelerator for Wgpu {
 
     fn matmul(&self, a: WgpuView, b: WgpuView, out: Target<WgpuBuffer>) -> Result<()> {
         matmul::matmul(self, a, b, out)
+    }
+
+    fn decodes(&self, _: Quantization) -> bool {
+        true
     }
 
     fn dequantize(&self, blocks: Blocks<WgpuBuffer>, out: WgpuView) -> Result<()> {

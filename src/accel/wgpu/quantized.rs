@@ -1,5 +1,5 @@
-//! Quantised weights. A thin product decodes them as it reads them, and so does one on
-//! cooperative matrices. Others widen them in slabs.
+//! Quantised weights. A thin product decodes them as it reads them, and so does one of
+//! Q8_0 or Q4_0 on cooperative matrices. Others widen them in slabs.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use super::operand::Operand;
 use super::source::{Form, shader};
 use super::{Wgpu, WgpuBuffer, WgpuView};
 use crate::Result;
-use crate::accel::gpu::quantized::{BlockMatrix, QuantizedProduct};
+use crate::accel::gpu::quantized::{BlockMatrix, QuantizedProduct, shader_id};
 use crate::accel::gpu::slabs::SLAB_VALUES;
 use crate::accel::{Blocks, Target};
 
@@ -59,14 +59,13 @@ fn decoder<'a>(
     blocks: &BlockMatrix<WgpuBuffer>,
     words: &'a Operand,
 ) -> Kernel<'a> {
-    (gpu.kernel(shader!("quantized"), name, QUAD).constant("HAS_NIBBLES", blocks.has_nibbles()))
+    (gpu.kernel(shader!("quantized"), name, QUAD).constant("FORMAT", shader_id(blocks.format)))
         .bind("words", words, Form::Ids, false)
         .with_strides()
 }
 
 fn widen(gpu: &Wgpu, blocks: &BlockMatrix<WgpuBuffer>, out: &Operand) -> Result<()> {
-    // A row is cut between pairs of blocks, which are whole words.
-    let ([rows, columns], pair_len) = (blocks.shape(), 2 * blocks.format.block_len());
+    let ([rows, columns], pair_len) = (blocks.shape(), blocks.pair_len());
     let cut = |[rows, pairs]: &[Range<usize>; 2]| {
         let columns = pairs.start * pair_len..columns.min(pairs.end * pair_len);
         [blocks.part(rows, &columns).words, out.part(&[rows.clone(), columns])]

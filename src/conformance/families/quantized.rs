@@ -1,39 +1,49 @@
 //! `dequantize` and `quantized_matmul`.
 
+mod reference;
+
 use half::{bf16, f16};
 
-use crate::DType;
 use crate::accel::{Blocks, Quantization, Target};
-use crate::conformance::harness::{Case, LONG, Layout, Operand, Outcome, Real, Suite, dot};
+use crate::conformance::harness::{
+    Case, Kernels, LONG, Layout, Operand, Outcome, Real, Suite, dot,
+};
+use crate::{DType, Error, Result};
 
-const FORMATS: [Quantization; 2] = [Quantization::Q8_0, Quantization::Q4_0];
+/// The formats that the kernels began with. They cover the shapes, so the others get fewer cases.
+const FIRST_FORMATS: [Quantization; 2] = [Quantization::Q8_0, Quantization::Q4_0];
 const BLOCK_LEN: usize = 32;
+/// Real weights often have scales below 6.1e-5, which are subnormal in f16 and must not become 0.
+const EDGE_SCALES: [f64; 9] =
+    [0.0, -0.0, 6e-8, -3e-5, 6.1e-5, 6.2e-5, 65_504.0, f64::NEG_INFINITY, f64::NAN];
 
 /// A matrix of blocks with random codes.
 struct Weight {
     words: Operand,
-    /// In row-major order. A scale has 11 significant bits and a code 8, so f32 holds each exactly.
+    /// In row-major order, as f32 holds them.
     values: Vec<f64>,
 }
 
 impl Weight {
-    /// `scales` gives the scale of each block, which is then rounded to f16.
+    /// `scales` gives each f16 of each block, before it is rounded.
     fn new(
         case: &Case,
         format: Quantization,
         [rows, columns]: [usize; 2],
         scales: &dyn Fn(usize) -> f64,
     ) -> Self {
-        let (blocks, random_byte) = (columns / BLOCK_LEN, case.uniform(0.0, 256.0));
+        let (blocks, random_byte) = (columns / format.block_len(), case.uniform(0.0, 256.0));
         let (mut bytes, mut values) = (Vec::new(), Vec::new());
         for row in 0..rows {
             for block in row * blocks..(row + 1) * blocks {
-                let scale = f16::from_f64(scales(block));
-                let codes: Vec<_> =
-                    (2..format.block_bytes()).map(|_| random_byte(0) as u8).collect();
-                values.extend(integers(format, &codes).into_iter().map(|q| scale.to_f64() * q));
-                bytes.extend(scale.to_le_bytes());
-                bytes.extend(codes);
+                let mut stored =
+                    Vec::from_iter((0..format.block_bytes()).map(|_| random_byte(0) as u8));
+                for &start in reference::f16_starts(format) {
+                    stored[start..start + 2]
+                        .copy_from_slice(&f16::from_f64(scales(block)).to_le_bytes());
+                }
+                values.extend(reference::values(format, &stored));
+                bytes.extend(stored);
             }
             // The padding is a NaN to a kernel that takes it for a scale.
             bytes.resize(bytes.len().next_multiple_of(size_of::<u32>()), 0xff);
@@ -44,23 +54,40 @@ impl Weight {
     }
 }
 
-/// What the `codes` of a block stand for, before its scale.
-fn integers(format: Quantization, codes: &[u8]) -> Vec<f64> {
-    match format {
-        Quantization::Q8_0 => codes.iter().map(|&code| f64::from(code.cast_signed())).collect(),
-        Quantization::Q4_0 => {
-            let (low, high) =
-                (codes.iter().map(|code| code % 16), codes.iter().map(|code| code / 16));
-            low.chain(high).map(|code| f64::from(code) - 8.0).collect()
-        }
-    }
-}
-
 pub(super) fn check(suite: &Suite) -> Outcome {
-    for format in FORMATS {
+    for format in FIRST_FORMATS {
         check_dequantize(suite, format)?;
         check_products(suite, format, true)?;
         check_products(suite, format, false)?;
+    }
+    let mut later = Quantization::ALL.into_iter().filter(|format| !FIRST_FORMATS.contains(format));
+    later.try_for_each(|format| check_later_format(suite, format))
+}
+
+/// A back end is never handed a format that it does not decode.
+fn check_decodes(kernels: Kernels, format: Quantization) -> Result<()> {
+    let lacking = || Error::unsupported(kernels.name(), "decodes");
+    kernels.decodes(format).then_some(()).ok_or_else(lacking)
+}
+
+fn check_later_format(suite: &Suite, format: Quantization) -> Outcome {
+    let block_len = format.block_len();
+    let random = |case: &Case, [rows, blocks]: [usize; 2]| {
+        dequantize(case, format, [rows, blocks * block_len], &case.uniform(-0.1, 0.1))
+    };
+    suite.shapes(4, [5, 3], &random)?;
+    suite.plain(&|case| random(case, [1, LONG / block_len]))?;
+    suite
+        .plain(&|case| dequantize(case, format, [3, 3 * block_len], &|block| EDGE_SCALES[block]))?;
+    // Thin and not, with rows that end in padding, and deep enough for the CPU to cut in a block.
+    for sizes in [[1, 9, 3], [3, 5, 1280 / block_len], [7, 11, 1280 / block_len]] {
+        for transposed in [true, false] {
+            suite.fixed(&|case| {
+                let accumulate = case.one_in(2);
+                let product = Product { format, transposed, sizes, dtype: None, accumulate };
+                product.check(case, &case.uniform(-0.01, 0.01))
+            })?;
+        }
     }
     Ok(())
 }
@@ -73,9 +100,7 @@ fn check_dequantize(suite: &Suite, format: Quantization) -> Outcome {
     for shape in [[37, 33], [LONG / 8, 1], [2, 2 * LONG / BLOCK_LEN]] {
         suite.fixed(&|case| random(case, shape))?;
     }
-    // Real weights often have scales below 6.1e-5, which are subnormal in f16 and must not become 0.
-    let scales = [0.0, -0.0, 6e-8, -3e-5, 6.1e-5, 6.2e-5, 65_504.0, f64::NEG_INFINITY, f64::NAN];
-    suite.fixed(&|case| dequantize(case, format, [3, 3 * BLOCK_LEN], &|block| scales[block]))
+    suite.fixed(&|case| dequantize(case, format, [3, 3 * BLOCK_LEN], &|block| EDGE_SCALES[block]))
 }
 
 fn dequantize(
@@ -87,6 +112,7 @@ fn dequantize(
     let Weight { words, values } = Weight::new(case, format, shape, scales);
     let out = case.dense(&shape).output("out", values.into_iter().map(Real::exact));
     case.verify(format!("dequantize({format})"), [words, out], |kernels, [words, out]| {
+        check_decodes(kernels, format)?;
         kernels.dequantize(Blocks::new(words, format, columns), out)
     })
 }
@@ -139,7 +165,7 @@ fn check_products(suite: &Suite, format: Quantization, transposed: bool) -> Outc
 impl Product {
     fn check(self, case: &Case, scales: &dyn Fn(usize) -> f64) -> Outcome {
         let Self { format, transposed, sizes: [m, rows, blocks], dtype, accumulate } = self;
-        let columns = blocks * BLOCK_LEN;
+        let columns = blocks * format.block_len();
         let [k, n] = if transposed { [columns, rows] } else { [rows, columns] };
         let dense = |shape: [usize; 2]| {
             let layout = case.dense(&shape);
@@ -162,6 +188,7 @@ impl Product {
             "quantized_matmul({format}, transposed: {transposed}, accumulate: {accumulate})"
         );
         case.verify(method, [a, words, out], |kernels, [a, words, view]| {
+            check_decodes(kernels, format)?;
             let weight = Blocks::new(words, format, columns);
             kernels.quantized_matmul(transposed, a, weight, Target { view, accumulate })
         })

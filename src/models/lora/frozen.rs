@@ -25,6 +25,7 @@ impl FrozenStorage {
                 return Err(Error::invalid(NAME, "frozen weights must be f32 or bf16"));
             }
         };
+        self.quantization.map(Quantization::check_encodable).transpose()?;
         let linear_weights: HashSet<_> =
             linears.iter().map(|target| target.layer.weight.id()).collect();
         for param in model.parameters() {

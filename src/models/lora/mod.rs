@@ -127,7 +127,8 @@ impl Lora {
 
     /// Rounds the weights of all adaptable linear layers to blocks of `format` as they are read,
     /// where their input width is whole blocks. Activations, embeddings and `lm_head` are not
-    /// quantised. A merge adds to the rounded values.
+    /// quantised. A merge adds to the rounded values. [`apply`](Self::apply) refuses any format but
+    /// `Q8_0` and `Q4_0`.
     #[must_use]
     pub fn quantize(mut self, format: Quantization) -> Self {
         self.frozen.quantization = Some(format);

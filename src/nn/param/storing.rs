@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::{Inner, Param, Stored};
-use crate::nn::{Region, Storage};
+use crate::accel::Quantization;
+use crate::nn::{Recipe, Region, Storage};
 use crate::{DType, Result, Tensor};
 
 impl Param {
@@ -23,8 +24,18 @@ impl Param {
         }
     }
 
-    /// Freezes it, and rounds its values to `storage`. It must not be sharded yet.
+    /// The format of the blocks that it is yet to be read from, if it comes as blocks.
+    pub(crate) fn format_in_file(&self) -> Option<Quantization> {
+        match &*self.0.stored.borrow() {
+            Stored::Unmade(Recipe { lossless: Storage::Blocks(format), .. }) => Some(*format),
+            _ => None,
+        }
+    }
+
+    /// Freezes it, and rounds its values to `storage`. It must not be sharded yet. One that comes as
+    /// blocks keeps those, which are smaller than floats, and are not rounded twice.
     pub(crate) fn freeze_as(&self, storage: Storage) -> Result<()> {
+        let storage = self.format_in_file().map_or(storage, Storage::Blocks);
         self.0.has_default_storage.set(false);
         self.set_trainable(false);
         if self.recipe_identity().is_none() && storage != self.storage() {

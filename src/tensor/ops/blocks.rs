@@ -56,8 +56,13 @@ impl BlockMatrix {
         self.words.shape()[0]
     }
 
-    fn blocks(&self) -> Blocks<'_, AnyBuffer> {
-        Blocks::new(self.words.view(), self.columns.format, self.columns.stored().len())
+    /// Gives `kernel` the blocks, unless the back end is older than their format and might misread them.
+    fn run_kernel(&self, kernel: impl FnOnce(Blocks<AnyBuffer>) -> Result<()>) -> Result<()> {
+        let (kernels, format) = (self.words.kernels(), self.columns.format);
+        if !kernels.decodes(format) {
+            return Err(Error::unsupported(kernels.name(), "decodes"));
+        }
+        kernel(Blocks::new(self.words.view(), format, self.columns.stored().len()))
     }
 
     /// The values of its wanted columns, in f32.
@@ -70,7 +75,7 @@ impl BlockMatrix {
     fn stored_values(&self) -> Result<Tensor> {
         let shape = [self.rows(), self.columns.stored().len()];
         let out = Tensor::uninitialized(&self.words.device, DType::F32, &shape)?;
-        match self.words.kernels().dequantize(self.blocks(), out.view()) {
+        match self.run_kernel(|blocks| self.words.kernels().dequantize(blocks, out.view())) {
             Err(Error::Unsupported { .. }) => self.dequantize_on_host(&out)?,
             outcome => outcome?,
         }
@@ -96,9 +101,8 @@ impl BlockMatrix {
         let (old_words, new_words) = (self.columns.row_words(), columns.row_words());
         let mut kept = vec![0_u32; self.rows() * new_words];
         if !kept.is_empty() {
-            let bytes_of = |values: usize| values / format.block_len() * format.block_bytes();
-            let skipped = bytes_of(columns.stored().start - self.columns.stored().start);
-            let len = bytes_of(columns.stored().len());
+            let skipped = format.bytes_of(columns.stored().start - self.columns.stored().start);
+            let len = format.bytes_of(columns.stored().len());
             for (old, new) in self.words.to_ids()?.chunks(old_words).zip(kept.chunks_mut(new_words))
             {
                 let old: &[u8] = bytemuck::cast_slice(old);
@@ -113,7 +117,9 @@ impl BlockMatrix {
     /// Writes or adds to `out` the product of `a` and its stored columns, or their transpose.
     fn multiply(&self, transposed: bool, a: &Tensor, out: &Tensor, accumulate: bool) -> Result<()> {
         let target = out.target(accumulate);
-        match a.kernels().quantized_matmul(transposed, a.view(), self.blocks(), target) {
+        match self
+            .run_kernel(|blocks| a.kernels().quantized_matmul(transposed, a.view(), blocks, target))
+        {
             Err(Error::Unsupported { .. }) => {
                 let product = self.product_by_slabs(transposed, a, out.shape())?;
                 if accumulate {

@@ -51,7 +51,7 @@ pub(super) fn multiply(
 ) {
     let ([rows, depth], [_, columns]) = (a.shape(), b.shape());
     let [right_room, left_room, staging_room, sums] = carve(scratch, ROOMS);
-    // A multiple of 32, so that no quantised block is cut.
+    // A multiple of 32, so that no run of a quantised block is cut.
     let block_steps = even_size(tiles.steps(depth), MOST_DEPTH, 32);
     let block_depth = block_steps * tiles.values_in_a_word();
     let block_columns = even_size(columns, BLOCK_LEN / block_steps, tiles.width);

@@ -6,11 +6,11 @@ use pulp::Arch;
 
 use super::matrix::{Matrix, MatrixMut};
 use super::prefetch::Upcoming;
-use crate::accel::Quantization;
 use crate::accel::cpu::floats::{Floats, FloatsMut, narrow};
 use crate::accel::cpu::math::simd;
+use crate::accel::{Quantization, RUN_LEN};
 
-/// No format has longer blocks, and no staged line is cut finer.
+/// No staged line is cut finer.
 pub(super) const SHORT_RUN: usize = 256;
 
 /// Rows of blocks. Element `row·columns + column` is in row `row`.
@@ -31,20 +31,21 @@ impl BlockRows<'_> {
 
     /// Fills `out` from element `first` on, within one row.
     pub fn read(&self, arch: Arch, first: usize, out: &mut [f32]) {
-        let (format, block_len) = (self.format, self.format.block_len());
-        let head_len = (first.next_multiple_of(block_len) - first).min(out.len());
+        let (format, column) = (self.format, first % self.columns.max(1));
+        let head_len = (column.next_multiple_of(RUN_LEN) - column).min(out.len());
         let (head, rest) = out.split_at_mut(head_len);
-        let (whole, tail) = rest.split_at_mut(rest.len() / block_len * block_len);
-        for (start, part) in [(first, head), (first + head_len + whole.len(), tail)] {
+        let (whole, tail) = rest.split_at_mut(rest.len() / RUN_LEN * RUN_LEN);
+        let row = || &self.bytes[self.block_start(first - column)..];
+        for (start, part) in [(column, head), (column + head_len + whole.len(), tail)] {
             if !part.is_empty() {
-                let mut block = [0.0; SHORT_RUN];
-                format.dequantize(&self.bytes[self.block_start(start)..], &mut block[..block_len]);
-                part.copy_from_slice(&block[start % block_len..][..part.len()]);
+                let mut run = [0.0; RUN_LEN];
+                format.dequantize_from(row(), start / RUN_LEN, &mut run);
+                part.copy_from_slice(&run[start % RUN_LEN..][..part.len()]);
             }
         }
         if !whole.is_empty() {
-            let bytes = &self.bytes[self.block_start(first + head_len)..];
-            simd!(arch, format.dequantize(bytes, whole));
+            let (row, first_run) = (row(), (column + head_len) / RUN_LEN);
+            simd!(arch, format.dequantize_from(row, first_run, whole));
         }
     }
 }

@@ -15,6 +15,7 @@ pub(in crate::accel::wgpu) fn multiply_blocks(
     product: &QuantizedProduct<WgpuBuffer>,
 ) -> Result<bool> {
     let QuantizedProduct { transposed, ref a, ref weight, ref out, accumulate } = *product;
+    let Some(decoding) = Decoding::of(weight.format, transposed) else { return Ok(false) };
     let shape = [1, out.shape[1], out.shape[2], a.shape[2]];
     // The result may be built up in f32.
     let spans = [a.bytes().len(), weight.words.bytes().len(), out.numel() * size_of::<f32>()];
@@ -30,7 +31,6 @@ pub(in crate::accel::wgpu) fn multiply_blocks(
     };
     let mut windows = Vec::new();
     cut_to_size(shape.map(|size| 0..size), &mut windows);
-    let decoding = Decoding { has_nibbles: weight.has_nibbles(), transposed };
     let part_of = |out: &Operand, [_, rows, columns, depth]: &Window| {
         let blocks =
             if transposed { weight.part(columns, depth) } else { weight.part(depth, columns) };

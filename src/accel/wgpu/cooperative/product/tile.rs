@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 use super::variant::{Decoding, Variant};
 use crate::Result;
 use crate::accel::DType;
+use crate::accel::gpu::quantized::shader_id;
 use crate::accel::wgpu::Wgpu;
 use crate::accel::wgpu::cooperative::offer::{Factor, Matrices};
 use crate::accel::wgpu::kernel::Kernel;
@@ -107,7 +108,7 @@ impl CooperativeTile {
             .bind("b_exponents", b_exponents, Form::Vectors, writes_exponents)
             .constant("A_READS", a as usize)
             .constant("B_READS", b as usize)
-            .constant("HAS_NIBBLES", decoding.is_some_and(|decoding| decoding.has_nibbles))
+            .constant("FORMAT", decoding.map_or(0, |decoding| shader_id(decoding.format())))
         };
         let [finding, multiplying] = match (decoding, is_aligned) {
             (Some(_), _) => ["exponents_of_blocks", "cooperative_of_blocks"],

@@ -16,6 +16,12 @@ pub(in crate::accel::wgpu) struct Decoding {
 }
 
 impl Decoding {
+    /// `None` for the formats that have no trial against the plain kernel, and so go in slabs.
+    pub fn of(format: Quantization, transposed: bool) -> Option<Self> {
+        let each = [false, true].map(|has_nibbles| Self { has_nibbles, transposed });
+        each.into_iter().find(|decoding| decoding.format() == format)
+    }
+
     pub fn format(self) -> Quantization {
         if self.has_nibbles { Quantization::Q4_0 } else { Quantization::Q8_0 }
     }
