@@ -9,6 +9,7 @@ mod built_in;
 mod cnn;
 mod decoder;
 mod families;
+pub(crate) mod gguf;
 pub(crate) mod hf;
 mod language;
 mod lora;
