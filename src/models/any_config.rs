@@ -65,8 +65,9 @@ impl AnyConfig {
         Some(self.language()?.built_in()?.key_value_heads())
     }
 
+    /// `None` unless all layers have the same parameters.
     pub fn layer_count(&self) -> Option<usize> {
-        Some(self.language()?.built_in()?.layer_count())
+        self.language()?.built_in()?.layer_count()
     }
 
     pub fn set_layer_count(&mut self, count: usize) {

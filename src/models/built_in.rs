@@ -2,6 +2,7 @@
 
 use std::any::Any;
 
+use super::families::FamilyConfig;
 use super::{Gpt2Config, LlamaConfig, ModelConfig};
 
 /// What the registry and the command line read and edit in a built-in family's config.
@@ -12,8 +13,8 @@ pub(super) trait BuiltInConfig {
     /// Tensor parallelism cuts attention only between these heads.
     fn key_value_heads(&self) -> usize;
 
-    /// The number of repeated blocks.
-    fn layer_count(&self) -> usize;
+    /// The number of blocks, if they all have the same parameters.
+    fn layer_count(&self) -> Option<usize>;
 
     fn set_layer_count(&mut self, count: usize);
 
@@ -27,6 +28,8 @@ impl dyn ModelConfig {
         let config: &dyn Any = self;
         if config.is::<LlamaConfig>() {
             Some(config.downcast_ref::<LlamaConfig>()?)
+        } else if config.is::<FamilyConfig>() {
+            Some(config.downcast_ref::<FamilyConfig>()?)
         } else {
             Some(config.downcast_ref::<Gpt2Config>()?)
         }
@@ -36,6 +39,8 @@ impl dyn ModelConfig {
         let config: &mut dyn Any = self;
         if config.is::<LlamaConfig>() {
             Some(config.downcast_mut::<LlamaConfig>()?)
+        } else if config.is::<FamilyConfig>() {
+            Some(config.downcast_mut::<FamilyConfig>()?)
         } else {
             Some(config.downcast_mut::<Gpt2Config>()?)
         }

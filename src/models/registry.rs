@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::families::{Gpt2Config, LLAMA_VARIANTS, LlamaConfig};
+use super::families::{FAMILIES, FamilyConfig, Gpt2Config, LLAMA_VARIANTS, LlamaConfig};
 use super::hf::config_file::{add_end_tokens, bad_config, model_type, read_config, refusal};
 use super::hf::config_keys::Checked;
 use super::{LanguageModel, ModelConfig};
@@ -39,11 +39,15 @@ pub struct Registry {
 }
 
 impl Registry {
-    /// A registry of the built-in families: `llama`, `mistral`, `qwen2`, `qwen3` and `gpt2`.
+    /// A registry of the built-in families: `llama`, `mistral`, `ministral`, `qwen2`, `qwen3`,
+    /// `smollm3`, `phi3`, `gemma3_text`, `gemma4_text`, `qwen3_5_text` and `gpt2`.
     pub fn new() -> Self {
         let mut registry = Self { families: Vec::new() };
         for variant in LLAMA_VARIANTS {
             registry.insert(variant.model_type, LlamaConfig::parse);
+        }
+        for family in FAMILIES {
+            registry.insert(family.model_type, |text| FamilyConfig::parse(family, text));
         }
         registry.insert(Gpt2Config::MODEL_TYPE, Gpt2Config::parse);
         registry

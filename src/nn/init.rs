@@ -104,13 +104,23 @@ impl Recipe {
     }
 
     pub fn drawn(init: Init, stream: Stream, shape: &[usize]) -> Self {
+        Self::drawn_and_mapped(init, stream, shape, |value| value)
+    }
+
+    /// `map` of each value that `init` draws.
+    pub fn drawn_and_mapped(
+        init: Init,
+        stream: Stream,
+        shape: &[usize],
+        map: impl Fn(f32) -> f32 + Sync + 'static,
+    ) -> Self {
         let strides = row_major_strides(shape);
         Self::new(format!("{init:?} {stream:?}"), move |region, sink| match init {
-            Init::Constant(value) => generate(region, &strides, sink, |_| value),
+            Init::Constant(value) => generate(region, &strides, sink, |_| map(value)),
             Init::Uniform(bound) => {
-                generate(region, &strides, sink, |i| (2.0 * stream.uniform(i) - 1.0) * bound)
+                generate(region, &strides, sink, |i| map((2.0 * stream.uniform(i) - 1.0) * bound))
             }
-            Init::Normal(std) => generate(region, &strides, sink, |i| stream.normal(i) * std),
+            Init::Normal(std) => generate(region, &strides, sink, |i| map(stream.normal(i) * std)),
         })
     }
 

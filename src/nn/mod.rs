@@ -56,7 +56,7 @@ pub use layers::{Activation, Dropout, Embedding, LayerNorm, Linear, RmsNorm, Seq
 pub(crate) use module::Entry;
 pub use module::{Module, Part, Parts};
 pub use param::Param;
-pub(crate) use residual::add_and_norm;
+pub(crate) use residual::{AddNorm, add_and_norm};
 pub(crate) use seams::{
     CallHook, InputKeeper, ParamHandle, Precision, Reader, Replicas, ShardedParam, by_replicas,
     sync_replicas,

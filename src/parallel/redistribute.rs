@@ -5,7 +5,7 @@ use gradmesh_comms::{Pending, ReduceOp, Sharded};
 use super::Axis;
 use super::distribution::{Cut, Spread};
 use crate::accel::{AnyBuffer, Reduction};
-use crate::tensor::{Dims, ShardGroup};
+use crate::tensor::{Dims, ShardGroup, ShardMark};
 use crate::{Result, Tensor, no_grad};
 
 /// Tensors on their way to a new placement along one axis.
@@ -175,5 +175,10 @@ impl ShardGroup for Axis {
             Reduction::Min => ReduceOp::Min,
         };
         PendingCollective::reduce(self, vec![local], op)?.wait_for_one()
+    }
+
+    fn gather(&self, local: &Tensor, mark: &ShardMark) -> Result<Tensor> {
+        let cut = Cut { dim: mark.dim, sizes: mark.sizes.clone() };
+        redistributed_with(local, self, &Spread::Shard(cut), &Spread::Replicate, Spread::Partial)
     }
 }

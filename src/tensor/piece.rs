@@ -19,6 +19,10 @@ pub(crate) trait ShardGroup {
 
     /// The reduction of every holder's `local`, with no gradient.
     fn reduce(&self, local: Tensor, op: Reduction) -> Result<Tensor>;
+
+    /// The whole of which `local` is the piece at `mark`, for work that differs between holders:
+    /// their gradients are summed.
+    fn gather(&self, local: &Tensor, mark: &ShardMark) -> Result<Tensor>;
 }
 
 #[derive(Clone)]

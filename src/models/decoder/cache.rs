@@ -1,4 +1,4 @@
-//! The keys and values that generation keeps, so that each new token costs one position's work.
+//! The keys, values and states that generation keeps, so that each new token costs one position's work.
 
 use crate::error::ensure;
 use crate::{Result, Tensor};
@@ -13,6 +13,8 @@ pub struct KvCache {
     layers: Vec<LayerCache>,
     /// The ids so far, `[batch, positions]`, for a model that keeps no keys and values.
     ids: Option<Tensor>,
+    /// The same, for a decoder that may have to make its keys again.
+    history: Option<Tensor>,
 }
 
 impl KvCache {
@@ -47,16 +49,18 @@ impl KvCache {
     pub(in crate::models) fn append_ids(&mut self, ids: &Tensor) -> Result<Tensor> {
         ensure!(self.layers.is_empty(), NAME, "{NOT_THIS_MODELS}");
         ensure!(ids.ndim() == 2, NAME, "the ids {ids:?} are not [batch, positions]");
-        let all_ids = match &self.ids {
-            Some(earlier) => {
-                let fits = earlier.shape()[0] == ids.shape()[0];
-                ensure!(fits, NAME, "the cache holds {earlier:?}, which {ids:?} does not continue");
-                Tensor::cat(&[earlier.clone(), ids.clone()], 1)?
-            }
-            None => ids.clone(),
-        };
-        self.ids = Some(all_ids.clone());
-        Ok(all_ids)
+        Ok(self.ids.insert(continued(self.ids.as_ref(), ids)?).clone())
+    }
+
+    /// Appends `ids` to the history, and returns the ids that a decoder must now run. If the cached
+    /// keys `are_stale`, they are dropped, and those are all the ids so far.
+    pub(super) fn ids_to_run(&mut self, ids: &Tensor, are_stale: bool) -> Result<Tensor> {
+        let history = self.history.insert(continued(self.history.as_ref(), ids)?);
+        if !are_stale {
+            return Ok(ids.clone());
+        }
+        self.layers.clear();
+        Ok(history.clone())
     }
 
     /// The caches of a decoder with `count` layers.
@@ -72,16 +76,45 @@ impl KvCache {
     }
 }
 
+/// The positions of `earlier`, and then those of `new`.
+fn continued(earlier: Option<&Tensor>, new: &Tensor) -> Result<Tensor> {
+    let Some(earlier) = earlier else { return Ok(new.clone()) };
+    let fits = earlier.shape()[0] == new.shape()[0] && earlier.shape()[2..] == new.shape()[2..];
+    ensure!(fits, NAME, "the cache holds {earlier:?}, which {new:?} does not continue");
+    Tensor::cat(&[earlier.clone(), new.clone()], 1)
+}
+
 #[derive(Debug, Default)]
 pub(super) struct LayerCache {
     /// Keys and values, `[batch, capacity, heads, width]`.
     buffers: Option<[Tensor; 2]>,
+    /// A convolution's last inputs, `[batch, positions, channels]`.
+    recent: Option<Tensor>,
+    recurrent_state: Option<Tensor>,
     positions: usize,
 }
 
 impl LayerCache {
     pub fn positions(&self) -> usize {
         self.positions
+    }
+
+    /// Counts `positions` for which the layer keeps nothing.
+    pub fn advance(&mut self, positions: usize) {
+        self.positions += positions;
+    }
+
+    /// Returns the recent inputs followed by the `new` ones, and keeps the last `kept` of those.
+    pub fn append_recent(&mut self, new: &Tensor, kept: usize) -> Result<Tensor> {
+        let inputs = continued(self.recent.as_ref(), new)?;
+        let (len, kept) = (inputs.shape()[1], kept.min(inputs.shape()[1]));
+        self.recent = Some(inputs.narrow(1, len - kept, kept)?.copied()?);
+        self.positions += new.shape()[1];
+        Ok(inputs)
+    }
+
+    pub fn recurrent_state(&mut self) -> &mut Option<Tensor> {
+        &mut self.recurrent_state
     }
 
     /// Appends keys and values, `[batch, positions, heads, width]`, and returns all so far.

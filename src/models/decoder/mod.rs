@@ -7,18 +7,23 @@ mod attention;
 mod block;
 mod builder;
 mod cache;
+mod delta_net;
 mod mlp;
 mod norm;
+mod per_layer_inputs;
 mod plan;
 mod rope;
 mod rotary_embedding;
+mod sections;
+mod shared_keys;
+mod sizes;
 mod spec;
 mod stack;
 
 pub use cache::KvCache;
-pub(super) use rope::Rope;
+pub(super) use rope::{Rope, RopeRules};
 pub(super) use spec::{
-    Activation, AttentionSpec, DecoderSpec, LayerNames, MlpKind, MlpSpec, NormKind, Positions,
-    SlidingWindow,
+    Activation, AttentionSpec, DecoderSpec, DeltaNetSpec, Extras, LayerNames, LayerSpec, MixerSpec,
+    MlpKind, MlpSpec, NormKind, PerLayerInputSpec, Projections, Rotation,
 };
 pub(super) use stack::{Decoder, naming_of};

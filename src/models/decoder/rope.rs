@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::models::hf::config_keys::{Checked, ConfigKeys};
 
+const SHARE: &str = "partial_rotary_factor";
 const ORIGINAL_LENGTH: &str = "original_max_position_embeddings";
 
 /// Keys that transformers does not read when they belong to another rope type.
@@ -21,13 +22,16 @@ const IGNORED_ELSEWHERE: &[&str] = &[
     "finetuned",
     "high_freq_factor",
     "low_freq_factor",
+    // These give images three positions, which for text are equal.
+    "mrope_interleaved",
+    "mrope_section",
     ORIGINAL_LENGTH,
 ];
 
 /// What attention needs to rotate queries and keys.
 #[derive(Clone, Debug, PartialEq)]
 pub(in crate::models) struct RopeFrequencies {
-    /// Radians per position, for each of the `head_dim / 2` pairs.
+    /// Radians per position, for each pair that is rotated.
     pub inverse: Vec<f32>,
     /// Multiplies both the cosines and the sines.
     pub attention_factor: f32,
@@ -37,6 +41,8 @@ pub(in crate::models) struct RopeFrequencies {
 #[derive(Clone, Debug, PartialEq)]
 pub(in crate::models) struct Rope {
     theta: f64,
+    /// The share of each head that is rotated.
+    share: f64,
     scaling: Option<Scaling>,
 }
 
@@ -45,36 +51,77 @@ pub(in crate::models) struct Rope {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(tag = "rope_type", rename_all = "lowercase")]
 enum Scaling {
-    Linear { factor: f64 },
-    Dynamic { factor: f64 },
+    Linear {
+        factor: f64,
+    },
+    Dynamic {
+        factor: f64,
+    },
     Llama3(Llama3),
     Yarn(Yarn),
     LongRope(LongRope),
+    /// Pairs span the whole head, and those past the rotated share stand still.
+    Proportional {
+        factor: f64,
+    },
+}
+
+/// How a family reads its rotary keys.
+#[derive(Clone, Copy)]
+pub(in crate::models) struct RopeRules {
+    pub default_theta: f64,
+    /// The default `partial_rotary_factor`. `None` if the family's attention takes whole heads.
+    pub default_share: Option<f64>,
+}
+
+impl RopeRules {
+    pub const LLAMA: Self = Self { default_theta: 10_000.0, default_share: None };
 }
 
 impl Rope {
-    /// Reads and removes the rotary keys, with the precedence of transformers 5.
-    pub fn take_from(config: &mut ConfigKeys, max_positions: usize) -> Checked<Self> {
-        let outer_theta = config.positive("rope_theta")?.unwrap_or(10_000.0);
-        let outer_length = config.count(ORIGINAL_LENGTH)?;
-        let Some(mut keys) = config.object("rope_scaling")?.or(config.object("rope_parameters")?)
-        else {
-            return Ok(Self { theta: outer_theta, scaling: None });
+    /// Reads and removes the keys of a family that has one rotation, with the precedence of
+    /// transformers 5.
+    pub fn take_from(
+        config: &mut ConfigKeys,
+        max_positions: usize,
+        rules: RopeRules,
+    ) -> Checked<Self> {
+        let default_theta = config.positive("rope_theta")?.unwrap_or(rules.default_theta);
+        let default_share = match rules.default_share {
+            Some(default) => Some(config.positive(SHARE)?.unwrap_or(default)),
+            None => None,
         };
-        let theta = keys.positive("rope_theta")?.unwrap_or(outer_theta);
-        let original = outer_length.or(keys.count(ORIGINAL_LENGTH)?).unwrap_or(max_positions);
-        if keys.number("partial_rotary_factor")?.is_some_and(|share| share != 1.0) {
-            let key = keys.name("partial_rotary_factor");
+        let outer_length = config.count(ORIGINAL_LENGTH)?;
+        let keys = config.object("rope_scaling")?.or(config.object("rope_parameters")?);
+        let mut keys = keys.map(flattened).transpose()?.unwrap_or_default();
+        if let Some(length) = outer_length {
+            keys.insert(ORIGINAL_LENGTH, length.into());
+        }
+        Self::from_object(keys, max_positions, RopeRules { default_theta, default_share })
+    }
+
+    /// Reads one object of settings, such as those of one type of layer.
+    pub fn from_object(
+        mut keys: ConfigKeys,
+        max_positions: usize,
+        rules: RopeRules,
+    ) -> Checked<Self> {
+        let theta = keys.positive("rope_theta")?.unwrap_or(rules.default_theta);
+        let original = keys.count(ORIGINAL_LENGTH)?.unwrap_or(max_positions);
+        let share = keys.positive(SHARE)?.or(rules.default_share).unwrap_or(1.0);
+        let scaling = Scaling::take_from(&mut keys, original, max_positions)?;
+        let is_proportional = matches!(scaling, Some(Scaling::Proportional { .. }));
+        if share != 1.0 && rules.default_share.is_none() && !is_proportional {
+            let key = keys.name(SHARE);
             return Err(format!("{key} is not supported; use a model that rotates whole heads"));
         }
-        let scaling = Scaling::take_from(&mut keys, original, max_positions)?;
         keys.discard(IGNORED_ELSEWHERE);
         match keys.into_unread().iter().find(|(_, value)| !value.is_null()) {
             Some((key, _)) => Err(format!(
                 "the rotary setting `{key}` is not supported; remove it if the model does not \
                  depend on it"
             )),
-            None => Ok(Self { theta, scaling }),
+            None => Ok(Self { theta, share, scaling }),
         }
     }
 
@@ -82,6 +129,9 @@ impl Rope {
     pub fn write_keys(&self, config: &mut Value) {
         config["rope_theta"] = json!(self.theta);
         config["rope_scaling"] = json!(self.scaling);
+        if let Some(Scaling::Proportional { .. }) = self.scaling {
+            config["rope_scaling"][SHARE] = json!(self.share);
+        }
         if let Some(Scaling::LongRope(long)) = &self.scaling {
             // transformers 4 looks for it only here.
             config[ORIGINAL_LENGTH] = json!(long.original_max_position_embeddings);
@@ -93,18 +143,41 @@ impl Rope {
         matches!(self.scaling, Some(Scaling::Dynamic { .. } | Scaling::LongRope(_)))
     }
 
+    /// The longest sequence that has the short frequencies, if longer ones have others throughout.
+    pub fn short_limit(&self) -> Option<usize> {
+        match &self.scaling {
+            Some(Scaling::LongRope(long)) => Some(long.original_max_position_embeddings),
+            _ => None,
+        }
+    }
+
+    /// The number of a head's first elements that its pairs span.
+    fn span(&self, head_dim: usize) -> usize {
+        match self.scaling {
+            Some(Scaling::Proportional { .. }) => head_dim,
+            _ => (head_dim as f64 * self.share) as usize,
+        }
+    }
+
     pub fn check(&self, head_dim: usize) -> Checked<()> {
+        let span = self.span(head_dim);
         if !head_dim.is_multiple_of(2) {
             return Err(format!("`head_dim` is {head_dim}; make it even, for rotary positions"));
+        }
+        if self.share > 1.0 || span == 0 || !span.is_multiple_of(2) {
+            return Err(format!(
+                "`{SHARE}` is {}; make it rotate an even number of a head's {head_dim} elements",
+                self.share
+            ));
         }
         if self.theta <= 1.0 {
             return Err(format!("`rope_theta` is {}; make it a number above 1", self.theta));
         }
         match &self.scaling {
-            Some(Scaling::Dynamic { .. }) if head_dim == 2 => {
+            Some(Scaling::Dynamic { .. }) if span == 2 => {
                 Err("`head_dim` is 2; make it larger, for dynamic rotary scaling".into())
             }
-            Some(Scaling::LongRope(long)) => long.check(head_dim),
+            Some(Scaling::LongRope(long)) => long.check(span),
             _ => Ok(()),
         }
     }
@@ -116,21 +189,26 @@ impl Rope {
         max_positions: usize,
         positions: usize,
     ) -> RopeFrequencies {
+        let span = self.span(head_dim);
         let mut base = self.theta as f32;
         if let Some(Scaling::Dynamic { factor }) = self.scaling
             && positions > max_positions
         {
             let stretch =
                 factor as f32 * positions as f32 / max_positions as f32 - (factor - 1.0) as f32;
-            base *= power(stretch, head_dim as f64 / (head_dim - 2) as f64);
+            base *= power(stretch, span as f64 / (span - 2) as f64);
         }
-        let inverse = (0..head_dim / 2).map(|pair| {
-            let period = power(base, f64::from((2 * pair) as f32 / head_dim as f32));
+        let inverse = (0..span / 2).map(|pair| {
+            let period = power(base, f64::from((2 * pair) as f32 / span as f32));
             match &self.scaling {
                 None | Some(Scaling::Dynamic { .. }) => period.recip(),
                 Some(Scaling::Linear { factor }) => period.recip() / *factor as f32,
+                Some(Scaling::Proportional { factor }) => {
+                    let is_rotated = pair < (self.share * span as f64 / 2.0) as usize;
+                    if is_rotated { period.recip() / *factor as f32 } else { 0.0 }
+                }
                 Some(Scaling::Llama3(llama3)) => llama3.scale(period.recip()),
-                Some(Scaling::Yarn(yarn)) => yarn.blend(period, pair, head_dim, self.theta),
+                Some(Scaling::Yarn(yarn)) => yarn.blend(period, pair, span, self.theta),
                 Some(Scaling::LongRope(long)) => (long.stretch(pair, positions) * period).recip(),
             }
         });
@@ -141,6 +219,23 @@ impl Rope {
         };
         RopeFrequencies { inverse: inverse.collect(), attention_factor }
     }
+}
+
+/// The settings of a family with one rotation, from an object that may nest them by layer type.
+/// Settings beside the nested ones come first, as in transformers.
+fn flattened(mut keys: ConfigKeys) -> Checked<ConfigKeys> {
+    let mut nested = Vec::new();
+    for layer_type in ["full_attention", "sliding_attention", "linear_attention"] {
+        nested.extend(keys.object(layer_type)?);
+    }
+    let is_flat = ["rope_type", "type", "rope_theta"].iter().any(|key| keys.peek(key).is_some());
+    let Some(first) = nested.first().filter(|_| !is_flat) else { return Ok(keys) };
+    if nested.iter().any(|other| other.clone().into_unread() != first.clone().into_unread()) {
+        return Err("`rope_parameters` differ between layer types, but this family has one \
+                    rotation; give it one set"
+            .into());
+    }
+    Ok(first.clone())
 }
 
 impl Scaling {
@@ -157,6 +252,9 @@ impl Scaling {
             None | Some("default") => return Ok(None),
             Some("linear") => Self::Linear { factor: required(keys, "factor")? },
             Some("dynamic") => Self::Dynamic { factor: required(keys, "factor")? },
+            Some("proportional") => {
+                Self::Proportional { factor: keys.positive("factor")?.unwrap_or(1.0) }
+            }
             Some("llama3") => Self::Llama3(Llama3::take_from(keys, original)?),
             Some("yarn") => Self::Yarn(Yarn::take_from(keys, original, implied_factor)?),
             Some("longrope") => {
@@ -165,7 +263,7 @@ impl Scaling {
             Some(other) => {
                 return Err(format!(
                     "{} is {other:?}, which is not supported; use a model with default, linear, \
-                     dynamic, llama3, yarn or longrope",
+                     dynamic, llama3, yarn, longrope or proportional",
                     keys.name("rope_type")
                 ));
             }
@@ -296,7 +394,7 @@ impl LongRope {
         {
             if list.len() != head_dim / 2 {
                 return Err(format!(
-                    "`{key}` has {} numbers; give it {}, half of `head_dim`",
+                    "`{key}` has {} numbers; give it {}, half of a head's rotated elements",
                     list.len(),
                     head_dim / 2
                 ));

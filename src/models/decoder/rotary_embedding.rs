@@ -1,16 +1,15 @@
-//! The table of rotary angles that all layers share.
+//! A table of rotary angles, which layers with the same rotation share.
 
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::Rope;
+use super::Rotation;
 use crate::nn::{Context, SampleBounds};
 use crate::{Device, Result, Tensor};
 
 pub(super) struct RotaryEmbedding {
-    rope: Rope,
+    rotation: Rotation,
     head_dim: usize,
-    max_positions: usize,
     /// Every layer and every step asks for the same positions.
     range_table: LastTable<Range<usize>>,
     /// Every layer asks for the same samples.
@@ -18,9 +17,13 @@ pub(super) struct RotaryEmbedding {
 }
 
 impl RotaryEmbedding {
-    pub fn new(rope: Rope, head_dim: usize, max_positions: usize) -> Self {
+    pub fn new(rotation: Rotation, head_dim: usize) -> Self {
         let (range_table, packed_table) = (LastTable::empty(), LastTable::empty());
-        Self { rope, head_dim, max_positions, range_table, packed_table }
+        Self { rotation, head_dim, range_table, packed_table }
+    }
+
+    pub fn serves(&self, rotation: &Rotation, head_dim: usize) -> bool {
+        self.rotation == *rotation && self.head_dim == head_dim
     }
 
     /// The table that [`Tensor::rotary`] takes: for the samples of the current context, or else for
@@ -32,7 +35,7 @@ impl RotaryEmbedding {
         };
         self.packed_table.get_or_make(samples, || {
             // Rounding up leaves few distinct lengths, so most batches reuse the range's table.
-            let len = if self.rope.depends_on_length() {
+            let len = if self.rotation.rope.depends_on_length() {
                 samples.padded_len()
             } else {
                 samples.padded_len().next_power_of_two()
@@ -46,7 +49,8 @@ impl RotaryEmbedding {
 
     fn cos_sin_of_range(&self, device: &Device, positions: Range<usize>) -> Result<Tensor> {
         self.range_table.get_or_make(&positions, || {
-            let rope = self.rope.frequencies(self.head_dim, self.max_positions, positions.end);
+            let Rotation { rope, max_positions } = &self.rotation;
+            let rope = rope.frequencies(self.head_dim, *max_positions, positions.end);
             let mut values = Vec::with_capacity(positions.len() * self.head_dim);
             for position in positions.clone() {
                 // Rounded to f32 as in transformers, whose models were trained on those angles.

@@ -8,7 +8,8 @@ pub use config::Gpt2Config;
 
 use crate::models::built_in::BuiltInConfig;
 use crate::models::decoder::{
-    AttentionSpec, Decoder, DecoderSpec, LayerNames, MlpKind, MlpSpec, NormKind, Positions,
+    AttentionSpec, Decoder, DecoderSpec, Extras, LayerNames, LayerSpec, MixerSpec, MlpKind,
+    MlpSpec, NormKind,
 };
 use crate::models::hf::{TensorLocation, TensorNaming};
 use crate::models::{KvCache, LanguageModel, ModelConfig, Vocabulary};
@@ -54,38 +55,40 @@ fn locate(param_name: &str) -> TensorLocation {
 }
 
 fn decoder_spec(config: &Gpt2Config) -> DecoderSpec {
+    let layer = LayerSpec {
+        mixer: MixerSpec::Attention(AttentionSpec {
+            query_heads: config.n_head,
+            key_value_heads: config.n_head,
+            head_dim: config.n_embd / config.n_head,
+            qkv_bias: true,
+            output_bias: true,
+            dropout: config.attn_pdrop,
+            ..AttentionSpec::default()
+        }),
+        mlp: MlpSpec {
+            kind: MlpKind::Plain(config.activation()),
+            intermediate_size: config.n_inner,
+            bias: true,
+        },
+    };
     DecoderSpec {
         model_name: "Gpt2",
         names: &LAYER_NAMES,
         naming: NAMING,
         vocab_size: config.vocab_size,
         hidden_size: config.n_embd,
-        layer_count: config.n_layer,
         padding_id: None,
         tie_embeddings: config.tie_word_embeddings,
-        positions: Positions::Learned { max_positions: config.n_positions },
+        learned_positions: Some(config.n_positions),
         norm: NormKind::LayerNorm,
         norm_eps: config.layer_norm_epsilon,
-        attention: AttentionSpec {
-            query_heads: config.n_head,
-            key_value_heads: config.n_head,
-            head_dim: config.n_embd / config.n_head,
-            qkv_bias: true,
-            output_bias: true,
-            qk_norm: false,
-            window: None,
-            dropout: config.attn_pdrop,
-        },
-        mlp: MlpSpec {
-            kind: MlpKind::Plain(config.activation()),
-            intermediate_size: config.n_inner,
-            bias: true,
-        },
+        layers: vec![layer; config.n_layer],
         init_std: config.initializer_range,
         // Smaller, so that the residual stream's variance does not grow with the depth.
         residual_init_std: config.initializer_range / (2.0 * config.n_layer as f32).sqrt(),
         embedding_dropout: Some(config.embd_pdrop),
         residual_dropout: Some(config.resid_pdrop),
+        extras: Extras::default(),
     }
 }
 
@@ -106,7 +109,7 @@ impl Gpt2 {
     /// A model with random weights. See [`Device::set_seed`].
     pub fn new(config: &Gpt2Config, device: &Device) -> Result<Layer<Self>> {
         config.validate()?;
-        let transformer = Decoder::new(decoder_spec(config), device);
+        let transformer = Decoder::new(decoder_spec(config), device)?;
         let lm_head = transformer.new_lm_head();
         Ok(Layer::new(Self { transformer, lm_head, config: config.clone() }))
     }
@@ -189,8 +192,8 @@ impl BuiltInConfig for Gpt2Config {
         self.n_head
     }
 
-    fn layer_count(&self) -> usize {
-        self.n_layer
+    fn layer_count(&self) -> Option<usize> {
+        Some(self.n_layer)
     }
 
     fn set_layer_count(&mut self, count: usize) {

@@ -7,12 +7,15 @@ mod window;
 use std::path::Path;
 
 pub use config::LlamaConfig;
+pub(super) use config::{MAX_POSITIONS, SILU_ALONE, check_head_groups, even_split, padding_row};
 pub(super) use variant::{Defaults, Variant};
-pub(super) use window::WindowKeys;
+pub(super) use window::{WindowKeys, layers_of_type};
 
+use crate::accel::Unary;
 use crate::models::built_in::BuiltInConfig;
 use crate::models::decoder::{
-    AttentionSpec, Decoder, DecoderSpec, LayerNames, MlpKind, MlpSpec, NormKind, Positions,
+    AttentionSpec, Decoder, DecoderSpec, Extras, LayerNames, LayerSpec, MixerSpec, MlpKind,
+    MlpSpec, NormKind, Rotation,
 };
 use crate::models::hf::TensorNaming;
 use crate::models::{KvCache, LanguageModel, ModelConfig, Vocabulary};
@@ -39,7 +42,7 @@ pub(super) const LLAMA: Variant = Variant {
     },
 };
 
-const LAYER_NAMES: LayerNames = LayerNames {
+pub(super) const LAYER_NAMES: LayerNames = LayerNames {
     decoder: "model",
     token_embedding: "embed_tokens",
     blocks: "layers",
@@ -53,47 +56,51 @@ const LAYER_NAMES: LayerNames = LayerNames {
     block_norms: "*_layernorm",
 };
 
-const NAMING: TensorNaming = TensorNaming {
+pub(super) const NAMING: TensorNaming = TensorNaming {
     base_prefix: "model.",
     ignored_endings: &[".rotary_emb.inv_freq"],
     ..TensorNaming::PLAIN
 };
 
 fn decoder_spec(config: &LlamaConfig) -> DecoderSpec {
-    DecoderSpec {
-        model_name: "Llama",
-        names: &LAYER_NAMES,
-        naming: NAMING,
-        vocab_size: config.vocab_size,
-        hidden_size: config.hidden_size,
-        layer_count: config.num_hidden_layers,
-        padding_id: config.pad_token_id,
-        tie_embeddings: config.tie_word_embeddings,
-        positions: Positions::Rotary {
-            rope: config.rope.clone(),
-            max_positions: config.max_position_embeddings,
-        },
-        norm: NormKind::RmsNorm,
-        norm_eps: config.rms_norm_eps,
-        attention: AttentionSpec {
+    let rotation =
+        Rotation { rope: config.rope.clone(), max_positions: config.max_position_embeddings };
+    let layer = |index| LayerSpec {
+        mixer: MixerSpec::Attention(AttentionSpec {
             query_heads: config.num_attention_heads,
             key_value_heads: config.num_key_value_heads,
             head_dim: config.head_dim,
             qkv_bias: config.attention_bias,
             output_bias: config.attention_bias && config.variant.allows_output_bias,
             qk_norm: config.variant.qk_norm,
-            window: config.window.clone(),
+            rotation: Some(rotation.clone()),
+            window: config.window.as_ref().and_then(|window| window.size_in_layer(index)),
             dropout: config.attention_dropout,
-        },
+            ..AttentionSpec::default()
+        }),
         mlp: MlpSpec {
-            kind: MlpKind::SwiGlu,
+            kind: MlpKind::Gated(Unary::Silu),
             intermediate_size: config.intermediate_size,
             bias: config.mlp_bias,
         },
+    };
+    DecoderSpec {
+        model_name: "Llama",
+        names: &LAYER_NAMES,
+        naming: NAMING,
+        vocab_size: config.vocab_size,
+        hidden_size: config.hidden_size,
+        padding_id: config.pad_token_id,
+        tie_embeddings: config.tie_word_embeddings,
+        learned_positions: None,
+        norm: NormKind::RmsNorm,
+        norm_eps: config.rms_norm_eps,
+        layers: (0..config.num_hidden_layers).map(layer).collect(),
         init_std: config.initializer_range,
         residual_init_std: config.initializer_range,
         embedding_dropout: None,
         residual_dropout: None,
+        extras: Extras::default(),
     }
 }
 
@@ -112,7 +119,7 @@ impl Llama {
     /// A model with random weights. See [`Device::set_seed`].
     pub fn new(config: &LlamaConfig, device: &Device) -> Result<Layer<Self>> {
         config.validate()?;
-        let model = Decoder::new(decoder_spec(config), device);
+        let model = Decoder::new(decoder_spec(config), device)?;
         Ok(Layer::new(Self { lm_head: model.new_lm_head(), model, config: config.clone() }))
     }
 
@@ -198,8 +205,8 @@ impl BuiltInConfig for LlamaConfig {
         self.num_key_value_heads
     }
 
-    fn layer_count(&self) -> usize {
-        self.num_hidden_layers
+    fn layer_count(&self) -> Option<usize> {
+        Some(self.num_hidden_layers)
     }
 
     fn set_layer_count(&mut self, count: usize) {

@@ -1,4 +1,4 @@
-//! Mistral: Llama with a sliding window in every layer, and no biases.
+//! Mistral: Llama with a sliding window, and no biases.
 
 use super::llama::{Defaults, LLAMA, Variant, WindowKeys};
 
@@ -16,3 +16,7 @@ pub(super) const MISTRAL: Variant = Variant {
     },
     ..LLAMA
 };
+
+/// The name that transformers gives a Mistral with `layer_types`.
+pub(super) const MINISTRAL: Variant =
+    Variant { name: "Ministral", model_type: "ministral", ..MISTRAL };

@@ -9,7 +9,7 @@ pub(crate) type Checked<T> = Result<T, String>;
 
 /// A JSON object whose keys are removed as they are read, which leaves the unknown ones.
 /// A null reads as a missing key.
-#[derive(Clone)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct ConfigKeys {
     /// The path to this object, such as `rope_scaling.`, for messages.
     prefix: String,
@@ -35,6 +35,10 @@ impl ConfigKeys {
 
     pub(crate) fn peek(&self, key: &str) -> Option<&Value> {
         self.entries.get(key).filter(|value| !value.is_null())
+    }
+
+    pub(crate) fn insert(&mut self, key: &str, value: Value) {
+        self.entries.insert(key.into(), value);
     }
 
     pub(crate) fn discard(&mut self, keys: &[&str]) {

@@ -69,6 +69,17 @@ impl Param {
         Self::with_stored(device, shape, Stored::Unmade(recipe))
     }
 
+    /// Like [`new`](Self::new), with `map` applied to each value that `init` draws.
+    pub(crate) fn mapped(
+        device: &Device,
+        shape: &[usize],
+        init: Init,
+        map: impl Fn(f32) -> f32 + Sync + 'static,
+    ) -> Self {
+        let recipe = Recipe::drawn_and_mapped(init, device.next_stream(), shape, map);
+        Self::with_stored(device, shape, Stored::Unmade(recipe))
+    }
+
     /// A parameter that starts as a copy of `value`.
     pub fn from_tensor(value: &Tensor) -> Result<Self> {
         let stored = Stored::Made(value.copied_as(DType::F32)?);

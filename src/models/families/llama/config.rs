@@ -4,10 +4,10 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use super::window::USE_FULL_ATTENTION;
+use super::window::{SlidingWindow, USE_FULL_ATTENTION};
 use super::{LLAMA, Variant};
 use crate::Result;
-use crate::models::decoder::{Rope, SlidingWindow};
+use crate::models::decoder::{Rope, RopeRules};
 use crate::models::families::LLAMA_VARIANTS;
 use crate::models::hf::config_file::{
     BoundedSize, KeyCheck, MAX_LAYERS, MAX_WIDTH, NOT_CARRIED_OVER, add_end_tokens, bad_config,
@@ -16,12 +16,16 @@ use crate::models::hf::config_file::{
 };
 use crate::models::hf::config_keys::{Checked, ConfigKeys};
 
-const MAX_POSITIONS: usize = 1 << 31;
+pub(in crate::models::families) const MAX_POSITIONS: usize = 1 << 31;
 
 const USE_PLAIN_ROPE: &str = "use a model that rotates the two halves of each whole head";
-const USE_SILU: &str = "use a model with \"silu\"";
+pub(in crate::models::families) const SILU_ALONE: KeyCheck = KeyCheck::new(
+    "hidden_act",
+    |value| value == "silu" || value == "swish",
+    "use a model with \"silu\"",
+);
 const KEY_CHECKS: &[KeyCheck] = &[
-    KeyCheck::new("hidden_act", |value| value == "silu" || value == "swish", USE_SILU),
+    SILU_ALONE,
     KeyCheck::new("partial_rotary_factor", |value| value == 1.0, USE_PLAIN_ROPE),
     KeyCheck::new("rope_interleaved", is_off, USE_PLAIN_ROPE),
     KeyCheck::new("rope_traditional", is_off, USE_PLAIN_ROPE),
@@ -170,7 +174,7 @@ impl LlamaConfig {
             eos_token_ids: keys.token_ids("eos_token_id", defaults.end_tokens)?,
             variant,
             window,
-            rope: Rope::take_from(&mut keys, max_position_embeddings)?,
+            rope: Rope::take_from(&mut keys, max_position_embeddings, RopeRules::LLAMA)?,
             other_keys: keys.into_unread(),
         };
         config.check()?;
@@ -229,11 +233,7 @@ impl LlamaConfig {
         if let Some(id) = self.pad_token_id {
             padding_row(id.into(), self.vocab_size)?;
         }
-        if !heads.is_multiple_of(key_heads) {
-            return Err(format!(
-                "`num_key_value_heads` is {key_heads}; make it divide `num_attention_heads` ({heads})"
-            ));
-        }
+        check_head_groups(heads, key_heads)?;
         let attention = 2 * (heads + key_heads) as u128 * self.head_dim as u128;
         let layer = attention + 3 * self.intermediate_size as u128;
         let rows = layer * self.num_hidden_layers as u128 + self.vocab_size as u128;
@@ -263,7 +263,19 @@ fn variant_of(keys: &ConfigKeys) -> Checked<&'static Variant> {
     })
 }
 
-fn even_split(hidden_size: usize, heads: usize) -> Checked<usize> {
+pub(in crate::models::families) fn check_head_groups(
+    heads: usize,
+    key_heads: usize,
+) -> Checked<()> {
+    if !heads.is_multiple_of(key_heads) {
+        return Err(format!(
+            "`num_key_value_heads` is {key_heads}; make it divide `num_attention_heads` ({heads})"
+        ));
+    }
+    Ok(())
+}
+
+pub(in crate::models::families) fn even_split(hidden_size: usize, heads: usize) -> Checked<usize> {
     if heads == 0 || !hidden_size.is_multiple_of(heads) {
         return Err(format!(
             "`num_attention_heads` is {heads}; make it divide `hidden_size` ({hidden_size})"
@@ -272,7 +284,7 @@ fn even_split(hidden_size: usize, heads: usize) -> Checked<usize> {
     Ok(hidden_size / heads)
 }
 
-fn padding_row(id: i64, vocab_size: usize) -> Checked<u32> {
+pub(in crate::models::families) fn padding_row(id: i64, vocab_size: usize) -> Checked<u32> {
     let row = if id < 0 { id.saturating_add_unsigned(vocab_size as u64) } else { id };
     u32::try_from(row).ok().filter(|&row| (row as usize) < vocab_size).ok_or_else(|| {
         format!("`pad_token_id` is {id}; make it null, or less than `vocab_size` ({vocab_size})")

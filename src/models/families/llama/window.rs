@@ -2,7 +2,6 @@
 
 use serde_json::Value;
 
-use crate::models::decoder::SlidingWindow;
 use crate::models::hf::config_file::{KeyCheck, all_are, is_off, refusal, refuse_unsupported};
 use crate::models::hf::config_keys::{Checked, ConfigKeys};
 
@@ -12,16 +11,31 @@ const NO_WINDOW_CHECKS: &[KeyCheck] = &[
     KeyCheck::new("layer_types", |value| all_are(value, "full_attention"), USE_FULL_ATTENTION),
     KeyCheck::new("use_sliding_window", is_off, USE_FULL_ATTENTION),
 ];
-/// With this key, transformers takes a Mistral for another family.
-const EVERY_LAYER_CHECKS: &[KeyCheck] =
-    &[KeyCheck::new("layer_types", |_| false, "use a MistralForCausalLM model")];
+
+/// Which layers attend only to recent keys.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct SlidingWindow {
+    /// The number of keys that a query sees, its own included.
+    size: usize,
+    /// Layers from this one on have the window, unless `by_layer` covers them.
+    first_layer: usize,
+    /// Whether each layer has the window, if the config lists that.
+    by_layer: Vec<bool>,
+}
+
+impl SlidingWindow {
+    pub fn size_in_layer(&self, layer: usize) -> Option<usize> {
+        let slides = self.by_layer.get(layer).copied().unwrap_or(layer >= self.first_layer);
+        slides.then_some(self.size)
+    }
+}
 
 /// The keys by which a family asks for a sliding window.
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::models) enum WindowKeys {
     /// The family has no window, and a config that asks for one is refused.
     Refused,
-    /// `sliding_window` applies to every layer.
+    /// `sliding_window` applies to every layer, or to those that `layer_types` lists.
     EveryLayer,
     /// `use_sliding_window` turns the window on, for the layers that `layer_types` lists, or else
     /// from `max_window_layers` on.
@@ -37,7 +51,7 @@ impl WindowKeys {
                 refuse_any_window(keys)?;
                 None
             }
-            Self::EveryLayer => window_in_every_layer(keys)?,
+            Self::EveryLayer => window_in_every_layer(keys, layers)?,
             Self::ByLayer => window_by_layer(keys, layers)?,
         };
         if let Some(SlidingWindow { size: 0, .. }) = window {
@@ -52,39 +66,53 @@ fn window_size(keys: &mut ConfigKeys) -> Checked<Option<usize>> {
     if keys.contains("sliding_window") { keys.count("sliding_window") } else { Ok(Some(4096)) }
 }
 
-fn window_in_every_layer(keys: &mut ConfigKeys) -> Checked<Option<SlidingWindow>> {
+fn window_in_every_layer(keys: &mut ConfigKeys, layers: usize) -> Checked<Option<SlidingWindow>> {
     let size = window_size(keys)?;
-    refuse_unsupported(keys, EVERY_LAYER_CHECKS)?;
-    Ok(size.map(|size| SlidingWindow { size, first_layer: 0, by_layer: Vec::new() }))
+    window_in_listed_layers(keys, layers, size, 0)
 }
 
 fn window_by_layer(keys: &mut ConfigKeys, layers: usize) -> Checked<Option<SlidingWindow>> {
     let size = window_size(keys)?;
     let is_used = keys.flag("use_sliding_window")? == Some(true);
     let first_layer = keys.count("max_window_layers")?.unwrap_or(28);
+    window_in_listed_layers(keys, layers, size.filter(|_| is_used), first_layer)
+}
+
+/// A window of `size` in the layers that `layer_types` lists, or else from `first_layer` on.
+fn window_in_listed_layers(
+    keys: &ConfigKeys,
+    layers: usize,
+    size: Option<usize>,
+    first_layer: usize,
+) -> Checked<Option<SlidingWindow>> {
     let by_layer = match keys.peek("layer_types") {
-        Some(layer_types) => sliding_layers(layer_types, layers)?,
+        Some(layer_types) => layers_of_type(layer_types, "sliding_attention", layers)?,
         None => Vec::new(),
     };
     match size {
-        Some(size) if is_used => Ok(Some(SlidingWindow { size, first_layer, by_layer })),
-        _ if by_layer.contains(&true) => {
+        Some(size) => Ok(Some(SlidingWindow { size, first_layer, by_layer })),
+        None if by_layer.contains(&true) => {
             Err("`layer_types` has a sliding layer, and there is no `sliding_window` in use".into())
         }
-        _ => Ok(None),
+        None => Ok(None),
     }
 }
 
-fn sliding_layers(layer_types: &Value, layers: usize) -> Checked<Vec<bool>> {
-    let fix = "list \"full_attention\" or \"sliding_attention\" for each layer";
-    let refuse = || refusal("layer_types", layer_types, fix);
-    let slides = |layer_type: &Value| match layer_type.as_str() {
+/// Whether each layer is of `special` type. All others must have full attention.
+pub(in crate::models::families) fn layers_of_type(
+    layer_types: &Value,
+    special: &str,
+    layers: usize,
+) -> Checked<Vec<bool>> {
+    let fix = format!("list \"full_attention\" or {special:?} for each of the {layers} layers");
+    let refuse = || refusal("layer_types", layer_types, &fix);
+    let is_special = |layer_type: &Value| match layer_type.as_str() {
         Some("full_attention") => Ok(false),
-        Some("sliding_attention") => Ok(true),
+        Some(name) if name == special => Ok(true),
         _ => Err(refuse()),
     };
     match layer_types.as_array() {
-        Some(list) if list.len() == layers => list.iter().map(slides).collect(),
+        Some(list) if list.len() == layers => list.iter().map(is_special).collect(),
         _ => Err(refuse()),
     }
 }
