@@ -22,7 +22,7 @@ const EXAMPLES: &[(&str, &str)] = &[
     ("generate", "generate --model runs/chat/model --chat --prompt Hello"),
     (
         "export",
-        "export --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter runs/chat/adapter --format hf --out merged",
+        "export --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter runs/chat/adapter --format gguf --type q8_0 --out chat.gguf",
     ),
     ("checkpoint", "checkpoint inspect runs/chat"),
     ("checkpoint inspect", "checkpoint inspect runs/chat --step best"),

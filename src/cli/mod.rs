@@ -8,6 +8,7 @@ mod config_file;
 mod console;
 mod doctor;
 mod export;
+mod export_gguf;
 mod flag_values;
 mod generate;
 mod help;
@@ -50,7 +51,7 @@ enum Command {
     Data(DataCommand),
     /// Continue a text, or chat, with a model
     Generate(generate::Options),
-    /// Write a model in another type, or merge an adapter into it
+    /// Write a model as GGUF or in another type, or merge an adapter into it
     Export(export::Options),
     /// Inspect, verify or export a checkpoint
     #[command(subcommand)]

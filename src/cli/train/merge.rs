@@ -32,6 +32,11 @@ pub(crate) struct ModelFlags {
 }
 
 impl ModelFlags {
+    /// The model's own files, without what an adapter changes in them.
+    pub fn open_base(&self) -> Result<ModelSource> {
+        ModelSource::open(Origin::Folder(find_folder(&self.name, true)?))
+    }
+
     /// The model, with the weights and the chat template of the adapter if there is one.
     pub fn open(&self, device: &Device) -> Result<(ModelSource, AnyModel)> {
         let Self { name, adapter, quantize } = self;
@@ -39,7 +44,7 @@ impl ModelFlags {
         if let Some(format) = *quantize {
             lora = lora.map(|lora| lora.quantize(format));
         }
-        let mut source = ModelSource::open(Origin::Folder(find_folder(name, true)?))?;
+        let mut source = self.open_base()?;
         if let Some(folder) = adapter {
             source.use_template_of_adapter(folder)?;
             base_warning(&source, folder, *quantize).into_iter().for_each(note);

@@ -167,6 +167,22 @@ impl TokenizerFiles {
         Ok(source.and_then(Value::as_str).map(String::from))
     }
 
+    /// The source of each chat template, by its name.
+    pub fn chat_templates(&self) -> std::result::Result<BTreeMap<String, String>, Problem> {
+        let config = self.json_object(CONFIG_FILE)?;
+        let mut names = match config.get("chat_template") {
+            Some(Value::Array(all)) => all.iter().filter_map(|one| one["name"].as_str()).collect(),
+            Some(Value::Object(by_name)) => by_name.keys().map(String::as_str).collect(),
+            _ => Vec::new(),
+        };
+        names.extend(self.named_templates.keys().map(String::as_str).chain(["default"]));
+        let mut templates = BTreeMap::new();
+        for name in names {
+            templates.extend(self.chat_template(name)?.map(|source| (name.into(), source)));
+        }
+        Ok(templates)
+    }
+
     /// The text of `bos_token`, and of the other keys like it.
     pub fn special_tokens(&self) -> std::result::Result<Map<String, Value>, Problem> {
         let mut tokens = Map::new();

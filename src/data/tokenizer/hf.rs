@@ -39,6 +39,10 @@ impl HfTokenizer {
         Ok(())
     }
 
+    pub fn to_json(&self) -> Result<String> {
+        self.inner.to_string(false).map_err(|cause| self.error(cause))
+    }
+
     pub fn has_id(&self, id: u32) -> bool {
         self.inner.id_to_token(id).is_some()
     }

@@ -142,6 +142,11 @@ impl Tokenizer {
         self.files.write(folder.as_ref())
     }
 
+    /// Its `tokenizer.json` in today's form, with all added tokens. Bytes have none.
+    pub(crate) fn definition(&self) -> Result<Option<String>> {
+        self.hf_tokenizer.as_ref().map(HfTokenizer::to_json).transpose()
+    }
+
     pub(crate) fn files(&self) -> &TokenizerFiles {
         &self.files
     }
@@ -174,7 +179,7 @@ impl Tokenizer {
     }
 
     /// The special tokens that the tokenizer puts before a text.
-    pub(super) fn start_tokens(&self) -> Result<Vec<u32>> {
+    pub(crate) fn start_tokens(&self) -> Result<Vec<u32>> {
         self.hf_tokenizer.as_ref().map_or(Ok(Vec::new()), HfTokenizer::start_tokens)
     }
 

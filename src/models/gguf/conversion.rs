@@ -106,6 +106,19 @@ fn value_heads(config: &TextConfig, start: usize, run: usize) -> Checked<Option<
     Ok((major > 1 && minor > 1).then_some(Permutation { start, major, minor, run }))
 }
 
+impl Conversion {
+    /// Fills `converted` with llama.cpp's form of a `row` of transformers'.
+    pub fn row_to_gguf(&self, row: &[f32], converted: &mut [f32]) {
+        if self.columns.is_none() && self.values == ValueMap::Same {
+            return converted.copy_from_slice(row);
+        }
+        for (column, &value) in row.iter().enumerate() {
+            let place = self.columns.map_or(column, |order| order.destination(column));
+            converted[place] = self.values.to_gguf(value);
+        }
+    }
+}
+
 impl Permutation {
     /// The place in llama.cpp's tensor of the row or column `index` of transformers'.
     pub fn destination(self, index: usize) -> usize {

@@ -8,6 +8,11 @@
 
 mod architectures;
 mod conversion;
+mod export;
 mod format;
 mod pre_tokenizers;
 mod text_config;
+mod writer;
+
+pub(crate) use export::{Export, TokenizerParts};
+pub(crate) use format::TensorType;

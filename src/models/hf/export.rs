@@ -117,7 +117,7 @@ pub(super) fn transposed_rows(values: &[f32], width: usize) -> Vec<f32> {
 
 /// Gathers `param` in slabs of rows, so that it is never whole in f32, and gives them to `sink`
 /// with the product of its `adapter` added, or with its `token_rows` in place.
-fn gather_merged(
+pub(in crate::models) fn gather_merged(
     param: &Param,
     adapter: Option<&Adapter>,
     token_rows: Option<&TokenRows>,

@@ -26,7 +26,7 @@ pub(super) const ARCHITECTURES: &[&Architecture] = &[
 ];
 
 /// The fix for a setting that llama.cpp cannot follow.
-const USE_HF: &str = "export this model with --format hf";
+pub(super) const USE_HF: &str = "export this model with --format hf";
 
 pub(super) struct Architecture {
     /// `general.architecture`, which also starts the keys of its settings.
