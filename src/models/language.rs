@@ -153,8 +153,7 @@ impl<M: LanguageModel + ?Sized> Layer<M> {
                 return of_logits(logits_of(model, &hidden)?);
             }
             lm_head.call_for_loss(&hidden, |lm_head, hidden| {
-                let (weight, rows) =
-                    (lm_head.weight.dense_weight()?, lm_head.token_adapter.read()?);
+                let (weight, rows) = (lm_head.weight.weight()?, lm_head.token_adapter.read()?);
                 let soft_cap = model.logit_soft_cap();
                 fused(OutputWeight { weight: &weight, replaced: rows.as_ref(), soft_cap }, hidden)
             })

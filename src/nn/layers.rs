@@ -2,7 +2,6 @@
 
 use std::cell::{Cell, OnceCell};
 
-use super::param::Weight;
 use super::residual::AddNorm;
 use super::{Adapter, Context, Init, Layer, Module, Param, Parts, TokenAdapter, TokenRows};
 use crate::accel::Norm;
@@ -71,16 +70,10 @@ impl Module for Linear {
         let update = adapter.map(|adapter| adapter.term(input, self.training.get()));
         let update = update.transpose()?;
         let (weight, bias) = (self.weight.weight()?, optional_value(self.bias.as_ref())?);
-        let output = match &weight {
-            Weight::Dense(weight) => {
-                let output = input.linear(weight, bias.as_ref())?;
-                match self.token_adapter.read()? {
-                    Some(rows) => rows.logit_changes(input, weight)?.add_to(output)?,
-                    None => output,
-                }
-            }
-            Weight::Blocks(weight) => input.quantized_linear(weight, bias.as_ref())?,
-        };
+        let mut output = weight.linear(input, bias.as_ref())?;
+        if let Some(rows) = self.token_adapter.read()? {
+            output = rows.logit_changes(input, &weight)?.add_to(output)?;
+        }
         match update {
             Some(update) => update.add_to(output),
             None => Ok(output),
@@ -136,7 +129,7 @@ impl Module for Embedding {
         let table = self.weight.table()?;
         match self.token_adapter.read()? {
             Some(rows) => rows.embed(&table, ids, self.padding_id, dtype),
-            None => table.embed_with_padding(ids, self.padding_id, dtype),
+            None => table.embed(ids, self.padding_id, dtype),
         }
     }
 

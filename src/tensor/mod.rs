@@ -21,7 +21,7 @@ use layout::Layout;
 pub(crate) use layout::{Dims, chunk_sizes};
 pub use ops::{AttentionConfig, IGNORED_TARGET, TopK};
 pub(crate) use ops::{
-    BlockColumns, BlockMatrix, ChannelStatistics, LinearTerm, OutputWeight, ReplacedRows,
+    BlockColumns, BlockMatrix, ChannelStatistics, LinearTerm, OutputWeight, ReplacedRows, Weight,
 };
 pub(crate) use piece::{ShardGroup, ShardMark};
 

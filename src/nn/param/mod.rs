@@ -9,7 +9,6 @@ use std::fmt;
 use std::rc::{Rc, Weak};
 
 use reading::Form;
-pub(super) use reading::Weight;
 
 use super::{
     Init, ParamHandle, Precision, Reader, Recipe, Region, Replicas, ShardedParam, Storage,

@@ -5,14 +5,8 @@ use std::rc::Rc;
 use super::{Inner, Param};
 use crate::error::ensure;
 use crate::nn::Storage;
-use crate::tensor::{BlockMatrix, Source, is_grad_enabled};
+use crate::tensor::{Source, Weight, is_grad_enabled};
 use crate::{Result, Tensor};
-
-/// A matrix as products take it, with no conversion of a frozen one.
-pub(crate) enum Weight {
-    Dense(Tensor),
-    Blocks(BlockMatrix),
-}
 
 /// The form in which a read gives a parameter.
 #[derive(Clone, Copy)]
@@ -33,20 +27,12 @@ impl Param {
         Ok(blocks.map_or(Weight::Dense(value), Weight::Blocks))
     }
 
-    /// Like [`weight`](Self::weight), for an operation that takes any float but no blocks.
-    pub(crate) fn dense_weight(&self) -> Result<Tensor> {
+    /// Like [`weight`](Self::weight), for a lookup, which converts only the rows that it takes.
+    /// A layout's reader gets the dtype of its precision, in which it may send gradients.
+    pub(crate) fn table(&self) -> Result<Weight> {
         match self.storage() {
-            Storage::Blocks(_) => self.value(),
-            storage @ (Storage::F32 | Storage::BF16) => self.read(Form::AsStored(storage)),
-        }
-    }
-
-    /// Like [`dense_weight`](Self::dense_weight), for a lookup, which converts only the rows that it
-    /// takes. A layout's reader gets the dtype of its precision, in which it may send gradients.
-    pub(crate) fn table(&self) -> Result<Tensor> {
-        match self.storage() {
-            Storage::F32 if !self.has_reader() => self.read(Form::Unconverted),
-            Storage::F32 | Storage::BF16 | Storage::Blocks(_) => self.dense_weight(),
+            Storage::F32 if !self.has_reader() => self.read(Form::Unconverted).map(Weight::Dense),
+            Storage::F32 | Storage::BF16 | Storage::Blocks(_) => self.weight(),
         }
     }
 

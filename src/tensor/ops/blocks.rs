@@ -1,5 +1,6 @@
-//! Products with a frozen matrix that is held as quantised blocks.
+//! Products with, and lookups in, a frozen matrix that is held as quantised blocks.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::{check_devices, check_floats};
@@ -11,6 +12,10 @@ use crate::{Error, Result};
 
 /// The most values that are dequantised at once for a back end that cannot multiply by blocks.
 const SLAB_VALUES: usize = 1 << 20;
+/// The same for a lookup, each of whose slabs costs a pass over the result.
+const LOOKUP_SLAB_VALUES: usize = 1 << 23;
+/// A lookup of up to so many ids, as in generation, dequantises only their own rows.
+const FEW_IDS: usize = 64;
 
 /// Some columns of a quantised matrix. They are stored as the blocks that overlap them, so a cut
 /// inside a block changes no value.
@@ -45,6 +50,7 @@ impl BlockColumns {
 }
 
 /// A matrix whose rows are held as blocks. It has no gradient.
+#[derive(Clone)]
 pub(crate) struct BlockMatrix {
     /// u32, `[rows, columns.row_words()]`
     pub words: Tensor,
@@ -54,6 +60,43 @@ pub(crate) struct BlockMatrix {
 impl BlockMatrix {
     fn rows(&self) -> usize {
         self.words.shape()[0]
+    }
+
+    pub(super) fn with_words(&self, words: Tensor) -> Self {
+        Self { words, columns: self.columns.clone() }
+    }
+
+    /// Its rows in slabs of at most about `most_values`.
+    fn slabs(&self, most_values: usize) -> impl Iterator<Item = Range<usize>> {
+        let (rows, step) = (self.rows(), (most_values / self.columns.stored().len().max(1)).max(1));
+        (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
+    }
+
+    fn slab(&self, rows: &Range<usize>) -> Result<Self> {
+        Ok(self.with_words(self.words.narrow(0, rows.start, rows.len())?))
+    }
+
+    /// See [`Tensor::embed`]. Its values never exist whole.
+    pub(super) fn embed(&self, ids: &Tensor, dtype: DType) -> Result<Tensor> {
+        let (first_id, device) = (self.words.check_lookup(ids)?, &self.words.device);
+        // A graph runs again on other ids.
+        let slabs = if ids.numel() <= FEW_IDS && !device.is_recorded_for_replay() {
+            let rows =
+                ids.to_ids()?.into_iter().filter_map(|id| (id as usize).checked_sub(first_id));
+            let distinct = BTreeSet::from_iter(rows.filter(|&row| row < self.rows()));
+            Vec::from_iter(distinct.into_iter().map(|row| row..row + 1))
+        } else {
+            Vec::from_iter(self.slabs(LOOKUP_SLAB_VALUES))
+        };
+        let shape = [ids.shape(), &[self.columns.wanted.len()]].concat();
+        let out = Tensor::uninitialized(device, dtype, &shape)?;
+        out.write_constant(0.0)?;
+        for rows in slabs {
+            // A slab gives zeros for the ids of the others.
+            let values = self.slab(&rows)?.dequantized()?;
+            out.update(Binary::Add, &values.look_up(ids, first_id + rows.start, None, dtype)?)?;
+        }
+        Ok(out)
     }
 
     /// Gives `kernel` the blocks, unless the back end is older than their format and might misread them.
@@ -115,7 +158,13 @@ impl BlockMatrix {
     }
 
     /// Writes or adds to `out` the product of `a` and its stored columns, or their transpose.
-    fn multiply(&self, transposed: bool, a: &Tensor, out: &Tensor, accumulate: bool) -> Result<()> {
+    pub(super) fn multiply(
+        &self,
+        transposed: bool,
+        a: &Tensor,
+        out: &Tensor,
+        accumulate: bool,
+    ) -> Result<()> {
         let target = out.target(accumulate);
         match self
             .run_kernel(|blocks| a.kernels().quantized_matmul(transposed, a.view(), blocks, target))
@@ -135,11 +184,8 @@ impl BlockMatrix {
     /// In f32, so that a sum over the slabs is rounded only once.
     fn product_by_slabs(&self, transposed: bool, a: &Tensor, shape: &[usize]) -> Result<Tensor> {
         let product = Tensor::zeros(&a.device, shape)?;
-        let most_rows = (SLAB_VALUES / self.columns.stored().len().max(1)).max(1);
-        for first in (0..self.rows()).step_by(most_rows) {
-            let len = most_rows.min(self.rows() - first);
-            let words = self.words.narrow(0, first, len)?;
-            let slab = Self { words, columns: self.columns.clone() }.stored_values()?;
+        for rows in self.slabs(SLAB_VALUES) {
+            let (first, len, slab) = (rows.start, rows.len(), self.slab(&rows)?.stored_values()?);
             if transposed {
                 let part = product.sibling(&[shape[0], len])?;
                 part.write_product(a, &slab.transpose(0, 1)?, false)?;
@@ -154,7 +200,7 @@ impl BlockMatrix {
 
 impl Tensor {
     /// [`linear`](Self::linear) for a quantised `weight`, whose values never exist whole.
-    pub(crate) fn quantized_linear(
+    pub(super) fn quantized_linear(
         &self,
         weight: &BlockMatrix,
         bias: Option<&Self>,

@@ -20,6 +20,13 @@ impl Tensor {
         dtype: DType,
     ) -> Result<Self> {
         check_floats("embed", &[self])?;
+        let start = self.check_lookup(ids)?;
+        let padding_row = padding.and_then(|id| (id as usize).checked_sub(start));
+        self.look_up(ids, start, padding_row, dtype)
+    }
+
+    /// Checks that `ids` name rows of the whole table, and returns the id of this piece's first.
+    pub(super) fn check_lookup(&self, ids: &Self) -> Result<usize> {
         check_devices("embed", &[self, ids])?;
         ensure!(self.ndim() == 2, "embed", "the table {self:?} is not a matrix");
         // A piece of a table gives zeros for the ids of the other pieces.
@@ -27,8 +34,7 @@ impl Tensor {
             .piece_along(0)
             .map_or((0, self.shape()[0]), |piece| (piece.start(), piece.total()));
         ids.check_ids("embed", entries, false)?;
-        let padding_row = padding.and_then(|id| (id as usize).checked_sub(start));
-        self.look_up(ids, start, padding_row, dtype)
+        Ok(start)
     }
 
     /// The rows of this matrix, whose first has id `start`, or zeros for an id that it lacks. Row

@@ -31,6 +31,7 @@ mod split_last;
 #[cfg(test)]
 mod tests;
 mod unary;
+mod weight;
 
 pub use attention::AttentionConfig;
 pub(crate) use batch_norm::ChannelStatistics;
@@ -40,6 +41,7 @@ pub(crate) use loss::OutputWeight;
 pub(crate) use matmul::LinearTerm;
 pub use ranking::TopK;
 pub(crate) use replaced_rows::ReplacedRows;
+pub(crate) use weight::Weight;
 
 use super::Tensor;
 use crate::Result;

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use crate::Result;
 use crate::accel::{Binary, DType};
-use crate::tensor::{ShardMark, Tensor};
+use crate::tensor::{ShardMark, Tensor, Weight};
 
 /// Rows that are used in place of a table's own.
 pub(crate) struct ReplacedRows {
@@ -27,13 +27,13 @@ impl ReplacedRows {
     /// [`Tensor::embed_with_padding`] on `table` with these rows.
     pub fn embed(
         &self,
-        table: &Tensor,
+        table: &Weight,
         ids: &Tensor,
         padding: Option<u32>,
         dtype: DType,
     ) -> Result<Tensor> {
-        let original = table.embed_with_padding(ids, padding, dtype)?;
-        let slots = self.slots_of(ids, table)?;
+        let original = table.embed(ids, padding, dtype)?;
+        let slots = self.slots_of(ids, table.stored())?;
         let padding_slot = self.ids.iter().position(|&id| Some(id) == padding);
         let slot_ids = slots.to_dtype(DType::U32)?.reshape(ids.shape())?;
         let replaced = self.values.look_up(&slot_ids, 1, padding_slot, dtype)?;
@@ -41,11 +41,11 @@ impl ReplacedRows {
     }
 
     /// What these rows add to `x.linear(weight, None)`.
-    pub fn logit_changes(&self, x: &Tensor, weight: &Tensor) -> Result<ColumnTerm> {
+    pub fn logit_changes(&self, x: &Tensor, weight: &Weight) -> Result<ColumnTerm> {
         let ids = Tensor::from_ids(&x.device, &self.ids, &[self.ids.len()])?;
-        let original = weight.embed_with_padding(&ids, None, self.values.dtype)?;
+        let original = weight.embed(&ids, None, self.values.dtype)?;
         let values = x.linear(&self.values.sub(&original)?, None)?;
-        let held = self.held_by(weight);
+        let held = self.held_by(weight.stored());
         let runs = held.chunk_by(|a, b| (a.row + 1, a.slot + 1) == (b.row, b.slot));
         Ok(ColumnTerm { values, columns: Columns(runs.map(|run| (run[0], run.len())).collect()) })
     }

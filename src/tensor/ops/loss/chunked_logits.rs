@@ -7,14 +7,14 @@ use super::chunks::Chunks;
 use crate::Result;
 use crate::accel::{Binary, DType, Unary};
 use crate::tensor::ops::replaced_rows::ColumnTerm;
-use crate::tensor::{Dims, Gradients, Tensor};
+use crate::tensor::{Dims, Gradients, Tensor, Weight};
 
 pub(super) struct ChunkedLogits {
     /// The input, as a matrix.
     x: Tensor,
     input_shape: Dims,
     /// With the rows of zeros that `chunks` asks for.
-    padded_weight: Tensor,
+    padded_weight: Weight,
     term: Option<ColumnTerm>,
     soft_cap: Option<f32>,
     targets: Targets,
@@ -41,7 +41,7 @@ pub(super) struct LossGradients {
 impl ChunkedLogits {
     pub fn new(
         x: &Tensor,
-        weight: &Tensor,
+        weight: &Weight,
         term: Option<ColumnTerm>,
         soft_cap: Option<f32>,
         targets: Targets,
@@ -49,7 +49,8 @@ impl ChunkedLogits {
     ) -> Result<Self> {
         let padded_weight = match chunks.padding {
             0 => weight.clone(),
-            padding => with_zero_rows(weight, padding)?,
+            // Blocks whose bytes are zeros hold zeros.
+            padding => weight.with_stored(with_zero_rows(weight.stored(), padding)?),
         };
         let input_shape = x.shape().into();
         Ok(Self { x: x.as_rows()?, input_shape, padded_weight, term, soft_cap, targets, chunks })
@@ -65,7 +66,7 @@ impl ChunkedLogits {
         let term = self.term.as_ref().filter(|_| is_wanted(2));
         Ok(LossGradients {
             input: room(0, self.x.dtype, &self.input_shape)?,
-            padded_weight: room(1, DType::F32, self.padded_weight.shape())?,
+            padded_weight: room(1, DType::F32, self.padded_weight.stored().shape())?,
             term: term.map(ColumnTerm::zero_gradient).transpose()?,
             classes: self.classes(),
         })
@@ -113,11 +114,11 @@ impl ChunkedLogits {
     }
 
     fn classes(&self) -> usize {
-        self.padded_weight.shape()[0] - self.chunks.padding
+        self.padded_weight.stored().shape()[0] - self.chunks.padding
     }
 
     fn of_rows(&self, rows: &Range<usize>, gradients: &LossGradients) -> Result<Chunk> {
-        let logits = part(&self.x, rows)?.linear(&self.padded_weight, None)?;
+        let logits = self.padded_weight.linear(&part(&self.x, rows)?, None)?;
         if let Some(term) = &self.term {
             term.columns.add(&part(&term.values.as_rows()?, rows)?, &logits)?;
         }
@@ -145,7 +146,7 @@ impl ChunkedLogits {
             dlogits.update(Binary::Mul, &slopes)?;
         }
         if let Some(dx) = &gradients.input {
-            part(&dx.as_rows()?, rows)?.write_product(dlogits, &self.padded_weight, false)?;
+            self.padded_weight.write_product(dlogits, &part(&dx.as_rows()?, rows)?)?;
         }
         if let Some(dweight) = &gradients.padded_weight {
             dweight.write_product(

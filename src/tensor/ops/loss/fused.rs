@@ -7,7 +7,7 @@ use crate::error::ensure;
 use crate::tensor::ops::check_floats;
 use crate::tensor::ops::replaced_rows::{ColumnTerm, ReplacedRows};
 use crate::tensor::ops::unary::check_soft_cap;
-use crate::tensor::{Tensor, is_grad_enabled};
+use crate::tensor::{Tensor, Weight, is_grad_enabled};
 use crate::{DType, Result, no_grad};
 
 const SUM: &str = "linear_cross_entropy_sum";
@@ -17,6 +17,7 @@ impl Tensor {
     /// The sum of the cross-entropies of `self.linear(weight, None)`, computed in chunks of rows so
     /// that the logits never exist whole. Rows with an [`IGNORED_TARGET`] get no logits at all.
     pub fn linear_cross_entropy_sum(&self, weight: &Self, targets: &Self) -> Result<Self> {
+        let weight = &Weight::Dense(weight.clone());
         OutputWeight { weight, replaced: None, soft_cap: None }.cross_entropy_sum(self, targets)
     }
 
@@ -25,6 +26,7 @@ impl Tensor {
     ///
     /// If `weight` needs a gradient, backward computes the logits a second time.
     pub fn linear_cross_entropy_each(&self, weight: &Self, targets: &Self) -> Result<Self> {
+        let weight = &Weight::Dense(weight.clone());
         OutputWeight { weight, replaced: None, soft_cap: None }.cross_entropy_each(self, targets)
     }
 
@@ -43,7 +45,7 @@ impl Tensor {
 /// An output layer's weight, with any rows that are used in place of its own.
 #[derive(Clone, Copy)]
 pub(crate) struct OutputWeight<'a> {
-    pub weight: &'a Tensor,
+    pub weight: &'a Weight,
     pub replaced: Option<&'a ReplacedRows>,
     /// The logits pass through [`Tensor::soft_cap`] with this cap.
     pub soft_cap: Option<f32>,
@@ -70,9 +72,12 @@ impl OutputWeight<'_> {
     }
 
     fn check_fits(self, name: &'static str, x: &Tensor) -> Result<()> {
-        let weight = self.weight;
-        check_floats(name, &[x, weight])?;
-        let fits = weight.ndim() == 2 && x.shape().last() == weight.shape().last();
+        let weight = self.weight.stored();
+        match self.weight {
+            Weight::Dense(weight) => check_floats(name, &[x, weight])?,
+            Weight::Blocks(_) => check_floats(name, &[x])?,
+        }
+        let fits = self.weight.width().is_some_and(|width| x.shape().last() == Some(&width));
         ensure!(fits, name, "the input {x:?} does not end in the width of {weight:?}");
         let whole_rows = weight.piece_along(1).is_none();
         ensure!(whole_rows, name, "the output layer is row-wise; make it column-wise");
@@ -80,7 +85,7 @@ impl OutputWeight<'_> {
     }
 
     fn operands(self, name: &'static str, x: &Tensor, targets: &Tensor) -> Result<Operands> {
-        let chunks = Chunks::new(targets.numel(), x.dtype, self.weight);
+        let chunks = Chunks::new(targets.numel(), x.dtype, self.weight.stored());
         self.operands_in(chunks, name, x, targets)
     }
 
@@ -91,7 +96,7 @@ impl OutputWeight<'_> {
         x: &Tensor,
         targets: &Tensor,
     ) -> Result<Operands> {
-        let targets = Targets::new(name, targets, x, (self.weight, 0))?;
+        let targets = Targets::new(name, targets, x, (self.weight.stored(), 0))?;
         Ok(Operands {
             targets: targets.past_padding(chunks.padding)?,
             term: self.replaced.map(|rows| rows.logit_changes(x, self.weight)).transpose()?,
@@ -145,7 +150,7 @@ impl CountedRows {
 /// The loss's checked operands, with their gradients' edges.
 struct Operands {
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     term: Option<ColumnTerm>,
     soft_cap: Option<f32>,
     targets: Targets,
@@ -156,7 +161,7 @@ impl Operands {
     /// In the order of [`LossGradients`].
     fn inputs(&self) -> Vec<&Tensor> {
         let term = self.term.as_ref().map(|term| &term.values);
-        [&self.x, &self.weight].into_iter().chain(term).collect()
+        [&self.x, self.weight.stored()].into_iter().chain(term).collect()
     }
 
     fn logits(&self) -> Result<ChunkedLogits> {
@@ -184,7 +189,7 @@ impl Operands {
 
     /// A vector of the rows' losses.
     fn each(self) -> Result<Tensor> {
-        if needs_gradient(&self.weight) {
+        if needs_gradient(self.weight.stored()) {
             return self.each_with_second_product();
         }
         // Each row of the other gradients comes from one loss, so it can be scaled afterwards.
@@ -200,11 +205,12 @@ impl Operands {
         let (logits, rows) = (self.logits()?, self.targets.ids.numel());
         let log_sum_exp = Tensor::uninitialized(&self.x.device, DType::F32, &[rows])?;
         let losses = no_grad(|| logits.losses(&LossGradients::default(), Some(&log_sum_exp)))?;
-        let (x, weight, log_sum_exp) = (self.x.save(), self.weight.save(), log_sum_exp.save());
+        let (x, weight, log_sum_exp) =
+            (self.x.save(), self.weight.stored().save(), log_sum_exp.save());
         let term = self.term.as_ref().map(ColumnTerm::detach);
         let (soft_cap, targets, chunks) = (self.soft_cap, self.targets.clone(), self.chunks);
         Ok(losses.with_gradient(EACH, &self.inputs(), move |dy, inputs| {
-            let (x, weight) = (x.get()?, weight.get()?);
+            let (x, weight) = (x.get()?, Weight::Dense(weight.get()?));
             let logits = ChunkedLogits::new(&x, &weight, term, soft_cap, targets, chunks)?;
             let gradients = logits.new_gradients(|index| inputs.wants(index))?;
             logits.write_weighted_gradients(&gradients, &log_sum_exp.get()?, &dy)?;
@@ -250,7 +256,8 @@ mod tests {
             let [x, weight, rows] = [params[0].value()?, params[1].value()?, params[2].value()?];
             let replaced = ReplacedRows { ids: [5, 6, 0].into(), values: rows.clone() };
             let replaced = replaces.then_some(&replaced);
-            let output = OutputWeight { weight: &weight, replaced, soft_cap };
+            let dense = Weight::Dense(weight.clone());
+            let output = OutputWeight { weight: &dense, replaced, soft_cap };
             let unfused = || {
                 let pieces =
                     [rows.narrow(0, 2, 1)?, weight.narrow(0, 1, 4)?, rows.narrow(0, 0, 2)?];
