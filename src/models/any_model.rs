@@ -1,5 +1,6 @@
 //! A language model or the image classifier, behind one set of methods.
 
+use std::cmp::Reverse;
 use std::path::Path;
 
 use super::decoder::naming_of;
@@ -9,9 +10,10 @@ use super::hf::import::attach_weights;
 use super::hf::weights::WeightFiles;
 use super::lora::adaptable_linears;
 use super::{AnyConfig, Cnn, LanguageModel, Lora};
+use crate::accel::Quantization;
 use crate::nn::{Layer, Param, Recipe, Storage};
 use crate::parallel::Style;
-use crate::{DType, Result};
+use crate::{DType, Error, Result};
 
 /// Any model that the command line trains.
 #[derive(Clone)]
@@ -29,6 +31,8 @@ pub(crate) struct AnyModel {
 pub(crate) struct QuantizedLayers {
     pub quantized: usize,
     pub total: usize,
+    /// The formats in use, the commonest first.
+    pub formats: Vec<Quantization>,
 }
 
 impl From<Layer<dyn LanguageModel>> for AnyModel {
@@ -106,12 +110,29 @@ impl AnyModel {
     pub fn quantized_layers(&self) -> QuantizedLayers {
         let linears = adaptable_linears(&self.layer);
         let storages = linears.iter().map(|target| target.layer.weight.storage());
-        let quantized = storages.filter(|storage| matches!(storage, Storage::Blocks(_))).count();
-        QuantizedLayers { quantized, total: linears.len() }
+        let storages = Vec::from_iter(storages);
+        let count = |format: &Quantization| {
+            storages.iter().filter(|&&storage| storage == Storage::Blocks(*format)).count()
+        };
+        let mut formats =
+            Vec::from_iter(Quantization::ALL.into_iter().filter(|format| count(format) > 0));
+        formats.sort_by_key(|format| Reverse(count(format)));
+        QuantizedLayers {
+            quantized: formats.iter().map(count).sum(),
+            total: linears.len(),
+            formats,
+        }
     }
 
     /// Applies `lora` to a language model. The classifier stays as it is.
     pub fn adapt(&self, lora: Option<&Lora>) -> Result<()> {
+        let in_file = || self.layer.parameters().iter().find_map(Param::format_in_file);
+        if let Some(format) = lora.and_then(Lora::quantization).and_then(|_| in_file()) {
+            return Err(Error::Input(format!(
+                "--quantize would round weights that the model's file has in {format} already; drop \
+                 the flag, since the file's blocks are used as they are"
+            )));
+        }
         match lora {
             Some(lora) if self.language.is_some() => lora.apply(&self.layer),
             _ => Ok(()),

@@ -100,7 +100,7 @@ impl Registry {
         self.families.push(Family { model_type: model_type.into(), parse });
     }
 
-    fn parse_by_model_type(&self, text: &str) -> Checked<Box<dyn ModelConfig>> {
+    pub(super) fn parse_by_model_type(&self, text: &str) -> Checked<Box<dyn ModelConfig>> {
         let model_type = model_type(text)?.unwrap_or_else(|| DEFAULT_MODEL_TYPE.into());
         match self.families.iter().find(|family| family.model_type == model_type) {
             Some(family) => (family.parse)(text.trim_start_matches('\u{feff}')),

@@ -61,10 +61,18 @@ pub(super) fn summary(
 fn describe_frozen(model: &AnyModel, lora: &Lora) -> String {
     let frozen = model.layer.parameters().into_iter().filter(|param| !param.is_trainable());
     let size = bytes(frozen.map(|param| param.stored_bytes() as u64).sum());
-    let Some(format) = lora.quantization() else { return format!("{size} of weights") };
     let layers = model.quantized_layers();
+    let formats = if layers.formats.is_empty() {
+        Vec::from_iter(lora.quantization())
+    } else {
+        layers.formats
+    };
+    if formats.is_empty() {
+        return format!("{size} of weights");
+    }
     let (quantized, total) = (layers.quantized, layers.total);
-    format!("{size} of weights, with {quantized} of {total} linear layers in {format}")
+    let formats = Vec::from_iter(formats.iter().map(ToString::to_string)).join(", ");
+    format!("{size} of weights, with {quantized} of {total} linear layers in {formats}")
 }
 
 fn describe_steps(Inputs { settings, data, .. }: &Inputs) -> String {
@@ -118,6 +126,10 @@ pub(super) fn warnings(
 ) -> Vec<String> {
     let mut all = input_warnings(rank, inputs);
     all.extend(idle_flag_warnings(rank, inputs));
+    if inputs.settings.lora.is_none() && inputs.source.gguf().is_some_and(|file| file.has_blocks())
+    {
+        all.push("note: every weight trains, so the file's blocks are widened to f32; with --lora-rank they stay as they are".into());
+    }
     all.extend(disk_warning(rank, inputs, folder, steps_taken));
     all
 }

@@ -34,6 +34,13 @@ impl EndTokens {
         Self { usable: configured.clone(), configured, ordinary: None }
     }
 
+    /// A GGUF file must name one, so a model that never stops has ordinary text there.
+    pub fn of_gguf(configured: Vec<u32>, tokenizer: &Tokenizer) -> Self {
+        let mut usable = configured.clone();
+        usable.retain(|&id| tokenizer.ordinary_text(id).is_none());
+        Self { configured, usable, ordinary: None }
+    }
+
     pub fn new(configured: Vec<u32>, tokenizer: &Tokenizer, folder: &Path) -> Self {
         let named = named_in_configs(folder);
         let eos_token = tokenizer.eos_token();

@@ -108,10 +108,10 @@ impl Exporter<'_> {
         Ok(())
     }
 
-    /// The base model's Hub id, or its folder in a form that holds from anywhere.
+    /// The base model's Hub id, or its path in a form that holds from anywhere.
     fn base_name(&self) -> String {
         let name = self.rank.options.model_name();
-        let is_local = self.inputs.source.folder() == Some(Path::new(name));
+        let is_local = self.inputs.source.path() == Some(Path::new(name));
         let absolute = std::path::absolute(name).ok().filter(|_| is_local);
         absolute.map_or(name.into(), |path| path.display().to_string())
     }

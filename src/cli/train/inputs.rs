@@ -46,7 +46,11 @@ impl Inputs {
         }
         let build_model = |settings: &Settings| {
             mesh.device().set_seed(settings.config.seed);
-            let model = source.build(mesh.device(), settings.lora.as_ref())?;
+            let (device, lora) = (mesh.device(), settings.lora.as_ref());
+            let model = match options.only_evaluates {
+                true => source.build_for_inference(device, lora)?,
+                false => source.build(device, lora)?,
+            };
             settings.objective.prepare(model, &source.config)
         };
         // A fault in the model must not wait for the data to be tokenized.

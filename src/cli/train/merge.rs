@@ -20,7 +20,7 @@ use crate::{DType, Device, Error, Result};
 /// The flags with which `generate` and `export` name a model.
 #[derive(Args)]
 pub(crate) struct ModelFlags {
-    /// A Hugging Face folder, such as a run's `model`, or a Hub id
+    /// A Hugging Face folder, such as a run's `model`, a GGUF file, or a Hub id
     #[arg(long = "model", value_name = "MODEL")]
     pub name: String,
     /// A PEFT LoRA adapter for the model, such as a run's `adapter`
@@ -34,7 +34,7 @@ pub(crate) struct ModelFlags {
 impl ModelFlags {
     /// The model's own files, without what an adapter changes in them.
     pub fn open_base(&self) -> Result<ModelSource> {
-        ModelSource::open(Origin::Folder(find_folder(&self.name, true)?))
+        ModelSource::open(Origin::with_files(&self.name, |name| find_folder(name, true))?)
     }
 
     /// The model, with the weights and the chat template of the adapter if there is one.
@@ -53,7 +53,7 @@ impl ModelFlags {
         if let Some((folder, problem)) = source.end_token_problem() {
             note(format!("warning: model folder {}: {problem}", folder.display()));
         }
-        let model = source.build(device, lora.as_ref())?;
+        let model = source.build_for_inference(device, lora.as_ref())?;
         let problem = if !source.has_weights() {
             "it has no weights; download its model.safetensors"
         } else if adapter.is_some() && model.language().is_none() {

@@ -24,7 +24,7 @@ pub(crate) struct Options {
     /// A TOML file with the same names as these flags, which win over it
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// A Hugging Face folder, a Hub id, or a preset: tiny, small, cnn, llama3-8b, llama3-70b, llama3-405b [default: tiny]
+    /// A Hugging Face folder, a GGUF file, a Hub id, or a preset: tiny, small, cnn, llama3-8b, llama3-70b, llama3-405b [default: tiny]
     #[arg(long)]
     pub model: Option<String>,
     /// Files, folders with splits, or Hub ids: text, JSON Lines, JSON, Parquet, CSV, TSV or IDX images; gzip and zstd are unpacked [default: a built-in tale]

@@ -50,13 +50,13 @@ impl Settings {
         let batch_size = match source.origin {
             _ if seq_len.is_none() => 64,
             Origin::Preset(_) => 16,
-            Origin::Folder(_) => 4,
+            Origin::Folder(_) | Origin::Gguf(_) => 4,
         };
         let learning_rate = match source.origin {
             Origin::Preset(preset) => preset.learning_rate,
-            Origin::Folder(_) if !source.has_weights() => 1e-3,
-            Origin::Folder(_) if lora.is_some() => 3e-4,
-            Origin::Folder(_) => 5e-5,
+            _ if !source.has_weights() => 1e-3,
+            _ if lora.is_some() => 3e-4,
+            _ => 5e-5,
         };
         let learning_rate = options.lr.unwrap_or(learning_rate);
         let config = TrainConfig {
@@ -262,7 +262,7 @@ fn seq_len(options: &Options, source: &ModelSource) -> Result<Option<usize>> {
         }
         (Some(given), _) => Ok(Some(given)),
         (None, Origin::Preset(preset)) => Ok(preset.seq_len().max(holds_records().then_some(1024))),
-        (None, Origin::Folder(_)) => {
+        (None, Origin::Folder(_) | Origin::Gguf(_)) => {
             Ok(Some(positions.min(if holds_records() { 1024 } else { 256 })))
         }
     }

@@ -1,6 +1,7 @@
-//! Where a model comes from: a preset, a folder or the Hub.
+//! Where a model comes from: a preset, a folder, a GGUF file or the Hub.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::data::download_bars;
 use super::end_tokens::EndTokens;
@@ -10,8 +11,10 @@ use super::presets::{PRESETS, Preset, preset_named};
 use crate::cli::flag_values::FLAG_NAMES;
 use crate::data::{ChatTemplate, Tokenizer};
 use crate::hub::{download_all_but_weights, download_config, download_model_with_progress};
+use crate::models::gguf::{GgufModel, is_gguf};
 use crate::models::hf::weights::WeightFiles;
 use crate::models::{AnyConfig, AnyModel, Lora, Vocabulary, declares_bf16};
+use crate::nn::Param;
 use crate::text_file::{bad_file, is_listed};
 use crate::{Device, Error, Result};
 
@@ -20,6 +23,7 @@ const TEMPLATE_FILE: &str = "chat_template.jinja";
 pub(crate) enum Origin {
     Preset(&'static Preset),
     Folder(PathBuf),
+    Gguf(PathBuf),
 }
 
 impl Origin {
@@ -31,7 +35,16 @@ impl Origin {
         let Some(name) = name else { return Ok(Self::Preset(&PRESETS[0])) };
         match preset_named(name) {
             Some(preset) => Ok(Self::Preset(preset)),
-            None => folder_of(name).map(Self::Folder),
+            None => Self::with_files(name, folder_of),
+        }
+    }
+
+    /// Like [`find`](Self::find), where a preset would be of no use.
+    pub fn with_files(name: &str, folder_of: impl FnOnce(&str) -> Result<PathBuf>) -> Result<Self> {
+        if is_gguf(Path::new(name)) {
+            Ok(Self::Gguf(name.into()))
+        } else {
+            folder_of(name).map(Self::Folder)
         }
     }
 }
@@ -61,6 +74,8 @@ pub(crate) struct ModelSource {
     pub config: AnyConfig,
     pub tokenizer: Tokenizer,
     weights: Option<WeightFiles>,
+    /// It holds the weights, in place of `weights`.
+    gguf: Option<Arc<GgufModel>>,
     /// Whether its matrices are bf16 in their files, as far as is known.
     pub is_bf16: bool,
     own_ends: EndTokens,
@@ -87,6 +102,7 @@ impl ModelSource {
         origin: Origin,
         open_weights: fn(&Path) -> Result<Option<WeightFiles>>,
     ) -> Result<Self> {
+        let mut gguf = None;
         let (mut config, tokenizer, weights) = match &origin {
             Origin::Preset(preset) => (preset.config()?, Tokenizer::bytes(), None),
             Origin::Folder(folder) => {
@@ -94,18 +110,25 @@ impl ModelSource {
                 let weights = open_weights(folder)?;
                 (config, Tokenizer::from_folder_or_bytes(folder)?, weights)
             }
+            Origin::Gguf(path) => {
+                let model = gguf.insert(Arc::new(GgufModel::open(path)?));
+                let tokenizer = Tokenizer::from_contents(&model.tokenizer_files, path)?;
+                (AnyConfig::Language(model.config.clone()), tokenizer, None)
+            }
         };
         let is_bf16 = weights.as_ref().is_some_and(are_bf16);
         let configured = config.end_tokens_mut().cloned().unwrap_or_default();
         let own_ends = match &origin {
             Origin::Preset(_) => EndTokens::as_configured(configured),
             Origin::Folder(folder) => EndTokens::new(configured, &tokenizer, folder),
+            Origin::Gguf(_) => EndTokens::of_gguf(configured, &tokenizer),
         };
         let mut source = Self {
             origin,
             config,
             tokenizer,
             weights,
+            gguf,
             is_bf16,
             own_ends,
             has_given_template: false,
@@ -121,6 +144,7 @@ impl ModelSource {
         let origin = Origin::find(options.model.as_deref(), folder_of)?;
         let (config, is_bf16) = match &origin {
             Origin::Preset(preset) => (preset.config()?, false),
+            Origin::Gguf(_) => return Self::open(origin)?.with_flags(options),
             Origin::Folder(folder) => {
                 let config = AnyConfig::from_folder(folder)?;
                 let is_local = folder == Path::new(options.model_name());
@@ -140,6 +164,7 @@ impl ModelSource {
             config,
             tokenizer: Tokenizer::bytes(),
             weights: None,
+            gguf: None,
             is_bf16,
             own_ends,
             has_given_template: false,
@@ -232,13 +257,25 @@ impl ModelSource {
     }
 
     pub fn has_weights(&self) -> bool {
-        self.weights.is_some()
+        self.weights.is_some() || self.gguf.is_some()
+    }
+
+    pub(super) fn gguf(&self) -> Option<&Arc<GgufModel>> {
+        self.gguf.as_ref()
     }
 
     pub(super) fn folder(&self) -> Option<&Path> {
         match &self.origin {
-            Origin::Preset(_) => None,
+            Origin::Preset(_) | Origin::Gguf(_) => None,
             Origin::Folder(folder) => Some(folder),
+        }
+    }
+
+    /// Its folder, or its GGUF file.
+    pub(super) fn path(&self) -> Option<&Path> {
+        match &self.origin {
+            Origin::Preset(_) => None,
+            Origin::Folder(path) | Origin::Gguf(path) => Some(path),
         }
     }
 
@@ -247,7 +284,20 @@ impl ModelSource {
         if let Some((folder, files)) = self.folder().zip(self.weights.as_ref()) {
             model.attach(folder, files)?;
         }
+        if let Some(gguf) = &self.gguf {
+            gguf.attach(&model.layer)?;
+        }
         model.adapt(lora)?;
+        Ok(model)
+    }
+
+    /// Like [`build`](Self::build), for a model that will not train. A GGUF file then keeps its
+    /// blocks even with no adapter.
+    pub fn build_for_inference(&self, device: &Device, lora: Option<&Lora>) -> Result<AnyModel> {
+        let model = self.build(device, lora)?;
+        if self.gguf.is_some() && lora.is_none() {
+            model.layer.parameters().iter().for_each(Param::freeze_losslessly);
+        }
         Ok(model)
     }
 }

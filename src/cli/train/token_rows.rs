@@ -11,6 +11,9 @@ const MOST_NAMED: usize = 6;
 
 /// Those of the `used` ids whose rows the model's own training never reached, in their order.
 pub(super) fn untrained_tokens(source: &ModelSource, used: &[u32]) -> Result<Vec<u32>> {
+    if let Some(gguf) = source.gguf() {
+        return untrained_rows::untrained_among(gguf.tables(), used);
+    }
     match source.weights() {
         Some(files) => untrained_rows::untrained_tokens(files, used),
         None => Ok(Vec::new()),

@@ -21,7 +21,12 @@ pub(super) struct HfTokenizer {
 impl HfTokenizer {
     pub fn read(path: PathBuf) -> Result<Self> {
         let json = read_text_with_source(&path, TOKENIZER_FILE, MAX_FILE_BYTES)?;
-        let inner = parse(&json).map_err(|problem| problem.in_file(TOKENIZER_FILE, &path))?;
+        Self::from_json(&json, path)
+    }
+
+    /// `path` is the file that `json` came from.
+    pub fn from_json(json: &str, path: PathBuf) -> Result<Self> {
+        let inner = parse(json).map_err(|problem| problem.in_file(TOKENIZER_FILE, &path))?;
         let added_tokens = inner.get_added_vocabulary().get_vocab().keys();
         let longest_added_token = added_tokens.map(String::len).max().unwrap_or(0);
         Ok(Self { inner, longest_added_token, path })

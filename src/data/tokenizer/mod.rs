@@ -91,6 +91,17 @@ impl Tokenizer {
         Ok(Self { hf_tokenizer, files })
     }
 
+    /// The tokenizer whose `files`, each a name and a content, were made from the file at `path`.
+    /// Without a `tokenizer.json` it is bytes.
+    pub(crate) fn from_contents(files: &[(String, Vec<u8>)], path: &Path) -> Result<Self> {
+        let definition = files.iter().find(|(name, _)| name == "tokenizer.json");
+        let parse = |(_, json): &(_, Vec<u8>)| {
+            HfTokenizer::from_json(&String::from_utf8_lossy(json), path.into())
+        };
+        let hf_tokenizer = definition.map(parse).transpose()?;
+        Ok(Self { hf_tokenizer, files: TokenizerFiles::from_attachments(files) })
+    }
+
     /// The same, without the tokens that only the files beside `tokenizer.json` list.
     pub(super) fn without_listed_tokens(&self) -> Result<Self> {
         let read_again = |hf_tokenizer: &HfTokenizer| HfTokenizer::read(hf_tokenizer.path().into());

@@ -123,7 +123,8 @@ fn missing_config_problem(folder: &Path) -> String {
     } else if adapter.join("adapter_config.json").is_file() {
         format!("it has no merged model; name the base model, with --adapter {}", adapter.display())
     } else {
-        "it has no config.json; name a folder in the form that transformers saves".into()
+        "it has no config.json; name a folder in the form that transformers saves, or a GGUF file"
+            .into()
     }
 }
 

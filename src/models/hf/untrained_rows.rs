@@ -28,10 +28,34 @@ const FIRST_BAND: u128 = u128::MAX / ((1 << BANDS) - 1);
 const MOST_CANDIDATES: usize = 8;
 const MAX_THREADS: usize = 8;
 
+/// A tensor in a file, of which rows can be read if it is a matrix.
+pub(crate) trait TokenTable: Sync {
+    fn shape(&self) -> &[usize];
+    fn read_rows(&self, first: usize, count: usize) -> Result<Vec<f32>>;
+}
+
+impl TokenTable for StoredTensor {
+    fn shape(&self) -> &[usize] {
+        Self::shape(self)
+    }
+
+    fn read_rows(&self, first: usize, count: usize) -> Result<Vec<f32>> {
+        self.read_box_whole(&[first, 0], &[count, self.shape()[1]])
+    }
+}
+
 /// Those of `ids` whose row is near zero or has a twin, in any token table of `files`.
 pub(crate) fn untrained_tokens(files: &WeightFiles, ids: &[u32]) -> Result<Vec<u32>> {
+    untrained_among(files.tensors().map(|(name, tensor)| (name, tensor as _)), ids)
+}
+
+/// Like [`untrained_tokens`], for `tensors` under transformers' names.
+pub(crate) fn untrained_among<'a>(
+    tensors: impl Iterator<Item = (&'a str, &'a dyn TokenTable)>,
+    ids: &[u32],
+) -> Result<Vec<u32>> {
     let mut tables = Vec::new();
-    for (name, tensor) in files.tensors() {
+    for (name, tensor) in tensors {
         let is_matrix = tensor.shape().len() == 2 && !tensor.shape().contains(&0);
         if is_matrix && TABLE_NAMES.iter().any(|ending| name.ends_with(ending)) {
             tables.push(IndexedTable::read(tensor)?);
@@ -77,7 +101,7 @@ impl RowSummary {
 
 /// A table that stays on disk, with an index that finds a row's near neighbours.
 struct IndexedTable<'a> {
-    tensor: &'a StoredTensor,
+    tensor: &'a dyn TokenTable,
     rows: Vec<RowSummary>,
     rows_by_band: HashMap<(usize, u128), Vec<usize>>,
     median_length: f32,
@@ -85,11 +109,11 @@ struct IndexedTable<'a> {
 
 impl<'a> IndexedTable<'a> {
     /// Reads the table once, a slab at a time.
-    fn read(tensor: &'a StoredTensor) -> Result<Self> {
+    fn read(tensor: &'a dyn TokenTable) -> Result<Self> {
         let (count, width) = (tensor.shape()[0], tensor.shape()[1]);
         let slab_rows = (SLAB_VALUES / width).max(1);
         let summarise = |&first: &usize| {
-            let slab = read_rows(tensor, first, slab_rows.min(count - first))?;
+            let slab = tensor.read_rows(first, slab_rows.min(count - first))?;
             Ok(Vec::from_iter(slab.chunks(width).map(RowSummary::of)))
         };
         let slab_starts = Vec::from_iter((0..count).step_by(slab_rows));
@@ -112,8 +136,7 @@ impl<'a> IndexedTable<'a> {
         }
         let limit = TWIN_DISTANCE * summary.length;
         for other in self.likeliest_twins(row, limit) {
-            if distance(&read_rows(self.tensor, row, 1)?, &read_rows(self.tensor, other, 1)?)
-                < limit
+            if distance(&self.tensor.read_rows(row, 1)?, &self.tensor.read_rows(other, 1)?) < limit
             {
                 return Ok(true);
             }
@@ -135,10 +158,6 @@ impl<'a> IndexedTable<'a> {
         candidates.dedup();
         candidates.into_iter().take(MOST_CANDIDATES).map(|(_, other)| other)
     }
-}
-
-fn read_rows(tensor: &StoredTensor, first: usize, count: usize) -> Result<Vec<f32>> {
-    tensor.read_box_whole(&[first, 0], &[count, tensor.shape()[1]])
 }
 
 fn distance(a: &[f32], b: &[f32]) -> f32 {

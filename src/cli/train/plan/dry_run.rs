@@ -1,5 +1,7 @@
 //! One rank of a run that the flags describe, on a mesh that holds only shapes.
 
+use std::sync::Arc;
+
 use crate::accel::Footprint;
 use crate::cli::train::data::AnyDataset;
 use crate::cli::train::inputs::Inputs;
@@ -7,6 +9,7 @@ use crate::cli::train::layout::Layout;
 use crate::cli::train::rank::Rank;
 use crate::cli::train::settings::{MAX_TOKENS, Settings};
 use crate::graph::Graph;
+use crate::models::gguf::GgufModel;
 use crate::models::{AnyConfig, AnyModel};
 use crate::train::{Forecast, Shares, TracedRank, Trainer};
 use crate::{Device, Error, Result};
@@ -20,6 +23,8 @@ pub(super) struct DryRun {
     pub model: AnyConfig,
     /// Whether the model's matrices are bf16 in their files.
     pub is_bf16: bool,
+    /// The file that decides how each weight is stored, if the model is such a file.
+    pub gguf: Option<Arc<GgufModel>>,
     pub settings: Settings,
     pub layout: Layout,
     /// `None` for the first of those with the most samples.
@@ -34,6 +39,7 @@ impl DryRun {
         Self {
             model: inputs.source.config.clone(),
             is_bf16: inputs.source.is_bf16,
+            gguf: inputs.source.gguf().cloned(),
             settings: inputs.settings.clone(),
             layout: *layout,
             rank: Some(mesh.rank()),
@@ -93,6 +99,9 @@ impl DryRun {
         let model = self.model.build(device)?;
         if self.is_bf16 {
             model.assume_bf16_file();
+        }
+        if let Some(gguf) = &self.gguf {
+            gguf.attach(&model.layer)?;
         }
         model.adapt(self.settings.lora.as_ref())?;
         self.settings.objective.prepare(model, &self.model)

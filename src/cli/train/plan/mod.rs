@@ -133,9 +133,10 @@ fn dry_run_of(options: &Options, rank: Option<usize>) -> Result<DryRun> {
     }
     let unlike_devices = devices.iter().any(|device| *device != devices[0]);
     let footprint = Footprint::of_cpu(local_ranks, options.threads);
+    let gguf = source.gguf().cloned();
     let ModelSource { config, is_bf16, .. } = source;
     let mut dry_run =
-        DryRun { model: config, is_bf16, settings, layout, rank, footprint, unlike_devices };
+        DryRun { model: config, is_bf16, gguf, settings, layout, rank, footprint, unlike_devices };
     // A GPU's memory is known only from --memory.
     let mut capacity = Some(replication::cpu_capacity(local_ranks));
     let device = devices[dry_run.rank() % devices.len()];

@@ -142,8 +142,9 @@ fn variants(given: &DryRun, layout: Layout, memory: u64) -> Result<Vec<Candidate
 
 fn sampled_forecast(dry_run: &DryRun) -> Result<Forecast> {
     let layers = dry_run.model.layer_count().unwrap_or(0);
-    // A saved adapter fits only a model of all its layers.
-    let is_fixed = dry_run.settings.lora.as_ref().is_some_and(|lora| lora.saved_hash().is_some());
+    // A saved adapter fits only a model of all its layers. So does a GGUF file, whose layers differ.
+    let is_fixed = dry_run.gguf.is_some()
+        || dry_run.settings.lora.as_ref().is_some_and(|lora| lora.saved_hash().is_some());
     let Some(more) = layers.checked_sub(SAMPLED_LAYERS + 1).filter(|_| !is_fixed) else {
         return dry_run.forecast();
     };

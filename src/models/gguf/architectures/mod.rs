@@ -4,7 +4,7 @@ mod gemma;
 mod gpt2;
 mod llama;
 mod qwen35;
-mod rope;
+pub(super) mod rope;
 
 use std::collections::HashMap;
 

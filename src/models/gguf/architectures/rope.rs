@@ -7,9 +7,12 @@ use crate::models::gguf::format::Value;
 use crate::models::gguf::text_config::TextConfig;
 use crate::models::hf::config_keys::Checked;
 
-const ORIGINAL_LENGTH: &str = "original_max_position_embeddings";
+pub(in crate::models::gguf) const ORIGINAL_LENGTH: &str = "original_max_position_embeddings";
 /// A tensor of divisors, one for the frequency of each pair.
-pub(super) const FREQUENCY_DIVISORS: &str = "rope_freqs.weight";
+pub(in crate::models::gguf) const FREQUENCY_DIVISORS: &str = "rope_freqs.weight";
+/// LongRoPE's tensors of divisors.
+pub(in crate::models::gguf) const LONG_FACTORS: &str = "rope_factors_long.weight";
+pub(in crate::models::gguf) const SHORT_FACTORS: &str = "rope_factors_short.weight";
 
 /// The kinds of scaling that llama.cpp applies in every architecture.
 pub(super) const USUAL_SCALING: &[&str] = &["dynamic", "linear", "yarn"];
@@ -79,14 +82,22 @@ fn add_yarn(rope: &TextConfig, parameters: &mut Hyperparameters) -> Checked<()> 
     let original = Value::count(rope.count(ORIGINAL_LENGTH)?);
     parameters.set("rope.scaling.original_context_length", original);
     // llama.cpp multiplies this key by YaRN's usual factor.
-    let extra_gain = (rope.number("attention_factor")? / (0.1 * factor.max(1.0).ln() + 1.0)) as f32;
+    let extra_gain = (rope.number("attention_factor")? / yarn_gain(factor)) as f32;
     if extra_gain != 1.0 {
         parameters.set("rope.scaling.attn_factor", Value::F32(extra_gain));
     }
     Ok(())
 }
 
-fn llama3_divisors(rope: &TextConfig, width: usize) -> Checked<Vec<f32>> {
+/// What YaRN usually multiplies the cosines and the sines by.
+pub(in crate::models::gguf) fn yarn_gain(factor: f64) -> f64 {
+    0.1 * factor.max(1.0).ln() + 1.0
+}
+
+pub(in crate::models::gguf) fn llama3_divisors(
+    rope: &TextConfig,
+    width: usize,
+) -> Checked<Vec<f32>> {
     let (theta, factor) = (rope.number("rope_theta")?, rope.number("factor")?);
     let (low, high) = (rope.number("low_freq_factor")?, rope.number("high_freq_factor")?);
     let original = rope.number(ORIGINAL_LENGTH)?;
@@ -103,9 +114,7 @@ fn add_long_rope(rope: &TextConfig, parameters: &mut Hyperparameters) -> Checked
     parameters.set("rope.scaling.type", Value::text("longrope"));
     parameters.set("rope.scaling.original_context_length", Value::count(original));
     parameters.set("rope.scaling.attn_factor", Value::F32(rope.number("attention_factor")? as f32));
-    for (key, tensor) in
-        [("long_factor", "rope_factors_long.weight"), ("short_factor", "rope_factors_short.weight")]
-    {
+    for (key, tensor) in [("long_factor", LONG_FACTORS), ("short_factor", SHORT_FACTORS)] {
         let factors = rope.numbers(key).ok_or_else(|| format!("its config has no `{key}`"))?;
         parameters.vectors.push((tensor, factors.iter().map(|&factor| factor as f32).collect()));
     }

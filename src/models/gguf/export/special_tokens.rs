@@ -4,11 +4,10 @@ use super::merges::{byte_character, byte_token};
 use super::vocabulary::{AddedToken, Token, TokenizerParts};
 use crate::models::gguf::architectures::USE_HF;
 use crate::models::gguf::format::Value;
+use crate::models::gguf::token_names::{END_KEYS, PHI3_NAMES, PHI3_UNSTRIPPED};
 use crate::models::hf::config_keys::Checked;
 use crate::models::quoted_names;
 
-/// The keys at whose tokens llama.cpp stops, besides `eos_token_id`.
-const END_KEYS: [&str; 2] = ["eot_token_id", "eom_token_id"];
 /// Tokens at which llama.cpp stops whatever the file says.
 const ENDS_BY_TEXT: [&str; 10] = [
     "<|endoftext|>",
@@ -22,11 +21,6 @@ const ENDS_BY_TEXT: [&str; 10] = [
     "<turn|>",
     "<|tool_response>",
 ];
-
-/// In a model whose name has one of these, llama.cpp drops the white space after each added token
-/// but [`PHI3_UNSTRIPPED`]. It fails if one of those or `</s>` is missing.
-const PHI3_NAMES: [&str; 2] = ["phi-3", "phi3"];
-const PHI3_UNSTRIPPED: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
 
 /// The entries under `tokenizer.ggml`.
 pub(super) fn special_token_metadata(

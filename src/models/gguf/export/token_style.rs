@@ -5,10 +5,8 @@ use serde_json::{Value, json};
 use super::merges::{Bpe, byte_token};
 use crate::models::gguf::architectures::USE_HF;
 use crate::models::gguf::pre_tokenizers::{PreTokenizer, steps_of};
+use crate::models::gguf::token_names::SPACE_MARK;
 use crate::models::hf::config_keys::Checked;
-
-/// What SentencePiece writes for a space.
-pub(super) const SPACE_MARK: &str = "▁";
 
 pub(super) enum TokenStyle {
     ByteLevel(&'static PreTokenizer),

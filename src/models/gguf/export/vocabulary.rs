@@ -6,10 +6,11 @@ use serde::Deserialize;
 
 use super::merges::{Bpe, byte_character, byte_token};
 use super::special_tokens::{model_name, special_token_metadata};
-use super::token_style::{Pipeline, SPACE_MARK, TokenStyle};
+use super::token_style::{Pipeline, TokenStyle};
 use crate::models::gguf::architectures::{Architecture, USE_HF};
 use crate::models::gguf::format::{Metadata, TokenType, Value, ValueType};
 use crate::models::gguf::pre_tokenizers::PRE_TOKENIZERS;
+use crate::models::gguf::token_names::SPACE_MARK;
 use crate::models::hf::config_keys::Checked;
 use crate::models::quoted_names;
 

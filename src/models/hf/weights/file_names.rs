@@ -70,6 +70,8 @@ fn fix_for(file: &str) -> Option<Fix> {
             3,
             "name its base model with this folder as the adapter, or use PEFT's `merge_and_unload`",
         )
+    } else if name.ends_with(".gguf") {
+        fix(3, "name that file as the model, once it is on this machine")
     } else if is_other {
         fix(4, "load the model in transformers and write it with `save_pretrained`")
     } else if name.ends_with(".json") {

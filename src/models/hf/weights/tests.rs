@@ -147,7 +147,7 @@ fn only_a_folder_without_any_weights_gives_none() {
         ("pytorch_model.bin", "save_pretrained"),
         ("pytorch_model.bin.index.json", "save_pretrained"),
         ("consolidated.00.pth", "save_pretrained"),
-        ("Model.Q4_K_M.GGUF", "save_pretrained"),
+        ("Model.Q4_K_M.GGUF", "name that file"),
         ("adapter_model.safetensors", "merge"),
         ("model-00001-of-00002.safetensors", "download the index"),
         ("model.fp16.safetensors", "copy that file"),
