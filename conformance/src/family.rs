@@ -62,6 +62,10 @@ families! {
     AttentionOptions => "attention_options",
     /// `dequantize` and `quantized_matmul`, which a back end may lack.
     Quantized => "quantized",
+    /// `causal_conv_silu` and its gradients, which a back end may lack.
+    CausalConv => "causal_conv",
+    /// `gated_delta_rule` and its gradients, which a back end may lack.
+    DeltaRule => "delta_rule",
 }
 
 const _: () = assert!(Family::ALL.len() == FAMILIES.len(), "a family of gradmesh is missing here");

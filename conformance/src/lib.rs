@@ -129,7 +129,8 @@ macro_rules! conformance_tests {
             matmul: Matmul, softmax: Softmax, norm: Norm, dropout: Dropout, rotary: Rotary, attention: Attention,
             convolution: Convolution, pooling: Pooling,
             embedding: Embedding, cross_entropy: CrossEntropy, optimizer: Optimizer,
-            attention_options: AttentionOptions, quantized: Quantized
+            attention_options: AttentionOptions, quantized: Quantized,
+            causal_conv: CausalConv, delta_rule: DeltaRule
         );
     };
     (complete: $accelerators:expr $(,)?) => {

@@ -3,8 +3,8 @@
 use super::shapes::check_conversions;
 use super::{
     AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary, Blocks,
-    Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Quantization, Reduction,
-    Residual, SgdStep, SgdTensors, Target, Unary, View,
+    Convolution, DeltaHeads, DeltaInputs, DropoutMask, MemoryStats, Norm, Pooler, Pooling,
+    Quantization, Reduction, Residual, SampleBounds, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::{Error, Result};
 
@@ -273,6 +273,71 @@ pub trait Accelerator: 'static {
     ) -> Result<()> {
         let _ = (operands, options, gradients);
         Err(Error::unsupported(self.name(), "attention_with_options_backward"))
+    }
+
+    /// The SiLU of a causal depthwise convolution of `x`, `[batch, positions, channels]`, with
+    /// `weight`, `[channels, 1, taps]`, whose last tap is for the present position. It sees zeros
+    /// before the start of each row, or of each of `samples`, which need a batch of 1.
+    fn causal_conv_silu(
+        &self,
+        samples: Option<SampleBounds>,
+        x: View<Self::Buffer>,
+        weight: View<Self::Buffer>,
+        out: View<Self::Buffer>,
+    ) -> Result<()> {
+        let _ = (samples, x, weight, out);
+        Err(Error::unsupported(self.name(), "causal_conv_silu"))
+    }
+
+    /// The gradients of [`causal_conv_silu`](Self::causal_conv_silu). A back end has both kernels
+    /// or neither.
+    fn causal_conv_silu_backward(
+        &self,
+        samples: Option<SampleBounds>,
+        x: View<Self::Buffer>,
+        weight: View<Self::Buffer>,
+        dy: View<Self::Buffer>,
+        dx: View<Self::Buffer>,
+        dweight: View<Self::Buffer>,
+    ) -> Result<()> {
+        let _ = (samples, x, weight, dy, dx, dweight);
+        Err(Error::unsupported(self.name(), "causal_conv_silu_backward"))
+    }
+
+    /// The gated delta rule. Each value head has a state `S`, `[key_width, value_width]`, which is
+    /// zeros at the start of each row, or of each of `samples`, which need a batch of 1.
+    ///
+    /// A token's query `q` and key `k` are divided by `√(Σx² + NORM_EPS)`, and `q` also by
+    /// `√key_width`. Then `S ← exp(log_decay)·S` and `S ← S + beta·k·(v − Sᵀk)ᵀ`, and `Sᵀq` goes to
+    /// `out`, `[batch, positions, value_heads, value_width]`.
+    ///
+    /// With `state`, `[batch, value_heads, key_width, value_width]`, and no samples, each row
+    /// starts from that, and leaves its last state there. A decay below 10⁻²⁰ may count as 0. An
+    /// input that is not finite may spoil every result of its row and head.
+    fn gated_delta_rule(
+        &self,
+        heads: DeltaHeads,
+        samples: Option<SampleBounds>,
+        inputs: DeltaInputs<Self::Buffer>,
+        state: Option<View<Self::Buffer>>,
+        out: View<Self::Buffer>,
+    ) -> Result<()> {
+        let _ = (heads, samples, inputs, state, out);
+        Err(Error::unsupported(self.name(), "gated_delta_rule"))
+    }
+
+    /// The gradients of [`gated_delta_rule`](Self::gated_delta_rule) with no `state`. A back end
+    /// has both kernels or neither.
+    fn gated_delta_rule_backward(
+        &self,
+        heads: DeltaHeads,
+        samples: Option<SampleBounds>,
+        inputs: DeltaInputs<Self::Buffer>,
+        dy: View<Self::Buffer>,
+        gradients: DeltaInputs<Self::Buffer>,
+    ) -> Result<()> {
+        let _ = (heads, samples, inputs, dy, gradients);
+        Err(Error::unsupported(self.name(), "gated_delta_rule_backward"))
     }
 
     /// Correlates `x`, `[batch, channels, height, width]`, with `weight`, `[outputs,

@@ -1,7 +1,12 @@
 //! What a kernel's call takes. [`kernels`](super::kernels) declares each beside its signature.
 
-use super::gpu_scratch::GpuKind;
-use super::{Attention, AttentionGradients, AttentionOptions, DType, View};
+use super::delta::sample_ranges;
+use super::delta_slabs::DeltaSlabs;
+use super::gpu_scratch::{CONV_PIECE, GpuKind};
+use super::{
+    Attention, AttentionGradients, AttentionOptions, DType, DeltaHeads, DeltaInputs, SampleBounds,
+    View, cpu,
+};
 
 /// What a kernel is for, as far as plans and graphs tell kernels apart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,6 +30,9 @@ pub(crate) struct Cost {
     pub cpu_scratch_bytes: usize,
     /// The same for each [`GpuKind`].
     pub gpu_scratch_bytes: [usize; GpuKind::ALL.len()],
+    /// What the CPU's kernel holds besides, for each thread that has a task.
+    pub cpu_task_bytes: usize,
+    pub cpu_tasks: usize,
 }
 
 impl Cost {
@@ -32,7 +40,15 @@ impl Cost {
     pub(crate) const NONE: Self = Self::of_kind(Kind::Other);
 
     pub(super) const fn of_kind(kind: Kind) -> Self {
-        Self { kind, flops: 0.0, cpu_scratch_bytes: 0, gpu_scratch_bytes: [0; GpuKind::ALL.len()] }
+        let gpu_scratch_bytes = [0; GpuKind::ALL.len()];
+        Self {
+            kind,
+            flops: 0.0,
+            cpu_scratch_bytes: 0,
+            gpu_scratch_bytes,
+            cpu_task_bytes: 0,
+            cpu_tasks: 0,
+        }
     }
 
     /// A GPU's kernel holds the bytes that `scratch` gives.
@@ -93,6 +109,40 @@ impl Cost {
         Self::scores(4, operands, options)
             .holding(2 * operands.key.numel() * group)
             .on_gpus(|gpu| gpu.attention(operands, options, Some(gradients)))
+    }
+
+    /// Each piece of tokens has its own sums for the weight. A GPU also holds the gradient of the
+    /// convolution's result.
+    pub(super) fn causal_conv_backward<B>(x: View<B>, weight: View<B>) -> Self {
+        let tokens = size(x, 0) * size(x, 1);
+        Self::NONE
+            .products(x, 2 * size(weight, 2))
+            .holding(tokens.div_ceil(cpu::CONV_PIECE) * weight.numel())
+            .on_gpus(|_| {
+                size_of::<f32>() * (x.numel() + tokens.div_ceil(CONV_PIECE) * weight.numel())
+            })
+    }
+
+    /// A token's key and query each read the state, and its update writes it. Backward makes twice
+    /// as many products. Those within a chunk, and those made again, do not count.
+    pub(super) fn delta_rule<B>(
+        heads: DeltaHeads,
+        samples: Option<&SampleBounds>,
+        inputs: &DeltaInputs<B>,
+        is_backward: bool,
+    ) -> Self {
+        let sizes = [0, 1].map(|dim| size(inputs.packed, dim));
+        let samples = sample_ranges(samples, sizes);
+        let longest = samples.iter().map(ExactSizeIterator::len).max().unwrap_or_default();
+        let task_len = cpu::delta_task_len(heads, is_backward.then_some(longest));
+        let products = if is_backward { 6 } else { 3 };
+        Self {
+            cpu_task_bytes: size_of::<f32>() * task_len,
+            cpu_tasks: samples.len() * heads.key_heads,
+            ..Self::NONE
+        }
+        .products(inputs.beta, products * heads.state_len())
+        .on_gpus(|_| DeltaSlabs::new(heads, sizes).scratch_bytes(is_backward))
     }
 }
 

@@ -7,8 +7,8 @@ use super::kernels::{argument, with_kernels};
 use super::operands::{Usage, Views};
 use super::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
-    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Quantization, Reduction,
-    Residual, SgdStep, SgdTensors, Target, Unary, View,
+    Blocks, Convolution, DeltaHeads, DeltaInputs, DropoutMask, MemoryStats, Norm, Pooler, Pooling,
+    Quantization, Reduction, Residual, SampleBounds, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::{Error, Result};
 

@@ -1,5 +1,6 @@
 //! What a back end takes of memory besides the bytes of its tensors, for plans.
 
+use super::cost::Cost;
 use super::gpu_scratch::{CUBLAS_WORKSPACE_BYTES, GpuKind};
 use super::size_class::cuda_block_size;
 use super::tap::Call;
@@ -60,7 +61,10 @@ impl Footprint {
     /// The scratch that `call` holds while it runs.
     pub fn passing_bytes(self, call: &Call) -> usize {
         match self {
-            Self::Cpu { .. } => call.cost.cpu_scratch_bytes,
+            Self::Cpu { threads } => {
+                let Cost { cpu_scratch_bytes, cpu_task_bytes, cpu_tasks, .. } = call.cost;
+                cpu_scratch_bytes + threads.min(cpu_tasks) * cpu_task_bytes
+            }
             Self::Gpu(kind) => call.cost.gpu_scratch_bytes[kind as usize],
         }
     }

@@ -12,6 +12,8 @@ pub(crate) const SLAB_VALUES: usize = 1 << 24;
 pub(crate) const CUDA_PATCH_VALUES: usize = 1 << 25;
 /// It keeps the windows over one element, which a thread of WGPU's `fold` loops over, within its root.
 pub(crate) const WGPU_PATCH_VALUES: usize = 1 << 24;
+/// The tokens over which one thread sums the gradient of a causal convolution's weight.
+pub(crate) const CONV_PIECE: usize = 64;
 /// What NVIDIA recommends from Hopper on. Older cards take an eighth of it.
 pub(crate) const CUBLAS_WORKSPACE_BYTES: usize = 32 << 20;
 

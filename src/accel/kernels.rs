@@ -82,6 +82,25 @@ macro_rules! with_kernels {
                 Read operands: Attention<$buffer>, Read [options]: AttentionOptions,
                 Write gradients: AttentionGradients<$buffer>
             ) => Cost::attention_backward(&operands, &options, &gradients);
+            causal_conv_silu(
+                Read [samples]: Option<SampleBounds>, Read x: View<$buffer>,
+                Read weight: View<$buffer>, Write out: View<$buffer>
+            ) => Cost::NONE.products(out, size(weight, 2));
+            causal_conv_silu_backward(
+                Read [samples]: Option<SampleBounds>, Read x: View<$buffer>,
+                Read weight: View<$buffer>, Read dy: View<$buffer>, Write dx: View<$buffer>,
+                Write dweight: View<$buffer>
+            ) => Cost::causal_conv_backward(x, weight);
+            gated_delta_rule(
+                Read [heads]: DeltaHeads, Read [samples]: Option<SampleBounds>,
+                Read inputs: DeltaInputs<$buffer>, Update state: Option<View<$buffer>>,
+                Write out: View<$buffer>
+            ) => Cost::delta_rule(heads, samples.as_ref(), &inputs, false);
+            gated_delta_rule_backward(
+                Read [heads]: DeltaHeads, Read [samples]: Option<SampleBounds>,
+                Read inputs: DeltaInputs<$buffer>, Read dy: View<$buffer>,
+                Write gradients: DeltaInputs<$buffer>
+            ) => Cost::delta_rule(heads, samples.as_ref(), &inputs, true);
             convolution(
                 Read [options]: Convolution, Read x: View<$buffer>, Read weight: View<$buffer>,
                 Read bias: Option<View<$buffer>>, Write out: View<$buffer>

@@ -14,6 +14,7 @@ mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 mod delta;
+mod delta_slabs;
 mod device;
 mod dropout;
 mod erased;
@@ -48,7 +49,8 @@ pub(crate) use cpu::threads_of_a_rank;
 pub use cpu::{Cpu, CpuBuffer};
 #[cfg(feature = "cuda")]
 pub use cuda::{Cuda, CudaBuffer};
-pub use delta::DeltaHeads;
+pub(crate) use delta::{CausalConv, places_in_samples};
+pub use delta::{DeltaHeads, DeltaInputs};
 pub use device::Device;
 pub(crate) use device::DropoutState;
 pub use dropout::DropoutMask;

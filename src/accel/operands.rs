@@ -1,7 +1,8 @@
 //! Visits the views in kernels' arguments.
 
 use super::{
-    AdamTensors, Attention, AttentionGradients, Blocks, Pooler, Residual, SgdTensors, Target, View,
+    AdamTensors, Attention, AttentionGradients, Blocks, DeltaInputs, Pooler, Residual, SgdTensors,
+    Target, View,
 };
 use crate::Result;
 
@@ -130,6 +131,7 @@ views_in_fields! {
         read query, read key, read value, result output, result log_sum_exp; scale, causal, dropout
     } causal,
     AttentionGradients { read output, result query, result key, result value },
+    DeltaInputs { result packed, result log_decay, result beta },
     Residual { read x, read term, result sum },
     Blocks { result words; format, columns },
     AdamTensors { result value, read gradient, result mean, result mean_square },

@@ -12,8 +12,9 @@ pub(crate) use super::operands::Usage;
 use super::operands::Views;
 use super::{
     Accelerator, AdamStep, AdamTensors, AnyBuffer, Attention, AttentionGradients, AttentionOptions,
-    Binary, Blocks, Convolution, DType, DropoutMask, MemoryStats, Norm, Pooler, Pooling,
-    Quantization, Reduction, Residual, SgdStep, SgdTensors, Target, Unary, View,
+    Binary, Blocks, Convolution, DType, DeltaHeads, DeltaInputs, DropoutMask, MemoryStats, Norm,
+    Pooler, Pooling, Quantization, Reduction, Residual, SampleBounds, SgdStep, SgdTensors, Target,
+    Unary, View,
 };
 use crate::{Error, Result};
 

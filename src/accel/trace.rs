@@ -6,8 +6,8 @@ use std::rc::Rc;
 use super::kernels::with_kernels;
 use super::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
-    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Quantization, Reduction,
-    Residual, SgdStep, SgdTensors, Target, Unary, View,
+    Blocks, Convolution, DeltaHeads, DeltaInputs, DropoutMask, MemoryStats, Norm, Pooler, Pooling,
+    Quantization, Reduction, Residual, SampleBounds, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::{Error, Result};
 

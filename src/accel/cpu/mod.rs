@@ -2,7 +2,9 @@
 
 mod attention;
 mod buffer;
+mod causal_conv;
 mod convolution;
+mod delta;
 mod dropout;
 mod elementwise;
 mod embedding;
@@ -26,6 +28,8 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use buffer::CpuBuffer;
+pub(super) use causal_conv::PIECE as CONV_PIECE;
+pub(super) use delta::task_len as delta_task_len;
 use matmul::Tiles;
 use pool::Pool;
 use pulp::Arch;
@@ -33,8 +37,8 @@ use threads::Threads;
 
 use super::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
-    Blocks, Convolution, DType, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Quantization,
-    Reduction, SgdStep, SgdTensors, Target, Unary, View,
+    Blocks, Convolution, DType, DeltaHeads, DeltaInputs, DropoutMask, MemoryStats, Norm, Pooler,
+    Pooling, Quantization, Reduction, SampleBounds, SgdStep, SgdTensors, Target, Unary, View,
 };
 use crate::Result;
 use crate::error::ensure;
@@ -360,6 +364,50 @@ impl Accelerator for Cpu {
         gradients: AttentionGradients<CpuBuffer>,
     ) -> Result<()> {
         attention::backward(self, operands, &options, gradients)
+    }
+
+    fn causal_conv_silu(
+        &self,
+        samples: Option<SampleBounds>,
+        x: CpuView,
+        weight: CpuView,
+        out: CpuView,
+    ) -> Result<()> {
+        causal_conv::forward(self, samples.as_ref(), [x, weight, out])
+    }
+
+    fn causal_conv_silu_backward(
+        &self,
+        samples: Option<SampleBounds>,
+        x: CpuView,
+        weight: CpuView,
+        dy: CpuView,
+        dx: CpuView,
+        dweight: CpuView,
+    ) -> Result<()> {
+        causal_conv::backward(self, samples.as_ref(), [x, weight, dy], [dx, dweight])
+    }
+
+    fn gated_delta_rule(
+        &self,
+        heads: DeltaHeads,
+        samples: Option<SampleBounds>,
+        inputs: DeltaInputs<CpuBuffer>,
+        state: Option<CpuView>,
+        out: CpuView,
+    ) -> Result<()> {
+        delta::forward(self, heads, samples.as_ref(), &inputs, state, out)
+    }
+
+    fn gated_delta_rule_backward(
+        &self,
+        heads: DeltaHeads,
+        samples: Option<SampleBounds>,
+        inputs: DeltaInputs<CpuBuffer>,
+        dy: CpuView,
+        gradients: DeltaInputs<CpuBuffer>,
+    ) -> Result<()> {
+        delta::backward(self, heads, samples.as_ref(), &inputs, dy, &gradients)
     }
 
     fn convolution(

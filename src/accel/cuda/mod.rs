@@ -2,8 +2,10 @@
 
 mod attention;
 mod blas;
+mod causal_conv;
 mod compiler;
 mod convolution;
+mod delta;
 mod driver;
 mod elementwise;
 mod embedding;
@@ -40,8 +42,8 @@ use runtime::Runtime;
 
 use super::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
-    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Quantization, Reduction,
-    Residual, SgdStep, SgdTensors, Target, Unary, View,
+    Blocks, Convolution, DeltaHeads, DeltaInputs, DropoutMask, MemoryStats, Norm, Pooler, Pooling,
+    Quantization, Reduction, Residual, SampleBounds, SgdStep, SgdTensors, Target, Unary, View, gpu,
 };
 use crate::Result;
 
@@ -280,6 +282,50 @@ impl Accelerator for Cuda {
         gradients: AttentionGradients<CudaBuffer>,
     ) -> Result<()> {
         attention::attention_backward(self, operands, &options, gradients)
+    }
+
+    fn causal_conv_silu(
+        &self,
+        samples: Option<SampleBounds>,
+        x: CudaView,
+        weight: CudaView,
+        out: CudaView,
+    ) -> Result<()> {
+        gpu::causal_conv::forward(self, samples.as_ref(), [x, weight, out])
+    }
+
+    fn causal_conv_silu_backward(
+        &self,
+        samples: Option<SampleBounds>,
+        x: CudaView,
+        weight: CudaView,
+        dy: CudaView,
+        dx: CudaView,
+        dweight: CudaView,
+    ) -> Result<()> {
+        gpu::causal_conv::backward(self, samples.as_ref(), [x, weight, dy], [dx, dweight])
+    }
+
+    fn gated_delta_rule(
+        &self,
+        heads: DeltaHeads,
+        samples: Option<SampleBounds>,
+        inputs: DeltaInputs<CudaBuffer>,
+        state: Option<CudaView>,
+        out: CudaView,
+    ) -> Result<()> {
+        gpu::delta::forward(self, heads, samples.as_ref(), &inputs, state, out)
+    }
+
+    fn gated_delta_rule_backward(
+        &self,
+        heads: DeltaHeads,
+        samples: Option<SampleBounds>,
+        inputs: DeltaInputs<CudaBuffer>,
+        dy: CudaView,
+        gradients: DeltaInputs<CudaBuffer>,
+    ) -> Result<()> {
+        gpu::delta::backward(self, heads, samples.as_ref(), &inputs, dy, &gradients)
     }
 
     fn convolution(

@@ -6,8 +6,10 @@ mod batch;
 mod bridges;
 pub(crate) mod budget;
 mod buffer;
+mod causal_conv;
 mod convolution;
 mod cooperative;
+mod delta;
 mod driver;
 mod dropout;
 mod elementwise;
@@ -43,8 +45,8 @@ use pipelines::Pipelines;
 
 use super::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
-    Blocks, Convolution, DropoutMask, MemoryStats, Norm, Pooler, Pooling, Quantization, Reduction,
-    SgdStep, SgdTensors, Target, Unary, View,
+    Blocks, Convolution, DeltaHeads, DeltaInputs, DropoutMask, MemoryStats, Norm, Pooler, Pooling,
+    Quantization, Reduction, SampleBounds, SgdStep, SgdTensors, Target, Unary, View, gpu,
 };
 use crate::Result;
 
@@ -248,6 +250,50 @@ impl Accelerator for Wgpu {
         gradients: AttentionGradients<WgpuBuffer>,
     ) -> Result<()> {
         cooperative::attention::attention_backward(self, operands, &options, gradients)
+    }
+
+    fn causal_conv_silu(
+        &self,
+        samples: Option<SampleBounds>,
+        x: WgpuView,
+        weight: WgpuView,
+        out: WgpuView,
+    ) -> Result<()> {
+        gpu::causal_conv::forward(self, samples.as_ref(), [x, weight, out])
+    }
+
+    fn causal_conv_silu_backward(
+        &self,
+        samples: Option<SampleBounds>,
+        x: WgpuView,
+        weight: WgpuView,
+        dy: WgpuView,
+        dx: WgpuView,
+        dweight: WgpuView,
+    ) -> Result<()> {
+        gpu::causal_conv::backward(self, samples.as_ref(), [x, weight, dy], [dx, dweight])
+    }
+
+    fn gated_delta_rule(
+        &self,
+        heads: DeltaHeads,
+        samples: Option<SampleBounds>,
+        inputs: DeltaInputs<WgpuBuffer>,
+        state: Option<WgpuView>,
+        out: WgpuView,
+    ) -> Result<()> {
+        gpu::delta::forward(self, heads, samples.as_ref(), &inputs, state, out)
+    }
+
+    fn gated_delta_rule_backward(
+        &self,
+        heads: DeltaHeads,
+        samples: Option<SampleBounds>,
+        inputs: DeltaInputs<WgpuBuffer>,
+        dy: WgpuView,
+        gradients: DeltaInputs<WgpuBuffer>,
+    ) -> Result<()> {
+        gpu::delta::backward(self, heads, samples.as_ref(), &inputs, dy, &gradients)
     }
 
     fn convolution(

@@ -3,9 +3,11 @@
 mod attention;
 mod attention_options;
 mod binary;
+mod causal_conv;
 mod convolution;
 mod copy;
 mod cross_entropy;
+mod delta_rule;
 mod dropout;
 mod embedding;
 mod matmul;
@@ -41,4 +43,6 @@ pub const FAMILIES: &[Family] = &[
     Family::required("optimizer", optimizer::check),
     Family::optional("attention_options", attention_options::check),
     Family::optional("quantized", quantized::check),
+    Family::optional("causal_conv", causal_conv::check),
+    Family::optional("delta_rule", delta_rule::check),
 ];

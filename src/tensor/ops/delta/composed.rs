@@ -1,20 +1,12 @@
 //! Gated DeltaNet's operations from older kernels, for a back end that lacks its own. They are
 //! slower, make their masks on the host, and keep each chunk's matrices for backward.
 
-use crate::accel::{DType, DeltaHeads, Device, SampleBounds};
+use crate::accel::{DType, DeltaHeads, Device, SampleBounds, places_in_samples};
 use crate::{Result, Tensor};
 
 const CHUNK: usize = 64;
 /// A log decay whose exponential is exactly 0, and whose products with 0 are not NaN.
 const FORGET_ALL: f32 = -1e4;
-
-/// Each of a row's `positions`, counted from the start of its sample.
-fn places_in_sample(positions: usize, samples: Option<&SampleBounds>) -> Vec<usize> {
-    match samples {
-        Some(samples) => samples.ranges().flat_map(|sample| 0..sample.len()).collect(),
-        None => (0..positions).collect(),
-    }
-}
 
 /// `[rows, columns]`: 1 where `holds(row, column)`, else 0.
 fn mask(
@@ -32,12 +24,13 @@ pub(super) fn causal_conv_silu(
     samples: Option<&SampleBounds>,
 ) -> Result<Tensor> {
     let (positions, channels, taps) = (x.shape()[1], x.shape()[2], weight.shape()[2]);
-    let places = places_in_sample(positions, samples);
+    let places = places_in_samples(samples, [1, positions]);
     let padded = x.to_dtype(DType::F32)?.pad(&[0, 0, taps as isize - 1, 0], 0.0)?;
     let zero = Tensor::zeros(x.device(), &[])?;
     let mut sum = zero.clone();
     for tap in 0..taps {
-        let is_seen = mask(x.device(), [positions, 1], |row, _| places[row] + tap + 1 >= taps)?;
+        let is_seen =
+            mask(x.device(), [positions, 1], |row, _| places[row] as usize + tap + 1 >= taps)?;
         let inputs = padded.narrow(1, tap, positions)?.select(&is_seen, &zero)?;
         sum = sum.add(&inputs.mul(&weight.narrow(2, tap, 1)?.reshape(&[channels])?)?)?;
     }
@@ -46,9 +39,8 @@ pub(super) fn causal_conv_silu(
 
 /// It goes on from `state`, and leaves the final state there.
 pub(super) fn gated_delta_rule(
-    packed: &Tensor,
+    [packed, log_decay, beta]: &[Tensor; 3],
     heads: DeltaHeads,
-    [log_decay, beta]: [&Tensor; 2],
     samples: Option<&SampleBounds>,
     state: &mut Tensor,
 ) -> Result<Tensor> {
@@ -62,16 +54,16 @@ pub(super) fn gated_delta_rule(
             .broadcast_to(&[batch, positions, key_heads, heads.group(), key_width])?
             .reshape(&[batch, positions, value_heads, key_width])
     };
-    let places = places_in_sample(positions, samples);
+    let places = places_in_samples(samples, [1, positions]);
     let resets = mask(device, [positions, 1], |row, _| samples.is_some() && places[row] == 0)?;
     let log_decay = Tensor::full(device, FORGET_ALL, &[])?
-        .select(&resets, &log_decay.clamp(FORGET_ALL, f32::MAX)?)?;
+        .select(&resets, &log_decay.to_dtype(DType::F32)?.clamp(FORGET_ALL, f32::MAX)?)?;
     let tokens = [
         normalized(&parts[0])?.scale(heads.query_scale())?,
         normalized(&parts[1])?,
         parts[2].reshape(&[batch, positions, value_heads, value_width])?,
         log_decay.unsqueeze(-1)?,
-        beta.unsqueeze(-1)?,
+        beta.to_dtype(DType::F32)?.unsqueeze(-1)?,
     ];
     let mut outputs = Vec::new();
     // With no positions, one empty chunk gives the inputs their empty gradients.
