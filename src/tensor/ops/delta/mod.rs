@@ -1,5 +1,4 @@
 //! The two operations of Gated DeltaNet: its short convolution, and the gated delta rule.
-#![allow(dead_code)]
 
 mod composed;
 #[cfg(test)]
