@@ -26,4 +26,4 @@ pub(super) use spec::{
     Activation, AttentionSpec, DecoderSpec, DeltaNetSpec, Extras, LayerNames, LayerSpec, MixerSpec,
     MlpKind, MlpSpec, NormKind, PerLayerInputSpec, Projections, Rotation,
 };
-pub(super) use stack::{Decoder, naming_of};
+pub(super) use stack::{Decoder, decoder_of, naming_of};

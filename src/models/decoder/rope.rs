@@ -125,6 +125,13 @@ impl Rope {
         }
     }
 
+    /// All its settings as one object, which [`from_object`](Self::from_object) reads.
+    pub fn settings(&self) -> Value {
+        let mut keys = json!(self.scaling);
+        (keys["rope_theta"], keys[SHARE]) = (json!(self.theta), json!(self.share));
+        keys
+    }
+
     /// Writes the form of transformers 4, which 5 also reads.
     pub fn write_keys(&self, config: &mut Value) {
         config["rope_theta"] = json!(self.theta);

@@ -187,12 +187,13 @@ impl Module for Decoder {
 /// How weight files name the parameters of `model`. A built-in family's decoder knows, and any
 /// other module's files use the parameters' names.
 pub(in crate::models) fn naming_of(model: &Layer) -> TensorNaming {
-    for (_, entry) in model.entries() {
-        if let Entry::Layer(layer) = entry
-            && let Some(decoder) = layer.downcast::<Decoder>()
-        {
-            return decoder.spec.naming;
-        }
-    }
-    TensorNaming::PLAIN
+    decoder_of(model).map_or(TensorNaming::PLAIN, |decoder| decoder.spec.naming)
+}
+
+/// The decoder of a model of a built-in family.
+pub(in crate::models) fn decoder_of(model: &Layer) -> Option<Layer<Decoder>> {
+    model.entries().into_iter().find_map(|(_, entry)| match entry {
+        Entry::Layer(layer) => layer.downcast::<Decoder>(),
+        _ => None,
+    })
 }

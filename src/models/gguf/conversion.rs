@@ -70,8 +70,8 @@ impl Transform {
             }
             Self::PlusOne => conversion.values = ValueMap::PlusOne { scale: 1.0 },
             Self::Gemma3QueryNorm => {
-                let ratio =
-                    gemma3_query_scalar(config)? as f64 / config.number("query_pre_attn_scalar")?;
+                let scalar = config.number("query_pre_attn_scalar").or(config.number("head_dim"))?;
+                let ratio = gemma3_query_scalar(config)? as f64 / scalar;
                 conversion.values = ValueMap::PlusOne { scale: ratio.sqrt() as f32 };
             }
             Self::ValueRows => conversion.rows = value_heads(config, 0, value_width()?)?,

@@ -7,15 +7,15 @@ use crate::models::hf::config_keys::Checked;
 pub(super) const FULL_ATTENTION: &str = "full_attention";
 pub(super) const SLIDING_ATTENTION: &str = "sliding_attention";
 
-/// A `config.json` that its family has checked, or an object in one. A null reads as missing.
+/// A text model's `config.json`, or an object in one. A null reads as missing. Its `layer_types`
+/// and its `rope_parameters` for each of those are explicit.
 #[derive(Clone, Debug)]
 pub(super) struct TextConfig(Value);
 
 impl TextConfig {
-    /// Takes the `text_config` of a multimodal model, and fills in `head_dim`.
-    pub fn new(mut keys: Value) -> Self {
-        let is_wrapper = keys["text_config"].is_object();
-        let mut config = Self(if is_wrapper { keys["text_config"].take() } else { keys });
+    /// Fills in `head_dim`.
+    pub fn new(keys: Value) -> Self {
+        let mut config = Self(keys);
         if config.get("head_dim").is_none()
             && let (Ok(width), Ok(heads)) =
                 (config.count("hidden_size"), config.count("num_attention_heads"))
@@ -27,11 +27,6 @@ impl TextConfig {
 
     pub fn get(&self, key: &str) -> Option<&Value> {
         self.0.get(key).filter(|value| !value.is_null())
-    }
-
-    /// Whether the key is there, even as a null.
-    pub fn contains(&self, key: &str) -> bool {
-        self.0.get(key).is_some()
     }
 
     pub fn count(&self, key: &str) -> Checked<usize> {
@@ -50,31 +45,14 @@ impl TextConfig {
         self.get(key)?.as_str()
     }
 
-    pub fn is_on(&self, key: &str) -> bool {
-        self.get(key).is_some_and(|value| value == true)
-    }
-
     /// For each entry of `layer_types`, whether it is `layer_type`.
-    pub fn layers_of_type(&self, layer_type: &str) -> Option<Vec<bool>> {
-        Some(self.get("layer_types")?.as_array()?.iter().map(|kind| kind == layer_type).collect())
+    pub fn layers_of_type(&self, layer_type: &str) -> Vec<bool> {
+        let listed = self.0["layer_types"].as_array().into_iter().flatten();
+        listed.map(|kind| kind == layer_type).collect()
     }
 
-    /// The rotary settings of the layers of `layer_type`, as one object that has its `rope_theta`
-    /// and any `partial_rotary_factor`, wherever the config keeps them.
+    /// The rotary settings of the layers of `layer_type`. It has no keys if there are no such layers.
     pub fn rope(&self, layer_type: &str) -> Self {
-        let all = self.get("rope_scaling").or(self.get("rope_parameters"));
-        let nested = self.get("rope_parameters").and_then(|by_type| by_type.get(layer_type));
-        let local_theta = self.get("rope_local_base_freq");
-        let mut keys = match (nested, local_theta) {
-            (Some(nested), _) => nested.clone(),
-            (None, Some(theta)) if layer_type == SLIDING_ATTENTION => json!({"rope_theta": theta}),
-            (None, _) => all.cloned().unwrap_or_default(),
-        };
-        for key in ["rope_theta", "partial_rotary_factor"] {
-            if keys[key].is_null() {
-                keys[key] = json!(self.get(key));
-            }
-        }
-        Self(keys)
+        Self(self.0["rope_parameters"][layer_type].clone())
     }
 }

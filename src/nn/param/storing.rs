@@ -102,7 +102,14 @@ impl Param {
     }
 
     /// Only `rows` of [`full_value`](Self::full_value). If it is sharded, every rank must call this.
+    /// Otherwise an unmade one stays so, and an export never holds more than these rows.
     pub(crate) fn full_rows(&self, rows: Range<usize>) -> Result<Tensor> {
+        if let (Stored::Unmade(recipe), None) = (&*self.0.stored.borrow(), self.scattered()) {
+            let (mut region, storage) = (self.region(), self.0.storage.get());
+            (region.offset[0], region.size[0]) = (rows.start, rows.len());
+            let stored = recipe.make(self.device(), &region, storage)?;
+            return storage.decode(&stored, &region, DType::F32);
+        }
         let (stored, region) = (self.stored_value()?, self.region());
         let local = |row: usize| row.saturating_sub(region.offset[0]).min(region.size[0]);
         let len = local(rows.end) - local(rows.start);

@@ -70,7 +70,7 @@ pub(super) const GEMMA4: Architecture = Architecture {
 fn derive_gemma3(config: &TextConfig, _: &Shapes, parameters: &mut Hyperparameters) -> Checked<()> {
     add_shared_settings(config, parameters)?;
     add_rope(&config.rope(FULL_ATTENTION), config.count("head_dim")?, &["linear"], parameters)?;
-    let period = period_of(&full_layers(config)?).ok_or_else(|| {
+    let period = period_of(&config.layers_of_type(FULL_ATTENTION)).ok_or_else(|| {
         format!(
             "its `layer_types` do not have full attention at a fixed interval, which llama.cpp \
              needs; {USE_HF}"
@@ -89,7 +89,7 @@ fn derive_gemma4(
     parameters: &mut Hyperparameters,
 ) -> Checked<()> {
     add_shared_settings(config, parameters)?;
-    let is_full = full_layers(config)?;
+    let is_full = config.layers_of_type(FULL_ATTENTION);
     let slides = is_full.iter().map(|is_full| Value::Bool(!is_full)).collect();
     parameters.set("attention.sliding_window_pattern", Value::Array(ValueType::Bool, slides));
     let rows_of = |name: &str| {
@@ -142,10 +142,6 @@ fn add_shared_settings(config: &TextConfig, parameters: &mut Hyperparameters) ->
         parameters.set("rope.freq_base_swa", Value::F32(theta as f32));
     }
     Ok(())
-}
-
-fn full_layers(config: &TextConfig) -> Checked<Vec<bool>> {
-    config.layers_of_type(FULL_ATTENTION).ok_or("its config has no `layer_types`".into())
 }
 
 /// For each layer, the layer whose keys and values it uses.

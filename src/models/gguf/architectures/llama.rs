@@ -128,14 +128,8 @@ fn derive_smollm3(
     _: &Shapes,
     parameters: &mut Hyperparameters,
 ) -> Checked<()> {
-    let listed = config.numbers("no_rope_layers");
-    let interval = config.count("no_rope_layer_interval").unwrap_or(4);
-    let is_unrotated = |layer: usize| match &listed {
-        Some(rotates) => rotates.get(layer) == Some(&0.0),
-        None => (layer + 1).is_multiple_of(interval),
-    };
-    let mut layers = 0..config.count("num_hidden_layers")?;
-    if layers.any(|layer| is_unrotated(layer) != (layer + 1).is_multiple_of(4)) {
+    let mut rotates = config.numbers("no_rope_layers").into_iter().flatten().zip(1usize..);
+    if rotates.any(|(rotates, number)| (rotates == 0.0) != number.is_multiple_of(4)) {
         return Err(format!(
             "its `no_rope_layers` are not every fourth layer, which llama.cpp assumes; {USE_HF}"
         ));
@@ -153,7 +147,9 @@ fn add_positions(
     add_rope(&rope, rotated_width(config, &rope)?, supported, parameters)?;
     // These architectures have no window in llama.cpp, so they are exact only within it.
     let positions = config.count("max_position_embeddings")?;
-    if let Some(window) = window_in_use(config).filter(|&window| window < positions) {
+    let slides = config.layers_of_type(SLIDING_ATTENTION).contains(&true);
+    let window = config.count("sliding_window").ok().filter(|_| slides);
+    if let Some(window) = window.filter(|&window| window < positions) {
         parameters.set("context_length", Value::count(window));
         parameters.notes.push(format!(
             "llama.cpp ignores `sliding_window` in this family, so the file gives its context as \
@@ -161,24 +157,6 @@ fn add_positions(
         ));
     }
     Ok(())
-}
-
-fn window_in_use(config: &TextConfig) -> Option<usize> {
-    let listed = config.layers_of_type(SLIDING_ATTENTION).map(|layers| layers.contains(&true));
-    let is_switched_on = config.is_on("use_sliding_window");
-    let (is_used, default) = match config.text("model_type")? {
-        "mistral" => (listed.unwrap_or(true), Some(4096)),
-        "qwen2" | "qwen3" => {
-            let first = config.count("max_window_layers").unwrap_or(28);
-            let has_late_layers = first < config.count("num_hidden_layers").ok()?;
-            (is_switched_on && listed.unwrap_or(has_late_layers), Some(4096))
-        }
-        "smollm3" => (listed.unwrap_or(is_switched_on), None),
-        "phi3" => (true, None),
-        _ => (false, None),
-    };
-    let is_given = config.contains("sliding_window");
-    if is_given { config.count("sliding_window").ok() } else { default }.filter(|_| is_used)
 }
 
 fn check_heads_fill_the_width(config: &TextConfig) -> Checked<()> {

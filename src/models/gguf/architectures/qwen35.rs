@@ -61,7 +61,7 @@ fn derive(config: &TextConfig, _: &Shapes, parameters: &mut Hyperparameters) -> 
     let inner_size = value_width * config.count("linear_num_value_heads")?;
     parameters.set("ssm.inner_size", Value::count(inner_size));
 
-    let is_full = config.layers_of_type(FULL_ATTENTION).ok_or("its config has no `layer_types`")?;
+    let is_full = config.layers_of_type(FULL_ATTENTION);
     let is_hybrid = is_full.contains(&true) && is_full.contains(&false);
     let interval = period_of(&is_full).filter(|_| is_hybrid).ok_or_else(|| {
         format!(

@@ -51,14 +51,7 @@ pub(super) fn add_rope(
 /// How many values of each head rotate.
 pub(super) fn rotated_width(config: &TextConfig, rope: &TextConfig) -> Checked<usize> {
     let share = rope.number("partial_rotary_factor").unwrap_or(1.0);
-    let width = (config.number("head_dim")? * share) as usize;
-    if width == 0 || !width.is_multiple_of(2) {
-        return Err(format!(
-            "its `partial_rotary_factor` rotates {width} values of a head, and llama.cpp needs \
-             whole pairs; {USE_HF}"
-        ));
-    }
-    Ok(width)
+    Ok((config.number("head_dim")? * share) as usize)
 }
 
 pub(super) fn add_factor(kind: &str, factor: f64, parameters: &mut Hyperparameters) {

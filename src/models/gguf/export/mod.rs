@@ -1,6 +1,7 @@
 //! Writes a model, or its adapters alone, as a GGUF file.
 
 mod adapter;
+mod explicit_config;
 mod merges;
 mod special_tokens;
 mod tensors;
@@ -17,6 +18,7 @@ use super::format::{Metadata, TensorInfo, TensorType, Value};
 use super::text_config::TextConfig;
 use super::writer::Writer;
 use crate::accel::Quantization;
+use crate::models::decoder::decoder_of;
 use crate::models::hf::config_keys::Checked;
 use crate::models::hf::export::{adapters, gather_merged};
 use crate::models::lora::token_rows_by_weight;
@@ -24,6 +26,7 @@ use crate::models::quoted_names;
 use crate::nn::Layer;
 use crate::text_file::parse_json;
 use crate::{Error, Result};
+use explicit_config::explicit_config;
 use tensors::{ModelTensor, Source, model_tensors};
 
 /// Matrices that llama.cpp can only use in f32.
@@ -45,13 +48,15 @@ impl Export {
     }
 
     fn checked(model: &Layer, config_json: &str) -> Checked<Self> {
-        let config = TextConfig::new(parse_json(config_json).map_err(|why| why.to_string())?);
-        let model_type = config.text("model_type").unwrap_or_default();
-        let architecture = Architecture::of_model_type(model_type).ok_or_else(|| {
+        let keys: serde_json::Value = parse_json(config_json).map_err(|why| why.to_string())?;
+        let model_type = keys["model_type"].as_str().unwrap_or_default();
+        let built_in = Architecture::of_model_type(model_type).zip(decoder_of(model));
+        let (architecture, decoder) = built_in.ok_or_else(|| {
             let known = ARCHITECTURES.iter().flat_map(|known| known.model_types.iter().copied());
             let known = Vec::from_iter(known).join(", ");
             format!("its `model_type` is {model_type:?}, and only these export: {known}")
         })?;
+        let config = explicit_config(keys, &decoder.spec);
         let tensors = model_tensors(model, architecture, &config)?;
         let shapes = tensors.iter().map(|tensor| (tensor.name.clone(), tensor.shape.clone()));
         let hyperparameters = architecture.hyperparameters(&config, &shapes.collect())?;
