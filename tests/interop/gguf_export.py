@@ -4,9 +4,11 @@ and the blocks are those of the `gguf` package.
 Usage: python tests/interop/gguf_export.py target/debug LLAMA_CPP_PREFIX
 """
 
+import json
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import gguf
@@ -23,8 +25,10 @@ from transformers.utils import logging
 GRADMESH = Path(sys.argv[1]).resolve() / "gradmesh"
 LLAMA_CPP = Path(sys.argv[2])
 IDS = [(37 * at + 11) % 256 for at in range(40)]
-# Of the largest logit. llama.cpp looks GELU up in a table of f16.
-TOLERANCE, GELU_TOLERANCE = 2e-5, 3e-3
+# As a share of the largest logit. llama.cpp looks GELU up in a table of f16 values, and its L2
+# norm takes the epsilon as a floor.
+TOLERANCES = {"gpt2": 5e-3, "gemma3_text": 5e-3, "gemma4_text": 1e-2, "qwen3_5_text": 5e-4}
+USUAL_TOLERANCE = 2e-5
 
 TINY = {
     "vocab_size": 259,
@@ -173,9 +177,10 @@ def check_logits(name, model, file, adapter=None, tolerance=None):
     expected = model(torch.tensor([IDS])).logits[0]
     found = torch.tensor(libllama.ask(LLAMA_CPP, file, ids=IDS, adapter=adapter)["logits"])
     error = float((found - expected).abs().max() / expected.abs().max())
-    has_gelu = model.config.model_type.startswith(("gpt2", "gemma"))
     print(f"{name}: logits within {error:.1e}")
-    assert error < (tolerance or (GELU_TOLERANCE if has_gelu else TOLERANCE))
+    assert error < (
+        tolerance or TOLERANCES.get(model.config.get_text_config().model_type, USUAL_TOLERANCE)
+    )
 
 
 def check_families():
@@ -204,6 +209,22 @@ def check_what_an_adapter_cannot_hold():
     model, folder = save_model(FAMILIES["gemma4"])
     _, adapter = save_adapter(model, exclude_modules=None)
     check_refused("per_layer_model_proj", folder, "--adapter", adapter, "--format", "gguf-lora")
+
+
+def check_other_sources():
+    """A config that leaves much to the defaults, and a GGUF file as the base of an adapter."""
+    old_keys = {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "sliding_window_pattern": 3}
+    config = tiny("gemma3_text", num_hidden_layers=4, head_dim=24, sliding_window=7, **old_keys)
+    model, folder = save_model(config)
+    (folder / "config.json").write_text(json.dumps(config))
+    check_logits("gemma3, in transformers 4's keys", model, export(folder, "--type", "f32")[0])
+
+    for name in ["llama", "phi3", "gemma4", "qwen3.5"]:
+        model, folder = save_model(FAMILIES[name])
+        base, _ = export(folder, "--type", "f32")
+        adapted, adapter = save_adapter(model)
+        merged, _ = export(base, "--adapter", adapter, "--type", "f32")
+        check_logits(f"{name}, merged into a GGUF", adapted, merged)
 
 
 def check_types():
@@ -298,10 +319,12 @@ def check_templates_and_ends():
 if __name__ == "__main__":
     logging.set_verbosity_error()
     logging.disable_progress_bar()
+    warnings.filterwarnings("ignore", module="peft")
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as WORK:
         check_families()
         check_what_an_adapter_cannot_hold()
+        check_other_sources()
         check_types()
         check_tokenizers()
         check_templates_and_ends()
