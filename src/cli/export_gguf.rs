@@ -37,7 +37,7 @@ pub(super) fn export_adapter(
 
 fn open(flags: &ModelFlags) -> Result<(ModelSource, Export)> {
     let (source, model) = flags.open(&host()?)?;
-    let export = Export::new(&model.layer, &source.config.to_json())?;
+    let export = Export::new(&model.layer, &source.config.text_json())?;
     Ok((source, export))
 }
 

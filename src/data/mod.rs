@@ -50,6 +50,6 @@ pub use text::{
     DataChange, PreferenceDataset, PreferencePair, TextDataset, TextOptions, TokenizeProgress,
 };
 pub use tokenizer::Tokenizer;
-pub(crate) use tokenizer::{TEMPLATES_FOLDER, TOKENIZER_FILES, TokenizerFiles};
+pub(crate) use tokenizer::{PROCESSOR_FILES, TEMPLATES_FOLDER, TOKENIZER_FILES, TokenizerFiles};
 pub use tokens::Tokens;
 pub(crate) use tokens::{TextSpan, collate_tokens};

@@ -8,7 +8,8 @@ use super::download::Downloader;
 use super::failure::{Attempt, Failure};
 use super::refresh::Cached;
 use super::repo::{CONFIG_FILE, Repo};
-use crate::data::{TEMPLATES_FOLDER, TOKENIZER_FILES};
+use crate::data::{PROCESSOR_FILES, TEMPLATES_FOLDER, TOKENIZER_FILES};
+use crate::models::hf::is_multimodal;
 use crate::models::hf::weights::file_names::{
     INDEX_FILE, SINGLE_FILE, read_index, stays_inside, unusable_weights,
 };
@@ -58,7 +59,7 @@ pub(super) fn fetch_files(listed: Option<&[String]>, downloader: &mut Downloader
     Ok(())
 }
 
-/// Fetches the config, the tokenizer's files and the chat templates.
+/// Fetches the config, the tokenizer's and any processor's files, and the chat templates.
 pub(super) fn fetch_all_but_weights(
     listed: Option<&[String]>,
     downloader: &mut Downloader,
@@ -72,7 +73,7 @@ pub(super) fn fetch_all_but_weights(
     for file in listed.into_iter().flatten().filter(|file| is_named_template(file)) {
         downloader.fetch(file)?;
     }
-    for file in TOKENIZER_FILES {
+    for file in companion_files(&cache.snapshot(commit)) {
         if has(listed, downloader, file)? {
             downloader.fetch(file)?;
         } else if listed.is_some() {
@@ -81,6 +82,12 @@ pub(super) fn fetch_all_but_weights(
         }
     }
     Ok(())
+}
+
+/// The files that go with the config in `snapshot`, the tokenizer's last.
+fn companion_files(snapshot: &Path) -> impl Iterator<Item = &'static str> + use<> {
+    let processor_files = if is_multimodal(snapshot) { PROCESSOR_FILES } else { &[] };
+    processor_files.iter().chain(TOKENIZER_FILES).copied()
 }
 
 fn has(listed: Option<&[String]>, downloader: &Downloader, file: &str) -> Attempt<bool> {
@@ -122,8 +129,7 @@ pub(super) fn cached_snapshot(cache: &RepoCache, repo: &Repo, parts: Parts) -> C
 /// Whether each file that goes with a model is either cached or known not to exist.
 pub(super) fn is_settled(cache: &RepoCache, commit: &str) -> bool {
     let snapshot = cache.snapshot(commit);
-    TOKENIZER_FILES
-        .iter()
+    companion_files(&snapshot)
         .all(|file| snapshot.join(file).is_file() || cache.is_absent(commit, file))
 }
 

@@ -1,11 +1,13 @@
 //! The config of a language model or of the image classifier.
 
+use std::any::Any;
 use std::path::Path;
 
 use super::built_in::BuiltInConfig;
 use super::families::GPT2_NAMING;
 use super::hf::TensorNaming;
 use super::hf::config_file::{model_type, read_config};
+use super::multimodal::MultimodalConfig;
 use super::{AnyModel, Cnn, Gpt2Config, ModelConfig, Registry, Vocabulary};
 use crate::{Device, Result};
 
@@ -48,6 +50,12 @@ impl AnyConfig {
             Self::Language(config) => config.to_json(),
             Self::Cnn => Cnn::config_json(),
         }
+    }
+
+    /// [`to_json`](Self::to_json) of the text model alone, if the config is a multimodal folder's.
+    pub fn text_json(&self) -> String {
+        let multimodal = self.language().and_then(|config| (config as &dyn Any).downcast_ref());
+        multimodal.map_or_else(|| self.to_json(), |config: &MultimodalConfig| config.text.to_json())
     }
 
     /// `None` for the classifier.

@@ -3,6 +3,7 @@
 use std::any::Any;
 
 use super::families::FamilyConfig;
+use super::multimodal::MultimodalConfig;
 use super::{Gpt2Config, LlamaConfig, ModelConfig};
 
 /// What the registry and the command line read and edit in a built-in family's config.
@@ -26,7 +27,9 @@ impl dyn ModelConfig {
     /// `None` for a family that a program has registered.
     pub(super) fn built_in(&self) -> Option<&dyn BuiltInConfig> {
         let config: &dyn Any = self;
-        if config.is::<LlamaConfig>() {
+        if config.is::<MultimodalConfig>() {
+            config.downcast_ref::<MultimodalConfig>()?.text.built_in()
+        } else if config.is::<LlamaConfig>() {
             Some(config.downcast_ref::<LlamaConfig>()?)
         } else if config.is::<FamilyConfig>() {
             Some(config.downcast_ref::<FamilyConfig>()?)
@@ -37,7 +40,9 @@ impl dyn ModelConfig {
 
     pub(super) fn built_in_mut(&mut self) -> Option<&mut dyn BuiltInConfig> {
         let config: &mut dyn Any = self;
-        if config.is::<LlamaConfig>() {
+        if config.is::<MultimodalConfig>() {
+            config.downcast_mut::<MultimodalConfig>()?.text.built_in_mut()
+        } else if config.is::<LlamaConfig>() {
             Some(config.downcast_mut::<LlamaConfig>()?)
         } else if config.is::<FamilyConfig>() {
             Some(config.downcast_mut::<FamilyConfig>()?)

@@ -14,6 +14,7 @@ pub(crate) mod hf;
 mod language;
 mod lora;
 mod model_config;
+mod multimodal;
 mod registry;
 
 pub(crate) use any_config::AnyConfig;
@@ -26,6 +27,7 @@ pub use language::LanguageModel;
 pub use lora::Lora;
 pub(crate) use lora::{is_adapter_parameter, token_rows};
 pub use model_config::{ModelConfig, Vocabulary};
+pub(crate) use multimodal::CarriedWeights;
 pub use registry::Registry;
 
 /// Lists the first few `names` for a message, and counts the rest.

@@ -1,12 +1,14 @@
 //! Finds the family that a config's `model_type` names.
 
+use std::any::Any;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
 use super::families::{FAMILIES, FamilyConfig, Gpt2Config, LLAMA_VARIANTS, LlamaConfig};
 use super::hf::config_file::{add_end_tokens, bad_config, model_type, read_config, refusal};
-use super::hf::config_keys::Checked;
+use super::hf::config_keys::{Checked, ConfigKeys};
+use super::multimodal::{MultimodalConfig, RELEASES, Release};
 use super::{LanguageModel, ModelConfig};
 use crate::nn::Layer;
 use crate::{Device, Result};
@@ -41,6 +43,9 @@ pub struct Registry {
 impl Registry {
     /// A registry of the built-in families: `llama`, `mistral`, `ministral`, `qwen2`, `qwen3`,
     /// `smollm3`, `phi3`, `gemma3_text`, `gemma4_text`, `qwen3_5_text` and `gpt2`.
+    ///
+    /// It also opens the text model of a `gemma3`, `gemma4`, `gemma4_unified`, `qwen3_5` or
+    /// `mistral3` folder. Saving such a model copies the folder's other weights.
     pub fn new() -> Self {
         let mut registry = Self { families: Vec::new() };
         for variant in LLAMA_VARIANTS {
@@ -74,6 +79,9 @@ impl Registry {
     pub fn open(&self, folder: impl AsRef<Path>) -> Result<Box<dyn ModelConfig>> {
         let folder = folder.as_ref();
         let mut config = read_config(folder, |text| self.parse_by_model_type(text))?;
+        if let Some(config) = (&mut *config as &mut dyn Any).downcast_mut::<MultimodalConfig>() {
+            config.untie_for(folder, |text| self.parse_family(text)).map_err(bad_config)?;
+        }
         if let Some(config) = config.built_in_mut() {
             add_end_tokens(folder, config.end_tokens_mut())?;
         }
@@ -101,18 +109,41 @@ impl Registry {
     }
 
     pub(super) fn parse_by_model_type(&self, text: &str) -> Checked<Box<dyn ModelConfig>> {
+        let model_type = model_type(text)?.unwrap_or_default();
+        let Some(release) = self.releases().find(|release| release.model_type == model_type) else {
+            return self.parse_family(text);
+        };
+        let config = MultimodalConfig::parse(release, text, |text| self.parse_family(text))?;
+        // A family that a program has registered gets its own config back.
+        let is_as_registered = config.is_text_only() && config.text.built_in().is_none();
+        Ok(if is_as_registered { config.text } else { Box::new(config) })
+    }
+
+    /// The kinds of multimodal folder that no registered family has taken the place of.
+    fn releases(&self) -> impl Iterator<Item = &'static Release> {
+        let has = |name: &str| self.families.iter().any(|family| family.model_type == name);
+        RELEASES.iter().filter(move |release| {
+            has(release.text_type) && (release.wrapper.is_none() || !has(release.model_type))
+        })
+    }
+
+    fn parse_family(&self, text: &str) -> Checked<Box<dyn ModelConfig>> {
         let model_type = model_type(text)?.unwrap_or_else(|| DEFAULT_MODEL_TYPE.into());
         match self.families.iter().find(|family| family.model_type == model_type) {
             Some(family) => (family.parse)(text.trim_start_matches('\u{feff}')),
             None => {
-                let fix = format!("use one of {}", self.model_types().join(", "));
+                let has_code = ConfigKeys::parse(text)?.peek("auto_map").is_some();
+                let reason = if has_code { "gradmesh runs no custom code, so " } else { "" };
+                let fix = format!("{reason}use one of {}", self.model_types().join(", "));
                 Err(refusal("model_type", &model_type.into(), &fix))
             }
         }
     }
 
     fn model_types(&self) -> Vec<&str> {
-        self.families.iter().map(|family| family.model_type.as_str()).collect()
+        let families = self.families.iter().map(|family| family.model_type.as_str());
+        let wrappers = self.releases().filter(|release| release.wrapper.is_some());
+        families.chain(wrappers.map(|release| -> &str { release.model_type })).collect()
     }
 }
 

@@ -8,14 +8,14 @@ use super::selection::Selection;
 use crate::checkpoint::folder::Folder;
 use crate::cli::console::{note, say};
 use crate::cli::export::{create_whole, host};
-use crate::cli::train::{ExportDtype, ExportedStep, MergedCheckpoint, write_model};
+use crate::cli::train::{ExportDtype, ExportedStep, FolderRecord, MergedCheckpoint, write_model};
 use crate::data::TokenizerFiles;
 use crate::durable::{parent_of, write_file};
 use crate::models::hf::export::{ExportLayout, Sink};
 use crate::models::hf::weights::file_names::SINGLE_FILE;
 use crate::models::hf::weights::{RawTensor, WeightWriter};
-use crate::models::hf::with_dtype;
-use crate::models::{AnyConfig, Lora};
+use crate::models::hf::{Nesting, with_dtype};
+use crate::models::{AnyConfig, CarriedWeights, Lora};
 use crate::text_file::{bad_file, is_listed};
 use crate::train::SavedRun;
 use crate::units::quantity;
@@ -35,8 +35,8 @@ pub(in crate::cli) struct Options {
     /// For a LoRA run, write the base model with the adapter merged into it
     #[arg(long)]
     merge: bool,
-    /// The base model to merge into [default: the run's --model]
-    #[arg(long, requires = "merge")]
+    /// The base model to merge into, or to copy a multimodal model's towers from [default: the run's --model]
+    #[arg(long)]
     model: Option<String>,
     /// The type of a model's weights [default: f32]
     #[arg(long = "type", value_name = "TYPE", value_enum)]
@@ -49,6 +49,8 @@ struct Contents {
     /// The names and shapes of the tensors of floats.
     tensors: Vec<(String, Vec<usize>)>,
     attachments: Vec<(String, Vec<u8>)>,
+    /// Present if the run's model was multimodal.
+    record: Option<FolderRecord>,
 }
 
 pub(super) fn export(options: &Options) -> Result<()> {
@@ -65,12 +67,16 @@ pub(super) fn export(options: &Options) -> Result<()> {
         let problem = "--type is for a model, and an adapter is written in f32; add --merge";
         return Err(Error::Input(problem.into()));
     }
-    if options.model.is_some() {
+    if is_adapter && options.model.is_some() {
+        let problem = "--model is the base to merge the adapter into; add --merge, or drop it";
+        return Err(Error::Input(problem.into()));
+    }
+    if options.model.is_some() && !contents.record.as_ref().is_some_and(FolderRecord::needs_base) {
         let problem = "it holds a whole model, which needs no base; drop --model";
         return Err(bad_file("checkpoint", &contents.folder.path, problem));
     }
     create_whole(out, |staged| {
-        contents.write_weights(dtype, staged)?;
+        contents.write_weights(options.model.as_deref(), dtype, staged)?;
         TokenizerFiles::from_attachments(&contents.attachments).write(staged)?;
         contents.write_config(dtype, staged)?;
         // A checkpoint that another program wrote says nothing of its run.
@@ -118,7 +124,10 @@ impl Contents {
             return Err(bad_file("checkpoint", &folder.path, "it has no tensors under `model`"));
         }
         let attachments = folder.attachments().map_err(with_hint_for_hosts)?;
-        Ok(Self { folder, tensors, attachments })
+        let mut contents = Self { folder, tensors, attachments, record: None };
+        let parse = |content| FolderRecord::parse(content, &contents.folder.path);
+        contents.record = contents.attached(FolderRecord::FILE).map(parse).transpose()?;
+        Ok(contents)
     }
 
     fn attached(&self, file: &str) -> Option<&[u8]> {
@@ -143,14 +152,25 @@ impl Contents {
         Ok(integers)
     }
 
-    fn write_weights(&self, dtype: DType, target: &Path) -> Result<()> {
+    /// `base` has the weights outside a multimodal model's text model, if the run's no longer does.
+    fn write_weights(&self, base: Option<&str>, dtype: DType, target: &Path) -> Result<()> {
         let config = String::from_utf8_lossy(self.attached(CONFIG_FILE).unwrap_or_default());
         let shapes = self.tensors.iter().map(|(name, shape)| (&name[..], &shape[..]));
-        let export = ExportLayout::new(shapes, AnyConfig::naming_of(&config));
+        let carried = match &self.record {
+            Some(record) => record.carried_weights(&config, base)?,
+            None => CarriedWeights::of_config(&config, None),
+        };
+        let nesting = match &self.record {
+            Some(record) => record.nesting(),
+            None if self.is_adapter() => Nesting::FLAT,
+            None => carried.nesting,
+        };
+        let export = ExportLayout::new(shapes, AnyConfig::naming_of(&config).nested(nesting));
         let mut writer = if self.is_adapter() {
             WeightWriter::single(target, Lora::WEIGHTS_FILE, export.listed(Lora::TENSOR_PREFIX))?
         } else {
-            WeightWriter::create(target, self.integers()?, export.listed(""), dtype)?
+            let raw = self.integers()?.into_iter().chain(carried.for_export()).collect();
+            WeightWriter::create(target, raw, export.listed(""), dtype)?
         };
         let read = &mut |index: usize, sink: Sink| {
             self.folder.stream(&format!("{MODEL_PREFIX}{}", self.tensors[index].0), sink)
@@ -178,7 +198,7 @@ impl Contents {
         let scratch = tempfile::tempdir_in(parent_of(target))
             .map_err(|cause| Error::io("write in", parent_of(target), cause))?;
         let adapter = scratch.path();
-        self.write_weights(DType::F32, adapter)?;
+        self.write_weights(None, DType::F32, adapter)?;
         self.write_attachments(adapter, |name| Path::new(name).file_name() == Some(name.as_ref()))?;
         let step = ExportedStep::of(SavedRun::from_manifest(&self.folder.path)?);
         let fingerprint = &step.fingerprint;

@@ -6,9 +6,11 @@ use serde_json::Value;
 
 use super::finished::FINISHED_FILE;
 use crate::data::Tokenizer;
+use crate::models::hf::TEXT_CONFIG;
 use crate::text_file::{is_listed, read_json};
 
 const CONFIG_FILES: [&str; 2] = ["config.json", "generation_config.json"];
+const END_KEY: &str = "eos_token_id";
 const LIMIT_BYTES: u64 = 16 << 20;
 
 /// The end tokens of a model's own files, before any chat template adds its markers.
@@ -73,10 +75,11 @@ impl EndTokens {
 fn named_in_configs(folder: &Path) -> Vec<u32> {
     let configs =
         CONFIG_FILES.map(|name| read_json::<Value>(&folder.join(name), name, LIMIT_BYTES));
-    let named = configs.into_iter().flatten().flat_map(|mut keys| {
-        match keys.get_mut("eos_token_id").map(Value::take) {
-            Some(Value::Array(ids)) => ids,
-            id => Vec::from_iter(id),
+    let named = configs.into_iter().flatten().flat_map(|keys| {
+        let own = Some(&keys[END_KEY]).filter(|ids| !ids.is_null());
+        match own.unwrap_or(&keys[TEXT_CONFIG][END_KEY]).clone() {
+            Value::Array(ids) => ids,
+            id => vec![id],
         }
     });
     named.filter_map(|id| id.as_f64()).map(|id| id as u32).collect()

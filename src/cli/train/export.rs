@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::files::{ADAPTER, MODEL};
 use super::finished::FinishedRun;
+use super::folder_record::FolderRecord;
 use super::inputs::Inputs;
 use super::merge::BaseStorage;
 use super::rank::Rank;
@@ -11,7 +12,7 @@ use super::run_folder::RunFolder;
 use super::source::ModelSource;
 use crate::cli::console::say;
 use crate::durable::write_file;
-use crate::models::{AnyModel, Lora};
+use crate::models::{AnyModel, CarriedWeights, Lora};
 use crate::{DType, Error, Result};
 
 /// Writes `model`, with any adapters merged, and the files of its tokenizer. Every rank calls it,
@@ -37,8 +38,9 @@ impl Exporter<'_> {
         let Inputs { source, settings, model, .. } = self.inputs;
         let in_adapter = if settings.lora.is_some() { self.inputs.trainable_count() } else { 0 };
         let in_model = model.layer.parameter_count() - in_adapter;
-        let tokenizer_bytes = source.tokenizer.files().total_bytes();
-        let model_bytes = |dtype: DType| in_model * dtype.size() + tokenizer_bytes;
+        let copied_bytes = source.tokenizer.files().total_bytes()
+            + CarriedWeights::of_model(&model.layer).total_bytes();
+        let model_bytes = |dtype: DType| in_model * dtype.size() + copied_bytes;
         (in_adapter * size_of::<f32>() + settings.export_dtype.map_or(0, model_bytes)) as u64
     }
 
@@ -94,6 +96,7 @@ impl Exporter<'_> {
         } else {
             files.extend(source.tokenizer.files().attachments());
         }
+        files.extend(FolderRecord::attachment(model, settings.lora.as_ref(), self.base_name())?);
         Ok(files)
     }
 

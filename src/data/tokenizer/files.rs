@@ -17,6 +17,8 @@ pub(super) const CONFIG_FILE: &str = "tokenizer_config.json";
 pub(super) const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
 pub(super) const ADDED_TOKENS_FILE: &str = "added_tokens.json";
 const TEMPLATE_FILE: &str = "chat_template.jinja";
+/// Where older multimodal releases have their chat template.
+const PROCESSOR_TEMPLATE_FILE: &str = "chat_template.json";
 /// Holds a `NAME.jinja` for each template but the default.
 pub(crate) const TEMPLATES_FOLDER: &str = "additional_chat_templates";
 /// Holds those templates by their names in a checkpoint, which has no folders.
@@ -36,8 +38,16 @@ pub(crate) const TOKENIZER_FILES: &[&str] = &[
     "tokenizer.model",
 ];
 
-/// The contents of a model's [`TOKENIZER_FILES`]. They are read before training, so that a bad one
-/// cannot spoil the export.
+/// The files that travel with a multimodal model too.
+pub(crate) const PROCESSOR_FILES: &[&str] = &[
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    PROCESSOR_TEMPLATE_FILE,
+];
+
+/// The contents of a model's [`TOKENIZER_FILES`] and [`PROCESSOR_FILES`]. They are read before
+/// training, so that a bad one cannot spoil the export.
 #[derive(Clone, Default)]
 pub(crate) struct TokenizerFiles {
     files: Vec<LoadedFile>,
@@ -54,7 +64,7 @@ struct LoadedFile {
 impl TokenizerFiles {
     pub(super) fn read(folder: &Path) -> Result<Self> {
         let mut files = Vec::new();
-        for &name in TOKENIZER_FILES {
+        for &name in TOKENIZER_FILES.iter().chain(PROCESSOR_FILES) {
             let path = folder.join(name);
             if is_listed(&path) {
                 files.push(LoadedFile { name, content: read_file(&path)? });
@@ -76,7 +86,8 @@ impl TokenizerFiles {
         named_templates.retain(|name, _| {
             Path::new(name).file_name().is_some_and(|last| last == name.as_str())
         });
-        Self { files: TOKENIZER_FILES.iter().filter_map(file).collect(), named_templates }
+        let files = TOKENIZER_FILES.iter().chain(PROCESSOR_FILES).filter_map(file).collect();
+        Self { files, named_templates }
     }
 
     /// Each file's name and content, for a checkpoint.
@@ -86,7 +97,7 @@ impl TokenizerFiles {
         files.chain((!self.named_templates.is_empty()).then(templates)).collect()
     }
 
-    /// The name and content of each of the [`TOKENIZER_FILES`] that the model has.
+    /// The name and content of each file that the model has.
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, &[u8])> {
         self.files.iter().map(|file| (file.name, file.content.as_slice()))
     }
@@ -101,7 +112,17 @@ impl TokenizerFiles {
             create_folders(&templates)?;
             write_file(&templates.join(format!("{name}.jinja")), source.as_bytes())?;
         }
-        self.iter().try_for_each(|(name, content)| write_file(&folder.join(name), content))
+        self.iter().try_for_each(|(name, content)| {
+            let cleaned = self.without_custom_code(name);
+            write_file(&folder.join(name), cleaned.as_deref().map_or(content, str::as_bytes))
+        })
+    }
+
+    /// The config file `name` without its `auto_map`, if it has one. An export has no Python files.
+    fn without_custom_code(&self, name: &str) -> Option<String> {
+        let mut keys = name.ends_with("_config.json").then(|| self.json_object(name))?.ok()?;
+        keys.shift_remove("auto_map")?;
+        Some(format!("{:#}\n", Value::from(keys)))
     }
 
     /// Sets the end tokens in `generation_config.json`, if there is one, since that file wins over
@@ -137,7 +158,8 @@ impl TokenizerFiles {
         // A copy of the model's own template, as beside an adapter, leaves its others in use.
         if self.content(TEMPLATE_FILE) != Some(source.as_bytes()) {
             self.named_templates.clear();
-            self.files.retain(|file| file.name != TEMPLATE_FILE);
+            self.files
+                .retain(|file| ![TEMPLATE_FILE, PROCESSOR_TEMPLATE_FILE].contains(&file.name));
             self.files.push(LoadedFile { name: TEMPLATE_FILE, content: source.into_bytes() });
         }
         Ok(())
@@ -155,7 +177,10 @@ impl TokenizerFiles {
             (Some(_), None) => return Ok(None),
             (None, None) => {}
         }
-        let config = self.json_object(CONFIG_FILE)?;
+        let mut config = self.json_object(CONFIG_FILE)?;
+        if config.get("chat_template").is_none_or(Value::is_null) {
+            config = self.json_object(PROCESSOR_TEMPLATE_FILE)?;
+        }
         let source = match config.get("chat_template") {
             Some(Value::Array(templates)) => {
                 let named = templates.iter().find(|template| template["name"] == name);

@@ -12,7 +12,7 @@ use std::fmt;
 use std::path::Path;
 
 use decoder::StreamDecoder;
-pub(crate) use files::{TEMPLATES_FOLDER, TOKENIZER_FILES, TokenizerFiles};
+pub(crate) use files::{PROCESSOR_FILES, TEMPLATES_FOLDER, TOKENIZER_FILES, TokenizerFiles};
 use hf::HfTokenizer;
 use stream_encoder::StreamEncoder;
 pub(super) use stream_encoder::Token;

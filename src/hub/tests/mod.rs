@@ -355,6 +355,14 @@ fn variables_mean_what_they_mean_to_python() {
 }
 
 #[test]
+fn a_multimodal_model_comes_with_its_processor() {
+    const PROCESSOR: &str = "preprocessor_config.json";
+    const FILES: Files =
+        &[("config.json", r#"{"text_config": {}}"#), (PROCESSOR, "sizes"), (WEIGHTS, CONTENT)];
+    assert_eq!(text(&Hub::new(FILES).get().unwrap(), PROCESSOR), "sizes");
+}
+
+#[test]
 fn a_plan_fetches_only_the_config_which_never_passes_for_the_model() {
     let (hub, repo) = (Hub::new(MODEL), super::repo::Repo::parse("owner/name").unwrap());
     let snapshot = super::resolve::fetch_config(&repo, &hub.settings()).unwrap();

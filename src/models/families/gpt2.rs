@@ -35,6 +35,7 @@ pub(in crate::models) const NAMING: TensorNaming = TensorNaming {
     base_prefix: "transformer.",
     ignored_endings: &[".attn.bias", ".attn.masked_bias"],
     locate,
+    ..TensorNaming::PLAIN
 };
 
 /// GPT-2's files fuse the query, key and value projections, and transpose each block's matrices.

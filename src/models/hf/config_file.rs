@@ -15,12 +15,15 @@ pub(crate) const MAX_LAYERS: usize = 1 << 12;
 /// The names in transformers 5 and 4.
 const DTYPE_KEYS: [&str; 2] = ["dtype", "torch_dtype"];
 const BF16_NAME: &str = "bfloat16";
+/// The key under which a multimodal config has that of its text model.
+pub(crate) const TEXT_CONFIG: &str = "text_config";
 const MAX_PARAMETERS: u128 = 1 << 41;
 
 /// Keys that an export sets itself, or that would be untrue of it.
 pub(crate) const NOT_CARRIED_OVER: &[&str] = &[
     "_name_or_path",
     "architectures",
+    "auto_map",
     "dtype",
     "model_type",
     "pretraining_tp",
@@ -64,12 +67,8 @@ const USE_UNQUANTIZED: &str = "use the model's unquantized weights";
 const USE_DECODER: &str = "use a model that is a decoder alone";
 const USE_UNIFORM_LAYERS: &str = "use a model whose layers all have one shape";
 
-const REMOVE_AUTO_MAP: &str =
-    "gradmesh runs no custom code, so remove the key if the model needs none";
-
 /// The rules of every family.
 const COMMON_CHECKS: &[KeyCheck] = &[
-    KeyCheck::new("auto_map", is_off, REMOVE_AUTO_MAP),
     KeyCheck::new("quantization_config", is_off, USE_UNQUANTIZED),
     KeyCheck::new("quantization", is_off, USE_UNQUANTIZED),
     KeyCheck::new("compression_config", is_off, USE_UNQUANTIZED),
@@ -199,14 +198,8 @@ pub(crate) fn check_parameter_count(count: u128) -> Checked<()> {
 }
 
 /// The `config.json` of an f32 export. `other_keys` are the keys that had no effect.
-pub(crate) fn to_json(
-    mut keys: Value,
-    end_tokens: &[u32],
-    other_keys: &Map<String, Value>,
-) -> String {
-    for key in DTYPE_KEYS {
-        keys[key] = json!("float32");
-    }
+pub(crate) fn to_json(keys: Value, end_tokens: &[u32], other_keys: &Map<String, Value>) -> String {
+    let mut keys = with_dtype_name(keys, "float32");
     keys["eos_token_id"] = match end_tokens {
         [] => Value::Null,
         [id] => json!(id),
@@ -222,14 +215,22 @@ pub(crate) fn to_json(
 /// Changes the `config.json` of an f32 export to that of an export in `dtype`.
 pub(crate) fn with_dtype(config: &str, dtype: DType) -> String {
     match serde_json::from_str::<Value>(config) {
-        Ok(mut keys) if dtype == DType::BF16 && keys.is_object() => {
-            for key in DTYPE_KEYS {
-                keys[key] = json!(BF16_NAME);
-            }
-            format!("{keys:#}\n")
+        Ok(keys) if dtype == DType::BF16 && keys.is_object() => {
+            format!("{:#}\n", with_dtype_name(keys, BF16_NAME))
         }
         _ => config.into(),
     }
+}
+
+/// Sets the dtype in the object `keys`, and in its text model's config if it has one.
+pub(crate) fn with_dtype_name(mut keys: Value, name: &str) -> Value {
+    for key in DTYPE_KEYS {
+        keys[key] = json!(name);
+        if keys[TEXT_CONFIG].is_object() {
+            keys[TEXT_CONFIG][key] = json!(name);
+        }
+    }
+    keys
 }
 
 /// Whether the folder's config says that its weights are bf16.
@@ -237,8 +238,15 @@ pub(crate) fn declares_bf16(folder: &Path) -> Result<bool> {
     read_config(folder, |text| {
         let keys = ConfigKeys::parse(text)?;
         let dtype = DTYPE_KEYS.iter().find_map(|key| keys.peek(key));
-        Ok(dtype.is_some_and(|name| name == BF16_NAME))
+        let inner = || DTYPE_KEYS.iter().find_map(|key| keys.peek(TEXT_CONFIG)?.get(key));
+        Ok(dtype.or_else(inner).is_some_and(|name| name == BF16_NAME))
     })
+}
+
+/// Whether the folder has a config with that of a text model inside.
+pub(crate) fn is_multimodal(folder: &Path) -> bool {
+    let has_text = |text: &str| Ok(ConfigKeys::parse(text)?.contains(TEXT_CONFIG));
+    read_config(folder, has_text).unwrap_or(false)
 }
 
 /// Writes `1e-5` where a plain cast would write `9.999999747378752e-6`.

@@ -11,6 +11,7 @@ use super::config_file::with_dtype;
 use super::weights::{RawTensor, WeightWriter};
 use crate::durable::write_file;
 use crate::error::ensure;
+use crate::models::CarriedWeights;
 use crate::models::lora::token_rows_by_weight;
 use crate::nn::{Adapter, Buffer, Entry, Layer, Linear, Param, TokenRows};
 use crate::{DType, Result};
@@ -48,7 +49,7 @@ impl ExportLayout {
         let mut tensors = Vec::new();
         let mut index_by_name = HashMap::new();
         for (param, (name, shape)) in params.enumerate() {
-            let location = (naming.locate)(name);
+            let location = naming.location_of(name);
             let index = *index_by_name.entry(location.name.clone()).or_insert(tensors.len());
             if index == tensors.len() {
                 tensors.push(FileTensor {
@@ -175,18 +176,18 @@ pub(crate) fn adapters(model: &Layer) -> HashMap<*const (), Adapter> {
 }
 
 /// A buffer with no rounding: floats as f32, and integers as i64, which is what PyTorch has.
-fn buffer_tensor((name, buffer): (String, Buffer)) -> Result<RawTensor> {
+fn buffer_tensor(name: String, buffer: &Buffer) -> Result<RawTensor> {
     let value = buffer.stored();
     let shape = value.shape().to_vec();
     if !value.dtype().is_float() {
         return Ok(RawTensor::of_integers(name, shape, &value.to_ids()?));
     }
     let bytes = value.to_vec()?.into_iter().flat_map(f32::to_le_bytes).collect();
-    Ok(RawTensor { name, shape, dtype: Dtype::F32, bytes })
+    Ok(RawTensor::of_bytes(name, shape, Dtype::F32, bytes))
 }
 
-/// Writes the buffers of `model`, its weights with the adapters merged, and `config` as its
-/// `config.json`. Every rank calls this, and one has a `folder`.
+/// Writes the buffers of `model`, its weights with the adapters merged, those that it carries, and
+/// `config` as its `config.json`. Every rank calls this, and one has a `folder`.
 pub(crate) fn save_folder(
     model: &Layer,
     naming: TensorNaming,
@@ -203,11 +204,14 @@ pub(crate) fn save_folder(
     params.retain(|(_, param)| !adapter_params.contains(&param.id()));
 
     let shapes = params.iter().map(|(name, param)| (name.as_str(), param.shape()));
-    let export = ExportLayout::new(shapes, naming);
+    let carried = CarriedWeights::of_model(model);
+    let export = ExportLayout::new(shapes, naming.nested(carried.nesting));
     let create = |folder| {
-        let buffers =
-            model.named_buffers().into_iter().map(buffer_tensor).collect::<Result<_>>()?;
-        WeightWriter::create(folder, buffers, export.listed(""), dtype)
+        let mut raw = carried.for_export();
+        for (name, buffer) in model.named_buffers() {
+            raw.push(buffer_tensor(carried.nesting.name_of(&name), &buffer)?);
+        }
+        WeightWriter::create(folder, raw, export.listed(""), dtype)
     };
     export.gather_into(folder.map(create).transpose(), |index, sink| {
         let (_, param) = &params[index];

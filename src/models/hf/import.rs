@@ -8,6 +8,7 @@ use gradmesh_comms::notice;
 use super::export::{SLAB_VALUES, Sink, transposed_rows};
 use super::weights::{StoredTensor, WeightFiles};
 use super::{TensorLocation, TensorNaming};
+use crate::models::multimodal::Multimodal;
 use crate::models::quoted_names;
 use crate::nn::{Buffer, Entry, Layer, Param, Recipe, Region, Storage};
 use crate::text_file::bad_file;
@@ -26,10 +27,12 @@ pub(crate) fn attach_weights(
     naming: TensorNaming,
 ) -> Result<()> {
     let refuse = |problem: String| bad_file("model folder", folder, problem);
+    let carried = model.downcast::<Multimodal>().map(|model| model.carry_from(files));
+    let naming = carried.as_ref().map_or(naming, |carried| naming.nested(carried.nesting));
     let mut claimed = HashSet::new();
     for TiedParam { param, names } in params_with_all_names(model) {
-        let location = (naming.locate)(&names[0]);
-        let names: Vec<String> = names.iter().map(|name| (naming.locate)(name).name).collect();
+        let location = naming.location_of(&names[0]);
+        let names: Vec<String> = names.iter().map(|name| naming.location_of(name).name).collect();
         let unprefixed = names.iter().filter_map(|name| name.strip_prefix(naming.base_prefix));
         let candidates = names.iter().map(String::as_str).chain(unprefixed);
         let found: Vec<(&str, StoredTensor)> =
@@ -50,8 +53,10 @@ pub(crate) fn attach_weights(
         param.set_recipe(recipe_of(name, stored, location)?);
     }
     let lacking = load_buffers(model, files, naming, &mut claimed)?;
-    let is_ignored =
-        |name: &str| naming.ignored_endings.iter().any(|ending| name.ends_with(ending));
+    let is_ignored = |name: &str| {
+        naming.ignored_endings.iter().any(|ending| name.ends_with(ending))
+            || carried.as_ref().is_some_and(|carried| carried.contains(name))
+    };
     if let Some(name) = files.names().find(|&name| !claimed.contains(name) && !is_ignored(name)) {
         return Err(refuse(format!(
             "its weights hold `{}`, for which its config has no place; use the config.json that \
@@ -79,6 +84,7 @@ fn load_buffers(
 ) -> Result<Vec<String>> {
     let mut loaded = HashSet::new();
     for (name, buffer) in model.buffers_under_all_names() {
+        let name = naming.nesting.name_of(&name);
         let mut candidates =
             [name.as_str()].into_iter().chain(name.strip_prefix(naming.base_prefix));
         let Some((name, stored)) = candidates.find_map(|name| Some((name, files.get(name)?)))
@@ -176,9 +182,9 @@ fn params_with_all_names(model: &Layer) -> Vec<TiedParam> {
 }
 
 fn missing(name: &str) -> String {
-    let fix = match name {
-        "lm_head.weight" => "if it is the embedding's, set `tie_word_embeddings` to true",
-        _ => "use the config.json that was saved with them",
+    let fix = match name.ends_with("lm_head.weight") {
+        true => "if it is the embedding's, set `tie_word_embeddings` to true",
+        false => "use the config.json that was saved with them",
     };
     format!("its weights lack `{name}`, which its config needs; {fix}")
 }
@@ -207,6 +213,10 @@ fn read_rows(stored: &StoredTensor, first: usize, count: usize) -> Result<Vec<u3
         Ok(())
     })?;
     Ok(bits)
+}
+
+pub(in crate::models) fn first_rows_differ(a: &StoredTensor, b: &StoredTensor) -> Result<bool> {
+    Ok(read_rows(a, 0, 1)? != read_rows(b, 0, 1)?)
 }
 
 fn hold_same_values(a: &StoredTensor, b: &StoredTensor) -> Result<bool> {

@@ -8,6 +8,6 @@ mod tensor_names;
 pub(crate) mod untrained_rows;
 pub(crate) mod weights;
 
-pub(crate) use config_file::{declares_bf16, with_dtype};
+pub(crate) use config_file::{TEXT_CONFIG, declares_bf16, is_multimodal, with_dtype};
 pub(super) use tensor_names::TensorLocation;
-pub(crate) use tensor_names::TensorNaming;
+pub(crate) use tensor_names::{Nesting, TensorNaming};

@@ -4,8 +4,9 @@ use std::path::Path;
 
 use gradmesh_comms::notice;
 
-use super::{Lora, NAME, adaptable_linears, is_adapter_parameter};
+use super::{Lora, NAME, is_adapter_parameter, token_rows};
 use crate::models::hf::export::adapters;
+use crate::models::multimodal::Multimodal;
 use crate::models::{Gpt2, Llama, quoted_names};
 use crate::nn::Layer;
 use crate::{Error, Result};
@@ -27,7 +28,7 @@ impl Lora {
 
     fn first_difference(&self, model: &Layer) -> Result<Option<String>> {
         let mut unlisted = adapters(model);
-        for target in self.chosen(model, &adaptable_linears(model))? {
+        for target in self.chosen(model, &self.adaptable(model))? {
             let name = &target.name;
             let Some(adapter) = unlisted.remove(&target.layer.weight.id()) else {
                 return Ok(Some(format!("the LoRA config lists `{name}`, which has no adapter")));
@@ -43,6 +44,19 @@ impl Lora {
         let weight = params.find(|(_, param)| unlisted.contains_key(&param.id()));
         Ok(weight
             .map(|(name, _)| format!("`{name}` has an adapter that the LoRA config leaves out")))
+    }
+}
+
+/// PEFT ties the token rows of both tables if the config says so, even where the weights differ.
+pub(super) fn warn_of_false_tie(model: &Layer) {
+    let multimodal = model.downcast::<Multimodal>();
+    if multimodal.is_some_and(|model| model.config.is_untied_by_files)
+        && !token_rows(model).is_empty()
+    {
+        notice::warning(
+            "the base model's config ties its embeddings, but its weights do not; for PEFT to read \
+             this adapter's token rows, load that model with `tie_word_embeddings=False`",
+        );
     }
 }
 

@@ -13,7 +13,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use checks::warn_of_unsaved_state;
+use checks::{warn_of_false_tie, warn_of_unsaved_state};
 use frozen::FrozenStorage;
 use saved::SavedAdapter;
 use serde_json::json;
@@ -22,7 +22,6 @@ use targets::{Target, has_output_layer};
 pub(crate) use tokens::token_rows;
 pub(super) use tokens::token_rows_by_weight;
 
-use super::decoder::naming_of;
 use super::hf::TensorNaming;
 use super::hf::export::{ExportLayout, adapters};
 use super::hf::weights::WeightWriter;
@@ -145,9 +144,9 @@ impl Lora {
         let is_plain = model.parameters().iter().all(Param::is_read_plainly);
         ensure!(is_plain, NAME, "apply LoRA before any layout or mixed precision");
 
-        let adaptable = adaptable_linears(model);
+        let adaptable = self.adaptable(model);
         let chosen = self.chosen(model, &adaptable)?;
-        let adapters = self.new_adapters(&chosen, naming_of(model))?;
+        let adapters = self.new_adapters(&chosen, self.naming(model))?;
         let token_rows = self.new_token_rows(model)?;
         if let Some(saved) = &self.saved {
             let names = Vec::from_iter(token_rows.iter().map(|(table, _)| table.rows_name()));
@@ -220,7 +219,7 @@ impl Lora {
         self.check_describes(model, folder.is_some())?;
 
         let shapes = params.iter().map(|(name, param)| (name.as_str(), param.shape()));
-        let export = ExportLayout::new(shapes, naming_of(model));
+        let export = ExportLayout::new(shapes, self.naming(model));
         let create = |folder| {
             WeightWriter::single(folder, Self::WEIGHTS_FILE, export.listed(Self::TENSOR_PREFIX))
         };
@@ -232,6 +231,7 @@ impl Lora {
         if let Some(folder) = folder {
             write_file(&folder.join(Self::CONFIG_FILE), config.as_bytes())?;
             warn_of_unsaved_state(model, folder)?;
+            warn_of_false_tie(model);
         }
         Ok(())
     }
@@ -243,9 +243,9 @@ impl Lora {
         base: &str,
     ) -> Result<String> {
         let model = &model.erased();
-        let adaptable = adaptable_linears(model);
+        let adaptable = self.adaptable(model);
         let chosen = self.chosen(model, &adaptable)?;
-        let locate = naming_of(model).locate;
+        let locate = self.naming(model).locate;
         let is_transposed = |target: &Target| locate(&format!("{}.weight", target.name)).transposed;
         let mut config = json!({
             "peft_type": "LORA",
@@ -264,7 +264,7 @@ impl Lora {
                 config[key] = value.clone();
             }
         }
-        if let Some(ids) = tokens::config_value(model) {
+        if let Some(ids) = tokens::config_value(model, self.nesting(model)) {
             config[tokens::CONFIG_KEY] = ids;
         }
         Ok(format!("{config:#}\n"))

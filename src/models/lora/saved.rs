@@ -4,14 +4,14 @@ use std::collections::HashSet;
 use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 
-use super::config::AdapterConfig;
-use super::targets::unadaptable_layer_names;
+use super::config::{AdapterConfig, MERGE_FIRST};
 use super::{Lora, Target, is_adapter_parameter};
-use crate::models::hf::TensorNaming;
 use crate::models::hf::config_keys::Checked;
 use crate::models::hf::import::recipe_of;
 use crate::models::hf::weights::{StoredTensor, WeightFiles};
-use crate::nn::{Adapter, Layer, Recipe};
+use crate::models::hf::{Nesting, TensorNaming};
+use crate::models::multimodal::is_tower;
+use crate::nn::{Adapter, Recipe};
 use crate::text_file::{bad_file, is_listed, read_text};
 use crate::{Error, Result};
 
@@ -75,11 +75,30 @@ impl SavedAdapter {
         bad_file(WHAT, &self.folder, problem)
     }
 
-    /// The layers that the config selects, among the `adaptable` ones of `model`.
-    pub fn selected(&self, model: &Layer, adaptable: &[Target]) -> Checked<Vec<Target>> {
+    /// The names of its tensors within the model.
+    fn names(&self) -> impl Iterator<Item = &str> {
+        self.weights.names().filter_map(|name| name.strip_prefix(Lora::TENSOR_PREFIX))
+    }
+
+    /// Where the class that it was made for has the text model, if its tensors tell.
+    pub fn nesting(&self) -> Option<Nesting> {
+        Nesting::ALL.into_iter().find(|nesting| self.names().any(|name| nesting.holds(name)))
+    }
+
+    pub fn check_adapts_no_tower(&self) -> Result<()> {
+        let Some(name) = self.names().find(|name| is_tower(name)) else { return Ok(()) };
+        Err(self.refusal(format!(
+            "it holds `{}`, which is in a vision or audio tower, and only the text model's layers \
+             are supported; {MERGE_FIRST}",
+            name.escape_debug()
+        )))
+    }
+
+    /// The `adaptable` layers that the config selects. It must select none that is `unadaptable`.
+    pub fn selected(&self, adaptable: &[Target], unadaptable: &[String]) -> Checked<Vec<Target>> {
         let selection = &self.config.selection;
-        for name in unadaptable_layer_names(model, adaptable) {
-            if selection.includes(&name, false)? {
+        for name in unadaptable {
+            if selection.includes(name, false)? {
                 return Err(format!(
                     "its `target_modules` select `{name}`, which is not supported: only linear \
                      layers are, other than the output layer; merge it with PEFT's \
@@ -103,7 +122,7 @@ impl SavedAdapter {
 
     /// The recipe of the parameter `name`, which has `shape`.
     pub fn recipe(&self, naming: TensorNaming, name: &str, shape: &[usize]) -> Result<Recipe> {
-        let location = (naming.locate)(name);
+        let location = naming.location_of(name);
         let name = format!("{}{}", Lora::TENSOR_PREFIX, location.name);
         let stored = self.tensor(&name, &location.shape_in_file(shape))?;
         recipe_of(&name, stored, location)

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use super::patterns::ends_in;
 use super::{ALL_LINEAR, Lora};
 use crate::models::decoder::naming_of;
-use crate::models::hf::TensorNaming;
+use crate::models::hf::{Nesting, TensorNaming};
+use crate::models::multimodal::Multimodal;
 use crate::nn::{Entry, Layer, Linear};
 use crate::{Error, Result};
 
@@ -29,12 +30,38 @@ impl Lora {
         self.targets.as_deref().unwrap_or_default()
     }
 
+    /// Where the adapter has the text model's layers. A loaded one stays with the class that it
+    /// was made for, whose names its config uses.
+    pub(crate) fn nesting(&self, model: &Layer) -> Nesting {
+        let Some(model) = model.downcast::<Multimodal>() else { return Nesting::FLAT };
+        let saved = self.saved.as_ref().and_then(|saved| saved.nesting());
+        saved.unwrap_or(model.nesting_in_class())
+    }
+
+    /// How the adapter's file names the parameters of `model`.
+    pub(super) fn naming(&self, model: &Layer) -> TensorNaming {
+        naming_of(model).nested(self.nesting(model))
+    }
+
+    /// The [`adaptable_linears`] of `model`, under the names in the adapter's file.
+    pub(super) fn adaptable(&self, model: &Layer) -> Vec<Target> {
+        let (mut targets, nesting) = (adaptable_linears(model), self.nesting(model));
+        for target in &mut targets {
+            target.name_in_file = nesting.name_of(&target.name_in_file);
+        }
+        targets
+    }
+
     /// The layers that get adapters, among the `adaptable` ones of `model`.
     pub(super) fn chosen(&self, model: &Layer, adaptable: &[Target]) -> Result<Vec<Target>> {
         let targeted = self.targeted(adaptable)?;
         let Some(saved) = &self.saved else { return Ok(targeted) };
+        if model.downcast::<Multimodal>().is_some() {
+            saved.check_adapts_no_tower()?;
+        }
+        let unadaptable = self.unadaptable_layer_names(model, adaptable);
         let selected =
-            saved.selected(model, adaptable).map_err(|problem| saved.refusal(problem))?;
+            saved.selected(adaptable, &unadaptable).map_err(|problem| saved.refusal(problem))?;
         let (given_names, saved_names) = (names_in_file(&targeted), names_in_file(&selected));
         if self.targets.is_some()
             && let Some(name) = given_names.symmetric_difference(&saved_names).next()
@@ -75,6 +102,7 @@ impl Lora {
 
     /// PEFT's `target_modules` for the `chosen` layers: a list of name endings, or a regular
     /// expression of whole names if the list would also select a layer that is not `adaptable`.
+    /// Towers have layers with the same endings, so beside them it is always an expression.
     pub(super) fn target_modules(
         &self,
         model: &Layer,
@@ -86,11 +114,24 @@ impl Lora {
             given => given.iter().map(String::as_str).collect(),
         };
         let is_selected = |name: &String| endings.iter().any(|ending| ends_in(name, ending));
-        if !unadaptable_layer_names(model, adaptable).iter().any(is_selected) {
-            return json!(endings);
+        if self.unadaptable_layer_names(model, adaptable).iter().any(is_selected) {
+            return json!(any_of(names_in_file(chosen)));
         }
-        let escaped: Vec<_> = names_in_file(chosen).into_iter().map(fancy_regex::escape).collect();
-        json!(escaped.join("|"))
+        match self.nesting(model) {
+            Nesting::FLAT => json!(endings),
+            Nesting { decoder, .. } => {
+                json!(format!(r"(?={})(.*\.)?({})", fancy_regex::escape(decoder), any_of(endings)))
+            }
+        }
+    }
+
+    /// The names in the adapter's file of the layers of `model` that are not `adaptable`.
+    fn unadaptable_layer_names(&self, model: &Layer, adaptable: &[Target]) -> Vec<String> {
+        let naming = self.naming(model);
+        let adaptable: HashSet<_> = adaptable.iter().map(|target| target.layer.id()).collect();
+        let mut layers = named_layers(model);
+        layers.retain(|(_, layer)| !adaptable.contains(&layer.id()));
+        layers.iter().map(|(name, _)| name_in_file(naming, name)).collect()
     }
 }
 
@@ -117,15 +158,6 @@ pub(in crate::models) fn adaptable_linears(model: &Layer) -> Vec<Target> {
     targets
 }
 
-/// The names in a weight file of the layers of `model` that are not `adaptable`.
-pub(super) fn unadaptable_layer_names(model: &Layer, adaptable: &[Target]) -> Vec<String> {
-    let naming = naming_of(model);
-    let adaptable: HashSet<_> = adaptable.iter().map(|target| target.layer.id()).collect();
-    let mut layers = named_layers(model);
-    layers.retain(|(_, layer)| !adaptable.contains(&layer.id()));
-    layers.iter().map(|(name, _)| name_in_file(naming, name)).collect()
-}
-
 /// Whether `model` itself ends in a language model's output layer.
 pub(super) fn has_output_layer(model: &Layer) -> bool {
     model.entries().iter().any(|(name, _)| name == OUTPUT_LAYER)
@@ -145,8 +177,13 @@ pub(super) fn named_layers(model: &Layer) -> Vec<(String, Layer)> {
 }
 
 fn name_in_file(naming: TensorNaming, layer: &str) -> String {
-    let weight = (naming.locate)(&format!("{layer}.weight")).name;
+    let weight = naming.location_of(&format!("{layer}.weight")).name;
     weight.strip_suffix(".weight").unwrap_or(&weight).into()
+}
+
+/// A regular expression for any of `names`.
+fn any_of(names: BTreeSet<&str>) -> String {
+    Vec::from_iter(names.into_iter().map(fancy_regex::escape)).join("|")
 }
 
 fn names_in_file(targets: &[Target]) -> BTreeSet<&str> {

@@ -8,6 +8,7 @@ use super::config::MERGE_FIRST;
 use super::targets::{OUTPUT_LAYER, named_layers};
 use super::{Lora, NAME};
 use crate::error::ensure;
+use crate::models::hf::Nesting;
 use crate::models::hf::config_keys::Checked;
 use crate::nn::{Embedding, Layer, Linear, Param, TokenAdapter, TokenRows};
 use crate::{Error, Result, Tensor};
@@ -36,7 +37,10 @@ pub(super) struct SavedIds {
 impl Lora {
     /// New rows for each table of `model` that gets any. Tied tables share theirs.
     pub(super) fn new_token_rows(&self, model: &Layer) -> Result<Vec<(TokenTable, TokenRows)>> {
-        let tables = TokenTable::all_of(model);
+        let (mut tables, nesting) = (TokenTable::all_of(model), self.nesting(model));
+        for table in &mut tables {
+            table.name = nesting.name_of(&table.name);
+        }
         ensure!(
             self.token_ids.is_empty() || tables.iter().any(TokenTable::is_embedding),
             NAME,
@@ -187,8 +191,10 @@ pub(in crate::models) fn token_rows_by_weight(model: &Layer) -> HashMap<*const (
 }
 
 /// The value of [`CONFIG_KEY`], if `model` has trained rows. PEFT ties the output layer itself.
-pub(super) fn config_value(model: &Layer) -> Option<Value> {
-    let entry = |(table, rows): (TokenTable, TokenRows)| (table.name, Value::from(&rows.ids[..]));
+pub(super) fn config_value(model: &Layer, nesting: Nesting) -> Option<Value> {
+    let entry = |(table, rows): (TokenTable, TokenRows)| {
+        (nesting.name_of(&table.name), Value::from(&rows.ids[..]))
+    };
     let entries: Map<_, _> = tables_with_rows(model).into_iter().map(entry).collect();
     (!entries.is_empty()).then(|| entries.into())
 }

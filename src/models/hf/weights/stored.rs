@@ -47,6 +47,15 @@ impl StoredTensor {
         self.info.dtype == Dtype::BF16
     }
 
+    pub(super) fn dtype(&self) -> Dtype {
+        self.info.dtype
+    }
+
+    /// Its size in the file.
+    pub(crate) fn byte_len(&self) -> usize {
+        self.info.data_offsets.1 - self.info.data_offsets.0
+    }
+
     pub(crate) fn file(&self) -> &Path {
         &self.source.path
     }
@@ -152,7 +161,8 @@ impl StoredTensor {
         })
     }
 
-    fn read_bytes(&self, start: usize, bytes: &mut [u8]) -> Result<()> {
+    /// Fills `bytes` with its own, from byte `start` on.
+    pub(crate) fn read_bytes(&self, start: usize, bytes: &mut [u8]) -> Result<()> {
         let position = self.source.data_start + (self.info.data_offsets.0 + start) as u64;
         read_exact_at(&self.source.file, bytes, position).map_err(|cause| {
             let problem = format!(

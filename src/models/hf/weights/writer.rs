@@ -13,6 +13,7 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 use serde_json::{Value, json};
 
+use super::RawTensor;
 use super::file_names::{INDEX_FILE, SINGLE_FILE};
 use crate::error::ensure;
 use crate::safetensors_file::{METADATA_KEY, encode_header};
@@ -36,22 +37,8 @@ pub(crate) struct WeightWriter {
     output: Option<BufWriter<File>>,
     /// Bytes of values that the current shard still lacks.
     missing: usize,
-}
-
-/// A tensor that is written as it is, whatever the dtype of the weights.
-pub(crate) struct RawTensor {
-    pub name: String,
-    pub shape: Vec<usize>,
-    pub dtype: Dtype,
-    pub bytes: Vec<u8>,
-}
-
-impl RawTensor {
-    /// As i64, which is how PyTorch holds counts and ids.
-    pub fn of_integers(name: String, shape: Vec<usize>, values: &[u32]) -> Self {
-        let bytes = values.iter().flat_map(|&value| i64::from(value).to_le_bytes()).collect();
-        Self { name, shape, dtype: Dtype::I64, bytes }
-    }
+    /// The raw tensors that follow the values.
+    trailing: Vec<RawTensor>,
 }
 
 #[derive(Default)]
@@ -62,8 +49,8 @@ struct Shard {
 }
 
 impl WeightWriter {
-    /// Starts the files for the names and shapes in `tensors`, creating `folder` if need be. `raw` is
-    /// written at once, ahead of those.
+    /// Starts the files for the names and shapes in `tensors`, creating `folder` if need be. The
+    /// writer adds the `raw` tensors itself.
     pub(crate) fn create(
         folder: &Path,
         raw: Vec<RawTensor>,
@@ -82,11 +69,12 @@ impl WeightWriter {
     ) -> Result<Self> {
         // The widest elements come first, so that a reader which maps the file finds all aligned.
         raw.sort_by_key(|tensor| Reverse(tensor.dtype.bitsize()));
-        let shards = plan_shards(&raw, tensors, dtype, limit_bytes)?;
+        let wide_count = raw.partition_point(|tensor| tensor.dtype.bitsize() >= 8 * dtype.size());
+        let trailing = raw.split_off(wide_count);
+        let shards = plan_shards([&raw, &trailing], tensors, dtype, limit_bytes)?;
         let mut writer = Self::start(folder, dtype, shards, &[SINGLE_FILE, INDEX_FILE])?;
-        for tensor in raw {
-            writer.append(&tensor.bytes).map_err(|cause| writer.failure(cause))?;
-        }
+        writer.append_raw(&raw)?;
+        writer.trailing = trailing;
         Ok(writer)
     }
 
@@ -96,7 +84,7 @@ impl WeightWriter {
         file: &str,
         tensors: Vec<(String, Vec<usize>)>,
     ) -> Result<Self> {
-        let mut shards = plan_shards(&[], tensors, DType::F32, u64::MAX)?;
+        let mut shards = plan_shards([&[], &[]], tensors, DType::F32, u64::MAX)?;
         shards[0].file = file.into();
         Self::start(folder, DType::F32, shards, &[])
     }
@@ -117,6 +105,7 @@ impl WeightWriter {
             current: 0,
             output: None,
             missing: 0,
+            trailing: Vec::new(),
         };
         writer.open_shard().map_err(|cause| writer.failure(cause))?;
         Ok(writer)
@@ -145,13 +134,21 @@ impl WeightWriter {
     pub(crate) fn finish(mut self) -> Result<()> {
         let missing = self.values_to_come();
         ensure!(missing == 0, "WeightWriter::finish", "{missing} values never arrived");
+        let trailing = std::mem::take(&mut self.trailing);
+        self.append_raw(&trailing)?;
         self.close_shard().map_err(|cause| self.failure(cause))?;
         self.publish().map_err(|cause| Error::io("write the weights in", &self.folder, cause))
     }
 
     fn values_to_come(&self) -> usize {
         let later: usize = self.shards[self.current + 1..].iter().map(|shard| shard.bytes).sum();
-        (self.missing + later) / self.dtype.size()
+        let trailing: usize = self.trailing.iter().map(RawTensor::byte_len).sum();
+        (self.missing + later - trailing) / self.dtype.size()
+    }
+
+    fn append_raw(&mut self, tensors: &[RawTensor]) -> Result<()> {
+        let mut append = |bytes: &[u8]| self.append(bytes).map_err(|cause| self.failure(cause));
+        tensors.iter().try_for_each(|tensor| tensor.stream(&mut append))
     }
 
     fn append(&mut self, mut bytes: &[u8]) -> io::Result<()> {
@@ -245,7 +242,7 @@ impl Drop for WeightWriter {
 
 /// Fills shards in order. A tensor is never split, so one above the limit gets a shard to itself.
 fn plan_shards(
-    raw: &[RawTensor],
+    [leading, trailing]: [&[RawTensor]; 2],
     tensors: Vec<(String, Vec<usize>)>,
     dtype: DType,
     limit_bytes: u64,
@@ -258,11 +255,13 @@ fn plan_shards(
     let mut seen = HashSet::from([METADATA_KEY.to_string()]);
     let mut shards = Vec::new();
     let mut shard = Shard::default();
-    let raw = raw.iter().map(|tensor| (tensor.name.clone(), tensor.shape.clone(), tensor.dtype));
+    let listed = |raw: &RawTensor| (raw.name.clone(), raw.shape.clone(), raw.dtype);
     let weights = tensors.into_iter().map(|(name, shape)| (name, shape, in_file));
-    for (name, shape, dtype) in raw.chain(weights) {
+    for (name, shape, dtype) in
+        leading.iter().map(listed).chain(weights).chain(trailing.iter().map(listed))
+    {
         ensure!(seen.insert(name.clone()), "WeightWriter::create", "the name `{name}` is taken");
-        let bytes = shape.iter().product::<usize>() * (dtype.bitsize() / 8);
+        let bytes = shape.iter().product::<usize>() * dtype.bitsize() / 8;
         if shard.bytes > 0 && bytes > 0 && (shard.bytes + bytes) as u64 > limit_bytes {
             shards.push(std::mem::take(&mut shard));
         }

@@ -66,7 +66,6 @@ fn unsupported_and_impossible_values_are_refused_by_name() {
         ("model_type", json!("gpt2")),
         ("model_type", Value::Null),
         ("architectures", json!(["LlamaForSequenceClassification"])),
-        ("auto_map", json!({"AutoModel": "custom.Model"})),
         ("hidden_act", json!("gelu")),
         ("quantization_config", json!({"bits": 4})),
         ("partial_rotary_factor", json!(0.5)),
