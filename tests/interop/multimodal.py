@@ -113,8 +113,10 @@ def write_release(kind, folder):
     """As releases are: bf16 towers, and a config that leaves out what has a default."""
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(kind, **CONFIGS[kind]))
-    for param in model.parameters():
-        param.data += 0.1 * torch.randn_like(param)
+    for name, param in model.named_parameters():
+        # Larger token rows would get a larger learning rate than PyTorch gives them.
+        if "embed_tokens" not in name:
+            param.data += 0.1 * torch.randn_like(param)
     model.save_pretrained(folder)
     character_tokenizer().save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
