@@ -85,10 +85,10 @@ UNUSED = {
 }
 PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
 STEPS, RATE = 3, 0.01
-# Adam turns the rounding of a gradient near zero into a share of its step.
-WEIGHT_TOLERANCE = 0.05 * RATE
+# With the usual epsilon, Adam turns the rounding of a gradient near zero into a whole step.
+EPSILON, WEIGHT_TOLERANCE = 1e-3, 5e-5
 TRAINING = f"--steps {STEPS} --lr {RATE} --schedule constant --warmup 0".split()
-TRAINING += "--adam-beta2 0.95 --weight-decay 0 --clip 0 --batch-size 2 --device cpu".split()
+TRAINING += f"--adam-eps {EPSILON} --weight-decay 0 --clip 0 --batch-size 2 --device cpu".split()
 
 
 def read_json(path):
@@ -132,7 +132,7 @@ def write_release(kind, folder):
 
 
 def train_in_pytorch(model, samples):
-    optimizer, losses = torch.optim.Adam(model.parameters(), RATE, (0.9, 0.95)), []
+    optimizer, losses = torch.optim.Adam(model.parameters(), RATE, (0.9, 0.95), EPSILON), []
     for _ in range(STEPS):
         each = []
         for sample in samples:

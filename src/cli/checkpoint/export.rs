@@ -15,7 +15,7 @@ use crate::models::hf::export::{ExportLayout, Sink};
 use crate::models::hf::weights::file_names::SINGLE_FILE;
 use crate::models::hf::weights::{RawTensor, WeightWriter};
 use crate::models::hf::{Nesting, with_dtype};
-use crate::models::{AnyConfig, CarriedWeights, Lora};
+use crate::models::{AnyConfig, CarriedWeights, Lora, is_adapter_parameter};
 use crate::text_file::{bad_file, is_listed};
 use crate::train::SavedRun;
 use crate::units::quantity;
@@ -126,6 +126,10 @@ impl Contents {
         let attachments = folder.attachments().map_err(with_hint_for_hosts)?;
         let mut contents = Self { folder, tensors, attachments, record: None };
         let parse = |content| FolderRecord::parse(content, &contents.folder.path);
+        if contents.is_adapter() {
+            // A checkpoint also has the model's buffers, such as Gemma 4's `layer_scalar`.
+            contents.tensors.retain(|(name, _)| is_adapter_parameter(name));
+        }
         contents.record = contents.attached(FolderRecord::FILE).map(parse).transpose()?;
         Ok(contents)
     }
