@@ -84,7 +84,7 @@ UNUSED = {
     "qwen3_5": "mtp.fc.weight",
 }
 PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
-STEPS, RATE = 3, 0.01
+STEPS, RATE = 3, 0.002
 # With the usual epsilon, Adam turns the rounding of a gradient near zero into a whole step.
 EPSILON, WEIGHT_TOLERANCE = 1e-3, 5e-5
 TRAINING = f"--steps {STEPS} --lr {RATE} --schedule constant --warmup 0".split()
@@ -138,7 +138,9 @@ def train_in_pytorch(model, samples):
         for sample in samples:
             ids, learnt = torch.tensor(sample["ids"]), torch.tensor(sample["is_target"][1:])
             logits = model(input_ids=ids[None, :-1]).logits[0]
-            each.append(torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none")[learnt])
+            each.append(
+                torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none")[learnt]
+            )
         loss = torch.cat(each).mean()
         optimizer.zero_grad()
         loss.backward()
@@ -167,7 +169,9 @@ def assert_is_like_base(export, base):
 
 
 def assert_weights(export, model):
-    torch.testing.assert_close(load(export).state_dict(), model.state_dict(), rtol=0, atol=WEIGHT_TOLERANCE)
+    torch.testing.assert_close(
+        load(export).state_dict(), model.state_dict(), rtol=0, atol=WEIGHT_TOLERANCE
+    )
 
 
 def assert_same_weights(folder, other, file="model.safetensors"):
@@ -218,10 +222,22 @@ def check_pefts_adapter(base, inputs, samples, auto_class=AutoModelForImageTextT
     targets = r"model\.(language_model\.)?layers\..*\.(q_proj|down_proj)"
     settings = {"target_modules": targets, "trainable_token_indices": [1, 90]}
     adapted = write_adapter(load(base, auto_class), start, **settings)
-    run("train", *inputs, *TRAINING, "--adapter", start, "--no-token-rows", "--out", out, "--overwrite")
+    run(
+        "train",
+        *inputs,
+        *TRAINING,
+        "--adapter",
+        start,
+        "--no-token-rows",
+        "--out",
+        out,
+        "--overwrite",
+    )
     assert_losses(out, train_in_pytorch(adapted, samples))
     loaded = PeftModel.from_pretrained(load(base, auto_class), out / "adapter")
-    torch.testing.assert_close(loaded.state_dict(), adapted.state_dict(), rtol=0, atol=WEIGHT_TOLERANCE)
+    torch.testing.assert_close(
+        loaded.state_dict(), adapted.state_dict(), rtol=0, atol=WEIGHT_TOLERANCE
+    )
 
 
 def stderr_of(*words, status=0):

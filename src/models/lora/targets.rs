@@ -33,9 +33,9 @@ impl Lora {
     /// Where the adapter has the text model's layers. A loaded one stays with the class that it
     /// was made for, whose names its config uses.
     pub(crate) fn nesting(&self, model: &Layer) -> Nesting {
-        let Some(model) = model.downcast::<Multimodal>() else { return Nesting::FLAT };
-        let saved = self.saved.as_ref().and_then(|saved| saved.nesting());
-        saved.unwrap_or(model.nesting_in_class())
+        let saved = self.saved.as_ref().filter(|_| may_be_nested(model));
+        let of_class = || Some(model.downcast::<Multimodal>()?.nesting_in_class());
+        saved.and_then(|saved| saved.nesting()).or_else(of_class).unwrap_or(Nesting::FLAT)
     }
 
     /// How the adapter's file names the parameters of `model`.
@@ -56,7 +56,7 @@ impl Lora {
     pub(super) fn chosen(&self, model: &Layer, adaptable: &[Target]) -> Result<Vec<Target>> {
         let targeted = self.targeted(adaptable)?;
         let Some(saved) = &self.saved else { return Ok(targeted) };
-        if model.downcast::<Multimodal>().is_some() {
+        if may_be_nested(model) {
             saved.check_adapts_no_tower()?;
         }
         let unadaptable = self.unadaptable_layer_names(model, adaptable);
@@ -156,6 +156,13 @@ pub(in crate::models) fn adaptable_linears(model: &Layer) -> Vec<Target> {
         }
     }
     targets
+}
+
+/// Whether `model` is a text model that a multimodal class can hold. An adapter for that class then
+/// fits it, even if it was read from a text-only folder or a GGUF file.
+fn may_be_nested(model: &Layer) -> bool {
+    model.downcast::<Multimodal>().is_some()
+        || naming_of(model).base_prefix == Nesting::FLAT.decoder
 }
 
 /// Whether `model` itself ends in a language model's output layer.
