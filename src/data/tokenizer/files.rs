@@ -282,6 +282,20 @@ mod tests {
     use crate::test_files::{assert_refused, folder, write};
 
     #[test]
+    fn an_export_names_no_custom_code_and_keeps_no_replaced_template() {
+        let (from, to) = (folder(), folder());
+        write(&from, CONFIG_FILE, r#"{"auto_map": {"AutoTokenizer": "custom.Tokenizer"}, "a": 1}"#);
+        write(&from, PROCESSOR_TEMPLATE_FILE, r#"{"chat_template": "old"}"#);
+        let mut files = TokenizerFiles::read(from.path()).unwrap();
+        assert_eq!(files.chat_template("default").ok().flatten().as_deref(), Some("old"));
+        files.set_chat_template(&write(&from, "new.jinja", "new")).unwrap();
+        files.write(to.path()).unwrap();
+        let config = std::fs::read(to.path().join(CONFIG_FILE)).unwrap();
+        assert_eq!(serde_json::from_slice::<Value>(&config).unwrap(), json!({"a": 1}));
+        assert!(!to.path().join(PROCESSOR_TEMPLATE_FILE).exists());
+    }
+
+    #[test]
     fn links_are_followed_and_a_broken_one_is_refused() {
         let (from, to) = (folder(), folder());
         symlink(write(&from, "blob", b"\0\r\n"), from.path().join("tokenizer.model")).unwrap();
