@@ -30,6 +30,8 @@ SMALL: dict[str, Any] = {
     "tie_word_embeddings": True,
 }
 GPT2: dict[str, Any] = {"vocab_size": 129, "n_embd": 12, "n_head": 3, "n_positions": 40}
+GEMMA: dict[str, Any] = SMALL | {"head_dim": 4, "sliding_window": 5, "final_logit_softcapping": 2.0}
+ALTERNATING = ["sliding_attention", "full_attention"]
 MODELS: dict[str, dict[str, Any]] = {
     # Every option that adds arithmetic: biases, scaled rotation, heads wider than their share.
     "biased": {
@@ -65,8 +67,33 @@ MODELS: dict[str, dict[str, Any]] = {
     | {"model_type": "qwen2", "num_attention_heads": 3}
     | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
     "qwen3": SMALL | {"model_type": "qwen3", "head_dim": 4},
+    # Its second layer has the window, and no rotation.
+    "smollm3": SMALL
+    | {"model_type": "smollm3", "pad_token_id": None, "no_rope_layer_interval": 2}
+    | {"use_sliding_window": True, "sliding_window": 6},
+    # Its greedy text passes the length at which the rotation changes.
+    "phi3": SMALL
+    | {"model_type": "phi3", "pad_token_id": None, "head_dim": 8, "hidden_size": 24}
+    | {"num_attention_heads": 3, "sliding_window": 11, "partial_rotary_factor": 0.5}
+    | {"max_position_embeddings": 64, "original_max_position_embeddings": 16}
+    | {"rope_scaling": {"type": "longrope", "short_factor": [1, 1.5], "long_factor": [2, 9]}},
+    "gemma3": GEMMA
+    | {"model_type": "gemma3_text", "query_pre_attn_scalar": 7, "layer_types": ALTERNATING}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}, "rope_theta": 50.0},
+    "gemma4": GEMMA
+    | {"model_type": "gemma4_text", "num_hidden_layers": 4, "layer_types": 2 * ALTERNATING}
+    | {"global_head_dim": 8, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    | {"vocab_size_per_layer_input": 128, "hidden_size_per_layer_input": 10},
+    "qwen3.5": SMALL
+    | {"model_type": "qwen3_5_text", "head_dim": 8, "num_attention_heads": 3}
+    | {"layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
+    | {"linear_key_head_dim": 4, "linear_value_head_dim": 3},
     "gpt2": GPT2 | {"model_type": "gpt2", "embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0},
 }
+# The noise on the projections, where more would make the gradients sensitive to rounding.
+GENTLE_NOISE = {"phi3": 0.25, "gemma3": 0.25, "gemma4": 0.2}
 
 
 def rate_at(step: int) -> float:
@@ -116,8 +143,16 @@ def write(name: str, settings: dict[str, Any]) -> None:
     model: Any = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         # Far from the defaults, so that a skipped bias or a wrong rotation changes the result.
+        noise = GENTLE_NOISE.get(name, 0.4)
         for key, param in model.named_parameters():
-            param += (0.4 if "proj" in key or ".c_" in key else 0.2) * torch.randn_like(param)
+            param += (noise if "proj" in key or ".c_" in key else 0.2) * torch.randn_like(param)
+            if name == "gemma4" and key.endswith("k_norm.weight"):
+                param *= 0.3  # as in the releases, since nothing else scales its scores
+            if key.endswith("A_log"):
+                param.uniform_(-4, -1)  # a slow decay, so that the state matters
+        for key, buffer in model.named_buffers():
+            if key.endswith("layer_scalar"):
+                buffer.uniform_(0.7, 1.3)
         logits = model(torch.tensor([list(PROMPT.encode())])).logits[0]
     model.save_pretrained(folder)
     flags = (
@@ -128,6 +163,7 @@ def write(name: str, settings: dict[str, Any]) -> None:
     expected = {"flags": flags, "prompt": PROMPT, "text": text, "steps": train(model)}
     (folder / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
     last = {key: param.detach() for key, param in model.named_parameters()}
+    last |= {key: value for key, value in model.named_buffers() if key.endswith("layer_scalar")}
     save_file(last | {"logits": logits}, folder / "expected.safetensors")
 
 
