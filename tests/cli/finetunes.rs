@@ -65,6 +65,7 @@ fn every_layout_tunes_every_family_alike() {
         "--tp 4 --sequence-parallel",
     ];
     assert_tunes_alike(&["biased", "qwen3", "mistral", "gpt2"], &layouts);
+    assert_tunes_alike(&["phi3", "gemma4", "qwen3.5"], &layouts[1..]);
 }
 
 #[test]

@@ -11,7 +11,8 @@ pub fn assert_trains_as_pytorch(layout: &str) {
     assert_families_train_as_pytorch(&["biased", "tied"], layout);
 }
 
-pub const OTHER_FAMILIES: &[&str] = &["mistral", "qwen2", "qwen3", "gpt2"];
+pub const OTHER_FAMILIES: &[&str] =
+    &["mistral", "qwen2", "qwen3", "gpt2", "smollm3", "phi3", "gemma3", "gemma4", "qwen3.5"];
 
 #[track_caller]
 pub fn assert_families_train_as_pytorch(models: &[&str], layout: &str) {
@@ -37,6 +38,10 @@ pub fn assert_families_train_as_pytorch(models: &[&str], layout: &str) {
                 values[keys.clone()].copy_from_slice(&last[&name].1[keys]);
             }
             assert_eq!(shape, last[&name].0);
+            if name.ends_with("layer_scalar") {
+                assert_eq!(values, first[&name].1);
+                continue;
+            }
             let share =
                 distance(&values, &last[&name].1) / distance(&first[&name].1, &last[&name].1);
             assert!(

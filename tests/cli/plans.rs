@@ -17,6 +17,16 @@ fn train(desk: &Desk, flags: &str) -> Value {
     desk.metrics("out").pop().unwrap()
 }
 
+#[track_caller]
+fn assert_plan_holds(desk: &Desk, flags: &str) {
+    let (planned, real) = (plan(desk, &format!("{RUN} {flags}")), train(desk, flags));
+    let [ours, theirs] = [&planned, &real].map(|report| report["peak_bytes"].as_f64().unwrap());
+    assert!((ours / theirs - 1.0).abs() < 0.03, "{flags}: {ours} and {theirs}");
+    assert_eq!(planned["comm_bytes_per_step"], real["comm_bytes"], "{flags}");
+    let parts = planned["memory_bytes"].as_object().unwrap().values();
+    assert_eq!(parts.map(|bytes| bytes.as_f64().unwrap()).sum::<f64>(), ours);
+}
+
 #[test]
 fn a_plan_has_the_real_runs_memory_and_traffic() {
     let desk = Desk::new();
@@ -30,12 +40,16 @@ fn a_plan_has_the_real_runs_memory_and_traffic() {
         "--tp 2 --fsdp 2 --recompute",
         "--dp 2 --fsdp 2 --micro-batch-size 1 --batch-size 9",
     ] {
-        let (planned, real) = (plan(&desk, &format!("{RUN} {flags}")), train(&desk, flags));
-        let [ours, theirs] = [&planned, &real].map(|report| report["peak_bytes"].as_f64().unwrap());
-        assert!((ours / theirs - 1.0).abs() < 0.03, "{flags}: {ours} and {theirs}");
-        assert_eq!(planned["comm_bytes_per_step"], real["comm_bytes"], "{flags}");
-        let parts = planned["memory_bytes"].as_object().unwrap().values();
-        assert_eq!(parts.map(|bytes| bytes.as_f64().unwrap()).sum::<f64>(), ours);
+        assert_plan_holds(&desk, flags);
+    }
+}
+
+#[test]
+fn a_plan_follows_shared_keys_fused_projections_and_recurrent_states() {
+    for model in ["phi3", "gemma4", "qwen3.5"] {
+        let desk = Desk::with_model(model);
+        let flags = "--model start --data text.txt --seq-len 130 --batch-size 28 --tp 2 --fsdp 2 --recompute";
+        assert_plan_holds(&desk, flags);
     }
 }
 

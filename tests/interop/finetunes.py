@@ -37,6 +37,7 @@ CHATS = [
     [("user", "d"), ("assistant", "e"), ("user", "f"), ("assistant", "ghi")],
 ]
 MESSAGES = [[{"role": role, "content": text} for role, text in chat] for chat in CHATS]
+FAMILIES = "biased mistral qwen2 qwen3 gpt2 smollm3 phi3 gemma3 gemma4 qwen3.5".split()
 # A family, the dtype of the adapter's file, and its settings.
 ADAPTERS = [
     ("biased", torch.float32, {}),
@@ -45,6 +46,9 @@ ADAPTERS = [
     ("biased", torch.float32, {"layers_to_transform": [1], "lora_dropout": 0.2}),
     ("qwen2", torch.float32, {"rank_pattern": {"v_proj": 5}, "alpha_pattern": {r"0\..*q_proj": 1}}),
     ("gpt2", torch.float32, {"target_modules": ["c_attn", "mlp.c_proj"], "fan_in_fan_out": True}),
+    ("phi3", torch.float32, {"target_modules": "all-linear"}),
+    ("gemma4", torch.float32, {"target_modules": "all-linear", "trainable_token_indices": [90]}),
+    ("qwen3.5", torch.float32, {"target_modules": "all-linear"}),
     ("qwen3", torch.float32, {"trainable_token_indices": [91, 1, 90]}),
     ("biased", torch.float32, {"trainable_token_indices": [1]}),
     ("biased", torch.bfloat16, {"trainable_token_indices": {"embed_tokens": [0], "lm_head": [1]}}),
@@ -165,7 +169,7 @@ def check_bf16_export(scratch):
 if __name__ == "__main__":
     logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
-        for name in ["biased", "mistral", "qwen2", "qwen3", "gpt2"]:
+        for name in FAMILIES:
             check(name, Path(folder))
         for adapter in ADAPTERS:
             check_going_on(*adapter, Path(folder))

@@ -18,15 +18,20 @@ fn pytorchs_logits(name: &str) -> Vec<f32> {
     logits.data().chunks(4).map(bytemuck::pod_read_unaligned).collect()
 }
 
+const FAMILIES: [&str; 11] = [
+    "biased", "tied", "mistral", "qwen2", "qwen3", "gpt2", "smollm3", "phi3", "gemma3", "gemma4",
+    "qwen3.5",
+];
+
 #[test]
 fn logits_are_pytorchs_with_and_without_a_cache() -> Result<()> {
-    for name in ["biased", "tied", "mistral", "qwen2", "qwen3"] {
+    for name in FAMILIES {
         let (device, expected) = (cpu(), pytorchs_logits(name));
-        let model = Llama::load(reference(name), &device)?;
+        let model = Registry::new().load(reference(name), &device)?;
         let whole = model.forward(&ids(&device, "A ring has no")?)?;
         assert_close(name, &whole.to_vec()?, &expected, 1e-5);
 
-        let (mut cache, vocabulary) = (KvCache::default(), model.config().vocab_size);
+        let (mut cache, vocabulary) = (KvCache::default(), whole.shape()[2]);
         for piece in ["A r", "i", "n", "g has", " no"] {
             let logits = model.next_logits(&ids(&device, piece)?, &mut cache)?.to_vec()?;
             let row = &expected[(cache.positions() - 1) * vocabulary..][..vocabulary];
@@ -40,7 +45,7 @@ fn logits_are_pytorchs_with_and_without_a_cache() -> Result<()> {
 
 #[test]
 fn the_registry_opens_every_built_in_family() -> Result<()> {
-    for name in ["biased", "mistral", "qwen2", "qwen3", "gpt2"] {
+    for name in FAMILIES {
         let (registry, device) = (Registry::new(), cpu());
         let model = registry.load(reference(name), &device)?;
         let logits = model.forward(&ids(&device, "A ring has no")?)?;
@@ -52,26 +57,28 @@ fn the_registry_opens_every_built_in_family() -> Result<()> {
         let mut keys: serde_json::Value = serde_json::from_str(&config.to_json()).unwrap();
         let layers = &mut keys[if name == "gpt2" { "n_layer" } else { "num_hidden_layers" }];
         *layers = (layers.as_u64().unwrap() + 1).into();
-        keys.as_object_mut().unwrap().remove("layer_types");
+        for by_layer in
+            ["layer_types", "no_rope_layers", "per_layer_config", "num_kv_shared_layers"]
+        {
+            keys.as_object_mut().unwrap().remove(by_layer);
+        }
         let deeper = registry.parse(&keys.to_string())?;
-        assert_fails(deeper.load(&reference(name), &device), &["lack"]);
+        assert_fails(deeper.load(&reference(name), &device), &["config.json that was saved"]);
         assert_eq!(config.clone().build(&device)?.parameter_count(), model.parameter_count());
     }
     Ok(())
 }
 
 #[test]
-fn a_sliding_window_gives_the_same_logits_in_blocks_as_token_by_token() -> Result<()> {
+fn windows_and_states_give_the_same_logits_in_blocks_as_token_by_token() -> Result<()> {
     let (device, text) = (cpu(), "A ring has no end. ".repeat(14));
-    let model = Llama::load(reference("mistral"), &device)?;
-    let (whole, mut cache) = (model.forward(&ids(&device, &text)?)?.to_vec()?, KvCache::default());
-    for (at, row) in whole.chunks(model.config().vocab_size).enumerate() {
-        assert_close(
-            "logits",
-            &model.next_logits(&ids(&device, &text[at..=at])?, &mut cache)?.to_vec()?,
-            row,
-            1e-4,
-        );
+    for name in ["mistral", "gemma4", "qwen3.5"] {
+        let model = Registry::new().load(reference(name), &device)?;
+        let (whole, mut cache) = (model.forward(&ids(&device, &text)?)?, KvCache::default());
+        for (at, row) in whole.to_vec()?.chunks(whole.shape()[2]).enumerate() {
+            let logits = model.next_logits(&ids(&device, &text[at..=at])?, &mut cache)?;
+            assert_close(name, &logits.to_vec()?, row, 1e-4);
+        }
     }
     Ok(())
 }

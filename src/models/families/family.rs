@@ -140,3 +140,6 @@ impl BuiltInConfig for FamilyConfig {
         &mut self.end_tokens
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -43,8 +43,9 @@ fn defaults() -> Value {
 /// transformers reads `attn_logit_softcapping` too, and never applies it.
 fn decoder(mut common: Common, keys: &mut ConfigKeys) -> Checked<DecoderSpec> {
     add_gemma_traits(&mut common, keys)?;
-    common.attention.scale =
-        keys.positive("query_pre_attn_scalar")?.map(|scalar| scalar.powf(-0.5) as f32);
+    let scalar = keys.positive("query_pre_attn_scalar")?;
+    let scalar = scalar.ok_or("`query_pre_attn_scalar` is null; make it a number above 0")?;
+    common.attention.scale = Some(scalar.powf(-0.5) as f32);
     let period = optional_size(keys, "sliding_window_pattern")?.unwrap_or(6);
     let slides = common
         .layer_types(keys, "sliding_attention", |index| !(index + 1).is_multiple_of(period))?;
@@ -76,6 +77,12 @@ pub(super) fn ropes(keys: &mut ConfigKeys, max_positions: usize) -> Checked<[Rop
     let mut nested = keys.object("rope_parameters")?.unwrap_or_default();
     let mut full = nested.object("full_attention")?.unwrap_or_default();
     let sliding = nested.object("sliding_attention")?.unwrap_or_default();
+    let is_scaled = |key| nested.peek(key).is_some_and(|kind| kind != "default");
+    if is_scaled("rope_type") || is_scaled("type") {
+        return Err("`rope_parameters` has a scaling for no type of layer; nest it in \
+                    \"full_attention\" or \"sliding_attention\""
+            .into());
+    }
     for (key, value) in keys.object("rope_scaling")?.unwrap_or_default().into_unread() {
         full.insert(&key, value);
     }

@@ -7,7 +7,9 @@ mod window;
 use std::path::Path;
 
 pub use config::LlamaConfig;
-pub(super) use config::{MAX_POSITIONS, SILU_ALONE, check_head_groups, even_split, padding_row};
+pub(super) use config::{
+    MAX_POSITIONS, SILU_ALONE, WHOLE_HEADS, check_head_groups, even_split, padding_row,
+};
 pub(super) use variant::{Defaults, Variant};
 pub(super) use window::{WindowKeys, layers_of_type};
 

@@ -3,13 +3,18 @@
 use serde_json::{Value, json};
 
 use super::family::{Common, Family, size, windows};
-use super::llama::SILU_ALONE;
+use super::llama::{SILU_ALONE, WHOLE_HEADS};
 use crate::models::decoder::{AttentionSpec, DecoderSpec, Rope, RopeRules};
 use crate::models::hf::config_file::refusal;
 use crate::models::hf::config_keys::{Checked, ConfigKeys};
 
-pub(super) const SMOLLM3: Family =
-    Family { name: "SmolLM3", model_type: "smollm3", defaults, key_checks: &[SILU_ALONE], decoder };
+pub(super) const SMOLLM3: Family = Family {
+    name: "SmolLM3",
+    model_type: "smollm3",
+    defaults,
+    key_checks: &[SILU_ALONE, WHOLE_HEADS],
+    decoder,
+};
 
 const ROPE_RULES: RopeRules = RopeRules { default_theta: 2e6, default_share: None };
 

@@ -1,12 +1,12 @@
 //! Samples that lie end to end give the numbers of a padded batch, on every layout.
 
 use gradmesh::graph::Graph;
-use gradmesh::models::{Gpt2, Gpt2Config, KvCache, LanguageModel, Llama, LlamaConfig};
+use gradmesh::models::{Gpt2, Gpt2Config, KvCache, LanguageModel, Llama, LlamaConfig, Registry};
 use gradmesh::nn::{Context, Layer, SampleBounds};
-use gradmesh::parallel::{DeviceMesh, Recompute, Style, parallelize};
+use gradmesh::parallel::{DeviceMesh, Recompute, parallelize};
 use gradmesh::{Device, IGNORED_TARGET, Result, Tensor};
 
-use crate::support::{assert_close, assert_fails, cpu, gradients, on_mesh};
+use crate::support::{assert_close, assert_fails, cpu, gradients, on_mesh, reference};
 
 const VOCABULARY: usize = 23;
 /// One of a single token, and some longer than the CPU's block of queries.
@@ -52,7 +52,10 @@ fn batch(device: &Device, is_packed: bool) -> Result<(Tensor, Tensor, Context)> 
     ))
 }
 
-fn loss_and_gradients<M: LanguageModel>(model: &Layer<M>, is_packed: bool) -> Result<Vec<f32>> {
+fn loss_and_gradients<M: LanguageModel + ?Sized>(
+    model: &Layer<M>,
+    is_packed: bool,
+) -> Result<Vec<f32>> {
     let device = model.parameters()[0].device().clone();
     let (ids, targets, context) = batch(&device, is_packed)?;
     device.start_batch(3, 2);
@@ -61,10 +64,8 @@ fn loss_and_gradients<M: LanguageModel>(model: &Layer<M>, is_packed: bool) -> Re
     Ok([loss.to_vec()?, gradients(model)?].concat())
 }
 
-fn check<M: LanguageModel>(
+fn check<M: LanguageModel + ?Sized>(
     build: impl Fn(&Device) -> Result<Layer<M>> + Sync,
-    plan: fn(&M, bool) -> Vec<(String, Style)>,
-    blocks: &str,
 ) -> Result<()> {
     let padded = loss_and_gradients(&build(&cpu())?, false)?;
     for (ranks, sequence_parallel, recomputes) in
@@ -72,9 +73,10 @@ fn check<M: LanguageModel>(
     {
         let run = |mesh: &DeviceMesh| {
             let (model, axis) = (build(mesh.device())?, mesh.axis("tp")?);
-            parallelize(&model, axis.clone(), plan(&model, sequence_parallel))?;
+            parallelize(&model, axis.clone(), model.tp_plan(sequence_parallel))?;
             if recomputes {
                 // The layers inside a block are not taken for pure, so their values are compared too.
+                let blocks = &model.blocks()[0];
                 let inner = format!("{blocks}.*attn");
                 Recompute::new().layer(blocks).layer(&inner).reshard_inputs(axis).apply(&model)?;
             }
@@ -97,14 +99,26 @@ fn a_llama_has_the_same_loss_gradients_and_dropout_with_a_window_or_a_scaled_rot
         r#""model_type": "llama", "max_position_embeddings": 16,
            "rope_scaling": {"rope_type": "dynamic", "factor": 2.0}"#,
     ] {
-        check(|device| llama(device, keys), Llama::tp_plan, Llama::BLOCKS)?;
+        check(|device| llama(device, keys))?;
     }
     Ok(())
 }
 
 #[test]
 fn gpt2_has_the_same_loss_gradients_and_dropout_past_its_count_of_positions() -> Result<()> {
-    check(gpt2, Gpt2::tp_plan, Gpt2::BLOCKS)
+    check(gpt2)
+}
+
+#[test]
+fn fused_projections_shared_keys_and_recurrent_states_give_the_same_too() -> Result<()> {
+    for name in ["phi3", "gemma4", "qwen3.5"] {
+        let text = std::fs::read_to_string(reference(name).join("config.json")).unwrap();
+        let with_dropout = text.replace(r#"dropout": 0.0"#, r#"dropout": 0.2"#);
+        assert_ne!(text, with_dropout);
+        let config = Registry::new().parse(&with_dropout)?;
+        check(|device| config.load(&reference(name), device))?;
+    }
+    Ok(())
 }
 
 #[test]

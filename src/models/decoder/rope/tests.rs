@@ -81,6 +81,12 @@ fn longrope_changes_lists_past_the_original_length() {
 }
 
 #[test]
+fn proportional_leaves_the_slow_pairs_still() {
+    let scaling = json!({"rope_type": "proportional", "partial_rotary_factor": 0.5});
+    check(scaling, 8, [PLAIN[0], PLAIN[1], 0.0, 0.0], 1.0);
+}
+
+#[test]
 fn conflicting_keys_resolve_as_in_transformers() {
     let yarn = |length: u32| json!({"type": "yarn", "original_max_position_embeddings": length});
     for (conflicting, plain) in [
@@ -93,6 +99,14 @@ fn conflicting_keys_resolve_as_in_transformers() {
             json!({"rope_scaling": yarn(64), "original_max_position_embeddings": 32}),
             json!({"rope_scaling": yarn(32)}),
         ),
+        (
+            json!({"rope_parameters": {"full_attention": {"rope_theta": 5}, "rope_theta": 7}}),
+            json!({"rope_theta": 7}),
+        ),
+        (
+            json!({"rope_parameters": {"full_attention": yarn(64)}}),
+            json!({"rope_scaling": yarn(64)}),
+        ),
     ] {
         assert_eq!(config(conflicting).unwrap(), config(plain).unwrap());
     }
@@ -101,7 +115,7 @@ fn conflicting_keys_resolve_as_in_transformers() {
 #[test]
 fn bad_settings_are_refused_by_name() {
     for (parameters, words) in [
-        (json!({"rope_type": "proportional"}), "proportional"),
+        (json!({"rope_type": "axial"}), "axial"),
         (json!({"factor": 2}), "`rope_parameters.rope_type` is missing"),
         (json!({"type": "linear"}), "`rope_parameters.factor` is missing"),
         (json!({"type": "linear", "factor": 0}), "`rope_parameters.factor` is 0"),
@@ -109,8 +123,11 @@ fn bad_settings_are_refused_by_name() {
         (json!({"type": "yarn", "original_max_position_embeddings": 0}), "at least 2"),
         (json!({"type": "longrope", "short_factor": [1], "long_factor": [1]}), "give it 4"),
         (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
-        (json!({"mrope_section": [1, 1, 2]}), "mrope_section"),
-        (json!({"full_attention": {"rope_theta": 9}}), "full_attention"),
+        (json!({"alpha": 2}), "alpha"),
+        (
+            json!({"full_attention": {"rope_theta": 9}, "sliding_attention": {"rope_theta": 8}}),
+            "differ between layer types",
+        ),
         (json!({"rope_theta": 1}), "rope_theta"),
         (json!("linear"), "an object"),
     ] {

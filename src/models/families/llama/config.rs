@@ -24,9 +24,11 @@ pub(in crate::models::families) const SILU_ALONE: KeyCheck = KeyCheck::new(
     |value| value == "silu" || value == "swish",
     "use a model with \"silu\"",
 );
+pub(in crate::models::families) const WHOLE_HEADS: KeyCheck =
+    KeyCheck::new("partial_rotary_factor", |value| value == 1.0, USE_PLAIN_ROPE);
 const KEY_CHECKS: &[KeyCheck] = &[
     SILU_ALONE,
-    KeyCheck::new("partial_rotary_factor", |value| value == 1.0, USE_PLAIN_ROPE),
+    WHOLE_HEADS,
     KeyCheck::new("rope_interleaved", is_off, USE_PLAIN_ROPE),
     KeyCheck::new("rope_traditional", is_off, USE_PLAIN_ROPE),
     KeyCheck::new("attention_chunk_size", is_off, USE_FULL_ATTENTION),

@@ -99,6 +99,17 @@ fn unsupported_and_impossible_values_are_refused_by_name() {
 }
 
 #[test]
+fn a_mistral_with_layer_types_has_its_window_only_in_those_layers() {
+    for model_type in ["mistral", "ministral"] {
+        let config = with(json!({"model_type": model_type, "sliding_window": 5,
+            "layer_types": ["full_attention", "sliding_attention"]}));
+        let exported = LlamaConfig::from_json(&config.unwrap().to_json()).unwrap();
+        let window = exported.window.unwrap();
+        assert_eq!([0, 1].map(|layer| window.size_in_layer(layer)), [None, Some(5)]);
+    }
+}
+
+#[test]
 fn changed_fields_are_checked_again() {
     let mut config = with(json!({})).unwrap();
     config.validate().unwrap();
