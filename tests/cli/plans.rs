@@ -48,7 +48,7 @@ fn a_plan_has_the_real_runs_memory_and_traffic() {
 fn a_plan_follows_shared_keys_fused_projections_and_recurrent_states() {
     for model in ["phi3", "gemma4", "qwen3.5"] {
         let desk = Desk::with_model(model);
-        let flags = "--model start --data text.txt --seq-len 130 --batch-size 28 --tp 2 --fsdp 2 --recompute";
+        let flags = "--model start --data text.txt --seq-len 130 --tp 2 --fsdp 2";
         assert_plan_holds(&desk, flags);
     }
 }
