@@ -41,11 +41,11 @@ impl Builder<'_> {
     pub fn norm(self, width: usize) -> Norm {
         let eps = self.spec.norm_eps;
         match self.spec.norm {
-            NormKind::RmsNorm => Norm::Rms(RmsNorm::new(self.device, width, eps)),
-            NormKind::ZeroCenteredRmsNorm => {
+            NormKind::Rms => Norm::Rms(RmsNorm::new(self.device, width, eps)),
+            NormKind::ZeroCenteredRms => {
                 Norm::ZeroCentered(ZeroCenteredRmsNorm::new(self.device, width, eps))
             }
-            NormKind::LayerNorm => Norm::Layer(LayerNorm::new(self.device, width, eps)),
+            NormKind::Layer => Norm::Layer(LayerNorm::new(self.device, width, eps)),
         }
     }
 

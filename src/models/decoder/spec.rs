@@ -78,10 +78,10 @@ pub(in crate::models) struct LayerNames {
 
 #[derive(Clone, Copy)]
 pub(in crate::models) enum NormKind {
-    RmsNorm,
+    Rms,
     /// An RMS norm that multiplies by `1 + weight`.
-    ZeroCenteredRmsNorm,
-    LayerNorm,
+    ZeroCenteredRms,
+    Layer,
 }
 
 #[derive(Clone)]

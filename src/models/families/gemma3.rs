@@ -55,7 +55,7 @@ fn decoder(mut common: Common, keys: &mut ConfigKeys) -> Checked<DecoderSpec> {
         common.layer(AttentionSpec { window, ..common.attention.clone() }, Some(rope))
     };
     let layers = windows(keys, &slides)?.into_iter().map(layer).collect::<Checked<_>>()?;
-    Ok(DecoderSpec { layers, norm: NormKind::ZeroCenteredRmsNorm, ..common.decoder })
+    Ok(DecoderSpec { layers, norm: NormKind::ZeroCenteredRms, ..common.decoder })
 }
 
 /// What Gemma 3 and Gemma 4 have in common.

@@ -81,7 +81,7 @@ fn decoder_spec(config: &Gpt2Config) -> DecoderSpec {
         padding_id: None,
         tie_embeddings: config.tie_word_embeddings,
         learned_positions: Some(config.n_positions),
-        norm: NormKind::LayerNorm,
+        norm: NormKind::Layer,
         norm_eps: config.layer_norm_epsilon,
         layers: vec![layer; config.n_layer],
         init_std: config.initializer_range,

@@ -95,7 +95,7 @@ fn decoder_spec(config: &LlamaConfig) -> DecoderSpec {
         padding_id: config.pad_token_id,
         tie_embeddings: config.tie_word_embeddings,
         learned_positions: None,
-        norm: NormKind::RmsNorm,
+        norm: NormKind::Rms,
         norm_eps: config.rms_norm_eps,
         layers: (0..config.num_hidden_layers).map(layer).collect(),
         init_std: config.initializer_range,

@@ -42,7 +42,7 @@ fn decoder(mut common: Common, keys: &mut ConfigKeys) -> Checked<DecoderSpec> {
         .layer_types(keys, "linear_attention", |index| !(index + 1).is_multiple_of(period))?;
     let layer = |is_linear| if is_linear { linear.clone() } else { full.clone() };
     let layers = are_linear.into_iter().map(layer).collect();
-    Ok(DecoderSpec { layers, norm: NormKind::ZeroCenteredRmsNorm, ..common.decoder })
+    Ok(DecoderSpec { layers, norm: NormKind::ZeroCenteredRms, ..common.decoder })
 }
 
 fn delta_net(keys: &mut ConfigKeys) -> Checked<DeltaNetSpec> {

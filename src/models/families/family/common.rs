@@ -57,7 +57,7 @@ impl Common {
             padding_id: padding_id.map(|id| padding_row(id, vocab_size)).transpose()?,
             tie_embeddings: keys.flag("tie_word_embeddings")?.unwrap_or(false),
             learned_positions: None,
-            norm: NormKind::RmsNorm,
+            norm: NormKind::Rms,
             norm_eps: fraction(keys, "rms_norm_eps", 1e-6)?,
             layers: Vec::new(),
             init_std,
