@@ -19,7 +19,12 @@ import torch
 from huggingface_hub import snapshot_download
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 from transformers.utils import logging
 
 GRADMESH = Path(sys.argv[1]).resolve() / "gradmesh"
@@ -117,11 +122,11 @@ def new_path(name):
     return Path(tempfile.mkdtemp(dir=WORK)) / name
 
 
-def run_export(model, flags):
-    out = new_path("model.gguf")
+def run_export(model, flags, out=None):
+    out = out or new_path("model.gguf")
     command = [GRADMESH, "export", "--model", model, "--out", out, *flags]
     command += [] if "--format" in flags else ["--format", "gguf"]
-    return out, subprocess.run(command, capture_output=True, text=True)
+    return out, subprocess.run(command, check=False, capture_output=True, text=True)
 
 
 def export(model, *flags):
@@ -212,12 +217,23 @@ def check_what_an_adapter_cannot_hold():
 
 
 def check_other_sources():
-    """A config that leaves much to the defaults, and a GGUF file as the base of an adapter."""
+    """A config that leaves much to the defaults, multimodal folders, and a GGUF as the base."""
     old_keys = {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "sliding_window_pattern": 3}
     config = tiny("gemma3_text", num_hidden_layers=4, head_dim=24, sliding_window=7, **old_keys)
     model, folder = save_model(config)
     (folder / "config.json").write_text(json.dumps(config))
     check_logits("gemma3, in transformers 4's keys", model, export(folder, "--type", "f32")[0])
+
+    tower = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
+    tower |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8}
+    qwen_tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    for model_type, name, vision in [
+        ("gemma3", "gemma3", tower),
+        ("qwen3_5", "qwen3.5", qwen_tower),
+    ]:
+        config = {"model_type": model_type, "text_config": FAMILIES[name], "vision_config": vision}
+        model, folder = save_model(config, AutoModelForImageTextToText)
+        check_logits(f"{name}, multimodal", model, export(folder, "--type", "f32")[0])
 
     for name in ["llama", "phi3", "gemma4", "qwen3.5"]:
         model, folder = save_model(FAMILIES[name])
@@ -245,6 +261,20 @@ def check_types():
             blocks = gguf.quantize(np.array(wide.data), tensor.tensor_type)
             assert tensor.data.tobytes() == blocks.tobytes(), tensor.name
         check_logits(f"{kind}, with the gguf package's bytes", model, file, tolerance=tolerance)
+
+
+def check_mistakes():
+    model, folder = save_model(FAMILIES["qwen3"])
+    check_refused("add --format gguf", folder, "--format", "hf", "--type", "q8_0")
+    check_refused("--adapter", folder, "--format", "gguf-lora")
+    file, _ = export(folder)
+    before = file.read_bytes()
+    for out, words in [(file, "already exists"), (file.parent, "is a folder")]:
+        _, done = run_export(folder, ["--type", "q4_0"], out)
+        assert words in done.stderr and file.read_bytes() == before, done.stderr
+    model.lm_head.weight.data[200, 3] = float("nan")
+    model.save_pretrained(folder)
+    check_refused("`output.weight` is not finite", folder, "--type", "q8_0")
 
 
 def check_ids(name, file, tokenizer, texts):
@@ -326,5 +356,6 @@ if __name__ == "__main__":
         check_what_an_adapter_cannot_hold()
         check_other_sources()
         check_types()
+        check_mistakes()
         check_tokenizers()
         check_templates_and_ends()

@@ -18,9 +18,8 @@ FLASH_ATTENTION_OFF = 0
 def ask(prefix, model, *, ids=None, adapter=None, texts=()):
     """The `logits` for `ids`, the `tokens` and `pieces` of each of the `texts`, and the `ends`."""
     question = [str(prefix), str(model), ids, adapter and str(adapter), list(texts)]
-    done = subprocess.run(
-        [sys.executable, __file__], input=json.dumps(question), capture_output=True, text=True
-    )
+    command, request = [sys.executable, __file__], json.dumps(question)
+    done = subprocess.run(command, input=request, check=False, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout)
 

@@ -82,6 +82,10 @@ impl TokenizerParts {
         let (definition, style) = self.definition_and_style(notes)?;
         let tokens = tokens_by_id(&definition, &style, vocab_size, notes)?;
         let mut entries = style_entries(&definition.model, &style, architecture, vocab_size);
+        if entries.contains(&("model", Value::text("gemma4"))) && self.start_tokens.is_empty() {
+            notes
+                .push("unlike this tokenizer, llama.cpp starts every text with `bos_token`".into());
+        }
         entries.extend(special_token_metadata(self, &tokens)?);
         let name = model_name(name, &definition.added_tokens, notes);
         entries.push(("token_type", Value::integers(tokens.iter().map(|token| token.kind as i32))));
