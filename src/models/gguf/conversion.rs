@@ -128,10 +128,6 @@ impl Permutation {
         let (which_major, which_minor) = (in_group / (minor * run), in_group / run % minor);
         index - in_group + (which_minor * major + which_major) * run + in_group % run
     }
-
-    pub fn inverse(self) -> Self {
-        Self { major: self.minor, minor: self.major, ..self }
-    }
 }
 
 impl ValueMap {
@@ -163,7 +159,6 @@ mod tests {
         };
         let two_heads = Permutation { start: 0, major: 2, minor: 3, run: 1 };
         assert_eq!(order(two_heads, 12), [0, 2, 4, 1, 3, 5, 6, 8, 10, 7, 9, 11]);
-        assert_eq!(order(two_heads.inverse(), 6), [0, 3, 1, 4, 2, 5]);
         let value_rows = Permutation { start: 3, major: 2, minor: 2, run: 2 };
         assert_eq!(order(value_rows, 11), [0, 1, 2, 3, 4, 7, 8, 5, 6, 9, 10]);
     }
