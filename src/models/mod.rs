@@ -9,6 +9,7 @@ mod built_in;
 mod cnn;
 mod decoder;
 mod families;
+#[cfg(feature = "trainer")]
 pub(crate) mod gguf;
 pub(crate) mod hf;
 mod language;
