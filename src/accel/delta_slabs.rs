@@ -27,7 +27,7 @@ pub(crate) struct DeltaSlabs {
 /// The most values of scratch for one value head in a chunk of `len` tokens.
 fn matrix_values(heads: DeltaHeads, len: usize, is_backward: bool) -> usize {
     let [like_keys, like_values, squares, states] =
-        if is_backward { [12, 5, 6, 2] } else { [10, 3, 5, 1] };
+        if is_backward { [12, 5, 6, 2] } else { [9, 3, 5, 1] };
     let of_token = like_keys * heads.key_width + like_values * heads.value_width + squares * len;
     len * (of_token + 12) + heads.key_width.pow(2) + states * heads.state_len()
 }
@@ -61,7 +61,7 @@ impl DeltaSlabs {
         let Self { heads, positions, rows, chunks } = self;
         let of_matrix = matrix_values(heads, positions.min(GPU_CHUNK), is_backward);
         let slabs = 1 + positions.div_ceil(chunks * GPU_CHUNK);
-        let states = if is_backward { 3 + slabs } else { 2 };
+        let states = if is_backward { 4 + slabs } else { 3 };
         let of_head = chunks.min(positions.div_ceil(GPU_CHUNK)) * of_matrix;
         size_of::<f32>() * rows * heads.value_heads * (of_head + states * heads.state_len())
     }
