@@ -4,8 +4,8 @@ use std::cell::Cell;
 
 use gradmesh::accel::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
-    Blocks, Convolution, Cpu, CpuBuffer, DropoutMask, MemoryStats, Norm, Pooler, Pooling,
-    Reduction, SgdStep, SgdTensors, Target, Unary, View,
+    Blocks, Convolution, Cpu, CpuBuffer, DeltaHeads, DeltaInputs, DropoutMask, MemoryStats, Norm,
+    Pooler, Pooling, Reduction, SampleBounds, SgdStep, SgdTensors, Target, Unary, View,
 };
 use gradmesh::{DType, Device, Error, Result};
 use gradmesh_conformance::{Family, check, check_complete};
@@ -37,6 +37,9 @@ enum Fault {
     OnlyForwardTakesOptions,
     DequantizeRepeatsTheFirstRow,
     QuantizedMatmulNeverAccumulates,
+    CausalConvIgnoresSamples,
+    DeltaRuleForgetsItsState,
+    DeltaBackwardIgnoresSamples,
     OptionalKernelsAreUnsupported,
     RotaryIsUnsupported,
 }
@@ -70,6 +73,9 @@ fn planted_faults_are_caught_and_named() {
         (OnlyForwardTakesOptions, Family::AttentionOptions, "cpu", "has only one of"),
         (DequantizeRepeatsTheFirstRow, Family::Quantized, "dequantize(", "out[1, "),
         (QuantizedMatmulNeverAccumulates, Family::Quantized, "quantized_matmul(", "out[0, 0] is"),
+        (CausalConvIgnoresSamples, Family::CausalConv, "causal_conv_silu(Some", "out[0, 1, "),
+        (DeltaRuleForgetsItsState, Family::DeltaRule, "gated_delta_rule(", "out["),
+        (DeltaBackwardIgnoresSamples, Family::DeltaRule, "gated_delta_rule_backward(", "dpacked["),
         (RotaryIsUnsupported, Family::Rotary, "rotary(", "has no kernel"),
     ];
     for (fault, family, method, symptom) in faults {
@@ -86,7 +92,9 @@ fn planted_faults_are_caught_and_named() {
 #[test]
 fn a_back_end_may_lack_optional_kernels_unless_it_is_checked_as_complete() {
     let devices = [Faulty::device(OptionalKernelsAreUnsupported)];
-    for family in [Family::AttentionOptions, Family::Quantized] {
+    for family in
+        [Family::AttentionOptions, Family::Quantized, Family::CausalConv, Family::DeltaRule]
+    {
         check(family, &devices).unwrap();
         let report = check_complete(family, &devices).unwrap_err().to_string();
         assert!(report.contains("has no kernel"), "{report}");
@@ -243,6 +251,50 @@ impl Accelerator for Faulty {
         self.lacks(OptionalKernelsAreUnsupported, "quantized_matmul")?;
         let accumulate = self.choose(QuantizedMatmulNeverAccumulates, false, out.accumulate);
         self.cpu.quantized_matmul(transposed, a, weight, Target { accumulate, ..out })
+    }
+
+    fn causal_conv_silu(&self, samples: Option<SampleBounds>, x: V, w: V, out: V) -> Result<()> {
+        self.lacks(OptionalKernelsAreUnsupported, "causal_conv_silu")?;
+        self.cpu.causal_conv_silu(self.choose(CausalConvIgnoresSamples, None, samples), x, w, out)
+    }
+
+    fn causal_conv_silu_backward(
+        &self,
+        samples: Option<SampleBounds>,
+        x: V,
+        w: V,
+        dy: V,
+        dx: V,
+        dw: V,
+    ) -> Result<()> {
+        self.lacks(OptionalKernelsAreUnsupported, "causal_conv_silu_backward")?;
+        self.cpu.causal_conv_silu_backward(samples, x, w, dy, dx, dw)
+    }
+
+    fn gated_delta_rule(
+        &self,
+        heads: DeltaHeads,
+        samples: Option<SampleBounds>,
+        inputs: DeltaInputs<CpuBuffer>,
+        state: Option<V>,
+        out: V,
+    ) -> Result<()> {
+        self.lacks(OptionalKernelsAreUnsupported, "gated_delta_rule")?;
+        let state = self.choose(DeltaRuleForgetsItsState, None, state);
+        self.cpu.gated_delta_rule(heads, samples, inputs, state, out)
+    }
+
+    fn gated_delta_rule_backward(
+        &self,
+        heads: DeltaHeads,
+        samples: Option<SampleBounds>,
+        inputs: DeltaInputs<CpuBuffer>,
+        dy: V,
+        gradients: DeltaInputs<CpuBuffer>,
+    ) -> Result<()> {
+        self.lacks(OptionalKernelsAreUnsupported, "gated_delta_rule_backward")?;
+        let samples = self.choose(DeltaBackwardIgnoresSamples, None, samples);
+        self.cpu.gated_delta_rule_backward(heads, samples, inputs, dy, gradients)
     }
 
     fn convolution(&self, options: Convolution, x: V, w: V, bias: Option<V>, out: V) -> Result<()> {
