@@ -13,6 +13,7 @@
 mod backward;
 mod chunk;
 mod forward;
+mod gradients;
 mod products;
 
 use std::ops::Range;
