@@ -5,7 +5,8 @@ use std::cell::Cell;
 use gradmesh::accel::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
     Blocks, Convolution, Cpu, CpuBuffer, DeltaHeads, DeltaInputs, DropoutMask, MemoryStats, Norm,
-    Pooler, Pooling, Reduction, SampleBounds, SgdStep, SgdTensors, Target, Unary, View,
+    Pooler, Pooling, Quantization, Reduction, SampleBounds, SgdStep, SgdTensors, Target, Unary,
+    View,
 };
 use gradmesh::{DType, Device, Error, Result};
 use gradmesh_conformance::{Family, check, check_complete};
@@ -99,6 +100,20 @@ fn a_back_end_may_lack_optional_kernels_unless_it_is_checked_as_complete() {
         let report = check_complete(family, &devices).unwrap_err().to_string();
         assert!(report.contains("has no kernel"), "{report}");
     }
+}
+
+#[test]
+fn a_back_end_is_not_handed_the_formats_that_it_does_not_decode() {
+    // Its fault is in another family.
+    let devices = [Faulty::device(PeakIsNeverReset)];
+    check(Family::Quantized, &devices).unwrap();
+    let report = check_complete(Family::Quantized, &devices).unwrap_err().to_string();
+    assert!(report.contains("dequantize(q4_1)") && report.contains("decodes"), "{report}");
+}
+
+/// [`Faulty`] has the default of `decodes`, as a back end from before that method does.
+fn assert_is_a_first_format(format: Quantization) {
+    assert!(matches!(format, Quantization::Q8_0 | Quantization::Q4_0), "it was handed {format}");
 }
 
 struct Faulty {
@@ -233,6 +248,7 @@ impl Accelerator for Faulty {
 
     fn dequantize(&self, blocks: Blocks<CpuBuffer>, out: V) -> Result<()> {
         self.lacks(OptionalKernelsAreUnsupported, "dequantize")?;
+        assert_is_a_first_format(blocks.format);
         self.cpu.dequantize(blocks, out)?;
         if self.fault == DequantizeRepeatsTheFirstRow && out.shape[0] > 1 {
             let first = View { shape: &out.shape[1..], strides: &[1], ..out };
@@ -249,6 +265,7 @@ impl Accelerator for Faulty {
         out: Target<CpuBuffer>,
     ) -> Result<()> {
         self.lacks(OptionalKernelsAreUnsupported, "quantized_matmul")?;
+        assert_is_a_first_format(weight.format);
         let accumulate = self.choose(QuantizedMatmulNeverAccumulates, false, out.accumulate);
         self.cpu.quantized_matmul(transposed, a, weight, Target { accumulate, ..out })
     }

@@ -132,6 +132,13 @@ fn weights_that_exist_already_are_quantised_to_the_same_values() -> Result<()> {
 }
 
 #[test]
+fn a_format_that_only_files_hold_is_refused() -> Result<()> {
+    let applied = Lora::new(2).quantize(Quantization::Q4K).apply(&llama(&cpu(), NARROW)?);
+    assert_fails(applied, &["q4_k", "q8_0 or q4_0"]);
+    Ok(())
+}
+
+#[test]
 fn a_back_end_without_the_kernels_gives_the_same_results() -> Result<()> {
     for (format, dequantizes) in FORMATS.into_iter().zip([true, false]) {
         let expected = loss_and_gradients(&dequantized(WIDE, format)?)?;

@@ -3,7 +3,7 @@
 mod header;
 mod keys;
 #[cfg(test)]
-pub(super) mod tests;
+mod tests;
 
 use std::collections::BTreeMap;
 use std::fs::File;
