@@ -25,7 +25,7 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 GIVEN_FLAGS = " ".join(sys.argv[3:])
-STEPS, RATE, ADAM_EPS, TOLERANCE = 3, 0.01, 1e-4, 1e-4
+STEPS, RATE, ADAM_EPS, TOLERANCE = 3, 0.01, 1e-3, 1e-4
 TRAINING = f"--steps {STEPS} --lr {RATE} --schedule constant --warmup 0 --adam-eps {ADAM_EPS}"
 TRAINING += " --adam-beta1 0.9 --adam-beta2 0.999 --weight-decay 0 --clip 1 --batch-size 4"
 # Together they have more ids than a lookup takes row by row, and each has fewer.
@@ -86,7 +86,7 @@ def as_folder(model):
 
 def eval_loss(model, *flags):
     line = run("eval", "--model", model, "--data", DATA, "--device", "cpu", "--json", *flags)
-    return json.loads(line)["loss"]
+    return json.loads(line)["eval_loss"]
 
 
 def metrics(out):
@@ -121,6 +121,12 @@ def mean_loss(model, samples):
     return torch.cat(losses).mean()
 
 
+def rate_of(name, param):
+    """gradmesh trains token rows faster, by their size."""
+    size = param.detach().square().mean().sqrt().item() / 0.02
+    return RATE * (max(1, round(size)) if "trainable_tokens" in name else 1)
+
+
 def train_with_peft(base, samples):
     """The folders of the first and the last adapter, and each step's loss and gradient norm."""
     torch.manual_seed(0)
@@ -130,13 +136,14 @@ def train_with_peft(base, samples):
     config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **rows)
     model, first, last = get_peft_model(base, config), new_path("first"), new_path("last")
     model.save_pretrained(first, save_embedding_layers=False)
-    params = [param for param in model.parameters() if param.requires_grad]
-    optimizer, steps = torch.optim.AdamW(params, RATE, eps=ADAM_EPS, weight_decay=0), []
+    params = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    groups = [{"params": [param], "lr": rate_of(name, param)} for name, param in params.items()]
+    optimizer, steps = torch.optim.AdamW(groups, eps=ADAM_EPS, weight_decay=0), []
     for _ in range(STEPS):
         optimizer.zero_grad()
         loss = mean_loss(model, samples)
         loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(params, 1)
+        norm = torch.nn.utils.clip_grad_norm_(params.values(), 1)
         optimizer.step()
         steps.append({"loss": loss.item(), "grad_norm": norm.item()})
     model.save_pretrained(last, save_embedding_layers=False)
@@ -149,7 +156,8 @@ def check_against_peft(config, kind, types, layout):
     found = Counter(tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors)
     assert set(found) == types | {"F32"}, found
     inputs = ["--model", file, "--data", DATA]
-    samples = list(map(json.loads, run("data", "preview", *inputs, "--json").splitlines()))
+    preview = run("data", "preview", *inputs, "--json", "--first", len(TEXTS))
+    samples = list(map(json.loads, preview.splitlines()))
     first, last, steps = train_with_peft(widened(folder, file), samples)
     expected = load_file(last / "adapter_model.safetensors")
 
