@@ -232,6 +232,16 @@ fn fuzzing_seeds() -> Vec<Fixture> {
     ]
 }
 
+/// Where `header` has the values of the keys that hold a u32 or an f32.
+fn places_of_numbers(header: &[u8], metadata: &Metadata) -> Vec<usize> {
+    let numbers = metadata.iter().filter(|(_, value)| value.as_number().is_some());
+    let place = |(key, value): (&String, &Value)| {
+        let before = [key.as_bytes(), &(value.value_type() as u32).to_le_bytes()].concat();
+        header.windows(before.len()).position(|bytes| bytes == before).unwrap() + before.len()
+    };
+    numbers.map(place).collect()
+}
+
 /// `PROPTEST_CASES` makes it longer.
 #[test]
 fn a_mutated_header_is_loaded_or_refused_as_bad_input() -> Result<()> {
@@ -241,9 +251,11 @@ fn a_mutated_header_is_loaded_or_refused_as_bad_input() -> Result<()> {
     for (index, fixture) in fuzzing_seeds().iter().enumerate() {
         let path = folder.path().join(format!("{index}.gguf"));
         let header_len = fixture.write(&path)?;
-        seeds.push((fs::read(&path).unwrap()[..header_len].to_vec(), path));
+        GgufModel::open(&path)?;
+        let header = fs::read(&path).unwrap()[..header_len].to_vec();
+        seeds.push((places_of_numbers(&header, &fixture.metadata), header, path));
     }
-    let mutations = proptest::collection::vec((0..4_u8, any::<u16>(), any::<u8>()), 1..4);
+    let mutations = proptest::collection::vec((0..8_u8, any::<u16>(), any::<u8>()), 1..4);
     let cases =
         if std::env::var_os("PROPTEST_CASES").is_some() { Config::default().cases } else { 1000 };
     let config = Config {
@@ -254,15 +266,19 @@ fn a_mutated_header_is_loaded_or_refused_as_bad_input() -> Result<()> {
     };
     let loaded = std::cell::Cell::new(0);
     let outcome = TestRunner::new(config).run(&(0..seeds.len(), mutations), |(seed, mutations)| {
-        let (mut header, path) = seeds[seed].clone();
+        let (numbers, mut header, path) = seeds[seed].clone();
         for (kind, place, byte) in mutations {
-            let place = usize::from(place) % (header.len() - 8);
+            // Half of the mutations leave the header well formed, to reach what reads its values.
+            let place = match kind {
+                0..4 => usize::from(place) % (header.len() - 8),
+                _ => numbers[usize::from(place) % numbers.len()],
+            };
             let extreme = EXTREMES[usize::from(byte) % EXTREMES.len()].to_le_bytes();
             match kind {
-                0 => header[place] ^= 1 << (byte % 8),
-                1 => header[place..place + 4].copy_from_slice(&extreme[..4]),
-                2 => header[place..place + 8].copy_from_slice(&extreme),
-                _ => header[place..].rotate_left(usize::from(byte) % 8),
+                0 => header[place..].rotate_left(usize::from(byte) % 8),
+                1 => header[place..place + 8].copy_from_slice(&extreme),
+                2 | 4 => header[place] ^= 1 << (byte % 8),
+                _ => header[place..place + 4].copy_from_slice(&extreme[..4]),
             }
         }
         let mut file = fs::OpenOptions::new().write(true).open(&path).unwrap();
