@@ -184,6 +184,17 @@ def check_against_peft(config, kind, types, layout):
     assert_close(eval_loss(file, "--adapter", out / "adapter"), loss, "eval")
 
 
+def check_blocks_of_family(name, model, folder):
+    """Each block comes back to its place, also where ranks read parts of a matrix."""
+    file, _ = export(folder, "--type", "q8_0")
+    wide = as_folder(file)
+    again = AutoModelForCausalLM.from_pretrained(wide).state_dict()
+    matrices = {key: tensor for key, tensor in model.state_dict().items() if tensor.ndim == 2}
+    for key, expected in matrices.items():
+        assert (again[key] - expected).abs().max() <= expected.abs().max() / 100, (name, key)
+    assert_close(eval_loss(file, "--nproc", 4, "--tp", 2), eval_loss(wide), f"{name} in q8_0", 1e-5)
+
+
 @torch.no_grad()
 def check_families():
     real_llama3 = gguf_export.LLAMA3["rope_parameters"] | {"original_max_position_embeddings": 8192}
@@ -203,9 +214,7 @@ def check_families():
         if name == "llama 3.1":
             assert again.config.rope_parameters == model.config.rope_parameters
         if name not in VARIANTS:
-            # A folder is written from the blocks as they are held, so this compares with the original.
-            blocks, _ = export(folder, "--type", "q8_0")
-            assert_close(eval_loss(blocks), eval_loss(folder), f"{name} in q8_0", 0.003)
+            check_blocks_of_family(name, model, folder)
         print(f"{name}: the folder's loss, and its logits in transformers")
 
 
