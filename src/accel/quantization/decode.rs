@@ -9,6 +9,8 @@ use half::f16;
 use super::{Quantization, RUN_LEN};
 
 type Run = [f32; RUN_LEN];
+/// The integers of a run, as signed bytes.
+type Codes = [u8; RUN_LEN];
 
 impl Quantization {
     /// Fills the whole runs of `values` from the start of `bytes`.
@@ -29,10 +31,16 @@ impl Quantization {
                     $decode(block, run);
                 }
             }};
-            ($decode:ident in long blocks) => {{
-                let blocks = bytes.as_chunks().0;
-                for (index, run) in (first_run..).zip(values.as_chunks_mut().0) {
-                    $decode(&blocks[index / RUNS_IN_K_BLOCK], index % RUNS_IN_K_BLOCK, run);
+            ($decode:ident in long blocks with f16 at $($start:literal),+) => {{
+                let blocks = bytes.as_chunks().0.iter().skip(first_run / RUNS_IN_K_BLOCK);
+                let mut runs = values.as_chunks_mut().0.iter_mut();
+                let mut first = first_run % RUNS_IN_K_BLOCK;
+                for block in blocks.take((first + runs.len()).div_ceil(RUNS_IN_K_BLOCK)) {
+                    let floats = [$(f16_at(block, $start)),+];
+                    for (index, run) in (first..RUNS_IN_K_BLOCK).zip(&mut runs) {
+                        $decode(block, floats, index, run);
+                    }
+                    first = 0;
                 }
             }};
         }
@@ -42,9 +50,9 @@ impl Quantization {
             Self::Q4_1 => each_run!(q4_1),
             Self::Q5_0 => each_run!(q5_0),
             Self::Q5_1 => each_run!(q5_1),
-            Self::Q4K => each_run!(q4_k in long blocks),
-            Self::Q5K => each_run!(q5_k in long blocks),
-            Self::Q6K => each_run!(q6_k in long blocks),
+            Self::Q4K => each_run!(q4_k in long blocks with f16 at 0, 2),
+            Self::Q5K => each_run!(q5_k in long blocks with f16 at 0, 2),
+            Self::Q6K => each_run!(q6_k in long blocks with f16 at 208),
         }
     }
 }
@@ -65,92 +73,107 @@ fn f16_at(block: &[u8], start: usize) -> f32 {
     f16::from_le_bytes(bytes_at(block, start)).to_f32_const()
 }
 
+/// Each value becomes `scale·code + offset`. Adding −0 changes nothing, not even a zero's sign.
 #[inline(always)]
-fn q8_0(block: &[u8; 34], run: &mut Run) {
-    let (scale, codes) = (f16_at(block, 0), bytes_at::<RUN_LEN>(block, 2));
-    for (value, code) in run.iter_mut().zip(codes) {
-        *value = scale * f32::from(code.cast_signed());
+fn widen<const N: usize>(codes: [u8; N], scale: f32, offset: f32, values: &mut [f32; N]) {
+    for (value, code) in values.iter_mut().zip(codes) {
+        *value = scale * f32::from(code.cast_signed()) + offset;
     }
+    // Without a barrier the compiler vectorises across runs, with gathers, which is much slower.
+    std::hint::black_box(());
 }
 
-/// Gives each element the `value_of` its code: half a byte, below its bit of `fifth_bits`.
+/// The field of `mask` at bit `shift` of each of the 32 bytes from `start` on.
 #[inline(always)]
-fn from_nibbles(nibbles: [u8; 16], fifth_bits: u32, run: &mut Run, value_of: impl Fn(i32) -> f32) {
-    for (half, values) in run.as_chunks_mut::<16>().0.iter_mut().enumerate() {
-        for (index, (value, byte)) in values.iter_mut().zip(nibbles).enumerate() {
-            let fifth = if fifth_bits & 1 << (16 * half + index) == 0 { 0 } else { 16 };
-            *value = value_of(i32::from(byte) >> (4 * half) & 15 | fifth);
-        }
-    }
+fn fields(block: &[u8], start: usize, shift: usize, mask: u8) -> Codes {
+    let mut fields: Codes = bytes_at(block, start);
+    fields.iter_mut().for_each(|byte| *byte = byte.wrapping_shr(shift as u32) & mask);
+    fields
+}
+
+/// Each of the `high` bits above the 4 `low` ones, less `zero`.
+#[inline(always)]
+fn joined(mut low: Codes, high: Codes, zero: u8) -> Codes {
+    low.iter_mut().zip(high).for_each(|(low, high)| *low = (*low | high << 4).wrapping_sub(zero));
+    low
+}
+
+/// The low halves of the 16 bytes from `start` on, and then their high halves.
+#[inline(always)]
+fn nibbles(block: &[u8], start: usize) -> Codes {
+    let (bytes, mut codes) = (bytes_at::<16>(block, start), [0; RUN_LEN]);
+    let (low, high) = codes.split_at_mut(16);
+    low.iter_mut().zip(bytes).for_each(|(code, byte)| *code = byte & 15);
+    high.iter_mut().zip(bytes).for_each(|(code, byte)| *code = byte >> 4);
+    codes
+}
+
+/// Each bit of the 4 bytes from `start` on.
+#[inline(always)]
+fn bits(block: &[u8], start: usize) -> Codes {
+    let (word, mut bits) = (u32::from_le_bytes(bytes_at(block, start)), [0; RUN_LEN]);
+    bits.iter_mut().enumerate().for_each(|(index, bit)| *bit = u8::from(word & 1 << index != 0));
+    bits
+}
+
+#[inline(always)]
+fn q8_0(block: &[u8; 34], run: &mut Run) {
+    widen(bytes_at(block, 2), f16_at(block, 0), -0.0, run);
 }
 
 #[inline(always)]
 fn q4_0(block: &[u8; 18], run: &mut Run) {
-    let scale = f16_at(block, 0);
-    from_nibbles(bytes_at(block, 2), 0, run, |code| scale * (code - 8) as f32);
+    widen(joined(nibbles(block, 2), [0; RUN_LEN], 8), f16_at(block, 0), -0.0, run);
 }
 
 #[inline(always)]
 fn q4_1(block: &[u8; 20], run: &mut Run) {
-    let (scale, minimum) = (f16_at(block, 0), f16_at(block, 2));
-    from_nibbles(bytes_at(block, 4), 0, run, |code| scale * code as f32 + minimum);
+    widen(nibbles(block, 4), f16_at(block, 0), f16_at(block, 2), run);
 }
 
 #[inline(always)]
 fn q5_0(block: &[u8; 22], run: &mut Run) {
-    let (scale, fifth_bits) = (f16_at(block, 0), u32::from_le_bytes(bytes_at(block, 2)));
-    from_nibbles(bytes_at(block, 6), fifth_bits, run, |code| scale * (code - 16) as f32);
+    widen(joined(nibbles(block, 6), bits(block, 2), 16), f16_at(block, 0), -0.0, run);
 }
 
 #[inline(always)]
 fn q5_1(block: &[u8; 24], run: &mut Run) {
-    let (scale, minimum) = (f16_at(block, 0), f16_at(block, 2));
-    let fifth_bits = u32::from_le_bytes(bytes_at(block, 4));
-    from_nibbles(bytes_at(block, 8), fifth_bits, run, |code| scale * code as f32 + minimum);
+    widen(joined(nibbles(block, 8), bits(block, 4), 0), f16_at(block, 0), f16_at(block, 2), run);
 }
 
 /// What run `index` of a Q4_K or Q5_K block multiplies its codes by, and then subtracts.
 #[inline(always)]
-fn scale_and_offset(block: &[u8], index: usize) -> (f32, f32) {
-    let [of_scale, of_offset, shared] = [4, 8, 12].map(|start| block[start + index % 4]);
+fn scale_and_offset(block: &[u8], [d, m]: [f32; 2], index: usize) -> (f32, f32) {
+    let at = 4 + index % 4;
+    let (of_scale, of_offset, shared) = (block[at], block[at + 4], block[at + 8]);
     let (scale, offset) = match index < 4 {
         true => (of_scale & 63, of_offset & 63),
         false => (shared & 15 | of_scale >> 6 << 4, shared >> 4 | of_offset >> 6 << 4),
     };
-    (f16_at(block, 0) * f32::from(scale), f16_at(block, 2) * f32::from(offset))
+    (d * f32::from(scale), m * f32::from(offset))
 }
 
 #[inline(always)]
-fn q4_k(block: &[u8; 144], index: usize, run: &mut Run) {
-    let (scale, offset) = scale_and_offset(block, index);
-    let nibbles = bytes_at::<RUN_LEN>(block, 16 + index / 2 * RUN_LEN);
-    for (value, byte) in run.iter_mut().zip(nibbles) {
-        *value = scale * (i32::from(byte) >> (index % 2 * 4) & 15) as f32 - offset;
-    }
+fn q4_k(block: &[u8; 144], floats: [f32; 2], index: usize, run: &mut Run) {
+    let (scale, offset) = scale_and_offset(block, floats, index);
+    widen(fields(block, 16 + index / 2 * RUN_LEN, index % 2 * 4, 15), scale, -offset, run);
 }
 
 #[inline(always)]
-fn q5_k(block: &[u8; 176], index: usize, run: &mut Run) {
-    let (scale, offset) = scale_and_offset(block, index);
-    let fifth_bits = bytes_at::<RUN_LEN>(block, 16);
-    let nibbles = bytes_at::<RUN_LEN>(block, 48 + index / 2 * RUN_LEN);
-    for ((value, low), high) in run.iter_mut().zip(nibbles).zip(fifth_bits) {
-        let code = i32::from(low) >> (index % 2 * 4) & 15 | (i32::from(high) >> index & 1) << 4;
-        *value = scale * code as f32 - offset;
-    }
+fn q5_k(block: &[u8; 176], floats: [f32; 2], index: usize, run: &mut Run) {
+    let (scale, offset) = scale_and_offset(block, floats, index);
+    let low = fields(block, 48 + index / 2 * RUN_LEN, index % 2 * 4, 15);
+    widen(joined(low, fields(block, 16, index, 1), 0), scale, -offset, run);
 }
 
 #[inline(always)]
-fn q6_k(block: &[u8; 210], index: usize, run: &mut Run) {
+fn q6_k(block: &[u8; 210], [scale]: [f32; 1], index: usize, run: &mut Run) {
     let (half, quarter) = (index / 4, index % 4);
+    let low = fields(block, 64 * half + quarter % 2 * RUN_LEN, quarter / 2 * 4, 15);
+    let codes = joined(low, fields(block, 128 + half * RUN_LEN, 2 * quarter, 3), 32);
+    let factors = bytes_at::<2>(block, 192 + 2 * index);
     for (part, values) in run.as_chunks_mut::<16>().0.iter_mut().enumerate() {
-        let scale = f16_at(block, 208) * f32::from(block[192 + 2 * index + part].cast_signed());
-        let nibbles = bytes_at::<16>(block, 64 * half + quarter % 2 * 32 + 16 * part);
-        let top_bits = bytes_at::<16>(block, 128 + 32 * half + 16 * part);
-        for ((value, low), high) in values.iter_mut().zip(nibbles).zip(top_bits) {
-            let low = i32::from(low) >> (quarter / 2 * 4) & 15;
-            let high = i32::from(high) >> (2 * quarter) & 3;
-            *value = scale * ((low | high << 4) - 32) as f32;
-        }
+        let factor = f32::from(factors[part].cast_signed());
+        widen(bytes_at(&codes, 16 * part), scale * factor, -0.0, values);
     }
 }
