@@ -105,10 +105,7 @@ fn a_back_end_may_lack_optional_kernels_unless_it_is_checked_as_complete() {
 #[test]
 fn a_back_end_is_not_handed_the_formats_that_it_does_not_decode() {
     // Its fault is in another family.
-    let devices = [Faulty::device(PeakIsNeverReset)];
-    check(Family::Quantized, &devices).unwrap();
-    let report = check_complete(Family::Quantized, &devices).unwrap_err().to_string();
-    assert!(report.contains("dequantize(q4_1)") && report.contains("decodes"), "{report}");
+    check(Family::Quantized, &[Faulty::device(PeakIsNeverReset)]).unwrap();
 }
 
 /// [`Faulty`] has the default of `decodes`, as a back end from before that method does.

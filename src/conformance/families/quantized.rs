@@ -89,7 +89,15 @@ fn check_later_format(suite: &Suite, format: Quantization) -> Outcome {
             })?;
         }
     }
-    Ok(())
+    if format != Quantization::Q6K {
+        return Ok(());
+    }
+    // A device with small bindings cuts these rows, which it may do only between pairs of blocks.
+    [true, false].into_iter().try_for_each(|transposed| {
+        let product =
+            Product { format, transposed, sizes: [5, 80, 5], dtype: None, accumulate: false };
+        suite.plain(&|case| product.check(case, &case.uniform(-0.01, 0.01)))
+    })
 }
 
 fn check_dequantize(suite: &Suite, format: Quantization) -> Outcome {

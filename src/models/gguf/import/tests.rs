@@ -24,7 +24,7 @@ struct Fixture {
 }
 
 impl Fixture {
-    /// With a Llama's tensors, whatever its `architecture`.
+    /// With those of a Llama's tensors that `architecture` has too.
     fn new(architecture: &str, matrices: TensorType) -> Self {
         let texts = |texts: &[&str]| Value::texts(texts.iter().map(|&text| text.into()));
         let mut fixture = Self { metadata: Metadata::new(), tensors: Vec::new() };
@@ -54,6 +54,8 @@ impl Fixture {
         {
             fixture = fixture.with_tensor(&format!("blk.0.{name}"), &[WIDTH, WIDTH], matrices);
         }
+        let known = Architecture::named(architecture).unwrap();
+        fixture.tensors.retain(|tensor| known.hf_tensor(&tensor.name).is_some());
         fixture.with_tensor("token_embd", &[TOKENS.len(), WIDTH], matrices)
     }
 
