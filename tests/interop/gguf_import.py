@@ -132,7 +132,7 @@ def train_with_peft(base, samples):
     torch.manual_seed(0)
     # Trained rows take their own paths through a lookup and an output layer of blocks.
     tables = ["embed_tokens"] + ([] if base.config.tie_word_embeddings else ["lm_head"])
-    rows = {"trainable_token_indices": dict.fromkeys(tables, [ord("o"), 258])}
+    rows = {"trainable_token_indices": {table: [ord("o"), 258] for table in tables}}
     config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **rows)
     model, first, last = get_peft_model(base, config), new_path("first"), new_path("last")
     model.save_pretrained(first, save_embedding_layers=False)
