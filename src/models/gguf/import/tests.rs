@@ -227,6 +227,7 @@ fn fuzzing_seeds() -> Vec<Fixture> {
         of("phi3").with_counts(&[(".rope.dimension_count", 4), (".attention.sliding_window", 8)]),
         of("gemma3").with_counts(&[(".attention.sliding_window", 8), (pattern, 2)]),
         tokenizer(of("gemma4").with_counts(&gemma4), "gemma4")
+            .with_counts(&[("tokenizer.ggml.bos_token_id", 0)])
             .with(pattern, Value::Array(ValueType::Bool, vec![Value::Bool(false)])),
         of("qwen35")
             .with_counts(&qwen35)
