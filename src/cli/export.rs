@@ -1,6 +1,5 @@
 //! `gradmesh export`.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -8,12 +7,10 @@ use clap::{Args, ValueEnum};
 
 use super::console::say;
 use super::export_gguf;
+use super::staged_output::create_whole;
 use super::train::{ModelFlags, write_model};
 use crate::accel::{Cpu, Quantization};
-use crate::checkpoint::staging::PARTIAL;
-use crate::durable::{create_folders, parent_of, publish_folder, rename, sync_folder};
 use crate::models::gguf::TensorType;
-use crate::text_file::is_listed;
 use crate::{DType, Device, Error, Result};
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -97,6 +94,10 @@ fn export_folder(flags: &ModelFlags, tensor_type: TensorType, out: &Path) -> Res
             )));
         }
     };
+    if out.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf")) {
+        let out = out.display();
+        return Err(Error::Input(format!("--out {out} would be a folder; add --format gguf")));
+    }
     create_whole(out, |staged| {
         let (source, model) = flags.open(&host()?)?;
         write_model(&source, &model, Some(staged), dtype)
@@ -106,42 +107,4 @@ fn export_folder(flags: &ModelFlags, tensor_type: TensorType, out: &Path) -> Res
 /// The CPU, with all its cores.
 pub(super) fn host() -> Result<Device> {
     Ok(Device::new(Cpu::shared_by(1)?))
-}
-
-/// `write` fills a staging folder, which becomes `out` once it is complete.
-pub(super) fn create_whole(out: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let is_empty = || out.read_dir().is_ok_and(|mut entries| entries.next().is_none());
-    let staged = staging_path(out, !is_listed(out) || is_empty())?;
-    let written = write(&staged).and_then(|()| {
-        fs::remove_dir(out).ok();
-        publish_folder(&staged, out)
-    });
-    written.inspect_err(|_| drop(fs::remove_dir_all(&staged)))
-}
-
-/// `write` writes and syncs a staging file, which then becomes `out`.
-pub(super) fn create_whole_file(out: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    if out.as_os_str().to_string_lossy().ends_with(std::path::is_separator) || out.is_dir() {
-        let example = out.join("model.gguf");
-        let (out, example) = (out.display(), example.display());
-        return Err(Error::Input(format!(
-            "--out {out} is a folder; name a file, such as {example}"
-        )));
-    }
-    let staged = staging_path(out, !is_listed(out))?;
-    let written = write(&staged).and_then(|()| {
-        rename(&staged, out).map_err(|cause| Error::io("rename", &staged, cause))?;
-        sync_folder(parent_of(out))
-    });
-    written.inspect_err(|_| drop(fs::remove_file(&staged)))
-}
-
-/// A name beside `out`, in a folder that exists.
-fn staging_path(out: &Path, is_free: bool) -> Result<PathBuf> {
-    let name = out.file_name().filter(|_| is_free).ok_or_else(|| {
-        Error::Input(format!("{} already exists; choose another --out", out.display()))
-    })?;
-    let staged = out.with_file_name(format!("{}{PARTIAL}{}", name.display(), std::process::id()));
-    create_folders(parent_of(&staged))?;
-    Ok(staged)
 }

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use super::console::note;
-use super::export::{create_whole_file, host};
+use super::export::host;
+use super::staged_output::create_whole_file;
 use super::train::{ModelFlags, ModelSource};
 use crate::models::gguf::{Export, TensorType, TokenizerParts};
 use crate::{Error, Result};

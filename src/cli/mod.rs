@@ -14,6 +14,7 @@ mod generate;
 mod help;
 mod logging;
 mod run;
+mod staged_output;
 mod train;
 
 use std::ffi::OsString;

@@ -1,8 +1,9 @@
 //! Writes a run's model, its adapter, or both.
 
+use std::fs;
 use std::path::Path;
 
-use super::files::{ADAPTER, MODEL};
+use super::files::{ADAPTER, MODEL, REPLACED};
 use super::finished::FinishedRun;
 use super::folder_record::FolderRecord;
 use super::inputs::Inputs;
@@ -101,9 +102,11 @@ impl Exporter<'_> {
     }
 
     fn check_base_is_kept(&self) -> Result<()> {
-        let out = self.rank.options.out.as_ref();
-        let exported = out.and_then(|out| out.join(MODEL).canonicalize().ok());
-        if exported.is_some() && exported == Path::new(&self.base_name()).canonicalize().ok() {
+        let (Some(out), Ok(base)) = (&self.rank.options.out, fs::canonicalize(self.base_name())) else {
+            return Ok(());
+        };
+        let holds_base = |name: &&str| out.join(name).canonicalize().is_ok_and(|part| base.starts_with(part));
+        if [MODEL, ADAPTER, REPLACED, "checkpoints"].iter().any(holds_base) {
             let problem =
                 "the run would replace the model that its adapter needs; choose another --out";
             return Err(Error::Input(problem.into()));

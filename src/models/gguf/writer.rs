@@ -127,7 +127,8 @@ fn check_finite(name: &str, values: &[f32]) -> Result<()> {
         return Ok(());
     }
     Err(Error::Input(format!(
-        "the tensor `{name}` is not finite; export weights from before the training diverged"
+        "the tensor `{name}` is not finite, so the model is damaged or its training diverged; \
+         export another"
     )))
 }
 

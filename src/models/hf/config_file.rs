@@ -1,6 +1,6 @@
 //! What every family's `config.json` has in common.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
 
@@ -121,10 +121,17 @@ fn missing_config_problem(folder: &Path) -> String {
             .into()
     } else if adapter.join("adapter_config.json").is_file() {
         format!("it has no merged model; name the base model, with --adapter {}", adapter.display())
+    } else if let Some(file) = first_gguf_in(folder) {
+        format!("it has no config.json; did you mean {}?", file.display())
     } else {
         "it has no config.json; name a folder in the form that transformers saves, or a GGUF file"
             .into()
     }
+}
+
+fn first_gguf_in(folder: &Path) -> Option<PathBuf> {
+    let files = folder.read_dir().ok()?.flatten().map(|entry| entry.path());
+    files.filter(|file| file.extension().is_some_and(|extension| extension == "gguf")).min()
 }
 
 pub(crate) fn bad_config(problem: String) -> Error {

@@ -4,23 +4,9 @@ use super::merges::{byte_character, byte_token};
 use super::vocabulary::{AddedToken, Token, TokenizerParts};
 use crate::models::gguf::architectures::USE_HF;
 use crate::models::gguf::format::Value;
-use crate::models::gguf::token_names::{END_KEYS, PHI3_NAMES, PHI3_UNSTRIPPED};
+use crate::models::gguf::token_names::{END_KEYS, ENDS_BY_TEXT, PHI3_NAMES, PHI3_UNSTRIPPED};
 use crate::models::hf::config_keys::Checked;
 use crate::models::quoted_names;
-
-/// Tokens at which llama.cpp stops whatever the file says.
-const ENDS_BY_TEXT: [&str; 10] = [
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<eos>",
-    "<turn|>",
-    "<|tool_response>",
-];
 
 /// The entries under `tokenizer.ggml`.
 pub(super) fn special_token_metadata(

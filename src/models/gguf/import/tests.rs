@@ -96,6 +96,12 @@ fn llama() -> Fixture {
     Fixture::new("llama", TensorType::Blocks(Quantization::Q4K))
 }
 
+/// The text of token 0 is `text`.
+fn with_special_token(text: String) -> Fixture {
+    let others = TOKENS[1..].iter().map(|&other| other.into());
+    llama().with("tokenizer.ggml.tokens", Value::texts([text].into_iter().chain(others)))
+}
+
 fn load(path: &Path, device: &Device) -> Result<Layer> {
     let file = GgufModel::open(path)?;
     #[cfg(feature = "trainer")]
@@ -154,6 +160,8 @@ fn what_gradmesh_would_compute_otherwise_is_refused_by_name() -> Result<()> {
         (text(".context_length", "8"), "`llama.context_length` is not a count"),
         (llama().without("llama.feed_forward_length"), "no `llama.feed_forward_length`"),
         (text(".rope.scaling.type", "ntk"), "`llama.rope.scaling.type`"),
+        (count(".vision.block_count", 8), "vision or audio tower"),
+        (with_special_token("a".repeat(3 << 20)), "special tokens have 3145732 bytes"),
         (count(".expert_count", 8), "experts"),
         (count(".block_count", u32::MAX), "`llama.block_count`"),
         (count(".attention.sliding_window", 8), "`llama.attention.sliding_window`"),
@@ -195,6 +203,22 @@ fn settings_that_a_file_lacks_are_those_of_llama_cpp() -> Result<()> {
         ("eos_token_id", json!([1, 0])),
     ] {
         assert_eq!(config[key], expected, "{key}");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_end_tokens_are_those_at_which_llama_cpp_stops() -> Result<()> {
+    let folder = folder();
+    let path = folder.path().join("m.gguf");
+    let listed = |ids: &[i32]| llama().with("tokenizer.ggml.eos_token_ids", Value::integers(ids.to_vec()));
+    for (fixture, ends) in [
+        (with_special_token("<|endoftext|>".into()), &[1, 0][..]),
+        (listed(&[0]), &[0, 1]),
+        (listed(&[]), &[]),
+    ] {
+        fixture.write(&path)?;
+        assert_eq!(GgufModel::open(&path)?.config.vocabulary().ends, ends);
     }
     Ok(())
 }

@@ -5,8 +5,11 @@ use serde_json::{Map, Value, json};
 use super::token_style::TokenStyle;
 use crate::models::gguf::format::{self, Metadata, TokenType};
 use crate::models::gguf::reader::Keys;
-use crate::models::gguf::token_names::{END_KEYS, PHI3_NAMES, PHI3_UNSTRIPPED};
+use crate::models::gguf::token_names::{END_KEYS, ENDS_BY_TEXT, PHI3_NAMES, PHI3_UNSTRIPPED};
 use crate::models::hf::config_keys::Checked;
+
+/// Building the search for added tokens takes a second and 80 MiB for each MiB of their texts.
+const MAX_ADDED_BYTES: usize = 2 << 20;
 
 #[derive(Clone, Copy)]
 pub(super) struct Token<'a> {
@@ -95,11 +98,16 @@ impl<'a> FileTokenizer<'a> {
     fn end_tokens(&self) -> Checked<Vec<usize>> {
         // Ollama's key for the whole list.
         let listed = self.keys.list("eos_token_ids", "ids", format::Value::as_count)?;
+        let keys = ["eos_token_id"].into_iter().chain(END_KEYS);
+        let named: Vec<usize> = keys.filter_map(|key| self.id(key).transpose()).collect::<Checked<_>>()?;
         let mut ends = match listed {
-            Some(listed) => listed,
+            // The model has no end token, and llama.cpp was given one that is never written.
+            Some(listed) if listed.is_empty() => listed,
+            Some(listed) => [listed, named].concat(),
             None => {
-                let keys = ["eos_token_id"].into_iter().chain(END_KEYS);
-                keys.filter_map(|key| self.id(key).transpose()).collect::<Checked<_>>()?
+                let is_end = |token: Token| token.is_added() && ENDS_BY_TEXT.contains(&token.text);
+                let by_text = (0..self.tokens.len()).filter(|&id| is_end(self.tokens[id]));
+                named.into_iter().chain(by_text).collect()
             }
         };
         let mut seen = std::collections::HashSet::new();
@@ -182,5 +190,14 @@ fn read_tokens<'a>(keys: &Keys<'a>, vocab_size: usize) -> Checked<Vec<Token<'a>>
         text,
         kind: if text.is_empty() { TokenType::Unused } else { kind },
     };
-    Ok(texts.into_iter().zip(kinds).map(token).collect())
+    let tokens = Vec::from_iter(texts.into_iter().zip(kinds).map(token));
+    let added = tokens.iter().filter(|token| token.is_added());
+    let added_bytes: usize = added.map(|token| token.text.len()).sum();
+    if added_bytes > MAX_ADDED_BYTES {
+        return Err(format!(
+            "its special tokens have {added_bytes} bytes, past the limit of {MAX_ADDED_BYTES}; \
+             convert the model again"
+        ));
+    }
+    Ok(tokens)
 }
