@@ -22,10 +22,15 @@ static STAGED: Mutex<()> = Mutex::new(());
 /// `write` fills a staging folder, which becomes `out` once it is complete.
 pub(super) fn create_whole(out: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let is_empty = || out.read_dir().is_ok_and(|mut entries| entries.next().is_none());
-    create(out, || !is_listed(out) || is_empty(), write, |staged| {
-        fs::remove_dir(out).ok();
-        publish_folder(staged, out)
-    })
+    create(
+        out,
+        || !is_listed(out) || is_empty(),
+        write,
+        |staged| {
+            fs::remove_dir(out).ok();
+            publish_folder(staged, out)
+        },
+    )
 }
 
 /// `write` writes and syncs a staging file, which then becomes `out`.
@@ -37,10 +42,15 @@ pub(super) fn create_whole_file(out: &Path, write: impl FnOnce(&Path) -> Result<
             "--out {out} is a folder; name a file, such as {example}"
         )));
     }
-    create(out, || !is_listed(out), write, |staged| {
-        rename(staged, out).map_err(|cause| Error::io("rename", staged, cause))?;
-        sync_folder(parent_of(out))
-    })
+    create(
+        out,
+        || !is_listed(out),
+        write,
+        |staged| {
+            rename(staged, out).map_err(|cause| Error::io("rename", staged, cause))?;
+            sync_folder(parent_of(out))
+        },
+    )
 }
 
 /// `is_free` is asked twice, since something may take the name while `write` runs.

@@ -76,6 +76,11 @@ impl AnyModel {
         for (copied, param) in copy.layer.parameters().iter().zip(&params) {
             copied.start_as(param);
         }
+        for ((_, copied), (_, buffer)) in
+            copy.layer.named_buffers().iter().zip(self.layer.named_buffers())
+        {
+            copied.replace(buffer.stored());
+        }
         Ok(Self { reference: copy.language, ..self })
     }
 

@@ -42,7 +42,8 @@ pub struct Registry {
 
 impl Registry {
     /// A registry of the built-in families: `llama`, `mistral`, `ministral`, `qwen2`, `qwen3`,
-    /// `smollm3`, `phi3`, `gemma3_text`, `gemma4_text`, `qwen3_5_text` and `gpt2`.
+    /// `smollm3`, `phi3`, `gemma3_text`, `gemma4_text`, `gemma4_unified_text`,
+    /// `qwen3_5_text` and `gpt2`.
     ///
     /// It also opens the text model of a `gemma3`, `gemma4`, `gemma4_unified`, `qwen3_5` or
     /// `mistral3` folder. Saving such a model copies the folder's other weights.

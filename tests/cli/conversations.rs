@@ -97,6 +97,15 @@ fn lora_trains_the_row_of_a_marker_that_was_never_trained() {
 }
 
 #[test]
+fn a_full_dpo_runs_reference_has_the_models_buffers() {
+    let desk = Desk::with_model("gemma4");
+    let pair = json!({"prompt": "A ring has", "chosen": " no end", "rejected": " two"});
+    fs::write(desk.path("pairs.json"), json!([pair]).to_string()).unwrap();
+    desk.train("--data pairs.json --objective dpo --seq-len 32 --steps 1").succeeds();
+    assert_relatively_close("the first loss", &desk.column("out", "loss"), &[2f64.ln()], 1e-6);
+}
+
+#[test]
 fn dpo_gives_the_same_losses_on_every_layout_and_eval_gives_its_last() {
     let desk = desk_with_tokenizer(json!("<|end|>"));
     let pair =

@@ -321,5 +321,8 @@ fn a_data_folder_gives_neither_the_evaluation_file_nor_the_run_and_epochs_never_
     desk.command(&format!("{train} --batch-size 7 --resume")).succeeds();
     assert_eq!(desk.column("out", "tokens"), [46.0; 2]);
     desk.train("--model out/model --lora-rank 2 --overwrite").fails(2, &["its adapter needs"]);
+    desk.command("export --model out/model --format gguf --out out/model/base.gguf").succeeds();
+    desk.train("--model out/model/base.gguf --lora-rank 2 --overwrite")
+        .fails(2, &["its adapter needs"]);
     desk.train("--chat-template text.txt --overwrite").fails(2, &["--chat-template text.txt"]);
 }

@@ -266,6 +266,7 @@ def check_types():
 def check_mistakes():
     model, folder = save_model(FAMILIES["qwen3"])
     check_refused("add --format gguf", folder, "--format", "hf", "--type", "q8_0")
+    check_refused("would be a folder", folder, "--format", "hf")
     check_refused("--adapter", folder, "--format", "gguf-lora")
     file, _ = export(folder)
     before = file.read_bytes()

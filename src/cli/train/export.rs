@@ -14,6 +14,7 @@ use super::source::ModelSource;
 use crate::cli::console::say;
 use crate::durable::write_file;
 use crate::models::{AnyModel, CarriedWeights, Lora};
+use crate::train::CHECKPOINTS;
 use crate::{DType, Error, Result};
 
 /// Writes `model`, with any adapters merged, and the files of its tokenizer. Every rank calls it,
@@ -102,11 +103,13 @@ impl Exporter<'_> {
     }
 
     fn check_base_is_kept(&self) -> Result<()> {
-        let (Some(out), Ok(base)) = (&self.rank.options.out, fs::canonicalize(self.base_name())) else {
+        let (Some(out), Ok(base)) = (&self.rank.options.out, fs::canonicalize(self.base_name()))
+        else {
             return Ok(());
         };
-        let holds_base = |name: &&str| out.join(name).canonicalize().is_ok_and(|part| base.starts_with(part));
-        if [MODEL, ADAPTER, REPLACED, "checkpoints"].iter().any(holds_base) {
+        let holds_base =
+            |name: &&str| out.join(name).canonicalize().is_ok_and(|part| base.starts_with(part));
+        if [MODEL, ADAPTER, REPLACED, CHECKPOINTS].iter().any(holds_base) {
             let problem =
                 "the run would replace the model that its adapter needs; choose another --out";
             return Err(Error::Input(problem.into()));

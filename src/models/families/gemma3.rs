@@ -83,7 +83,15 @@ pub(super) fn ropes(keys: &mut ConfigKeys, max_positions: usize) -> Checked<[Rop
                     \"full_attention\" or \"sliding_attention\""
             .into());
     }
-    for (key, value) in keys.object("rope_scaling")?.unwrap_or_default().into_unread() {
+    let scaling = keys.object("rope_scaling")?.unwrap_or_default();
+    if scaling.peek("type").is_some() && scaling.peek("rope_type").is_none() {
+        return Err(
+            "transformers ignores a Gemma's `rope_scaling.type`; rename it `rope_type`, or remove \
+                    the scaling"
+                .into(),
+        );
+    }
+    for (key, value) in scaling.into_unread() {
         full.insert(&key, value);
     }
     let mut rope = |settings: ConfigKeys, theta_key: &str, default_theta: f64| {

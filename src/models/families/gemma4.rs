@@ -13,9 +13,25 @@ use crate::models::hf::config_keys::{Checked, ConfigKeys};
 pub(super) const GEMMA4: Family =
     Family { name: "Gemma4", model_type: "gemma4_text", defaults, key_checks: KEY_CHECKS, decoder };
 
+/// The models with no embeddings for each layer, which transformers has as a class of their own.
+pub(super) const GEMMA4_UNIFIED: Family = Family {
+    name: "Gemma4Unified",
+    model_type: "gemma4_unified_text",
+    defaults: unified_defaults,
+    decoder: |common, keys| {
+        keys.discard(&["hidden_size_per_layer_input"]);
+        decoder(common, keys)
+    },
+    ..GEMMA4
+};
+
 const KEY_CHECKS: &[KeyCheck] = &[
     KeyCheck::new("enable_moe_block", is_off, "gradmesh computes no experts, so use a dense model"),
-    KeyCheck::new("use_bidirectional_attention", |value| value == "vision", USE_CAUSAL),
+    KeyCheck::new(
+        "use_bidirectional_attention",
+        |value| value == "vision" || is_off(value),
+        USE_CAUSAL,
+    ),
     GELU_ALONE,
 ];
 /// By default, the last of every so many layers has full attention.
@@ -30,6 +46,14 @@ fn defaults() -> Value {
         "sliding_window": 512, "vocab_size_per_layer_input": 262_144,
         "hidden_size_per_layer_input": 256, "rope_parameters": default_ropes(),
     })
+}
+
+fn unified_defaults() -> Value {
+    let mut keys = defaults();
+    keys["max_position_embeddings"] = json!(262_144);
+    keys["sliding_window"] = json!(1024);
+    keys["hidden_size_per_layer_input"] = json!(0);
+    keys
 }
 
 fn default_ropes() -> Value {

@@ -24,5 +24,11 @@ pub(super) const LLAMA_VARIANTS: [&Variant; 5] =
     [&llama::LLAMA, &mistral::MISTRAL, &mistral::MINISTRAL, &qwen2::QWEN2, &qwen3::QWEN3];
 
 /// The families that have no public types, and that a registry opens.
-pub(super) const FAMILIES: [&Family; 5] =
-    [&smollm3::SMOLLM3, &phi3::PHI3, &gemma3::GEMMA3, &gemma4::GEMMA4, &qwen3_5::QWEN3_5];
+pub(super) const FAMILIES: [&Family; 6] = [
+    &smollm3::SMOLLM3,
+    &phi3::PHI3,
+    &gemma3::GEMMA3,
+    &gemma4::GEMMA4,
+    &gemma4::GEMMA4_UNIFIED,
+    &qwen3_5::QWEN3_5,
+];

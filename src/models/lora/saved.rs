@@ -171,7 +171,9 @@ impl SavedAdapter {
 fn check_has_its_files(folder: &Path) -> Checked<()> {
     let has = |file: &str| is_listed(&folder.join(file));
     let in_run_folder = folder.join("adapter");
-    if folder.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf")) && folder.is_file() {
+    if folder.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
+        && folder.is_file()
+    {
         Err("gradmesh reads no GGUF adapters; name the PEFT folder that it was made from".into())
     } else if !folder.is_dir() {
         Err(format!("it is no folder; name the one that holds {}", Lora::CONFIG_FILE))

@@ -119,7 +119,7 @@ impl MultimodalConfig {
     /// The last layers of Gemma 4, which use the keys and values of earlier ones.
     fn layers_without_keys(&self) -> Range<u64> {
         let keys = keys_of(&*self.text);
-        let count = |key: &str| keys.get(key).and_then(Value::as_u64).unwrap_or(0);
+        let count = |key: &str| keys.get(key).and_then(Value::as_f64).unwrap_or(0.0) as u64;
         let layers = count("num_hidden_layers");
         layers.saturating_sub(count("num_kv_shared_layers"))..layers
     }
@@ -137,10 +137,17 @@ fn text_keys(
     if !wrapper.takes_any_family || keys.get("model_type").is_none_or(Value::is_null) {
         keys.insert("model_type".into(), release.text_type.into());
     }
-    let value_of = |json: &str| serde_json::from_str(json).unwrap_or(Value::Null);
-    for &(key, json) in wrapper.defaults {
-        keys.entry(key).or_insert_with(|| value_of(json));
+    if keys["model_type"] == release.model_type {
+        return Err(format!(
+            "its `{TEXT_CONFIG}` has the outer `model_type`; make it {:?}",
+            release.text_type
+        ));
     }
+    // Only a whole config that has this key is a Ministral to transformers. An inner one ignores it.
+    if keys["model_type"] == "mistral" {
+        keys.shift_remove("layer_types");
+    }
+    let value_of = |json: &str| serde_json::from_str(json).unwrap_or(Value::Null);
     keys.extend(wrapper.fixed.iter().map(|&(key, json)| (key.into(), value_of(json))));
     // Generation takes these from the outer config first. The padding row is the inner one's.
     for key in ["bos_token_id", END_KEY] {

@@ -22,9 +22,7 @@ pub(in crate::models) struct Wrapper {
     pub ties_embeddings: bool,
     /// Whether `text_config` may name another family, with a `model_type` of its own.
     pub takes_any_family: bool,
-    /// Keys of `text_config` whose defaults are not the family's, with their values in JSON.
-    pub defaults: &'static [(&'static str, &'static str)],
-    /// Keys that the class does not read, with the values that make the family compute as it does.
+    /// Keys that the class does not read, with the JSON that makes the family compute as it does.
     pub fixed: &'static [(&'static str, &'static str)],
 }
 
@@ -33,7 +31,6 @@ const GEMMA4: Wrapper = Wrapper {
     nesting: Nesting::NESTED,
     ties_embeddings: true,
     takes_any_family: false,
-    defaults: &[],
     fixed: &[],
 };
 
@@ -61,13 +58,8 @@ pub(in crate::models) const RELEASES: &[Release] = &[
     Release { model_type: "gemma4", text_type: "gemma4_text", wrapper: Some(GEMMA4) },
     Release {
         model_type: "gemma4_unified",
-        text_type: "gemma4_text",
-        wrapper: Some(Wrapper {
-            class: "Gemma4UnifiedForConditionalGeneration",
-            defaults: &[("max_position_embeddings", "262144"), ("sliding_window", "1024")],
-            fixed: &[("hidden_size_per_layer_input", "0")],
-            ..GEMMA4
-        }),
+        text_type: "gemma4_unified_text",
+        wrapper: Some(Wrapper { class: "Gemma4UnifiedForConditionalGeneration", ..GEMMA4 }),
     },
     Release {
         model_type: "qwen3_5",
@@ -79,5 +71,6 @@ pub(in crate::models) const RELEASES: &[Release] = &[
         }),
     },
     Release { model_type: "gemma4_text", text_type: "gemma4_text", wrapper: None },
+    Release { model_type: "gemma4_unified_text", text_type: "gemma4_unified_text", wrapper: None },
     Release { model_type: "qwen3_5_text", text_type: "qwen3_5_text", wrapper: None },
 ];

@@ -163,3 +163,16 @@ fn an_adapter_keeps_the_names_of_its_class_and_adapts_no_tower() -> Result<()> {
     assert_refused(save(Lora::load(&first)?, &second), &[in_tower, "vision or audio tower"]);
     Ok(())
 }
+
+#[test]
+fn an_inner_mistral_slides_in_every_layer_whatever_its_layer_types() -> Result<()> {
+    let logits = |layer_types: Value| {
+        let (mut config, device) = (config(), cpu());
+        config["text_config"]["sliding_window"] = json!(1);
+        config["text_config"]["layer_types"] = layer_types;
+        let model = Registry::new().parse(&config.to_string())?.build(&device)?;
+        model.forward(&crate::Tensor::from_ids(&device, &[1, 2, 3], &[1, 3])?)?.to_vec()
+    };
+    assert_eq!(logits(json!(["full_attention"]))?, logits(Value::Null)?);
+    Ok(())
+}

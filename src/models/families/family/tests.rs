@@ -98,6 +98,7 @@ fn unsupported_and_impossible_values_are_refused_by_name() {
         ("gemma3_text", "final_logit_softcapping", json!(0)),
         ("gemma3_text", "query_pre_attn_scalar", Value::Null),
         ("gemma3_text", "rope_parameters", json!({"rope_type": "linear", "factor": 2})),
+        ("gemma3_text", "rope_scaling", json!({"type": "linear", "factor": 2})),
         ("gemma4_text", "enable_moe_block", json!(true)),
         ("gemma4_text", "use_bidirectional_attention", json!("all")),
         ("gemma4_text", "num_kv_shared_layers", json!(27)),

@@ -51,7 +51,7 @@ pub(super) const GEMMA3: Architecture = Architecture {
 
 pub(super) const GEMMA4: Architecture = Architecture {
     name: "gemma4",
-    model_types: &["gemma4_text"],
+    model_types: &["gemma4_text", "gemma4_unified_text"],
     settings: &[
         SIZES,
         &[

@@ -53,10 +53,12 @@ impl<'a> ConfigReader<'a> {
         self.read_family()?;
         let unread = self.keys.unread();
         match unread.iter().find(|(key, value)| !changes_nothing(key, value)) {
-            Some((key, _)) if key.starts_with("vision.") || key.starts_with("audio.") => Err(format!(
-                "its {} shows a vision or audio tower; use a GGUF of the text model alone",
-                self.keys.name(key)
-            )),
+            Some((key, _)) if key.starts_with("vision.") || key.starts_with("audio.") => {
+                Err(format!(
+                    "its {} shows a vision or audio tower; use a GGUF of the text model alone",
+                    self.keys.name(key)
+                ))
+            }
             Some((key, _)) => Err(self.unsupported(key)),
             None => Ok(()),
         }

@@ -211,7 +211,8 @@ fn settings_that_a_file_lacks_are_those_of_llama_cpp() -> Result<()> {
 fn the_end_tokens_are_those_at_which_llama_cpp_stops() -> Result<()> {
     let folder = folder();
     let path = folder.path().join("m.gguf");
-    let listed = |ids: &[i32]| llama().with("tokenizer.ggml.eos_token_ids", Value::integers(ids.to_vec()));
+    let listed =
+        |ids: &[i32]| llama().with("tokenizer.ggml.eos_token_ids", Value::integers(ids.to_vec()));
     for (fixture, ends) in [
         (with_special_token("<|endoftext|>".into()), &[1, 0][..]),
         (listed(&[0]), &[0, 1]),

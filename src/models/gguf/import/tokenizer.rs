@@ -99,7 +99,8 @@ impl<'a> FileTokenizer<'a> {
         // Ollama's key for the whole list.
         let listed = self.keys.list("eos_token_ids", "ids", format::Value::as_count)?;
         let keys = ["eos_token_id"].into_iter().chain(END_KEYS);
-        let named: Vec<usize> = keys.filter_map(|key| self.id(key).transpose()).collect::<Checked<_>>()?;
+        let named: Vec<usize> =
+            keys.filter_map(|key| self.id(key).transpose()).collect::<Checked<_>>()?;
         let mut ends = match listed {
             // The model has no end token, and llama.cpp was given one that is never written.
             Some(listed) if listed.is_empty() => listed,
