@@ -20,7 +20,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
-from transformers import LlamaForCausalLM
+from transformers import AutoModelForCausalLM
 
 RANK, RANKS = int(os.getenv("RANK", "0")), int(os.getenv("WORLD_SIZE", "1"))
 Work = dict[str, Any]
@@ -69,28 +69,28 @@ def token_ids(model: Path, text: Path) -> list[int]:
     return list(text.read_bytes())
 
 
-def load_llama(work: Work) -> Any:
+def load_decoder(work: Work) -> Any:
     is_frozen_in_bf16 = "lora_rank" in work and work["precision"] == "bf16"
     dtype = torch.bfloat16 if is_frozen_in_bf16 else torch.float32
-    llama: Any = LlamaForCausalLM.from_pretrained(work["model"], dtype=dtype)
+    decoder: Any = AutoModelForCausalLM.from_pretrained(work["model"], dtype=dtype)
     if rank := work.get("lora_rank"):
         from peft import LoraConfig, inject_adapter_in_model
 
         lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-        llama = inject_adapter_in_model(lora, llama)
+        decoder = inject_adapter_in_model(lora, decoder)
     if work.get("compile"):
-        for layer in llama.model.layers:
+        for layer in decoder.model.layers:
             layer.compile()
-    return llama
+    return decoder
 
 
-def llama_step(work: Work) -> Step:
+def decoder_step(work: Work) -> Step:
     batch, length = work["batch"], work["length"]
     ids = torch.tensor(token_ids(Path(work["model"]), Path(work["text"])), device=work["device"])
     samples = (len(ids) - 1) // length
-    llama = load_llama(work)
-    model = spread(llama.to(work["device"]).train(), llama.model.layers, work)
-    params = [p for p in llama.parameters() if p.requires_grad]
+    decoder = load_decoder(work)
+    model = spread(decoder.to(work["device"]).train(), decoder.model.layers, work)
+    params = [p for p in decoder.parameters() if p.requires_grad]
     # A fused call takes only plain tensors, or only distributed ones.
     kinds = [[p for p in params if isinstance(p, DTensor) == spread] for spread in (False, True)]
     kinds = [kind for kind in kinds if kind]
@@ -129,7 +129,7 @@ def main() -> None:
     if RANKS > 1:
         dist.init_process_group("gloo")
     idle_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    step = llama_step(work) if "model" in work else linear_step(work)
+    step = decoder_step(work) if "model" in work else linear_step(work)
     seconds, losses = [], []
     for index in range(work["steps"]):
         started = time.perf_counter()

@@ -24,6 +24,11 @@ TORCHRUN += ["--local-addr=127.0.0.1"]
 SMALL = {"model": "small", "batch": 4, "length": 256, "steps": 16, "rate": 1e-4}
 SMOL = {"model": "HuggingFaceTB/SmolLM2-135M", "batch": 2, "length": 256, "steps": 8, "rate": 5e-5}
 LINEAR = {"width": 4096, "layers": 4, "steps": 12}
+QWEN_SHAPE: dict[str, Any] = {"model_type": "qwen3_5_text", "vocab_size": 256, "hidden_size": 512}
+QWEN_SHAPE |= {"intermediate_size": 1536, "num_hidden_layers": 8, "head_dim": 128}
+QWEN_SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+QWEN_SHAPE |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+QWEN = {"model": QWEN_SHAPE, "batch": 4, "length": 1024, "steps": 6, "rate": 1e-4}
 BF16 = {"precision": "bf16"}
 CASES: dict[str, dict[str, Any]] = {
     "small-single-bf16": SMALL | BF16 | {"layout": "single"},
@@ -34,6 +39,8 @@ CASES: dict[str, dict[str, Any]] = {
     "small-fsdp": SMALL | {"layout": "fsdp"},
     "small-tp": SMALL | {"layout": "tp"},
     "smollm2-fsdp": SMOL | {"layout": "fsdp"},
+    "qwen3.5-single": QWEN | {"layout": "single"},
+    "qwen3.5-single-bf16": QWEN | BF16 | {"layout": "single"},
     "linear-dp": LINEAR | {"layout": "dp"},
     "linear-fsdp": LINEAR | {"layout": "fsdp"},
 }
@@ -123,8 +130,10 @@ def measure_gradmesh(work: dict[str, Any], built: Path, out: Path) -> Measured:
 def shared_start(model: str | dict[str, Any], built: Path, scratch: Path) -> Path:
     """A folder with the weights that both sides start from."""
     if isinstance(model, dict):
-        (scratch / "config.json").write_text(json.dumps(model))
-        model = str(scratch)
+        folder = scratch / model["model_type"]
+        folder.mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(model))
+        model = str(folder)
     out = scratch / model.replace("/", "-")
     if not out.exists():
         flags = ["--steps=1", "--lr=0", "--batch-size=1", "--seq-len=1", "--device=cpu"]
