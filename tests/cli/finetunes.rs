@@ -321,8 +321,16 @@ fn a_data_folder_gives_neither_the_evaluation_file_nor_the_run_and_epochs_never_
     desk.command(&format!("{train} --batch-size 7 --resume")).succeeds();
     assert_eq!(desk.column("out", "tokens"), [46.0; 2]);
     desk.train("--model out/model --lora-rank 2 --overwrite").fails(2, &["its adapter needs"]);
-    desk.command("export --model out/model --format gguf --out out/model/base.gguf").succeeds();
-    desk.train("--model out/model/base.gguf --lora-rank 2 --overwrite")
-        .fails(2, &["its adapter needs"]);
     desk.train("--chat-template text.txt --overwrite").fails(2, &["--chat-template text.txt"]);
+}
+
+#[test]
+fn a_run_never_replaces_the_gguf_that_its_adapter_needs() {
+    let desk = Desk::new();
+    let train = "train --device cpu --nproc 1 --steps 1 --batch-size 1 --seq-len 8 --out out";
+    desk.command(train).succeeds();
+    desk.command("export --model out/model --format gguf --out out/model/base.gguf").succeeds();
+    desk.command(&format!("{train} --model out/model/base.gguf --lora-rank 2 --overwrite"))
+        .fails(2, &["its adapter needs"]);
+    assert!(desk.path("out/model/base.gguf").is_file());
 }

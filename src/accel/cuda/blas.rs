@@ -1,5 +1,6 @@
 //! Matrix products on cuBLAS.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr::{from_ref, null_mut};
 use std::sync::Arc;
@@ -54,7 +55,7 @@ impl Matrices {
 /// A cuBLAS handle on the compute stream.
 pub(super) struct Blas {
     /// Whether f32 factors may be rounded to TF32.
-    pub tf32: bool,
+    pub tf32: Cell<bool>,
     handle: sys::cublasHandle_t,
     stream: Arc<Stream>,
     /// With one of its own, its choice of algorithm does not depend on other streams.
@@ -84,7 +85,7 @@ impl Blas {
         let mut handle = null_mut();
         // SAFETY: it writes one handle.
         call(stream, "cublasCreate", || unsafe { sys::cublasCreate_v2(&mut handle) })?;
-        let blas = Self { tf32: false, handle, stream: Arc::clone(stream), workspace };
+        let blas = Self { tf32: Cell::new(false), handle, stream: Arc::clone(stream), workspace };
         // The default mode, but partial sums stay in f32 even if the result is bf16.
         let mode = cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
         let room = blas.workspace.address() as *mut c_void;
@@ -96,6 +97,14 @@ impl Blas {
             call(stream, "cublasSetWorkspace", || sys::cublasSetWorkspace_v2(handle, room, bytes))?;
         }
         Ok(blas)
+    }
+
+    /// Runs `work` with whole f32 factors, for a recurrence in which TF32's rounding would add up.
+    pub fn without_tf32<T>(&self, work: impl FnOnce() -> T) -> T {
+        let was_allowed = self.tf32.replace(false);
+        let result = work();
+        self.tf32.set(was_allowed);
+        result
     }
 
     /// The dtype in which it takes factors of `dtype`. Before capability 8.0 no tensor core takes
@@ -116,7 +125,7 @@ impl Blas {
         [a, b, out]: [Matrices; 3],
         accumulate: bool,
     ) -> Result<()> {
-        let compute = if self.tf32 && a.first.dtype() == DType::F32 {
+        let compute = if self.tf32.get() && a.first.dtype() == DType::F32 {
             cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32
         } else {
             cublasComputeType_t::CUBLAS_COMPUTE_32F

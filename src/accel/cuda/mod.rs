@@ -70,7 +70,7 @@ impl Cuda {
     /// Lets products of f32 matrices round their factors to TF32, which has 10 bits of mantissa
     /// and runs on tensor cores. It is off at first.
     pub fn allow_tf32(mut self, allow: bool) -> Self {
-        self.blas.tf32 = allow;
+        *self.blas.tf32.get_mut() = allow;
         self
     }
 
@@ -95,7 +95,7 @@ impl Accelerator for Cuda {
     type Buffer = CudaBuffer;
 
     fn arithmetic(&self) -> String {
-        format!("cuda on {}, TF32 {}", self.runtime.context.card.name, self.blas.tf32)
+        format!("cuda on {}, TF32 {}", self.runtime.context.card.name, self.blas.tf32.get())
     }
 
     fn name(&self) -> String {
@@ -314,7 +314,9 @@ impl Accelerator for Cuda {
         state: Option<CudaView>,
         out: CudaView,
     ) -> Result<()> {
-        gpu::delta::forward(self, heads, samples.as_ref(), &inputs, state, out)
+        self.blas.without_tf32(|| {
+            gpu::delta::forward(self, heads, samples.as_ref(), &inputs, state, out)
+        })
     }
 
     fn gated_delta_rule_backward(
@@ -325,7 +327,9 @@ impl Accelerator for Cuda {
         dy: CudaView,
         gradients: DeltaInputs<CudaBuffer>,
     ) -> Result<()> {
-        gpu::delta::backward(self, heads, samples.as_ref(), &inputs, dy, &gradients)
+        self.blas.without_tf32(|| {
+            gpu::delta::backward(self, heads, samples.as_ref(), &inputs, dy, &gradients)
+        })
     }
 
     fn convolution(

@@ -166,7 +166,7 @@ impl Attention {
             heads = norm.forward(&heads)?;
         }
         let Some(rotary) = &self.rotary else { return Ok(heads) };
-        heads.rotary(&rotary.cos_sin(heads.device(), first..first + heads.shape()[1])?)
+        heads.partial_rotary(&rotary.cos_sin(heads.device(), first..first + heads.shape()[1])?)
     }
 
     fn keys(&self, heads: Tensor, first: usize) -> Result<Tensor> {

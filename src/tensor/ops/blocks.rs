@@ -14,8 +14,6 @@ use crate::{Error, Result};
 const SLAB_VALUES: usize = 1 << 20;
 /// The same for a lookup, each of whose slabs costs a pass over the result.
 const LOOKUP_SLAB_VALUES: usize = 1 << 23;
-/// A lookup of up to so many ids, as in generation, dequantises only their own rows.
-const FEW_IDS: usize = 64;
 
 /// Some columns of a quantised matrix. They are stored as the blocks that overlap them, so a cut
 /// inside a block changes no value.
@@ -80,23 +78,41 @@ impl BlockMatrix {
     pub(super) fn embed(&self, ids: &Tensor, dtype: DType) -> Result<Tensor> {
         let (first_id, device) = (self.words.check_lookup(ids)?, &self.words.device);
         // A graph runs again on other ids.
-        let slabs = if ids.numel() <= FEW_IDS && !device.is_recorded_for_replay() {
-            let rows =
-                ids.to_ids()?.into_iter().filter_map(|id| (id as usize).checked_sub(first_id));
-            let distinct = BTreeSet::from_iter(rows.filter(|&row| row < self.rows()));
-            Vec::from_iter(distinct.into_iter().map(|row| row..row + 1))
-        } else {
-            Vec::from_iter(self.slabs(LOOKUP_SLAB_VALUES))
-        };
+        if self.rows() > 0 && !device.is_recorded_for_replay() {
+            return self.embed_from_own_rows(ids, first_id, dtype);
+        }
         let shape = [ids.shape(), &[self.columns.wanted.len()]].concat();
         let out = Tensor::uninitialized(device, dtype, &shape)?;
         out.write_constant(0.0)?;
-        for rows in slabs {
+        for rows in self.slabs(LOOKUP_SLAB_VALUES) {
             // A slab gives zeros for the ids of the others.
             let values = self.slab(&rows)?.dequantized()?;
             out.update(Binary::Add, &values.look_up(ids, first_id + rows.start, None, dtype)?)?;
         }
         Ok(out)
+    }
+
+    /// Dequantises only the rows that `ids` name. The table's first row has `first_id`.
+    fn embed_from_own_rows(&self, ids: &Tensor, first_id: usize, dtype: DType) -> Result<Tensor> {
+        let device = &self.words.device;
+        let rows = match device.holds_values() {
+            true => {
+                Vec::from_iter(ids.to_ids()?.iter().map(|&id| (id as usize).wrapping_sub(first_id)))
+            }
+            // A plan takes every id for a new one.
+            false => Vec::from_iter(0..ids.numel()),
+        };
+        // Row 0 keeps the table from being empty on a rank that has none of the ids.
+        let own_rows = rows.iter().copied().filter(|&row| row < self.rows()).chain([0]);
+        let distinct = Vec::from_iter(BTreeSet::from_iter(own_rows));
+        let runs = distinct.chunk_by(|row, next| row + 1 == *next);
+        let runs = runs.map(|run| self.words.narrow(0, run[0], run.len()));
+        let table = self.with_words(Tensor::cat(&runs.collect::<Result<Vec<_>>>()?, 0)?);
+        // An index past the last row gives zeros.
+        let place = |row| distinct.binary_search(row).map_or(u32::MAX, |place| place as u32);
+        let places =
+            Tensor::from_ids(device, &Vec::from_iter(rows.iter().map(place)), ids.shape())?;
+        table.dequantized()?.look_up(&places, 0, None, dtype)
     }
 
     /// Gives `kernel` the blocks, unless the back end is older than their format and might misread them.

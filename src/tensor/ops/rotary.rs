@@ -7,11 +7,20 @@ use crate::tensor::Tensor;
 
 impl Tensor {
     /// Rotary position embedding of `[batch, positions, heads, width]`, which rotates the pair of
-    /// elements `i` and `i + half` of each head, as transformers does.
+    /// elements `i` and `i + width/2` of each head, as transformers does.
     ///
-    /// `cos_sin` is a constant `[positions, 2, half]`: each position's cosines, then its sines.
-    /// If `2·half` is less than `width`, the rest of each head passes through unchanged.
+    /// `cos_sin` is a constant `[positions, 2, width/2]`: each position's cosines, then its sines.
     pub fn rotary(&self, cos_sin: &Self) -> Result<Self> {
+        check_floats("rotary", &[self, cos_sin])?;
+        let fits = matches!((self.shape(), cos_sin.shape()),
+            (&[_, positions, _, width], &[rows, 2, half]) if (positions, width) == (rows, 2 * half));
+        ensure!(fits, "rotary", "{cos_sin:?} is not [positions, 2, width/2] for {self:?}");
+        self.partial_rotary(cos_sin)
+    }
+
+    /// Like [`rotary`](Self::rotary) on the first `2·half` elements of each head, where `cos_sin` is
+    /// `[positions, 2, half]`. The rest pass through.
+    pub(crate) fn partial_rotary(&self, cos_sin: &Self) -> Result<Self> {
         check_floats("rotary", &[self, cos_sin])?;
         let fits = matches!((self.shape(), cos_sin.shape()),
             (&[_, positions, _, width], &[rows, 2, half]) if positions == rows && 2 * half <= width);

@@ -59,7 +59,11 @@ fn partial_rotation_passes_the_rest_of_each_head_through() -> Result<()> {
             let parts = x.split(&[2 * half, rest], 3)?;
             Tensor::cat(&[parts[0].rotary(&cos_sin(x)?)?, parts[1].clone()], 3)
         };
-        assert_same(&[2, 3, heads, 2 * half + rest], &|x| x.rotary(&cos_sin(x)?), &expected)?;
+        assert_same(
+            &[2, 3, heads, 2 * half + rest],
+            &|x| x.partial_rotary(&cos_sin(x)?),
+            &expected,
+        )?;
     }
     Ok(())
 }

@@ -128,7 +128,7 @@ fn blocks_are_kept_and_compute_as_their_values_do() -> Result<()> {
             assert_eq!(kept.storage() == Storage::Blocks(format), kept.shape().len() == 2);
             assert!(kept.local_value()?.to_vec()? == wide.local_value()?.to_vec()?, "{format}");
         }
-        // A few ids are looked up row by row, and many by slabs.
+        // Some of the rows, and all of them many times.
         for count in [3, 70] {
             let ids = Vec::from_iter((0..count as u32).map(|index| index * 5 % 6));
             let ids = Tensor::from_ids(&device, &ids, &[1, count])?;
