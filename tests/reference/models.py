@@ -93,7 +93,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "gpt2": GPT2 | {"model_type": "gpt2", "embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0},
 }
 # The noise on the projections, where more would make the gradients sensitive to rounding.
-GENTLE_NOISE = {"phi3": 0.25, "gemma3": 0.25, "gemma4": 0.2}
+GENTLE_NOISE = {"phi3": 0.25, "gemma3": 0.25, "gemma4": 0.2, "qwen3.5": 0.25}
 
 
 def rate_at(step: int) -> float:
