@@ -79,6 +79,7 @@ MODELS: dict[str, dict[str, Any]] = {
     | {"rope_scaling": {"type": "longrope", "short_factor": [1, 1.5], "long_factor": [2, 9]}},
     "gemma3": GEMMA
     | {"model_type": "gemma3_text", "query_pre_attn_scalar": 7, "layer_types": ALTERNATING}
+    | {"head_dim": 8}
     | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}, "rope_theta": 50.0},
     "gemma4": GEMMA
     | {"model_type": "gemma4_text", "num_hidden_layers": 4, "layer_types": 2 * ALTERNATING}
@@ -89,7 +90,7 @@ MODELS: dict[str, dict[str, Any]] = {
     | {"model_type": "qwen3_5_text", "head_dim": 8, "num_attention_heads": 3}
     | {"layer_types": ["linear_attention", "full_attention"]}
     | {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
-    | {"linear_key_head_dim": 4, "linear_value_head_dim": 3},
+    | {"linear_key_head_dim": 6, "linear_value_head_dim": 10},
     "gpt2": GPT2 | {"model_type": "gpt2", "embd_pdrop": 0, "attn_pdrop": 0, "resid_pdrop": 0},
 }
 # The noise on the projections, where more would make the gradients sensitive to rounding.
