@@ -7,10 +7,14 @@ import os
 import shlex
 import signal
 import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 TOKEN = "a token for these tests alone"
+# Short, so that a slowed host computes evenly and still answers the network promptly.
+QUOTA_PERIOD_MICROSECONDS = 6000
 
 
 def shell(line):
@@ -27,6 +31,8 @@ class Hosts:
         self.scratch = tempfile.TemporaryDirectory()
         self.folder = Path(self.scratch.name)
         self.started = []
+        self.cores = {}
+        self.cgroups = {}
 
     def namespace(self, host):
         return f"{self.prefix}-{host}"
@@ -55,19 +61,23 @@ class Hosts:
             (self.folder / f"hosts{host}").write_text("127.0.0.1 localhost\n" + "".join(lines))
 
     def __exit__(self, *_):
-        for host in [*range(len(self.names)), "switch"]:
+        for host in ["switch", *range(len(self.names))]:
             for process in self.processes(host):
                 self.signal(process, signal.SIGKILL)
             subprocess.run(["ip", "netns", "delete", self.namespace(host)], check=False)
         for process in self.started:
             process.communicate()
+        for cgroup in self.cgroups.values():
+            while (cgroup / "cgroup.procs").read_text():
+                time.sleep(0.01)
+            cgroup.rmdir()
         self.scratch.cleanup()
 
     def entry(self, host):
         """The words that run a command on `host`."""
         table = shlex.quote(str(self.folder / f"hosts{host}"))
         setup = f'hostname {self.names[host]} && mount --bind {table} /etc/hosts && exec "$@"'
-        return [
+        words = [
             "ip",
             "netns",
             "exec",
@@ -79,6 +89,12 @@ class Hosts:
             setup,
             "-",
         ]
+        if host in self.cores:
+            words = ["taskset", "--cpu-list", str(self.cores[host]), *words]
+        if host in self.cgroups:
+            join = f'echo $$ > {self.cgroups[host] / "cgroup.procs"} && exec "$@"'
+            words = ["sh", "-c", join, "-", *words]
+        return words
 
     def start(self, host, words, **variables):
         variables = (
@@ -127,6 +143,41 @@ class Hosts:
         shell(f"ip -n {self.namespace('switch')} link set port{host} nomaster")
 
     def shape(self, rate):
+        """Limits what each host sends to `rate`, in tc's words: `100mbit`."""
         for host in range(len(self.names)):
-            limit = f"tbf rate {rate} burst 128kb latency 10ms"
-            shell(f"tc -n {self.namespace(host)} qdisc add dev lan root {limit}")
+            # A large burst would let short messages through at once. Segments must fit the burst.
+            shell(f"""set -e; ip -n {self.namespace(host)} link set lan gso_max_size 30000
+                tc -n {self.namespace(host)} qdisc replace dev lan root \
+                    tbf rate {rate} burst 32kb latency 50ms""")
+
+    def delay(self, seconds):
+        """Delays each packet between hosts by `seconds`, each way. `unplug` then has no effect."""
+        ports = [f"port{host}" for host in range(len(self.names))]
+        for host in range(len(self.names)):
+            self.unplug(host)
+        # At real-time priority, since a real switch does not wait for a host's core.
+        words = ["ip", "netns", "exec", self.namespace("switch"), "chrt", "--fifo", "1"]
+        words += [sys.executable, Path(__file__).with_name("slow_switch.py"), str(seconds), *ports]
+        self.started.append(switch := subprocess.Popen(words, stdout=subprocess.PIPE, text=True))
+        if not switch.stdout.readline():
+            raise RuntimeError("the switch that delays packets did not start")
+
+    def give_one_core_each(self):
+        """Pins what is started from now on."""
+        cores = sorted(os.sched_getaffinity(0))
+        if len(cores) < len(self.names):
+            raise RuntimeError(f"{len(self.names)} hosts need a core each; there are {len(cores)}")
+        self.cores = dict(enumerate(cores))
+
+    def slow_down(self, host, fraction):
+        """Lets what is started on `host` from now on use only `fraction` of one core's time."""
+        root, period = Path("/sys/fs/cgroup"), QUOTA_PERIOD_MICROSECONDS
+        quota = round(fraction * period)
+        if (root / "cgroup.controllers").exists():
+            limits = {"cpu.max": f"{quota} {period}"}
+        else:
+            root, limits = root / "cpu", {"cpu.cfs_period_us": period, "cpu.cfs_quota_us": quota}
+        (cgroup := root / self.namespace(host)).mkdir(exist_ok=True)
+        self.cgroups[host] = cgroup
+        for name, value in limits.items():
+            (cgroup / name).write_text(str(value))
