@@ -3,11 +3,13 @@
 #[cfg(feature = "nvidia")]
 pub(crate) mod announce;
 mod array;
+mod backlog;
 mod check;
 mod engine;
 pub(crate) mod header;
 mod linger;
 mod peers;
+mod preview;
 mod queue;
 mod raw;
 mod reduce;
@@ -23,6 +25,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use self::array::{Array, Loan, cuts};
 use self::header::{Header, Kind, Shape};
+use self::preview::Preview;
 use self::queue::{InFlight, Queue};
 use crate::node::{Mailbox, Membership, Node, WORLD};
 use crate::{Access, Collective, ElementType, HostBuffer, Pending, ReduceOp, Sharded, Span};
@@ -270,11 +273,13 @@ impl<B: HostBuffer> Collective<B> for Ring {
 
     fn exchange(&self, message: &[u8]) -> Result<Vec<Vec<u8>>> {
         let header = self.begin(Kind::Exchange)?;
-        let local_len = (message.len() as u64).to_le_bytes();
-        let lens = self.gather_bytes(header, &local_len, &vec![local_len.len(); self.size])?;
-        let decode =
-            |len: &[u8; 8]| usize::try_from(u64::from_le_bytes(*len)).unwrap_or(usize::MAX);
-        let lens: Vec<_> = lens.as_chunks().0.iter().map(decode).collect();
+        let local = Preview::of(message);
+        let previews = self.gather_bytes(header, &local.0, &vec![Preview::LEN; self.size])?;
+        let previews = || previews.as_chunks().0.iter().copied().map(Preview);
+        if let Some(messages) = previews().map(|preview| preview.whole_message()).collect() {
+            return Ok(messages);
+        }
+        let lens: Vec<_> = previews().map(|preview| preview.message_len()).collect();
         let messages = self.gather_bytes(header, message, &lens)?;
         Ok(cuts(&lens, 1).windows(2).map(|cut| messages[cut[0]..cut[1]].to_vec()).collect())
     }

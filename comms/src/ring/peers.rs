@@ -1,19 +1,17 @@
 //! One group's links, each opened when a call first needs it.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::future::poll_fn;
-use std::io::{self, IoSliceMut, Read};
+use std::io;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use tokio::sync::mpsc::UnboundedReceiver;
 
+use super::backlog::Backlogged;
 use crate::link::{Arrival, Inlet, Outlet, tcp};
 use crate::node::Node;
 use crate::{Error, Result};
-
-/// The bytes read at a time into a backlog.
-const ABSORB_CHUNK: usize = 64 << 10;
 
 /// Peers are named by world rank.
 pub(super) struct Peers {
@@ -77,7 +75,17 @@ impl Peers {
     /// themselves stuck in a send.
     pub fn absorb(&mut self, cx: &mut Context) -> Result<()> {
         self.poll_mailbox(cx)?;
-        self.inlets.values_mut().try_for_each(|inlet| inlet.absorb(cx))
+        for inlet in self.inlets.values_mut() {
+            while inlet.read_ahead(cx, usize::MAX)? {}
+        }
+        Ok(())
+    }
+
+    /// Reads a little more of what `from` has sent for the calls to come, up to `limit` bytes in
+    /// all. False if there is nothing to read now, or no room.
+    pub fn read_ahead(&mut self, cx: &mut Context, from: usize, limit: usize) -> bool {
+        // Without memory for a backlog, the bytes wait in the link.
+        self.inlets.get_mut(&from).is_some_and(|inlet| inlet.read_ahead(cx, limit).unwrap_or(false))
     }
 
     fn poll_mailbox(&mut self, cx: &mut Context) -> Result<()> {
@@ -89,7 +97,7 @@ impl Peers {
 
     fn admit(&mut self, from: usize, arrival: Arrival) -> Result<()> {
         let link = arrival().map_err(|cause| Error::system("take a link", cause))?;
-        self.inlets.entry(from).or_insert(Backlogged { link, backlog: VecDeque::new(), end: None });
+        self.inlets.entry(from).or_insert(Backlogged::new(link));
         Ok(())
     }
 }
@@ -102,60 +110,5 @@ pub(super) fn broken(rank: usize, error: io::Error) -> Error {
         Error::RankLost { rank, reason: format!("the link to it failed: {error}") }
     } else {
         Error::system(&format!("use a link to rank {rank}"), error)
-    }
-}
-
-/// An inlet, and what was read from it before a call asked.
-struct Backlogged {
-    link: Box<dyn Inlet>,
-    backlog: VecDeque<u8>,
-    /// What followed the backlog. It matters only if a call reads that far.
-    end: Option<io::ErrorKind>,
-}
-
-impl Backlogged {
-    fn absorb(&mut self, cx: &mut Context) -> Result<()> {
-        let mut chunk = [0; ABSORB_CHUNK];
-        while self.end.is_none()
-            && let Poll::Ready(read) = self.link.poll_read(cx, &mut [IoSliceMut::new(&mut chunk)])
-        {
-            match read {
-                Ok(count) => {
-                    let room = self.backlog.try_reserve(count);
-                    room.map_err(|cause| Error::system("hold a message sent early", cause))?;
-                    self.backlog.extend(&chunk[..count]);
-                }
-                Err(error) => self.end = Some(error.kind()),
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Inlet for Backlogged {
-    fn poll_read(&mut self, cx: &mut Context, parts: &mut [IoSliceMut]) -> Poll<io::Result<usize>> {
-        if !self.backlog.is_empty() {
-            let outcome = self.backlog.read_vectored(parts);
-            if self.backlog.is_empty() {
-                self.backlog.shrink_to_fit();
-            }
-            return Poll::Ready(outcome);
-        }
-        match self.end {
-            Some(kind) => Poll::Ready(Err(kind.into())),
-            None => self.link.poll_read(cx, parts),
-        }
-    }
-
-    fn is_dry(&self) -> bool {
-        self.backlog.is_empty() && self.link.is_dry()
-    }
-
-    fn peek(&self) -> &[u8] {
-        if self.backlog.is_empty() { self.link.peek() } else { &[] }
-    }
-
-    fn skip(&mut self, count: usize) {
-        self.link.skip(count);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
+use std::ops::RangeInclusive;
 use std::pin::pin;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc::SyncSender};
@@ -22,6 +23,9 @@ use crate::node::Node;
 
 /// How long a send runs before it suspects that its peer is sending too.
 const SEND_PATIENCE: Duration = Duration::from_millis(2);
+/// After a receive, an idle group reads ahead this many messages of the same size.
+const READ_AHEAD_MESSAGES: usize = 4;
+const READ_AHEAD_BYTES: RangeInclusive<usize> = 1 << 20..=128 << 20;
 
 pub(super) struct Call {
     pub header: Header,
@@ -44,10 +48,8 @@ impl TransferThread {
     pub async fn run(mut self, mut calls: UnboundedReceiver<Call>, mut stalls: Stalls) {
         let node = self.node.clone();
         let mut scratch = vec![0; CHUNK];
-        let mut early = None;
-        loop {
-            let call = if early.is_some() { early } else { calls.recv().await };
-            let Some(Call { header, mut arrays, reply }) = call else { return };
+        let mut next = calls.recv().await;
+        while let Some(Call { header, mut arrays, reply }) = next {
             let bytes = total_bytes(&arrays);
             let (to, from) = self.partners(header.kind);
             stalls.count(to, from);
@@ -73,8 +75,35 @@ impl TransferThread {
             };
             // The caller's side goes away first only if it has lent nothing.
             let _ = reply.send((arrays, outcome));
-            early = Linger::for_call(bytes).on(|| calls.try_recv().ok());
+            next = match (Linger::for_call(bytes).on(|| calls.try_recv().ok()), to, from) {
+                (Some(call), ..) => Some(call),
+                (None, None, Some(from)) => {
+                    self.read_ahead_until_call(&mut calls, from, bytes).await
+                }
+                _ => calls.recv().await,
+            };
         }
+    }
+
+    /// A rank that has received `bytes` will most likely receive more from the same peer, as a
+    /// pipeline's stage does. Reading them now overlaps their transfer with the rank's computing.
+    async fn read_ahead_until_call(
+        &mut self,
+        calls: &mut UnboundedReceiver<Call>,
+        from: usize,
+        bytes: usize,
+    ) -> Option<Call> {
+        let limit = (bytes + Header::LEN).saturating_mul(READ_AHEAD_MESSAGES);
+        let limit = limit.clamp(*READ_AHEAD_BYTES.start(), *READ_AHEAD_BYTES.end());
+        poll_fn(|cx| {
+            loop {
+                let call = calls.poll_recv(cx);
+                if call.is_ready() || !self.peers.read_ahead(cx, from, limit) {
+                    return call;
+                }
+            }
+        })
+        .await
     }
 
     async fn perform(

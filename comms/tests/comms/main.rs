@@ -8,6 +8,7 @@ mod failures;
 mod loans;
 #[cfg(unix)]
 mod processes;
+mod read_ahead;
 
 use gradmesh_comms::{Protocol, Ring, run_local_over};
 

@@ -245,10 +245,15 @@ pub fn integer_sums_wrap<T: Transport>() {
 }
 
 pub fn messages_of_any_length_are_exchanged<T: Transport>() {
-    let message = |rank: usize| vec![rank as u8; [3, 0, 1_000_001, 1][rank]];
     for ranks in [1, 4] {
-        let expected: Vec<_> = (0..ranks).map(message).collect();
-        T::run(ranks, |world| assert!(world.exchange(&message(world.rank())).unwrap() == expected));
+        T::run(ranks, |world| {
+            // The ring needs a second round from 57 bytes on.
+            for longest in [4, 56, 57, 1_000_001] {
+                let message = |rank: usize| vec![rank as u8 + 1; [3, 0, longest, 1][rank]];
+                let expected: Vec<_> = (0..ranks).map(message).collect();
+                assert!(world.exchange(&message(world.rank())).unwrap() == expected);
+            }
+        });
     }
 }
 
