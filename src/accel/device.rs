@@ -5,7 +5,8 @@ use std::fmt;
 use std::rc::Rc;
 
 use super::erased::Erased;
-use super::tap::{Event, Tap, Tapped};
+use super::skipping::{Skipped, Skipping};
+use super::tap::{Event, Kernels, Tap, Tapped};
 use super::{Accelerator, AnyBuffer, Footprint, MemoryStats, Trace};
 use crate::Result;
 use crate::error::ensure;
@@ -19,6 +20,8 @@ pub struct Device(Rc<Shared>);
 
 struct Shared {
     kernels: Tapped,
+    skipped: Skipped,
+    skipping: Cell<Skipping>,
     holds_values: bool,
     footprint: Footprint,
     seed: Cell<u64>,
@@ -42,9 +45,17 @@ impl Device {
         let holds_values = !(&accelerator as &dyn std::any::Any).is::<Trace>();
         let footprint = Footprint::of(&accelerator);
         let (tap, tickets) = Default::default();
-        let kernels = Tapped { inner: Box::new(Erased(accelerator)), tap, tickets };
-        let (seed, streams_drawn, dropout) = Default::default();
-        Self(Rc::new(Shared { kernels, holds_values, footprint, seed, streams_drawn, dropout }))
+        let inner: Rc<Kernels> = Rc::new(Erased(accelerator));
+        Self(Rc::new(Shared {
+            skipped: Skipped(Rc::clone(&inner)),
+            kernels: Tapped { inner, tap, tickets },
+            holds_values,
+            footprint,
+            skipping: Cell::default(),
+            seed: Cell::default(),
+            streams_drawn: Cell::default(),
+            dropout: Cell::default(),
+        }))
     }
 
     /// A description for people, such as `cpu (AVX2, 8 threads)`.
@@ -103,12 +114,36 @@ impl Device {
 
     /// Its accelerator, with the buffer type hidden.
     pub fn kernels(&self) -> &dyn Accelerator<Buffer = AnyBuffer> {
+        if self.is_skipping() {
+            return &self.0.skipped;
+        }
         if self.is_tapped() { &self.0.kernels } else { &*self.0.kernels.inner }
+    }
+
+    /// Returns the earlier setting.
+    pub(crate) fn set_skipping(&self, skipping: Skipping) -> Skipping {
+        self.0.skipping.replace(skipping)
+    }
+
+    pub(crate) fn skipping(&self) -> Skipping {
+        self.0.skipping.get()
+    }
+
+    pub(crate) fn is_skipping(&self) -> bool {
+        self.skipping() != Skipping::No
+    }
+
+    /// Really does `work`, even while the device skips, for a result that outlasts the skipping.
+    pub(crate) fn without_skipping<T>(&self, work: impl FnOnce() -> T) -> T {
+        let skipping = self.set_skipping(Skipping::No);
+        let result = work();
+        self.set_skipping(skipping);
+        result
     }
 
     /// False if it holds only shapes.
     pub(crate) fn holds_values(&self) -> bool {
-        self.0.holds_values
+        self.0.holds_values && !self.is_skipping()
     }
 
     /// Shows `tap` all that the device is asked during `work`.
@@ -139,7 +174,9 @@ impl Device {
     }
 
     pub(crate) fn note(&self, event: Event) {
-        self.0.kernels.note(event);
+        if !self.is_skipping() {
+            self.0.kernels.note(event);
+        }
     }
 
     /// A number for a collective that no other has.

@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use super::kernels::{argument, with_kernels};
 use super::operands::{Usage, Views};
+use super::skipping::NoValues;
 use super::{
     Accelerator, AdamStep, AdamTensors, Attention, AttentionGradients, AttentionOptions, Binary,
     Blocks, Convolution, DeltaHeads, DeltaInputs, DropoutMask, MemoryStats, Norm, Pooler, Pooling,
@@ -16,7 +17,14 @@ use crate::{Error, Result};
 pub type AnyBuffer = Rc<dyn Any>;
 
 pub(crate) fn downcast<B: 'static>(buffer: &AnyBuffer) -> Result<&B> {
-    buffer.downcast_ref().ok_or_else(|| Error::invalid("kernel", "a tensor is on another device"))
+    buffer.downcast_ref().ok_or_else(|| match buffer.is::<NoValues>() {
+        true => Error::invalid(
+            "Pipeline",
+            "a tensor was made in another stage, and has no values here; pass it on as a block's \
+             input, or in the `Context`",
+        ),
+        false => Error::invalid("kernel", "a tensor is on another device"),
+    })
 }
 
 fn restore<B: 'static>(_: Usage, view: View<'_, AnyBuffer>) -> Result<View<'_, B>> {

@@ -80,7 +80,7 @@ pub(crate) trait Tap {
 
 /// A device's kernels, with the place for its listener.
 pub(super) struct Tapped {
-    pub inner: Box<Kernels>,
+    pub inner: Rc<Kernels>,
     pub tap: RefCell<Option<Rc<dyn Tap>>>,
     pub tickets: Cell<u64>,
 }

@@ -75,6 +75,7 @@ macro_rules! idle {
         }
     )+};
 }
+pub(super) use idle;
 
 impl Accelerator for Trace {
     type Buffer = TraceBuffer;

@@ -1,6 +1,6 @@
 //! A module's state that is not trained.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::panic::Location;
 use std::rc::Rc;
@@ -15,8 +15,9 @@ use crate::{Result, Tensor};
 /// It is listed with [`parts!`](crate::parts), and is saved and loaded with the model. It has no
 /// gradient, and keeps its dtype under mixed precision. A clone is the same buffer.
 ///
-/// Every layout replicates it, starting from rank 0's value. Nothing synchronises it after that, so
-/// all ranks must assign equal values: a checkpoint stores only one copy. A captured
+/// Every layout replicates it, starting from rank 0's value. A pipeline passes on what one stage
+/// assigns. Nothing else synchronises it, so all other ranks must assign equal values: a checkpoint
+/// stores only one copy. A captured
 /// [`Graph`](crate::graph::Graph) keeps the value that it read.
 #[derive(Clone)]
 pub struct Buffer(Rc<Inner>);
@@ -25,13 +26,21 @@ struct Inner {
     value: RefCell<Tensor>,
     /// The value at the last call of [`Buffer::set_baseline`].
     baseline: RefCell<Option<Tensor>>,
+    assigned: Cell<Option<Assigned>>,
+}
+
+/// Where a buffer's latest value was computed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Assigned {
+    Here,
+    InAnotherStage,
 }
 
 impl Buffer {
     /// A buffer that starts as `value`, and keeps that shape, dtype and device.
     pub fn new(value: &Tensor) -> Self {
         let value = RefCell::new(value.detach().with_piece(None));
-        Self(Rc::new(Inner { value, baseline: RefCell::default() }))
+        Self(Rc::new(Inner { value, baseline: RefCell::default(), assigned: Cell::default() }))
     }
 
     /// The current value. Later assignments do not change the result.
@@ -56,6 +65,11 @@ impl Buffer {
         if is_recomputing() {
             return Ok(());
         }
+        if stored.device().is_skipping() {
+            self.0.assigned.set(Some(Assigned::InAnotherStage));
+            return Ok(());
+        }
+        self.0.assigned.set(Some(Assigned::Here));
         if stored.device().is_recorded_for_replay() {
             stored.device().note(Event::Break("a buffer is assigned", Location::caller()));
         }
@@ -71,6 +85,11 @@ impl Buffer {
     /// `value` has the buffer's shape, dtype and device, and no gradient.
     pub(crate) fn replace(&self, value: Tensor) {
         self.0.value.replace(value);
+    }
+
+    /// `None` if it has not been assigned since the last call.
+    pub(crate) fn take_assigned(&self) -> Option<Assigned> {
+        self.0.assigned.take()
     }
 
     /// Remembers the current value, for [`has_left_baseline`](Self::has_left_baseline).

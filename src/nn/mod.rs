@@ -45,6 +45,7 @@ mod token_rows;
 
 pub(crate) use adapter::Adapter;
 pub use batch_norm::BatchNorm;
+pub(crate) use buffer::Assigned;
 pub use buffer::Buffer;
 pub use conv1d::Conv1d;
 pub use group_norm::GroupNorm;

@@ -6,7 +6,7 @@ use std::fmt;
 use std::panic::Location;
 use std::rc::Rc;
 
-use gradmesh_comms::{Collective, ElementType, ReduceOp, Span};
+use gradmesh_comms::{Collective, ElementType, Pending, ReduceOp, Span};
 
 use super::observed::Observed;
 use crate::accel::tap::Event;
@@ -76,6 +76,10 @@ impl Axis {
         self.group().bytes_sent()
     }
 
+    pub(super) fn is_nccl(&self) -> bool {
+        self.group().transport() == "nccl"
+    }
+
     pub(super) fn address(&self) -> *const () {
         Rc::as_ptr(&self.0).cast()
     }
@@ -113,7 +117,7 @@ impl Axis {
         let result = self.plain_copy("all_reduce", tensor)?;
         self.group().all_reduce(vec![self.span(&result)?], op)?.wait()?;
         let is_extreme = matches!(op, ReduceOp::Max | ReduceOp::Min) && tensor.dtype().is_float();
-        if is_extreme && self.group().transport() == "nccl" {
+        if is_extreme && self.is_nccl() {
             return self.with_nans_of(tensor, &result);
         }
         Ok(result)
@@ -136,12 +140,25 @@ impl Axis {
 
     /// Sends a contiguous tensor to the rank `to`, which calls [`receive`](Self::receive).
     pub(crate) fn send(&self, tensor: &Tensor, to: usize) -> Result<()> {
-        Ok(self.group().send(vec![self.span(tensor)?], to)?.wait()?)
+        Ok(self.start_send(std::slice::from_ref(tensor), to)?.wait()?)
     }
 
     /// Overwrites a new contiguous tensor with what the rank `from` sends.
     pub(crate) fn receive(&self, tensor: &Tensor, from: usize) -> Result<()> {
-        Ok(self.group().receive(vec![self.span(tensor)?], from)?.wait()?)
+        Ok(self.start_receive(std::slice::from_ref(tensor), from)?.wait()?)
+    }
+
+    /// Starts to [`send`](Self::send) several tensors as one message.
+    pub(super) fn start_send(&self, tensors: &[Tensor], to: usize) -> Result<Pending> {
+        Ok(self.group().send(self.spans(tensors)?, to)?)
+    }
+
+    pub(super) fn start_receive(&self, tensors: &[Tensor], from: usize) -> Result<Pending> {
+        Ok(self.group().receive(self.spans(tensors)?, from)?)
+    }
+
+    fn spans(&self, tensors: &[Tensor]) -> Result<Vec<Span<AnyBuffer>>> {
+        tensors.iter().map(|tensor| self.span(tensor)).collect()
     }
 
     fn plain_copy(&self, operation: &'static str, tensor: &Tensor) -> Result<Tensor> {

@@ -38,6 +38,7 @@ pub fn clip_grad_norm(params: &[Param], limit: f32) -> Result<f32> {
 fn sum_of_squares(params: &[&Param]) -> Result<f32> {
     let Some(device) = params.first().map(|param| param.device()) else { return Ok(0.0) };
     // A replicated gradient counts once, and a sharded one is summed over the axes that cut it.
+    // In a pipeline, the first stage that holds it counts it.
     let mut by_axes: Vec<(Vec<Axis>, Vec<Tensor>)> = Vec::new();
     for param in params {
         ensure!(
@@ -45,11 +46,16 @@ fn sum_of_squares(params: &[&Param]) -> Result<f32> {
             "clip_grad_norm",
             "the parameters are on several devices"
         );
-        let axes: Vec<Axis> =
-            Distribution::of(param).cuts().map(|(axis, _)| axis.clone()).collect();
+        let distribution = Distribution::of(param);
+        let mut axes: Vec<Axis> = distribution.cuts().map(|(axis, _)| axis.clone()).collect();
+        let mut gradient = param.local_grad()?;
+        if let Some(holders) = &distribution.holders {
+            axes.push(holders.axis.clone());
+            gradient.take_if(|_| !holders.start_with_this_rank());
+        }
         match by_axes.iter_mut().find(|(known, _)| *known == axes) {
-            Some((_, gradients)) => gradients.extend(param.local_grad()?),
-            None => by_axes.push((axes, param.local_grad()?.into_iter().collect())),
+            Some((_, gradients)) => gradients.extend(gradient),
+            None => by_axes.push((axes, gradient.into_iter().collect())),
         }
     }
     let mut total = Tensor::zeros(device, &[])?;

@@ -52,7 +52,8 @@ impl Ddp {
     pub fn apply<M: Module + ?Sized>(&self, model: &Layer<M>) -> Result<DataParallel> {
         let (model, axes) = (model.erased(), vec![self.axis.clone()]);
         let settings = format!("reduction {:?} and bucket_bytes {}", self.op, self.bucket_bytes);
-        let params = admit("Ddp", &model, &axes, &settings)?;
+        let mut params = admit("Ddp", &model, &axes, &settings)?;
+        params.retain(|(_, param)| param.is_held());
         let buckets = units::by_size(params, self.bucket_bytes, 0);
         let units = buckets.into_iter().map(|bucket| Unit::replicated(bucket, &axes)).collect();
         Ok(install(&model, Plan { units, axes, op: self.op, reshard_after_forward: false }))
@@ -130,13 +131,15 @@ impl Fsdp {
             |(_, param): &(String, Param)| self.shard.size() > 1 && !param.shape().is_empty();
         let layers = units::by_layer(&model, &self.selectors);
         let unused_number = layers.iter().map(|unit| unit.nest.end).max().unwrap_or_default();
-        let whole = params.into_iter().filter(|param| !is_cut(param)).collect();
+        let whole =
+            params.into_iter().filter(|named| !is_cut(named) && named.1.is_held()).collect();
         let buckets = units::by_size(whole, BUCKET_BYTES, unused_number).into_iter();
         let mut units: Vec<Unit> = buckets.map(|bucket| Unit::replicated(bucket, &axes)).collect();
         for mut members in layers {
             members.params.retain(is_cut);
-            if !members.params.is_empty() {
-                units.push(self.sharded(members, &replicate)?);
+            let unit = self.sharded(members, &replicate)?;
+            if !unit.members.params.is_empty() {
+                units.push(unit);
             }
         }
         let Self { op, reshard_after_forward, .. } = *self;
@@ -151,13 +154,16 @@ impl Fsdp {
         format!("reduction {op:?}, reshard_after_forward {reshard_after_forward}{units}")
     }
 
-    fn sharded(&self, members: Members, replicate: &[Axis]) -> Result<Unit> {
+    /// Another stage's parameters are cut too, so that all ranks describe them alike, but are left out
+    /// of the unit.
+    fn sharded(&self, mut members: Members, replicate: &[Axis]) -> Result<Unit> {
         let mut cuts = Vec::new();
         for (_, param) in &members.params {
             let cut = Distribution::of(param).even_cut(&self.shard, 0)?;
             Distribution::shard_param(param, &self.shard, &cut)?;
-            cuts.push(cut);
+            cuts.extend(param.is_held().then_some(cut));
         }
+        members.params.retain(|(_, param)| param.is_held());
         Ok(Unit {
             sharding: Some((self.shard.clone(), cuts)),
             ..Unit::replicated(members, replicate)
@@ -234,13 +240,13 @@ fn synchronize_batch_norms(model: &Layer, axes: &[Axis]) {
 
 fn install(model: &Layer, mut plan: Plan) -> DataParallel {
     plan.axes.retain(|axis| axis.size() > 1);
+    for param in model.parameters() {
+        let distribution = Distribution::of(&param);
+        let copies = plan.axes.iter().filter(|axis| *distribution.along(axis) == Spread::Replicate);
+        copies.for_each(|axis| replicas::register(&param, axis));
+    }
     if plan.axes.is_empty() || plan.units.is_empty() {
         return DataParallel(None);
-    }
-    for Unit { members, copies, .. } in &plan.units {
-        for (_, param) in &members.params {
-            copies.iter().for_each(|axis| replicas::register(param, axis));
-        }
     }
     synchronize_batch_norms(model, &plan.axes);
     let schedule = Schedule::new(plan);

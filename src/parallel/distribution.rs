@@ -4,6 +4,7 @@ use std::any::Any;
 use std::ops::Range;
 use std::rc::Rc;
 
+use super::pipeline::Holders;
 use super::{Axis, DTensor};
 use crate::error::ensure;
 use crate::nn::{Param, ShardedParam};
@@ -77,11 +78,13 @@ pub(super) struct Distribution {
     /// In the order applied: a later cut of a dimension cuts the piece that an earlier one left.
     /// An axis that is not here replicates.
     pub spreads: Vec<(Axis, Spread)>,
+    /// In a pipeline, the stages on which `spreads` hold.
+    pub holders: Option<Holders>,
 }
 
 impl Distribution {
     pub fn replicated(shape: &[usize]) -> Self {
-        Self { shape: shape.into(), spreads: Vec::new() }
+        Self { shape: shape.into(), spreads: Vec::new(), holders: None }
     }
 
     pub fn of(param: &Param) -> Self {
@@ -103,6 +106,7 @@ impl Distribution {
         })
     }
 
+    /// On a stage that holds it.
     pub fn local_shape(&self) -> Dims {
         let mut shape = self.shape.clone();
         self.cuts().for_each(|(axis, cut)| shape[cut.dim] = cut.sizes[axis.rank()]);
@@ -154,6 +158,12 @@ impl Distribution {
         distribution.spreads.push((axis.clone(), Spread::Shard(cut.clone())));
         param.keep_only(cut.piece(axis.rank()), Rc::new(distribution))
     }
+
+    /// Makes only `holders` store `param`.
+    pub fn stage_param(param: &Param, holders: &Holders) -> Result<()> {
+        let distribution = Self { holders: Some(holders.clone()), ..Self::of(param) };
+        param.set_stage(holders.include_this_rank(), Rc::new(distribution))
+    }
 }
 
 impl ShardedParam for Distribution {
@@ -165,7 +175,8 @@ impl ShardedParam for Distribution {
         let whole = self.all_gather(local)?;
         // On NCCL an aborted gather leaves garbage, and only the next call says so.
         whole.device().synchronize()?;
-        self.cuts().try_for_each(|(axis, _)| axis.barrier())?;
+        let stages = self.holders.iter().map(|holders| &holders.axis).filter(|axis| axis.is_nccl());
+        self.cuts().map(|(axis, _)| axis).chain(stages).try_for_each(Axis::barrier)?;
         Ok(whole)
     }
 

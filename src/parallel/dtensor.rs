@@ -14,7 +14,8 @@ use crate::{DType, Result, Tensor};
 /// A global tensor, as this rank's local tensor and a [`Placement`] along each axis of a mesh.
 ///
 /// Along an axis that it has not been placed on, it is replicated. Where two axes shard one
-/// dimension, the one placed later cuts the pieces that the earlier one left.
+/// dimension, the one placed later cuts the pieces that the earlier one left. That of a
+/// [pipeline](super::Pipeline)'s parameter is empty on the stages that do not hold it.
 #[derive(Clone)]
 pub struct DTensor {
     local: Tensor,
@@ -91,7 +92,20 @@ impl DTensor {
             let (dim, start, len) = cut.piece(axis.rank());
             (region.offset[dim], region.size[dim]) = (region.offset[dim] + start, len);
         }
+        if self.distribution.holders.as_ref().is_some_and(|holders| !holders.include_this_rank()) {
+            (region.offset[0], region.size[0]) = (0, 0);
+        }
         region
+    }
+
+    /// The same, with every stage of its pipeline holding it. Every rank calls it.
+    fn on_every_stage(&self) -> Result<Self> {
+        let mut distribution = self.distribution.clone();
+        let local = match distribution.holders.take() {
+            Some(holders) => holders.broadcast(&self.local, &distribution.local_shape())?,
+            None => self.local.clone(),
+        };
+        Ok(Self::new(local, distribution))
     }
 
     /// Replicated wherever it is partial, and with no gradient. Every rank calls it.
@@ -114,11 +128,12 @@ impl DTensor {
 
     /// The placements as text, such as `tp: Shard(0), dp: Shard(0)`.
     pub(crate) fn placements(&self) -> String {
-        let each = self.distribution.spreads.iter();
-        Vec::from_iter(
-            each.map(|(axis, spread)| format!("{}: {:?}", axis.name(), spread.placement())),
-        )
-        .join(", ")
+        let Distribution { spreads, holders, .. } = &self.distribution;
+        let stages = holders.iter().map(|held| format!("{}: {:?}", held.axis.name(), held.stages));
+        let others = spreads
+            .iter()
+            .map(|(axis, spread)| format!("{}: {:?}", axis.name(), spread.placement()));
+        Vec::from_iter(stages.chain(others)).join(", ")
     }
 
     /// The global shape.
@@ -162,25 +177,24 @@ impl DTensor {
             "map_local",
             "{self:?} is neither replicated nor sharded on dimension 0"
         );
-        let local = function(&self.local)?;
+        let input = self.on_every_stage()?.local;
+        let local = function(&input)?;
         let mut shape = Dims::from(local.shape());
         if !spreads.is_empty() {
-            let keeps_samples = shape.first() == self.local.shape().first();
-            ensure!(
-                keeps_samples,
-                "map_local",
-                "{local:?} has other samples than {:?}",
-                self.local
-            );
+            let keeps_samples = shape.first() == input.shape().first();
+            ensure!(keeps_samples, "map_local", "{local:?} has other samples than {input:?}");
             shape[0] = self.shape()[0];
         }
-        Ok(Self::new(local, Distribution { shape, spreads }))
+        Ok(Self::new(local, Distribution { shape, spreads, holders: None }))
     }
 
     /// The same global tensor, placed as `to` along `axis`. Gradients flow through it.
     ///
     /// Every rank of the mesh calls it.
     pub fn redistribute(&self, axis: &Axis, to: Placement) -> Result<Self> {
+        if self.distribution.holders.is_some() {
+            return self.on_every_stage()?.redistribute(axis, to);
+        }
         let from = self.distribution.along(axis);
         if from.placement() == to {
             return Ok(self.clone());
@@ -203,8 +217,9 @@ impl DTensor {
     /// The whole tensor, on every rank. Every rank of the mesh calls it.
     pub fn full(&self) -> Result<Tensor> {
         let mut axes = self.distribution.spreads.iter().rev().map(|(axis, _)| axis);
-        let whole =
-            axes.try_fold(self.clone(), |x, axis| x.redistribute(axis, Placement::Replicate))?;
+        let whole = axes.try_fold(self.on_every_stage()?, |x, axis| {
+            x.redistribute(axis, Placement::Replicate)
+        })?;
         Ok(whole.local)
     }
 }

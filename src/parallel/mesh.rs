@@ -42,10 +42,16 @@ type Shape<'a> = [(&'a str, usize)];
 impl Job {
     /// The one of `lines` that this rank is in. Together they hold every rank once.
     fn axis(&self, name: &str, lines: &[Vec<usize>]) -> Result<Axis> {
-        let (rank, is_everyone) = (self.everyone.rank(), lines.len() == 1 && lines[0].is_sorted());
+        let is_everyone = lines.len() == 1 && lines[0].is_sorted();
         let group = if is_everyone { self.everyone.shared_group() } else { (self.split)(lines)? };
+        Ok(self.axis_over(name, group, lines))
+    }
+
+    /// `group` is the one of `lines` that this rank is in.
+    fn axis_over(&self, name: &str, group: Group, lines: &[Vec<usize>]) -> Axis {
+        let rank = self.everyone.rank();
         let members = lines.iter().find(|line| line.contains(&rank)).cloned().unwrap_or_default();
-        Ok(self.everyone.sibling(name, group, members))
+        self.everyone.sibling(name, group, members)
     }
 }
 
@@ -186,6 +192,19 @@ impl DeviceMesh {
             _ => self.job.axis(&names.join("+"), &grids)?,
         };
         Ok(Self { world, axes, grids, job: Rc::clone(&self.job) })
+    }
+
+    /// A group of two neighbours along the axis `name`: its ranks `first` and `first + 1`, or the
+    /// next two, and so on. A rank that is left over is alone. Every rank of the job calls it.
+    pub(super) fn pairs(&self, name: &str, first: usize) -> Result<Axis> {
+        let sizes = Vec::from_iter(self.axes.iter().map(Axis::size));
+        let dim = Vec::from_iter(self.axes.iter().position(|axis| axis.name() == name));
+        let mut groups = Vec::new();
+        for line in subgrids(&self.grids, &sizes, &dim) {
+            let (alone, paired) = line.split_at(first);
+            groups.extend(alone.chunks(1).chain(paired.chunks(2)).map(<[usize]>::to_vec));
+        }
+        Ok(self.job.axis_over(name, (self.job.split)(&groups)?, &groups))
     }
 
     /// All ranks of the job in another `shape`. Every rank calls it.

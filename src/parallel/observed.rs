@@ -45,15 +45,18 @@ fn dtype_of(element: ElementType) -> DType {
 }
 
 impl Observed {
-    /// In a group of one, there is nothing to see.
+    /// Whether calls must go through [`start`](Self::start). In a group of one, there is nothing to see.
     fn is_seen(&self) -> bool {
-        self.device.is_tapped() && self.size() > 1
+        self.device.is_skipping() || self.device.is_tapped() && self.size() > 1
     }
 
     fn start<F>(&self, spans: Spans, request: Request<F>) -> Result<Pending>
     where
         F: Fn(&dyn Collective<AnyBuffer>, Spans) -> Result<Pending> + Clone + 'static,
     {
+        if self.device.is_skipping() {
+            return Ok(Pending::done());
+        }
         let Request { name, settings, usages, sent_bytes, hops, start } = request;
         let ticket = self.device.next_ticket();
         let operands = spans.iter().zip(usages.iter().cycle()).map(|(span, &usage)| {
@@ -204,13 +207,34 @@ impl Collective<AnyBuffer> for Observed {
         self.start(spans, request)
     }
 
-    /// Only checkpoints send and receive, and they are no part of a step.
     fn send(&self, spans: Spans, to: usize) -> Result<Pending> {
-        self.group.send(spans, to)
+        if !self.is_seen() {
+            return self.group.send(spans, to);
+        }
+        let request = Request {
+            name: "send",
+            settings: format!("to={}", if to > self.rank() { "later" } else { "earlier" }),
+            usages: &[Usage::Read],
+            sent_bytes: bytes_of(&spans, |len| len),
+            hops: 1,
+            start: move |group: &dyn Collective<AnyBuffer>, spans| group.send(spans, to),
+        };
+        self.start(spans, request)
     }
 
     fn receive(&self, spans: Spans, from: usize) -> Result<Pending> {
-        self.group.receive(spans, from)
+        if !self.is_seen() {
+            return self.group.receive(spans, from);
+        }
+        let request = Request {
+            name: "receive",
+            settings: format!("from={}", if from > self.rank() { "later" } else { "earlier" }),
+            usages: &[Usage::Write],
+            sent_bytes: 0,
+            hops: 0,
+            start: move |group: &dyn Collective<AnyBuffer>, spans| group.receive(spans, from),
+        };
+        self.start(spans, request)
     }
 
     fn exchange(&self, message: &[u8]) -> Result<Vec<Vec<u8>>> {

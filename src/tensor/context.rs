@@ -105,6 +105,23 @@ impl Context {
         Some(self.samples()?.ranges().flat_map(|tokens| 0..tokens.len() as u32).collect())
     }
 
+    /// All inputs, in the order of their names.
+    pub(crate) fn inputs(&self) -> impl Iterator<Item = &Tensor> {
+        self.inputs.values()
+    }
+
+    pub(crate) fn map_inputs(mut self, map: impl Fn(&Tensor) -> Tensor) -> Self {
+        if !self.inputs.is_empty() {
+            Rc::make_mut(&mut self.inputs).values_mut().for_each(|input| *input = map(input));
+        }
+        self
+    }
+
+    /// Makes this the current context, for a hook that cannot open a scope. Returns the earlier one.
+    pub(crate) fn replace_current(self) -> Self {
+        CURRENT.replace(self)
+    }
+
     /// The input that was given `name`.
     pub fn input(&self, name: &str) -> Result<&Tensor> {
         self.inputs.get(name).ok_or_else(|| {

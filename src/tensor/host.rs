@@ -8,7 +8,7 @@ use super::layout::checked_numel;
 use super::{IGNORED_TARGET, Origin, Tensor};
 use crate::Result;
 use crate::accel::tap::Event;
-use crate::accel::{DType, Device};
+use crate::accel::{DType, Device, Skipping};
 use crate::error::ensure;
 use crate::random::Stream;
 
@@ -108,6 +108,10 @@ impl Tensor {
     /// Its values as f32, in row-major order. This waits for the device.
     #[track_caller]
     pub fn to_vec(&self) -> Result<Vec<f32>> {
+        if self.device.skipping() == Skipping::RefusingReads {
+            // The real kernels refuse a tensor that has no values.
+            return self.device.without_skipping(|| self.to_vec());
+        }
         let dense = self.detach().to_dtype(DType::F32)?.contiguous()?;
         let mut values = vec![0.0; self.numel()];
         dense.read_values(0, &mut values)?;

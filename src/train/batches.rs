@@ -37,11 +37,12 @@ impl<'d, D: Dataset> DataLoader<'d, D> {
             return Err(Error::Input("the data set has no samples".into()));
         }
         let shares = Shares::of(config, axes.data_parallel_size());
+        let micro_batch_size = config.micro_batch_size_in(axes.stages(), shares.largest());
         Ok(Self {
             dataset,
             order: SampleOrder::new(dataset.len(), config.shuffle.then_some(config.seed)),
             batch_size: config.batch_size,
-            ranges: shares.micro_batches(axes.data_parallel_rank(), config.micro_batch_size),
+            ranges: shares.micro_batches(axes.data_parallel_rank(), micro_batch_size),
             shares,
         })
     }
@@ -54,6 +55,10 @@ impl<'d, D: Dataset> DataLoader<'d, D> {
     /// The count of micro-batches in a step, which is the same on every rank.
     pub fn micro_batch_count(&self) -> usize {
         self.ranges.len()
+    }
+
+    pub fn batches_in_epoch(&self) -> usize {
+        self.dataset.len().div_ceil(self.batch_size)
     }
 
     /// The micro-batches of every step, from that which follows `samples_taken` on, without end.

@@ -10,6 +10,8 @@ use crate::{DType, Error, Result};
 /// The most samples in a batch, and the largest weight of a share.
 pub(crate) const MAX_BATCH_SIZE: usize = 1 << 24;
 pub(crate) const MAX_STEPS: u64 = 1 << 32;
+/// With so many, the stages of a pipeline wait for less than a fifth of a step.
+const MICRO_BATCHES_PER_STAGE: usize = 4;
 /// An eps that rounds to 0 in f32 would divide 0 by 0 wherever a gradient is 0.
 pub(crate) const ADAM_EPS_RANGE: std::ops::RangeInclusive<f64> = 1e-30..=1.0;
 
@@ -59,10 +61,15 @@ pub struct TrainConfig {
     pub steps: u64,
     /// The samples in one step, over all ranks. Default: 16.
     pub batch_size: usize,
-    /// Gradient accumulation: the most samples that a rank holds at once. Default: its whole share.
+    /// Gradient accumulation: the most samples that a rank holds at once. Default: its whole share,
+    /// or in a pipeline a part that gives each stage four micro-batches or more.
     pub micro_batch_size: Option<usize>,
     /// The relative size of each data-parallel rank's share of the batch. Default: empty, for equal shares.
     pub shares: Vec<usize>,
+    /// Each pipeline stage's count of [blocks](super::Trainer::blocks). Default: empty, for an even cut.
+    pub stages: Vec<usize>,
+    /// See [`Pipeline::extra_in_flight`](crate::parallel::Pipeline::extra_in_flight). Default: 0.
+    pub extra_in_flight: usize,
     /// Whether each epoch takes the samples in a new order. Default: true.
     pub shuffle: bool,
     /// Decides the order of the samples. Weights and dropout follow
@@ -137,6 +144,8 @@ impl Default for TrainConfig {
             batch_size: 16,
             micro_batch_size: None,
             shares: Vec::new(),
+            stages: Vec::new(),
+            extra_in_flight: 0,
             shuffle: true,
             seed: 0,
             learning_rate: 1e-3,
@@ -181,6 +190,13 @@ impl TrainConfig {
         self.min_lr_ratio.map_or(schedule, |ratio| schedule.min_factor(ratio))
     }
 
+    /// The most samples that a rank holds at once in a pipeline of so many `stages`, unless that is
+    /// its whole share.
+    pub(crate) fn micro_batch_size_in(&self, stages: usize, largest_share: usize) -> Option<usize> {
+        let default = (largest_share / MICRO_BATCHES_PER_STAGE / stages).max(1);
+        self.micro_batch_size.or((stages > 1).then_some(default))
+    }
+
     /// The last step of a run that nothing interrupts.
     pub(super) fn last_step(&self) -> u64 {
         self.stop_after.map_or(self.steps, |stop| stop.min(self.steps))
@@ -198,9 +214,9 @@ impl TrainConfig {
     }
 
     /// One line for each setting that all ranks must share. Hosts may name their folders differently.
-    pub(super) fn shared_settings(&self) -> Vec<String> {
+    pub(super) fn shared_settings(&self, stages: usize) -> Vec<String> {
         let output_dir = self.output_dir.as_ref().map(|_| PathBuf::from("a folder"));
-        let micro_batch_size = self.micro_batch_size.or(Some(self.batch_size));
+        let micro_batch_size = self.micro_batch_size.or((stages == 1).then_some(self.batch_size));
         let settings = serde_json::json!(Self { output_dir, micro_batch_size, ..self.clone() });
         let entries = settings.as_object().into_iter().flatten();
         entries.map(|(key, value)| format!("{key} {value}")).collect()

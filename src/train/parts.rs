@@ -21,8 +21,8 @@ use crate::parallel::{DeviceMesh, Style};
 
 /// Trains a model on a mesh. Every rank makes the same trainer, and calls the same methods.
 ///
-/// The mesh's axes choose the layout: `dp` replicates the model, `fsdp` shards it, and `tp` divides
-/// each layer's work. Give it a model that is not wrapped yet; it wraps it at the first step.
+/// The mesh's axes choose the layout: `pp` cuts the model into stages, `dp` replicates it, `fsdp`
+/// shards it, and `tp` divides each layer's work. Give it a model that is not wrapped yet; it wraps it at the first step.
 pub struct Trainer<'a, M: ?Sized = dyn Module> {
     pub(super) runner: StepRunner<'a, M>,
     pub(super) parallel_spec: ParallelSpec,
@@ -132,8 +132,8 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
         self
     }
 
-    /// Names layers, as in `layers.*`, that FSDP gathers one at a time and that
-    /// [`recompute`](TrainConfig::recompute) runs again. With none, FSDP gathers the whole model.
+    /// Names layers, as in `layers.*`, that FSDP gathers one at a time, that a pipeline's stages are
+    /// made of, and that [`recompute`](TrainConfig::recompute) runs again. With none, FSDP gathers the whole model.
     #[must_use]
     pub fn blocks(mut self, pattern: &str) -> Self {
         self.parallel_spec.blocks.push(pattern.into());

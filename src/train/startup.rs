@@ -26,7 +26,8 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
 
     pub(super) fn check_ranks_agree(&self, training: &impl Dataset) -> Result<()> {
         let world = self.runner.mesh.world();
-        check_same(world, "training config", &self.runner.config.shared_settings())?;
+        let settings = self.runner.config.shared_settings(self.runner.axes.stages());
+        check_same(world, "training config", &settings)?;
         let mut lines = vec![format!("{} samples", training.len()), training.fingerprint()];
         if let Some(data) = self.validation {
             lines.extend([

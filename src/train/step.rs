@@ -1,12 +1,12 @@
 //! One training step, from micro-batches to the update, and one evaluation.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::time::Instant;
 
 use super::batches::{DataLoader, MicroBatch, MicroBatches, prefetched};
 use super::config::TrainConfig;
 use super::consensus::Consensus;
-use super::layout::{MeshAxes, ParallelSpec};
+use super::layout::{MeshAxes, ParallelSpec, Wrapping};
 use super::objective::{Classification, Loss, Objective};
 use super::optimizer::{AnyOptimizer, default_optimizer};
 use super::report::{Evaluation, StepReport};
@@ -15,7 +15,9 @@ use super::totals::RankTotals;
 use crate::data::Dataset;
 use crate::error::ensure;
 use crate::nn::{Layer, Module, Param};
-use crate::parallel::{DataParallel, DeviceMesh, clip_grad_norm};
+use crate::parallel::{
+    DataParallel, DeviceMesh, Pass, Pipeline, clip_grad_norm, pipeline_schedule,
+};
 use crate::{DType, Error, Result, Tensor, no_grad};
 
 /// A model on its mesh, with its objective and optimizer: all that a step needs but the data.
@@ -32,6 +34,7 @@ pub(super) struct StepRunner<'a, M: ?Sized> {
     pub optimizer: Box<dyn AnyOptimizer + 'a>,
     /// The wrapping, if its reductions are to wait for the last micro-batch.
     deferred_reduction: Option<DataParallel>,
+    pipeline: Option<Pipeline>,
 }
 
 /// This rank's part of a batch's results, still on the device.
@@ -41,6 +44,22 @@ struct DeviceSums {
     metrics: BTreeMap<String, Tensor>,
     batch_targets: usize,
     input_tokens: u64,
+}
+
+impl DeviceSums {
+    /// Counts one micro-batch, and returns its term of the batch's loss.
+    fn add(&mut self, Forward { loss, input_tokens }: Forward) -> Result<Tensor> {
+        let term = loss.sum.scale((self.batch_targets.max(1) as f64).recip() as f32)?;
+        self.loss = self.loss.add(&term.detach())?;
+        self.input_tokens += input_tokens;
+        for (name, mut sum) in loss.metrics {
+            if let Some(earlier) = self.metrics.get(&name) {
+                sum = sum.add(earlier)?;
+            }
+            self.metrics.insert(name, sum);
+        }
+        Ok(term)
+    }
 }
 
 /// The result of one micro-batch's forward pass.
@@ -62,6 +81,7 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
             axes: MeshAxes::of(mesh),
             mesh: mesh.clone(),
             deferred_reduction: None,
+            pipeline: None,
             config,
             model,
             trainable,
@@ -70,8 +90,10 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
     }
 
     pub fn parallelize(&mut self, plan: &ParallelSpec) -> Result<()> {
-        let wrapping = plan.apply(&self.model.erased(), &self.axes, &self.config)?;
-        self.deferred_reduction = wrapping.filter(|_| self.axes.holds_whole_gradients());
+        let Wrapping { pipeline, data_parallel } =
+            plan.apply(&self.model.erased(), &self.mesh, &self.config)?;
+        self.deferred_reduction = data_parallel.filter(|_| self.axes.holds_whole_gradients());
+        self.pipeline = pipeline;
         Ok(())
     }
 
@@ -173,27 +195,39 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
         let loss = Tensor::zeros(device, &[])?;
         let mut sums =
             DeviceSums { loss, metrics: BTreeMap::new(), batch_targets: 0, input_tokens: 0 };
-        for index in 0..count {
-            if let Some(wrapping) = &self.deferred_reduction {
-                wrapping.defer_reduction(index + 1 < count);
+        let mut awaiting_backward = VecDeque::new();
+        let run = |pass: Pass| match pass {
+            Pass::Forward(_) => {
+                let micro_batch = micro_batches.next().ok_or_else(reader_ended)??;
+                sums.batch_targets = micro_batch.batch_info.targets;
+                device.start_batch(step, micro_batch.first_sample);
+                awaiting_backward.push_back(sums.add(self.forward(loader.dataset, micro_batch)?)?);
+                Ok(())
             }
-            let micro_batch = micro_batches.next().ok_or_else(reader_ended)??;
-            sums.batch_targets = micro_batch.batch_info.targets;
-            device.start_batch(step, micro_batch.first_sample);
-            let forward = self.forward(loader.dataset, micro_batch)?;
-            sums.input_tokens += forward.input_tokens;
-            let Loss { sum, metrics } = forward.loss;
-            let loss = sum.scale((sums.batch_targets.max(1) as f64).recip() as f32)?;
-            loss.backward()?;
-            sums.loss = sums.loss.add(&loss.detach())?;
-            for (name, mut sum) in metrics {
-                if let Some(earlier) = sums.metrics.get(&name) {
-                    sum = sum.add(earlier)?;
+            Pass::Backward(index) => {
+                if let Some(wrapping) = &self.deferred_reduction {
+                    wrapping.defer_reduction(index + 1 < count);
                 }
-                sums.metrics.insert(name, sum);
+                awaiting_backward.pop_front().map_or(Ok(()), |loss| loss.backward())
             }
+        };
+        match &self.pipeline {
+            Some(pipeline) => pipeline.train(count, run)?,
+            None => pipeline_schedule(0, 1, count, 0).into_iter().try_for_each(run)?,
         }
         Ok(sums)
+    }
+
+    fn forward_each<D: Dataset>(
+        &self,
+        dataset: &D,
+        micro_batches: Vec<MicroBatch<D::Sample>>,
+    ) -> Result<Vec<Forward>> {
+        let forward = |micro_batch| self.forward(dataset, micro_batch);
+        match &self.pipeline {
+            Some(pipeline) => pipeline.infer(micro_batches, forward),
+            None => micro_batches.into_iter().map(forward).collect(),
+        }
     }
 
     /// Moves a micro-batch to the device, and gives its loss and metrics as f32 scalars.
@@ -219,7 +253,6 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
         Ok(Forward { loss, input_tokens: input_tokens as u64 })
     }
 
-    /// The ranks of a tensor-parallel group all have the same sums, so only the first counts them.
     fn add_to(
         &self,
         totals: &mut RankTotals,
@@ -228,7 +261,7 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
         input_tokens: u64,
     ) -> Result<()> {
         let loss = loss.item()?;
-        if self.axes.is_tp_rank_0() {
+        if self.axes.reports_loss() {
             totals.scalars.loss += f64::from(loss);
             totals.scalars.input_tokens += input_tokens;
             for (name, sum) in metrics {
@@ -253,14 +286,20 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
         consensus: &Consensus,
     ) -> Result<Evaluation> {
         let (mut local, mut targets) = (RankTotals::default(), 0);
+        // The ranks meet before each group, which would stall a pipeline inside a batch.
+        let count = loader.micro_batch_count();
+        let group_size = if self.pipeline.is_some() { count } else { 1 };
         prefetched(loader.one_epoch(), |micro_batches| {
-            for (index, micro_batch) in micro_batches.enumerate() {
-                let micro_batch = consensus.agree(micro_batch)?;
-                if index % loader.micro_batch_count() == 0 {
-                    targets += micro_batch.batch_info.targets;
+            for first in (0..loader.batches_in_epoch() * count).step_by(group_size) {
+                let read =
+                    (0..group_size).map(|_| micro_batches.next().ok_or_else(reader_ended)?);
+                let group: Vec<_> = consensus.agree(read.collect())?;
+                if first.is_multiple_of(count) {
+                    targets += group[0].batch_info.targets;
                 }
-                let Forward { loss, input_tokens } = self.forward(loader.dataset, micro_batch)?;
-                self.add_to(&mut local, &loss.sum, &loss.metrics, input_tokens)?;
+                for Forward { loss, input_tokens } in self.forward_each(loader.dataset, group)? {
+                    self.add_to(&mut local, &loss.sum, &loss.metrics, input_tokens)?;
+                }
             }
             Ok(())
         })?;

@@ -16,7 +16,10 @@ pub(super) const DECODER_LAYERS: [&str; 2] =
 pub(super) const BLOCK_LAYERS: [&str; 3] =
     ["per_layer_input_gate", "per_layer_projection", "post_per_layer_input_norm"];
 
-const CONTEXT_INPUT: &str = "decoder.per_layer_input";
+/// The context's name for the input of the block that is so many blocks `ahead`.
+fn input_name(ahead: usize) -> String {
+    format!("decoder.per_layer_input.{ahead}")
+}
 
 /// Makes the inputs of all layers.
 pub(super) struct PerLayerEmbedding {
@@ -58,9 +61,13 @@ impl PerLayerEmbedding {
     }
 }
 
-/// The `context` of the block whose input is `input`.
-pub(super) fn with_per_layer_input(context: Context, input: Tensor) -> Context {
-    context.with_input(CONTEXT_INPUT, input)
+/// The `context` of the block whose input is the first of `inputs`. It has the later blocks' too,
+/// since a pipeline passes on only what is in the context.
+pub(super) fn with_per_layer_inputs(mut context: Context, inputs: &[Tensor]) -> Context {
+    for (ahead, input) in inputs.iter().enumerate() {
+        context = context.with_input(&input_name(ahead), input.clone());
+    }
+    context
 }
 
 /// A block's third branch: its input from the context, gated by the residual stream.
@@ -84,7 +91,7 @@ impl PerLayerBranch {
     /// The term that the branch adds to `x`.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let context = Context::current();
-        let gated = self.gate.forward(x)?.gated(self.activation, context.input(CONTEXT_INPUT)?)?;
+        let gated = self.gate.forward(x)?.gated(self.activation, context.input(&input_name(0))?)?;
         self.norm.forward(&self.projection.forward(&gated)?)
     }
 

@@ -33,7 +33,7 @@ impl RotaryEmbedding {
         let Some(samples) = context.samples() else {
             return self.cos_sin_of_range(device, positions);
         };
-        self.packed_table.get_or_make(samples, || {
+        self.packed_table.get_or_make(device, samples, || {
             // Rounding up leaves few distinct lengths, so most batches reuse the range's table.
             let len = if self.rotation.rope.depends_on_length() {
                 samples.padded_len()
@@ -48,7 +48,7 @@ impl RotaryEmbedding {
     }
 
     fn cos_sin_of_range(&self, device: &Device, positions: Range<usize>) -> Result<Tensor> {
-        self.range_table.get_or_make(&positions, || {
+        self.range_table.get_or_make(device, &positions, || {
             let Rotation { rope, max_positions } = &self.rotation;
             let rope = rope.frequencies(self.head_dim, *max_positions, positions.end);
             let mut values = Vec::with_capacity(positions.len() * self.head_dim);
@@ -63,22 +63,29 @@ impl RotaryEmbedding {
     }
 }
 
-/// The table that was made last, with the key that it was made for.
-struct LastTable<K>(RefCell<Option<(K, Tensor)>>);
+/// The table that was made last, with the key that it was made for. One that was made while the
+/// device skipped its work has no values, and is kept apart.
+struct LastTable<K>([RefCell<Option<(K, Tensor)>>; 2]);
 
 impl<K: Clone + PartialEq> LastTable<K> {
     fn empty() -> Self {
-        Self(RefCell::new(None))
+        Self(Default::default())
     }
 
-    fn get_or_make(&self, key: &K, make: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
-        if let Some((last_key, table)) = &*self.0.borrow()
+    fn get_or_make(
+        &self,
+        device: &Device,
+        key: &K,
+        make: impl FnOnce() -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let last = &self.0[usize::from(device.is_skipping())];
+        if let Some((last_key, table)) = &*last.borrow()
             && last_key == key
         {
             return Ok(table.clone());
         }
         let table = make()?;
-        self.0.replace(Some((key.clone(), table.clone())));
+        last.replace(Some((key.clone(), table.clone())));
         Ok(table)
     }
 }

@@ -6,7 +6,7 @@ use super::block::Block;
 use super::builder::Builder;
 use super::cache::LayerCache;
 use super::norm::Norm;
-use super::per_layer_inputs::{self, PerLayerEmbedding, with_per_layer_input};
+use super::per_layer_inputs::{self, PerLayerEmbedding, with_per_layer_inputs};
 use super::{AttentionSpec, DecoderSpec, KvCache, LayerSpec, Projections};
 use crate::error::ensure;
 use crate::models::hf::TensorNaming;
@@ -104,10 +104,9 @@ impl Decoder {
         };
         let mut shared_context = Context::current();
         for (index, block) in self.blocks.iter().enumerate() {
-            let context = match per_layer_inputs.next() {
-                Some(input) => with_per_layer_input(shared_context.clone(), input),
-                None => shared_context.clone(),
-            };
+            let context =
+                with_per_layer_inputs(shared_context.clone(), per_layer_inputs.as_slice());
+            per_layer_inputs.next();
             let cache = caches.as_mut().map(|caches| &mut caches[index]);
             let run = || {
                 context.scope(|| match cache {

@@ -138,6 +138,9 @@ pub(in crate::models) fn gather_merged(
         Some(TokenRows { ids, values, .. }) => Some((ids, values.full_value()?.to_vec()?)),
         None => None,
     };
+    if sink.is_none() && param.source().is_some() {
+        return Ok(());
+    }
     let slab_rows = (SLAB_VALUES / columns.max(1)).max(1);
     for first in (0..rows).step_by(slab_rows) {
         let len = slab_rows.min(rows - first);

@@ -2,6 +2,7 @@
 
 mod converting;
 mod reading;
+mod staging;
 mod storing;
 
 use std::cell::{Cell, RefCell};
@@ -9,6 +10,7 @@ use std::fmt;
 use std::rc::{Rc, Weak};
 
 use reading::Form;
+use staging::Staging;
 
 use super::{
     Init, ParamHandle, Precision, Reader, Recipe, Region, Replicas, ShardedParam, Storage,
@@ -31,8 +33,9 @@ pub struct Param(Rc<Inner>);
 struct Inner {
     device: Device,
     shape: Dims,
-    /// The box that is stored here.
+    /// The box that is stored here, unless `staging` puts it in another stage.
     region: RefCell<Region>,
+    staging: RefCell<Option<Staging>>,
     stored: RefCell<Stored>,
     /// The form of `stored`, or the one that it will be made in.
     storage: Cell<Storage>,
@@ -90,6 +93,7 @@ impl Param {
             device: device.clone(),
             shape: shape.into(),
             region: RefCell::new(Region::whole(shape)),
+            staging: RefCell::default(),
             stored: RefCell::new(stored),
             storage: Cell::new(Storage::F32),
             widens: Cell::new(false),
@@ -131,7 +135,8 @@ impl Param {
         self.read(Form::Converted)
     }
 
-    /// The part of the value that this rank stores. Later updates do not change the result.
+    /// The part of the value that this rank stores, which is empty if it belongs to another stage of
+    /// a pipeline. Later updates do not change the result.
     pub fn local_value(&self) -> Result<Tensor> {
         self.0.decode(&self.0.stored_value()?, DType::F32)
     }
@@ -164,7 +169,7 @@ impl Param {
     pub fn assign(&self, whole: &Tensor) -> Result<()> {
         let fits = whole.shape() == self.shape() && whole.device() == self.device();
         ensure!(fits, "assign", "{whole:?} does not have the shape and device of {self:?}");
-        let local = self.0.region.borrow().of(&whole.detach())?.copied_as(DType::F32)?;
+        let local = self.region().of(&whole.detach())?.copied_as(DType::F32)?;
         self.set_local_value(local);
         Ok(())
     }
@@ -188,6 +193,7 @@ impl Param {
         self.0.trainable.set(trainable);
         self.0.converted.take();
         if trainable {
+            self.forget_source();
             self.widen();
         } else {
             self.zero_grad();
@@ -200,6 +206,7 @@ impl Param {
     }
 
     pub(crate) fn set_recipe(&self, recipe: Recipe) {
+        self.forget_source();
         self.0.store(Stored::Unmade(recipe));
     }
 
@@ -210,12 +217,13 @@ impl Param {
 
     /// Replaces the stored box with an f32 tensor of its shape.
     pub(crate) fn set_local_value(&self, local: Tensor) {
+        self.forget_source();
         self.0.storage.set(Storage::F32);
         self.0.store(Stored::Made(local));
     }
 
     pub(crate) fn region(&self) -> Region {
-        self.0.region.borrow().clone()
+        self.0.stored_region()
     }
 
     pub(crate) fn precision(&self) -> Precision {
@@ -285,7 +293,7 @@ impl Param {
     }
 
     pub(crate) fn local_shape(&self) -> Dims {
-        self.0.region.borrow().size.clone()
+        self.region().size
     }
 
     /// Keeps only `len` indices of the stored box's dimension `dim`, from `start` on.
@@ -295,7 +303,9 @@ impl Param {
         scattered: Rc<dyn ShardedParam>,
     ) -> Result<()> {
         let stored = self.0.stored.borrow().clone();
-        if let Stored::Made(local) = stored {
+        if let Stored::Made(local) = stored
+            && self.is_held()
+        {
             let kept = self.0.storage.get().narrow(&local, &self.region(), (dim, start, len))?;
             self.0.store(Stored::Made(kept));
         }

@@ -50,6 +50,10 @@ impl Param {
 
 impl Inner {
     fn read(&self, form: Form) -> Result<Tensor> {
+        if self.device.is_skipping() {
+            return self.stand_in(form);
+        }
+        self.check_held()?;
         let served = self.handle()?.map(|(handle, slot)| handle.read(slot)).transpose()?;
         let served = served.flatten();
         let value = served.clone().map_or_else(|| self.stored_value(), Ok)?;

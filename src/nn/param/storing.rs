@@ -101,11 +101,11 @@ impl Param {
         Ok(values)
     }
 
-    /// Only `rows` of [`full_value`](Self::full_value). If it is sharded, every rank must call this.
-    /// Otherwise an unmade one stays so, and an export never holds more than these rows.
+    /// Only `rows` of [`full_value`](Self::full_value). Unless it has a [`source`](Self::source), from
+    /// which only these rows are made, every rank must call this.
     pub(crate) fn full_rows(&self, rows: Range<usize>) -> Result<Tensor> {
-        if let (Stored::Unmade(recipe), None) = (&*self.0.stored.borrow(), self.scattered()) {
-            let (mut region, storage) = (self.region(), self.0.storage.get());
+        if let Some((recipe, storage)) = self.source() {
+            let mut region = Region::whole(self.shape());
             (region.offset[0], region.size[0]) = (rows.start, rows.len());
             let stored = recipe.make(self.device(), &region, storage)?;
             return storage.decode(&stored, &region, DType::F32);
@@ -124,11 +124,15 @@ impl Param {
 
 impl Inner {
     pub(super) fn stored_value(&self) -> Result<Tensor> {
+        self.device.without_skipping(|| self.made_value())
+    }
+
+    fn made_value(&self) -> Result<Tensor> {
         let mut stored = self.stored.borrow_mut();
         let mut value = match &*stored {
             Stored::Made(value) => value.clone(),
             Stored::Unmade(recipe) => {
-                recipe.make(&self.device, &self.region.borrow(), self.storage.get())?
+                recipe.make(&self.device, &self.stored_region(), self.storage.get())?
             }
         };
         if self.widens.get() {

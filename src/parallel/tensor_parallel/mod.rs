@@ -112,9 +112,9 @@ fn admit(
     let mut params = model.named_parameters();
     for (name, param) in &params {
         ensure!(
-            !param.has_handle(),
+            !param.has_handle() && !param.is_staged(),
             NAME,
-            "`{name}` is already wrapped; call it before Ddp or Fsdp"
+            "`{name}` is already wrapped; call it before Pipeline, Ddp or Fsdp"
         );
         let at_home = param.device() == axis.device();
         ensure!(at_home, NAME, "`{name}` is not on the mesh's device; build it on mesh.device()");
