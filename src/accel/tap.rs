@@ -67,6 +67,8 @@ pub(crate) enum Event<'a> {
     /// It is this rank's piece of this dimension, along this axis, when it has this shape.
     Cut(&'a AnyBuffer, usize, &'a str, &'a [usize]),
     BatchStarted,
+    /// A trainer starts the backward pass of its oldest micro-batch.
+    BackwardStarted,
 }
 
 pub(crate) trait Tap {

@@ -8,6 +8,7 @@ use crate::train::{ADAM_EPS_RANGE, MAX_BATCH_SIZE, MAX_STEPS};
 
 /// The most samples in a batch, and the most tokens in a sample.
 const LARGEST_SIZE: u64 = MAX_BATCH_SIZE as u64;
+pub(super) const MOST_STAGES: usize = 256;
 
 /// The flags that the library's messages should name.
 pub(super) const FLAG_NAMES: SettingNames = SettingNames {
@@ -25,6 +26,10 @@ pub(super) fn steps() -> RangedU64ValueParser<u64> {
 
 pub(super) fn size() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=LARGEST_SIZE)
+}
+
+pub(super) fn stage_count() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=MOST_STAGES as u64)
 }
 
 pub(super) fn thread_count() -> RangedU64ValueParser<usize> {
@@ -70,8 +75,16 @@ pub(super) fn memory_size(word: &str) -> Result<u64, String> {
 }
 
 pub(super) fn share(word: &str) -> Result<usize, String> {
-    let share = word.trim().parse().ok().filter(|&share| share as u64 <= LARGEST_SIZE);
-    share.ok_or_else(|| format!("give whole numbers up to {LARGEST_SIZE}, such as 3,1"))
+    listed_count(word, "3,1")
+}
+
+pub(super) fn layer_count(word: &str) -> Result<usize, String> {
+    listed_count(word, "10,20")
+}
+
+fn listed_count(word: &str, example: &str) -> Result<usize, String> {
+    let count = word.trim().parse().ok().filter(|&count| count as u64 <= LARGEST_SIZE);
+    count.ok_or_else(|| format!("give whole numbers up to {LARGEST_SIZE}, such as {example}"))
 }
 
 pub(super) fn probability(word: &str) -> Result<f64, String> {

@@ -245,7 +245,7 @@ impl Tap for RefCell<Option<Recording>> {
                     false => format!("{axis}: Shard({dim}) of {shape:?}"),
                 };
             }
-            Event::Drawn(_) | Event::Ended | Event::BatchStarted => {}
+            Event::Drawn(_) | Event::Ended | Event::BatchStarted | Event::BackwardStarted => {}
         }
     }
 

@@ -12,7 +12,7 @@ use super::lora::adaptable_linears;
 use super::{AnyConfig, Cnn, LanguageModel, Lora};
 use crate::accel::Quantization;
 use crate::nn::{Layer, Param, Recipe, Storage};
-use crate::parallel::Style;
+use crate::parallel::{Style, pipeline_blocks};
 use crate::{DType, Error, Result};
 
 /// Any model that the command line trains.
@@ -87,6 +87,11 @@ impl AnyModel {
     /// Makes `other`, which has no adapters or layout yet, the reference.
     pub fn with_reference_model(self, other: &Self) -> Self {
         Self { reference: other.language.clone(), ..self }
+    }
+
+    /// The names of the blocks that a pipeline is cut between.
+    pub fn block_names(&self) -> Vec<String> {
+        pipeline_blocks(&self.layer, &self.blocks)
     }
 
     pub fn has_adapters(&self) -> bool {

@@ -57,7 +57,7 @@ pub use dtensor::DTensor;
 pub use gathered::with_full_parameters;
 pub use mesh::DeviceMesh;
 pub use pipeline::Pipeline;
-pub(crate) use pipeline::{Pass, micro_batches_in_flight, pipeline_schedule};
+pub(crate) use pipeline::{Pass, micro_batches_in_flight, pipeline_blocks, pipeline_schedule};
 pub use precision::MixedPrecision;
 pub use recompute::Recompute;
 pub(crate) use selection::check_names_a_layer;

@@ -96,13 +96,14 @@ impl<'d, D: Dataset> DataLoader<'d, D> {
         })
     }
 
-    /// For a plan: keeps the first and the last micro-batch, and of the others one of each size.
+    /// For a plan: keeps the `leading` micro-batches and the last, and of the others one of each size.
     /// Returns how many each stands for.
-    pub fn drop_repeated_micro_batches(&mut self) -> Vec<u64> {
+    pub fn drop_repeated_micro_batches(&mut self, leading: usize) -> Vec<u64> {
         let last = self.ranges.len() - 1;
         let (mut kept, mut repeats) = (Vec::<Range<usize>>::new(), Vec::new());
         for (index, range) in self.ranges.drain(..).enumerate() {
-            let alike = (1..kept.len()).find(|&at| index < last && kept[at].len() == range.len());
+            let alike =
+                (leading..kept.len()).find(|&at| index < last && kept[at].len() == range.len());
             if let Some(at) = alike {
                 repeats[at] += 1;
             } else {

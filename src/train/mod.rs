@@ -86,6 +86,7 @@ pub(crate) use checkpoints::state::SavedRun;
 pub(crate) use config::{ADAM_EPS_RANGE, MAX_BATCH_SIZE, MAX_STEPS};
 pub(crate) use consensus::Consensus;
 pub(crate) use plan::forecast::MemoryCategory;
+pub(crate) use plan::part_costs::{Boundary, PartCost, PartCosts, PassCost, Weights};
 pub(crate) use plan::traced_rank::TracedRank;
 pub(crate) use profile::PROFILE_FILE;
 pub(crate) use shares::Shares;

@@ -73,21 +73,26 @@ impl Shares {
         (0..count).map(|index| start_of(index)..start_of(index + 1)).collect()
     }
 
+    /// The samples of a `batch` for each rank, so that all end soonest if each sample has these `costs`.
+    pub fn by_costs(batch: usize, costs: &[f64]) -> Vec<usize> {
+        let speed: f64 = costs.iter().map(|cost| cost.recip()).sum();
+        let mut shares: Vec<usize> =
+            costs.iter().map(|cost| (batch as f64 / speed / cost) as usize).collect();
+        for _ in shares.iter().sum()..batch {
+            let end = |&share: &usize| (shares[share] + 1) as f64 * costs[share];
+            let soonest = (0..costs.len()).min_by(|a, b| end(a).total_cmp(&end(b)));
+            shares[soonest.unwrap_or_default()] += 1;
+        }
+        shares
+    }
+
     /// Other shares, if they would do much better than these, which each computed for `busy`.
     pub(super) fn advice(&self, busy: &[Duration]) -> Option<ShareAdvice> {
         let seconds = |share: usize| busy[share].as_secs_f64();
         // The speed of a share with no samples is not known, so it stays without.
         let costs: Vec<f64> =
             (0..self.count()).map(|share| seconds(share) / self.0[share] as f64).collect();
-        let batch: usize = self.0.iter().sum();
-        let speed: f64 = costs.iter().map(|cost| cost.recip()).sum();
-        let mut shares: Vec<usize> =
-            costs.iter().map(|cost| (batch as f64 / speed / cost) as usize).collect();
-        for _ in shares.iter().sum()..batch {
-            let end = |&share: &usize| (shares[share] + 1) as f64 * costs[share];
-            let soonest = (0..self.count()).min_by(|a, b| end(a).total_cmp(&end(b)))?;
-            shares[soonest] += 1;
-        }
+        let shares = Self::by_costs(self.0.iter().sum(), &costs);
         let slowest_rank = (0..self.count()).max_by_key(|&share| busy[share])?;
         let times = shares.iter().zip(&costs).map(|(&samples, cost)| samples as f64 * cost);
         let (seconds_now, seconds_then) = (seconds(slowest_rank), times.fold(0.0, f64::max));

@@ -12,6 +12,7 @@ use super::optimizer::{AnyOptimizer, default_optimizer};
 use super::report::{Evaluation, StepReport};
 use super::stragglers::StragglerTimer;
 use super::totals::RankTotals;
+use crate::accel::tap::Event;
 use crate::data::Dataset;
 use crate::error::ensure;
 use crate::nn::{Layer, Module, Param};
@@ -208,6 +209,7 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
                 if let Some(wrapping) = &self.deferred_reduction {
                     wrapping.defer_reduction(index + 1 < count);
                 }
+                device.note(Event::BackwardStarted);
                 awaiting_backward.pop_front().map_or(Ok(()), |loss| loss.backward())
             }
         };

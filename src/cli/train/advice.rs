@@ -9,18 +9,24 @@ use crate::units::bytes;
 pub(super) struct MemoryAdvice {
     smaller_batches: Option<&'static str>,
     shorter_samples: Option<&'static str>,
+    other_stages: Option<&'static str>,
     more_memory: &'static str,
 }
 
 impl MemoryAdvice {
     /// Until there are batches, their size is not what takes the memory.
-    pub fn new(layout: Layout, host_use: HostUse) -> Self {
+    pub fn new(layout: &Layout, host_use: HostUse) -> Self {
         let more_memory = if layout.dp == 1 {
             more_memory(host_use)
         } else {
             "shard with --fsdp in place of --dp"
         };
-        Self { smaller_batches: None, shorter_samples: None, more_memory }
+        let other_stages = match (layout.pp, layout.extra_in_flight) {
+            (1, _) => None,
+            (_, 0) => Some("give this stage fewer layers with --stages"),
+            _ => Some("lower --extra-in-flight, or give this stage fewer layers with --stages"),
+        };
+        Self { smaller_batches: None, shorter_samples: None, other_stages, more_memory }
     }
 
     pub fn with_batches(self, micro_batch_size: usize, seq_len: Option<usize>) -> Self {
@@ -34,7 +40,8 @@ impl MemoryAdvice {
     /// Leaves an error that is not of memory as it is.
     pub fn add_to(self, error: Error) -> Error {
         let Error::OutOfMemory { device, requested, in_use } = error else { return error };
-        let fixes = [self.smaller_batches, self.shorter_samples, Some(self.more_memory)];
+        let fixes =
+            [self.smaller_batches, self.shorter_samples, self.other_stages, Some(self.more_memory)];
         Error::Device(format!(
             "{device} is out of memory: {} more is needed, with {} in use; {}",
             bytes(requested as u64),
@@ -51,7 +58,7 @@ pub(super) fn more_memory(host_use: HostUse) -> &'static str {
 
 fn more_memory_given(host_use: HostUse, is_capped: bool) -> &'static str {
     match host_use {
-        HostUse::Nothing => "shard over more GPUs with --fsdp",
+        HostUse::Nothing => "shard over more GPUs with --fsdp or --pp",
         _ if is_capped => {
             "raise the memory limit of this container or job, or add machines with --nnodes"
         }
@@ -69,6 +76,9 @@ mod tests {
         let capped = more_memory_given(cpu, true);
         assert!(capped.starts_with("raise the memory limit") && capped.ends_with("--nnodes"));
         assert_eq!(more_memory_given(cpu, false), "add machines with --nnodes");
-        assert_eq!(more_memory_given(HostUse::Nothing, true), "shard over more GPUs with --fsdp");
+        assert_eq!(
+            more_memory_given(HostUse::Nothing, true),
+            "shard over more GPUs with --fsdp or --pp"
+        );
     }
 }

@@ -13,7 +13,7 @@ use crate::data::Dataset;
 use crate::models::{AnyModel, Lora};
 use crate::parallel::DeviceMesh;
 use crate::train::{Forecast, LrSchedule, free_bytes};
-use crate::units::{bytes, quantity};
+use crate::units::{bytes, counted, quantity};
 
 /// A checkpoint has each trained weight and its two averages, in f32.
 const CHECKPOINT_BYTES_PER_WEIGHT: f64 = 12.0;
@@ -48,6 +48,14 @@ pub(super) fn summary(
     let mesh = &rank.mesh;
     let link = if mesh.size() > 1 { format!(" over {}", mesh.transport()) } else { String::new() };
     lines.push(("layout", format!("{}{link}, on {}", rank.layout, describe_devices(mesh)?)));
+    if rank.layout.pp > 1 {
+        let size = counted(settings.largest_micro_batch(&rank.layout), "sample");
+        let text = match settings.micro_batches(&rank.layout) {
+            1 => format!("1 micro-batch of {size}, so the stages take turns"),
+            count => format!("{count} micro-batches of up to {size} in a step"),
+        };
+        lines.push(("passes", text));
+    }
     let plan = format!(
         "this rank holds up to {}, and in a step sends {} and does {:.1e} FLOPs",
         bytes(forecast.peak_bytes),
@@ -150,10 +158,16 @@ pub(super) fn input_warnings(rank: &Rank, inputs: &Inputs) -> Vec<String> {
 }
 
 /// For the flags that do not do what they say in this run.
-fn idle_flag_warnings(Rank { options, .. }: &Rank, inputs: &Inputs) -> Vec<String> {
+fn idle_flag_warnings(Rank { options, layout, mesh, .. }: &Rank, inputs: &Inputs) -> Vec<String> {
     let config = &inputs.settings.config;
     let is_wsd = config.schedule == LrSchedule::Wsd;
+    let has_extra = options.extra_in_flight > Some(0);
     let cases = [
+        (has_extra && layout.pp == 1, "--extra-in-flight has no effect without --pp"),
+        (
+            has_extra && layout.pp > 1 && mesh.transport() == "nccl",
+            "--extra-in-flight has no effect on NCCL; --comms tcp allows it",
+        ),
         (
             config.warmup_steps > config.steps,
             "--warmup is past --steps, so the learning rate never reaches --lr",

@@ -131,7 +131,7 @@ fn evaluate(rank: &Rank, inputs: &Inputs, prints_json: bool) -> Result<()> {
     }
     warnings(rank, inputs).iter().for_each(|warning| rank.note(warning));
 
-    let mut trainer = settings.trainer(&rank.mesh, rank.layout, model);
+    let mut trainer = settings.trainer(&rank.mesh, &rank.layout, model);
     trainer.set_consensus(&rank.consensus);
     trainer.parallelize()?;
     trainer.materialize_weights()?;

@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::data::RunData;
 use super::files::moved_model;
 use super::first_release::{DATA_RULES, FirstReleaseRun};
+use super::layout::Layout;
 use super::rank::Rank;
 use super::settings::{FlagValue, Settings};
 use super::source::{ModelSource, Origin, find_folder};
@@ -55,6 +56,7 @@ impl Inputs {
         };
         // A fault in the model must not wait for the data to be tokenized.
         let mut model = consensus.agree(build_model(&settings))?;
+        consensus.agree(Layout::check_stages(options, model.block_names().len()))?;
         if let Some(name) = &options.reference {
             let origin = find_model(rank, Some(name))?;
             let reference = consensus.agree(build_reference(rank, name, origin, &source))?;
@@ -78,7 +80,7 @@ impl Inputs {
         }
         consensus.agree(settings.fit_to(options, &data))?;
         let max_len = data.datasets().filter_map(|dataset| dataset.max_len()).max();
-        consensus.agree(settings.check_token_limit(*layout, max_len))?;
+        consensus.agree(settings.check_token_limit(layout, max_len))?;
         let inputs =
             Self { source, settings, data, model, resumes_first_release: first_release.is_some() };
         consensus.agree(inputs.compare(rank)).map(|()| inputs)

@@ -10,7 +10,7 @@ use super::advice::MemoryAdvice;
 use super::inputs::Inputs;
 use super::layout::Layout;
 use super::options::Options;
-use super::plan::replicated_if_it_fits;
+use super::plan::{replicated_if_it_fits, stages_by_flops};
 use super::rank::Rank;
 use super::run::run;
 use crate::Result;
@@ -82,7 +82,7 @@ impl RankProgram for TrainProgram<'_> {
             leave_room_for_nccl(&accelerator, layout.groups());
         }
         let mesh = DeviceMesh::new(accelerator, world, layout.axes())?;
-        let advice = Rc::new(Cell::new(MemoryAdvice::new(layout, host_use)));
+        let advice = Rc::new(Cell::new(MemoryAdvice::new(&layout, host_use)));
         let current_advice = advice.clone();
         let add_advice = Rc::new(move |error| current_advice.get().add_to(error));
         let consensus = Consensus { world: mesh.world().clone(), failure_shared, add_advice };
@@ -94,13 +94,15 @@ impl RankProgram for TrainProgram<'_> {
 /// The model decides whether it is replicated, so the mesh is settled only once that is open.
 fn work_on_rank(mut rank: Rank, advice: &Cell<MemoryAdvice>, work: Work) -> Result<()> {
     let inputs = Inputs::open(&rank)?;
+    rank.layout = stages_by_flops(&rank, &inputs)?;
     if let Some(layout) = replicated_if_it_fits(&rank, &inputs)? {
         rank.mesh = rank.mesh.rearranged(&layout.axes())?;
         rank.layout = layout;
     }
-    let micro_batch_size = inputs.settings.micro_batch_size_on(rank.layout, rank.mesh.rank());
+    let micro_batch_size = inputs.settings.micro_batch_size_on(&rank.layout, rank.mesh.rank());
     let seq_len = inputs.data.training.dataset().max_len();
-    advice
-        .set(MemoryAdvice::new(rank.layout, rank.host_use).with_batches(micro_batch_size, seq_len));
+    advice.set(
+        MemoryAdvice::new(&rank.layout, rank.host_use).with_batches(micro_batch_size, seq_len),
+    );
     work(&rank, &inputs)
 }

@@ -12,8 +12,8 @@ use super::stored_flags::RunFlags;
 use crate::accel::Quantization;
 use crate::cli::cluster_options::ClusterOptions;
 use crate::cli::flag_values::{
-    adam_eps, fraction, memory_size, not_negative, positive, probability, quantization, share,
-    size, steps, thread_count,
+    adam_eps, fraction, layer_count, memory_size, not_negative, positive, probability,
+    quantization, share, size, stage_count, steps, thread_count,
 };
 use crate::launch::{CommsChoice, DeviceChoice};
 use crate::train::MAX_STEPS;
@@ -134,7 +134,7 @@ pub(crate) struct Options {
     /// The most tokens in a sample [default: 1024 for records; for text, 64 for tiny, else 256]
     #[arg(long, help_heading = "Data", value_name = "N", value_parser = size())]
     pub seq_len: Option<usize>,
-    /// Gradient accumulation: the most samples that a rank holds at once [default: its share]
+    /// Gradient accumulation: the most samples that a rank holds at once [default: its share; with P stages, that over 4 P]
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = size())]
     pub micro_batch_size: Option<usize>,
     /// The learning rate [default: 5e-5 from trained weights, 3e-4 with LoRA, else 1e-3 or the preset's]
@@ -189,6 +189,17 @@ pub(crate) struct Options {
     /// Ranks to start here, unless a launcher did [default: the mesh's, or one for each GPU]
     #[arg(long, help_heading = "Layout", value_name = "N", value_parser = size())]
     pub nproc: Option<usize>,
+    /// Pipeline stages, each with some of the layers. They send little, so they suit a slow network [default: 1]
+    #[arg(long, help_heading = "Layout", value_name = "N", value_parser = stage_count())]
+    pub pp: Option<usize>,
+    /// The layers of each stage, such as 10,20. The last stage also has the output layer [default: by speed and memory]
+    #[arg(long, help_heading = "Layout", value_name = "LIST", value_delimiter = ',')]
+    #[arg(action = ArgAction::Set, value_parser = layer_count)]
+    pub stages: Vec<usize>,
+    /// More micro-batches that each stage runs ahead of the next, which hides a slow link and takes memory [default: by the link with --pp alone, else 0]
+    #[arg(long, help_heading = "Layout", value_name = "N")]
+    #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(..=64))]
+    pub extra_in_flight: Option<usize>,
     /// Ranks that each hold a copy of the model [default: 1; with LoRA, all that are left if it fits]
     #[arg(long, help_heading = "Layout", value_name = "N", value_parser = size())]
     pub dp: Option<usize>,
@@ -210,10 +221,10 @@ pub(crate) struct Options {
     pub recompute: bool,
     /// Undo --sequence-parallel
     #[arg(long, help_heading = "Layout", overrides_with = "sequence_parallel")]
-    no_sequence_parallel: bool,
+    pub no_sequence_parallel: bool,
     /// Undo --recompute
     #[arg(long, help_heading = "Layout", overrides_with = "recompute")]
-    no_recompute: bool,
+    pub no_recompute: bool,
 
     /// auto, cpu, wgpu or cuda, or a list with one for each rank here; auto takes a GPU if there is one
     #[arg(long, help_heading = "Hardware", default_value = "auto", value_delimiter = ',')]
@@ -237,9 +248,10 @@ pub(crate) struct Options {
     /// On CUDA, run bf16 attention on cuBLAS, which is slower than the fused kernels
     #[arg(long, help_heading = "Hardware")]
     pub no_fused_attention: bool,
-    /// A device's memory, such as 80GiB, for the plan to fit [default: what the device says]
+    /// A device's memory, such as 80GiB, or a list with one for each machine or rank, for the plan to fit [default: what the device says]
     #[arg(long, help_heading = "Hardware", value_name = "SIZE", value_parser = memory_size)]
-    pub memory: Option<u64>,
+    #[arg(action = ArgAction::Set, value_delimiter = ',')]
+    pub memory: Vec<u64>,
     /// Start even if the plan says that a step will not fit
     #[arg(long, help_heading = "Hardware")]
     pub ignore_plan: bool,
@@ -265,6 +277,11 @@ impl Options {
     /// What `--model` says, or the default preset's name.
     pub fn model_name(&self) -> &str {
         self.model.as_deref().unwrap_or(PRESETS[0].name)
+    }
+
+    /// The count of pipeline stages, if a flag gives it.
+    pub fn stage_count(&self) -> Option<usize> {
+        self.pp.or((!self.stages.is_empty()).then_some(self.stages.len()))
     }
 
     pub fn is_built_in_run(&self) -> bool {

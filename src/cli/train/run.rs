@@ -31,7 +31,7 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
     let (consensus, exporter) = (&rank.consensus, Exporter { rank, inputs });
     let fingerprint = inputs.fingerprint();
     let attachments = consensus.agree(exporter.checkpoint_attachments())?;
-    let mut trainer = settings.trainer(&rank.mesh, rank.layout, model);
+    let mut trainer = settings.trainer(&rank.mesh, &rank.layout, model);
     trainer.set_consensus(consensus);
     trainer.parallelize()?;
     let Some(mut run) = StartedRun::start(rank, inputs, fingerprint, &mut trainer)? else {

@@ -132,28 +132,42 @@ impl Settings {
     }
 
     /// A trainer of `model` on `mesh`, which has the axes of `layout`.
-    pub fn trainer<'a>(&self, mesh: &DeviceMesh, layout: Layout, model: &AnyModel) -> Trainer<'a> {
+    pub fn trainer<'a>(&self, mesh: &DeviceMesh, layout: &Layout, model: &AnyModel) -> Trainer<'a> {
         let trainer = Trainer::new(layout.applied_to(&self.config), mesh, model.layer.clone())
             .tp_plan(model.tp_plan(layout.sequence_parallel));
         let trainer = self.objective.set_on(trainer, model);
         model.blocks.iter().fold(trainer, |trainer, pattern| trainer.blocks(pattern))
     }
 
-    pub fn shares(&self, layout: Layout) -> Shares {
+    pub fn shares(&self, layout: &Layout) -> Shares {
         Shares::of(&self.config, layout.data_parallel_size())
     }
 
-    /// The most samples that `rank` holds at once.
-    pub fn micro_batch_size_on(&self, layout: Layout, rank: usize) -> usize {
+    /// The most samples in a micro-batch, unless that is a rank's whole share.
+    pub fn micro_batch_size(&self, layout: &Layout) -> Option<usize> {
+        self.config.micro_batch_size_in(layout.pp, self.shares(layout).largest())
+    }
+
+    /// The count of micro-batches in a step, which is the same on every rank.
+    pub fn micro_batches(&self, layout: &Layout) -> usize {
+        self.micro_batch_size(layout).map_or(1, |size| self.shares(layout).largest().div_ceil(size))
+    }
+
+    /// The most samples in any rank's micro-batch.
+    pub fn largest_micro_batch(&self, layout: &Layout) -> usize {
+        self.shares(layout).largest().div_ceil(self.micro_batches(layout))
+    }
+
+    /// The most samples in a micro-batch of `rank`.
+    pub fn micro_batch_size_on(&self, layout: &Layout, rank: usize) -> usize {
         let share = layout.data_parallel_rank(rank);
-        let ranges = self.shares(layout).micro_batches(share, self.config.micro_batch_size);
+        let ranges = self.shares(layout).micro_batches(share, self.micro_batch_size(layout));
         ranges.iter().map(ExactSizeIterator::len).max().unwrap_or(0)
     }
 
     /// Refuses micro-batches of samples of `max_len` tokens that no device could hold.
-    pub fn check_token_limit(&self, layout: Layout, max_len: Option<usize>) -> Result<()> {
-        let held =
-            self.shares(layout).largest().min(self.config.micro_batch_size.unwrap_or(usize::MAX));
+    pub fn check_token_limit(&self, layout: &Layout, max_len: Option<usize>) -> Result<()> {
+        let held = self.largest_micro_batch(layout);
         match max_len {
             Some(len) if held.saturating_mul(len) > MAX_TOKENS => {
                 let flag = if len > MAX_TOKENS { "--seq-len" } else { "--micro-batch-size" };

@@ -26,7 +26,7 @@ const ONE_OFF: [&str; 6] = ["config", "out", "overwrite", "resume", "stop-after"
 const RENDEZVOUS: [&str; 6] =
     ["nnodes", "node-rank", "master-addr", "master-port", "token-file", "no-token"];
 /// A new value for one of these would contradict the stored values of the others.
-const MESH: [&str; 5] = ["nproc", "dp", "fsdp", "tp", "shares"];
+const MESH: [&str; 7] = ["nproc", "pp", "stages", "dp", "fsdp", "tp", "shares"];
 /// A whole command names these as far as the run did.
 const INPUTS: [&str; 2] = ["model", "data"];
 /// These, like the inputs, may have moved.
@@ -142,8 +142,9 @@ impl RunFlags {
         let is_replaced = |word: &OsString| {
             let name = flag_name(word);
             let is_of_mesh = MESH.contains(&&*name)
-                || name == "sequence-parallel"
-                || name == "device" && word.as_encoded_bytes().contains(&b',');
+                || ["sequence-parallel", "extra-in-flight"].contains(&&*name)
+                || ["device", "memory"].contains(&&*name)
+                    && word.as_encoded_bytes().contains(&b',');
             let old = command.get_arguments().find(|arg| arg.get_long() == Some(&name));
             let clashes = |old| given.iter().any(|new| conflicts(old, new) || conflicts(new, old));
             has(&name) || has_new_mesh && is_of_mesh || old.is_some_and(clashes)

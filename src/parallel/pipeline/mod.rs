@@ -14,6 +14,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::rc::Rc;
 
+pub(crate) use self::partition::pipeline_blocks;
 pub(super) use holders::Holders;
 use links::Links;
 pub(crate) use order::{Pass, micro_batches_in_flight, pipeline_schedule};

@@ -67,6 +67,12 @@ impl Partition {
     }
 }
 
+/// The names of the blocks that a pipeline with these `patterns` would find in `model`.
+pub(crate) fn pipeline_blocks(model: &Layer, patterns: &[String]) -> Vec<String> {
+    let selectors = Vec::from_iter(patterns.iter().cloned().map(Selector::Name));
+    outermost_blocks(model, &selectors).into_iter().flatten().map(|(name, _)| name).collect()
+}
+
 fn is_inside(name: &str, layer: &str) -> bool {
     name.strip_prefix(layer).is_some_and(|rest| rest.starts_with('.'))
 }

@@ -50,8 +50,6 @@ pub struct Forecast {
     pub micro_batches: u64,
     /// What is in use at the peak, for each [`MemoryCategory`].
     pub(super) bytes_by_category: [u64; MemoryCategory::ALL.len()],
-    /// The peak of each [`Phase`](crate::tensor::Phase).
-    pub(super) phase_peaks: [u64; 3],
     pub(crate) traffic: BTreeMap<String, AxisTraffic>,
 }
 
@@ -63,24 +61,5 @@ impl Forecast {
 
     pub(crate) fn bytes_for(&self, category: MemoryCategory) -> u64 {
         self.bytes_by_category[category as usize]
-    }
-
-    /// For a model with `more` layers than this one's, where `smaller` is for one with a layer fewer.
-    /// The bytes for each category are not extended.
-    pub(crate) fn extended(mut self, smaller: &Self, more: usize) -> Self {
-        let grow = |figure: &mut u64, before: u64| {
-            *figure += figure.saturating_sub(before) * more as u64;
-        };
-        for (peak, before) in self.phase_peaks.iter_mut().zip(smaller.phase_peaks) {
-            grow(peak, before);
-        }
-        self.peak_bytes = self.phase_peaks.into_iter().max().unwrap_or_default();
-        self.flops += (self.flops - smaller.flops) * more as f64;
-        for (axis, traffic) in &mut self.traffic {
-            let before = smaller.traffic.get(axis).copied().unwrap_or_default();
-            grow(&mut traffic.sent_bytes, before.sent_bytes);
-            grow(&mut traffic.hops, before.hops);
-        }
-        self
     }
 }

@@ -23,7 +23,11 @@ struct Recorded {
     forecast: Forecast,
     /// By the buffer's number.
     categories: HashMap<usize, MemoryCategory>,
-    batches_started: usize,
+    /// The counts of forward and of backward passes begun. A pipeline interleaves them.
+    forwards: usize,
+    backwards: usize,
+    /// The count of passes like the present one that began before it.
+    present_pass: usize,
 }
 
 impl StepRecorder {
@@ -64,16 +68,11 @@ impl StepRecorder {
             == Some(&MemoryCategory::Parameter)
     }
 
-    fn note_memory(&self) {
-        let peaks = &mut self.recorded.borrow_mut().forecast.phase_peaks;
-        let peak = &mut peaks[Scope::current().phase as usize];
-        *peak = (self.trace.memory().current_bytes as u64).max(*peak);
-    }
-
     fn note_categories(&self, call: &Call) {
-        let moves_weights = call.traffic.as_ref().is_some_and(|traffic| traffic.axis != "tp")
-            || call.cost.kind == Kind::Conversion
-                && self.is_parameter(call.operands[0].view.buffer);
+        let moves_weights =
+            call.traffic.as_ref().is_some_and(|traffic| !["tp", "pp"].contains(&traffic.axis))
+                || call.cost.kind == Kind::Conversion
+                    && self.is_parameter(call.operands[0].view.buffer);
         for operand in &call.operands {
             let category = match (call.cost.kind, operand.usage) {
                 (Kind::Optimizer, Usage::Read) => MemoryCategory::Gradient,
@@ -90,13 +89,12 @@ impl StepRecorder {
         if let bytes @ 1.. = self.footprint.passing_bytes(call)
             && let Ok(scratch) = self.trace.allocate(bytes)
         {
-            self.note_memory();
             self.mark(&(Rc::new(scratch) as _), MemoryCategory::Buffer);
         }
-        let Recorded { forecast, batches_started, .. } = &mut *self.recorded.borrow_mut();
+        let Recorded { forecast, present_pass, .. } = &mut *self.recorded.borrow_mut();
         let repeats = match Scope::current().phase {
             Phase::Update => 1,
-            _ => self.repeats[batches_started.saturating_sub(1) % self.repeats.len()],
+            _ => self.repeats[*present_pass % self.repeats.len()],
         };
         forecast.flops += call.cost.flops * repeats as f64;
         if let Some(traffic) = call.traffic.as_ref().filter(|traffic| traffic.ticket.is_some()) {
@@ -111,9 +109,13 @@ impl StepRecorder {
 impl Tap for StepRecorder {
     fn note(&self, event: Event) {
         match event {
-            Event::Allocated(..) => self.note_memory(),
             Event::Began(call) => self.note_call(call),
-            Event::BatchStarted => self.recorded.borrow_mut().batches_started += 1,
+            Event::BatchStarted | Event::BackwardStarted => {
+                let Recorded { forwards, backwards, present_pass, .. } =
+                    &mut *self.recorded.borrow_mut();
+                let begun = if matches!(event, Event::BatchStarted) { forwards } else { backwards };
+                *present_pass = std::mem::replace(begun, *begun + 1);
+            }
             _ => {}
         }
     }

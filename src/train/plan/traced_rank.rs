@@ -3,12 +3,13 @@
 use std::rc::Rc;
 
 use super::forecast::{Forecast, MemoryCategory};
+use super::part_costs::{PartCosts, PartRecorder};
 use super::recorder::StepRecorder;
 use crate::accel::{Footprint, Trace};
 use crate::data::Dataset;
 use crate::error::ensure;
 use crate::nn::Module;
-use crate::parallel::DeviceMesh;
+use crate::parallel::{DeviceMesh, micro_batches_in_flight, pipeline_blocks};
 use crate::train::batches::DataLoader;
 use crate::train::consensus::Consensus;
 use crate::train::layout::MeshAxes;
@@ -49,12 +50,13 @@ impl TracedRank {
         let params = trainer.held_parameters();
         let runner = &mut trainer.runner;
         let mut loader = DataLoader::for_training(data, &runner.config, &runner.axes)?;
-        let recorder = StepRecorder::new(
-            self.trace.clone(),
-            self.footprint,
-            loader.drop_repeated_micro_batches(),
-        );
-        let recorder = Rc::new(recorder);
+        // A stage's memory is steady once the pipeline is full, and its sends' buffers are freed.
+        let (stages, extra) = (runner.axes.stages(), runner.config.extra_in_flight);
+        let in_flight = micro_batches_in_flight(runner.axes.stage(), stages, extra);
+        let leading =
+            if stages > 1 { in_flight.saturating_add(extra).saturating_add(2) } else { 1 };
+        let repeats = loader.drop_repeated_micro_batches(leading);
+        let recorder = Rc::new(StepRecorder::new(self.trace.clone(), self.footprint, repeats));
         let scratch = device.kernels().allocate(self.footprint.lasting_bytes())?;
         recorder.mark(&scratch, MemoryCategory::Buffer);
         for param in params {
@@ -67,6 +69,24 @@ impl TracedRank {
             device.tapped(recorder.clone(), step)?;
         }
         Ok(recorder.finish(runner.model.parameter_count()))
+    }
+
+    /// Divides the first step of a `trainer` with no pipeline among its model's parts.
+    pub fn part_costs<M: Module + ?Sized>(
+        &self,
+        mut trainer: Trainer<M>,
+        data: &impl Dataset,
+    ) -> Result<PartCosts> {
+        trainer.parallelize()?;
+        let (runner, spec) = (&mut trainer.runner, &trainer.parallel_spec);
+        let models =
+            Vec::from_iter([runner.model.erased()].into_iter().chain(spec.reference.clone()));
+        let block_names = pipeline_blocks(&models[0], &spec.blocks);
+        let recorder = Rc::new(PartRecorder::attach(&models, &block_names)?);
+        let loader = DataLoader::for_training(data, &runner.config, &runner.axes)?;
+        let step = || runner.train_step(1, &loader, &mut loader.steps_after(0), None);
+        self.mesh.device().tapped(recorder.clone(), step)?;
+        Ok(recorder.finish())
     }
 }
 

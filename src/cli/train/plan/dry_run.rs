@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::hardware::Hardware;
 use crate::accel::Footprint;
 use crate::cli::train::data::AnyDataset;
 use crate::cli::train::inputs::Inputs;
@@ -11,7 +12,8 @@ use crate::cli::train::settings::{MAX_TOKENS, Settings};
 use crate::graph::Graph;
 use crate::models::gguf::GgufModel;
 use crate::models::{AnyConfig, AnyModel};
-use crate::train::{Forecast, Shares, TracedRank, Trainer};
+use crate::parallel::DeviceMesh;
+use crate::train::{Forecast, PartCosts, Shares, TracedRank, Trainer};
 use crate::{Device, Error, Result};
 
 /// A graph has every micro-batch, and so many would be unreadable.
@@ -19,7 +21,7 @@ const MOST_DRAWN_MICRO_BATCHES: usize = 16;
 
 /// All that decides a rank's memory, traffic and arithmetic.
 #[derive(Clone)]
-pub(super) struct DryRun {
+pub(in crate::cli::train) struct DryRun {
     pub model: AnyConfig,
     /// Whether the model's matrices are bf16 in their files.
     pub is_bf16: bool,
@@ -27,6 +29,8 @@ pub(super) struct DryRun {
     pub gguf: Option<Arc<GgufModel>>,
     pub settings: Settings,
     pub layout: Layout,
+    /// The mean length of a sample, if they are known to differ. Memory is counted for the longest.
+    pub mean_tokens: Option<f64>,
     /// `None` for the first of those with the most samples.
     pub rank: Option<usize>,
     pub footprint: Footprint,
@@ -36,29 +40,53 @@ pub(super) struct DryRun {
 impl DryRun {
     /// Of a rank that is about to train.
     pub fn of_rank(Rank { layout, mesh, .. }: &Rank, inputs: &Inputs) -> Self {
+        let mut layout = layout.clone();
+        if mesh.transport() == "nccl" {
+            layout.extra_in_flight = 0;
+        }
+        let mut settings = inputs.settings.clone();
+        settings.seq_len = inputs.data.training.dataset().max_len();
         Self {
             model: inputs.source.config.clone(),
             is_bf16: inputs.source.is_bf16,
             gguf: inputs.source.gguf().cloned(),
-            settings: inputs.settings.clone(),
-            layout: *layout,
+            settings,
+            layout,
+            mean_tokens: None,
             rank: Some(mesh.rank()),
             footprint: mesh.device().footprint(),
             unlike_devices: mesh.world().has_unlike_devices(),
         }
     }
 
-    pub fn shares(&self) -> Shares {
-        self.settings.shares(self.layout)
+    /// The same run on another of its ranks.
+    pub fn on_rank(&self, rank: usize, hardware: &Hardware) -> Self {
+        Self { rank: Some(rank), footprint: hardware.ranks[rank].footprint, ..self.clone() }
     }
 
-    /// The largest micro-batch that is of any use, and allowed.
-    pub fn largest_micro_batch(&self) -> usize {
-        self.shares().largest().min(MAX_TOKENS / self.settings.seq_len.unwrap_or(1))
+    /// A step of one sample on the first rank of `layout`.
+    pub fn of_one_sample(&self, layout: Layout) -> Self {
+        let mut single = Self { layout, rank: None, unlike_devices: false, ..self.clone() };
+        let config = &mut single.settings.config;
+        (config.batch_size, config.micro_batch_size, config.shares) = (1, None, Vec::new());
+        single
+    }
+
+    pub fn shares(&self) -> Shares {
+        self.settings.shares(&self.layout)
+    }
+
+    pub fn micro_batches(&self) -> usize {
+        self.settings.micro_batches(&self.layout)
+    }
+
+    /// The largest micro-batch that is allowed.
+    pub fn most_samples_at_once(&self) -> usize {
+        (MAX_TOKENS / self.settings.seq_len.unwrap_or(1).max(1)).max(1)
     }
 
     pub fn rank(&self) -> usize {
-        self.rank.unwrap_or_else(|| self.layout.largest_rank(&self.shares()))
+        self.rank.unwrap_or_else(|| self.layout.largest_rank(0, &self.shares()))
     }
 
     pub fn forecast(&self) -> Result<Forecast> {
@@ -66,14 +94,20 @@ impl DryRun {
         traced.forecast(self.trainer(&traced)?, &self.blank_data())
     }
 
+    /// Its layout has no pipeline.
+    pub fn part_costs(&self) -> Result<PartCosts> {
+        let traced = self.traced_rank()?;
+        traced.part_costs(self.trainer(&traced)?, &self.blank_data())
+    }
+
     pub fn graph(&self) -> Result<Graph> {
         let (traced, data) = (self.traced_rank()?, self.blank_data());
         let mut trainer = self.trainer(&traced)?;
-        let count = self.shares().micro_batches(0, self.settings.config.micro_batch_size).len();
+        let count = self.micro_batches();
         if count > MOST_DRAWN_MICRO_BATCHES {
             return Err(Error::Input(format!(
                 "a step of {count} micro-batches is past a graph's limit of \
-                 {MOST_DRAWN_MICRO_BATCHES}; lower --batch-size"
+                 {MOST_DRAWN_MICRO_BATCHES}; lower --batch-size, or raise --micro-batch-size"
             )));
         }
         // The first step also makes the optimizer's state.
@@ -81,14 +115,10 @@ impl DryRun {
         Graph::of_step(&trainer.model().clone(), || trainer.train_step(&data).map(drop))
     }
 
-    /// The bytes of the weights and of AdamW's two averages, which no layout holds in less.
-    pub fn model_state_bytes(&self) -> Result<f64> {
-        let params = self.build_model(self.traced_rank()?.mesh.device())?.layer.parameters();
-        let bytes = params.iter().map(|param| {
-            let averages = if param.is_trainable() { 8.0 * param.numel() as f64 } else { 0.0 };
-            param.stored_bytes() as f64 + averages
-        });
-        Ok(bytes.sum())
+    /// The count of the blocks that a pipeline is cut between.
+    pub fn layers(&self) -> Result<usize> {
+        let mesh = DeviceMesh::traced(0, [("dp", 1)])?;
+        Ok(self.model.build(mesh.device())?.block_names().len())
     }
 
     fn traced_rank(&self) -> Result<TracedRank> {
@@ -109,11 +139,11 @@ impl DryRun {
 
     fn trainer(&self, traced: &TracedRank) -> Result<Trainer<'static>> {
         let model = self.build_model(traced.mesh.device())?;
-        self.settings.check_token_limit(self.layout, self.settings.seq_len)?;
+        self.settings.check_token_limit(&self.layout, self.settings.seq_len)?;
         let mut settings = self.settings.clone();
         // A dry run touches no folder.
         settings.config.resume = false;
-        Ok(settings.trainer(&traced.mesh, self.layout, &model))
+        Ok(settings.trainer(&traced.mesh, &self.layout, &model))
     }
 
     fn blank_data(&self) -> AnyDataset {

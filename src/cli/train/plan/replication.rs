@@ -1,6 +1,11 @@
 //! Chooses DDP for adapters, since FSDP would gather the frozen weights in every step.
 
 use super::dry_run::DryRun;
+use super::hardware::Hardware;
+use super::hardware_flags::JobSize;
+use super::memory_check::stated_memory;
+use super::rank_plan::RankPlan;
+use super::search::{Fixed, balanced_stages};
 use crate::Result;
 use crate::accel::{Footprint, available_host_memory};
 use crate::cli::train::inputs::Inputs;
@@ -12,28 +17,45 @@ use crate::cli::train::rank::Rank;
 /// layout, and a plan leaves out the process's own memory.
 const USABLE_SHARE: f64 = 0.9;
 
-/// The layout that replicates the model, if the run has adapters, the flags leave the choice open,
-/// and a step fits `--memory`, or else a device of `capacity`.
-pub(super) fn replicated(
-    dry_run: DryRun,
-    options: &Options,
-    capacity: Option<usize>,
-) -> Option<Layout> {
+/// The run with the model replicated, if it has adapters and the flags leave the choice open.
+fn replica(dry_run: &DryRun, options: &Options) -> Option<DryRun> {
     let layout = dry_run.layout.replicated(options).filter(|_| dry_run.settings.lora.is_some())?;
-    let usable = capacity.map(|bytes| (bytes as f64 * USABLE_SHARE) as u64);
-    let Some(limit) = options.memory.or(usable) else { return Some(layout) };
-    // The plan of the layout that is chosen reports any error.
-    let forecast = DryRun { layout, ..dry_run }.forecast().ok()?;
-    (forecast.peak_bytes <= limit).then_some(layout)
+    Some(DryRun { layout, ..dry_run.clone() })
+}
+
+fn usable(capacity: usize) -> u64 {
+    (capacity as f64 * USABLE_SHARE) as u64
 }
 
 /// A CPU rank's share of what is free now. A replica that took other programs' memory would swap
 /// in every step, where a sharded model may fit.
-pub(super) fn cpu_capacity(local_ranks: usize) -> usize {
+fn cpu_capacity(local_ranks: usize) -> usize {
     available_host_memory() / local_ranks
 }
 
-/// [`replicated`], if that is every rank's answer for its own device. Every rank calls it.
+/// The replicated layout with its stages, if that fits a plan's `hardware`. A GPU's memory is known
+/// only from `--memory`.
+pub(super) fn replicated_on(
+    dry_run: &DryRun,
+    options: &Options,
+    hardware: &Hardware,
+    job: JobSize,
+) -> Option<Layout> {
+    let (mut replica, mut hardware) = (replica(dry_run, options)?, hardware.clone());
+    let on_cpu = usable(cpu_capacity(job.local_ranks));
+    for rank in hardware.ranks.iter_mut().filter(|_| options.memory.is_empty()) {
+        if let Footprint::Cpu { .. } = rank.footprint {
+            rank.memory = on_cpu;
+        }
+    }
+    // The plan of the layout that is chosen reports any error.
+    replica.layout = balanced_stages(&replica, &hardware, &Fixed::mesh_of(options)).ok()?;
+    let plans = RankPlan::of_each_kind(&replica, &hardware).ok()?;
+    plans.iter().all(RankPlan::fits).then_some(replica.layout)
+}
+
+/// The replicated layout, if it fits `--memory` or the device on every rank. Every rank calls it,
+/// once any pipeline has its stages.
 pub(in crate::cli::train) fn replicated_if_it_fits(
     rank: &Rank,
     inputs: &Inputs,
@@ -43,7 +65,11 @@ pub(in crate::cli::train) fn replicated_if_it_fits(
         Footprint::Cpu { .. } => Some(cpu_capacity(rank.job.map_or(1, |job| job.local_size))),
         Footprint::Gpu(_) => rank.mesh.device().kernels().capacity(),
     };
-    let layout = replicated(dry_run, rank.options, capacity);
+    let limit = rank.consensus.agree(stated_memory(rank))?.or(capacity.map(usable));
+    let fits = |replica: &DryRun| {
+        limit.is_none_or(|limit| replica.forecast().is_ok_and(|step| step.peak_bytes <= limit))
+    };
+    let layout = replica(&dry_run, rank.options).filter(fits).map(|replica| replica.layout);
     let [any_declines] = rank.consensus.any([layout.is_none()])?;
     Ok(layout.filter(|_| !any_declines))
 }

@@ -1,25 +1,25 @@
-//! A plan for people, and as JSON.
-
-use serde_json::{Map, Value, json};
+//! A plan for people.
 
 use super::dry_run::DryRun;
+use super::hardware::Hardware;
+use super::rank_plan::{RankPlan, largest};
 use super::search::Candidate;
-use super::timing::SpeedFlags;
-use crate::train::{Forecast, MemoryCategory};
+use super::step_model::{StepTime, layer_ranges, predicted_step};
+use crate::train::MemoryCategory;
 use crate::units::{bytes, counted, quantity};
 
 pub(super) struct Report<'a> {
     pub name: &'a str,
     pub dry_run: &'a DryRun,
-    pub forecast: Forecast,
-    pub speeds: &'a SpeedFlags,
-    pub fitting: Option<Fitting>,
-}
-
-/// The layouts that fit a device's memory, best first.
-pub(super) struct Fitting {
-    pub memory: u64,
-    pub layouts: Vec<Candidate>,
+    pub hardware: &'a Hardware,
+    /// The rank that the report is about.
+    pub chosen: RankPlan,
+    /// [`RankPlan::of_each_kind`].
+    pub ranks: Vec<RankPlan>,
+    /// If the flags give speeds.
+    pub time: Option<StepTime>,
+    /// The layouts that fit `--memory`, best first, if that is given.
+    pub layouts: Option<Vec<Candidate>>,
 }
 
 fn seconds(time: f64) -> String {
@@ -32,7 +32,7 @@ fn seconds(time: f64) -> String {
 
 impl Report<'_> {
     pub fn to_text(&self) -> String {
-        let (DryRun { settings, layout, .. }, forecast) = (self.dry_run, &self.forecast);
+        let (DryRun { settings, layout, .. }, forecast) = (self.dry_run, &self.chosen.forecast);
         let mut lines = vec![
             format!("model    {}: {} parameters", self.name, quantity(forecast.parameters as f64)),
             format!("layout   {layout}"),
@@ -40,7 +40,7 @@ impl Report<'_> {
                 "batch    {} {}; rank {} takes {} in {}",
                 settings.config.batch_size,
                 settings.seq_len.map_or("images".into(), |len| format!("x {len} tokens")),
-                self.dry_run.rank(),
+                self.chosen.rank,
                 counted(self.local_samples(), "sample"),
                 if forecast.micro_batches == 1 {
                     "one pass".into()
@@ -63,7 +63,8 @@ impl Report<'_> {
             ));
         }
         lines.push(format!("compute  {:.3e} FLOPs in a step", forecast.flops));
-        lines.extend(self.speeds.are_given().then(|| self.time_text()));
+        lines.extend(self.time.as_ref().map(|time| self.time_text(time)));
+        lines.extend((self.ranks.len() > 1).then(|| self.table_of_ranks()));
         if let Some(idle @ 1..) =
             layout.data_parallel_size().checked_sub(settings.config.batch_size)
         {
@@ -72,127 +73,148 @@ impl Report<'_> {
                 counted(idle, "data-parallel rank")
             ));
         }
-        if let Some(Fitting { memory, layouts }) = &self.fitting {
-            lines.push(self.fitting_text(*memory, layouts));
-        }
+        lines.extend(self.layouts.as_ref().map(|layouts| self.fitting_text(layouts)));
         lines.join("\n")
     }
 
+    pub fn fits(&self) -> bool {
+        self.ranks.iter().chain([&self.chosen]).all(RankPlan::fits)
+    }
+
     fn local_samples(&self) -> usize {
-        let share = self.dry_run.layout.data_parallel_rank(self.dry_run.rank());
+        let share = self.dry_run.layout.data_parallel_rank(self.chosen.rank);
         self.dry_run.shares().samples_of(share)
     }
 
-    /// What one device would need for the whole step, if it had the memory.
+    /// What the fastest device would need for the whole step, if it had the memory.
     fn seconds_alone(&self) -> Option<f64> {
-        let mut alone =
-            DryRun { layout: self.dry_run.layout.alone(), rank: None, ..self.dry_run.clone() };
-        alone.settings.config.batch_size = 1;
-        alone.settings.config.micro_batch_size = None;
-        alone.settings.config.shares.clear();
-        Some(
-            self.speeds.times(&alone.forecast().ok()?).compute
-                * self.dry_run.settings.config.batch_size as f64,
-        )
+        let alone = self.dry_run.of_one_sample(self.dry_run.layout.alone());
+        let fastest = self.ranks.iter().min_by(|a, b| {
+            let [a, b] = [a, b].map(|plan| self.hardware.ranks[plan.rank].speed.stated_flops());
+            b.total_cmp(&a)
+        })?;
+        let sample = predicted_step(&alone, &self.hardware.of_ranks(&[fastest.rank])).ok()?;
+        Some(sample.seconds * self.dry_run.settings.config.batch_size as f64)
     }
 
-    fn time_text(&self) -> String {
-        let times = self.speeds.times(&self.forecast);
+    fn time_text(&self, time: &StepTime) -> String {
+        let mut lines = vec![format!("time     about {} a step", seconds(time.seconds))];
         let parts = [
-            ("computing", times.compute),
-            ("tp traffic", times.tensor_parallel),
-            ("dp, fsdp traffic", times.data_parallel),
+            ("computing", time.compute),
+            ("pipeline bubble", time.idle),
+            ("waiting for links", time.wire),
         ];
-        let mut lines = vec![format!("time     at least {} a step", seconds(times.floor()))];
-        for (name, time) in parts.into_iter().filter(|&(_, time)| time > 0.0) {
-            lines.push(format!("  {name:17}{:>10}", seconds(time)));
+        // Rounding leaves a part that is none a little above 0.
+        for (name, part) in parts.into_iter().filter(|&(_, part)| part > 1e-9 * time.seconds) {
+            lines.push(format!("  {name:17}{:>10}", seconds(part)));
         }
-        if let Some(alone) = self.seconds_alone().filter(|_| self.dry_run.layout.ranks() > 1) {
-            let (ranks, gain) = (self.dry_run.layout.ranks(), alone / times.floor());
-            let comparison = if gain < 1.0 {
-                format!("at least {:.2} times slower", gain.recip())
-            } else {
-                format!("at most {gain:.2} times as fast")
+        let least = self.chosen.least;
+        let sending = [
+            ("pp", least.pipeline),
+            ("dp and fsdp", least.data_parallel),
+            ("tp", least.tensor_parallel),
+        ];
+        for (axes, time) in sending.into_iter().filter(|&(_, time)| time > 0.0) {
+            lines.push(format!("  the {axes} traffic takes {} on its link", seconds(time)));
+        }
+        let ranks = self.dry_run.layout.ranks();
+        if let Some(alone) = self.seconds_alone().filter(|_| ranks > 1) {
+            let comparison = match alone / time.seconds {
+                gain @ ..1.0 => format!("{:.2} times slower", gain.recip()),
+                gain => format!("{gain:.2} times as fast"),
             };
             lines.push(format!(
                 "  one device would need {}, so {ranks} are {comparison}",
                 seconds(alone)
             ));
         }
-        if times.data_parallel > times.compute + times.tensor_parallel
-            || times.tensor_parallel > times.compute
+        if least.data_parallel.max(least.pipeline) > time.compute + least.tensor_parallel
+            || least.tensor_parallel > time.compute
         {
             lines.push(
-                "  the links set the pace, so more machines cannot help at this batch size".into(),
+                "  the links set the pace, so more machines cannot help in this layout".into(),
             );
         }
         lines.join("\n")
     }
 
-    fn fitting_text(&self, memory: u64, candidates: &[Candidate]) -> String {
-        let (fits, limit) = (self.forecast.peak_bytes <= memory, bytes(memory));
-        let mut lines =
-            vec![format!("\nThis layout {} {limit}.", if fits { "fits" } else { "does not fit" })];
+    /// The layers of the stage of `rank`, numbered from 0, and what else it has.
+    fn describe_stage(&self, rank: usize) -> String {
+        let layout = &self.dry_run.layout;
+        let stage = layout.stage_of(rank);
+        let Some(layers) = layer_ranges(&layout.stages).nth(stage) else { return "all".into() };
+        let parts = [
+            (stage == 0).then(|| "input".into()),
+            (layers.len() == 1).then(|| layers.start.to_string()),
+            (layers.len() > 1).then(|| format!("{}-{}", layers.start, layers.end - 1)),
+            (stage + 1 == layout.pp).then(|| "output".into()),
+        ];
+        let parts = Vec::from_iter(parts.into_iter().flatten());
+        if parts.is_empty() { "none".into() } else { parts.join(", ") }
+    }
+
+    fn table_of_ranks(&self) -> String {
+        let row = |[stage, rank, layers, memory, sent, flops, compute, sending]: [String; 8]| {
+            let line = format!(
+                "{stage:>5} {rank:>6}  {layers:16}{memory:>10} {sent:>10} {flops:>9} {compute:>10} {sending:>10}"
+            );
+            line.trim_end().to_owned()
+        };
+        let timed = |text: String| if self.time.is_some() { text } else { String::new() };
+        let [stage, rank, layers, memory, sent, flops, compute, sending] =
+            ["stage", "rank", "layers", "memory", "sent", "FLOPs", "computing", "sending"]
+                .map(String::from);
+        let heading =
+            row([stage, rank, layers, memory, sent, flops, timed(compute), timed(sending)]);
+        let rows = self.ranks.iter().map(|RankPlan { rank, forecast, least, .. }| {
+            row([
+                self.dry_run.layout.stage_of(*rank).to_string(),
+                rank.to_string(),
+                self.describe_stage(*rank),
+                bytes(forecast.peak_bytes),
+                bytes(forecast.sent_bytes()),
+                format!("{:.2e}", forecast.flops),
+                timed(seconds(least.compute)),
+                timed(seconds(least.sending())),
+            ])
+        });
+        format!("\n{heading}\n{}", Vec::from_iter(rows).join("\n"))
+    }
+
+    fn fitting_text(&self, candidates: &[Candidate]) -> String {
+        let memory = self.chosen.memory;
+        let is_even = self.hardware.ranks.iter().all(|rank| rank.memory == memory);
+        let verdict = match self.ranks.iter().chain([&self.chosen]).find(|plan| !plan.fits()) {
+            None if is_even => format!("fits {}", bytes(memory)),
+            None => "fits every rank's memory".into(),
+            Some(_) if is_even => format!("does not fit {}", bytes(memory)),
+            Some(short) => {
+                format!("does not fit the {} of rank {}", bytes(short.memory), short.rank)
+            }
+        };
+        let mut lines = vec![format!("\nThis layout {verdict}.")];
         let Some(best) = candidates.first() else {
             return lines[0].clone()
                 + " Nor does any other that the flags allow; add ranks, or lower --seq-len.";
         };
-        let measure = if self.speeds.are_given() { "least time" } else { "rel. time" };
+        let measure = if self.time.is_some() { "time" } else { "rel. time" };
         lines.push(format!("\n{:>10} {:>10} {measure:>10}  flags", "memory", "sent"));
         for candidate in candidates {
-            let [time, least] =
-                [candidate, best].map(|candidate| self.speeds.times(&candidate.forecast).floor());
-            let time = if self.speeds.are_given() {
-                seconds(time)
-            } else {
-                format!("{:.2}", time / least)
+            let time = match self.time {
+                Some(_) => seconds(candidate.time.seconds),
+                None => format!("{:.2}", candidate.time.seconds / best.time.seconds),
             };
-            let [memory, sent] =
-                [candidate.forecast.peak_bytes, candidate.forecast.sent_bytes()].map(bytes);
+            let forecast = &largest(&candidate.plans).forecast;
+            let [memory, sent] = [forecast.peak_bytes, forecast.sent_bytes()].map(bytes);
             lines.push(format!(
                 "{memory:>10} {sent:>10} {time:>10}  {}",
                 candidate.flags(self.dry_run)
             ));
         }
-        if !self.speeds.are_given() {
+        if self.time.is_none() {
             lines.push("The times take 1,000 FLOPs to cost as much as a byte; --tflops and --link-gbits set that.".into());
         }
         lines.push(format!("\nbest: {}", best.flags(self.dry_run)));
         lines.join("\n")
-    }
-
-    fn figures(&self, forecast: &Forecast) -> Value {
-        let parts = MemoryCategory::ALL
-            .map(|category| (category.name().into(), forecast.bytes_for(category).into()));
-        let axes = forecast
-            .traffic
-            .iter()
-            .map(|(axis, traffic)| (axis.clone(), traffic.sent_bytes.into()));
-        json!({
-            "peak_bytes": forecast.peak_bytes,
-            "memory_bytes": Map::from_iter(parts),
-            "comm_bytes_per_step": forecast.sent_bytes(),
-            "comm_bytes_by_axis": Map::from_iter(axes),
-            "flops_per_step": forecast.flops,
-            "micro_batches": forecast.micro_batches,
-            "least_step_seconds": self.speeds.are_given().then(|| self.speeds.times(forecast).floor()),
-        })
-    }
-
-    pub fn to_json(&self) -> Value {
-        let mut plan = self.figures(&self.forecast);
-        (plan["parameters"], plan["ranks"]) =
-            (self.forecast.parameters.into(), self.dry_run.layout.ranks().into());
-        plan["rank"] = self.dry_run.rank().into();
-        if let Some(Fitting { memory, layouts }) = &self.fitting {
-            let described = |candidate: &Candidate| {
-                let mut layout = self.figures(&candidate.forecast);
-                layout["flags"] = candidate.flags(self.dry_run).into();
-                layout
-            };
-            plan["fits"] = (self.forecast.peak_bytes <= *memory).into();
-            plan["layouts"] = layouts.iter().map(described).collect();
-        }
-        plan
     }
 }

@@ -1,187 +1,271 @@
-//! Finds the layouts that fit a device, best first.
+//! Finds the layouts that fit the hardware, fastest first.
+//!
+//! A quick model tunes and ranks every mesh. It errs low in memory, so dry runs confirm the best
+//! ones, and a mesh that they refute is tuned again.
+
+use std::collections::BTreeSet;
 
 use super::dry_run::DryRun;
-use super::timing::SpeedFlags;
+use super::hardware::Hardware;
+use super::rank_plan::{RankPlan, largest};
+use super::step_model::StepTime;
+use super::tuning::{Tuner, Tuning};
+use super::workload::{MOST_THREADS, Workloads};
 use crate::Result;
-use crate::cli::train::layout::Layout;
+use crate::cli::train::layout::{Layout, comma_separated};
 use crate::cli::train::options::Options;
-use crate::train::Forecast;
 use crate::workers::in_parallel;
 
-const MOST_LISTED: usize = 4;
-const MOST_THREADS: usize = 8;
 /// A `--tp` that does not divide the key-value heads is a last resort, and is tried up to here.
 const MOST_UNEVEN_TP: usize = 16;
-/// Layouts are compared on models of this many layers and of one fewer. Those listed are then
-/// run whole.
-const SAMPLED_LAYERS: usize = 4;
+/// A longer pipeline is tried only if the flags ask for it.
+const MOST_SEARCHED_STAGES: usize = 32;
+/// Up to so many machines, every subset is tried. Of more, the slowest are left out one by one.
+const MOST_COMBINED_MACHINES: usize = 4;
+/// A mesh is given up when dry runs have refuted so many of its tunings.
+const MOST_REFUTED: usize = 24;
 
-pub(super) struct Candidate {
+pub(in crate::cli::train) struct Candidate {
+    /// Its layout, and in its settings the shares and the size of a micro-batch.
     pub dry_run: DryRun,
-    pub forecast: Forecast,
+    /// Of the fullest rank of each stage, or in a long pipeline of some stages.
+    pub plans: Vec<RankPlan>,
+    pub time: StepTime,
+    /// The job's ranks that it uses, in the order of its mesh.
+    pub ranks: Vec<usize>,
 }
 
 impl Candidate {
+    /// The highest of any rank.
+    pub fn peak_bytes(&self) -> u64 {
+        largest(&self.plans).forecast.peak_bytes
+    }
+
     /// The flags that choose it, when they follow the flags that chose `given`.
     pub fn flags(&self, given: &DryRun) -> String {
         let DryRun { layout, settings, .. } = &self.dry_run;
-        let mut flags = layout.flags(given.layout);
-        let is_limited =
-            self.forecast.micro_batches > 1 || given.settings.config.micro_batch_size.is_some();
+        let mut flags = layout.flags(&given.layout);
+        let is_limited = self.dry_run.micro_batches() > 1
+            || layout.pp > 1
+            || given.settings.config.micro_batch_size.is_some();
         if let Some(size) = settings.config.micro_batch_size.filter(|_| is_limited) {
             flags += &format!(" --micro-batch-size {size}");
         }
-        if settings.config.shares != given.settings.config.shares {
-            flags += &format!(" --shares {}", vec!["1"; layout.data_parallel_size()].join(","));
+        let shares = &settings.config.shares;
+        if *shares != given.settings.config.shares {
+            let equal = vec![1; layout.data_parallel_size()];
+            let shares = if shares.is_empty() { &equal } else { shares };
+            flags += &format!(" --shares {}", comma_separated(shares));
         }
         flags
     }
 }
 
-/// The sizes that the flags have given to the axes.
-#[derive(Clone, Copy, Default)]
-struct FixedAxes {
-    dp: Option<usize>,
-    fsdp: Option<usize>,
-    tp: Option<usize>,
+/// What a search may not choose. By default it chooses all but the ranks, and uses all of those.
+#[derive(Clone, Debug, Default)]
+pub(in crate::cli::train) struct Fixed {
+    pub pp: Option<usize>,
+    pub dp: Option<usize>,
+    pub fsdp: Option<usize>,
+    pub tp: Option<usize>,
+    pub stages: Option<Vec<usize>>,
+    pub extra_in_flight: Option<usize>,
+    /// An empty list stands for equal shares.
+    pub shares: Option<Vec<usize>>,
+    pub micro_batch_size: Option<usize>,
+    pub recompute: Option<bool>,
+    pub sequence_parallel: Option<bool>,
+    /// If given, any machine but these may be left out.
+    pub needed_machines: Option<Vec<usize>>,
 }
 
-impl FixedAxes {
-    fn allows(self, layout: &Layout) -> bool {
-        let axes = [(self.dp, layout.dp), (self.fsdp, layout.fsdp), (self.tp, layout.tp)];
-        axes.iter().all(|&(fixed, size)| fixed.is_none_or(|fixed| fixed == size))
+impl Fixed {
+    /// The mesh flags that were given.
+    pub fn mesh_of(options: &Options) -> Self {
+        let &Options { dp, fsdp, tp, extra_in_flight, .. } = options;
+        let if_listed = |list: &Vec<usize>| (!list.is_empty()).then(|| list.clone());
+        let (stages, shares) = (if_listed(&options.stages), if_listed(&options.shares));
+        let pp = options.stage_count();
+        Self { pp, dp, fsdp, tp, stages, extra_in_flight, shares, ..Self::default() }
+    }
+
+    /// Every flag of the layout that was given.
+    pub fn all_of(options: &Options) -> Self {
+        let switch = |is_on: bool, is_off: bool| (is_on || is_off).then_some(is_on);
+        Self {
+            micro_batch_size: options.micro_batch_size,
+            recompute: switch(options.recompute, options.no_recompute),
+            sequence_parallel: switch(options.sequence_parallel, options.no_sequence_parallel),
+            ..Self::mesh_of(options)
+        }
+    }
+
+    fn allows(&self, layout: &Layout) -> bool {
+        let mut axes = [self.pp, self.dp, self.fsdp, self.tp].into_iter().zip(layout.axes());
+        let share_count = self.shares.as_ref().map_or(0, Vec::len);
+        axes.all(|(fixed, (_, size))| fixed.is_none_or(|fixed| fixed == size))
+            && [0, layout.data_parallel_size()].contains(&share_count)
+            && self.recompute.is_none_or(|recompute| recompute == layout.recompute)
+            && (self.sequence_parallel != Some(true) || layout.tp > 1)
     }
 }
 
-/// On as many ranks as `given` has. The mesh flags in `fixed` narrow the search.
-pub(super) fn layouts_that_fit(
+/// The `count` fastest layouts of the run `given` that fit `hardware`, or as many as there are.
+pub(in crate::cli::train) fn best_layouts(
     given: &DryRun,
-    fixed: &Options,
-    memory: u64,
-    speeds: &SpeedFlags,
-) -> Result<Vec<Candidate>> {
-    let fixed = FixedAxes { dp: fixed.dp, fsdp: fixed.fsdp, tp: fixed.tp };
-    search(given, fixed, memory, speeds, MOST_LISTED)
-}
-
-pub(super) fn best_layout(given: &DryRun, memory: u64) -> Result<Option<Candidate>> {
-    Ok(search(given, FixedAxes::default(), memory, &SpeedFlags::default(), 1)?.pop())
-}
-
-fn search(
-    given: &DryRun,
-    fixed: FixedAxes,
-    memory: u64,
-    speeds: &SpeedFlags,
+    hardware: &Hardware,
+    fixed: &Fixed,
     count: usize,
 ) -> Result<Vec<Candidate>> {
-    let least_bytes = given.model_state_bytes()?;
-    let is_possible = |layout: &Layout| {
-        fixed.allows(layout) && least_bytes / (layout.fsdp * layout.tp) as f64 <= memory as f64
-    };
-    let keeps_shares = |layout: &Layout| {
-        [0, layout.data_parallel_size()].contains(&given.settings.config.shares.len())
-    };
-    let is_usual =
-        |layout: &Layout| layout.warning_for(&given.model).is_none() && keeps_shares(layout);
-    let (usual, mut others): (Vec<_>, Vec<_>) =
-        given.layout.alternatives().into_iter().filter(is_possible).partition(is_usual);
-    let found = best_of(given, &usual, memory, speeds, count)?;
+    let most_stages = fixed.pp.unwrap_or(MOST_SEARCHED_STAGES.min(given.layers()? + 1));
+    let teams = Vec::from_iter(
+        teams(given, hardware, fixed)?
+            .into_iter()
+            .map(|ranks| Team { hardware: hardware.of_ranks(&ranks), ranks }),
+    );
+    let mut meshes = Vec::new();
+    for team in &teams {
+        for mut layout in given.layout.alternatives(team.ranks.len()) {
+            layout.sequence_parallel &= fixed.sequence_parallel != Some(false);
+            if layout.pp <= most_stages && fixed.allows(&layout) {
+                meshes.push((team, layout));
+            }
+        }
+    }
+    let (usual, mut others): (Vec<_>, Vec<_>) = meshes
+        .into_iter()
+        .partition(|(_, layout)| fixed.tp.is_some() || layout.warning_for(&given.model).is_none());
+    let found = best_of(given, fixed, &usual, count)?;
     if !found.is_empty() {
         return Ok(found);
     }
-    others.retain(|layout| fixed.tp.is_some() || layout.tp <= MOST_UNEVEN_TP);
-    let mut equal = given.clone();
-    equal.settings.config.shares.clear();
-    best_of(&equal, &others, memory, speeds, count)
+    others.retain(|(_, layout)| layout.tp <= MOST_UNEVEN_TP);
+    best_of(given, fixed, &others, count)
+}
+
+/// [`best_layouts`], which gives up the shares of `given` only if nothing fits with them.
+pub(super) fn layouts_that_fit(
+    given: &DryRun,
+    hardware: &Hardware,
+    mut fixed: Fixed,
+    count: usize,
+) -> Result<Vec<Candidate>> {
+    let shares = &given.settings.config.shares;
+    if !shares.is_empty() {
+        fixed.shares = Some(shares.clone());
+        let found = best_layouts(given, hardware, &fixed, count)?;
+        if !found.is_empty() {
+            return Ok(found);
+        }
+    }
+    best_layouts(given, hardware, &Fixed { shares: None, ..fixed }, count)
+}
+
+/// The layout of `given` with the fastest stages that fit, and with as many extra micro-batches in
+/// flight as its links call for, unless `fixed` has those. If no cut fits, it has the nearest.
+pub(in crate::cli::train) fn balanced_stages(
+    given: &DryRun,
+    hardware: &Hardware,
+    fixed: &Fixed,
+) -> Result<Layout> {
+    let layout = &given.layout;
+    if layout.pp == 1 {
+        return Ok(layout.clone());
+    }
+    let fixed = &Fixed {
+        shares: Some(given.settings.config.shares.clone()),
+        micro_batch_size: given.settings.micro_batch_size(layout),
+        ..fixed.clone()
+    };
+    let workloads = Workloads::trace(given, [layout].into_iter())?;
+    let (workload, ranks) = (workloads.of(layout), &Vec::from_iter(0..layout.ranks()));
+    let mut tuner = Tuner { given, fixed, layout, ranks, hardware, workload, excesses: Vec::new() };
+    while let Some(tuning) = tuner.tune().filter(|_| tuner.excesses.len() < MOST_REFUTED) {
+        if let Some(candidate) = tuner.confirm(&tuning)? {
+            return Ok(candidate.dry_run.layout);
+        }
+    }
+    Ok(tuner.least_full())
+}
+
+/// Some of the job's ranks, with their hardware.
+struct Team {
+    ranks: Vec<usize>,
+    hardware: Hardware,
+}
+
+/// The sets of ranks to try, the smallest first, so that of two as fast it wins.
+fn teams(given: &DryRun, hardware: &Hardware, fixed: &Fixed) -> Result<Vec<Vec<usize>>> {
+    let all_ranks = 0..hardware.ranks.len();
+    let Some(needed) = &fixed.needed_machines else { return Ok(vec![all_ranks.collect()]) };
+    let machines = BTreeSet::from_iter(hardware.ranks.iter().map(|rank| rank.machine));
+    let mut optional = Vec::from_iter(machines.into_iter().filter(|at| !needed.contains(at)));
+    let left_out: Vec<Vec<usize>> = if optional.len() <= MOST_COMBINED_MACHINES {
+        let subset = |bits: usize| {
+            let chosen = (0..optional.len()).filter(|place| bits >> place & 1 == 1);
+            chosen.map(|place| optional[place]).collect()
+        };
+        (0..1 << optional.len()).map(subset).collect()
+    } else {
+        let alone = given.layout.alone();
+        let workloads = Workloads::trace(given, [&alone].into_iter())?;
+        let workload = workloads.of(&alone);
+        let work = workload.stage(0, 1, 0..workload.layers());
+        let seconds = |machine: usize| {
+            let ranks = hardware.ranks.iter().filter(|rank| rank.machine == machine);
+            let passes = ranks.map(|rank| workload.pass_seconds(&work, &rank.speed, 1.0));
+            passes.map(|[forward, backward]| forward + backward).fold(0.0, f64::max)
+        };
+        optional.sort_by(|&a, &b| seconds(b).total_cmp(&seconds(a)));
+        let slowest = (0..=optional.len()).map(|count| optional[..count].to_vec());
+        // A machine may also be bad for its link.
+        slowest.chain(optional[1..].iter().map(|&machine| vec![machine])).collect()
+    };
+    let without = |left_out: Vec<usize>| {
+        let kept = |&rank: &usize| !left_out.contains(&hardware.ranks[rank].machine);
+        Vec::from_iter(all_ranks.clone().filter(kept))
+    };
+    let mut teams = Vec::from_iter(left_out.into_iter().map(without));
+    teams.retain(|ranks| !ranks.is_empty());
+    teams.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
+    Ok(teams)
 }
 
 fn best_of(
     given: &DryRun,
-    meshes: &[Layout],
-    memory: u64,
-    speeds: &SpeedFlags,
+    fixed: &Fixed,
+    meshes: &[(&Team, Layout)],
     count: usize,
 ) -> Result<Vec<Candidate>> {
-    let mut found: Vec<Candidate> =
-        in_parallel(meshes, MOST_THREADS, |&layout| variants(given, layout, memory))?
-            .into_iter()
-            .flatten()
-            .collect();
-    let order = |a: &Candidate, b: &Candidate| {
-        let [merit_a, merit_b] = [a, b].map(|candidate| speeds.times(&candidate.forecast).merit());
-        merit_a.total_cmp(&merit_b).then(a.forecast.micro_batches.cmp(&b.forecast.micro_batches))
-    };
-    found.sort_by(order);
-    let (mut listed, mut rest) = (Vec::new(), &found[..]);
-    while listed.len() < count && !rest.is_empty() {
-        let (next, later) = rest.split_at(rest.len().min(count - listed.len()));
-        let confirmed = in_parallel(next, MOST_THREADS, |candidate| {
-            largest_that_fits(candidate.dry_run.clone(), memory, DryRun::forecast)
-        })?;
-        listed.extend(confirmed.into_iter().flatten());
-        rest = later;
-    }
-    listed.sort_by(order);
-    Ok(listed)
-}
-
-/// The mesh `layout` as it is, and with recomputation unless that would only cost time.
-fn variants(given: &DryRun, layout: Layout, memory: u64) -> Result<Vec<Candidate>> {
-    let mut found = Vec::new();
-    for layout in [layout, layout.recomputing()] {
-        let mut dry_run = DryRun { layout, rank: None, ..given.clone() };
-        dry_run.settings.config.micro_batch_size = Some(dry_run.largest_micro_batch());
-        found.extend(largest_that_fits(dry_run, memory, sampled_forecast)?);
-        if found.first().is_some_and(|first| first.forecast.micro_batches == 1) {
-            break;
-        }
-    }
-    Ok(found)
-}
-
-fn sampled_forecast(dry_run: &DryRun) -> Result<Forecast> {
-    let layers = dry_run.model.layer_count().unwrap_or(0);
-    // A saved adapter fits only a model of all its layers. So does a GGUF file, whose layers differ.
-    let is_fixed = dry_run.gguf.is_some()
-        || dry_run.settings.lora.as_ref().is_some_and(|lora| lora.saved_hash().is_some());
-    let Some(more) = layers.checked_sub(SAMPLED_LAYERS + 1).filter(|_| !is_fixed) else {
-        return dry_run.forecast();
-    };
-    let with_layers = |count: usize| {
-        let mut smaller = dry_run.clone();
-        smaller.model.set_layer_count(count);
-        smaller.forecast()
-    };
-    Ok(with_layers(SAMPLED_LAYERS)?.extended(&with_layers(SAMPLED_LAYERS - 1)?, more + 1))
-}
-
-/// With its own micro-batch if that fits, or else with about the largest that does.
-fn largest_that_fits(
-    mut dry_run: DryRun,
-    memory: u64,
-    forecast: fn(&DryRun) -> Result<Forecast>,
-) -> Result<Option<Candidate>> {
-    let (share, mut size) =
-        (dry_run.shares().largest(), dry_run.settings.config.micro_batch_size.unwrap_or(1));
-    let mut least = None;
-    loop {
-        // No larger than an even division into as many needs.
-        dry_run.settings.config.micro_batch_size = Some(share.div_ceil(share.div_ceil(size)));
-        let tried = forecast(&dry_run)?;
-        if tried.peak_bytes <= memory {
-            return Ok(Some(Candidate { dry_run, forecast: tried }));
-        }
-        dry_run.settings.config.micro_batch_size = Some(1);
-        let of_one = match least {
-            None if size == 1 => tried.peak_bytes,
-            None => forecast(&dry_run)?.peak_bytes,
-            Some(known) => known,
+    let workloads = Workloads::trace(given, meshes.iter().map(|(_, layout)| layout))?;
+    let tuned = in_parallel(&Vec::from_iter(meshes), MOST_THREADS, |&(team, layout)| {
+        let Team { ranks, hardware } = team;
+        let (workload, excesses) = (workloads.of(layout), Vec::new());
+        let tuner = Tuner { given, fixed, layout, ranks, hardware, workload, excesses };
+        Ok(tuner.tune().map(|tuning| (tuner, tuning)))
+    })?;
+    let mut open: Vec<(Tuner, Tuning)> = tuned.into_iter().flatten().collect();
+    let mut listed: Vec<Candidate> = Vec::new();
+    while listed.len() < count {
+        let order = |&a: &usize, &b: &usize| {
+            let ((_, a), (_, b)) = (&open[a], &open[b]);
+            a.seconds.total_cmp(&b.seconds).then(a.micro_batches.cmp(&b.micro_batches))
         };
-        if *least.insert(of_one) > memory {
-            return Ok(None);
+        let Some(fastest) = (0..open.len()).min_by(order) else { break };
+        let (mut tuner, tuning) = open.remove(fastest);
+        match tuner.confirm(&tuning)? {
+            Some(candidate) => {
+                listed.push(candidate);
+                // The same mesh with recomputation, or without, is slower.
+                open.retain(|(other, _)| {
+                    other.ranks != tuner.ranks || other.layout.axes() != tuner.layout.axes()
+                });
+            }
+            None if tuner.excesses.len() < MOST_REFUTED => {
+                open.extend(tuner.tune().map(|tuning| (tuner, tuning)));
+            }
+            None => {}
         }
-        let room = (memory - of_one) as f64 / (tried.peak_bytes - of_one) as f64;
-        size = 1 + (room * (size - 1) as f64) as usize;
     }
+    Ok(listed)
 }
