@@ -113,9 +113,9 @@ fn check_runs(mesh: &DeviceMesh, config: &TrainConfig, sequence_parallel: bool) 
 }
 
 #[test]
-fn five_steps_are_trls_on_one_rank_and_under_ddp_fsdp_and_tp() {
+fn five_steps_are_trls_on_one_rank_and_under_ddp_fsdp_tp_and_a_pipeline() {
     // The fourth rank of FSDP has no pair.
-    for shape in [("dp", 1), ("dp", 2), ("fsdp", 4), ("tp", 2)] {
+    for shape in [("dp", 1), ("dp", 2), ("fsdp", 4), ("tp", 2), ("pp", 3)] {
         on_mesh(&[shape], |mesh| check_runs(mesh, &config(), false));
     }
 }
@@ -124,7 +124,9 @@ fn five_steps_are_trls_on_one_rank_and_under_ddp_fsdp_and_tp() {
 fn five_steps_are_trls_in_recomputed_micro_batches_with_sequence_parallelism() {
     let mut config = config();
     (config.recompute, config.micro_batch_size) = (true, Some(1));
-    on_mesh(&[("fsdp", 2), ("tp", 2)], |mesh| check_runs(mesh, &config, true));
+    for outer in ["fsdp", "pp"] {
+        on_mesh(&[(outer, 2), ("tp", 2)], |mesh| check_runs(mesh, &config, true));
+    }
 }
 
 #[cfg(feature = "wgpu")]

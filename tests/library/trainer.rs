@@ -174,13 +174,16 @@ fn a_trainer_does_what_a_loop_written_by_hand_does() {
 #[test]
 fn every_layout_and_micro_batch_gives_one_ranks_numbers() {
     let expected = results(&[("dp", 1)], &config(|_| {}));
-    let cases: [(&[(&str, usize)], TrainConfig); 6] = [
+    let cases: [(&[(&str, usize)], TrainConfig); 9] = [
         (&[("dp", 2)], config(|c| c.micro_batch_size = Some(2))),
         (&[("fsdp", 3)], config(|c| c.shares = vec![3, 0, 2])),
         (&[("tp", 2)], config(|c| c.recompute = true)),
         (&[("dp", 2), ("fsdp", 2)], config(|c| c.micro_batch_size = Some(1))),
         (&[("fsdp", 2), ("tp", 2)], config(|c| c.recompute = true)),
         (&[("tp", 2), ("dp", 2)], config(|_| {})),
+        (&[("pp", 3)], config(|c| (c.stages, c.extra_in_flight) = (vec![0, 1, 0], 1))),
+        (&[("pp", 2), ("dp", 2)], config(|c| c.shares = vec![1, 0])),
+        (&[("fsdp", 2), ("pp", 2)], config(|c| c.recompute = true)),
     ];
     for (shape, config) in cases {
         assert_close(&format!("{shape:?}"), &results(shape, &config), &expected, 1e-4);
@@ -214,8 +217,8 @@ fn a_stopped_run_resumes_on_another_layout_with_one_line_for_each_step() {
         run(&[("dp", 1)], 13, |c| (c.resume, c.stop_after) = (true, Some(4))).unwrap().0,
         Outcome::Stopped
     );
-    // The second time there is nothing left to do.
-    for shape in [("fsdp", 3), ("tp", 2)] {
+    // After the first time there is nothing left to do.
+    for shape in [("pp", 2), ("fsdp", 3), ("tp", 2)] {
         let (outcome, weights) = run(&[shape], 13, |c| c.resume = true).unwrap();
         assert_eq!(outcome, Outcome::Finished);
         assert_close("the weights", &weights, &expected[8..], 1e-4);
@@ -518,6 +521,7 @@ fn misuse_is_named_on_every_rank() {
         assert_fails(fit(config(|c| c.batch_size = 0)), &["`batch_size` is 0"]);
         assert_fails(fit(config(|c| c.micro_batch_size = Some(0))), &["`micro_batch_size` is 0"]);
         assert_fails(fit(config(|c| c.shares = vec![0, 0])), &["`shares`", "not all 0"]);
+        assert_fails(fit(config(|c| c.stages = vec![1, 0])), &["`stages`", "\"pp\" axis"]);
         assert_fails(fit(config(|c| c.learning_rate = f64::NAN)), &["`learning_rate` is NaN"]);
         assert_fails(fit(config(|c| c.max_grad_norm = 0.0)), &["`max_grad_norm`"]);
         assert_fails(fit(config(|c| c.resume = true)), &["`resume`", "`output_dir`"]);
@@ -537,7 +541,12 @@ fn misuse_is_named_on_every_rank() {
         assert_fails(started.blocks("2").train_step(&points(9)), &["before the first step"]);
         Ok(())
     });
-    for (axis, words) in [("data", "name its axes"), ("tp", "`tp_plan`"), ("dp", "`blocks`")] {
+    for (axis, words) in [
+        ("data", "name its axes"),
+        ("tp", "`tp_plan`"),
+        ("dp", "`blocks`"),
+        ("pp", "to cut between"),
+    ] {
         on_mesh(&[(axis, 2)], |mesh| {
             let mut trainer =
                 Trainer::new(config(|c| c.recompute = true), mesh, mlp(mesh.device()));

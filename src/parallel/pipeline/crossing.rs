@@ -127,8 +127,12 @@ impl Crossings {
 }
 
 impl BackwardObserver for ReturningGradients {
-    fn begin(&self, _marks: usize) -> Result<()> {
+    fn prepare(&self) -> Result<()> {
         self.stage.begin_backward()
+    }
+
+    fn begin(&self, _marks: usize) -> Result<()> {
+        Ok(())
     }
 
     /// Backward has gone through the whole stage. An input that it did not reach gets zeros.

@@ -81,7 +81,7 @@ impl Links {
 
     /// Notes that this stage has stopped halfway, so that its next message could be taken for another.
     pub fn fail(&self) {
-        self.has_failed.set(true);
+        self.has_failed.set(self.axis.size() > 1);
     }
 
     pub fn check_in_step(&self) -> Result<()> {

@@ -37,6 +37,7 @@ impl Tensor {
         let observers = pass.announce();
         let result = no_grad(|| {
             let _scope = Scope::outside_layers(Phase::Backward).enter();
+            observers.iter().try_for_each(|(observer, _)| observer.prepare())?;
             observers.iter().try_for_each(|(observer, marks)| observer.begin(*marks))?;
             pass.run(&root, self, gradient)?;
             observers.iter().try_for_each(|(observer, _)| observer.finish())

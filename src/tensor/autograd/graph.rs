@@ -40,6 +40,11 @@ pub(crate) trait Leaf {
 
 /// Takes part in each backward pass that reaches its marks or its leaves.
 pub(crate) trait BackwardObserver {
+    /// Comes before any observer's [`begin`](Self::begin), which may take the stored gradients.
+    fn prepare(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// The pass will cross this many of its marks, the newest first.
     fn begin(&self, marks: usize) -> Result<()>;
 

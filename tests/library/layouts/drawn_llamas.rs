@@ -1,8 +1,8 @@
-//! Drawn Llamas, 3-D meshes, batches and options train as one rank does.
+//! Drawn Llamas, 4-D meshes, batches and options train as one rank does.
 
 use gradmesh::models::{Llama, LlamaConfig};
 use gradmesh::optim::Sgd;
-use gradmesh::parallel::{Ddp, DeviceMesh, Fsdp, Recompute, clip_grad_norm, parallelize};
+use gradmesh::parallel::{Ddp, DeviceMesh, Fsdp, Pipeline, Recompute, clip_grad_norm, parallelize};
 use gradmesh::{IGNORED_TARGET, Result, Tensor, comms::ReduceOp};
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -19,7 +19,10 @@ struct Work {
 
 #[derive(Clone, Copy, Debug)]
 struct Spread {
-    mesh: [usize; 3],
+    mesh: [usize; 4],
+    /// The stage of each layer is drawn from these.
+    cuts: [usize; 2],
+    extra_in_flight: usize,
     micro_batch: usize,
     sequence_parallel: bool,
     recompute: bool,
@@ -28,7 +31,9 @@ struct Spread {
 }
 
 const ALONE: Spread = Spread {
-    mesh: [1; 3],
+    mesh: [1; 4],
+    cuts: [0; 2],
+    extra_in_flight: 0,
     micro_batch: 100,
     sequence_parallel: false,
     recompute: false,
@@ -57,21 +62,31 @@ fn works() -> impl Strategy<Value = Work> {
 
 fn spreads() -> impl Strategy<Value = Spread> {
     let meshes = [
-        [1, 1, 2],
-        [1, 1, 3],
-        [1, 1, 4],
-        [1, 2, 2],
-        [2, 1, 2],
-        [1, 3, 2],
-        [1, 2, 3],
-        [2, 2, 2],
-        [2, 2, 1],
+        [1, 1, 1, 2],
+        [1, 1, 1, 3],
+        [1, 1, 1, 4],
+        [1, 1, 2, 2],
+        [1, 2, 1, 2],
+        [1, 1, 3, 2],
+        [1, 1, 2, 3],
+        [1, 2, 2, 2],
+        [1, 2, 2, 1],
+        [2, 1, 1, 1],
+        [4, 1, 1, 1],
+        [3, 2, 1, 1],
+        [3, 1, 2, 1],
+        [3, 1, 1, 2],
+        [2, 1, 2, 2],
+        [2, 2, 2, 1],
     ];
-    (select(meshes.to_vec()), 1..4usize, any::<[bool; 4]>()).prop_map(
-        |(mesh, micro_batch, flags)| {
+    let pipelines = (prop::array::uniform2(0..12usize), 0..3usize);
+    (select(meshes.to_vec()), pipelines, 1..4usize, any::<[bool; 4]>()).prop_map(
+        |(mesh, (cuts, extra_in_flight), micro_batch, flags)| {
             let [sequence_parallel, recompute, reshard_inputs, reshard_after_forward] = flags;
             Spread {
                 mesh,
+                cuts,
+                extra_in_flight,
                 micro_batch,
                 sequence_parallel,
                 recompute,
@@ -92,6 +107,13 @@ fn train(work: &Work, spread: Spread, mesh: &DeviceMesh) -> Result<Vec<f32>> {
         let blocks = Recompute::new().layer(Llama::BLOCKS);
         if spread.reshard_inputs { blocks.reshard_inputs(tp) } else { blocks }.apply(&model)?;
     }
+    let mut stages = vec![0; spread.mesh[0]];
+    for cut in &spread.cuts[..work.config.num_hidden_layers] {
+        stages[cut % spread.mesh[0]] += 1;
+    }
+    let pipeline = Pipeline::new(mesh, "pp")?.block(Llama::BLOCKS).stages(stages);
+    let pipeline = pipeline.extra_in_flight(spread.extra_in_flight);
+    pipeline.apply(&model)?;
     if fsdp.size() == 1 {
         Ddp::new(dp).sum_gradients().apply(&model)?;
     } else {
@@ -103,9 +125,8 @@ fn train(work: &Work, spread: Spread, mesh: &DeviceMesh) -> Result<Vec<f32>> {
     let end = work.batch.min((data.rank() + 1) * share);
     let (mut optimizer, mut results) = (Sgd::new(model.parameters(), 0.1), Vec::new());
     for step in 0..2 {
-        let mut total = Tensor::zeros(device, &[])?;
-        for offset in (0..share).step_by(spread.micro_batch) {
-            let first = end.min(data.rank() * share + offset);
+        let total = pipeline.accumulate(share.div_ceil(spread.micro_batch), |index| {
+            let first = end.min(data.rank() * share + index * spread.micro_batch);
             let places =
                 first * work.positions..end.min(first + spread.micro_batch) * work.positions;
             let tokens = |token: &dyn Fn(usize) -> u32| {
@@ -115,10 +136,8 @@ fn train(work: &Work, spread: Spread, mesh: &DeviceMesh) -> Result<Vec<f32>> {
             let id = |at: usize| ((at * at + at / 2 + step) % work.config.vocab_size) as u32;
             let targets = tokens(&|at| if at % 5 == 3 { IGNORED_TARGET } else { id(at + 1) })?;
             device.start_batch(step as u64, first);
-            let loss = model.loss_sum(&tokens(&id)?, &targets)?;
-            loss.backward()?;
-            total = total.add(&loss.detach())?;
-        }
+            model.loss_sum(&tokens(&id)?, &targets)
+        })?;
         results.push(data.world().all_reduce(&total, ReduceOp::Sum)?.item()?);
         results.push(clip_grad_norm(&model.parameters(), 2.0)?);
         results.extend(gradients(&model)?.into_iter().map(|value| value * 10.0));
@@ -130,7 +149,7 @@ fn train(work: &Work, spread: Spread, mesh: &DeviceMesh) -> Result<Vec<f32>> {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 80,
+        cases: 120,
         max_shrink_iters: 100,
         rng_seed: RngSeed::Fixed(2),
         failure_persistence: None,
@@ -140,7 +159,7 @@ proptest! {
     #[test]
     fn any_mesh_trains_a_llama_as_one_rank(work in works(), spread in spreads()) {
         let [expected, found] = [ALONE, spread].map(|spread| {
-            let shape: Vec<_> = ["dp", "fsdp", "tp"].into_iter().zip(spread.mesh).collect();
+            let shape: Vec<_> = ["pp", "dp", "fsdp", "tp"].into_iter().zip(spread.mesh).collect();
             on_mesh(&shape, |mesh| train(&work, spread, mesh))
         });
         assert_close("losses, norms and gradients", &found[0], &expected[0], 1e-5);

@@ -19,6 +19,7 @@ mod net;
 mod order;
 mod packing;
 mod passes;
+mod pipelines;
 mod precision;
 mod recomputation;
 mod shard_marks;
