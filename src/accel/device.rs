@@ -210,6 +210,16 @@ impl Device {
         self.0.dropout.replace(state)
     }
 
+    /// Runs a trial, which changes neither later random numbers nor the peak of memory.
+    pub(crate) fn without_trace<T>(&self, trial: impl FnOnce() -> T) -> T {
+        let (streams_drawn, dropout) = (self.0.streams_drawn.get(), self.dropout_state());
+        let result = trial();
+        self.0.streams_drawn.set(streams_drawn);
+        self.0.dropout.set(dropout);
+        self.reset_peak_memory();
+        result
+    }
+
     /// Random numbers that no earlier call has given since the seed was set.
     pub(crate) fn next_stream(&self) -> Stream {
         let drawn = self.0.streams_drawn.get() + 1;

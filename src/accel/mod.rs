@@ -61,7 +61,7 @@ pub(crate) use footprint::Footprint;
 pub(crate) use geometry::{Axis, Geometry};
 pub(crate) use gpu_scratch::GpuKind;
 pub(crate) use host::HostUse;
-pub(crate) use host::{allowed_cores, available_host_memory, host_memory, machine_id};
+pub(crate) use host::{allowed_cores, available_host_memory, host_memory, host_name, machine_id};
 pub(crate) use quantization::RUN_LEN;
 pub use quantization::{Blocks, Quantization};
 pub(crate) use shapes::check_attention_options;

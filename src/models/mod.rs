@@ -22,6 +22,7 @@ pub(crate) use any_config::AnyConfig;
 pub(crate) use any_model::AnyModel;
 pub(crate) use cnn::Cnn;
 pub use decoder::KvCache;
+pub(crate) use decoder::Miniature;
 pub use families::{Gpt2, Gpt2Config, Llama, LlamaConfig};
 pub(crate) use hf::declares_bf16;
 pub use language::LanguageModel;

@@ -12,7 +12,7 @@ use super::axis::Group;
 use super::fake_group::FakeGroup;
 use super::group::Erased;
 use super::waits::Waits;
-use crate::accel::{Accelerator, Device, Trace, row_major_strides, size_class};
+use crate::accel::{Accelerator, AnyBuffer, Device, Trace, row_major_strides, size_class};
 use crate::error::ensure;
 use crate::{Error, Result};
 
@@ -33,13 +33,33 @@ pub struct DeviceMesh {
 struct Job {
     everyone: Axis,
     split: Box<Split>,
+    /// Like `split`, but the group becomes a job of its own.
+    secede: Box<Secede>,
     waits: Rc<Waits>,
 }
 
 type Split = dyn Fn(&[Vec<usize>]) -> Result<Group>;
+type Secede = dyn Fn(&[Vec<usize>]) -> Result<Rc<Job>>;
 type Shape<'a> = [(&'a str, usize)];
 
 impl Job {
+    fn new<C: Collective<AnyBuffer>>(
+        device: Device,
+        world: C,
+        waits: Rc<Waits>,
+        unlike_devices: bool,
+    ) -> Result<Rc<Self>> {
+        let world = Rc::new(world);
+        let everyone = Axis::of_job(&device, world.clone(), unlike_devices)?;
+        let (parent, shared_waits) = (Rc::clone(&world), Rc::clone(&waits));
+        let secede = Box::new(move |groups: &[Vec<usize>]| {
+            Self::new(device.clone(), parent.split(groups)?, shared_waits.clone(), unlike_devices)
+        });
+        let split =
+            Box::new(move |groups: &[Vec<usize>]| Ok(Rc::new(world.split(groups)?) as Group));
+        Ok(Rc::new(Self { everyone, split, secede, waits }))
+    }
+
     /// The one of `lines` that this rank is in. Together they hold every rank once.
     fn axis(&self, name: &str, lines: &[Vec<usize>]) -> Result<Axis> {
         let is_everyone = lines.len() == 1 && lines[0].is_sorted();
@@ -153,11 +173,7 @@ impl DeviceMesh {
     ) -> Result<Rc<Job>> {
         let device = Device::new(accelerator);
         let waits = Waits::new(&device);
-        let world = Rc::new(Erased::new(world, &waits));
-        let everyone = Axis::of_job(&device, world.clone(), unlike_devices)?;
-        let split =
-            Box::new(move |groups: &[Vec<usize>]| Ok(Rc::new(world.split(groups)?) as Group));
-        Ok(Rc::new(Job { everyone, split, waits }))
+        Job::new(device, Erased::new(world, &waits), waits, unlike_devices)
     }
 
     fn arrange(job: Rc<Job>, shape: &Shape, order: &[usize]) -> Result<Self> {
@@ -210,6 +226,23 @@ impl DeviceMesh {
     /// All ranks of the job in another `shape`. Every rank calls it.
     pub(crate) fn rearranged(&self, shape: &Shape) -> Result<Self> {
         Self::arrange(Rc::clone(&self.job), shape, &Vec::from_iter(0..self.job.everyone.size()))
+    }
+
+    /// The mesh of `shape` that `ranks` fill, or `None` on the other ranks, which it never needs.
+    /// Its world numbers its ranks in their present order. Every rank calls it.
+    pub(crate) fn among(&self, ranks: &[usize], shape: &Shape) -> Result<Option<Self>> {
+        let (everyone, chosen) = (&self.job.everyone, HashSet::<_>::from_iter(ranks));
+        let (kept, others): (Vec<_>, Vec<_>) =
+            (0..everyone.size()).partition(|rank| chosen.contains(rank));
+        let order = Vec::from_iter(ranks.iter().filter_map(|rank| kept.binary_search(rank).ok()));
+        let job = match others.is_empty() {
+            true => Rc::clone(&self.job),
+            false => {
+                let alone = others.into_iter().map(|rank| vec![rank]);
+                (self.job.secede)(&Vec::from_iter(alone.chain([kept])))?
+            }
+        };
+        chosen.contains(&everyone.rank()).then(|| Self::arrange(job, shape, &order)).transpose()
     }
 
     /// This rank's device.

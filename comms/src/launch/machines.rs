@@ -21,8 +21,8 @@ use crate::{Cluster, Error, Job, Result, Ring, notice, worker};
 const ENDINGS: u64 = u64::MAX;
 const SILENT_WAITING: Duration = Duration::from_secs(5);
 const NOTE_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long the other machines get to end, after a failure and after none.
-const PATIENCE: [Duration; 2] = [Duration::from_secs(6), Duration::from_secs(300)];
+/// How long the other machines get to end after a failure.
+const PATIENCE_AFTER_FAILURE: Duration = Duration::from_secs(6);
 
 /// What lasts from one start of the ranks to the next.
 #[derive(Clone)]
@@ -119,19 +119,31 @@ impl Meeting {
         })
     }
 
-    /// How the whole job has ended, given how it has here.
-    pub fn conclude(&self, local: Ending) -> Ending {
+    /// Ends the part of a machine that the job goes on without. Every machine comes to the meeting
+    /// of a restart, so if the job `may_restart`, this one waits for its end.
+    pub fn stand_aside(&self, local: Ending, may_restart: bool) -> Ending {
+        if may_restart {
+            notice::note("waiting for the job to end, since a restart needs every machine");
+            return self.conclude(local, Duration::MAX);
+        }
+        self.others.iter().for_each(|others| others.tell(local));
+        local
+    }
+
+    /// How the whole job has ended, given how it has here. With no failure, the other machines get
+    /// `patience` to end.
+    pub fn conclude(&self, local: Ending, patience: Duration) -> Ending {
         let Some(others) = &self.others else { return local };
         others.tell(local);
         let (started, mut first_failure) = (Instant::now(), None);
         while others.endings().len() < others.count
-            && started.elapsed() < PATIENCE[1]
+            && started.elapsed() < patience
             && !(local.is_final && local.status != 0)
         {
             if local.status != 0 || self.news().is_some() {
                 first_failure.get_or_insert_with(Instant::now);
             }
-            if first_failure.is_some_and(|since| since.elapsed() > PATIENCE[0]) {
+            if first_failure.is_some_and(|since| since.elapsed() > PATIENCE_AFTER_FAILURE) {
                 break;
             }
             std::thread::sleep(POLL_INTERVAL);

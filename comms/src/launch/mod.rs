@@ -10,18 +10,22 @@ mod ranks;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::process::Command;
+use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
 pub(crate) use self::lifeline::end_with_launcher;
 use self::machines::{History, Meeting};
 use self::os::{Interrupts, Process};
-use self::ranks::{Ending, Ranks};
+use self::ranks::{Ending, LEFT_OUT, Ranks};
 use crate::job::variables::Variables;
 use crate::job::{AGENT_STORE_VARIABLE, LAUNCH_ID_VARIABLE, LAUNCHER_VARIABLE, LIVENESS_VARIABLE};
 use crate::rendezvous::fresh_id;
 use crate::token::TOKEN_VARIABLE;
-use crate::{Cluster, Error, Result, notice};
+use crate::{Cluster, Error, Job, Result, notice};
+
+/// How long a machine whose ranks have succeeded waits for the others to end.
+const LONGEST_WAIT_FOR_OTHERS: Duration = Duration::from_secs(300);
 
 /// How a rank ended.
 #[derive(Clone, Copy, PartialEq)]
@@ -64,8 +68,11 @@ impl Cluster {
             let meeting = Meeting::hold(self, ranks, &mut history)?;
             let local_ending = run_ranks(&meeting, &history.launch_id, ranks, command);
             let hopeless = Ending { status: 1, is_final: true };
-            let Ending { status, is_final } =
-                meeting.conclude(*local_ending.as_ref().unwrap_or(&hopeless));
+            let (ending, is_left_out) = *local_ending.as_ref().unwrap_or(&(hopeless, false));
+            let Ending { status, is_final } = match is_left_out {
+                true => meeting.stand_aside(ending, history.restarts < max_restarts),
+                false => meeting.conclude(ending, LONGEST_WAIT_FOR_OTHERS),
+            };
             if local_ending.is_err() || status == 0 || is_final || history.restarts >= max_restarts
             {
                 return local_ending.map(|_| status);
@@ -92,12 +99,13 @@ impl Cluster {
     }
 }
 
+/// Also gives whether the job goes on without these ranks.
 fn run_ranks(
     meeting: &Meeting,
     launch_id: &str,
     ranks: usize,
     command: impl Fn() -> Command,
-) -> Result<Ending> {
+) -> Result<(Ending, bool)> {
     let Meeting { first_rank, size, master: (host, port), token, .. } = meeting;
     let (inbox, inbox_address) =
         open_inbox().map_err(|cause| Error::system("open a loopback socket", cause))?;
@@ -122,7 +130,19 @@ fn run_ranks(
     };
     tracing::info!(ranks, first_rank, world_size = size, "starting this machine's ranks");
     let mut ranks = Ranks::new((0..ranks).map(start).collect::<Result<_>>()?, interrupts);
-    ranks.supervise(&inbox, meeting).map_err(|cause| Error::system("wait for a rank", cause))
+    let ending = ranks.supervise(&inbox, meeting);
+    let ending = ending.map_err(|cause| Error::system("wait for a rank", cause))?;
+    Ok((ending, ending.status == 0 && ranks.were_left_out()))
+}
+
+impl Job {
+    /// Says that the job goes on without this machine, whose ranks will now exit with status 0.
+    /// Its [`Cluster::launch`] then ends too, unless a restart could need it.
+    ///
+    /// Returns false under any other launcher, which may not survive a machine that ends early.
+    pub fn leave_machine_out(&self) -> bool {
+        self.launcher.inspect(|&launcher| blame(launcher, LEFT_OUT)).is_some()
+    }
 }
 
 /// Tells the launcher that `rank` was lost. Its exit may come after those of the ranks that missed

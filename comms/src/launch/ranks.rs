@@ -16,6 +16,8 @@ const FAILURE_GRACE: Duration = Duration::from_secs(2);
 const ECHO: Duration = Duration::from_millis(250);
 /// The status of a rank whose input is wrong.
 const BAD_INPUT: u8 = 2;
+/// In place of a lost rank's number, it says that the job goes on without this machine.
+pub(super) const LEFT_OUT: usize = usize::MAX;
 
 #[derive(Clone, Copy)]
 pub(super) struct Ending {
@@ -36,11 +38,17 @@ pub(super) struct Ranks {
     /// In the order seen.
     failures: Vec<(usize, Exit)>,
     interrupts: Interrupts,
+    blamed: Option<usize>,
 }
 
 impl Ranks {
     pub fn new(running: Vec<(usize, Process)>, interrupts: Interrupts) -> Self {
-        Self { running, ended: Vec::new(), failures: Vec::new(), interrupts }
+        Self { running, ended: Vec::new(), failures: Vec::new(), interrupts, blamed: None }
+    }
+
+    /// Once they have ended, whether they said that the job goes on without them.
+    pub fn were_left_out(&self) -> bool {
+        self.blamed == Some(LEFT_OUT)
     }
 
     /// `inbox` is where the ranks say who was lost first.
@@ -62,7 +70,8 @@ impl Ranks {
             return Ok(Ending { status: 128 + signal as u8, is_final: true });
         }
         // Settled first, so that the launcher's own signals are not taken for failures.
-        let mut status = self.status(first_blamed(inbox));
+        self.blamed = first_blamed(inbox);
+        let mut status = self.status();
         if let Some(news) = meeting.news().filter(|_| status == 0 && !self.running.is_empty()) {
             notice::failure(&format!("ending the ranks here, since {news}"));
             status = 1;
@@ -106,8 +115,8 @@ impl Ranks {
         Ok(())
     }
 
-    fn status(&self, blamed: Option<usize>) -> u8 {
-        let blamed = self.failures.iter().find(|failure| Some(failure.0) == blamed);
+    fn status(&self) -> u8 {
+        let blamed = self.failures.iter().find(|failure| Some(failure.0) == self.blamed);
         match blamed.or(self.failures.first()) {
             None => 0,
             Some(&(_, Exit::Status(status))) => u8::try_from(status).unwrap_or(1),

@@ -16,6 +16,10 @@ pub(crate) fn machine_id() -> String {
     read("/proc/sys/kernel/random/boot_id")
 }
 
+pub(crate) fn host_name() -> String {
+    read("/proc/sys/kernel/hostname").trim().into()
+}
+
 /// The cores that this process is bound to, such as `0-3,8`.
 pub(crate) fn allowed_cores() -> String {
     word_after(&read("/proc/self/status"), "Cpus_allowed_list:").unwrap_or_default().into()

@@ -6,7 +6,7 @@ mod system;
 
 use std::sync::LazyLock;
 
-pub(crate) use system::{allowed_cores, machine_id};
+pub(crate) use system::{allowed_cores, host_name, machine_id};
 
 /// In bytes, and within any limits that the process is under.
 #[derive(Debug, PartialEq, Eq)]

@@ -18,6 +18,10 @@ pub(super) fn memory() -> Option<Memory> {
 
 /// The same for all processes of a machine.
 pub(crate) fn machine_id() -> String {
+    host_name()
+}
+
+pub(crate) fn host_name() -> String {
     System::host_name().unwrap_or_default()
 }
 

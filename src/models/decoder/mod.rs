@@ -8,6 +8,7 @@ mod block;
 mod builder;
 mod cache;
 mod delta_net;
+mod miniature;
 mod mlp;
 mod norm;
 mod per_layer_inputs;
@@ -21,6 +22,7 @@ mod spec;
 mod stack;
 
 pub use cache::KvCache;
+pub(crate) use miniature::Miniature;
 pub(super) use rope::{Rope, RopeRules};
 pub(super) use spec::{
     Activation, AttentionSpec, DecoderSpec, DeltaNetSpec, Extras, LayerNames, LayerSpec, MixerSpec,
