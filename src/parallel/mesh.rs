@@ -228,21 +228,17 @@ impl DeviceMesh {
         Self::arrange(Rc::clone(&self.job), shape, &Vec::from_iter(0..self.job.everyone.size()))
     }
 
-    /// The mesh of `shape` that `ranks` fill, or `None` on the other ranks, which it never needs.
-    /// Its world numbers its ranks in their present order. Every rank calls it.
-    pub(crate) fn among(&self, ranks: &[usize], shape: &Shape) -> Result<Option<Self>> {
-        let (everyone, chosen) = (&self.job.everyone, HashSet::<_>::from_iter(ranks));
-        let (kept, others): (Vec<_>, Vec<_>) =
-            (0..everyone.size()).partition(|rank| chosen.contains(rank));
-        let order = Vec::from_iter(ranks.iter().filter_map(|rank| kept.binary_search(rank).ok()));
-        let job = match others.is_empty() {
-            true => Rc::clone(&self.job),
-            false => {
-                let alone = others.into_iter().map(|rank| vec![rank]);
-                (self.job.secede)(&Vec::from_iter(alone.chain([kept])))?
-            }
-        };
-        chosen.contains(&everyone.rank()).then(|| Self::arrange(job, shape, &order)).transpose()
+    /// The mesh of `shape` of only the ranks `kept`, which ascend. The others get `None`, and it never
+    /// needs them. Every rank calls it.
+    pub(crate) fn among(&self, kept: &[usize], shape: &Shape) -> Result<Option<Self>> {
+        let (everyone, is_kept) = (&self.job.everyone, |rank| kept.binary_search(&rank).is_ok());
+        if kept.len() == everyone.size() {
+            return self.rearranged(shape).map(Some);
+        }
+        let alone = (0..everyone.size()).filter(|&rank| !is_kept(rank)).map(|rank| vec![rank]);
+        let job = (self.job.secede)(&Vec::from_iter(alone.chain([kept.to_vec()])))?;
+        let order = Vec::from_iter(0..kept.len());
+        is_kept(everyone.rank()).then(|| Self::arrange(job, shape, &order)).transpose()
     }
 
     /// This rank's device.

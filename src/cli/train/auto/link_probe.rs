@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use crate::cli::train::plan::Link;
 use crate::parallel::{Axis, DeviceMesh};
 use crate::{DType, Device, Result, Tensor};
 
@@ -24,12 +25,10 @@ pub(super) struct LinkBudget {
     pub most_bytes: usize,
 }
 
-/// The slower direction between two ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct TimedLink {
     pub ranks: [usize; 2],
-    pub bytes_per_second: f64,
-    pub latency_seconds: f64,
+    pub link: Link,
 }
 
 /// The pairs of ranks to time, in rounds whose pairs share no machine. `machines` has each one's
@@ -99,11 +98,9 @@ impl LinkEnd<'_> {
             (pieces, earlier_seconds) = (GROWTH * pieces, seconds);
         };
         self.announce(Self::DONE)?;
-        Ok(TimedLink {
-            ranks: [self.world.rank(), self.peer],
-            bytes_per_second: rate(pieces * PIECE_BYTES, seconds, earlier_seconds, round_trip),
-            latency_seconds: round_trip / 2.0,
-        })
+        let bytes_per_second = rate(pieces * PIECE_BYTES, seconds, earlier_seconds, round_trip);
+        let link = Link { bytes_per_second, latency_seconds: round_trip / 2.0 };
+        Ok(TimedLink { ranks: [self.world.rank(), self.peer], link })
     }
 
     /// The least seconds of up to `count` messages, of which none starts after `patience`.
