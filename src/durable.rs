@@ -17,6 +17,18 @@ pub(crate) fn write_file(path: &Path, content: &[u8]) -> Result<()> {
     File::create(path).and_then(write).map_err(|cause| Error::io("write", path, cause))
 }
 
+/// Replaces a file in one step, so that a crash leaves the earlier content.
+pub(crate) fn replace_file(path: &Path, content: &[u8]) -> Result<()> {
+    // On a disk with no locks, several ranks write at once.
+    let name = path.file_name().unwrap_or_default().display();
+    let staged = path.with_file_name(format!(".{name}.{}", std::process::id()));
+    let write = |mut file: File| file.write_all(content).and_then(|()| file.sync_data());
+    File::create(&staged).and_then(write).and_then(|()| rename(&staged, path)).map_err(|cause| {
+        fs::remove_file(&staged).ok();
+        Error::io("write", path, cause)
+    })
+}
+
 /// Makes the names in `folder` durable.
 pub(crate) fn sync_folder(folder: &Path) -> Result<()> {
     // Windows cannot open a folder, and some network file systems cannot sync one.

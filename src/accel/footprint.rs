@@ -6,7 +6,7 @@ use super::size_class::cuda_block_size;
 use super::tap::Call;
 use super::{Accelerator, cpu, size_class};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Footprint {
     Cpu { threads: usize },
     Gpu(GpuKind),

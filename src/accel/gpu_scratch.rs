@@ -20,7 +20,7 @@ pub(crate) const CUBLAS_WORKSPACE_BYTES: usize = 32 << 20;
 const F32_BYTES: usize = size_of::<f32>();
 
 /// The GPUs whose kernels take different scratch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum GpuKind {
     Cuda,
     /// With fused attention turned off.

@@ -87,11 +87,11 @@ const BORROWERS: [Borrower; 4] = [
 ];
 /// The flags under a used heading that the command does not use after all.
 const UNUSED: [(&str, &[&str]); 3] = [
-    ("plan", &["merge", "no-merge", "no-token-rows"]),
-    ("graph", &["merge", "no-merge", "no-token-rows"]),
+    ("plan", &["layout", "merge", "no-merge", "no-token-rows"]),
+    ("graph", &["layout", "merge", "no-merge", "no-token-rows"]),
     (
         "eval",
-        &["recompute", "no-recompute", "reduce-dtype", "ignore-plan", "profile", "max-restarts"],
+        &["layout", "recompute", "no-recompute", "reduce-dtype", "ignore-plan", "profile", "max-restarts"],
     ),
 ];
 

@@ -138,10 +138,9 @@ fn run_ranks(
 impl Job {
     /// Says that the job goes on without this machine, whose ranks will now exit with status 0.
     /// Its [`Cluster::launch`] then ends too, unless a restart could need it.
-    ///
-    /// Returns false under any other launcher, which may not survive a machine that ends early.
-    pub fn leave_machine_out(&self) -> bool {
-        self.launcher.inspect(|&launcher| blame(launcher, LEFT_OUT)).is_some()
+    /// Under any other launcher this does nothing.
+    pub fn leave_machine_out(&self) {
+        self.launcher.into_iter().for_each(|launcher| blame(launcher, LEFT_OUT));
     }
 }
 

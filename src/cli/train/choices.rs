@@ -17,6 +17,11 @@ pub(crate) enum ScheduleFlag {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum LayoutFlag {
+    Auto,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum ObjectiveFlag {
     /// To predict the targets of each sample
     Sft,

@@ -14,6 +14,8 @@ pub(crate) const METRICS_FILE: &str = "metrics.jsonl";
 pub(super) const REPORT_FILE: &str = "report.html";
 /// The flags with which `--resume` continues the run.
 pub(super) const FLAGS_FILE: &str = "flags.json";
+/// The layout that timing chose, which `--resume` takes again.
+pub(super) const LAYOUT_FILE: &str = "layout.json";
 /// The folder of the runs that have no `--out`.
 pub(super) const RUNS: &str = "runs";
 

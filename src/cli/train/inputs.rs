@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
+use super::auto::deciding_flags;
 use super::data::RunData;
 use super::files::moved_model;
 use super::first_release::{DATA_RULES, FirstReleaseRun};
@@ -80,7 +81,9 @@ impl Inputs {
         }
         consensus.agree(settings.fit_to(options, &data))?;
         let max_len = data.datasets().filter_map(|dataset| dataset.max_len()).max();
-        consensus.agree(settings.check_token_limit(layout, max_len))?;
+        if options.layout.is_none() {
+            consensus.agree(settings.check_token_limit(layout, max_len))?;
+        }
         let inputs =
             Self { source, settings, data, model, resumes_first_release: first_release.is_some() };
         consensus.agree(inputs.compare(rank)).map(|()| inputs)
@@ -91,6 +94,10 @@ impl Inputs {
         let flags =
             self.settings.all_flags().into_iter().map(|(flag, value)| format!("{flag} {value}"));
         check_same(world, "flags", &Vec::from_iter(flags.chain([rank.layout.to_string()])))?;
+        // What timing may choose depends on which flags were left out.
+        let is_timed = rank.options.layout.is_some() || rank.layout.pp > 1;
+        let given = is_timed.then(|| deciding_flags(rank.options, &self.settings).join(" "));
+        check_same(world, "flags", &[given.unwrap_or("no --layout".into())])?;
         let config = self.source.config.to_json();
         let config = config.lines().map(|line| line.trim().trim_end_matches(',').to_owned());
         let weights = self.model.layer.parameters();

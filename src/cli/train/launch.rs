@@ -7,10 +7,10 @@ use std::rc::Rc;
 use gradmesh_comms::{Collective, Job};
 
 use super::advice::MemoryAdvice;
+use super::auto::{Role, settle_layout};
 use super::inputs::Inputs;
 use super::layout::Layout;
 use super::options::Options;
-use super::plan::{replicated_if_it_fits, stages_by_flops};
 use super::rank::Rank;
 use super::run::run;
 use crate::Result;
@@ -77,32 +77,35 @@ impl RankProgram for TrainProgram<'_> {
     fn run<A: Accelerator, C: Collective<A::Buffer>>(self, accelerator: A, world: C) -> Result<()> {
         let Self { options, work, job, failure_shared } = self;
         let layout = Layout::choose(options, world.size(), "the launcher started")?;
+        let is_auto = options.layout.is_some();
         let (card, host_use) = (CardSummary::of(&accelerator)?, HostUse::of(&accelerator));
         if world.transport() == "nccl" {
-            leave_room_for_nccl(&accelerator, layout.groups());
+            let possible = if is_auto { layout.alternatives(world.size()) } else { vec![layout.clone()] };
+            leave_room_for_nccl(&accelerator, possible.iter().map(Layout::groups).max().unwrap_or(0));
         }
-        let mesh = DeviceMesh::new(accelerator, world, layout.axes())?;
+        // Until the layout has been chosen, the ranks need no group but their world.
+        let axes = if is_auto { vec![("dp", world.size())] } else { layout.axes().to_vec() };
+        let mesh = DeviceMesh::new(accelerator, world, axes)?;
         let advice = Rc::new(Cell::new(MemoryAdvice::new(&layout, host_use)));
         let current_advice = advice.clone();
         let add_advice = Rc::new(move |error| current_advice.get().add_to(error));
         let consensus = Consensus { world: mesh.world().clone(), failure_shared, add_advice };
-        let rank = Rank { options, job, layout, mesh, consensus, card, host_use };
+        let rank = Rank { options, job, layout, layout_record: None, mesh, consensus, card, host_use };
         work_on_rank(rank, &advice, work).map_err(|error| advice.get().add_to(error))
     }
 }
 
-/// The model decides whether it is replicated, so the mesh is settled only once that is open.
+/// The layout depends on the model, so the mesh is settled only once that is open.
 fn work_on_rank(mut rank: Rank, advice: &Cell<MemoryAdvice>, work: Work) -> Result<()> {
-    let inputs = Inputs::open(&rank)?;
-    rank.layout = stages_by_flops(&rank, &inputs)?;
-    if let Some(layout) = replicated_if_it_fits(&rank, &inputs)? {
-        rank.mesh = rank.mesh.rearranged(&layout.axes())?;
-        rank.layout = layout;
-    }
+    let mut inputs = Inputs::open(&rank)?;
+    let Role::Works { idle_ranks_wait_in } = settle_layout(&mut rank, &mut inputs)? else {
+        return Ok(());
+    };
     let micro_batch_size = inputs.settings.micro_batch_size_on(&rank.layout, rank.mesh.rank());
     let seq_len = inputs.data.training.dataset().max_len();
     advice.set(
         MemoryAdvice::new(&rank.layout, rank.host_use).with_batches(micro_batch_size, seq_len),
     );
-    work(&rank, &inputs)
+    work(&rank, &inputs)?;
+    idle_ranks_wait_in.map_or(Ok(()), |everyone| everyone.barrier())
 }

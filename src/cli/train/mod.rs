@@ -2,6 +2,7 @@
 
 mod advice;
 mod announcement;
+mod auto;
 mod choices;
 mod data;
 mod end_tokens;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{ArgAction, Args};
 
 pub(super) use super::choices::{
-    ExportDtype, ObjectiveFlag, PrecisionFlag, ReduceDtype, ScheduleFlag,
+    ExportDtype, LayoutFlag, ObjectiveFlag, PrecisionFlag, ReduceDtype, ScheduleFlag,
 };
 use super::presets::PRESETS;
 use super::stored_flags::RunFlags;
@@ -186,6 +186,9 @@ pub(crate) struct Options {
     #[arg(long, help_heading = "Training")]
     pub shuffle: bool,
 
+    /// Time the devices and links, and choose whichever of these flags are not given, and the micro-batches
+    #[arg(long, help_heading = "Layout", value_name = "HOW", value_enum)]
+    pub layout: Option<LayoutFlag>,
     /// Ranks to start here, unless a launcher did [default: the mesh's, or one for each GPU]
     #[arg(long, help_heading = "Layout", value_name = "N", value_parser = size())]
     pub nproc: Option<usize>,
@@ -196,7 +199,7 @@ pub(crate) struct Options {
     #[arg(long, help_heading = "Layout", value_name = "LIST", value_delimiter = ',')]
     #[arg(action = ArgAction::Set, value_parser = layer_count)]
     pub stages: Vec<usize>,
-    /// More micro-batches that each stage runs ahead of the next, which hides a slow link and takes memory [default: by the link with --pp alone, else 0]
+    /// More micro-batches that each stage runs ahead of the next, which hides a slow link and takes memory [default: by the link between machines]
     #[arg(long, help_heading = "Layout", value_name = "N")]
     #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(..=64))]
     pub extra_in_flight: Option<usize>,

@@ -2,6 +2,7 @@
 
 use gradmesh_comms::Job;
 
+use super::auto::LayoutRecord;
 use super::layout::Layout;
 use super::options::Options;
 use crate::accel::{CardSummary, HostUse};
@@ -13,6 +14,8 @@ pub(super) struct Rank<'a> {
     pub options: &'a Options,
     pub job: Option<&'a Job>,
     pub layout: Layout,
+    /// Present if timing could have chosen another layout.
+    pub layout_record: Option<LayoutRecord>,
     pub mesh: DeviceMesh,
     pub consensus: Consensus,
     /// This rank's card, if it is on CUDA.

@@ -44,6 +44,7 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
     consensus
         .agree(run.folder.mark_as_started_by(rank.launch_id().filter(|_| rank.is_rank_0())))?;
     consensus.agree(run.folder.store_flags(rank.options))?;
+    consensus.agree(run.folder.store_layout(rank.layout_record.as_ref()))?;
     run.announce(trainer.state().step);
 
     let (folder, fingerprint) = (run.folder.locked(), run.fingerprint.clone());

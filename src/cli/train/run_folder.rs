@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::files::{ADAPTER, FLAGS_FILE, METRICS_FILE, MODEL, REPLACED, REPORT_FILE, RUNS};
+use super::auto::LayoutRecord;
+use super::files::{ADAPTER, FLAGS_FILE, LAYOUT_FILE, METRICS_FILE, MODEL, REPLACED, REPORT_FILE, RUNS};
 use super::finished::FINISHED_FILE;
 use super::options::Options;
 use super::rank::Rank;
@@ -64,6 +65,17 @@ impl RunFolder {
     /// Writes the run's flags to each of its disks.
     pub fn store_flags(&self, options: &Options) -> Result<()> {
         if self.locked.holds_lock() { options.run_flags.write(self.path()) } else { Ok(()) }
+    }
+
+    /// Writes what timing chose to each of the run's disks. A new run drops an older one's record.
+    pub fn store_layout(&self, record: Option<&LayoutRecord>) -> Result<()> {
+        match record {
+            _ if !self.locked.holds_lock() => {}
+            Some(record) => record.write(self.path())?,
+            None if self.is_resumed => {}
+            None => drop(fs::remove_file(self.path().join(LAYOUT_FILE))),
+        }
+        Ok(())
     }
 
     fn check_is_free(&self, options: &Options) -> Result<()> {
@@ -130,7 +142,7 @@ impl RunFolder {
             aside = self.path().join(REPLACED).join(number.to_string());
         }
         fs::create_dir_all(&aside)?;
-        for file in [METRICS_FILE, FLAGS_FILE] {
+        for file in [METRICS_FILE, FLAGS_FILE, LAYOUT_FILE] {
             if is_listed(&self.path().join(file)) {
                 fs::copy(self.path().join(file), aside.join(file))?;
             }
@@ -238,6 +250,32 @@ pub(super) fn last_default_path(options: &Options) -> Option<PathBuf> {
     Some(folders.numbered(folders.last_number().ok()??.into()))
 }
 
+fn default_path_started_by(launch_id: Option<&str>) -> Option<PathBuf> {
+    let mut folders = Path::new(RUNS).read_dir().ok()?.flatten().map(|entry| entry.path());
+    folders.find(|path| was_started_by(path, launch_id))
+}
+
+/// The folder here of the run that `rank` continues, on request or in a restart, before any is claimed.
+pub(super) fn resumed_path(rank: &Rank) -> Option<PathBuf> {
+    let (options, launch_id) = (rank.options, rank.launch_id());
+    match &options.out {
+        Some(out) => (options.resume || was_started_by(out, launch_id)).then(|| out.clone()),
+        None => default_path_started_by(launch_id)
+            .or_else(|| last_default_path(options).filter(|_| options.resume)),
+    }
+}
+
+/// For a machine that the run leaves out, so that `--resume --out DIR` finds its flags there too.
+/// The folder of any run, which may be this one's on a shared disk, stays as it is.
+pub(super) fn store_flags_for_absent_run(options: &Options) {
+    let is_free = |out: &&PathBuf| !is_listed(&out.join(LOCK_FILE)) && !is_listed(&out.join(METRICS_FILE));
+    if let Some(out) = options.out.as_ref().filter(is_free) {
+        // Without them, a resume here needs the whole command.
+        fs::create_dir_all(out).ok();
+        options.run_flags.write(out).ok();
+    }
+}
+
 /// A new folder under `runs`, named after the model. For `--resume`, the last such that was made.
 fn default_path(options: &Options, launch_id: Option<&str>) -> Result<PathBuf> {
     let runs = Path::new(RUNS);
@@ -245,8 +283,7 @@ fn default_path(options: &Options, launch_id: Option<&str>) -> Result<PathBuf> {
     let named = DefaultFolders::of(options);
     let numbered = |number: u64| named.numbered(number);
     let last = named.last_number().map_err(|cause| unusable(runs, cause))?;
-    let folders = runs.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-    if let Some(started) = folders.into_iter().find(|path| was_started_by(path, launch_id)) {
+    if let Some(started) = default_path_started_by(launch_id) {
         return Ok(started);
     }
     if let Some(last) = last.filter(|_| options.resume) {

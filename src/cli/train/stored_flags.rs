@@ -1,7 +1,6 @@
 //! `flags.json`, by which `--resume --out DIR` continues a run with no other flag.
 
 use std::ffi::{OsStr, OsString};
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::parser::ValueSource;
@@ -14,6 +13,7 @@ use super::options::Options;
 use super::presets::preset_named;
 use crate::cli::config_file::clap_problem;
 use crate::cli::console::note;
+use crate::durable::replace_file;
 use crate::text_file::{bad_file, is_listed, read_json};
 use crate::units::counted;
 use crate::{Error, Result};
@@ -171,22 +171,8 @@ impl RunFlags {
         }
     }
 
-    /// Replaces the file in one step, so that a crash leaves the earlier flags.
     pub fn write(&self, folder: &Path) -> Result<()> {
-        let path = folder.join(FLAGS_FILE);
-        // On a disk with no locks, several ranks write at once.
-        let staged = folder.join(format!(".{FLAGS_FILE}.{}", std::process::id()));
-        let write = || {
-            let mut file = std::fs::File::create(&staged)?;
-            file.write_all(format!("{:#}\n", serde_json::json!(self)).as_bytes())?;
-            file.sync_data()?;
-            drop(file);
-            crate::durable::rename(&staged, &path)
-        };
-        write().map_err(|cause| {
-            std::fs::remove_file(&staged).ok();
-            Error::io("write", &path, cause)
-        })
+        replace_file(&folder.join(FLAGS_FILE), format!("{:#}\n", serde_json::json!(self)).as_bytes())
     }
 }
 

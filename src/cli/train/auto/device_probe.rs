@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use super::sample_sizes::SampleSizes;
 use crate::accel::{Footprint, HostUse};
-use crate::cli::train::data::AnySample;
 use crate::cli::train::inputs::Inputs;
-use crate::cli::train::plan::{MeasuredSpeed, PartSeconds, PassSeconds};
+use crate::cli::train::plan::hardware::{MeasuredSpeed, PartSeconds, PassSeconds};
 use crate::cli::train::rank::Rank;
 use crate::data::Dataset;
 use crate::models::Miniature;
@@ -32,13 +32,12 @@ const GROWTH: f64 = 4.0;
 const MOST_PASSES: usize = 24;
 /// The parts of the whole time that the blocks, the output layer and the optimizer get.
 const TIME_SHARES: [f64; 3] = [0.6, 0.35, 0.05];
-/// The samples that tell how many tokens are targets.
-const SAMPLES_READ: usize = 64;
 
 /// Takes about `duration`, and at most a part of `memory`. It changes nothing that the run sees.
 pub(super) fn time_device(
     rank: &Rank,
     inputs: &Inputs,
+    sizes: &SampleSizes,
     memory: u64,
     duration: Duration,
 ) -> Result<MeasuredSpeed> {
@@ -48,7 +47,7 @@ pub(super) fn time_device(
         device,
         dtype: Precision::from(rank.options.precision).into(),
         is_dpo: inputs.settings.objective.is_dpo(),
-        len: inputs.data.training.dataset().max_len().unwrap_or(1),
+        len: sizes.mean_tokens.map_or(1, |tokens| tokens.ceil() as usize),
         batch_size: inputs.settings.config.batch_size,
         most_bytes,
     };
@@ -65,9 +64,8 @@ pub(super) fn time_device(
             None => PartSeconds::default(),
         };
         // A token that is no target gets no logits.
-        let share = share_of_targets(&inputs.data.training)?;
-        output.forward.per_token *= share;
-        output.backward.per_token *= share;
+        output.forward.per_token *= sizes.target_share;
+        output.backward.per_token *= sizes.target_share;
         Ok(MeasuredSpeed { block, output, optimizer_seconds_per_parameter })
     })
 }
@@ -85,27 +83,11 @@ fn limits(rank: &Rank, real: &Layer, memory: u64) -> (usize, u64) {
     (weights.min((bytes / MOST_BYTES_OF_A_WEIGHT) as usize), bytes)
 }
 
-fn share_of_targets(data: &impl Dataset<Sample = AnySample>) -> Result<f64> {
-    let (mut targets, mut tokens) = (0, 0);
-    for index in (0..data.len()).step_by(data.len().div_ceil(SAMPLES_READ).max(1)) {
-        let texts = match data.sample(index)? {
-            AnySample::Text(text) => vec![text],
-            AnySample::Pair(pair) => vec![pair.chosen, pair.rejected],
-            AnySample::Image(_) => Vec::new(),
-        };
-        for text in texts {
-            targets += text.target_count();
-            tokens += text.ids().len().saturating_sub(1);
-        }
-    }
-    Ok(targets as f64 / tokens.max(1) as f64)
-}
-
 struct Probe<'a> {
     device: &'a Device,
     dtype: DType,
     is_dpo: bool,
-    /// Of the run's longest sample.
+    /// Of the run's average sample.
     len: usize,
     batch_size: usize,
     most_bytes: u64,

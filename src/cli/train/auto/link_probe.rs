@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::cli::train::plan::Link;
+use crate::cli::train::plan::hardware::Link;
 use crate::parallel::{Axis, DeviceMesh};
 use crate::{DType, Device, Result, Tensor};
 

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::survey::{Survey, from_each_rank};
 use crate::cli::train::files::{LAYOUT_FILE, METRICS_FILE};
-use crate::cli::train::inputs::Inputs;
+use crate::cli::train::options::Options;
+use crate::cli::train::settings::Settings;
 use crate::cli::train::layout::Layout;
 use crate::cli::train::plan::{DryRun, Fixed};
 use crate::cli::train::rank::Rank;
@@ -139,8 +140,8 @@ impl LayoutRecord {
 }
 
 /// The flags that a choice depends on, and that a resume may change.
-pub(super) fn deciding_flags(rank: &Rank, inputs: &Inputs) -> Vec<String> {
-    let (options, fixed) = (rank.options, Fixed::all_of(rank.options));
+pub(in crate::cli::train) fn deciding_flags(options: &Options, settings: &Settings) -> Vec<String> {
+    let fixed = Fixed::all_of(options);
     let flags = serde_json::json!({
         "layout": options.layout.map(|_| "auto"),
         "pp": fixed.pp,
@@ -148,12 +149,12 @@ pub(super) fn deciding_flags(rank: &Rank, inputs: &Inputs) -> Vec<String> {
         "fsdp": fixed.fsdp,
         "tp": fixed.tp,
         "stages": fixed.stages,
-        "in-flight": fixed.extra_in_flight,
+        "extra-in-flight": fixed.extra_in_flight,
         "shares": fixed.shares,
         "micro-batch-size": fixed.micro_batch_size,
         "recompute": fixed.recompute,
         "sequence-parallel": fixed.sequence_parallel,
-        "batch-size": inputs.settings.config.batch_size,
+        "batch-size": settings.config.batch_size,
         "precision": format!("{:?}", options.precision).to_lowercase(),
         "reduce-dtype": format!("{:?}", options.reduce_dtype).to_lowercase(),
     });

@@ -7,17 +7,19 @@ use serde::{Deserialize, Serialize};
 
 use super::device_probe::time_device;
 use super::link_probe::{LinkBudget, TimedLink, time_links};
+use super::sample_sizes::SampleSizes;
 use crate::accel::{Footprint, HostUse, host_name, machine_id};
 use crate::cli::train::files::RUNS;
 use crate::cli::train::inputs::Inputs;
-use crate::cli::train::plan::{
-    Hardware, Link, Links, MeasuredSpeed, RankHardware, Speed, free_host_bytes,
-};
+use crate::cli::train::plan::hardware::{Hardware, Link, Links, MeasuredSpeed, RankHardware, Speed};
+use crate::cli::train::plan::{free_host_bytes, memory_limit};
 use crate::cli::train::rank::Rank;
 use crate::{Error, Result};
 
 /// Ranks whose times are within this factor count as equally fast, since timing is that noisy.
 const ALIKE_WITHIN: f64 = 1.2;
+/// Ranks are compared on a micro-batch of at most so many samples, near the sizes that were timed.
+const COMPARED_SAMPLES: usize = 4;
 /// The speeds of a job that has not been timed. Its links take next to no time.
 const NOMINAL_FLOPS: f64 = 100e9;
 const NOMINAL_LINK: Link = Link { bytes_per_second: 100e9, latency_seconds: 0.0 };
@@ -57,11 +59,11 @@ pub(super) struct RankFacts {
 }
 
 impl RankFacts {
-    fn of(rank: &Rank) -> Self {
+    fn of(rank: &Rank) -> Result<Self> {
         let (device, options) = (rank.mesh.device(), rank.options);
-        let capacity = options.memory.or(device.usable_bytes()).unwrap_or(u64::MAX);
+        let capacity = memory_limit(rank)?;
         let free_bytes = match rank.host_use {
-            _ if options.memory.is_some() => capacity,
+            _ if !options.memory.is_empty() => capacity,
             HostUse::Nothing => capacity,
             _ => capacity.min(free_host_bytes(rank.job.map_or(1, |job| job.local_size))),
         };
@@ -70,7 +72,7 @@ impl RankFacts {
             Some(job) if job.launch_id.is_some() => (job.rank - job.local_rank).to_string(),
             _ => format!("{} {}", host_name(), machine_id()),
         };
-        Self {
+        Ok(Self {
             machine_key,
             host: host_name(),
             device: device.name(),
@@ -79,7 +81,7 @@ impl RankFacts {
             free_bytes,
             capacity: capacity.div_ceil(1 << 30),
             out: options.out.as_ref().map_or(RUNS.into(), |out| out.display().to_string()),
-        }
+        })
     }
 }
 
@@ -109,7 +111,7 @@ pub(super) fn from_each_rank<T: Serialize + DeserializeOwned>(rank: &Rank, local
 impl Survey {
     /// Every rank calls it. It times nothing.
     pub fn take(rank: &Rank) -> Result<Self> {
-        let ranks = from_each_rank(rank, &RankFacts::of(rank))?;
+        let ranks = from_each_rank(rank, &RankFacts::of(rank)?)?;
         Ok(Self::new(ranks, rank.mesh.transport() == "nccl"))
     }
 
@@ -145,15 +147,15 @@ impl Survey {
     pub fn nominal_hardware(&self) -> Hardware {
         let (within_machine, between_machines) = (NOMINAL_LINK, NOMINAL_LINK);
         let links = Links::Stated { within_machine, between_machines, tensor_parallel: None };
-        self.hardware(|_| Speed::Flops(NOMINAL_FLOPS), links)
+        self.hardware(|_, _| Speed::Flops(NOMINAL_FLOPS), links)
     }
 
-    pub fn hardware(&self, speed_of: impl Fn(usize) -> Speed, links: Links) -> Hardware {
+    pub fn hardware(&self, speed_of: impl Fn(usize, Footprint) -> Speed, links: Links) -> Hardware {
         let rank = |(rank, facts): (usize, &RankFacts)| RankHardware {
             machine: self.machine_of[rank],
             memory: facts.free_bytes,
             footprint: facts.footprint,
-            speed: speed_of(rank),
+            speed: speed_of(rank, facts.footprint),
         };
         let ranks = self.ranks.iter().enumerate().map(rank).collect();
         Hardware { ranks, links, allows_extra_in_flight: !self.is_on_nccl }
@@ -196,26 +198,67 @@ impl Survey {
         Links::Measured(table)
     }
 
-    /// Each rank's speed, while all compute at once. Every rank calls it.
-    pub fn time_devices(&self, rank: &Rank, inputs: &Inputs, effort: Effort) -> Result<Vec<MeasuredSpeed>> {
-        rank.mesh.world().barrier()?;
-        let memory = self.ranks[rank.mesh.rank()].free_bytes;
-        let local = rank.consensus.agree(time_device(rank, inputs, memory, effort.device))?;
-        tracing::info!(speed = ?local, "timed the device");
-        from_each_rank(rank, &local)
-    }
 }
 
-/// The seconds of a forward and backward pass of a model of so many `layers`.
-pub(super) fn pass_seconds(speed: &MeasuredSpeed, layers: usize, tokens: f64) -> f64 {
-    let [block, output] = [speed.block, speed.output]
-        .map(|part| part.forward.for_tokens(tokens) + part.backward.for_tokens(tokens));
-    layers as f64 * block + output
+/// What timing has found. It is the same on every rank.
+pub(super) struct Timings {
+    /// Of each rank. Those that were nearly equal are equal.
+    pub speeds: Vec<MeasuredSpeed>,
+    pub links: Vec<TimedLink>,
+    pub layers: usize,
+    /// Of a micro-batch on which ranks are compared.
+    pub tokens: f64,
+}
+
+impl Timings {
+    /// Times the devices, all at once as in a step. Every rank calls it.
+    pub fn take(
+        rank: &Rank,
+        inputs: &Inputs,
+        survey: &Survey,
+        links: Vec<TimedLink>,
+        effort: Effort,
+    ) -> Result<Self> {
+        let sizes = rank.consensus.agree(SampleSizes::of(&inputs.data.training))?;
+        let memory = survey.ranks[rank.mesh.rank()].free_bytes;
+        let local = rank.consensus.agree(time_device(rank, inputs, &sizes, memory, effort.device))?;
+        tracing::info!(speed = ?local, "timed the device");
+        let samples = inputs.settings.config.batch_size.div_ceil(rank.mesh.size()).min(COMPARED_SAMPLES);
+        let mut timings = Self {
+            speeds: from_each_rank(rank, &local)?,
+            links,
+            layers: inputs.model.block_names().len(),
+            tokens: samples as f64 * sizes.mean_tokens.unwrap_or(1.0),
+        };
+        timings.speeds = evened_out(&timings.speeds, |speed| timings.seconds(speed));
+        Ok(timings)
+    }
+
+    /// For a forward and a backward pass of the whole model.
+    fn seconds(&self, speed: &MeasuredSpeed) -> f64 {
+        let [block, output] = [speed.block, speed.output]
+            .map(|part| part.forward.for_tokens(self.tokens) + part.backward.for_tokens(self.tokens));
+        self.layers as f64 * block + output
+    }
+
+    /// If `rank` had the whole model to itself.
+    pub fn tokens_a_second(&self, rank: usize) -> f64 {
+        self.tokens / self.seconds(&self.speeds[rank])
+    }
+
+    pub fn fastest_rank(&self) -> usize {
+        let seconds = |rank: &usize| self.seconds(&self.speeds[*rank]);
+        (0..self.speeds.len()).min_by(|a, b| seconds(a).total_cmp(&seconds(b))).unwrap_or(0)
+    }
+
+    pub fn hardware(&self, survey: &Survey) -> Hardware {
+        survey.hardware(|rank, _| Speed::Measured(self.speeds[rank]), survey.links(&self.links))
+    }
 }
 
 /// Gives ranks that are about equally fast the speed of the middle one, so that noise does not
 /// become uneven shares or stages. `seconds` is the time that a speed takes for some work.
-pub(super) fn evened_out(
+fn evened_out(
     speeds: &[MeasuredSpeed],
     seconds: impl Fn(&MeasuredSpeed) -> f64,
 ) -> Vec<MeasuredSpeed> {

@@ -31,8 +31,24 @@ impl Layout {
         })
     }
 
-    /// `source` says who chose the count of `ranks`.
+    /// `source` says who chose the count of `ranks`. With `--layout auto` it is any layout that the
+    /// flags allow, since any axis may then take the ranks that are left.
     pub fn choose(options: &Options, ranks: usize, source: &str) -> Result<Self> {
+        let sizes = (1..=ranks).filter(|&size| options.layout.is_some() && ranks.is_multiple_of(size));
+        let mut filled_in = sizes.flat_map(|size| {
+            let (pp, dp, tp) = (options.stage_count(), options.dp, options.tp);
+            [
+                Options { pp: pp.or(Some(size)), ..options.clone() },
+                Options { dp: dp.or(Some(size)), ..options.clone() },
+                Options { tp: tp.or(Some(size)), ..options.clone() },
+            ]
+        });
+        Self::of_flags(options, ranks, source).or_else(|error| {
+            filled_in.find_map(|options| Self::of_flags(&options, ranks, source).ok()).ok_or(error)
+        })
+    }
+
+    fn of_flags(options: &Options, ranks: usize, source: &str) -> Result<Self> {
         check_flags(options)?;
         let [pp, dp, tp] =
             [options.stage_count(), options.dp, options.tp].map(|size| size.unwrap_or(1));

@@ -91,7 +91,8 @@ impl Link {
         bytes / self.bytes_per_second
     }
 
-    fn and(self, other: Self) -> Self {
+    /// The worse of the two in each respect.
+    pub fn and(self, other: Self) -> Self {
         Self {
             bytes_per_second: self.bytes_per_second.min(other.bytes_per_second),
             latency_seconds: self.latency_seconds.max(other.latency_seconds),

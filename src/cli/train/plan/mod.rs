@@ -26,7 +26,7 @@ use self::hardware_flags::{JobSize, SpeedFlags};
 pub(super) use self::memory_check::{check_memory, memory_limit, stages_by_flops};
 use self::placement::Placement;
 use self::rank_plan::{RankPlan, largest};
-pub(super) use self::replication::replicated_if_it_fits;
+pub(super) use self::replication::{free_host_bytes, replicated_if_it_fits};
 use self::report::Report;
 pub(super) use self::search::{Candidate, Fixed, balanced_stages, best_layouts};
 pub(super) use self::step_model::{StepTime, predicted_step};
@@ -173,6 +173,9 @@ fn job_size(options: &Options) -> Result<JobSize> {
 
 /// The run that the flags describe, with the layout that `train` would settle on.
 fn described_run(options: &Options, speeds: &SpeedFlags) -> Result<(DryRun, Hardware)> {
+    if options.layout.is_some() {
+        note("note: a plan times nothing, so --layout auto has no effect; with --memory, `plan` lists the best layouts");
+    }
     let job = job_size(options)?;
     let layout = Layout::choose(options, job.ranks, "the count of ranks is")?;
     let source = ModelSource::config_alone(options)?;

@@ -33,6 +33,11 @@ fn cpu_capacity(local_ranks: usize) -> usize {
     available_host_memory() / local_ranks
 }
 
+/// What one of a host's `local_ranks` may plan to fill of its memory.
+pub(in crate::cli::train) fn free_host_bytes(local_ranks: usize) -> u64 {
+    usable(cpu_capacity(local_ranks))
+}
+
 /// The replicated layout with its stages, if that fits a plan's `hardware`. A GPU's memory is known
 /// only from `--memory`.
 pub(super) fn replicated_on(
@@ -42,7 +47,7 @@ pub(super) fn replicated_on(
     job: JobSize,
 ) -> Option<Layout> {
     let (mut replica, mut hardware) = (replica(dry_run, options)?, hardware.clone());
-    let on_cpu = usable(cpu_capacity(job.local_ranks));
+    let on_cpu = free_host_bytes(job.local_ranks);
     for rank in hardware.ranks.iter_mut().filter(|_| options.memory.is_empty()) {
         if let Footprint::Cpu { .. } = rank.footprint {
             rank.memory = on_cpu;
