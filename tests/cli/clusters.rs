@@ -9,7 +9,7 @@ use crate::parity::assert_trains_as_pytorch;
 use crate::support::{Desk, Outcome, assert_relatively_close};
 
 /// Runs the same flags as each of several machines, each with its own further flags.
-fn on_machines(desk: &Desk, host: &str, each: &[&str]) -> Option<Vec<Output>> {
+pub fn on_machines(desk: &Desk, host: &str, each: &[&str]) -> Option<Vec<Output>> {
     let port = TcpListener::bind(format!("{host}:0")).ok()?.local_addr().unwrap().port();
     let start = |(rank, flags)| {
         let mut command: Command = desk.train(&format!(

@@ -3,6 +3,7 @@
 #![cfg(feature = "cli")]
 
 mod adapters;
+mod auto;
 mod checkpoints;
 mod clusters;
 mod conversations;

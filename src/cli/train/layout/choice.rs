@@ -36,12 +36,11 @@ impl Layout {
     pub fn choose(options: &Options, ranks: usize, source: &str) -> Result<Self> {
         let sizes = (1..=ranks).filter(|&size| options.layout.is_some() && ranks.is_multiple_of(size));
         let mut filled_in = sizes.flat_map(|size| {
-            let (pp, dp, tp) = (options.stage_count(), options.dp, options.tp);
-            [
-                Options { pp: pp.or(Some(size)), ..options.clone() },
-                Options { dp: dp.or(Some(size)), ..options.clone() },
-                Options { tp: tp.or(Some(size)), ..options.clone() },
-            ]
+            let [mut piped, mut replicated, mut split] = [(); 3].map(|()| options.clone());
+            piped.pp = options.stage_count().or(Some(size));
+            replicated.dp.get_or_insert(size);
+            split.tp.get_or_insert(size);
+            [piped, replicated, split]
         });
         Self::of_flags(options, ranks, source).or_else(|error| {
             filled_in.find_map(|options| Self::of_flags(&options, ranks, source).ok()).ok_or(error)

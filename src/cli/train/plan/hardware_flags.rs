@@ -11,7 +11,7 @@ use crate::{Error, Result};
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "Plan")]
-pub(super) struct SpeedFlags {
+pub(in crate::cli::train) struct SpeedFlags {
     /// A device's speed in matrix products, in 10^12 FLOP/s, or a list with one for each machine or rank
     #[arg(long, value_name = "X", value_parser = positive, requires = "link_gbits")]
     #[arg(action = ArgAction::Set, value_delimiter = ',')]
