@@ -91,7 +91,15 @@ const UNUSED: [(&str, &[&str]); 3] = [
     ("graph", &["layout", "merge", "no-merge", "no-token-rows"]),
     (
         "eval",
-        &["layout", "recompute", "no-recompute", "reduce-dtype", "ignore-plan", "profile", "max-restarts"],
+        &[
+            "layout",
+            "recompute",
+            "no-recompute",
+            "reduce-dtype",
+            "ignore-plan",
+            "profile",
+            "max-restarts",
+        ],
     ),
 ];
 

@@ -33,7 +33,9 @@ fn a_run_says_what_it_chose_and_is_the_run_of_those_flags() {
     let desk = Desk::new();
     let flags = "--nproc 2 --lora-rank 2 --dropout 0.2 --batch-size 2 --seq-len 3";
     let text = desk.train(&format!("{AUTO} {flags}")).succeeds();
-    for words in ["tokens/s and", "link    within machine 0", "chose   2 ranks", "predict ", "over "] {
+    for words in
+        ["tokens/s and", "link    within machine 0", "chose   2 ranks", "predict ", "over "]
+    {
         assert!(text.contains(words), "{words:?} is not in {text}");
     }
     let chosen = text.lines().find_map(|line| line.split_once("as flags: ")).unwrap().1;
@@ -73,7 +75,12 @@ fn a_resume_takes_the_recorded_layout_unless_the_machines_or_the_flags_differ() 
     assert!(resume("--stop-after 5 --micro-batch-size 1").contains("not the flags that"));
     let text = resume("--nproc 1");
     assert!(text.contains("not the machines that") && text.contains("chose   1 rank"), "{text}");
-    assert_relatively_close("loss", &desk.column("out", "loss"), &desk.column("whole", "loss"), 1e-5);
+    assert_relatively_close(
+        "loss",
+        &desk.column("out", "loss"),
+        &desk.column("whole", "loss"),
+        1e-5,
+    );
 }
 
 #[test]
@@ -92,15 +99,28 @@ fn a_machine_that_is_left_out_says_where_the_output_is_and_succeeds() {
     let each = |flags: &str| {
         let own = ["--memory 1KiB --out first", "--nproc 2 --out second"];
         let [first, second] = own.map(|own| format!("{AUTO} {own} {flags}"));
-        Vec::from_iter(on_machines(&desk, "127.0.0.1", &[&first, &second]).unwrap().iter().map(said))
+        Vec::from_iter(
+            on_machines(&desk, "127.0.0.1", &[&first, &second]).unwrap().iter().map(said),
+        )
     };
     let texts = each("--stop-after 1");
-    assert!(texts[0].contains("left out") && texts[0].contains("in second on machine 1"), "{texts:?}");
+    assert!(
+        texts[0].contains("left out") && texts[0].contains("in second on machine 1"),
+        "{texts:?}"
+    );
     assert!(texts[1].contains("without machine 0") && !texts[0].contains("waiting for the job"));
     let texts = each("--resume --max-restarts 1");
     assert!(texts[0].contains("left out") && texts[0].contains("waiting for the job"), "{texts:?}");
-    assert!(texts[1].contains("keeps its layout") && texts[1].contains("resume  from"), "{texts:?}");
-    assert_relatively_close("loss", &desk.column("second", "loss"), &desk.column("alone", "loss"), 1e-5);
+    assert!(
+        texts[1].contains("keeps its layout") && texts[1].contains("resume  from"),
+        "{texts:?}"
+    );
+    assert_relatively_close(
+        "loss",
+        &desk.column("second", "loss"),
+        &desk.column("alone", "loss"),
+        1e-5,
+    );
     assert!(!desk.path("first/metrics.jsonl").exists());
 }
 
@@ -108,7 +128,7 @@ fn a_machine_that_is_left_out_says_where_the_output_is_and_succeeds() {
 fn machines_must_agree_on_the_flag() {
     for output in on_machines(&Desk::new(), "127.0.0.1", &[AUTO, ""]).unwrap() {
         let errors = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.code() == Some(2) && errors.contains("1 has no --layout"), "{errors}");
+        assert!(output.status.code() == Some(2) && errors.contains("0 has [auto=2]"), "{errors}");
     }
 }
 

@@ -80,17 +80,22 @@ impl RankProgram for TrainProgram<'_> {
         let is_auto = options.layout.is_some();
         let (card, host_use) = (CardSummary::of(&accelerator)?, HostUse::of(&accelerator));
         if world.transport() == "nccl" {
-            let possible = if is_auto { layout.alternatives(world.size()) } else { vec![layout.clone()] };
-            leave_room_for_nccl(&accelerator, possible.iter().map(Layout::groups).max().unwrap_or(0));
+            let possible =
+                if is_auto { layout.alternatives(world.size()) } else { vec![layout.clone()] };
+            leave_room_for_nccl(
+                &accelerator,
+                possible.iter().map(Layout::groups).max().unwrap_or(0),
+            );
         }
         // Until the layout has been chosen, the ranks need no group but their world.
-        let axes = if is_auto { vec![("dp", world.size())] } else { layout.axes().to_vec() };
+        let axes = if is_auto { vec![("auto", world.size())] } else { layout.axes().to_vec() };
         let mesh = DeviceMesh::new(accelerator, world, axes)?;
         let advice = Rc::new(Cell::new(MemoryAdvice::new(&layout, host_use)));
         let current_advice = advice.clone();
         let add_advice = Rc::new(move |error| current_advice.get().add_to(error));
         let consensus = Consensus { world: mesh.world().clone(), failure_shared, add_advice };
-        let rank = Rank { options, job, layout, layout_record: None, mesh, consensus, card, host_use };
+        let rank =
+            Rank { options, job, layout, layout_record: None, mesh, consensus, card, host_use };
         work_on_rank(rank, &advice, work).map_err(|error| advice.get().add_to(error))
     }
 }

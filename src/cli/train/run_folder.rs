@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use super::auto::LayoutRecord;
-use super::files::{ADAPTER, FLAGS_FILE, LAYOUT_FILE, METRICS_FILE, MODEL, REPLACED, REPORT_FILE, RUNS};
+use super::files::{
+    ADAPTER, FLAGS_FILE, LAYOUT_FILE, METRICS_FILE, MODEL, REPLACED, REPORT_FILE, RUNS,
+};
 use super::finished::FINISHED_FILE;
 use super::options::Options;
 use super::rank::Rank;
@@ -268,7 +270,8 @@ pub(super) fn resumed_path(rank: &Rank) -> Option<PathBuf> {
 /// For a machine that the run leaves out, so that `--resume --out DIR` finds its flags there too.
 /// The folder of any run, which may be this one's on a shared disk, stays as it is.
 pub(super) fn store_flags_for_absent_run(options: &Options) {
-    let is_free = |out: &&PathBuf| !is_listed(&out.join(LOCK_FILE)) && !is_listed(&out.join(METRICS_FILE));
+    let is_free =
+        |out: &&PathBuf| !is_listed(&out.join(LOCK_FILE)) && !is_listed(&out.join(METRICS_FILE));
     if let Some(out) = options.out.as_ref().filter(is_free) {
         // Without them, a resume here needs the whole command.
         fs::create_dir_all(out).ok();

@@ -172,7 +172,10 @@ impl RunFlags {
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
-        replace_file(&folder.join(FLAGS_FILE), format!("{:#}\n", serde_json::json!(self)).as_bytes())
+        replace_file(
+            &folder.join(FLAGS_FILE),
+            format!("{:#}\n", serde_json::json!(self)).as_bytes(),
+        )
     }
 }
 

@@ -52,9 +52,8 @@ impl Work {
 
     /// For one token of a sample of `len`. A query makes two products with half of the keys.
     pub fn per_token(&self, len: usize) -> f64 {
-        let of_attention = |&(width, window): &(f64, usize)| {
-            width * len.min(window.saturating_mul(2)) as f64
-        };
+        let of_attention =
+            |&(width, window): &(f64, usize)| width * len.min(window.saturating_mul(2)) as f64;
         self.weights + self.attentions.iter().map(of_attention).sum::<f64>()
     }
 }
@@ -170,7 +169,8 @@ fn imitate(param: &Param, original: &Param) -> Result<()> {
 
 fn repeating_values(bound: f32) -> Recipe {
     let stream = Stream::new(0, 0);
-    let pattern = Vec::from_iter((0..PATTERN_LEN).map(|at| (2.0 * stream.uniform(at) - 1.0) * bound));
+    let pattern =
+        Vec::from_iter((0..PATTERN_LEN).map(|at| (2.0 * stream.uniform(at) - 1.0) * bound));
     Recipe::new("stand-in values".into(), move |region, sink| {
         let total: usize = region.size.iter().product();
         let mut starts = (0..total).step_by(pattern.len());

@@ -57,7 +57,8 @@ pub(super) fn time_device(
             return probe.time_classifier(inputs, for_blocks);
         };
         let block = probe.time_part(&blocks, for_blocks)?;
-        let optimizer_seconds_per_parameter = probe.time_optimizer(&blocks.model.erased(), for_optimizer)?;
+        let optimizer_seconds_per_parameter =
+            probe.time_optimizer(&blocks.model.erased(), for_optimizer)?;
         drop(blocks);
         let mut output = match Miniature::of_output_layer(real, most_weights)? {
             Some(output) => probe.time_part(&output, for_output)?,
@@ -131,7 +132,8 @@ impl Probe<'_> {
             model.forward(&batch.inputs)?.cross_entropy_each(&batch.targets)?.sum()
         };
         let timings = self.time_two_sizes(&loss, duration)?;
-        let timings = timings.map(|([samples, _], seconds)| Timing { work: samples as f64, seconds });
+        let timings =
+            timings.map(|([samples, _], seconds)| Timing { work: samples as f64, seconds });
         Ok(MeasuredSpeed {
             output: fit(timings, 1.0, 1.0),
             optimizer_seconds_per_parameter: self.time_optimizer(&model, duration / 10)?,

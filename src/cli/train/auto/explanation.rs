@@ -4,8 +4,8 @@ use super::link_probe::TimedLink;
 use super::record::Choice;
 use super::selection::Selection;
 use super::survey::{Survey, Timings};
-use crate::cli::train::plan::{Candidate, DryRun, StepTime};
 use crate::cli::train::plan::hardware::Link;
+use crate::cli::train::plan::{Candidate, DryRun, StepTime};
 use crate::units::{bytes, counted, quantity};
 
 /// A large job has its slowest devices and links listed, and the rest counted.
@@ -46,7 +46,9 @@ impl Explanation<'_> {
         let Self { survey, timings, .. } = self;
         let unit = if self.run.settings.seq_len.is_some() { "tokens" } else { "images" };
         let all_ranks = Vec::from_iter(0..survey.ranks.len());
-        let kind = |rank: usize| (survey.machine_of[rank], &survey.ranks[rank].device, timings.speeds[rank]);
+        let kind = |rank: usize| {
+            (survey.machine_of[rank], &survey.ranks[rank].device, timings.speeds[rank])
+        };
         let mut groups = Vec::from_iter(all_ranks.chunk_by(|&a, &b| kind(a) == kind(b)));
         let rate = |ranks: &[usize]| timings.tokens_a_second(ranks[0]);
         if groups.len() > MOST_LISTED {
@@ -54,7 +56,11 @@ impl Explanation<'_> {
         }
         let device = |ranks: &&[usize]| {
             let facts = &survey.ranks[ranks[0]];
-            let (count, each) = if ranks.len() > 1 { (format!("{} x ", ranks.len()), " each") } else { Default::default() };
+            let (count, each) = if ranks.len() > 1 {
+                (format!("{} x ", ranks.len()), " each")
+            } else {
+                Default::default()
+            };
             format!(
                 "{}, {count}{}: {} {unit}/s and {} free{each}",
                 machine_name(survey, survey.machine_of[ranks[0]]),
@@ -65,13 +71,14 @@ impl Explanation<'_> {
         };
         let mut links = timings.links.clone();
         links.sort_by(|a, b| a.link.bytes_per_second.total_cmp(&b.link.bytes_per_second));
-        let link = |TimedLink { ranks, link }: &TimedLink| {
-            match ranks.map(|rank| survey.machine_of[rank]) {
-                [from, to] if from == to => format!("within machine {from}: {}", describe_link(*link)),
-                [from, to] => format!("between machines {from} and {to}: {}", describe_link(*link)),
-            }
+        let link = |TimedLink { ranks, link }: &TimedLink| match ranks
+            .map(|rank| survey.machine_of[rank])
+        {
+            [from, to] if from == to => format!("within machine {from}: {}", describe_link(*link)),
+            [from, to] => format!("between machines {from} and {to}: {}", describe_link(*link)),
         };
-        [listed("device", groups.iter().map(device)), listed("link", links.iter().map(link))].concat()
+        [listed("device", groups.iter().map(device)), listed("link", links.iter().map(link))]
+            .concat()
     }
 
     fn describe(&self, candidate: &Candidate) -> String {
@@ -125,7 +132,11 @@ pub(super) fn left_out_message(survey: &Survey, choice: &Choice, must_idle: bool
 
 pub(super) fn describe_link(link: Link) -> String {
     let bits = 8.0 * link.bytes_per_second;
-    let rate = if bits < 1e9 { format!("{:.1} Mbit/s", bits / 1e6) } else { format!("{:.1} Gbit/s", bits / 1e9) };
+    let rate = if bits < 1e9 {
+        format!("{:.1} Mbit/s", bits / 1e6)
+    } else {
+        format!("{:.1} Gbit/s", bits / 1e9)
+    };
     format!("{rate}, with {:.2} ms of latency", 1e3 * link.latency_seconds)
 }
 

@@ -167,7 +167,8 @@ mod tests {
 
     #[test]
     fn any_job_takes_four_rounds_in_which_no_machine_is_timed_twice() {
-        let pairs = |count: usize| rounds(&Vec::from_iter((0..count).map(|at| vec![2 * at, 2 * at + 1])));
+        let pairs =
+            |count: usize| rounds(&Vec::from_iter((0..count).map(|at| vec![2 * at, 2 * at + 1])));
         assert_eq!(pairs(1), [vec![[0, 1]], vec![], vec![], vec![]]);
         assert_eq!(pairs(2)[1..], [vec![[0, 2]], vec![], vec![]]);
         assert_eq!(pairs(3)[1..], [vec![[0, 2]], vec![[2, 4]], vec![[4, 0]]]);

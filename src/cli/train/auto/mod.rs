@@ -13,8 +13,8 @@ mod wire_warning;
 use serde::{Deserialize, Serialize};
 
 use self::explanation::{Explanation, left_out_message};
-pub(super) use self::record::{LayoutRecord, deciding_flags};
 use self::record::{Choice, Earlier, machines_with_own_files};
+pub(super) use self::record::{LayoutRecord, deciding_flags};
 use self::sample_sizes::SampleSizes;
 use self::selection::{select, stages_for, why_nothing_fits};
 use self::survey::{Effort, Survey, Timings, from_each_rank};
@@ -32,7 +32,9 @@ const LEAST_FLOPS_TO_TIME: f64 = 2e9;
 /// What is left for a rank to do once the layout is settled.
 pub(super) enum Role {
     /// It trains. Once it has succeeded, it meets the left-out ranks that wait in this group.
-    Works { idle_ranks_wait_in: Option<Axis> },
+    Works {
+        idle_ranks_wait_in: Option<Axis>,
+    },
     LeftOut,
 }
 
@@ -48,8 +50,8 @@ struct Decision {
 pub(super) fn settle_layout(rank: &mut Rank, inputs: &mut Inputs) -> Result<Role> {
     let (options, survey) = (rank.options, Survey::take(rank)?);
     let is_auto = options.layout.is_some();
-    let has_open_stages = rank.layout.pp > 1
-        && (options.stages.is_empty() || options.extra_in_flight.is_none());
+    let has_open_stages =
+        rank.layout.pp > 1 && (options.stages.is_empty() || options.extra_in_flight.is_none());
     if options.only_evaluates || !is_auto && !has_open_stages {
         apply_defaults(rank, inputs)?;
         if !options.only_evaluates {

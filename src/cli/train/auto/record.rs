@@ -6,17 +6,17 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::survey::{Survey, from_each_rank};
+use crate::Result;
 use crate::cli::train::files::{LAYOUT_FILE, METRICS_FILE};
-use crate::cli::train::options::Options;
-use crate::cli::train::settings::Settings;
 use crate::cli::train::layout::Layout;
+use crate::cli::train::options::Options;
 use crate::cli::train::plan::{DryRun, Fixed};
 use crate::cli::train::rank::Rank;
 use crate::cli::train::run_folder::resumed_path;
+use crate::cli::train::settings::Settings;
 use crate::durable::replace_file;
 use crate::text_file::{is_listed, read_json};
 use crate::train::CheckpointDir;
-use crate::Result;
 
 const LIMIT_BYTES: u64 = 64 << 20;
 
@@ -68,7 +68,8 @@ impl Choice {
 
     /// Whether a job of so many `ranks` could run it. A file may have been edited.
     fn is_sound(&self, ranks: usize) -> bool {
-        let places = [self.pp, self.dp, self.fsdp, self.tp].into_iter().fold(1, usize::saturating_mul);
+        let places =
+            [self.pp, self.dp, self.fsdp, self.tp].into_iter().fold(1, usize::saturating_mul);
         let has_shares = || {
             self.shares.len() == self.dp * self.fsdp
                 && self.shares.iter().any(|&share| share > 0)
@@ -109,7 +110,10 @@ impl LayoutRecord {
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {
-        replace_file(&folder.join(LAYOUT_FILE), format!("{:#}\n", serde_json::json!(self)).as_bytes())
+        replace_file(
+            &folder.join(LAYOUT_FILE),
+            format!("{:#}\n", serde_json::json!(self)).as_bytes(),
+        )
     }
 
     /// Looks on every machine, since each may have a disk of its own. Every rank calls it.
@@ -121,7 +125,8 @@ impl LayoutRecord {
         // Only the newest record travels, since each lists all ranks.
         let date = local.as_ref().map(|read| read.as_ref().map_or(0, |record| record.chosen_at));
         let dates = from_each_rank(rank, &date)?;
-        let Some(holder) = (0..dates.len()).filter(|&at| dates[at].is_some()).max_by_key(|&at| dates[at])
+        let Some(holder) =
+            (0..dates.len()).filter(|&at| dates[at].is_some()).max_by_key(|&at| dates[at])
         else {
             return Ok(Earlier::Absent);
         };
@@ -169,14 +174,16 @@ pub(super) fn machines_with_own_files(rank: &Rank, survey: &Survey) -> Result<Ve
     if digests.iter().all(|digest| *digest == digests[0]) {
         return Ok(Vec::new());
     }
-    let is_first_with = |&at: &usize| digests[at].is_some() && !digests[..at].contains(&digests[at]);
+    let is_first_with =
+        |&at: &usize| digests[at].is_some() && !digests[..at].contains(&digests[at]);
     Ok((0..digests.len()).filter(is_first_with).collect())
 }
 
 /// Of the names of the metrics and of the checkpoints' files in `folder`. `None` if it has none.
 fn listing_digest(folder: &Path) -> Option<u32> {
     let checkpoints = CheckpointDir::of_run(folder);
-    let mut names = Vec::from_iter(is_listed(&folder.join(METRICS_FILE)).then(|| METRICS_FILE.into()));
+    let mut names =
+        Vec::from_iter(is_listed(&folder.join(METRICS_FILE)).then(|| METRICS_FILE.into()));
     for step in checkpoints.steps().unwrap_or_default() {
         let files = checkpoints.path(step).read_dir().into_iter().flatten().flatten();
         names.extend(files.map(|file| format!("{step}/{}", file.file_name().display())));

@@ -11,7 +11,9 @@ use super::sample_sizes::SampleSizes;
 use crate::accel::{Footprint, HostUse, host_name, machine_id};
 use crate::cli::train::files::RUNS;
 use crate::cli::train::inputs::Inputs;
-use crate::cli::train::plan::hardware::{Hardware, Link, Links, MeasuredSpeed, RankHardware, Speed};
+use crate::cli::train::plan::hardware::{
+    Hardware, Link, Links, MeasuredSpeed, RankHardware, Speed,
+};
 use crate::cli::train::plan::{free_host_bytes, memory_limit};
 use crate::cli::train::rank::Rank;
 use crate::{Error, Result};
@@ -96,7 +98,10 @@ pub(super) struct Survey {
 }
 
 /// Gives every rank each rank's `local`.
-pub(super) fn from_each_rank<T: Serialize + DeserializeOwned>(rank: &Rank, local: &T) -> Result<Vec<T>> {
+pub(super) fn from_each_rank<T: Serialize + DeserializeOwned>(
+    rank: &Rank,
+    local: &T,
+) -> Result<Vec<T>> {
     let messages = rank.mesh.world().exchange(serde_json::json!(local).to_string().as_bytes())?;
     let parse = |message: &Vec<u8>| {
         serde_json::from_slice(message).map_err(|cause| {
@@ -140,7 +145,8 @@ impl Survey {
 
     /// Whether the ranks are sure to be equally fast, with no slow link between them.
     pub fn is_one_uniform_machine(&self) -> bool {
-        self.machines.len() == 1 && self.ranks.iter().all(|rank| rank.device == self.ranks[0].device)
+        self.machines.len() == 1
+            && self.ranks.iter().all(|rank| rank.device == self.ranks[0].device)
     }
 
     /// The job as if all ranks were equally fast. No timing changes it.
@@ -197,7 +203,6 @@ impl Survey {
         }
         Links::Measured(table)
     }
-
 }
 
 /// What timing has found. It is the same on every rank.
@@ -221,9 +226,11 @@ impl Timings {
     ) -> Result<Self> {
         let sizes = rank.consensus.agree(SampleSizes::of(&inputs.data.training))?;
         let memory = survey.ranks[rank.mesh.rank()].free_bytes;
-        let local = rank.consensus.agree(time_device(rank, inputs, &sizes, memory, effort.device))?;
+        let local =
+            rank.consensus.agree(time_device(rank, inputs, &sizes, memory, effort.device))?;
         tracing::info!(speed = ?local, "timed the device");
-        let samples = inputs.settings.config.batch_size.div_ceil(rank.mesh.size()).min(COMPARED_SAMPLES);
+        let samples =
+            inputs.settings.config.batch_size.div_ceil(rank.mesh.size()).min(COMPARED_SAMPLES);
         let mut timings = Self {
             speeds: from_each_rank(rank, &local)?,
             links,
@@ -236,8 +243,9 @@ impl Timings {
 
     /// For a forward and a backward pass of the whole model.
     fn seconds(&self, speed: &MeasuredSpeed) -> f64 {
-        let [block, output] = [speed.block, speed.output]
-            .map(|part| part.forward.for_tokens(self.tokens) + part.backward.for_tokens(self.tokens));
+        let [block, output] = [speed.block, speed.output].map(|part| {
+            part.forward.for_tokens(self.tokens) + part.backward.for_tokens(self.tokens)
+        });
         self.layers as f64 * block + output
     }
 
@@ -300,7 +308,10 @@ pub(super) mod tests {
 
     #[test]
     fn only_nearly_equal_speeds_become_equal() {
-        let speed = |seconds| MeasuredSpeed { optimizer_seconds_per_parameter: seconds, ..Default::default() };
+        let speed = |seconds| MeasuredSpeed {
+            optimizer_seconds_per_parameter: seconds,
+            ..Default::default()
+        };
         let seconds = |speed: &MeasuredSpeed| speed.optimizer_seconds_per_parameter;
         let evened = evened_out(&[3.0, 1.1, 1.0, 3.2, 1.15, 1.5].map(speed), seconds);
         assert_eq!(Vec::from_iter(evened.iter().map(seconds)), [3.2, 1.1, 1.1, 3.2, 1.1, 1.5]);
@@ -309,11 +320,13 @@ pub(super) mod tests {
     #[test]
     fn one_machine_on_a_slow_link_is_slow_to_all_and_slows_no_other() {
         let around = [([0, 1], 9.0), ([1, 2], 1.0), ([2, 3], 1.0), ([3, 4], 9.0), ([0, 4], 8.0)];
-        let Links::Measured(table) = survey_of(5).links(&around.map(|(ranks, rate)| timed(ranks, rate)))
+        let Links::Measured(table) =
+            survey_of(5).links(&around.map(|(ranks, rate)| timed(ranks, rate)))
         else {
             panic!("the links were timed")
         };
-        let rates = |from: usize| Vec::from_iter(table[from].iter().map(|link| link.bytes_per_second));
+        let rates =
+            |from: usize| Vec::from_iter(table[from].iter().map(|link| link.bytes_per_second));
         assert_eq!(rates(0), [f64::INFINITY, 9.0, 1.0, 9.0, 8.0]);
         assert_eq!(rates(2), [1.0, 1.0, f64::INFINITY, 1.0, 1.0]);
     }

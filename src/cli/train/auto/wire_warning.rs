@@ -44,7 +44,8 @@ pub(super) fn warn_if_wire_bound(
     }
     let (run, links) = (planned_run(rank, inputs)?, survey.time_links(rank, Effort::QUICK)?);
     let at_best = || {
-        let hardware = survey.hardware(|_, footprint| highest_speed(footprint), survey.links(&links));
+        let hardware =
+            survey.hardware(|_, footprint| highest_speed(footprint), survey.links(&links));
         predicted_step(&run, &hardware).is_ok_and(|time| is_wire_bound(&time))
     };
     if rank.consensus.any([rank.is_rank_0() && at_best()])? == [true] {
@@ -69,7 +70,11 @@ fn is_wire_bound(time: &StepTime) -> bool {
 }
 
 /// `None` unless `run` is bound by the wire, and another layout is much better.
-pub(super) fn wire_warning(run: &DryRun, survey: &Survey, timings: &Timings) -> Result<Option<String>> {
+pub(super) fn wire_warning(
+    run: &DryRun,
+    survey: &Survey,
+    timings: &Timings,
+) -> Result<Option<String>> {
     let hardware: &Hardware = &timings.hardware(survey);
     let time = predicted_step(run, hardware)?;
     if !is_wire_bound(&time) {
@@ -77,11 +82,13 @@ pub(super) fn wire_warning(run: &DryRun, survey: &Survey, timings: &Timings) -> 
     }
     // A layout of all the machines needs only other flags, so it comes first.
     for needed_machines in [None, Some(Vec::new())] {
-        let best = best_layouts(run, hardware, &Fixed { needed_machines, ..Fixed::default() }, 1)?.pop();
+        let best =
+            best_layouts(run, hardware, &Fixed { needed_machines, ..Fixed::default() }, 1)?.pop();
         let Some(best) = best.filter(|best| best.time.seconds <= MUCH_BETTER * time.seconds) else {
             continue;
         };
-        let slowest = timings.links.iter().fold(Link::INSTANT, |worst, timed| worst.and(timed.link));
+        let slowest =
+            timings.links.iter().fold(Link::INSTANT, |worst, timed| worst.and(timed.link));
         let without = without_machines(survey, &best.ranks).map(|words| format!(" {words}"));
         return Ok(Some(format!(
             "warning: a step will take about {}, and {} of that on the wire, whose slowest link has {}; \

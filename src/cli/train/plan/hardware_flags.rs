@@ -60,7 +60,7 @@ impl SpeedFlags {
     }
 
     /// A rank with no `--memory` has no limit.
-    pub fn hardware(&self, options: &Options, job: JobSize) -> Result<Hardware> {
+    pub(super) fn hardware(&self, options: &Options, job: JobSize) -> Result<Hardware> {
         let footprints = footprints(options, job.local_ranks)?;
         let memory = (0..job.ranks).map(|rank| job.pick("--memory", &options.memory, rank));
         let memory = memory.map(|memory| Ok(memory?.unwrap_or(u64::MAX)));

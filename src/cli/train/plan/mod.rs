@@ -174,7 +174,9 @@ fn job_size(options: &Options) -> Result<JobSize> {
 /// The run that the flags describe, with the layout that `train` would settle on.
 pub(super) fn described_run(options: &Options, speeds: &SpeedFlags) -> Result<(DryRun, Hardware)> {
     if options.layout.is_some() {
-        note("note: a plan times nothing, so --layout auto has no effect; with --memory, `plan` lists the best layouts");
+        note(
+            "note: a plan times nothing, so --layout auto has no effect; with --memory, `plan` lists the best layouts",
+        );
     }
     let job = job_size(options)?;
     let layout = Layout::choose(options, job.ranks, "the count of ranks is")?;

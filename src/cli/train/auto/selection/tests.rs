@@ -39,7 +39,9 @@ fn explained(flags: &str, timings: &Timings, needed: &[usize]) -> String {
 
 #[track_caller]
 fn assert_says(text: &str, phrases: &[&str]) {
-    phrases.iter().for_each(|phrase| assert!(text.contains(phrase), "{phrase:?} is not in:\n{text}"));
+    phrases
+        .iter()
+        .for_each(|phrase| assert!(text.contains(phrase), "{phrase:?} is not in:\n{text}"));
 }
 
 #[test]
@@ -57,7 +59,10 @@ fn adapters_on_unlike_machines_get_shares_by_speed() {
 #[test]
 fn whole_gradients_on_a_slow_link_get_a_pipeline() {
     let text = explained("", &timings([4.0, 4.0], 5.0), &[]);
-    assert_says(&text, &["chose   2 ranks with 2 pipeline stages of 2 + 2 layers", "over    2 ranks with DDP"]);
+    assert_says(
+        &text,
+        &["chose   2 ranks with 2 pipeline stages of 2 + 2 layers", "over    2 ranks with DDP"],
+    );
 }
 
 #[test]
@@ -100,7 +105,10 @@ fn a_layout_that_waits_for_the_wire_is_told_of_a_better_one() {
     let warning = |flags: &str, mbits| {
         wire_warning(&run_with(flags), &survey_of(2), &timings([4.0, 4.0], mbits)).unwrap()
     };
-    assert_says(&warning("", 5.0).unwrap(), &["on the wire", "5.0 Mbit/s", "`--pp 2 ", "--stages 2,2"]);
+    assert_says(
+        &warning("", 5.0).unwrap(),
+        &["on the wire", "5.0 Mbit/s", "`--pp 2 ", "--stages 2,2"],
+    );
     assert_says(&warning(&format!("{LORA} --fsdp 2"), 5.0).unwrap(), &["--fsdp 1"]);
     assert_says(&warning("", 0.01).unwrap(), &["without machine 1"]);
     assert_eq!([warning("", 1000.0), warning("--pp 2", 5.0)], [None, None]);
