@@ -95,6 +95,7 @@ const UNUSED: [(&str, &[&str]); 3] = [
             "layout",
             "recompute",
             "no-recompute",
+            "extra-in-flight",
             "reduce-dtype",
             "ignore-plan",
             "profile",

@@ -22,6 +22,7 @@ struct Recording {
     values: Values,
     calls: Vec<Recorded>,
     breaks: Vec<Break>,
+    passes_begun: usize,
     /// The call that each ticket is for.
     tickets: HashMap<u64, usize>,
     /// Present if the graph is to be replayed.
@@ -100,6 +101,7 @@ impl Recording {
             values,
             calls: Vec::new(),
             breaks: Vec::new(),
+            passes_begun: 0,
             tickets: HashMap::new(),
             instructions: replays.then(|| Ok(Vec::new())),
             site: Location::caller(),
@@ -151,8 +153,8 @@ impl Recording {
         let Scope { layer, phase } = Scope::current();
         // What the caller does between passes stays with the pass before.
         let is_loose = layer.is_null() && phase == Phase::Forward;
-        let phase =
-            self.calls.last().filter(|_| is_loose).map_or(phase, |last| last.operation.phase);
+        let last = self.calls.last().filter(|_| is_loose).map(|last| &last.operation);
+        let (phase, pass) = last.map_or((phase, self.passes_begun), |last| (last.phase, last.pass));
         let module = self.modules.get(&layer).cloned().unwrap_or_default();
         let (inputs, outputs) = (Vec::new(), Vec::new());
         Operation {
@@ -160,6 +162,7 @@ impl Recording {
             settings,
             module,
             phase,
+            pass,
             inputs,
             outputs,
             axis: None,
@@ -245,7 +248,8 @@ impl Tap for RefCell<Option<Recording>> {
                     false => format!("{axis}: Shard({dim}) of {shape:?}"),
                 };
             }
-            Event::Drawn(_) | Event::Ended | Event::BatchStarted | Event::BackwardStarted => {}
+            Event::BatchStarted | Event::BackwardStarted => recording.passes_begun += 1,
+            Event::Drawn(_) | Event::Ended => {}
         }
     }
 

@@ -34,7 +34,7 @@ pub(super) fn folds(operations: &[Operation]) -> Vec<Fold> {
     let block_of = |index: usize| {
         let operation = &operations[index];
         split_at_number(&operation.module)
-            .map(|(parent, number, _)| (operation.phase, parent, number))
+            .map(|(parent, number, _)| (operation.pass_id(), parent, number))
     };
     let indices = Vec::from_iter(0..operations.len());
     let runs = indices.chunk_by(|&a, &b| block_of(a) == block_of(b));

@@ -59,6 +59,8 @@ pub struct Operation {
     pub module: String,
     /// Its part of the step.
     pub phase: Phase,
+    /// The count of a trainer's passes that had begun. A pipeline runs several of one phase in a row.
+    pass: usize,
     /// What it reads.
     pub inputs: Vec<Operand>,
     /// What it writes. One that it adds to is an input too.

@@ -20,6 +20,7 @@ pub(super) enum Kind {
 pub(super) struct Node {
     pub kind: Kind,
     pub phase: Phase,
+    pass: usize,
     pub title: String,
     /// The type of its result, or its traffic.
     pub aside: String,
@@ -48,14 +49,19 @@ impl Kind {
 }
 
 impl Node {
-    fn new(kind: Kind, phase: Phase, [title, aside, detail]: [String; 3]) -> Self {
-        Self { kind, phase, title: plain(&title), aside: plain(&aside), detail: plain(&detail) }
+    fn new(kind: Kind, (phase, pass): (Phase, usize), texts: [String; 3]) -> Self {
+        let [title, aside, detail] = texts.map(|text| plain(&text));
+        Self { kind, phase, pass, title, aside, detail }
+    }
+
+    fn pass_id(&self) -> (Phase, usize) {
+        (self.phase, self.pass)
     }
 
     fn terminal(title: &str, operand: &Operand) -> Self {
         Self::new(
             Kind::Terminal,
-            Phase::Forward,
+            (Phase::Forward, 0),
             [title.into(), operand.type_text(), String::new()],
         )
     }
@@ -68,11 +74,15 @@ impl Node {
             let moved = match (&first.outputs[..], &weights[..]) {
                 (_, [_, ..]) => format!("weights {}", common_start(&weights)),
                 ([only], _) => only.type_text(),
-                ([], _) => String::new(),
+                ([], _) => first.inputs.first().map(Operand::type_text).unwrap_or_default(),
                 (all, _) if first.phase == Phase::Backward => format!("{} gradients", all.len()),
                 (all, _) => format!("{} tensors", all.len()),
             };
-            return Self::new(Kind::Collective, first.phase, [first.name.into(), moved, traffic]);
+            return Self::new(
+                Kind::Collective,
+                first.pass_id(),
+                [first.name.into(), moved, traffic],
+            );
         }
         let inner = split_at_number(&first.module)
             .filter(|_| is_framed)
@@ -92,7 +102,7 @@ impl Node {
             module => (module.into(), Some(labels.join(", "))),
         };
         let detail = Vec::from_iter(listed.into_iter().chain(placed)).join("; ");
-        Self::new(Kind::Compute, first.phase, [title, result, detail])
+        Self::new(Kind::Compute, first.pass_id(), [title, result, detail])
     }
 }
 
@@ -148,7 +158,7 @@ impl Picture {
         let drawn = Vec::from_iter((0..operations.len()).filter(is_drawn));
         let together = |&a: &usize, &b: &usize| {
             let [first, second] = [&operations[a], &operations[b]];
-            (first.phase, &first.module) == (second.phase, &second.module)
+            (first.pass_id(), &first.module) == (second.pass_id(), &second.module)
                 && first.axis.is_none()
                 && second.axis.is_none()
                 && !graph
@@ -162,7 +172,7 @@ impl Picture {
             while let Some(graph_break) = breaks
                 .next_if(|graph_break| turn.is_none_or(|turn| graph_break.position <= turn[0]))
             {
-                let phase = self.nodes.last().map_or(Phase::Forward, |last| last.phase);
+                let pass = self.nodes.last().map_or((Phase::Forward, 0), Node::pass_id);
                 let texts = [
                     "graph break".into(),
                     graph_break.location.to_string(),
@@ -171,7 +181,7 @@ impl Picture {
                 self.nodes.extend(
                     places
                         .insert(graph_break.location)
-                        .then(|| Node::new(Kind::Break, phase, texts)),
+                        .then(|| Node::new(Kind::Break, pass, texts)),
                 );
             }
             let Some(turn) = turn else { break };
@@ -204,7 +214,7 @@ impl Picture {
                 let is_in_pass = from < node
                     && self.nodes[from..node]
                         .iter()
-                        .all(|between| between.phase == operation.phase);
+                        .all(|between| between.pass_id() == operation.pass_id());
                 self.edges.extend((is_in_pass && !crosses_blocks).then_some((from, node)));
             }
             writers.extend(operation.outputs.iter().map(|output| (output.value, (node, block))));
@@ -218,7 +228,7 @@ impl Picture {
 
     /// The nodes of each pass, in order.
     pub fn passes(&self) -> Vec<Range<usize>> {
-        let passes = self.nodes.chunk_by(|a, b| a.phase == b.phase);
+        let passes = self.nodes.chunk_by(|a, b| a.pass_id() == b.pass_id());
         passes.scan(0, |end, pass| Some(std::mem::replace(end, *end + pass.len())..*end)).collect()
     }
 }

@@ -58,6 +58,8 @@ impl Operation {
             "reduce_scatter" => "Partial → Shard",
             "all_reduce" => "Partial → Replicate",
             "broadcast" => "one rank's → Replicate",
+            "send" => "to another rank",
+            "receive" => return Some(format!("{}: from another rank", self.axis.as_ref()?)),
             _ => return Some(format!("{}: host data", self.axis.as_ref()?)),
         };
         Some(format!("{}: {change}, sends {}", self.axis.as_ref()?, bytes(self.sent_bytes)))
@@ -107,7 +109,7 @@ impl Graph {
             let breaks = self.breaks.iter().filter(|graph_break| graph_break.position == index);
             lines.extend(breaks.map(|graph_break| format!("    # {graph_break}")));
             let Some(operation) = self.operations.get(index) else { break };
-            let current = Some((operation.phase, &operation.module));
+            let current = Some((operation.pass_id(), &operation.module));
             if std::mem::replace(&mut place, current) != current {
                 let heading = format!("    # {} {}", phase_name(operation.phase), operation.module);
                 lines.extend([String::new(), heading.trim_end().into()]);
@@ -179,6 +181,11 @@ impl Graph {
 }
 
 impl Operation {
+    /// It is the same for the operations of one pass.
+    pub(super) fn pass_id(&self) -> (Phase, usize) {
+        (self.phase, self.pass)
+    }
+
     /// Its name, or for a kernel of a family the function, such as `relu`.
     pub(super) fn label(&self) -> String {
         let function = self

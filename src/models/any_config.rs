@@ -73,17 +73,6 @@ impl AnyConfig {
         Some(self.language()?.built_in()?.key_value_heads())
     }
 
-    /// `None` unless all layers have the same parameters.
-    pub fn layer_count(&self) -> Option<usize> {
-        self.language()?.built_in()?.layer_count()
-    }
-
-    pub fn set_layer_count(&mut self, count: usize) {
-        if let Some(config) = self.built_in_mut() {
-            config.set_layer_count(count);
-        }
-    }
-
     pub fn end_tokens_mut(&mut self) -> Option<&mut Vec<u32>> {
         Some(self.built_in_mut()?.end_tokens_mut())
     }

@@ -14,11 +14,6 @@ pub(super) trait BuiltInConfig {
     /// Tensor parallelism cuts attention only between these heads.
     fn key_value_heads(&self) -> usize;
 
-    /// The number of blocks, if they all have the same parameters.
-    fn layer_count(&self) -> Option<usize>;
-
-    fn set_layer_count(&mut self, count: usize);
-
     /// The tokens that end generation.
     fn end_tokens_mut(&mut self) -> &mut Vec<u32>;
 }

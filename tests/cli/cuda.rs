@@ -56,6 +56,16 @@ fn it_trains_as_pytorch_does_over_nccl_and_over_tcp() {
 }
 
 #[test]
+fn a_pipeline_trains_as_pytorch_does_over_nccl() {
+    let Some(desk) = desk() else { return };
+    for layout in ["--pp 3", "--stages 1,1 --fsdp 2"] {
+        assert_trains_as_pytorch(&format!("--device cuda --comms nccl {layout}"));
+    }
+    let flags = "--device cuda --comms nccl --stages 1,1 --extra-in-flight 1 --steps 1";
+    desk.train(flags).fails(0, &["--extra-in-flight has no effect on NCCL"]);
+}
+
+#[test]
 fn it_trains_every_family_adapters_and_images() {
     if desk().is_some() {
         assert_families_train_as_pytorch(OTHER_FAMILIES, "--device cuda --nproc 1");

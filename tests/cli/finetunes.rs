@@ -255,6 +255,7 @@ fn one_right_answer_of_five_is_20_percent_on_every_layout() {
     assert_classifies_alike(&[
         "--dp 2",
         "--fsdp 3 --micro-batch-size 1",
+        "--pp 2",
         "--tp 2 --fsdp 2 --sequence-parallel --recompute",
     ]);
 }

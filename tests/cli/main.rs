@@ -17,6 +17,7 @@ mod generate;
 mod hub;
 mod logging;
 mod parity;
+mod pipeline_plans;
 mod plans;
 mod reductions;
 mod refusals;

@@ -97,6 +97,13 @@ fn tensor_parallel() {
 }
 
 #[test]
+fn pipelines() {
+    assert_trains_as_pytorch("--pp 2");
+    assert_trains_as_pytorch("--stages 0,2,0 --extra-in-flight 1 --micro-batch-size 2");
+    assert_families_train_as_pytorch(&["tied", "gemma4"], "--pp 2 --fsdp 2 --tp 2 --recompute");
+}
+
+#[test]
 fn bf16_stays_near_f32_and_is_not_f32() {
     let desk = Desk::with_model("biased");
     desk.train("").succeeds();
@@ -122,5 +129,6 @@ fn dropout_changes_the_numbers_alike_on_every_layout() {
         &alone,
         2e-6,
     );
+    assert_relatively_close("loss", &losses("--stages 1,1 --recompute"), &alone, 2e-6);
     assert!((losses("--dropout 0")[0] - alone[0]).abs() > 1e-3);
 }

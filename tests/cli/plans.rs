@@ -5,9 +5,9 @@ use serde_json::Value;
 use crate::support::{Desk, Outcome, read_json};
 
 /// Large enough that the kernels' scratch is not most of the memory.
-const RUN: &str = "--model tiny --device cpu --threads 1 --steps 2 --batch-size 7 --seq-len 64";
+pub const RUN: &str = "--model tiny --device cpu --threads 1 --steps 2 --batch-size 7 --seq-len 64";
 
-fn plan(desk: &Desk, flags: &str) -> Value {
+pub fn plan(desk: &Desk, flags: &str) -> Value {
     serde_json::from_str(&desk.command(&format!("plan --json {flags}")).succeeds()).unwrap()
 }
 
@@ -18,7 +18,7 @@ fn train(desk: &Desk, flags: &str) -> Value {
 }
 
 #[track_caller]
-fn assert_plan_holds(desk: &Desk, flags: &str) {
+pub fn assert_plan_holds(desk: &Desk, flags: &str) {
     let (planned, real) = (plan(desk, &format!("{RUN} {flags}")), train(desk, flags));
     let [ours, theirs] = [&planned, &real].map(|report| report["peak_bytes"].as_f64().unwrap());
     assert!((ours / theirs - 1.0).abs() < 0.03, "{flags}: {ours} and {theirs}");

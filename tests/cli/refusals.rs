@@ -95,6 +95,20 @@ fn a_mesh_that_does_not_match_the_ranks() {
 }
 
 #[test]
+fn stages_that_do_not_match_the_ranks_or_the_model() {
+    let desk = Desk::new();
+    assert_refused(&desk, "--nproc 3 --pp 2", &["`--pp 2` needs a multiple of 2 ranks"]);
+    assert_refused(&desk, "--nproc 2 --stages 1,0,1", &["`--stages 1,0,1` needs a multiple of 3"]);
+    assert_refused(&desk, "--pp 3 --stages 1,1", &["lists 2 stages", "--pp is 3", "drop --pp"]);
+    assert_refused(&desk, "--stages 1,2", &["has 3 layers", "the model has 2", "--pp 2 alone"]);
+    assert_refused(&desk, "--nproc 2 --pp 2 --shares 1,1", &["each stage has 1 data-parallel"]);
+    assert_refused(&desk, "--pp 2 --memory 1GB,1GB,1GB", &["lists 3 values", "for each rank"]);
+    for flags in ["--pp 0", "--pp 257", "--stages 1,-1", "--stages 1,,1", "--extra-in-flight 65"] {
+        desk.train(flags).fails(2, &[flags.split(' ').next().unwrap()]);
+    }
+}
+
+#[test]
 fn flags_out_of_range() {
     let desk = Desk::new();
     for flags in

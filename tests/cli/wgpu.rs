@@ -39,7 +39,7 @@ fn it_trains_every_family_adapters_and_images() {
 
 #[test]
 fn beside_a_cpu_it_trains_as_pytorch_does_and_resumes_with_the_same_bits() {
-    for layout in ["--dp 2 --shares 2,1", "--fsdp 2 --shares 2,1", "--tp 2"]
+    for layout in ["--dp 2 --shares 2,1", "--fsdp 2 --shares 2,1", "--tp 2", "--stages 1,1"]
         .into_iter()
         .filter(|_| has_adapter())
     {

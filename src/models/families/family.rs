@@ -125,17 +125,6 @@ impl BuiltInConfig for FamilyConfig {
         heads.min().unwrap_or(1)
     }
 
-    fn layer_count(&self) -> Option<usize> {
-        let layers = &self.spec.layers;
-        let first_rows = layers[0].rows();
-        let are_alike = layers.iter().all(|layer| layer.rows() == first_rows);
-        (are_alike && self.spec.extras.per_layer_inputs.is_none()).then_some(layers.len())
-    }
-
-    fn set_layer_count(&mut self, count: usize) {
-        self.spec.layers.truncate(count);
-    }
-
     fn end_tokens_mut(&mut self) -> &mut Vec<u32> {
         &mut self.end_tokens
     }

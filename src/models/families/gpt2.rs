@@ -193,14 +193,6 @@ impl BuiltInConfig for Gpt2Config {
         self.n_head
     }
 
-    fn layer_count(&self) -> Option<usize> {
-        Some(self.n_layer)
-    }
-
-    fn set_layer_count(&mut self, count: usize) {
-        self.n_layer = count;
-    }
-
     fn end_tokens_mut(&mut self) -> &mut Vec<u32> {
         &mut self.eos_token_ids
     }

@@ -207,14 +207,6 @@ impl BuiltInConfig for LlamaConfig {
         self.num_key_value_heads
     }
 
-    fn layer_count(&self) -> Option<usize> {
-        Some(self.num_hidden_layers)
-    }
-
-    fn set_layer_count(&mut self, count: usize) {
-        self.num_hidden_layers = count;
-    }
-
     fn end_tokens_mut(&mut self) -> &mut Vec<u32> {
         &mut self.eos_token_ids
     }

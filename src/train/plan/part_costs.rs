@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use crate::accel::tap::{Event, Tap};
 use crate::nn::{CallHook, Entry, Layer, Param};
-use crate::tensor::{Phase, Scope, is_grad_enabled};
+use crate::tensor::{Context, Phase, Scope, is_grad_enabled};
 use crate::{Result, Tensor};
 
 /// What one pass takes of a part.
@@ -214,10 +214,12 @@ struct BlockWatch {
 }
 
 impl Boundary {
-    fn count(&mut self, tensor: &Tensor) {
-        self.forward_bytes += bytes_of(tensor);
-        if tensor.requires_grad() {
-            self.backward_bytes += bytes_of(tensor);
+    fn count<'a>(&mut self, tensors: impl IntoIterator<Item = &'a Tensor>) {
+        for tensor in tensors {
+            self.forward_bytes += bytes_of(tensor);
+            if tensor.requires_grad() {
+                self.backward_bytes += bytes_of(tensor);
+            }
         }
     }
 }
@@ -225,7 +227,8 @@ impl Boundary {
 impl CallHook for BlockWatch {
     fn before(self: Rc<Self>, input: Tensor) -> Result<Tensor> {
         self.bytes_before.set(input.device().memory().current_bytes);
-        self.costs.borrow_mut().boundaries[self.block].count(&input);
+        let context = Context::current();
+        self.costs.borrow_mut().boundaries[self.block].count(context.inputs().chain([&input]));
         Ok(input)
     }
 
@@ -237,7 +240,7 @@ impl CallHook for BlockWatch {
                 in_use.saturating_sub(self.bytes_before.get()) as f64;
         }
         if self.block + 1 == costs.blocks.len() {
-            costs.boundaries[self.block + 1].count(&output);
+            costs.boundaries[self.block + 1].count([&output]);
         }
         Ok(output)
     }

@@ -38,6 +38,11 @@ fn on_another_layout_it_gives_the_same_losses() {
 }
 
 #[test]
+fn a_pipeline_resumes_on_other_stages_and_on_none() {
+    assert_resumes_on(&["--stages 0,1,1", "--fsdp 2"], "--pp 2");
+}
+
+#[test]
 fn each_sample_is_seen_once_though_the_ranks_and_the_batch_change() {
     let desk = Desk::new();
     fs::write(desk.path("text.txt"), &fs::read(desk.path("text.txt")).unwrap()[..24 * 8 + 1])

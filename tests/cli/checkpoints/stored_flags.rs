@@ -39,6 +39,19 @@ fn flags_given_now_win_and_are_stored() {
 }
 
 #[test]
+fn stored_stages_hold_until_a_mesh_flag_replaces_them() {
+    let desk = Desk::new();
+    fs::write(desk.path("run.toml"), "stages = [2, 0]\nextra_in_flight = 1").unwrap();
+    desk.train("--config run.toml --memory 1GB,2GB --stop-after 1").succeeds();
+    let resume =
+        |flags: &str| desk.command(&format!("train --resume --out out {flags}")).succeeds();
+    let printed = resume("--stop-after 2");
+    assert!(printed.contains("stages of 2 + 0 layers (1 extra in flight)"), "{printed}");
+    let printed = resume("--fsdp 3");
+    assert!(printed.contains("3 ranks with FSDP") && !printed.contains("flight"), "{printed}");
+}
+
+#[test]
 fn a_run_with_no_stored_flags_asks_for_them_and_notes_only_real_changes() {
     let desk = Desk::new();
     copy_folder(&reference("format-1"), &desk.path(""));

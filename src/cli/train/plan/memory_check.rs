@@ -76,8 +76,11 @@ fn best_layout(dry_run: &DryRun, hardware: &Hardware) -> Result<Option<Candidate
 }
 
 fn refuse<T>(rank: &Rank, dry_run: &DryRun, forecast: &Forecast, hardware: &Hardware) -> Result<T> {
+    // Only stages that the user gave must be overridden.
+    let mut given = dry_run.clone();
+    given.layout.stages.clone_from(&rank.options.stages);
     let fix = match best_layout(dry_run, hardware)? {
-        Some(best) => format!("`{}` would need {}", best.flags(dry_run), bytes(best.peak_bytes())),
+        Some(best) => format!("`{}` would need {}", best.flags(&given), bytes(best.peak_bytes())),
         None => fix_beyond_layouts(rank, dry_run, hardware),
     };
     let place = match dry_run.layout.pp {

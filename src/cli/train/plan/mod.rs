@@ -131,6 +131,7 @@ pub(crate) fn plan(options: &PlanOptions) -> Result<ExitCode> {
         dry_run,
         hardware,
         chosen,
+        is_of_one_rank: rank.is_some(),
         ranks,
         time: speeds.are_given().then(|| predicted_step(dry_run, hardware)).transpose()?,
         layouts: (!train.memory.is_empty()).then(search).transpose()?,

@@ -1,5 +1,7 @@
 //! The dry run of one rank on its hardware, and the least time that its work can take.
 
+use std::cmp::Reverse;
+
 use super::dry_run::DryRun;
 use super::hardware::{Hardware, Link};
 use super::placement::Placement;
@@ -78,7 +80,7 @@ impl RankPlan {
         let mut ranks = Vec::new();
         for stage in &placement.stages {
             let mut workers = stage.workers.clone();
-            workers.sort_by_key(|worker| std::cmp::Reverse(worker.samples));
+            workers.sort_by_key(|worker| Reverse(worker.samples));
             let mut kinds = Vec::new();
             for worker in workers {
                 let kind =
@@ -95,6 +97,13 @@ impl RankPlan {
 
 /// The first of `plans` with the highest peak.
 pub(super) fn largest(plans: &[RankPlan]) -> &RankPlan {
-    let peak = |plan: &RankPlan| plan.forecast.peak_bytes;
-    plans.iter().fold(&plans[0], |best, plan| if peak(plan) > peak(best) { plan } else { best })
+    first_with_most(plans, |forecast| forecast.peak_bytes)
+}
+
+pub(super) fn largest_sender(plans: &[RankPlan]) -> &RankPlan {
+    first_with_most(plans, Forecast::sent_bytes)
+}
+
+fn first_with_most(plans: &[RankPlan], figure: fn(&Forecast) -> u64) -> &RankPlan {
+    plans.iter().min_by_key(|plan| Reverse(figure(&plan.forecast))).unwrap_or(&plans[0])
 }

@@ -2,7 +2,7 @@
 
 use super::dry_run::DryRun;
 use super::hardware::Hardware;
-use super::rank_plan::{RankPlan, largest};
+use super::rank_plan::{RankPlan, largest_sender};
 use super::search::Candidate;
 use super::step_model::{StepTime, layer_ranges, predicted_step};
 use crate::train::MemoryCategory;
@@ -14,6 +14,8 @@ pub(super) struct Report<'a> {
     pub hardware: &'a Hardware,
     /// The rank that the report is about.
     pub chosen: RankPlan,
+    /// Whether a flag chose it.
+    pub is_of_one_rank: bool,
     /// [`RankPlan::of_each_kind`].
     pub ranks: Vec<RankPlan>,
     /// If the flags give speeds.
@@ -204,8 +206,8 @@ impl Report<'_> {
                 Some(_) => seconds(candidate.time.seconds),
                 None => format!("{:.2}", candidate.time.seconds / best.time.seconds),
             };
-            let forecast = &largest(&candidate.plans).forecast;
-            let [memory, sent] = [forecast.peak_bytes, forecast.sent_bytes()].map(bytes);
+            let sent = largest_sender(&candidate.plans).forecast.sent_bytes();
+            let [memory, sent] = [candidate.peak_bytes(), sent].map(bytes);
             lines.push(format!(
                 "{memory:>10} {sent:>10} {time:>10}  {}",
                 candidate.flags(self.dry_run)

@@ -15,7 +15,7 @@ use crate::train::{Shares, TrainConfig};
 /// More micro-batches, or more of them in flight, must leave at most this share of the time.
 const WORTHWHILE: f64 = 0.995;
 const EXTRAS_IN_FLIGHT: [usize; 5] = [0, 1, 2, 4, 8];
-/// A longer pipeline has dry runs of its first, last and fullest stage alone.
+/// A longer pipeline has dry runs of its first two, its last and its fullest stage alone.
 const MOST_TRACED_STAGES: usize = 8;
 /// Refining the cut of a longer pipeline takes long, and gains little.
 const MOST_REFINED_STAGES: usize = 8;
@@ -108,7 +108,7 @@ impl Tuner<'_> {
             }));
         stages.sort_by(|(_, (a, _), _), (_, (b, _), _)| b.total_cmp(a));
         if stages.len() > MOST_TRACED_STAGES {
-            let kept = [0, stages[0].0, stages.len() - 1];
+            let kept = [0, 1, stages[0].0, stages.len() - 1];
             stages.retain(|(stage, ..)| kept.contains(stage));
         }
         let mut plans = Vec::new();
