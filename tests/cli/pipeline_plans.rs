@@ -94,6 +94,9 @@ fn a_pipelines_bubble_is_one_cycle_for_each_added_stage() {
     let desk = Desk::new();
     // With so few tokens in the vocabulary, the output layer is next to nothing.
     desk.set_config("vocab_size", 1);
+    for key in ["pad_token_id", "bos_token_id", "eos_token_id"] {
+        desk.set_config(key, Value::Null);
+    }
     desk.set_config("num_hidden_layers", 60);
     std::fs::remove_file(desk.path("start/model.safetensors")).unwrap();
     let flags = "--model start --device cpu --pp 3 --batch-size 4 --tflops 1 --link-gbits 1e9";
@@ -110,7 +113,8 @@ fn a_graph_shows_the_chosen_stage_with_its_sends_and_receives() {
     };
     for (stage, own, other) in [(0, "layers.2", "layers.3"), (1, "layers.3", "layers.2")] {
         let code = graph(&format!("--format text --stage {stage}")).succeeds();
-        assert!(code.contains(own) && !code.contains(other), "{code}");
+        let runs = |layer: &str| code.contains(&format!("# forward model.{layer}.mlp"));
+        assert!(runs(own) && !runs(other), "{code}");
         assert_eq!(["send(", "receive("].map(|call| code.matches(call).count()), [2, 2]);
     }
     // The first stage runs two forward passes in a row, and each has its column.
