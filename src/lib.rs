@@ -1,4 +1,4 @@
-//! gradmesh trains neural networks with DDP, FSDP and tensor parallelism on any hardware.
+//! gradmesh trains neural networks with DDP, FSDP, tensor and pipeline parallelism on any hardware.
 //!
 //! A model is written once, with [`Tensor`]s and the modules of [`nn`]. A layout from [`parallel`]
 //! spreads it over ranks, and an optimizer from [`optim`] trains it. [`launch`] starts the ranks,

@@ -85,7 +85,7 @@ pub trait LanguageModel: Module {
     }
 
     /// The patterns that name the model's repeated blocks, such as `layers.*`. Those are the units
-    /// of FSDP and of gradient checkpointing. The default is none.
+    /// of FSDP, of gradient checkpointing and of pipeline stages. The default is none.
     fn blocks(&self) -> Vec<String> {
         Vec::new()
     }

@@ -57,8 +57,14 @@ pub(crate) trait ShardedParam: Any {
     /// [`all_gather`](Self::all_gather), which then waits until it is known to have succeeded.
     fn gather(&self, local: Tensor) -> Result<Tensor>;
 
-    /// Only `rows` of that whole, from what this process's box has of them.
-    fn gather_rows(&self, local: Tensor, rows: Range<usize>) -> Result<Tensor>;
+    /// Only `rows` of that whole, from what this process's box has of them. They may be left out
+    /// unless the process says that they are wanted.
+    fn gather_rows(
+        &self,
+        local: Tensor,
+        rows: Range<usize>,
+        are_wanted: bool,
+    ) -> Result<Option<Tensor>>;
 }
 
 /// The ranks that hold copies of a parameter, on devices that round differently.

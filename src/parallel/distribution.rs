@@ -175,12 +175,24 @@ impl ShardedParam for Distribution {
         let whole = self.all_gather(local)?;
         // On NCCL an aborted gather leaves garbage, and only the next call says so.
         whole.device().synchronize()?;
-        let stages = self.holders.iter().map(|holders| &holders.axis).filter(|axis| axis.is_nccl());
-        self.cuts().map(|(axis, _)| axis).chain(stages).try_for_each(Axis::barrier)?;
+        self.cuts().try_for_each(|(axis, _)| axis.barrier())?;
+        self.holders.iter().try_for_each(Holders::confirm_transfers)?;
         Ok(whole)
     }
 
-    fn gather_rows(&self, local: Tensor, rows: Range<usize>) -> Result<Tensor> {
-        self.of_rows(rows).gather(local)
+    fn gather_rows(
+        &self,
+        local: Tensor,
+        rows: Range<usize>,
+        are_wanted: bool,
+    ) -> Result<Option<Tensor>> {
+        let mut slab = self.of_rows(rows);
+        let Some(holders) = slab.holders.take() else { return slab.gather(local).map(Some) };
+        let whole = match holders.include_this_rank() {
+            true => slab.gather(local)?.contiguous()?,
+            false => local.sibling(&slab.shape)?,
+        };
+        holders.deliver(&whole, are_wanted)?;
+        Ok(are_wanted.then_some(whole))
     }
 }

@@ -138,14 +138,11 @@ pub(in crate::models) fn gather_merged(
         Some(TokenRows { ids, values, .. }) => Some((ids, values.full_value()?.to_vec()?)),
         None => None,
     };
-    if sink.is_none() && param.source().is_some() {
-        return Ok(());
-    }
     let slab_rows = (SLAB_VALUES / columns.max(1)).max(1);
     for first in (0..rows).step_by(slab_rows) {
         let len = slab_rows.min(rows - first);
-        let mut slab = param.full_rows(first..first + len)?;
-        let Some(sink) = &mut sink else { continue };
+        let slab = param.full_rows(first..first + len, sink.is_some())?;
+        let Some((mut slab, sink)) = slab.zip(sink.as_mut()) else { continue };
         if let Some((up, down)) = &factors {
             slab = slab.add(&up.narrow(0, first, len)?.matmul(down)?)?;
         }

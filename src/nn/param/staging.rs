@@ -46,7 +46,7 @@ impl Param {
     }
 
     /// The recipe and storage that give the whole of its value with no other rank's help.
-    pub(crate) fn source(&self) -> Option<(Recipe, Storage)> {
+    pub(super) fn source(&self) -> Option<(Recipe, Storage)> {
         match (&*self.0.staging.borrow(), &*self.0.stored.borrow()) {
             (Some(staging), _) => staging.source.clone(),
             (None, Stored::Unmade(recipe)) if self.scattered().is_none() => {

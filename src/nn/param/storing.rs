@@ -101,14 +101,17 @@ impl Param {
         Ok(values)
     }
 
-    /// Only `rows` of [`full_value`](Self::full_value). Unless it has a [`source`](Self::source), from
-    /// which only these rows are made, every rank must call this.
-    pub(crate) fn full_rows(&self, rows: Range<usize>) -> Result<Tensor> {
+    /// Only `rows` of [`full_value`](Self::full_value), unless they are not wanted on this rank. Every
+    /// rank must call this. If it has a [`source`](Self::source), only these rows are made from that.
+    pub(crate) fn full_rows(&self, rows: Range<usize>, are_wanted: bool) -> Result<Option<Tensor>> {
         if let Some((recipe, storage)) = self.source() {
+            if !are_wanted {
+                return Ok(None);
+            }
             let mut region = Region::whole(self.shape());
             (region.offset[0], region.size[0]) = (rows.start, rows.len());
             let stored = recipe.make(self.device(), &region, storage)?;
-            return storage.decode(&stored, &region, DType::F32);
+            return storage.decode(&stored, &region, DType::F32).map(Some);
         }
         let (stored, region) = (self.stored_value()?, self.region());
         let local = |row: usize| row.saturating_sub(region.offset[0]).min(region.size[0]);
@@ -116,8 +119,8 @@ impl Param {
         let local_rows = stored.narrow(0, if len == 0 { 0 } else { local(rows.start) }, len)?;
         let local_rows = self.0.decode(&local_rows, DType::F32)?;
         match self.scattered() {
-            Some(scattered) => scattered.gather_rows(local_rows, rows),
-            None => Ok(local_rows),
+            Some(scattered) => scattered.gather_rows(local_rows, rows, are_wanted),
+            None => Ok(Some(local_rows)),
         }
     }
 }

@@ -47,6 +47,28 @@ impl Holders {
         Ok(held)
     }
 
+    /// Overwrites the contiguous `tensor` with the holders' on those stages where it `is_wanted`.
+    pub fn deliver(&self, tensor: &Tensor, is_wanted: bool) -> Result<()> {
+        let is_missing = is_wanted && !self.include_this_rank();
+        let all = self.axis.exchange(&[u8::from(is_missing)])?;
+        if self.start_with_this_rank() {
+            let mut missing = (0..all.len()).filter(|&stage| all[stage] == [1]);
+            missing.try_for_each(|stage| self.axis.send(tensor, stage))?;
+        } else if is_missing {
+            self.axis.receive(tensor, self.stages[0])?;
+        }
+        self.confirm_transfers()
+    }
+
+    /// On NCCL an aborted transfer leaves garbage, and only the next call says so.
+    pub fn confirm_transfers(&self) -> Result<()> {
+        if !self.axis.is_nccl() {
+            return Ok(());
+        }
+        self.axis.device().synchronize()?;
+        self.axis.barrier()
+    }
+
     /// The sum of every holder's `local`, with the same bits on each. Only holders call it.
     pub fn sum(&self, local: Tensor) -> Result<Tensor> {
         let total = local.into_exclusive()?;

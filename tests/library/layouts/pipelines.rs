@@ -95,6 +95,24 @@ fn adapters_on_quantised_weights_in_bf16_train_and_merge_as_on_one_rank() {
 }
 
 #[test]
+fn any_rank_can_write_a_model_that_is_in_stages_and_shards() {
+    let saved_by = |shape: &[(&str, usize)], writer: usize| {
+        let folder = tempfile::tempdir().unwrap();
+        on_mesh(shape, |mesh| {
+            let model = Registry::new().load(reference("tied"), mesh.device())?;
+            pipeline_of(mesh, &model)?.apply(&model)?;
+            Fsdp::new(mesh.axis("fsdp")?).apply(&model)?;
+            model.save((mesh.rank() == writer).then_some(folder.path()))
+        });
+        std::fs::read(folder.path().join("model.safetensors")).unwrap()
+    };
+    let expected = saved_by(&[("pp", 1), ("fsdp", 1)], 0);
+    for writer in [0, 3, 4] {
+        assert!(saved_by(&[("pp", 3), ("fsdp", 2)], writer) == expected, "rank {writer}");
+    }
+}
+
+#[test]
 fn a_stage_makes_only_its_own_parameters() {
     let held = on_mesh(&[("pp", 3)], |mesh| {
         let device = mesh.device();
