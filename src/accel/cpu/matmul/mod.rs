@@ -10,6 +10,8 @@ mod prefetch;
 mod stage;
 pub(super) mod thin;
 mod tile;
+#[cfg(target_arch = "x86_64")]
+mod transpose;
 
 pub(super) use blocked::SCRATCH_LEN;
 use factor::BlockRows;

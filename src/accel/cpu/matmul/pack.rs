@@ -59,6 +59,10 @@ impl Tiles {
         if columns % width != 0 {
             values[columns / width * width * steps..].fill(0.0);
         }
+        #[cfg(target_arch = "x86_64")]
+        if super::transpose::pack_columns(self, by_column, values) {
+            return Panels { tiles: *self, values, depth: steps };
+        }
         self.each_slab(by_column, |[column, step], words| {
             let first = (column / width * steps + step) * width + column % width;
             let (words, panels) = (words.transposed(), &mut values[first..]);
