@@ -1,6 +1,7 @@
 """Jobs across hosts, under each launcher, and with hosts that fail.
 
-As root, with PyTorch and Open MPI installed: GRADMESH=target/debug/gradmesh python tests/cluster/jobs.py
+As root, with PyTorch, safetensors and Open MPI installed:
+GRADMESH=target/debug/gradmesh python tests/cluster/jobs.py
 """
 
 import json
@@ -15,6 +16,7 @@ import unittest
 from pathlib import Path
 
 from hosts import TOKEN, Hosts
+from safetensors.numpy import load_file
 
 GRADMESH = Path(os.environ["GRADMESH"]).resolve()
 REFERENCE = Path(__file__).resolve().parents[1] / "reference"
@@ -57,11 +59,11 @@ class Jobs(unittest.TestCase):
         lines = (self.hosts.folder / out / "metrics.jsonl").read_text().splitlines()
         return [json.loads(line)["loss"] for line in lines]
 
-    def assert_one_ranks_losses(self, *flags):
+    def assert_one_ranks_losses(self, *flags, out="out"):
         self.finish(
             [self.hosts.start(0, [*TRAIN, *flags, "--nproc", 1, "--out", "alone", "--overwrite"])]
         )
-        for found, expected in zip(self.losses(), self.losses("alone"), strict=True):
+        for found, expected in zip(self.losses(out), self.losses("alone"), strict=True):
             self.assertLess(abs(found / expected - 1), 2e-5)
 
     def await_checkpoint(self, out="out"):
@@ -90,6 +92,22 @@ class Jobs(unittest.TestCase):
             outputs = self.finish(self.start_on([0, 1, 2], *flags, ranks=(1, 2, 1)))
             self.assertIn(f"4 ranks with FSDP, 2-way tensor parallelism over {comms}", outputs[0])
             self.assert_one_ranks_losses()
+
+    def test_a_pipeline_on_a_slow_link_with_no_shared_folder(self):
+        self.hosts.shape("100mbit")
+        self.hosts.delay(0.005)
+        flags = ["--pp", 2, "--out", "outHOST", "--checkpoint-every", 2]
+        self.finish(self.start_on([0, 1], *flags, "--stop-after", 3))
+        outputs = self.finish(self.start_on([0, 1], *flags, "--resume", "--comms", "quic"))
+        self.assertIn("resume  from", outputs[0])
+        self.assert_one_ranks_losses(out="out0")
+        found, expected = (
+            load_file(self.hosts.folder / out / "model/model.safetensors")
+            for out in ("out0", "alone")
+        )
+        self.assertEqual(found.keys(), expected.keys())
+        for name, weight in expected.items():
+            self.assertLess(abs(found[name] - weight).max(), 1e-4, name)
 
     def test_torchrun(self):
         for comms in "tcp", "quic":
