@@ -10,7 +10,7 @@ use super::export_gguf;
 use super::staged_output::create_whole;
 use super::train::{ModelFlags, write_model};
 use crate::accel::{Cpu, Quantization};
-use crate::models::gguf::TensorType;
+use crate::models::gguf::{TensorType, has_gguf_extension};
 use crate::{DType, Device, Error, Result};
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -94,7 +94,7 @@ fn export_folder(flags: &ModelFlags, tensor_type: TensorType, out: &Path) -> Res
             )));
         }
     };
-    if out.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf")) {
+    if has_gguf_extension(out) {
         let out = out.display();
         return Err(Error::Input(format!("--out {out} would be a folder; add --format gguf")));
     }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value, json};
 
 use super::config_keys::{Checked, ConfigKeys, excerpt};
+use crate::models::gguf::has_gguf_extension;
 use crate::text_file::{bad_file, is_listed, read_text};
 use crate::{DType, Error, Result};
 
@@ -131,7 +132,7 @@ fn missing_config_problem(folder: &Path) -> String {
 
 fn first_gguf_in(folder: &Path) -> Option<PathBuf> {
     let files = folder.read_dir().ok()?.flatten().map(|entry| entry.path());
-    files.filter(|file| file.extension().is_some_and(|extension| extension == "gguf")).min()
+    files.filter(|file| has_gguf_extension(file)).min()
 }
 
 pub(crate) fn bad_config(problem: String) -> Error {

@@ -72,6 +72,11 @@ impl ExportLayout {
         self.0.iter().map(entry).collect()
     }
 
+    /// Each tensor's name, with the indices of its parameters in the order of their rows.
+    pub fn sources(&self) -> impl Iterator<Item = (&str, impl Iterator<Item = usize>)> {
+        self.0.iter().map(|tensor| (&*tensor.name, tensor.parts.iter().map(|part| part.param)))
+    }
+
     /// Gives `out` the values of all tensors in turn. `read` gives a parameter's, by its index.
     pub fn stream(&self, read: &mut dyn FnMut(usize, Sink) -> Result<()>, out: Sink) -> Result<()> {
         for FileTensor { shape, transposed, parts, .. } in &self.0 {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::config::{AdapterConfig, MERGE_FIRST};
 use super::{Lora, Target, is_adapter_parameter};
+use crate::models::gguf::has_gguf_extension;
 use crate::models::hf::config_keys::Checked;
 use crate::models::hf::import::recipe_of;
 use crate::models::hf::weights::{StoredTensor, WeightFiles};
@@ -171,9 +172,7 @@ impl SavedAdapter {
 fn check_has_its_files(folder: &Path) -> Checked<()> {
     let has = |file: &str| is_listed(&folder.join(file));
     let in_run_folder = folder.join("adapter");
-    if folder.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
-        && folder.is_file()
-    {
+    if has_gguf_extension(folder) && folder.is_file() {
         Err("gradmesh reads no GGUF adapters; name the PEFT folder that it was made from".into())
     } else if !folder.is_dir() {
         Err(format!("it is no folder; name the one that holds {}", Lora::CONFIG_FILE))

@@ -1,12 +1,12 @@
 //! Finds the parameters and buffers that make each tensor of a model's file.
 
-use std::collections::BTreeMap;
-
 use crate::models::decoder::naming_of;
 use crate::models::gguf::architectures::{Architecture, USE_HF};
 use crate::models::gguf::conversion::Conversion;
 use crate::models::gguf::text_config::TextConfig;
+use crate::models::hf::Nesting;
 use crate::models::hf::config_keys::Checked;
+use crate::models::hf::export::ExportLayout;
 use crate::models::is_adapter_parameter;
 use crate::nn::{Buffer, Layer, Param};
 
@@ -42,19 +42,12 @@ pub(super) fn model_tensors(
         let conversion = transform.resolve(config)?;
         Ok(ModelTensor { hf_name: hf_name.into(), name, shape, conversion, source })
     };
-    let locate = naming_of(model).locate;
-    let (mut order, mut parts_by_name) = (Vec::new(), BTreeMap::<_, BTreeMap<_, _>>::new());
-    for (name, param) in model.named_parameters() {
-        if !is_adapter_parameter(&name) {
-            let location = locate(&name);
-            if !parts_by_name.contains_key(&location.name) {
-                order.push(location.name.clone());
-            }
-            parts_by_name.entry(location.name).or_default().insert(location.part, param);
-        }
-    }
-    let params = order.iter().map(|name| {
-        let parts = Vec::from_iter(parts_by_name[name].values().cloned());
+    let mut weights = model.named_parameters();
+    weights.retain(|(name, _)| !is_adapter_parameter(name));
+    let shapes = weights.iter().map(|(name, param)| (name.as_str(), param.shape()));
+    let layout = ExportLayout::new(shapes, naming_of(model).nested(Nesting::FLAT));
+    let params = layout.sources().map(|(name, parts)| {
+        let parts = Vec::from_iter(parts.map(|index| weights[index].1.clone()));
         let mut shape = parts[0].shape().to_vec();
         if let Some(rows) = shape.first_mut() {
             *rows *= parts.len();

@@ -23,14 +23,17 @@ use crate::{Error, Result};
 
 const WHAT: &str = "GGUF file";
 
+pub(crate) fn has_gguf_extension(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
+}
+
 /// Whether `path` is meant as a GGUF file. Ollama stores those under names with no extension.
 pub(crate) fn is_gguf(path: &Path) -> bool {
     let starts_with_magic = |(mut file, _): (File, u64)| {
         let mut start = [0; MAGIC.len()];
         file.read_exact(&mut start).is_ok() && start == MAGIC
     };
-    let is_named_so = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"));
-    is_named_so && !path.is_dir() || open_regular(path).is_ok_and(starts_with_magic)
+    has_gguf_extension(path) && !path.is_dir() || open_regular(path).is_ok_and(starts_with_magic)
 }
 
 /// `problem` gives the cause, then the fix.
