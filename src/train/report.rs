@@ -36,7 +36,8 @@ pub struct StepReport {
     /// The most that any rank's memory pool holds, if its device tells.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub held_bytes: Option<u64>,
-    /// What the first rank with the most samples sent, if its transport counts that.
+    /// What the first rank with the most samples sent, if its transport counts that. In a pipeline,
+    /// it is the most of any stage.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub comm_bytes: Option<u64>,
     /// Whether the gradient was not finite, so that no weight changed.

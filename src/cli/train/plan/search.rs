@@ -181,8 +181,9 @@ pub(in crate::cli::train) fn balanced_stages(
     let (workload, ranks) = (workloads.of(layout), &Vec::from_iter(0..layout.ranks()));
     let mut tuner = Tuner { given, fixed, layout, ranks, hardware, workload, excesses: Vec::new() };
     while let Some(tuning) = tuner.tune().filter(|_| tuner.excesses.len() < MOST_REFUTED) {
-        if let Some(candidate) = tuner.confirm(&tuning)? {
-            return Ok(candidate.dry_run.layout);
+        let has_no_limit = hardware.ranks.iter().all(|rank| rank.memory == u64::MAX);
+        if has_no_limit || tuner.confirm(&tuning)?.is_some() {
+            return Ok(tuner.layout_of(&tuning));
         }
     }
     Ok(tuner.least_full())

@@ -163,7 +163,7 @@ impl StepModel<'_> {
         times.fold(StageTime::default(), |slowest, time| StageTime {
             passes: [0, 1].map(|pass| slowest.passes[pass].max(time.passes[pass])),
             // A rank that ends its passes sooner has longer for its reduction.
-            reduction: if time.passes[1] > slowest.passes[1] {
+            reduction: if time.passes[1] >= slowest.passes[1] {
                 time.reduction
             } else {
                 slowest.reduction

@@ -129,9 +129,12 @@ impl Tuner<'_> {
         Ok(Some(Candidate { dry_run, plans, time, ranks }))
     }
 
+    pub fn layout_of(&self, tuning: &Tuning) -> Layout {
+        self.layout.with_stages(tuning.cut.clone(), tuning.extra_in_flight)
+    }
+
     fn dry_run(&self, tuning: &Tuning, largest_share: usize) -> DryRun {
-        let layout = self.layout.with_stages(tuning.cut.clone(), tuning.extra_in_flight);
-        let unlike_devices = self.has_unlike_devices();
+        let (layout, unlike_devices) = (self.layout_of(tuning), self.has_unlike_devices());
         let mut dry_run = DryRun { layout, rank: None, unlike_devices, ..self.given.clone() };
         let size = largest_share.div_ceil(tuning.micro_batches);
         dry_run.settings.config.micro_batch_size = self.fixed.micro_batch_size.or(Some(size));
