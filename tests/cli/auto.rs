@@ -16,9 +16,11 @@ fn numbers(desk: &Desk, out: &str) -> [Vec<f64>; 3] {
     ["loss", "grad_norm", "peak_bytes"].map(|key| desk.column(out, key))
 }
 
-fn edit_choice(desk: &Desk, key: &str, value: Value) {
+fn edit_choice(desk: &Desk, changes: Value) {
     let mut record = read_json(&desk.path("out/layout.json"));
-    record["choice"][key] = value;
+    for (key, value) in changes.as_object().unwrap() {
+        record["choice"][key] = value.clone();
+    }
     fs::write(desk.path("out/layout.json"), record.to_string()).unwrap();
 }
 
@@ -68,9 +70,9 @@ fn a_resume_takes_the_recorded_layout_unless_the_machines_or_the_flags_differ() 
     assert!(text.contains("keeps its layout") && !text.contains("timing"), "{text}");
     assert_eq!(desk.column("out", "grad_norm"), desk.column("whole", "grad_norm")[..2]);
 
-    edit_choice(&desk, "recompute", json!(true));
-    assert!(resume("--stop-after 3").contains("recomputation"));
-    edit_choice(&desk, "ranks", json!([0, 7]));
+    edit_choice(&desk, json!({"pp": 2, "dp": 1, "stages": [0, 2], "recompute": true}));
+    assert!(resume("--stop-after 3").contains("stages of 0 + 2 layers, recomputation"));
+    edit_choice(&desk, json!({"ranks": [0, 7]}));
     assert!(resume("--stop-after 4").contains("layout.json is damaged, so it is chosen afresh"));
     assert!(resume("--stop-after 5 --micro-batch-size 1").contains("not the flags that"));
     let text = resume("--nproc 1");
@@ -88,7 +90,7 @@ fn a_pipeline_records_its_cut_and_a_tiny_one_is_not_timed() {
     let desk = Desk::new();
     let text = desk.train("--pp 2 --stop-after 1").succeeds();
     assert!(!text.contains("tokens/s and") && !text.contains("0 + 2 layers"), "{text}");
-    edit_choice(&desk, "stages", json!([0, 2]));
+    edit_choice(&desk, json!({"stages": [0, 2]}));
     assert!(desk.train("--pp 2 --resume").succeeds().contains("0 + 2 layers"));
 }
 

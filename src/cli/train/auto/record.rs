@@ -60,10 +60,9 @@ impl Choice {
 
     /// Its layout, with the precisions of `given`.
     pub fn layout(&self, given: &Layout) -> Layout {
-        let mut layout = given.with_stages(self.stages.clone(), self.extra_in_flight);
-        (layout.pp, layout.dp, layout.fsdp, layout.tp) = (self.pp, self.dp, self.fsdp, self.tp);
-        (layout.sequence_parallel, layout.recompute) = (self.sequence_parallel, self.recompute);
-        layout
+        let Self { pp, dp, fsdp, tp, sequence_parallel, recompute, extra_in_flight, .. } = *self;
+        let stages = self.stages.clone();
+        Layout { pp, dp, fsdp, tp, stages, extra_in_flight, sequence_parallel, recompute, ..*given }
     }
 
     /// Whether a job of so many `ranks` could run it. A file may have been edited.
