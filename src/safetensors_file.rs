@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::time::SystemTime;
 
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::{Value, json};
@@ -15,6 +16,20 @@ pub(crate) const METADATA_KEY: &str = "__metadata__";
 const HEADER_LIMIT_BYTES: u64 = 32 << 20;
 /// The file starts with the header's length, as a little-endian u64.
 const LENGTH_BYTES: u64 = 8;
+
+/// An open file's length and time of modification, which a write changes.
+#[derive(Debug, PartialEq)]
+pub(crate) struct FileStamp(Option<(u64, SystemTime)>);
+
+impl FileStamp {
+    pub fn of(file: &File) -> Self {
+        Self(file.metadata().and_then(|known| Ok((known.len(), known.modified()?))).ok())
+    }
+
+    pub fn still_fits(&self, file: &File) -> bool {
+        self.0.is_some() && *self == Self::of(file)
+    }
+}
 
 /// All that comes before the values.
 pub(crate) fn encode_header(metadata: Value, tensors: &[(String, TensorInfo)]) -> Vec<u8> {

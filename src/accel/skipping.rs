@@ -27,7 +27,7 @@ pub(crate) enum Skipping {
 /// The buffer of a tensor that was made meanwhile. It has no memory.
 pub(super) struct NoValues;
 
-/// Answers questions as the real kernels do, so that the same code paths run.
+/// It has every kernel and format, so no fallback runs. Those change no result's shape.
 pub(super) struct Skipped(pub Rc<Kernels>);
 
 impl Accelerator for Skipped {

@@ -80,6 +80,8 @@ pub(crate) struct Recipe {
     produce: Rc<Produce>,
     /// The blocks of `lossless`, if its values come as such.
     blocks: Option<Rc<ReadBlocks>>,
+    /// Present if what it reads from can change.
+    is_unchanged: Option<Rc<dyn Fn() -> bool>>,
 }
 
 impl Recipe {
@@ -87,11 +89,26 @@ impl Recipe {
         identity: String,
         produce: impl Fn(&Region, Sink) -> Result<()> + Sync + 'static,
     ) -> Self {
-        Self { identity, lossless: Storage::F32, produce: Rc::new(produce), blocks: None }
+        Self {
+            identity,
+            lossless: Storage::F32,
+            produce: Rc::new(produce),
+            blocks: None,
+            is_unchanged: None,
+        }
     }
 
     pub fn lossless_in(self, lossless: Storage) -> Self {
         Self { lossless, ..self }
+    }
+
+    pub fn repeatable_while(self, is_unchanged: impl Fn() -> bool + 'static) -> Self {
+        Self { is_unchanged: Some(Rc::new(is_unchanged)), ..self }
+    }
+
+    /// Whether it still gives the values that it gave at first.
+    pub fn is_repeatable(&self) -> bool {
+        self.is_unchanged.as_ref().is_none_or(|is_unchanged| is_unchanged())
     }
 
     /// Its values are those of the blocks that `read` gives, which storage in `format` keeps as they are.

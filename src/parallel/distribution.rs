@@ -1,6 +1,7 @@
 //! How a global tensor is spread over the axes of a mesh.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -159,10 +160,14 @@ impl Distribution {
         param.keep_only(cut.piece(axis.rank()), Rc::new(distribution))
     }
 
-    /// Makes only `holders` store `param`.
-    pub fn stage_param(param: &Param, holders: &Holders) -> Result<()> {
+    /// Makes only `holders` store `param`. They read it while their model `is_in_a_call`.
+    pub fn stage_param(
+        param: &Param,
+        holders: &Holders,
+        is_in_a_call: Rc<Cell<bool>>,
+    ) -> Result<()> {
         let distribution = Self { holders: Some(holders.clone()), ..Self::of(param) };
-        param.set_stage(holders.include_this_rank(), Rc::new(distribution))
+        param.set_stage(holders.include_this_rank(), Rc::new(distribution), is_in_a_call)
     }
 }
 

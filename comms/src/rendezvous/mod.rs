@@ -25,6 +25,9 @@ use crate::message::{GREETING_LIMIT, Message, nonsense};
 use crate::token::Token;
 use crate::{Error, Job, Result};
 
+/// Raised whenever ranks change what they send each other, since builds of one version may differ.
+const WIRE_FORMAT: u32 = 2;
+
 /// Holds the ticket and the address of the latest coordinator. One that an earlier start left
 /// behind is harmless, since nothing accepts its ticket any more.
 const COORDINATOR_KEY: &str = "gradmesh/coordinator";
@@ -107,7 +110,7 @@ impl Applicant {
     fn terms(&self) -> String {
         let (version, protocol) = (env!("CARGO_PKG_VERSION"), self.protocol.name());
         format!(
-            "gradmesh {version}\n--comms {protocol}\n--liveness-seconds {}",
+            "gradmesh {version} with wire format {WIRE_FORMAT}\n--comms {protocol}\n--liveness-seconds {}",
             self.job.liveness.as_secs_f64()
         )
     }

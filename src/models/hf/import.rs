@@ -128,10 +128,10 @@ pub(in crate::models) fn recipe_of(
     location: TensorLocation,
 ) -> Result<Recipe> {
     let lossless = if stored.is_bf16() { Storage::BF16 } else { Storage::F32 };
-    let identity = identity(name, &stored)?;
+    let (identity, watched) = (identity(name, &stored)?, stored.clone());
     let recipe =
         Recipe::new(identity, move |region, sink| read_part(&stored, &location, region, sink));
-    Ok(recipe.lossless_in(lossless))
+    Ok(recipe.lossless_in(lossless).repeatable_while(move || watched.is_unchanged()))
 }
 
 /// Gives `sink` a box of the parameter that is at `location` in `stored`.

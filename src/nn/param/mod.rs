@@ -241,7 +241,10 @@ impl Param {
 
     /// Whether no layout or precision has taken it over.
     pub(crate) fn is_read_plainly(&self) -> bool {
-        !self.has_reader() && !self.has_handle() && self.precision().read == DType::F32
+        !self.has_reader()
+            && !self.has_handle()
+            && !self.is_staged()
+            && self.precision().read == DType::F32
     }
 
     pub(crate) fn set_reader(&self, reader: Rc<Reader>) {

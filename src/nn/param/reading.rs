@@ -53,7 +53,7 @@ impl Inner {
         if self.device.is_skipping() {
             return self.stand_in(form);
         }
-        self.check_held()?;
+        self.check_readable()?;
         let served = self.handle()?.map(|(handle, slot)| handle.read(slot)).transpose()?;
         let served = served.flatten();
         let value = served.clone().map_or_else(|| self.stored_value(), Ok)?;

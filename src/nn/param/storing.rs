@@ -101,27 +101,35 @@ impl Param {
         Ok(values)
     }
 
-    /// Only `rows` of [`full_value`](Self::full_value), unless they are not wanted on this rank. Every
-    /// rank must call this. If it has a [`source`](Self::source), only these rows are made from that.
+    /// Only `rows` of [`full_value`](Self::full_value), which may be left out unless they are wanted
+    /// on this rank. If it is sharded, every rank must call this. Otherwise an unmade one stays so,
+    /// and an export never holds more than these rows.
     pub(crate) fn full_rows(&self, rows: Range<usize>, are_wanted: bool) -> Result<Option<Tensor>> {
-        if let Some((recipe, storage)) = self.source() {
-            if !are_wanted {
-                return Ok(None);
-            }
-            let mut region = Region::whole(self.shape());
-            (region.offset[0], region.size[0]) = (rows.start, rows.len());
-            let stored = recipe.make(self.device(), &region, storage)?;
-            return storage.decode(&stored, &region, DType::F32).map(Some);
+        if let (Stored::Unmade(recipe), None) = (&*self.0.stored.borrow(), self.scattered()) {
+            return self.rows_made_from(recipe, self.0.storage.get(), rows).map(Some);
         }
         let (stored, region) = (self.stored_value()?, self.region());
         let local = |row: usize| row.saturating_sub(region.offset[0]).min(region.size[0]);
         let len = local(rows.end) - local(rows.start);
         let local_rows = stored.narrow(0, if len == 0 { 0 } else { local(rows.start) }, len)?;
         let local_rows = self.0.decode(&local_rows, DType::F32)?;
-        match self.scattered() {
-            Some(scattered) => scattered.gather_rows(local_rows, rows, are_wanted),
-            None => Ok(Some(local_rows)),
-        }
+        let Some(scattered) = self.scattered() else { return Ok(Some(local_rows)) };
+        let remade = are_wanted.then(|| self.rows_of_another_stage(rows.clone())).flatten();
+        let gathered = scattered.gather_rows(local_rows, rows, are_wanted && remade.is_none())?;
+        Ok(remade.or(gathered))
+    }
+
+    /// Those `rows` of the whole matrix, with the values that they have in `storage`.
+    pub(super) fn rows_made_from(
+        &self,
+        recipe: &Recipe,
+        storage: Storage,
+        rows: Range<usize>,
+    ) -> Result<Tensor> {
+        let mut region = Region::whole(self.shape());
+        (region.offset[0], region.size[0]) = (rows.start, rows.len());
+        let stored = recipe.make(self.device(), &region, storage)?;
+        storage.decode(&stored, &region, DType::F32)
     }
 }
 

@@ -43,7 +43,8 @@ const NAME: &str = "Pipeline";
 /// Every rank calls the model with the same batch. A block's input passes to the next stage, with
 /// whatever the model has put in the [`Context`](crate::nn::Context). A plain `forward` gives its
 /// result on every stage, and `backward` works, but then only one stage is busy at a time.
-/// [`accumulate`](Self::accumulate) keeps all of them busy.
+/// [`accumulate`](Self::accumulate) keeps all of them busy. After an error in a call, the stages
+/// may be out of step, so every later call is an error.
 ///
 /// ```
 /// use gradmesh::nn::{Linear, Sequential};
@@ -130,10 +131,10 @@ impl Pipeline {
         if axis.size() == 1 {
             return Ok(());
         }
-        let mut params = Vec::new();
+        let (mut params, is_in_a_call) = (Vec::new(), Rc::default());
         for param in model.parameters() {
             let holders = Holders { axis: axis.clone(), stages: partition.holders(&param).into() };
-            Distribution::stage_param(&param, &holders)?;
+            Distribution::stage_param(&param, &holders, Rc::clone(&is_in_a_call))?;
             if holders.are_several() && axis.has_unlike_devices() {
                 param.add_unlike_replicas(Rc::new(holders.clone()));
             }
@@ -141,7 +142,7 @@ impl Pipeline {
         }
         let buffers = model.named_buffers().into_iter().map(|(_, buffer)| buffer).collect();
         let state = ModelState { axis: axis.clone(), params, buffers };
-        let stage = Stage::new(Rc::clone(&self.links), state);
+        let stage = Stage::new(Rc::clone(&self.links), state, is_in_a_call);
         partition.blocks.into_iter().for_each(|block| BlockHook::install(block, &stage));
         model.add_hook(stage.clone());
         self.models.borrow_mut().push(stage);

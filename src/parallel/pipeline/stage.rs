@@ -23,6 +23,8 @@ pub(super) struct Stage {
     pub links: Rc<Links>,
     pub state: ModelState,
     call: RefCell<Option<Call>>,
+    /// Tells the parameters whether there is one.
+    is_in_a_call: Rc<Cell<bool>>,
     /// How many calls of the model the present backward pass has yet to finish.
     open_backwards: Cell<usize>,
 }
@@ -37,8 +39,14 @@ struct Call {
 }
 
 impl Stage {
-    pub fn new(links: Rc<Links>, state: ModelState) -> Rc<Self> {
-        Rc::new(Self { links, state, call: RefCell::default(), open_backwards: Cell::new(0) })
+    pub fn new(links: Rc<Links>, state: ModelState, is_in_a_call: Rc<Cell<bool>>) -> Rc<Self> {
+        Rc::new(Self {
+            links,
+            state,
+            call: RefCell::default(),
+            is_in_a_call,
+            open_backwards: Cell::new(0),
+        })
     }
 
     pub fn device(&self) -> &Device {
@@ -165,6 +173,7 @@ impl CallHook for Stage {
         let is_alone = !self.device().is_skipping();
         ensure!(is_alone, NAME, "the model was called inside another pipeline's model");
         self.call.replace(Some(Call { reached: 0, nested: 0, crossings: Crossings::new(&self)? }));
+        self.is_in_a_call.set(true);
         self.set_skipping(0, false);
         Ok(input)
     }
@@ -175,13 +184,10 @@ impl CallHook for Stage {
             return output;
         }
         self.device().set_skipping(Skipping::No);
+        self.is_in_a_call.set(false);
         let Some(call) = self.call.take() else { return output };
-        let has_crossed = call.reached > 0;
-        let result = output.and_then(|output| self.result_of(call, output));
-        if result.is_err() && has_crossed {
-            self.links.fail();
-        }
-        result
+        // The other stages may not have this error, and would take the next call for this one.
+        output.and_then(|output| self.result_of(call, output)).inspect_err(|_| self.links.fail())
     }
 }
 

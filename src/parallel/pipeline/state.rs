@@ -1,5 +1,7 @@
 //! Makes the stages agree on a model's gradients and buffers after their passes.
 
+use std::collections::HashMap;
+
 use super::Holders;
 use crate::nn::{Assigned, Buffer, Param};
 use crate::parallel::Axis;
@@ -32,10 +34,20 @@ impl ModelState {
         if trainable.is_empty() {
             return Ok(());
         }
-        let has_gradient = |(param, _): &&(Param, _)| u8::from(param.unscaled_grad().is_some());
-        let all = self.axis.exchange(&Vec::from_iter(trainable.iter().map(has_gradient)))?;
-        for (index, (param, holders)) in trainable.into_iter().enumerate() {
-            if !all.iter().any(|used| used.get(index) == Some(&1)) {
+        // Only the exceptions travel, since there seldom are any.
+        let is_unused_here = |&index: &u32| {
+            let (param, _) = trainable[index as usize];
+            param.is_held() && param.unscaled_grad().is_none()
+        };
+        let unused = Vec::from_iter((0..trainable.len() as u32).filter(is_unused_here));
+        let mut idle_holders = HashMap::<u32, usize>::new();
+        for message in self.axis.exchange(bytemuck::cast_slice(&unused))? {
+            for &index in message.as_chunks().0 {
+                *idle_holders.entry(u32::from_ne_bytes(index)).or_default() += 1;
+            }
+        }
+        for (index, (param, holders)) in (0..).zip(trainable) {
+            if idle_holders.get(&index) == Some(&holders.stages.len()) {
                 continue;
             }
             let gradient = match param.take_local_grad()? {

@@ -10,7 +10,7 @@ use gradmesh::optim::AdamW;
 use gradmesh::parallel::{
     DeviceMesh, Fsdp, MixedPrecision, Pipeline, Recompute, clip_grad_norm, parallelize,
 };
-use gradmesh::{DType, Device, Result, Tensor, parts};
+use gradmesh::{DType, Device, Result, Tensor, no_grad, parts};
 
 use super::net::{Net, NetShape, Routed};
 use crate::support::{
@@ -290,14 +290,56 @@ fn a_wrong_cut_or_a_wrong_order_is_an_error_that_names_it() {
         assert_fails(pipeline.apply(&model), &["already wrapped"]);
         let x = Tensor::zeros(device, &[1, 4])?;
         assert_fails(model.layers[0].forward(&x), &["`layers.0`", "outside a call"]);
-        let of_other_stage = &model.layers[3 - 3 * mesh.rank()].weight;
-        assert_fails(of_other_stage.value(), &["outside the stages that hold it"]);
-        model.route.set(&[0, 1]);
-        assert_fails(model.forward(&x), &["ended in stage 0"]);
-        model.route.set(&[0, 2, 1, 3]);
-        assert_fails(model.forward(&x), &["`layers.1` ran after"]);
-        model.route.set(&[0, 1, 2, 3]);
-        assert_fails(model.forward(&x), &["out of step"]);
+        let [own, of_other_stage] =
+            [3 * mesh.rank(), 3 - 3 * mesh.rank()].map(|at| &model.layers[at].weight);
+        assert_fails(own.value(), &["outside a call of its model"]);
+        assert_fails(no_grad(|| of_other_stage.value()), &["outside the stages that hold it"]);
+        assert_fails(Lora::new(1).apply(&model), &["before"]);
         Ok(())
     });
+}
+
+#[test]
+fn after_an_error_in_a_call_no_later_call_is_taken_for_it() {
+    let routes: [(&[usize], _); 2] =
+        [(&[0, 1], "ended in stage 0"), (&[0, 2, 1, 3], "`layers.1` ran after")];
+    for (route, problem) in routes {
+        on_mesh(&[("pp", 2)], |mesh| {
+            let (model, x) =
+                (Routed::new(mesh.device(), 4), Tensor::zeros(mesh.device(), &[1, 4])?);
+            Pipeline::new(mesh, "pp")?.block("layers.*").apply(&model)?;
+            model.route.set(route);
+            assert_fails(model.forward(&x), &[problem]);
+            model.route.set(&[0, 1, 2, 3]);
+            assert_fails(model.forward(&x), &["out of step"]);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn an_export_has_the_frozen_weights_that_were_loaded_even_if_their_file_has_changed() {
+    let saved_by = |stages: usize, changed_to: Option<fn(usize) -> Vec<u8>>| {
+        let [base, out] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let weights = base.path().join("model.safetensors");
+        for name in ["config.json", "model.safetensors"] {
+            std::fs::copy(reference("biased").join(name), base.path().join(name)).unwrap();
+        }
+        std::fs::File::open(&weights).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        on_mesh(&[("pp", stages)], |mesh| {
+            let model = Registry::new().load(base.path(), mesh.device())?;
+            Lora::new(2).apply(&model)?;
+            pipeline_of(mesh, &model)?.apply(&model)?;
+            model.forward(&ids(mesh.device(), "Load")?)?;
+            if let Some(content) = changed_to.filter(|_| mesh.rank() == 0) {
+                let len = weights.metadata().unwrap().len() as usize;
+                std::fs::write(&weights, content(len)).unwrap();
+            }
+            model.save((mesh.rank() == 0).then_some(out.path()))
+        });
+        std::fs::read(out.path().join("model.safetensors")).unwrap()
+    };
+    let expected = saved_by(1, None);
+    assert!(saved_by(2, Some(|len| vec![0; len])) == expected, "overwritten");
+    assert!(saved_by(2, Some(|_| Vec::new())) == expected, "emptied");
 }

@@ -100,7 +100,8 @@ impl ImportedTensor {
                 _ => sink(&tensor.values(rows, region.range(last))?),
             }
         });
-        let tensor = self.clone();
+        let (tensor, watched) = (self.clone(), Arc::clone(&self.file));
+        let recipe = recipe.repeatable_while(move || watched.is_unchanged());
         Ok(match info.tensor_type {
             _ if !is_matrix || self.conversion.values != ValueMap::Same => recipe,
             TensorType::BF16 => recipe.lossless_in(Storage::BF16),

@@ -17,7 +17,7 @@ pub(super) use header::quoted;
 pub(super) use keys::Keys;
 
 use super::format::{MAGIC, Metadata, TensorInfo, TensorType};
-use crate::safetensors_file::read_exact_at;
+use crate::safetensors_file::{FileStamp, read_exact_at};
 use crate::text_file::{bad_file, open_regular};
 use crate::{Error, Result};
 
@@ -83,7 +83,7 @@ impl GgufFile {
         let (file, len) = open_regular(path).map_err(|problem| problem.in_file(WHAT, path))?;
         let header =
             header::parse(BufReader::new(&file), len).map_err(|problem| bad_gguf(path, problem))?;
-        let source = Arc::new(Source { file, path: path.into() });
+        let source = Arc::new(Source { stamp: FileStamp::of(&file), file, path: path.into() });
         let tensors = header.tensors.into_iter().map(|(name, tensor)| {
             (name, FileTensor { source: source.clone(), info: tensor.info, start: tensor.start })
         });
@@ -111,6 +111,7 @@ struct Split {
 
 struct Source {
     file: File,
+    stamp: FileStamp,
     path: PathBuf,
 }
 
@@ -126,6 +127,11 @@ impl FileTensor {
     /// The length of its innermost dimension. The others together count its rows.
     pub fn columns(&self) -> usize {
         self.info.shape[self.info.shape.len() - 1]
+    }
+
+    /// Whether nothing has written to its file since that was opened.
+    pub fn is_unchanged(&self) -> bool {
+        self.source.stamp.still_fits(&self.source.file)
     }
 
     /// The bytes of these runs of elements, one after another. Each run is whole blocks.

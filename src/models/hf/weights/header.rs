@@ -14,7 +14,12 @@ pub(super) fn read_header(path: &Path) -> Result<BTreeMap<String, StoredTensor>>
     let (file, length) = open_regular(path).map_err(|problem| refuse(problem.to_string()))?;
     let (header, data_start) =
         safetensors_file::read_header(&file, length, "download it again").map_err(refuse)?;
-    let file = Arc::new(OpenFile { file, path: path.into(), data_start });
+    let file = Arc::new(OpenFile {
+        stamp: safetensors_file::FileStamp::of(&file),
+        file,
+        path: path.into(),
+        data_start,
+    });
     let stored = |(name, info): (String, _)| (name.clone(), StoredTensor::new(&file, name, info));
     Ok(header.tensors().into_iter().map(stored).collect())
 }

@@ -12,7 +12,7 @@ use safetensors::tensor::TensorInfo;
 
 use crate::Result;
 use crate::error::ensure;
-use crate::safetensors_file::read_exact_at;
+use crate::safetensors_file::{FileStamp, read_exact_at};
 use crate::text_file::bad_file;
 
 /// The most values in one piece: 1 MiB of f32.
@@ -21,6 +21,7 @@ const PIECE_VALUES: usize = 1 << 18;
 #[derive(Debug)]
 pub(super) struct OpenFile {
     pub(super) file: File,
+    pub(super) stamp: FileStamp,
     pub(super) path: PathBuf,
     /// Where the header ends.
     pub(super) data_start: u64,
@@ -54,6 +55,11 @@ impl StoredTensor {
     /// Its size in the file.
     pub(crate) fn byte_len(&self) -> usize {
         self.info.data_offsets.1 - self.info.data_offsets.0
+    }
+
+    /// Whether nothing has written to its file since that was opened.
+    pub(crate) fn is_unchanged(&self) -> bool {
+        self.source.stamp.still_fits(&self.source.file)
     }
 
     pub(crate) fn file(&self) -> &Path {
