@@ -21,6 +21,7 @@ from typing import Any
 from versus import ROOT, run
 
 WORK: dict[str, Any] = {"batch": 16, "length": 128, "rate": 3e-4}
+WORK["model"] = "HuggingFaceTB/SmolLM2-135M"
 WORK["text"] = str(ROOT / "src" / "data" / "builtin.txt")
 # After the first word come gradmesh's flags, or PyTorch's schedule, the layers of its first stage,
 # its micro-batch size, and perhaps `compiled`.
@@ -48,7 +49,7 @@ class Measured:
 def run_on(hosts: Any, commands: list[list[Any]]) -> tuple[list[str], list[int]]:
     """What each host's command prints, and the resident peak of its largest process."""
     timed = [["/usr/bin/time", "--format=%M", *command] for command in commands]
-    processes = [hosts.start(*launch) for launch in enumerate(timed)]
+    processes = [hosts.start(*launch, HF_HUB_OFFLINE=1) for launch in enumerate(timed)]
     outputs = [process.communicate() for process in processes]
     if any(process.returncode for process in processes):
         raise SystemExit("\n".join(["a host failed:", *(errors for _, errors in outputs)]))
@@ -73,7 +74,7 @@ def measure_gradmesh(hosts: Any, work: dict[str, Any], count: int, flags: list[s
 def measure_pytorch(hosts: Any, work: dict[str, Any], settings: list[str]) -> Measured:
     schedule, cut, micro_batch_size, *mode = settings
     work = work | {"schedule": schedule, "cut": int(cut), "compile": mode == ["compiled"]}
-    work["micro_batch_size"] = int(micro_batch_size)
+    work |= {"micro_batch_size": int(micro_batch_size), "model": work["model_copy"]}
     variables = ["WORLD_SIZE=2", f"MASTER_ADDR={hosts.addresses[0]}", "MASTER_PORT=29501"]
     variables += ["GLOO_SOCKET_IFNAME=lan"]
     peer = [sys.executable, Path(__file__).with_name("pipeline_peer.py"), json.dumps(work)]
@@ -92,11 +93,12 @@ def measure(hosts: Any, work: dict[str, Any], case: str) -> Measured:
 
 
 def shared_start(gradmesh: Path, precision: str, out: Path) -> dict[str, str]:
-    """The weights and the fresh adapter that every case starts from."""
-    flags = "--model=HuggingFaceTB/SmolLM2-135M --lora-rank=8 --device=cpu --steps=1 --lr=0".split()
-    flags += ["--batch-size=1", "--seq-len=1", f"--export-dtype={precision}", f"--out={out}"]
+    """The fresh adapter that every case starts from, and PyTorch's copy of the model. That has the
+    run's precision, so that each stage maps the file and reads only its own part."""
+    flags = [f"--model={WORK['model']}", f"--export-dtype={precision}", f"--out={out}"]
+    flags += "--lora-rank=8 --device=cpu --steps=1 --lr=0 --batch-size=1 --seq-len=1".split()
     run(gradmesh, "train", *flags)
-    return {"model": str(out / "model"), "adapter": str(out / "adapter")}
+    return {"model_copy": str(out / "model"), "adapter": str(out / "adapter")}
 
 
 def check_losses(results: dict[str, Measured], tolerance: float) -> None:
