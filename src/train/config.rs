@@ -10,8 +10,8 @@ use crate::{DType, Error, Result};
 /// The most samples in a batch, and the largest weight of a share.
 pub(crate) const MAX_BATCH_SIZE: usize = 1 << 24;
 pub(crate) const MAX_STEPS: u64 = 1 << 32;
-/// With so many, the stages of a pipeline wait for less than a fifth of a step.
-const MICRO_BATCHES_PER_STAGE: usize = 4;
+/// With so many, the stages of a pipeline wait for less than a ninth of a step.
+const MICRO_BATCHES_PER_STAGE: usize = 8;
 /// An eps that rounds to 0 in f32 would divide 0 by 0 wherever a gradient is 0.
 pub(crate) const ADAM_EPS_RANGE: std::ops::RangeInclusive<f64> = 1e-30..=1.0;
 
@@ -62,7 +62,7 @@ pub struct TrainConfig {
     /// The samples in one step, over all ranks. Default: 16.
     pub batch_size: usize,
     /// Gradient accumulation: the most samples that a rank holds at once. Default: its whole share,
-    /// or in a pipeline a part that gives each stage four micro-batches or more.
+    /// or in a pipeline a part that gives each stage eight micro-batches or more.
     pub micro_batch_size: Option<usize>,
     /// The relative size of each data-parallel rank's share of the batch. Default: empty, for equal shares.
     pub shares: Vec<usize>,
