@@ -28,6 +28,13 @@ pub(in crate::cli::train) struct RankHardware {
     pub speed: Speed,
 }
 
+impl RankHardware {
+    /// Whether it differs at most in its machine.
+    pub(super) fn is_like(&self, other: &Self) -> bool {
+        *self == Self { machine: self.machine, ..*other }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(in crate::cli::train) enum Speed {
     /// In matrix products, a second.
@@ -132,6 +139,10 @@ impl Hardware {
             links: self.links.clone(),
             allows_extra_in_flight: self.allows_extra_in_flight,
         }
+    }
+
+    pub(super) fn has_like_ranks(&self) -> bool {
+        self.ranks.iter().all(|rank| rank.is_like(&self.ranks[0]))
     }
 
     /// The worst that any of these pairs of a sender and a receiver gets, when all send at once.

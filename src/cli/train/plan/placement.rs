@@ -1,5 +1,7 @@
 //! Which devices and links each stage of a mesh gets.
 
+use std::ops::Range;
+
 use super::hardware::{Hardware, Link, RankHardware};
 use crate::cli::train::layout::Layout;
 use crate::train::Shares;
@@ -29,18 +31,41 @@ pub(super) struct Placement {
 }
 
 impl Placement {
-    /// The stages form a ring here, since the first and the last exchange a tied weight's gradient.
     pub fn new(layout: &Layout, shares: &Shares, hardware: &Hardware) -> Self {
-        let stage = |stage: usize| {
-            let ranks = layout.ranks_of_stage(stage);
+        Self::with_workers(layout, shares.largest(), hardware, |ranks| {
             let mut workers = Vec::<Worker>::new();
-            for rank in ranks.clone() {
-                let samples = shares.samples_of(layout.data_parallel_rank(rank));
-                let worker = Worker { rank, hardware: hardware.ranks[rank], samples };
-                if !workers.last().is_some_and(|last| last.is_like(&worker)) {
+            for rank in ranks {
+                let (hardware, share) = (hardware.ranks[rank], layout.data_parallel_rank(rank));
+                let worker = Worker { rank, hardware, samples: shares.samples_of(share) };
+                let is_new = |last: &Worker| {
+                    last.samples != worker.samples || !last.hardware.is_like(&hardware)
+                };
+                if workers.last().is_none_or(is_new) {
                     workers.push(worker);
                 }
             }
+            workers
+        })
+    }
+
+    /// For like ranks with equal shares of a `batch`, in a time that does not grow with their count.
+    pub fn even(layout: &Layout, batch: usize, hardware: &Hardware) -> Self {
+        let samples = batch.div_ceil(layout.data_parallel_size());
+        Self::with_workers(layout, samples, hardware, |ranks| {
+            vec![Worker { rank: ranks.start, hardware: hardware.ranks[ranks.start], samples }]
+        })
+    }
+
+    /// The stages form a ring here, since the first and the last exchange a tied weight's gradient.
+    fn with_workers(
+        layout: &Layout,
+        largest_share: usize,
+        hardware: &Hardware,
+        workers_among: impl Fn(Range<usize>) -> Vec<Worker>,
+    ) -> Self {
+        let stage = |stage: usize| {
+            let ranks = layout.ranks_of_stage(stage);
+            let workers = workers_among(ranks.clone());
             let link = |axis: &str, steps: usize| {
                 let pair = |rank| (rank, layout.rank_along(axis, rank, steps));
                 hardware.slowest_link(axis, ranks.clone().map(pair))
@@ -55,7 +80,7 @@ impl Placement {
                 to_previous: link("pp", layout.pp - 1),
             }
         };
-        Self { stages: (0..layout.pp).map(stage).collect(), largest_share: shares.largest() }
+        Self { stages: (0..layout.pp).map(stage).collect(), largest_share }
     }
 
     pub fn with_instant_links(&self) -> Self {
@@ -64,12 +89,5 @@ impl Placement {
             [stage.dp, stage.fsdp, stage.tp, stage.to_next, stage.to_previous] = [Link::INSTANT; 5];
         }
         free
-    }
-}
-
-impl Worker {
-    fn is_like(&self, other: &Self) -> bool {
-        let elsewhere = RankHardware { machine: self.hardware.machine, ..other.hardware };
-        self.samples == other.samples && self.hardware == elsewhere
     }
 }

@@ -3,12 +3,16 @@
 use std::cmp::Reverse;
 
 use super::dry_run::DryRun;
-use super::hardware::{Hardware, Link};
+use super::hardware::{Hardware, Link, RankHardware};
 use super::placement::Placement;
 use super::workload::MOST_THREADS;
 use crate::Result;
 use crate::train::Forecast;
 use crate::workers::in_parallel;
+
+/// In a longer pipeline, a middle stage stands for the later ones with as many layers, which hold
+/// fewer micro-batches.
+const MOST_LISTED_STAGES: usize = 32;
 
 /// One rank's step.
 #[derive(Clone)]
@@ -77,14 +81,16 @@ impl RankPlan {
     /// first such rank with the most samples.
     pub(super) fn of_each_kind(dry_run: &DryRun, hardware: &Hardware) -> Result<Vec<Self>> {
         let placement = Placement::new(&dry_run.layout, &dry_run.shares(), hardware);
-        let mut ranks = Vec::new();
-        for stage in &placement.stages {
-            let mut workers = stage.workers.clone();
+        let (layout, mut ranks, mut kinds) = (&dry_run.layout, Vec::new(), Vec::new());
+        for (stage, placed) in placement.stages.iter().enumerate() {
+            if layout.pp <= MOST_LISTED_STAGES || stage == 1 || stage + 1 == layout.pp {
+                kinds.clear();
+            }
+            let mut workers = placed.workers.clone();
             workers.sort_by_key(|worker| Reverse(worker.samples));
-            let mut kinds = Vec::new();
             for worker in workers {
                 let kind =
-                    (worker.hardware.footprint, worker.hardware.memory, worker.hardware.speed);
+                    (RankHardware { machine: 0, ..worker.hardware }, layout.stages.get(stage));
                 if !kinds.contains(&kind) {
                     kinds.push(kind);
                     ranks.push(worker.rank);

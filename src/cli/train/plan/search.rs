@@ -119,9 +119,7 @@ pub(in crate::cli::train) fn best_layouts(
 ) -> Result<Vec<Candidate>> {
     let most_stages = fixed.pp.unwrap_or(MOST_SEARCHED_STAGES.min(given.layers()? + 1));
     let teams = Vec::from_iter(
-        teams(given, hardware, fixed)?
-            .into_iter()
-            .map(|ranks| Team { hardware: hardware.of_ranks(&ranks), ranks }),
+        teams(given, hardware, fixed)?.into_iter().map(|ranks| Team::new(ranks, hardware)),
     );
     let mut meshes = Vec::new();
     for team in &teams {
@@ -179,7 +177,9 @@ pub(in crate::cli::train) fn balanced_stages(
     };
     let workloads = Workloads::trace(given, [layout].into_iter())?;
     let (workload, ranks) = (workloads.of(layout), &Vec::from_iter(0..layout.ranks()));
-    let mut tuner = Tuner { given, fixed, layout, ranks, hardware, workload, excesses: Vec::new() };
+    let (has_like_ranks, excesses) = (hardware.has_like_ranks(), Vec::new());
+    let mut tuner =
+        Tuner { given, fixed, layout, ranks, hardware, has_like_ranks, workload, excesses };
     while let Some(tuning) = tuner.tune().filter(|_| tuner.excesses.len() < MOST_REFUTED) {
         let has_no_limit = hardware.ranks.iter().all(|rank| rank.memory == u64::MAX);
         if has_no_limit || tuner.confirm(&tuning)?.is_some() {
@@ -193,6 +193,14 @@ pub(in crate::cli::train) fn balanced_stages(
 struct Team {
     ranks: Vec<usize>,
     hardware: Hardware,
+    has_like_ranks: bool,
+}
+
+impl Team {
+    fn new(ranks: Vec<usize>, job: &Hardware) -> Self {
+        let hardware = job.of_ranks(&ranks);
+        Self { ranks, has_like_ranks: hardware.has_like_ranks(), hardware }
+    }
 }
 
 /// The sets of ranks to try, the smallest first, so that of two as fast it wins.
@@ -240,9 +248,10 @@ fn best_of(
 ) -> Result<Vec<Candidate>> {
     let workloads = Workloads::trace(given, meshes.iter().map(|(_, layout)| layout))?;
     let tuned = in_parallel(&Vec::from_iter(meshes), MOST_THREADS, |&(team, layout)| {
-        let Team { ranks, hardware } = team;
+        let (ranks, hardware, has_like_ranks) = (&team.ranks, &team.hardware, team.has_like_ranks);
         let (workload, excesses) = (workloads.of(layout), Vec::new());
-        let tuner = Tuner { given, fixed, layout, ranks, hardware, workload, excesses };
+        let tuner =
+            Tuner { given, fixed, layout, ranks, hardware, has_like_ranks, workload, excesses };
         Ok(tuner.tune().map(|tuning| (tuner, tuning)))
     })?;
     let mut open: Vec<(Tuner, Tuning)> = tuned.into_iter().flatten().collect();
@@ -259,7 +268,7 @@ fn best_of(
                 listed.push(candidate);
                 // The same mesh with recomputation, or without, is slower.
                 open.retain(|(other, _)| {
-                    other.ranks != tuner.ranks || other.layout.axes() != tuner.layout.axes()
+                    other.layout.axes() != tuner.layout.axes() || other.ranks != tuner.ranks
                 });
             }
             None if tuner.excesses.len() < MOST_REFUTED => {

@@ -29,6 +29,8 @@ pub(super) struct Tuner<'a> {
     pub ranks: &'a [usize],
     /// Of those ranks.
     pub hardware: &'a Hardware,
+    /// [`Hardware::has_like_ranks`], which would take long to ask for each mesh of a large job.
+    pub has_like_ranks: bool,
     pub workload: &'a Workload,
     pub excesses: Vec<Excess>,
 }
@@ -147,6 +149,13 @@ impl Tuner<'_> {
     }
 
     fn placement(&self, shares: &[usize]) -> Placement {
+        if self.has_like_ranks && shares.is_empty() {
+            return Placement::even(
+                self.layout,
+                self.given.settings.config.batch_size,
+                self.hardware,
+            );
+        }
         let config = TrainConfig { shares: shares.into(), ..self.given.settings.config.clone() };
         let shares = Shares::of(&config, self.layout.data_parallel_size());
         Placement::new(self.layout, &shares, self.hardware)
@@ -199,7 +208,7 @@ impl Tuner<'_> {
             return vec![shares.clone()];
         }
         let ranks = &self.hardware.ranks;
-        let is_even = ranks.iter().all(|rank| rank.speed == ranks[0].speed);
+        let is_even = self.has_like_ranks || ranks.iter().all(|rank| rank.speed == ranks[0].speed);
         let by_speed = (!is_even && self.layout.data_parallel_size() > 1).then(|| self.by_speed());
         [Vec::new()].into_iter().chain(by_speed).collect()
     }
