@@ -134,7 +134,7 @@ pub(crate) struct Options {
     /// The most tokens in a sample [default: 1024 for records; for text, 64 for tiny, else 256]
     #[arg(long, help_heading = "Data", value_name = "N", value_parser = size())]
     pub seq_len: Option<usize>,
-    /// Gradient accumulation: the most samples that a rank holds at once [default: its share; with P stages, that over 4 P]
+    /// Gradient accumulation: the most samples that a rank holds at once [default: its share; with P stages, that over 8 P]
     #[arg(long, help_heading = "Training", value_name = "N", value_parser = size())]
     pub micro_batch_size: Option<usize>,
     /// The learning rate [default: 5e-5 from trained weights, 3e-4 with LoRA, else 1e-3 or the preset's]
