@@ -91,7 +91,10 @@ fn a_pipeline_records_its_cut_and_a_tiny_one_is_not_timed() {
     let text = desk.train("--pp 2 --stop-after 1").succeeds();
     assert!(!text.contains("tokens/s and") && !text.contains("0 + 2 layers"), "{text}");
     edit_choice(&desk, json!({"stages": [0, 2]}));
-    assert!(desk.train("--pp 2 --resume").succeeds().contains("0 + 2 layers"));
+    assert!(desk.train("--pp 2 --resume --stop-after 2").succeeds().contains("0 + 2 layers"));
+    edit_choice(&desk, json!({"stages": [5, 5]}));
+    let resumed = desk.command("train --resume --out out --stop-after 3").output().unwrap();
+    assert!(said(&resumed).contains("layout.json is damaged"), "{resumed:?}");
 }
 
 #[test]
@@ -124,6 +127,30 @@ fn a_machine_that_is_left_out_says_where_the_output_is_and_succeeds() {
         1e-5,
     );
     assert!(!desk.path("first/metrics.jsonl").exists());
+}
+
+#[test]
+fn an_older_run_on_a_left_out_machine_is_never_resumed_and_no_metrics_are_lost_when_it_rejoins() {
+    let desk = Desk::new();
+    let each = |memory: &str, flags: &str| {
+        let own = [format!("--memory {memory} --out first"), "--out second".into()];
+        let [first, second] = own.map(|own| format!("--steps 4 {own} {flags}"));
+        on_machines(&desk, "127.0.0.1", &[&first, &second]).unwrap()
+    };
+    desk.train("--steps 4 --out alone").succeeds();
+    desk.train("--steps 4 --lr 0.5 --stop-after 3 --out first").succeeds();
+    for output in each("1KiB", AUTO) {
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(2) && errors.contains("already holds"), "{errors}");
+    }
+    let texts = each("1KiB", &format!("{AUTO} --overwrite --stop-after 2"));
+    assert!(said(&texts[0]).contains("left out") && said(&texts[1]).contains("step 2"));
+    assert!(desk.path("first/replaced/checkpoints/step-3").is_dir());
+
+    let texts = each("1GiB", "--pp 2 --resume");
+    assert!(said(&texts[0]).contains("step-2") && texts[1].status.success(), "{texts:?}");
+    let [found, expected] = ["first", "alone"].map(|out| desk.column(out, "loss"));
+    assert_relatively_close("loss", &found, &expected, 1e-5);
 }
 
 #[test]

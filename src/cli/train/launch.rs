@@ -94,8 +94,17 @@ impl RankProgram for TrainProgram<'_> {
         let current_advice = advice.clone();
         let add_advice = Rc::new(move |error| current_advice.get().add_to(error));
         let consensus = Consensus { world: mesh.world().clone(), failure_shared, add_advice };
-        let rank =
-            Rank { options, job, layout, layout_record: None, mesh, consensus, card, host_use };
+        let rank = Rank {
+            options,
+            job,
+            layout,
+            layout_record: None,
+            out: options.out.clone(),
+            mesh,
+            consensus,
+            card,
+            host_use,
+        };
         work_on_rank(rank, &advice, work).map_err(|error| advice.get().add_to(error))
     }
 }

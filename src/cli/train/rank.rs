@@ -1,5 +1,7 @@
 //! What one rank of `gradmesh train` knows before it reads anything.
 
+use std::path::PathBuf;
+
 use gradmesh_comms::Job;
 
 use super::auto::LayoutRecord;
@@ -16,6 +18,8 @@ pub(super) struct Rank<'a> {
     pub layout: Layout,
     /// Present if timing could have chosen another layout.
     pub layout_record: Option<LayoutRecord>,
+    /// `--out`, or the default folder if that has been chosen already.
+    pub out: Option<PathBuf>,
     pub mesh: DeviceMesh,
     pub consensus: Consensus,
     /// This rank's card, if it is on CUDA.

@@ -5,10 +5,12 @@ use std::path::Path;
 use super::files::{FLAGS_FILE, METRICS_FILE, MODEL};
 use super::finished::FinishedRun;
 use super::first_release::DATA_RULES;
+use super::metrics_log::bring_metrics_to_rank_0;
 use super::rank::Rank;
 use super::run_folder::RunFolder;
 use super::settings::Settings;
 use super::stored_flags::RunFlags;
+use crate::cli::console::{note, say};
 use crate::text_file::{bad_file, is_listed};
 use crate::train::keys::UNSET;
 use crate::train::{RunFingerprint, SavedRun, Trainer, keys};
@@ -39,10 +41,14 @@ pub(super) struct Resume<'a> {
 }
 
 impl Resume<'_> {
-    /// Whether the folder holds the result of all the steps. Every rank gets rank 0's answer.
+    /// Whether the folder holds the result of all the steps. Every rank gets the answer of the
+    /// first that has a result, which is rank 0 unless the run has left its machine out.
     pub fn is_finished(&self) -> Result<bool> {
-        let consensus = &self.rank.consensus;
-        let is_finished = if self.rank.is_rank_0() { self.read_is_finished() } else { Ok(false) };
+        let (consensus, world) = (&self.rank.consensus, self.rank.mesh.world());
+        let has_result = is_listed(&self.folder.path().join(self.folder.result_name()));
+        let all = world.exchange(&[u8::from(has_result)])?;
+        let is_reader = all.iter().position(|has| has == &[1]) == Some(world.rank());
+        let is_finished = if is_reader { self.read_is_finished() } else { Ok(false) };
         Ok(consensus.any([consensus.agree(is_finished)?])? == [true])
     }
 
@@ -71,6 +77,7 @@ impl Resume<'_> {
             self.rank.note(format!("note: {change}"));
         }
         let (step, config) = (state.step, &self.settings.config);
+        bring_metrics_to_rank_0(self.rank, self.folder.path(), step)?;
         let Some(stop) = config.stop_after.filter(|&stop| stop <= step && stop < config.steps)
         else {
             return Ok(true);
@@ -91,9 +98,9 @@ impl Resume<'_> {
         let is_finished = steps >= self.settings.config.steps;
         if is_finished {
             for change in self.changes_since(fingerprint) {
-                self.rank.note(format!("note: {change}, to no effect"));
+                note(format!("note: {change}, to no effect"));
             }
-            self.rank.say(format!(
+            say(format!(
                 "the run is finished, after {steps} steps; its {name} is in {}",
                 result.display()
             ));
@@ -102,7 +109,7 @@ impl Resume<'_> {
                 self.no_way_on(&format!("of its step {steps} (only the best, of step {best})"))
             );
         } else if !self.folder.checkpoints().steps()?.is_empty() {
-            self.rank.note(format!(
+            note(format!(
                 "note: the {name} of step {steps} is kept in `replaced` until this run is finished; \
                  the steps after the newest checkpoint are taken again"
             ));

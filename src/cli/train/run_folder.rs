@@ -35,13 +35,13 @@ impl RunFolder {
     /// Every rank calls it. It changes nothing of an earlier run.
     pub fn claim(rank: &Rank) -> Result<Self> {
         let Rank { options, consensus, .. } = rank;
-        let chosen = match &options.out {
+        let chosen = match &rank.out {
             None if rank.is_rank_0() => default_path(options, rank.launch_id()),
             given => Ok(given.clone().unwrap_or_default()),
         };
         let chosen = consensus.agree(chosen)?;
         let path_on_rank_0 = consensus.broadcast(&chosen.to_string_lossy())?;
-        let path = options.out.clone().unwrap_or(path_on_rank_0.into());
+        let path = rank.out.clone().unwrap_or(path_on_rank_0.into());
         consensus.agree(check_holds_no_foreign_files(&path))?;
         let locked = LockedFolder::claim(&path, "--out", consensus)?;
         let [is_restart] =
@@ -130,6 +130,19 @@ impl RunFolder {
             &[MODEL, ADAPTER]
         };
         self.set_aside(replaced).map_err(|cause| unusable(self.path(), cause))
+    }
+
+    /// For a new run that may leave this disk out. Afterwards it has only that run's flags, so that
+    /// a resume takes nothing of an older run for its own.
+    pub fn keep_only_flags(&self, options: &Options) -> Result<()> {
+        if !self.locked.holds_lock() {
+            return Ok(());
+        }
+        self.prepare(0, options.overwrite)?;
+        for file in [METRICS_FILE, LAYOUT_FILE] {
+            fs::remove_file(self.path().join(file)).ok();
+        }
+        self.store_flags(options)
     }
 
     fn set_aside(&self, names: &[&str]) -> io::Result<()> {
@@ -267,7 +280,7 @@ pub(super) fn resumed_path(rank: &Rank) -> Option<PathBuf> {
     }
 }
 
-/// For a machine that the run leaves out, so that `--resume --out DIR` finds its flags there too.
+/// For a machine that a resumed run leaves out, so that `--resume --out DIR` finds its flags there too.
 /// The folder of any run, which may be this one's on a shared disk, stays as it is.
 pub(super) fn store_flags_for_absent_run(options: &Options) {
     let is_free =

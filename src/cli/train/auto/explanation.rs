@@ -23,9 +23,11 @@ impl Explanation<'_> {
         let StepTime { seconds: step, compute, idle, wire, .. } = chosen.time;
         let [step, compute, idle, wire] = [step, compute, idle, wire].map(seconds);
         let mut lines = self.of_hardware();
+        let is_partial = chosen.ranks.len() < self.survey.ranks.len();
+        let job = if is_partial { "for a job of only the machines that are left, " } else { "" };
         lines.extend([
             format!("chose   {}", self.describe(chosen)),
-            format!("        as flags: {}", chosen.flags(self.run)),
+            format!("        {job}as flags: {}", chosen.flags(self.run)),
             format!(
                 "predict {step} a step: {compute} computing, {idle} waiting for other stages, {wire} on the wire"
             ),
@@ -123,7 +125,7 @@ pub(super) fn left_out_message(survey: &Survey, choice: &Choice, must_idle: bool
     let writer = choice.ranks[0];
     let ending = if must_idle { "; this command idles until the job ends" } else { "" };
     format!(
-        "This machine is left out, since it would not make the job any faster. The job goes on, and \
+        "This machine is left out, since no layout that fits is faster with it. The job goes on, and \
          its output is in {} on {}{ending}.",
         survey.ranks[writer].out,
         machine_name(survey, survey.machine_of[writer])

@@ -22,6 +22,7 @@ use self::wire_warning::warn_if_wire_bound;
 use super::inputs::Inputs;
 use super::plan::{DryRun, Fixed, replicated_if_it_fits, stages_by_flops};
 use super::rank::Rank;
+use super::run_folder::{RunFolder, resumed_path, store_flags_for_absent_run};
 use crate::cli::console::say;
 use crate::parallel::Axis;
 use crate::{Error, Result};
@@ -61,22 +62,24 @@ pub(super) fn settle_layout(rank: &mut Rank, inputs: &mut Inputs) -> Result<Role
     }
 
     let flags = deciding_flags(options, &inputs.settings);
-    let (record, lines) = match LayoutRecord::find(rank, &survey, &flags)? {
-        Earlier::Holds(record) => {
-            let line = "auto    the machines and flags are as before, so the run keeps its layout";
-            (record, Vec::from_iter(is_auto.then(|| line.into())))
-        }
-        earlier => {
-            if let Earlier::Void(reason) = earlier {
-                rank.note(format!("note: {reason}, so it is chosen afresh"));
+    let (record, lines) =
+        match LayoutRecord::find(rank, &survey, &flags, inputs.model.block_names().len())? {
+            Earlier::Holds(record) => {
+                let line =
+                    "auto    the machines and flags are as before, so the run keeps its layout";
+                (record, Vec::from_iter(is_auto.then(|| line.into())))
             }
-            let Decision { choice, lines } = match is_auto {
-                true => choose_layout(rank, inputs, &survey)?,
-                false => choose_stages(rank, inputs, &survey)?,
-            };
-            (LayoutRecord::new(choice, &survey, flags), lines)
-        }
-    };
+            earlier => {
+                if let Earlier::Void(reason) = earlier {
+                    rank.note(format!("note: {reason}, so it is chosen afresh"));
+                }
+                let Decision { choice, lines } = match is_auto {
+                    true => choose_layout(rank, inputs, &survey)?,
+                    false => choose_stages(rank, inputs, &survey)?,
+                };
+                (LayoutRecord::new(choice, &survey, flags), lines)
+            }
+        };
     adopt(rank, inputs, &survey, record, &lines)
 }
 
@@ -170,6 +173,9 @@ fn adopt(
     // Another launcher may end the job with its first machine, and NCCL's peers must outlive it.
     let must_idle = survey.is_on_nccl || rank.job.is_some_and(|job| job.launch_id.is_none());
     let must_idle = from_each_rank(rank, &must_idle)?.contains(&true);
+    if choice.ranks.len() < everyone.size() {
+        claim_every_disk(rank, is_left_out)?;
+    }
     if rank.options.layout.is_some() || layout.axes() != rank.layout.axes() {
         let Some(mesh) = rank.mesh.among(&choice.ranks, &layout.axes())? else {
             return stand_aside(rank, &left_out_message(survey, choice, must_idle), must_idle);
@@ -184,11 +190,24 @@ fn adopt(
     Ok(Role::Works { idle_ranks_wait_in })
 }
 
+/// A new run refuses or replaces an older one on the disks of left-out machines too, before those
+/// leave. Every rank calls it.
+fn claim_every_disk(rank: &mut Rank, is_left_out: bool) -> Result<()> {
+    if rank.consensus.any([resumed_path(rank).is_some()])? == [true] {
+        if is_left_out && rank.is_local_rank_0() {
+            store_flags_for_absent_run(rank.options);
+        }
+        return Ok(());
+    }
+    let folder = RunFolder::claim(rank)?;
+    rank.out = Some(folder.path().into());
+    rank.consensus.agree(if is_left_out { folder.keep_only_flags(rank.options) } else { Ok(()) })
+}
+
 /// Ends the part of a rank whose machine is left out.
 fn stand_aside(rank: &Rank, message: &str, must_idle: bool) -> Result<Role> {
     if rank.is_local_rank_0() {
         say(message);
-        super::run_folder::store_flags_for_absent_run(rank.options);
     }
     if must_idle {
         rank.mesh.world().barrier()?;

@@ -65,8 +65,8 @@ impl Choice {
         Layout { pp, dp, fsdp, tp, stages, extra_in_flight, sequence_parallel, recompute, ..*given }
     }
 
-    /// Whether a job of so many `ranks` could run it. A file may have been edited.
-    fn is_sound(&self, ranks: usize) -> bool {
+    /// Whether a job of so many `ranks` could run it on so many `layers`. A file may have been edited.
+    fn is_sound(&self, ranks: usize, layers: usize) -> bool {
         let places =
             [self.pp, self.dp, self.fsdp, self.tp].into_iter().fold(1, usize::saturating_mul);
         let has_shares = || {
@@ -74,10 +74,14 @@ impl Choice {
                 && self.shares.iter().any(|&share| share > 0)
                 && self.shares.iter().all(|&share| u32::try_from(share).is_ok())
         };
+        let has_stages = || {
+            self.stages.len() == self.pp
+                && self.stages.iter().copied().fold(0, usize::saturating_add) == layers
+        };
         self.ranks.is_sorted_by(|a, b| a < b)
             && self.ranks.last().is_some_and(|&last| last < ranks)
             && places == self.ranks.len()
-            && [0, self.pp].contains(&self.stages.len())
+            && (self.stages.is_empty() || has_stages())
             && (self.shares.is_empty() || has_shares())
             && self.micro_batch_size != Some(0)
     }
@@ -116,7 +120,12 @@ impl LayoutRecord {
     }
 
     /// Looks on every machine, since each may have a disk of its own. Every rank calls it.
-    pub(super) fn find(rank: &Rank, survey: &Survey, flags: &[String]) -> Result<Earlier> {
+    pub(super) fn find(
+        rank: &Rank,
+        survey: &Survey,
+        flags: &[String],
+        layers: usize,
+    ) -> Result<Earlier> {
         let path = resumed_path(rank).map(|folder| folder.join(LAYOUT_FILE));
         let path = path.filter(|path| rank.is_local_rank_0() && is_listed(path));
         let read = |path: &Path| read_json::<Self>(path, "the layout", LIMIT_BYTES).map_err(drop);
@@ -137,7 +146,9 @@ impl LayoutRecord {
             Some(record) if record.flags != flags => {
                 Earlier::Void("these are not the flags that the run's layout was chosen for")
             }
-            Some(record) if record.choice.is_sound(survey.ranks.len()) => Earlier::Holds(record),
+            Some(record) if record.choice.is_sound(survey.ranks.len(), layers) => {
+                Earlier::Holds(record)
+            }
             _ => Earlier::Void("the run's layout.json is damaged"),
         })
     }

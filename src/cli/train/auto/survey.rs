@@ -54,8 +54,8 @@ pub(super) struct RankFacts {
     footprint: Footprint,
     /// What the rank could take now.
     pub free_bytes: u64,
-    /// What it has in all, in GiB, since the exact figure may change with a reboot.
-    capacity: u64,
+    /// What it has in all. Unless `--memory` gives that, it is rounded, since a reboot may change it.
+    capacity: String,
     /// Where it would write the run.
     pub out: String,
 }
@@ -81,7 +81,10 @@ impl RankFacts {
             arithmetic: device.kernels().arithmetic(),
             footprint: device.footprint(),
             free_bytes,
-            capacity: capacity.div_ceil(1 << 30),
+            capacity: match options.memory.is_empty() {
+                true => format!("{} GiB", capacity.div_ceil(1 << 30)),
+                false => format!("{capacity} bytes"),
+            },
             out: options.out.as_ref().map_or(RUNS.into(), |out| out.display().to_string()),
         })
     }
@@ -138,7 +141,7 @@ impl Survey {
     pub fn identities(&self) -> Vec<String> {
         let identity = |(facts, machine): (&RankFacts, &usize)| {
             let RankFacts { host, device, arithmetic, capacity, .. } = facts;
-            format!("machine {machine}, {host}: {device}, {arithmetic}, {capacity} GiB")
+            format!("machine {machine}, {host}: {device}, {arithmetic}, {capacity}")
         };
         self.ranks.iter().zip(&self.machine_of).map(identity).collect()
     }
@@ -237,7 +240,8 @@ impl Timings {
             layers: inputs.model.block_names().len(),
             tokens: samples as f64 * sizes.mean_tokens.unwrap_or(1.0),
         };
-        timings.speeds = evened_out(&timings.speeds, |speed| timings.seconds(speed));
+        let alike_within = if survey.is_one_uniform_machine() { f64::MAX } else { ALIKE_WITHIN };
+        timings.speeds = evened_out(&timings.speeds, alike_within, |speed| timings.seconds(speed));
         Ok(timings)
     }
 
@@ -268,13 +272,14 @@ impl Timings {
 /// become uneven shares or stages. `seconds` is the time that a speed takes for some work.
 fn evened_out(
     speeds: &[MeasuredSpeed],
+    alike_within: f64,
     seconds: impl Fn(&MeasuredSpeed) -> f64,
 ) -> Vec<MeasuredSpeed> {
     let (mut order, mut evened) = (Vec::from_iter(0..speeds.len()), speeds.to_vec());
     order.sort_by(|&a, &b| seconds(&speeds[a]).total_cmp(&seconds(&speeds[b])));
     let mut rest = &order[..];
     while let Some(&fastest) = rest.first() {
-        let limit = ALIKE_WITHIN * seconds(&speeds[fastest]);
+        let limit = alike_within * seconds(&speeds[fastest]);
         let count = rest.partition_point(|&rank| seconds(&speeds[rank]) <= limit).max(1);
         let (alike, slower) = rest.split_at(count);
         alike.iter().for_each(|&rank| evened[rank] = speeds[alike[count / 2]]);
@@ -296,7 +301,7 @@ pub(super) mod tests {
             arithmetic: "cpu".into(),
             footprint: Footprint::Cpu { threads: 1 },
             free_bytes: 16 << 30,
-            capacity: 16,
+            capacity: "16 GiB".into(),
             out: "out".into(),
         };
         Survey::new((0..count).map(facts).collect(), false)
@@ -313,7 +318,7 @@ pub(super) mod tests {
             ..Default::default()
         };
         let seconds = |speed: &MeasuredSpeed| speed.optimizer_seconds_per_parameter;
-        let evened = evened_out(&[3.0, 1.1, 1.0, 3.2, 1.15, 1.5].map(speed), seconds);
+        let evened = evened_out(&[3.0, 1.1, 1.0, 3.2, 1.15, 1.5].map(speed), ALIKE_WITHIN, seconds);
         assert_eq!(Vec::from_iter(evened.iter().map(seconds)), [3.2, 1.1, 1.1, 3.2, 1.1, 1.5]);
     }
 

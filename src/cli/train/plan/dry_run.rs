@@ -16,7 +16,7 @@ use crate::parallel::DeviceMesh;
 use crate::train::{Forecast, PartCosts, Shares, TracedRank, Trainer};
 use crate::{Device, Error, Result};
 
-/// A graph has every micro-batch, and so many would be unreadable.
+/// A graph has every micro-batch, and more for each stage would be unreadable.
 const MOST_DRAWN_MICRO_BATCHES: usize = 16;
 
 /// All that decides a rank's memory, traffic and arithmetic.
@@ -104,10 +104,11 @@ impl DryRun {
         let (traced, data) = (self.traced_rank()?, self.blank_data());
         let mut trainer = self.trainer(&traced)?;
         let count = self.micro_batches();
-        if count > MOST_DRAWN_MICRO_BATCHES {
+        let limit = MOST_DRAWN_MICRO_BATCHES * self.layout.pp;
+        if count > limit {
             return Err(Error::Input(format!(
                 "a step of {count} micro-batches is past a graph's limit of \
-                 {MOST_DRAWN_MICRO_BATCHES}; lower --batch-size, or raise --micro-batch-size"
+                 {limit}; lower --batch-size, or raise --micro-batch-size"
             )));
         }
         // The first step also makes the optimizer's state.

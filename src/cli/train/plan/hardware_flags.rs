@@ -47,7 +47,7 @@ impl JobSize {
             len if len * local_ranks == ranks => Ok(Some(list[rank / local_ranks])),
             len => Err(Error::Input(format!(
                 "{flag} lists {len} values for a job of {}; give one for all, one for each \
-                 machine, or one for each rank",
+                 rank, or one for each machine if all have equally many ranks",
                 crate::units::counted(ranks, "rank")
             ))),
         }
