@@ -70,7 +70,7 @@ fn a_resume_takes_the_recorded_layout_unless_the_machines_or_the_flags_differ() 
     assert!(text.contains("keeps its layout") && !text.contains("timing"), "{text}");
     assert_eq!(desk.column("out", "grad_norm"), desk.column("whole", "grad_norm")[..2]);
 
-    edit_choice(&desk, json!({"pp": 2, "dp": 1, "stages": [0, 2], "recompute": true}));
+    edit_choice(&desk, json!({"pp": 2, "dp": 1, "fsdp": 1, "stages": [0, 2], "recompute": true}));
     assert!(resume("--stop-after 3").contains("stages of 0 + 2 layers, recomputation"));
     edit_choice(&desk, json!({"ranks": [0, 7]}));
     assert!(resume("--stop-after 4").contains("layout.json is damaged, so it is chosen afresh"));
