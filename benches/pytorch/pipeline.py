@@ -27,11 +27,12 @@ WORK["text"] = str(ROOT / "src" / "data" / "builtin.txt")
 # its micro-batch size, and perhaps `compiled`.
 CASES = [
     "alone",
-    "alone --micro-batch-size=4",
     "together --pp=2",
-    "together --pp=2 --stages=19,11 --micro-batch-size=1",
-    "pytorch 1F1B 19 2",
-    "pytorch GPipe 19 2",
+    "alone --micro-batch-size=4",
+    "together --stages=19,11 --micro-batch-size=2 --extra-in-flight=1",
+    "alone --micro-batch-size=1",
+    "pytorch 1F1B 20 2",
+    "pytorch GPipe 20 2",
 ]
 
 
