@@ -29,10 +29,9 @@ CASES = [
     "alone",
     "together --pp=2",
     "alone --micro-batch-size=4",
-    "together --stages=19,11 --micro-batch-size=2 --extra-in-flight=1",
-    "alone --micro-batch-size=1",
+    "together --stages=19,11 --micro-batch-size=1 --extra-in-flight=1",
+    "alone --micro-batch-size=8",
     "pytorch 1F1B 20 2",
-    "pytorch GPipe 20 2",
 ]
 
 
