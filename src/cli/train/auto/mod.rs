@@ -113,7 +113,7 @@ fn decided_by(
 fn choose_layout(rank: &Rank, inputs: &Inputs, survey: &Survey) -> Result<Decision> {
     rank.say("auto    timing the devices and links");
     let run = planned_run(rank, inputs)?;
-    let links = survey.time_links(rank, Effort::FULL)?;
+    let links = survey.time_links(rank, inputs, Effort::FULL)?;
     let timings = Timings::take(rank, inputs, survey, links, Effort::FULL)?;
     let needed_machines = Some(machines_with_own_files(rank, survey)?);
     let fixed = Fixed { needed_machines, ..Fixed::all_of(rank.options) };
@@ -144,7 +144,7 @@ fn choose_stages(rank: &mut Rank, inputs: &Inputs, survey: &Survey) -> Result<De
         warn_if_wire_bound(rank, inputs, survey, None)?;
         return Ok(Decision { choice: Choice::new(&run, all_ranks), lines: Vec::new() });
     }
-    let links = survey.time_links(rank, Effort::QUICK)?;
+    let links = survey.time_links(rank, inputs, Effort::QUICK)?;
     let timings = Timings::take(rank, inputs, survey, links, Effort::QUICK)?;
     let decision = decided_by(rank, timings.fastest_rank(), || {
         run.layout = stages_for(&run, &timings.hardware(survey), Fixed::mesh_of(rank.options))?;

@@ -22,6 +22,8 @@ use crate::{Error, Result};
 const ALIKE_WITHIN: f64 = 1.2;
 /// Ranks are compared on a micro-batch of at most so many samples, near the sizes that were timed.
 const COMPARED_SAMPLES: usize = 4;
+/// Messages may always grow so far, which is past the burst of a shaped link.
+const LEAST_LAST_MESSAGE_BYTES: usize = 1 << 20;
 /// The speeds of a job that has not been timed. Its links take next to no time.
 const NOMINAL_FLOPS: f64 = 100e9;
 const NOMINAL_LINK: Link = Link { bytes_per_second: 100e9, latency_seconds: 0.0 };
@@ -171,8 +173,17 @@ impl Survey {
     }
 
     /// Every rank calls it. It has each timed pair once, with its slower direction.
-    pub fn time_links(&self, rank: &Rank, effort: Effort) -> Result<Vec<TimedLink>> {
-        let timed = || time_links(&rank.mesh, &self.machines, effort.link);
+    pub fn time_links(
+        &self,
+        rank: &Rank,
+        inputs: &Inputs,
+        effort: Effort,
+    ) -> Result<Vec<TimedLink>> {
+        // A small model sends no long messages.
+        let model_bytes = inputs.model.layer.parameter_count().saturating_mul(size_of::<f32>());
+        let most_bytes = model_bytes.clamp(LEAST_LAST_MESSAGE_BYTES, effort.link.most_bytes);
+        let budget = LinkBudget { most_bytes, ..effort.link };
+        let timed = || time_links(&rank.mesh, &self.machines, budget);
         let local = rank.mesh.device().without_trace(timed)?;
         let mut all = from_each_rank(rank, &local)?.concat();
         all.iter_mut().for_each(|timed| timed.ranks.sort());

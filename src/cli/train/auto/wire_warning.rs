@@ -42,7 +42,8 @@ pub(super) fn warn_if_wire_bound(
         warn(run, timings);
         return Ok(());
     }
-    let (run, links) = (planned_run(rank, inputs)?, survey.time_links(rank, Effort::QUICK)?);
+    let (run, links) =
+        (planned_run(rank, inputs)?, survey.time_links(rank, inputs, Effort::QUICK)?);
     let at_best = || {
         let hardware =
             survey.hardware(|_, footprint| highest_speed(footprint), survey.links(&links));
