@@ -25,18 +25,16 @@ HOSTS = {"fast": 0, "slow": 1}
 AUTO = ["fast,slow --layout=auto", "slow,fast --layout=auto"]
 BY_HAND = [
     "fast",
-    "fast --micro-batch-size=4",
     "slow",
     "fast,slow --dp=2 --shares=12,4",
-    "fast,slow --dp=2 --shares=12,4 --micro-batch-size=6",
     "fast,slow --dp=2 --shares=13,3",
-    "fast,slow --fsdp=2 --shares=12,4",
-    "fast,slow --stages=27,3 --micro-batch-size=1 --extra-in-flight=1",
-    "fast,slow --stages=29,1 --micro-batch-size=1 --extra-in-flight=1",
-    "fast,slow --stages=28,2 --micro-batch-size=2 --extra-in-flight=1",
-    "slow,fast --stages=8,22 --micro-batch-size=1 --extra-in-flight=1",
-    "slow,fast --stages=9,21 --micro-batch-size=1 --extra-in-flight=1",
-    "slow,fast --stages=8,22 --micro-batch-size=2 --extra-in-flight=1",
+    "fast,slow --dp=2 --shares=13,3 --micro-batch-size=5",
+    "fast,slow --fsdp=2 --shares=13,3",
+    "fast,slow --stages=28,2 --micro-batch-size=1",
+    "fast,slow --stages=29,1 --micro-batch-size=1",
+    "fast,slow --stages=28,2 --micro-batch-size=2",
+    "slow,fast --stages=8,22 --micro-batch-size=1",
+    "slow,fast --stages=9,21 --micro-batch-size=2",
 ]
 MOST_OVER_BEST, MOST_PREDICTION_ERROR = 0.15, 0.20
 
