@@ -33,7 +33,9 @@ pub(super) fn select(
 ) -> Result<Option<Selection>> {
     let mut timed = best_layouts(run, hardware, fixed, CANDIDATES)?;
     let Some(fastest) = timed.first().map(|first| first.time.seconds) else { return Ok(None) };
-    if let Some(mut plain) = best_layouts(run, nominal, fixed, 1)?.pop() {
+    // Tensor parallelism depends on the links too much to be taken without a timed gain.
+    let unsplit = Fixed { tp: fixed.tp.or(Some(1)), ..fixed.clone() };
+    if let Some(mut plain) = best_layouts(run, nominal, &unsplit, 1)?.pop() {
         let hardware = &hardware.of_ranks(&plain.ranks);
         let stages = Some(plain.dry_run.layout.stages.clone());
         let with_its_stages = Fixed { stages, ..fixed.clone() };
