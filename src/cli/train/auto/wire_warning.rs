@@ -8,7 +8,7 @@ use crate::accel::Footprint;
 use crate::cli::console::note;
 use crate::cli::train::inputs::Inputs;
 use crate::cli::train::plan::hardware::{Hardware, Link, Speed};
-use crate::cli::train::plan::{DryRun, Fixed, StepTime, best_layouts, predicted_step};
+use crate::cli::train::plan::{Candidate, DryRun, Fixed, StepTime, best_layouts, predicted_step};
 use crate::cli::train::rank::Rank;
 
 /// Less time on the wire in a step is worth neither a probe nor a warning.
@@ -81,26 +81,29 @@ pub(super) fn wire_warning(
     if !is_wire_bound(&time) {
         return Ok(None);
     }
-    // A layout of all the machines needs only other flags, so it comes first.
-    for needed_machines in [None, Some(Vec::new())] {
-        let best =
-            best_layouts(run, hardware, &Fixed { needed_machines, ..Fixed::default() }, 1)?.pop();
-        let Some(best) = best.filter(|best| best.time.seconds <= MUCH_BETTER * time.seconds) else {
-            continue;
-        };
-        let slowest =
-            timings.links.iter().fold(Link::INSTANT, |worst, timed| worst.and(timed.link));
-        let without = without_machines(survey, &best.ranks).map(|words| format!(" {words}"));
-        return Ok(Some(format!(
-            "warning: a step will take about {}, and {} of that on the wire, whose slowest link has {}; \
-             `{}`{} should take {}, and `--layout auto` chooses for you",
-            seconds(time.seconds),
-            seconds(time.wire),
-            describe_link(slowest),
-            best.flags(run),
-            without.unwrap_or_default(),
-            seconds(best.time.seconds)
-        )));
-    }
-    Ok(None)
+    let best_of = |needed_machines| {
+        let fixed = Fixed { needed_machines, ..Fixed::default() };
+        best_layouts(run, hardware, &fixed, 1).map(|mut found| found.pop())
+    };
+    let is_much_better = |candidate: &Candidate, than: &StepTime| {
+        candidate.time.seconds <= MUCH_BETTER * than.seconds
+    };
+    // A layout of all the machines needs only other flags, so it has the advantage.
+    let best = match (best_of(None)?, best_of(Some(Vec::new()))?) {
+        (Some(of_all), Some(of_fewer)) if !is_much_better(&of_fewer, &of_all.time) => Some(of_all),
+        (_, of_fewer) => of_fewer,
+    };
+    let Some(best) = best.filter(|best| is_much_better(best, &time)) else { return Ok(None) };
+    let slowest = timings.links.iter().fold(Link::INSTANT, |worst, timed| worst.and(timed.link));
+    let without = without_machines(survey, &best.ranks).map(|words| format!(" {words}"));
+    Ok(Some(format!(
+        "warning: a step will take about {}, and {} of that on the wire, whose slowest link has {}; \
+         `{}`{} should take {}, and `--layout auto` chooses for you",
+        seconds(time.seconds),
+        seconds(time.wire),
+        describe_link(slowest),
+        best.flags(run),
+        without.unwrap_or_default(),
+        seconds(best.time.seconds)
+    )))
 }

@@ -74,7 +74,7 @@ fn a_machine_that_only_slows_the_job_is_left_out_unless_it_holds_its_files() {
 
 #[test]
 fn a_gain_that_noise_could_explain_changes_nothing() {
-    for seconds in [[4.0, 4.4], [0.01, 0.1]] {
+    for seconds in [[4.0, 4.4], [0.005, 0.05]] {
         let text = explained(&format!("{LORA} --batch-size 24"), &timings(seconds, 1e5), &[]);
         assert_says(&text, &["chose   2 ranks with DDP\n"]);
     }
