@@ -92,7 +92,9 @@ def report(link: str, results: dict[str, Measured]) -> bool:
         over_best, error = auto.seconds / best - 1, predicted / auto.seconds - 1
         print(f"\n`{case}` chose {auto.line('chose')}")
         print(f"  its step is {over_best:+.1%} on the best by hand (target: {MOST_OVER_BEST:.0%})")
-        print(f"  it predicted {predicted:.2f} s, {error:+.1%} (target: {MOST_PREDICTION_ERROR:.0%})")
+        print(
+            f"  it predicted {predicted:.2f} s, {error:+.1%} (target: {MOST_PREDICTION_ERROR:.0%})"
+        )
         holds &= over_best <= MOST_OVER_BEST and abs(error) <= MOST_PREDICTION_ERROR
     return holds
 
@@ -111,7 +113,8 @@ def main() -> None:
         parser.error("it takes at least 2 steps")
     sys.path.append(str(ROOT / "tests" / "cluster"))
     links = options.link or ["100mbit", "unshaped"]
-    if not all([report(link, measure_all(options, link)) for link in links]):
+    verdicts = [report(link, measure_all(options, link)) for link in links]
+    if not all(verdicts):
         raise SystemExit("\na target is missed")
 
 
