@@ -10,7 +10,8 @@ use super::export_gguf;
 use super::staged_output::create_whole;
 use super::train::{ModelFlags, write_model};
 use crate::accel::{Cpu, Quantization};
-use crate::models::gguf::{TensorType, has_gguf_extension};
+use crate::models::gguf::TensorType;
+use crate::models::has_gguf_extension;
 use crate::{DType, Device, Error, Result};
 
 #[derive(Clone, Copy, ValueEnum)]

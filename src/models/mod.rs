@@ -32,6 +32,10 @@ pub use model_config::{ModelConfig, Vocabulary};
 pub(crate) use multimodal::CarriedWeights;
 pub use registry::Registry;
 
+pub(crate) fn has_gguf_extension(path: &std::path::Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
+}
+
 /// Lists the first few `names` for a message, and counts the rest.
 fn quoted_names(names: &[String]) -> String {
     const MAX_NAMED: usize = 8;

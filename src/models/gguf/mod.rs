@@ -17,4 +17,4 @@ mod writer;
 pub(crate) use export::{Export, TokenizerParts};
 pub(crate) use format::TensorType;
 pub(crate) use import::GgufModel;
-pub(crate) use reader::{has_gguf_extension, is_gguf};
+pub(crate) use reader::is_gguf;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value, json};
 
 use super::config_keys::{Checked, ConfigKeys, excerpt};
-use crate::models::gguf::has_gguf_extension;
+use crate::models::has_gguf_extension;
 use crate::text_file::{bad_file, is_listed, read_text};
 use crate::{DType, Error, Result};
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::config::{AdapterConfig, MERGE_FIRST};
 use super::{Lora, Target, is_adapter_parameter};
-use crate::models::gguf::has_gguf_extension;
+use crate::models::has_gguf_extension;
 use crate::models::hf::config_keys::Checked;
 use crate::models::hf::import::recipe_of;
 use crate::models::hf::weights::{StoredTensor, WeightFiles};

@@ -28,8 +28,11 @@ const FIRST_TOKENS: usize = 16;
 const MOST_TOKENS: usize = 16 << 10;
 /// The large micro-batch grows by at most this factor at a time.
 const GROWTH: f64 = 4.0;
-/// So many passes end a timing early, so a tiny model is timed in a moment.
-const MOST_PASSES: usize = 24;
+/// Each size is timed in so many windows, and the middle one counts, so that a passing disturbance
+/// does not decide a whole run.
+const WINDOWS: u32 = 3;
+/// So many passes end a window early, so a tiny model is timed in a moment.
+const MOST_PASSES: usize = 8;
 /// The parts of the whole time that the blocks, the output layer and the optimizer get.
 const TIME_SHARES: [f64; 3] = [0.6, 0.35, 0.05];
 
@@ -141,7 +144,7 @@ impl Probe<'_> {
         })
     }
 
-    /// The shapes of a small and a large micro-batch, each with the mean seconds of its passes.
+    /// The shapes of a small and a large micro-batch, each with the seconds of its passes.
     fn time_two_sizes(
         &self,
         loss: &dyn Fn([usize; 2]) -> Result<Tensor>,
@@ -153,11 +156,15 @@ impl Probe<'_> {
         };
         let large @ [samples, len] = self.largest_shape(&passes, duration / 3)?;
         let small = if samples > 1 { [1, len] } else { [1, len.div_ceil(4)] };
-        let of_large = mean_seconds(|| passes(large), duration / 2)?;
         if !self.is_cpu() {
             passes(small)?;
         }
-        Ok([(small, mean_seconds(|| passes(small), duration / 4)?), (large, of_large)])
+        let (mut of_small, mut of_large, window) = (Vec::new(), Vec::new(), duration / WINDOWS);
+        for _ in 0..WINDOWS {
+            of_large.push(mean_seconds(|| passes(large), window / 2)?);
+            of_small.push(mean_seconds(|| passes(small), window / 4)?);
+        }
+        Ok([(small, median(of_small)), (large, median(of_large))])
     }
 
     /// The largest micro-batch whose passes take at most about `longest`, within the memory limit.
@@ -227,6 +234,12 @@ fn mean_seconds<const N: usize>(
         count += 1;
     }
     Ok(sums.map(|sum| sum / count as f64))
+}
+
+/// The forward and backward seconds whose sum is the middle one.
+fn median(mut timings: Vec<[f64; 2]>) -> [f64; 2] {
+    timings.sort_by(|a, b| (a[0] + a[1]).total_cmp(&(b[0] + b[1])));
+    timings[timings.len() / 2]
 }
 
 /// The line through two timings, for a part with `size` times their weights, in which a token is

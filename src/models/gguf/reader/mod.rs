@@ -17,15 +17,12 @@ pub(super) use header::quoted;
 pub(super) use keys::Keys;
 
 use super::format::{MAGIC, Metadata, TensorInfo, TensorType};
+use crate::models::has_gguf_extension;
 use crate::safetensors_file::{FileStamp, read_exact_at};
 use crate::text_file::{bad_file, open_regular};
 use crate::{Error, Result};
 
 const WHAT: &str = "GGUF file";
-
-pub(crate) fn has_gguf_extension(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
-}
 
 /// Whether `path` is meant as a GGUF file. Ollama stores those under names with no extension.
 pub(crate) fn is_gguf(path: &Path) -> bool {
