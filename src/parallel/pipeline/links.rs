@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 
 use gradmesh_comms::Pending;
 
-use super::order::{Pass, Transfers, Turn};
+use super::order::{Pass, Transfers, Turn, joins_receive};
 use crate::error::ensure;
 use crate::parallel::{Axis, DeviceMesh};
 use crate::{Result, Tensor};
@@ -28,6 +28,7 @@ struct Send {
     to: Neighbour,
     /// `None` outside a schedule.
     pass: Option<Pass>,
+    joins_receive: bool,
     tensors: Vec<Tensor>,
     /// `None` until it has started.
     pending: Option<Pending>,
@@ -104,10 +105,10 @@ impl Links {
         self.check_in_step()?;
         ensure!(!self.is_scheduled(), "Pipeline", "it is already running its micro-batches");
         IS_IN_A_SCHEDULE.set(true);
-        let result = turns.iter().try_for_each(|&Turn { pass, completes }| {
-            self.pass.set(Some(pass));
-            work(pass)?;
-            self.complete(|send| send.pass == completes, Vec::new)
+        let result = turns.iter().try_for_each(|turn| {
+            self.pass.set(Some(turn.pass));
+            work(turn.pass)?;
+            self.complete(|send| send.pass.is_some_and(|pass| turn.completes(pass)), Vec::new)
         });
         IS_IN_A_SCHEDULE.set(false);
         self.pass.set(None);
@@ -119,7 +120,10 @@ impl Links {
         if tensors.is_empty() {
             return Ok(());
         }
-        let mut send = Send { to, pass: self.pass.get(), tensors, pending: None };
+        let pass = self.pass.get();
+        let is_first = self.sends.borrow().iter().all(|earlier| earlier.pass != pass);
+        let joins_receive = pass.is_none_or(|pass| joins_receive(pass, is_first));
+        let mut send = Send { to, pass, joins_receive, tensors, pending: None };
         if self.transfers == Transfers::Independent {
             send.pending = Some(self.start(&send)?);
         }
@@ -129,13 +133,12 @@ impl Links {
 
     /// Overwrites new `tensors` with the neighbour's next message.
     pub fn receive(&self, from: Neighbour, tensors: &[Tensor]) -> Result<()> {
+        if tensors.is_empty() {
+            return Ok(());
+        }
         let Hop { incoming, peer, .. } = self.hop(from)?;
-        let is_held_for_it = |send: &Send| send.to == from && send.pending.is_none();
-        let receive = || match tensors {
-            [] => Vec::new(),
-            _ => vec![incoming.start_receive(tensors, *peer)],
-        };
-        self.complete(is_held_for_it, receive)
+        let joins = |send: &Send| send.to == from && send.pending.is_none() && send.joins_receive;
+        self.complete(joins, || vec![incoming.start_receive(tensors, *peer)])
     }
 
     pub fn complete_all(&self) -> Result<()> {

@@ -60,22 +60,36 @@ pub(super) enum Transfers {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Turn {
     pub pass: Pass,
-    /// The pass whose sends must then have been received.
-    pub completes: Option<Pass>,
+    /// The passes whose sends must then have been received.
+    completed: [Option<Pass>; 2],
+}
+
+impl Turn {
+    pub fn completes(&self, pass: Pass) -> bool {
+        self.completed.contains(&Some(pass))
+    }
+}
+
+/// Whether a send that is held for a neighbour starts with the next receive from it. A pass that calls
+/// its model several times sends several messages. If both stages then started all theirs at once, each
+/// would wait for the other's second receive. So the later gradients wait for the end of the next pass.
+pub(super) fn joins_receive(pass: Pass, is_first_of_pass: bool) -> bool {
+    pass.is_forward() || is_first_of_pass
 }
 
 /// Adds the waits to `passes`. Whatever they leave is waited for after the last turn.
 pub(super) fn turns(passes: &[Pass], transfers: Transfers, extra: usize) -> Vec<Turn> {
     let turn = |(index, &pass): (usize, &Pass)| {
-        let completes = match transfers {
+        let completed = match transfers {
             // A stage is never further ahead of its neighbour, so this only frees the buffers.
-            Transfers::Independent => pass.earlier_by(extra.saturating_add(2)),
+            Transfers::Independent => [pass.earlier_by(extra.saturating_add(2)), None],
             Transfers::InOrder => {
                 let turns_round = |next: &Pass| next.is_forward() != pass.is_forward();
-                (!passes.get(index + 1).is_some_and(turns_round)).then_some(pass)
+                let is_held = passes.get(index + 1).is_some_and(turns_round);
+                [passes[..index].last().copied(), (!is_held).then_some(pass)]
             }
         };
-        Turn { pass, completes }
+        Turn { pass, completed }
     };
     passes.iter().enumerate().map(turn).collect()
 }

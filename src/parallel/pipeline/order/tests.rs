@@ -5,7 +5,9 @@ use std::collections::{HashSet, VecDeque};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::{Pass, Transfers, Turn, micro_batches_in_flight, pipeline_schedule, turns};
+use super::{
+    Pass, Transfers, Turn, joins_receive, micro_batches_in_flight, pipeline_schedule, turns,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Message {
@@ -23,16 +25,23 @@ struct Wait {
     needs: Vec<Message>,
 }
 
+/// The messages that each hop carries in a forward and in a backward pass.
+type Calls = [usize; 2];
+
 /// What `stage` asks of its transport, by the rules of `Links`.
-fn waits(stage: usize, stages: usize, turns: &[Turn], mode: Transfers, calls: usize) -> Vec<Wait> {
+fn waits(stage: usize, stages: usize, turns: &[Turn], mode: Transfers, calls: Calls) -> Vec<Wait> {
     let (previous, next) = (stage.checked_sub(1), Some(stage + 1).filter(|&next| next < stages));
     let (mut waits, mut unfinished) = (Vec::new(), Vec::<Message>::new());
     let complete = |messages: Vec<Message>| Wait { starts: messages.clone(), needs: messages };
-    for &Turn { pass, completes } in turns {
+    for turn @ &Turn { pass, .. } in turns {
         let (source, target) = if pass.is_forward() { (previous, next) } else { (next, previous) };
-        for call in 0..calls {
+        for call in 0..calls[usize::from(!pass.is_forward())] {
             if let Some(from) = source {
-                let joins = |sent: &mut Message| mode == Transfers::InOrder && sent.to == from;
+                let joins = |sent: &mut Message| {
+                    mode == Transfers::InOrder
+                        && sent.to == from
+                        && joins_receive(sent.pass, sent.call == 0)
+                };
                 let mut together = Vec::from_iter(unfinished.extract_if(.., joins));
                 together.push(Message { from, to: stage, pass, call });
                 waits.push(complete(together));
@@ -45,7 +54,7 @@ fn waits(stage: usize, stages: usize, turns: &[Turn], mode: Transfers, calls: us
                 }
             }
         }
-        let due = unfinished.extract_if(.., |sent| Some(sent.pass) == completes);
+        let due = unfinished.extract_if(.., |sent| turn.completes(sent.pass));
         waits.push(complete(due.collect()));
     }
     waits.push(complete(unfinished));
@@ -82,7 +91,7 @@ fn all_finish(programs: Vec<Vec<Wait>>) -> bool {
 fn finishes(
     stages: usize,
     mode: Transfers,
-    calls: usize,
+    calls: Calls,
     turns_of: impl Fn(usize) -> Vec<Turn>,
 ) -> bool {
     all_finish((0..stages).map(|at| waits(at, stages, &turns_of(at), mode, calls)).collect())
@@ -98,8 +107,10 @@ proptest! {
 
     #[test]
     fn no_schedule_deadlocks(
-        stages in 1..9usize, micro_batches in 0..20usize, extra in 0..4usize, calls in 1..3usize,
+        stages in 1..9usize, micro_batches in 0..20usize, extra in 0..4usize,
+        calls in 1..4usize, without_gradients in 0..4usize,
     ) {
+        let calls = [calls, calls.saturating_sub(without_gradients)];
         let forwards = Vec::from_iter((0..micro_batches).map(Pass::Forward));
         for (mode, extra) in [(Transfers::Independent, extra), (Transfers::InOrder, 0)] {
             let training =
@@ -132,12 +143,10 @@ proptest! {
 }
 
 #[test]
-fn one_queue_deadlocks_on_sends_that_wait_alone_and_on_extra_micro_batches() {
+fn one_queue_deadlocks_on_sends_that_wait_alone() {
     let alone = |stage| {
         let passes = pipeline_schedule(stage, 2, 4, 0);
-        passes.into_iter().map(|pass| Turn { pass, completes: Some(pass) }).collect()
+        passes.into_iter().map(|pass| Turn { pass, completed: [Some(pass), None] }).collect()
     };
-    assert!(!finishes(2, Transfers::InOrder, 1, alone));
-    let ahead = |stage| turns(&pipeline_schedule(stage, 2, 4, 1), Transfers::InOrder, 1);
-    assert!(!finishes(2, Transfers::InOrder, 1, ahead));
+    assert!(!finishes(2, Transfers::InOrder, [1, 1], alone));
 }
