@@ -114,7 +114,7 @@ fn admit(
         ensure!(
             !param.has_handle() && !param.is_staged(),
             NAME,
-            "`{name}` is already wrapped; call it before Pipeline, Ddp or Fsdp"
+            "`{name}` is already wrapped; call it before Ddp or Fsdp, and before a Pipeline"
         );
         let at_home = param.device() == axis.device();
         ensure!(at_home, NAME, "`{name}` is not on the mesh's device; build it on mesh.device()");
