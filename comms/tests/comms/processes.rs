@@ -144,7 +144,9 @@ fn assert_named_by_all_after(number: i32, words: &str) {
         let met = barrier(&world);
         let error = match world.rank() {
             1 => told.recv().unwrap(),
-            2 => return assert!(signal(std::process::id() as i32, number)),
+            // Sent to the process, a signal would let this thread run on for a moment, and leave.
+            // SAFETY: `raise` touches no memory.
+            2 => return assert_eq!(unsafe { libc::raise(number) }, 0),
             _ => met.and_then(|()| barrier(&pair)).unwrap_err(),
         };
         fs::write(folder().unwrap().join(format!("error{}", world.rank())), error.to_string())
