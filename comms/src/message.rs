@@ -31,6 +31,11 @@ pub(crate) enum Message {
     Note { group: u64, from: usize, words: Vec<u64> },
     /// The rest of this connection is heartbeats, both ways.
     Watch { from: usize },
+    /// A launcher, which listens on `port`, asks another for its reports. The rest of this
+    /// connection is those, one way.
+    Launcher { port: u16 },
+    /// A launcher's report. An empty one is a heartbeat.
+    Report(String),
     /// The job has failed for want of `rank`.
     RankLost { rank: usize, reason: String },
     /// The job has failed because two calls differ.
@@ -78,6 +83,8 @@ impl Message {
             Self::SharedLink { group, from, name } => format!("shared {group} {from} {name}"),
             Self::Conflict(reason) => format!("conflict {reason}"),
             Self::Watch { from } => format!("watch {from}"),
+            Self::Launcher { port } => format!("launcher {port}"),
+            Self::Report(text) => format!("report {text}"),
             Self::RankLost { rank, reason } => format!("lost {rank} {reason}"),
             Self::Mismatch(calls) => format!("mismatch {calls}"),
         }
@@ -109,6 +116,8 @@ impl Message {
             }
             "conflict" => Self::Conflict(words.0.into()),
             "watch" => Self::Watch { from: words.next()? },
+            "launcher" => Self::Launcher { port: words.next()? },
+            "report" => Self::Report(words.0.into()),
             "lost" => Self::RankLost { rank: words.next()?, reason: words.0.into() },
             "mismatch" => Self::Mismatch(words.0.into()),
             _ => return None,

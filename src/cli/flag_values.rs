@@ -7,7 +7,7 @@ use crate::messages::SettingNames;
 use crate::train::{ADAM_EPS_RANGE, MAX_BATCH_SIZE, MAX_STEPS};
 
 /// The most samples in a batch, and the most tokens in a sample.
-const LARGEST_SIZE: u64 = MAX_BATCH_SIZE as u64;
+pub(super) const LARGEST_SIZE: u64 = MAX_BATCH_SIZE as u64;
 pub(super) const MOST_STAGES: usize = 256;
 
 /// The flags that the library's messages should name.

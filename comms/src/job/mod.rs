@@ -20,12 +20,18 @@ pub(crate) const LAUNCHER_VARIABLE: &str = "GRADMESH_LAUNCHER";
 pub(crate) const LAUNCH_ID_VARIABLE: &str = "GRADMESH_LAUNCH_ID";
 pub(crate) const AGENT_STORE_VARIABLE: &str = "TORCHELASTIC_USE_AGENT_STORE";
 pub(crate) const LIVENESS_VARIABLE: &str = "GRADMESH_LIVENESS_SECONDS";
+pub(crate) const COLLECTIVE_TIMEOUT_VARIABLE: &str = "GRADMESH_COLLECTIVE_TIMEOUT";
+pub(crate) const PORT_VARIABLE: &str = "GRADMESH_PORT";
+/// Set by our launcher if the job goes on without a machine that is lost.
+pub(crate) const ELASTIC_VARIABLE: &str = "GRADMESH_ELASTIC";
+pub(crate) const DEFAULT_COLLECTIVE_TIMEOUT: Duration = Duration::from_secs(600);
 pub(crate) const DEFAULT_LIVENESS: Duration = Duration::from_secs(30);
 /// Below this, a busy machine would pass for a dead one.
 const SHORTEST_LIVENESS: Duration = Duration::from_millis(500);
 const DEFAULT_JOIN_TIMEOUT: Duration = Duration::from_secs(600);
 /// torchrun's too.
 const DEFAULT_PORT: u16 = 29_500;
+const PORT: &str = "a port, 1 to 65535";
 
 /// What a user says of a job, as by flags. Whatever is not set here comes from the environment.
 #[derive(Clone, Debug)]
@@ -33,18 +39,25 @@ const DEFAULT_PORT: u16 = 29_500;
 pub struct Cluster {
     /// The count of machines, each of which runs [`launch`](Self::launch). It is 1 by default.
     pub nodes: usize,
+    /// If set, the job goes on with any count of machines from this up to [`nodes`](Self::nodes).
+    pub min_nodes: Option<usize>,
     /// This machine's number among them, from 0.
     pub node_rank: usize,
     /// The first machine's name or address, perhaps with a port: `box`, `box:80` or `[::1]:80`.
     pub master_addr: Option<String>,
     /// The port at which the ranks meet.
     pub master_port: Option<NonZeroU16>,
+    /// The first port that this machine listens on. Each of its ranks takes one of the next.
+    pub port: Option<NonZeroU16>,
     /// A file that holds the job's token.
     pub token_file: Option<PathBuf>,
     /// With no token, admits anyone who can reach the job, instead of refusing to start.
     pub no_token: bool,
     /// The time within which a rank that is frozen or cut off is named. It is 30 s by default.
     pub liveness: Option<Duration>,
+    /// The time after which a cycle of waits, or a GPU that makes no progress, fails the job. It
+    /// is 600 s by default.
+    pub collective_timeout: Option<Duration>,
     /// How often [`launch`](Self::launch) starts all ranks again after a failure.
     pub max_restarts: u32,
 }
@@ -63,12 +76,17 @@ pub struct Job {
     pub local_size: usize,
     /// Under [`Cluster::launch`], a text that is the same after each restart, and in no other job.
     pub launch_id: Option<String>,
+    /// Whether its launcher starts it again on the other machines if one is lost.
+    pub is_elastic: bool,
     pub(crate) master_host: String,
     pub(crate) master_port: u16,
+    /// If given, the local rank `n` listens on this port plus `1 + n`.
+    pub(crate) port: Option<u16>,
     /// Whether torchrun's store holds the master port, so that rank 0 cannot.
     pub(crate) agent_store: bool,
     pub(crate) join_timeout: Duration,
     pub(crate) liveness: Duration,
+    pub(crate) collective_timeout: Duration,
     pub(crate) token: TokenSource,
     pub(crate) launcher: Option<SocketAddr>,
     /// Its ranks are the launchers of a job's machines.
@@ -97,12 +115,15 @@ impl Default for Cluster {
     fn default() -> Self {
         Self {
             nodes: 1,
+            min_nodes: None,
             node_rank: 0,
             master_addr: None,
             master_port: None,
+            port: None,
             token_file: None,
             no_token: false,
             liveness: None,
+            collective_timeout: None,
             max_restarts: 0,
         }
     }
@@ -123,7 +144,12 @@ impl Cluster {
         }
         let Some(place) = place else { return Ok(None) };
         // Our launcher has settled the address and the token already.
-        let settled = Self { liveness: self.liveness, ..Self::default() };
+        let settled = Self {
+            liveness: self.liveness,
+            port: self.port,
+            collective_timeout: self.collective_timeout,
+            ..Self::default()
+        };
         if variables.has(LAUNCHER_VARIABLE) { &settled } else { self }
             .job_at(place, variables)
             .map(Some)
@@ -153,8 +179,11 @@ impl Cluster {
             local_rank,
             local_size,
             launch_id: variables.get(LAUNCH_ID_VARIABLE),
+            is_elastic: variables.has(ELASTIC_VARIABLE),
             master_host,
             master_port,
+            port: self.first_port(variables)?,
+            collective_timeout: self.collective_timeout(variables)?,
             agent_store: variables.get(AGENT_STORE_VARIABLE).is_some_and(|value| value == "True"),
             join_timeout: variables
                 .seconds("GRADMESH_JOIN_TIMEOUT")?
@@ -180,8 +209,23 @@ impl Cluster {
         }
     }
 
+    pub(crate) fn collective_timeout(&self, variables: Variables) -> Result<Duration> {
+        let given = match self.collective_timeout {
+            Some(limit) => Some(limit.min(LONGEST_WAIT)),
+            None => variables.seconds(COLLECTIVE_TIMEOUT_VARIABLE)?,
+        };
+        Ok(given.unwrap_or(DEFAULT_COLLECTIVE_TIMEOUT))
+    }
+
+    pub(crate) fn first_port(&self, variables: Variables) -> Result<Option<u16>> {
+        let given = match self.port {
+            Some(port) => Some(port),
+            None => variables.optional(PORT_VARIABLE, PORT)?,
+        };
+        Ok(given.map(NonZeroU16::get))
+    }
+
     fn master(&self, place: &Place, variables: Variables) -> Result<(String, u16)> {
-        const PORT: &str = "a port, 1 to 65535";
         let address = self.master_addr.clone().or_else(|| variables.get("MASTER_ADDR"));
         let address = address.or_else(|| place.host.clone()).ok_or_else(|| {
             let mend = "give its name or address in --master-addr or MASTER_ADDR";

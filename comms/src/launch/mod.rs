@@ -142,7 +142,15 @@ impl Job {
     pub fn leave_machine_out(&self) {
         self.launcher.into_iter().for_each(|launcher| blame(launcher, LEFT_OUT));
     }
+
+    /// After a failure, asks [`Cluster::launch`] not to end this rank while it saves its work.
+    #[doc(hidden)]
+    pub fn announce_last_save(&self) {}
 }
+
+/// Tells the launcher that a link broke while both its ends lived, so that a restart may help.
+#[allow(dead_code)]
+pub(crate) fn report_broken_link(_launcher: SocketAddr) {}
 
 /// Tells the launcher that `rank` was lost. Its exit may come after those of the ranks that missed
 /// it, and it is still the first to have failed.

@@ -23,8 +23,8 @@ const LIMIT_BYTES: u64 = 64 << 20;
 /// These hold for one start of a run. A config file's flags are stored in its place.
 const ONE_OFF: [&str; 6] = ["config", "out", "overwrite", "resume", "stop-after", "profile"];
 /// These hold for one job's machines, or guard its secret.
-const RENDEZVOUS: [&str; 6] =
-    ["nnodes", "node-rank", "master-addr", "master-port", "token-file", "no-token"];
+const RENDEZVOUS: [&str; 7] =
+    ["nnodes", "node-rank", "master-addr", "master-port", "port", "token-file", "no-token"];
 /// A new value for one of these would contradict the stored values of the others.
 const MESH: [&str; 7] = ["nproc", "pp", "stages", "dp", "fsdp", "tp", "shares"];
 /// A whole command names these as far as the run did.
