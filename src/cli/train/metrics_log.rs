@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::files::METRICS_FILE;
 use super::rank::Rank;
+use super::run_folder::RunFolder;
 use super::tensorboard::EventFile;
 use crate::cli::console::note;
 use crate::durable::replace_file;
@@ -50,7 +51,8 @@ pub(super) struct MetricsLog {
 }
 
 impl MetricsLog {
-    pub fn new(folder: &Path) -> Self {
+    pub fn new(folder: &RunFolder) -> Self {
+        let folder = folder.path();
         let metrics = MetricsFile::new(folder.join(METRICS_FILE));
         Self { folder: folder.into(), metrics, events: None, failure: None }
     }
@@ -65,7 +67,9 @@ impl MetricsLog {
 impl Callback for MetricsLog {
     fn on_start(&mut self, start: &RunStart) -> Result<()> {
         self.metrics.on_start(start)?;
-        self.keep_events(EventFile::create(&self.folder, start.steps_taken));
+        if start.mesh.rank() == 0 {
+            self.keep_events(EventFile::create(&self.folder, start.steps_taken));
+        }
         Ok(())
     }
 

@@ -41,8 +41,7 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
     let stop_signal = consensus.agree(StopSignal::listen(rank.is_local_rank_0()))?;
     let reserved_bytes = if rank.is_rank_0() { exporter.total_bytes() } else { 0 };
     consensus.agree(run.folder.prepare(reserved_bytes, rank.options.overwrite))?;
-    consensus
-        .agree(run.folder.mark_as_started_by(rank.launch_id().filter(|_| rank.is_rank_0())))?;
+    consensus.agree(run.folder.mark_as_started_by(rank.launch_id()))?;
     consensus.agree(run.folder.store_flags(rank.options))?;
     consensus.agree(run.folder.store_layout(rank.layout_record.as_ref()))?;
     run.announce(trainer.state().step);
@@ -56,11 +55,10 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
         is_exported: true,
         loss_settings: settings.objective.loss_settings(),
     });
-    let mut metrics_log = MetricsLog::new(run.folder.path());
-    let mut trainer = trainer.callback(stop_signal);
+    let mut metrics_log = MetricsLog::new(&run.folder);
+    let mut trainer = trainer.callback(stop_signal).callback(&mut metrics_log);
     if rank.is_rank_0() {
-        trainer =
-            trainer.callback(&mut metrics_log).callback(Progress::new(data.training.dataset()));
+        trainer = trainer.callback(Progress::new(data.training.dataset()));
     }
     if let Some(evaluation) = &data.evaluation {
         trainer = trainer.validation(evaluation);

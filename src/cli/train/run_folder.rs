@@ -61,6 +61,7 @@ impl RunFolder {
 
     /// Only once every disk has been [prepared](Self::prepare).
     pub fn mark_as_started_by(&self, launch_id: Option<&str>) -> Result<()> {
+        let launch_id = launch_id.filter(|_| self.locked.holds_lock());
         launch_id.map_or(Ok(()), |id| write_file(&self.path().join(LAUNCH), id.as_bytes()))
     }
 
