@@ -6,6 +6,7 @@ use half::bf16;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 
+use crate::child::Watched;
 use crate::support::{
     Desk, Outcome, Tensors, assert_relatively_close, read_json, read_tensors, reference,
     write_tensors,
@@ -361,7 +362,7 @@ fn an_adapter_on_another_base_than_its_own_gets_a_warning() {
     let warnings = |flags: &str| {
         let generate = format!("generate --prompt x --max-tokens 1 --device cpu {GO_ON} {flags}");
         [desk.train(&format!("{GO_ON} {flags} --overwrite")), desk.command(&generate)]
-            .map(|mut command| String::from_utf8(command.output().unwrap().stderr).unwrap())
+            .map(|mut command| String::from_utf8(command.finish().stderr).unwrap())
     };
     for (flags, warning) in [
         ("--model start", "trained with --quantize q4_0"),

@@ -6,6 +6,7 @@ use std::process::Output;
 
 use serde_json::{Value, json};
 
+use crate::child::Watched;
 use crate::clusters::on_machines;
 use crate::support::{Desk, Outcome, assert_relatively_close, read_json};
 
@@ -61,9 +62,8 @@ fn the_flags_that_are_given_stay_and_any_other_axis_takes_the_rest() {
 #[test]
 fn a_resume_takes_the_recorded_layout_unless_the_machines_or_the_flags_differ() {
     let desk = Desk::new();
-    let resume = |flags: &str| {
-        said(&desk.command(&format!("train --resume --out out {flags}")).output().unwrap())
-    };
+    let resume =
+        |flags: &str| said(&desk.command(&format!("train --resume --out out {flags}")).finish());
     desk.train(&format!("{AUTO} --nproc 2 --steps 7 --out whole")).succeeds();
     desk.train(&format!("{AUTO} --nproc 2 --steps 7 --stop-after 1")).succeeds();
     let text = resume("--stop-after 2");
@@ -93,7 +93,7 @@ fn a_pipeline_records_its_cut_and_a_tiny_one_is_not_timed() {
     edit_choice(&desk, json!({"stages": [0, 2]}));
     assert!(desk.train("--pp 2 --resume --stop-after 2").succeeds().contains("0 + 2 layers"));
     edit_choice(&desk, json!({"stages": [5, 5]}));
-    let resumed = desk.command("train --resume --out out --stop-after 3").output().unwrap();
+    let resumed = desk.command("train --resume --out out --stop-after 3").finish();
     assert!(said(&resumed).contains("layout.json is damaged"), "{resumed:?}");
 }
 

@@ -1,10 +1,11 @@
 //! Transports, shares and several launchers, on loopback. tests/cluster has real hosts.
 
 use std::net::TcpListener;
-use std::process::{Command, Output, Stdio};
+use std::process::Output;
 
 use serde_json::Value;
 
+use crate::child::{Running, Watched};
 use crate::parity::assert_trains_as_pytorch;
 use crate::support::{Desk, Outcome, assert_relatively_close};
 
@@ -12,14 +13,14 @@ use crate::support::{Desk, Outcome, assert_relatively_close};
 pub fn on_machines(desk: &Desk, host: &str, each: &[&str]) -> Option<Vec<Output>> {
     let port = TcpListener::bind(format!("{host}:0")).ok()?.local_addr().unwrap().port();
     let start = |(rank, flags)| {
-        let mut command: Command = desk.train(&format!(
+        let mut command = desk.train(&format!(
             "--nnodes {} --node-rank {rank} --master-addr {host}:{port} {flags}",
             each.len()
         ));
-        command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+        command.start()
     };
     let machines: Vec<_> = each.iter().enumerate().map(start).collect();
-    Some(machines.into_iter().map(|machine| machine.wait_with_output().unwrap()).collect())
+    Some(machines.into_iter().map(Running::finish).collect())
 }
 
 #[test]

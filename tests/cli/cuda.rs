@@ -8,6 +8,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::checkpoints::disks::on_hosts;
+use crate::child::{self, Watched};
 use crate::examples::{assert_parallel_examples_pass, example};
 use crate::parity::{OTHER_FAMILIES, assert_families_train_as_pytorch, assert_trains_as_pytorch};
 use crate::support::{Desk, Outcome, assert_relatively_close};
@@ -26,7 +27,7 @@ fn desk() -> Option<Desk> {
 /// The same command, on a machine that lacks `library`.
 fn without(library: &str, inner: &Command) -> Command {
     let mut command =
-        Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts/with-cuda-standin"));
+        child::command(Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts/with-cuda-standin"));
     command.arg(inner.get_program()).args(inner.get_args());
     command.current_dir(inner.get_current_dir().unwrap()).env("CUDA_STANDIN_WITHOUT", library);
     // Keeps the search away from any real library, and `auto` from any real adapter.
@@ -41,7 +42,7 @@ fn without(library: &str, inner: &Command) -> Command {
 /// Its standard error and then its standard output, after status 0.
 #[track_caller]
 fn all_output(command: &mut Command) -> String {
-    let output = command.output().unwrap();
+    let output = command.finish();
     let text = String::from_utf8([output.stderr, output.stdout].concat()).unwrap();
     assert!(output.status.success(), "{text}");
     text

@@ -9,6 +9,7 @@ use parquet::basic::Compression;
 use parquet_writer::parquet_file;
 use serde_json::{Value, json};
 
+use crate::child::Watched;
 use crate::support::{Desk, Outcome, assert_relatively_close};
 
 /// Writes `count` records, whose texts are `word` and a number.
@@ -21,7 +22,7 @@ fn write_texts(desk: &Desk, name: &str, word: &str, count: usize) {
 /// The text of every training sample in order, and the warnings.
 fn preview(desk: &Desk, flags: &str) -> (Vec<String>, String) {
     let mut command = desk.command(&format!("data preview --json --first 99 {flags}"));
-    let output = command.output().unwrap();
+    let output = command.finish();
     let warnings = String::from_utf8(output.stderr).unwrap();
     assert!(output.status.success(), "{warnings}");
     let text = |line: &str| {

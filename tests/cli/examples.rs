@@ -11,7 +11,7 @@ pub fn example(name: &str, flags: &str) -> Command {
     let folder = Path::new(env!("CARGO_BIN_EXE_gradmesh")).with_file_name("examples");
     let path = folder.join(name).with_extension(std::env::consts::EXE_EXTENSION);
     assert!(path.exists(), "{name} is not built; run `cargo build --examples` first");
-    let mut command = Command::new(path);
+    let mut command = crate::child::command(path);
     command.args(flags.split_whitespace());
     command
 }

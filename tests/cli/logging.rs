@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use crate::child::Watched;
 use crate::support::{Desk, Outcome};
 
 /// A run with these flags gets a warning and a note from the library.
@@ -12,7 +13,7 @@ const NOTE: &str = "note: TF32 is CUDA's alone, so it has no effect here";
 /// The lines on standard error, after status 0.
 #[track_caller]
 fn log_of(mut command: Command, rust_log: &str) -> Vec<String> {
-    let output = command.env("RUST_LOG", rust_log).output().unwrap();
+    let output = command.env("RUST_LOG", rust_log).finish();
     let log = String::from_utf8(output.stderr).unwrap();
     assert!(output.status.success(), "{command:?}\n{log}");
     log.lines().map(Into::into).collect()

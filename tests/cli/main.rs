@@ -5,11 +5,15 @@
 mod adapters;
 mod auto;
 mod checkpoints;
+#[path = "../common/child.rs"]
+mod child;
 mod clusters;
 mod conversations;
 #[cfg(all(feature = "cuda", unix))]
 mod cuda;
 mod data_files;
+#[cfg(target_os = "linux")]
+mod deadlines;
 mod evaluation;
 mod examples;
 mod finetunes;

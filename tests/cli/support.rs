@@ -10,6 +10,8 @@ use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::child::{self, Watched};
+
 /// Shapes and values by name.
 pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
 
@@ -83,7 +85,7 @@ impl Desk {
 
     /// The binary, with `words` split at spaces.
     pub fn command(&self, words: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_gradmesh"));
+        let mut command = child::command(env!("CARGO_BIN_EXE_gradmesh"));
         command.args(words.split_whitespace()).current_dir(self.path("")).stdin(Stdio::null());
         command.env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hub")).env_remove("RUST_LOG");
         command
@@ -121,14 +123,14 @@ pub trait Outcome {
 impl Outcome for Command {
     #[track_caller]
     fn succeeds(&mut self) -> String {
-        let Output { status, stdout, stderr } = self.output().unwrap();
+        let Output { status, stdout, stderr } = self.finish();
         assert!(status.success(), "{self:?}: {status}\n{}", String::from_utf8_lossy(&stderr));
         String::from_utf8(stdout).unwrap()
     }
 
     #[track_caller]
     fn fails(&mut self, status: i32, words: &[&str]) -> String {
-        let output = self.output().unwrap();
+        let output = self.finish();
         let errors = String::from_utf8(output.stderr).unwrap();
         assert_eq!(output.status.code(), Some(status), "{self:?}\n{errors}");
         assert!(!errors.contains("panicked"), "{errors}");

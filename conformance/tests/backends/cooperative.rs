@@ -3,6 +3,7 @@
 use std::env;
 use std::io::Write;
 use std::process::Command;
+use std::time::Duration;
 
 use gradmesh::DType::{BF16, F32, U32};
 use gradmesh::accel::{
@@ -14,6 +15,7 @@ use half::{bf16, f16};
 use naga::back::{msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
+use crate::child::Watched;
 use crate::long_attention::Array;
 use crate::wgpu::open;
 
@@ -39,11 +41,15 @@ fn ran(gpu: Wgpu, body: impl FnOnce(Device)) -> Vec<&'static str> {
 /// Set where a test runs in a process of its own, to the number of its case.
 const CASE: &str = "COOPERATIVE_TEST_CASE";
 
+/// With an empty cache, a software driver compiles these shaders for minutes.
+const SHADER_TIME_LIMIT: Duration = Duration::from_secs(1200);
+
 /// Runs the calling test again on `case`, and gives the warnings that it printed.
 fn warnings_of(case: usize) -> Vec<String> {
     let mut again = Command::new(env::current_exe().unwrap());
     again.args(["--exact", std::thread::current().name().unwrap()]);
-    let output = again.env(CASE, case.to_string()).output().unwrap();
+    let output =
+        again.env(CASE, case.to_string()).start().with_time_limit(SHADER_TIME_LIMIT).finish();
     let report = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     assert!(report.contains(" 1 passed"), "case {case}: {report}");
     report.lines().filter(|line| line.starts_with("warning:")).map(Into::into).collect()

@@ -6,6 +6,7 @@ use std::process::Command;
 use gradmesh::{DType, Device};
 use gradmesh_conformance::{Family, check_complete};
 
+use crate::child::Watched;
 use crate::cuda::{open, skip, unguarded};
 use crate::long_attention::Problem;
 use crate::long_options::{packed, windowed, with_dropout};
@@ -32,8 +33,7 @@ fn with_fault(fault: &str) -> String {
     let mut command = Command::new(env::current_exe().unwrap());
     command.args(["--exact", test.name().unwrap()]);
     // A wrong kernel must not reach the cache of right ones.
-    let output =
-        command.env(PLANT, fault).env("GRADMESH_CACHE_DIR", cache.path()).output().unwrap();
+    let output = command.env(PLANT, fault).env("GRADMESH_CACHE_DIR", cache.path()).finish();
     let report = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.success() && report.contains(" 1 passed"), "{fault}: {report}");
     report

@@ -11,6 +11,7 @@ use gradmesh::comms::nvidia::{Library, load};
 use gradmesh::comms::{Access, HostBuffer};
 use gradmesh::{DType, Device, Error};
 
+use crate::child::Watched;
 use crate::cuda::card::open;
 use crate::cuda::skip;
 use crate::long_attention::{Array, Problem};
@@ -43,7 +44,7 @@ fn counter(function: &str, name: &CStr) -> i64 {
 fn with_switches(case: &str, switches: &[(&str, &str)]) {
     let mut command = Command::new(env::current_exe().unwrap());
     command.args(["--exact", thread::current().name().unwrap()]);
-    let output = command.env(CASE, case).envs(switches.iter().copied()).output().unwrap();
+    let output = command.env(CASE, case).envs(switches.iter().copied()).finish();
     let report = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.success() && report.contains(" 1 passed"), "{switches:?}: {report}");
 }

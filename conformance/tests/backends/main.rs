@@ -3,6 +3,9 @@
 //! `scripts/arm-check` sets `cpu_only`, since its emulator is too slow for more than NEON.
 
 #[cfg(not(cpu_only))]
+#[path = "../../../tests/common/child.rs"]
+mod child;
+#[cfg(not(cpu_only))]
 mod cooperative;
 #[cfg(not(cpu_only))]
 mod cpu;
