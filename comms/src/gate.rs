@@ -2,6 +2,10 @@
 //!
 //! The listener sends a challenge. The dialler answers with its ticket, a challenge of its own and
 //! its proof. Only then does the listener give its proof, so dialling teaches a stranger nothing.
+//!
+//! A side that offers TLS marks its challenge, and if both do, TLS follows. The proofs cover the
+//! marks, so nobody on the way can remove one. TLS proves the token again, for its own session. To
+//! a build without TLS a mark is just more random bytes, so the two can still tell how they differ.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
@@ -13,12 +17,15 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
 
+use crate::control::Control;
 use crate::link::tcp;
 use crate::message::{GREETING_LIMIT, Message, nonsense};
 use crate::token::{Token, random_bytes};
 
 /// Ends in the protocol's version.
 pub(crate) const MAGIC: [u8; 8] = *b"gradmsh1";
+const TLS_MARK: &[u8] = b"\x16\x03\x04\xa7\x5e\xc1";
+const HAS_TLS: bool = cfg!(feature = "quic");
 /// How long a connection may take to greet before it is taken for a stray.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(60);
 /// Strays must not use up the process's files, of which macOS allows 256 by default.
@@ -59,6 +66,18 @@ async fn take_magic(peer: &mut (impl AsyncRead + Unpin)) -> io::Result<()> {
     if take(peer).await? == MAGIC { Ok(()) } else { Err(nonsense()) }
 }
 
+fn fresh_challenge(offers_tls: bool) -> io::Result<[u8; 16]> {
+    let mut challenge = random_bytes()?;
+    if offers_tls {
+        challenge[..TLS_MARK.len()].copy_from_slice(TLS_MARK);
+    }
+    Ok(challenge)
+}
+
+fn agree_on_tls(challenges: [[u8; 16]; 2]) -> bool {
+    challenges.iter().all(|challenge| challenge.starts_with(TLS_MARK))
+}
+
 impl Pass {
     /// What the `side` signs. A proof is good for one connection, in one direction.
     fn claim(&self, side: &str, challenges: [[u8; 16]; 2]) -> Vec<u8> {
@@ -66,25 +85,44 @@ impl Pass {
     }
 
     /// Connects, and waits until the peer has accepted `greeting`.
-    pub async fn greet(&self, address: SocketAddr, greeting: &Message) -> io::Result<TcpStream> {
+    pub async fn greet(&self, address: SocketAddr, greeting: &Message) -> io::Result<Control> {
         let mut attempts = 1..DIAL_ATTEMPTS;
         loop {
-            let mut stream = tcp::dial(address).await?;
-            match self.present(&mut stream).await {
-                Ok(()) => return greeting.deliver(&mut stream).await.map(|()| stream),
+            match self.enter(tcp::dial(address).await?, greeting).await {
+                Ok(mut stream) => return greeting.deliver(&mut stream).await.map(|()| stream),
                 Err(error) if tcp::is_departure(&error) && attempts.next().is_some() => {}
                 Err(error) => return Err(error),
             }
         }
     }
 
-    /// The dialler's side.
+    /// Makes a dialled connection ready for `greeting`.
+    pub async fn enter(&self, mut stream: TcpStream, greeting: &Message) -> io::Result<Control> {
+        match self.present(&mut stream, HAS_TLS && !greeting.opens_data_link()).await? {
+            #[cfg(feature = "quic")]
+            true => Control::seal_dialled(stream, self).await,
+            _ => Ok(Control::Plain(stream)),
+        }
+    }
+
+    /// Takes an accepted connection as far as the dialler's greeting.
+    async fn receive(&self, mut stream: TcpStream) -> io::Result<(Message, Control)> {
+        let mut stream = match self.check(&mut stream).await? {
+            #[cfg(feature = "quic")]
+            true => Control::seal_accepted(stream, self).await?,
+            _ => Control::Plain(stream),
+        };
+        Ok((Message::read(&mut stream, GREETING_LIMIT).await?, stream))
+    }
+
+    /// The dialler's side. Tells whether TLS follows.
     pub async fn present(
         &self,
         peer: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    ) -> io::Result<()> {
+        offers_tls: bool,
+    ) -> io::Result<bool> {
         take_magic(peer).await?;
-        let challenges = [take(peer).await?, random_bytes()?];
+        let challenges = [take(peer).await?, fresh_challenge(offers_tls)?];
         let proof = self.token.sign(&self.claim("dialler", challenges));
         peer.write_all(&[&MAGIC[..], &self.ticket.to_le_bytes(), &challenges[1], &proof].concat())
             .await?;
@@ -98,15 +136,15 @@ impl Pass {
         }
         let proof: [u8; 32] = take(peer).await?;
         let is_proven = self.token.has_signed(&self.claim("listener", challenges), &proof);
-        if is_proven { Ok(()) } else { Err(wrong_token()) }
+        if is_proven { Ok(agree_on_tls(challenges)) } else { Err(wrong_token()) }
     }
 
-    /// The listener's side. Gives the dialler's greeting.
+    /// The listener's side. Tells whether TLS follows.
     pub async fn check(
         &self,
         peer: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    ) -> io::Result<Message> {
-        let local_challenge = random_bytes()?;
+    ) -> io::Result<bool> {
+        let local_challenge = fresh_challenge(HAS_TLS)?;
         peer.write_all(&[&MAGIC[..], &local_challenge].concat()).await?;
         take_magic(peer).await?;
         let (ticket, challenges) =
@@ -120,7 +158,7 @@ impl Pass {
         }
         let proof = self.token.sign(&self.claim("listener", challenges));
         peer.write_all(&[&[ADMITTED][..], &proof].concat()).await?;
-        Message::read(peer, GREETING_LIMIT).await
+        Ok(agree_on_tls(challenges))
     }
 }
 
@@ -128,7 +166,7 @@ impl Pass {
 pub(crate) struct Gate {
     listener: TcpListener,
     pass: Pass,
-    handshakes: JoinSet<io::Result<(Message, TcpStream)>>,
+    handshakes: JoinSet<io::Result<(Message, Control)>>,
     /// Oldest first.
     unproven: VecDeque<AbortHandle>,
     pub wrong_tokens: usize,
@@ -141,7 +179,7 @@ impl Gate {
     }
 
     /// The next rank's connection, and its greeting. Nothing is lost if this is cancelled.
-    pub async fn admit(&mut self) -> io::Result<(Message, TcpStream)> {
+    pub async fn admit(&mut self) -> io::Result<(Message, Control)> {
         loop {
             tokio::select! {
                 biased;
@@ -159,7 +197,7 @@ impl Gate {
         }
     }
 
-    fn challenge(&mut self, mut stream: TcpStream) {
+    fn challenge(&mut self, stream: TcpStream) {
         self.unproven.retain(|handshake| !handshake.is_finished());
         if self.unproven.len() == MOST_UNPROVEN
             && let Some(oldest) = self.unproven.pop_front()
@@ -167,8 +205,7 @@ impl Gate {
             oldest.abort();
         }
         let pass = self.pass.clone();
-        self.unproven.push_back(self.handshakes.spawn(async move {
-            Ok((timeout(GREETING_TIMEOUT, pass.check(&mut stream)).await??, stream))
-        }));
+        let handshake = async move { timeout(GREETING_TIMEOUT, pass.receive(stream)).await? };
+        self.unproven.push_back(self.handshakes.spawn(handshake));
     }
 }

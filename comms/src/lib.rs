@@ -10,6 +10,7 @@
 
 mod cache;
 mod collective;
+mod control;
 mod error;
 mod gate;
 mod job;
@@ -23,6 +24,8 @@ mod node;
 pub mod notice;
 #[cfg(feature = "nvidia")]
 pub mod nvidia;
+/// A launcher calls `open_files::raise_limit()` before it starts ranks, as each rank does too.
+mod open_files;
 mod rendezvous;
 mod ring;
 mod staging;

@@ -45,7 +45,13 @@ pub(crate) enum Message {
 impl Message {
     pub async fn write(&self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
         let text = self.to_text();
-        stream.write_all(&[&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()).await
+        stream.write_all(&[&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()).await?;
+        stream.flush().await
+    }
+
+    /// Whether the connection that this opens goes on as a data link, or as a link's bell.
+    pub fn opens_data_link(&self) -> bool {
+        matches!(self, Self::Link { protocol: Protocol::Tcp, .. } | Self::SharedLink { .. })
     }
 
     /// Reads one message of at most `limit` bytes, and nothing beyond it.

@@ -26,7 +26,7 @@ pub fn parse_everything(bytes: &[u8]) {
     let peer = || tokio::io::join(bytes, tokio::io::sink());
     let pass = Pass { token: TokenSource::Waived.resolve().expect("it needs no file"), ticket: 0 };
     assert!(at_once(pass.check(&mut peer())).is_err());
-    assert!(at_once(pass.present(&mut peer())).is_err());
+    assert!(at_once(pass.present(&mut peer(), true)).is_err());
     let _ = at_once(async { Store::open(peer()).await?.get("key").await });
 
     let framed = [&(bytes.len() as u64).to_le_bytes(), bytes].concat();

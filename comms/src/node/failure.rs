@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
-use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::{State, lock};
+use crate::control::Control;
 use crate::message::{GREETING_LIMIT, Message};
 use crate::{Error, launch};
 
@@ -90,7 +90,7 @@ impl State {
     }
 
     /// Takes another rank's announcement.
-    pub(super) async fn hear(&self, error: Error, mut announcer: TcpStream) {
+    pub(super) async fn hear(&self, error: Error, mut announcer: Control) {
         let cause = self.cause.get_or_init(|| error).clone();
         if Message::Accepted.write(&mut announcer).await.is_ok() {
             let _ = timeout(2 * self.announcement_limit(), announcer.read_u8()).await;

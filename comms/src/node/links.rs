@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use tokio::net::TcpStream;
 
 use super::{Node, State, lock};
+use crate::control::Control;
 #[cfg(unix)]
 use crate::link::shared::{Offer, take_offer};
 use crate::link::{Arrival, Inlet, Outlet, Protocol};
@@ -91,7 +92,7 @@ impl Node {
             let outlet = opened.await.map_err(|_| io::ErrorKind::ConnectionAborted)??;
             return Ok(Box::new(outlet));
         }
-        Ok(Box::new(state.greet(to, greeting).await?))
+        Ok(Box::new(state.greet(to, greeting).await?.into_plain()?))
     }
 
     /// `None`, after a warning, if the two cannot share memory after all.
@@ -106,7 +107,7 @@ impl Node {
                 match self.state.greet(to, greeting).await {
                     Ok(bell) => {
                         self.sharing.has_worked.store(true, Relaxed);
-                        return Ok(Some(offer.into_outlet(bell)));
+                        return Ok(Some(offer.into_outlet(bell.into_plain()?)));
                     }
                     Err(error) if error.kind() != io::ErrorKind::InvalidData => return Err(error),
                     Err(_) => "it cannot open this one's".into(),
@@ -129,7 +130,7 @@ type Label = (u64, usize);
 impl State {
     pub(super) async fn post(
         &self,
-        stream: TcpStream,
+        stream: Control,
         label: Label,
         protocol: Protocol,
     ) -> io::Result<()> {
@@ -148,7 +149,7 @@ impl State {
     #[cfg(unix)]
     pub(super) async fn post_shared(
         &self,
-        stream: TcpStream,
+        stream: Control,
         label: Label,
         name: u64,
     ) -> io::Result<()> {
@@ -158,11 +159,11 @@ impl State {
     /// Posts a link before accepting it: its sender may then finish and exit at any moment.
     async fn accept(
         &self,
-        stream: TcpStream,
+        stream: Control,
         label: Label,
         arrival: impl FnOnce(std::net::TcpStream) -> io::Result<Arrival>,
     ) -> io::Result<()> {
-        let stream = stream.into_std()?;
+        let stream = stream.into_plain()?.into_std()?;
         let mut reply = TcpStream::from_std(stream.try_clone()?)?;
         match arrival(stream).map(|arrived| self.deliver(label, arrived)) {
             Ok(true) => Message::Accepted.write(&mut reply).await,

@@ -15,11 +15,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 use tokio::sync::{RwLock, SetOnce, mpsc};
 
 use self::failure::{Finding, Listener};
+use crate::control::Control;
 use crate::gate::{Gate, Pass};
 #[cfg(feature = "quic")]
 use crate::link::quic::Quic;
@@ -235,7 +235,7 @@ impl State {
         }
     }
 
-    async fn greet(&self, rank: usize, greeting: Message) -> io::Result<TcpStream> {
+    async fn greet(&self, rank: usize, greeting: Message) -> io::Result<Control> {
         self.pass.greet(self.roster.addresses[rank], &greeting).await
     }
 
@@ -249,7 +249,7 @@ impl State {
         }
     }
 
-    async fn answer(self: Arc<Self>, greeting: Message, mut stream: TcpStream) -> io::Result<()> {
+    async fn answer(self: Arc<Self>, greeting: Message, mut stream: Control) -> io::Result<()> {
         match greeting {
             Message::Link { group, from, protocol } => {
                 self.post(stream, (group, from), protocol).await?

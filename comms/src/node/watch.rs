@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio::time::{Interval, MissedTickBehavior, interval, timeout};
 
 use super::{State, lock};
 use crate::Error;
+use crate::control::Control;
 use crate::link::tcp;
 use crate::message::Message;
 
@@ -91,7 +91,7 @@ impl State {
                 }
             }
         };
-        let outcome: io::Result<TcpStream> = tokio::select! {
+        let outcome: io::Result<Control> = tokio::select! {
             outcome = connecting => outcome,
             () = async { while silence.is_bearable().await {} } => return self.fail_by_silence(peer),
             _ = self.leaving.wait() => return,
@@ -112,7 +112,7 @@ impl State {
         }
     }
 
-    pub(super) async fn keep_watch(&self, peer: usize, mut stream: TcpStream) {
+    pub(super) async fn keep_watch(&self, peer: usize, mut stream: Control) {
         lock(&self.watched).insert(peer);
         let (mut silence, mut heard) = (Silence::new(self.liveness), [0; 256]);
         // Until its first beat, the peer may have left before it knew of this connection.
@@ -140,6 +140,7 @@ impl State {
         }
         let parting = async {
             stream.write_u8(GOODBYE).await?;
+            stream.flush().await?;
             // Closing with beats unread would reset the connection, goodbye and all.
             while stream
                 .read(&mut heard)

@@ -5,11 +5,11 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{Applicant, REPLY_TIMEOUT, Roster, Words};
+use crate::control::Control;
 use crate::gate::{Gate, Pass};
 use crate::job::variables::LONGEST_WAIT;
 use crate::message::Message;
@@ -66,7 +66,7 @@ struct Lobby {
     /// The earliest of the ranks' deadlines, so that each hears who is missing.
     deadline: Instant,
     addresses: BTreeMap<usize, SocketAddr>,
-    waiting: Vec<(usize, TcpStream)>,
+    waiting: Vec<(usize, Control)>,
     conflict: Option<String>,
     wrong_tokens: usize,
 }
@@ -84,7 +84,7 @@ impl Lobby {
         Ok(())
     }
 
-    async fn consider(&mut self, (request, mut stream): (Message, TcpStream)) {
+    async fn consider(&mut self, (request, mut stream): (Message, Control)) {
         let Message::Join { rank, size, address, patience_ms, terms } = request else { return };
         if rank >= size || Message::Accepted.write(&mut stream).await.is_err() {
             return;
@@ -117,8 +117,11 @@ impl Lobby {
 
     fn forget_those_gone(&mut self) {
         // One that waits sends nothing, so its connection is readable only at its end.
-        let is_gone = |(_, stream): &mut (usize, TcpStream)| {
-            !stream.try_read(&mut [0]).is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+        let is_gone = |(_, stream): &mut (usize, Control)| {
+            !stream
+                .tcp()
+                .try_read(&mut [0])
+                .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
         };
         for (rank, _) in self.waiting.extract_if(.., is_gone) {
             self.addresses.remove(&rank);

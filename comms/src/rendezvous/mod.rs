@@ -14,11 +14,11 @@ use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::time::Duration;
 
-use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use self::master::Master;
 use self::store::{Store, parse_entry};
+use crate::control::Control;
 use crate::gate::{Pass, is_wrong_token};
 use crate::link::{Protocol, Sockets, tcp};
 use crate::message::{GREETING_LIMIT, Message, nonsense};
@@ -26,7 +26,7 @@ use crate::token::Token;
 use crate::{Error, Job, Result};
 
 /// Raised whenever ranks change what they send each other, since builds of one version may differ.
-const WIRE_FORMAT: u32 = 2;
+const WIRE_FORMAT: u32 = 3;
 
 /// Holds the ticket and the address of the latest coordinator. One that an earlier start left
 /// behind is harmless, since nothing accepts its ticket any more.
@@ -70,7 +70,7 @@ struct Words {
 
 /// A rank whose request to join has been accepted.
 struct Admitted {
-    coordinator: TcpStream,
+    coordinator: Control,
     sockets: Sockets,
     master: Master,
     master_ip: IpAddr,
@@ -79,6 +79,7 @@ struct Admitted {
 impl Applicant {
     /// Waits for all ranks, and gives their addresses and this rank's sockets.
     pub async fn meet(&self) -> Result<(Roster, Sockets)> {
+        crate::open_files::raise_limit();
         let deadline = Instant::now() + self.job.join_timeout;
         if self.job.rank != 0 {
             return self.join(deadline).await;
@@ -181,7 +182,7 @@ impl Applicant {
         let at_master = master.dial().await?;
         let master_ip = at_master.peer_addr()?.ip();
         let (sockets, address) = master.listen_beside(&at_master, protocol)?;
-        let (mut coordinator, ticket) = if *agent_store {
+        let (coordinator, ticket) = if *agent_store {
             let entry = Store::open(at_master).await?.get(COORDINATOR_KEY).await?;
             let entry =
                 entry.ok_or_else(|| io::Error::other("it has not reached torchrun's store"))?;
@@ -194,10 +195,10 @@ impl Applicant {
         let request =
             Message::Join { rank: *rank, size: *size, address, patience_ms, terms: self.terms() };
         let asking = async {
-            self.pass(ticket).present(&mut coordinator).await?;
-            request.deliver(&mut coordinator).await
+            let mut coordinator = self.pass(ticket).enter(coordinator, &request).await?;
+            request.deliver(&mut coordinator).await.map(|()| coordinator)
         };
-        timeout(REPLY_TIMEOUT, asking).await??;
+        let coordinator = timeout(REPLY_TIMEOUT, asking).await??;
         Ok(Admitted { coordinator, sockets, master, master_ip })
     }
 

@@ -138,7 +138,7 @@ fn pester(port: u16, pass: Pass) -> Vec<std::net::TcpStream> {
         assert!(is_wrong_token(&stranger.greet(address, &lie).await.unwrap_err()));
         // Even a holder of the token cannot claim such a frame.
         let mut stream = tcp::dial(address).await.unwrap();
-        pass.present(&mut stream).await.unwrap();
+        pass.present(&mut stream, false).await.unwrap();
         let stream = stream.into_std().unwrap();
         stream.set_nonblocking(false).unwrap();
         (&stream).write_all(&huge).unwrap();

@@ -5,7 +5,7 @@
 //! closes.
 
 mod ends;
-mod tls;
+pub(crate) mod tls;
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
@@ -20,13 +20,13 @@ use quinn::{
 };
 use socket2::SockRef;
 use tokio::io::AsyncReadExt;
-use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use self::ends::{QuicInlet, QuicOutlet, kind_of};
 use super::{Arrival, Inlet};
+use crate::control::Control;
 use crate::gate::Pass;
 use crate::locking::lock;
 use crate::message::{GREETING_LIMIT, Message};
@@ -147,7 +147,7 @@ impl Quic {
         &self,
         label: Label,
         to: SocketAddr,
-        lifeline: io::Result<TcpStream>,
+        lifeline: io::Result<Control>,
         report: oneshot::Sender<io::Result<QuicOutlet>>,
         leaving: impl Future<Output = ()>,
         on_silence: impl Future<Output = ()>,
@@ -188,7 +188,7 @@ impl Quic {
     pub async fn receive(
         &self,
         label: Label,
-        mut lifeline: TcpStream,
+        mut lifeline: Control,
         post: impl FnOnce(Arrival) -> bool,
     ) -> io::Result<()> {
         let (receiver, arrived) = oneshot::channel();

@@ -5,8 +5,8 @@
 
 use std::sync::Arc;
 
-use rustls::client::AlwaysResolvesClientRawPublicKeys;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
 use rustls::crypto::ring::{cipher_suite, sign};
 use rustls::crypto::{CryptoProvider, verify_tls13_signature_with_raw_key};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
@@ -23,7 +23,7 @@ use crate::gate::Pass;
 /// What comes before an Ed25519 seed in PKCS #8 (RFC 8410).
 const SEED_PREFIX: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04\x22\x04\x20";
 
-pub(super) fn configs(pass: &Pass) -> Result<(ClientConfig, ServerConfig), Error> {
+pub(crate) fn configs(pass: &Pass) -> Result<(ClientConfig, ServerConfig), Error> {
     let seed = pass.token.sign(&[b"quic key", &pass.ticket.to_le_bytes()[..]].concat());
     let key = sign::any_eddsa_type(&[SEED_PREFIX, &seed].concat().into())?;
     let public = key.public_key().ok_or(Error::General("the key has no public half".into()))?;
@@ -37,7 +37,7 @@ pub(super) fn configs(pass: &Pass) -> Result<(ClientConfig, ServerConfig), Error
     let provider = Arc::new(CryptoProvider { cipher_suites, ..provider });
     let verifier = Arc::new(OnlyOurKey { public, provider: provider.clone() });
     let versions = &[&rustls::version::TLS13];
-    let client = ClientConfig::builder_with_provider(provider.clone())
+    let mut client = ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(versions)?
         .dangerous()
         .with_custom_certificate_verifier(verifier.clone())
@@ -48,6 +48,8 @@ pub(super) fn configs(pass: &Pass) -> Result<(ClientConfig, ServerConfig), Error
         .with_protocol_versions(versions)?
         .with_client_cert_verifier(verifier)
         .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(identity)));
+    client.enable_sni = false;
+    client.resumption = Resumption::disabled();
     server.send_tls13_tickets = 0;
     Ok((client, server))
 }
@@ -73,7 +75,7 @@ macro_rules! signature_checks {
             _: &CertificateDer,
             _: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            Err(Error::General("QUIC needs TLS 1.3".into()))
+            Err(Error::General("only TLS 1.3 is spoken".into()))
         }
 
         fn verify_tls13_signature(
