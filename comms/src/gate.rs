@@ -20,6 +20,7 @@ use tokio::time::timeout;
 use crate::control::Control;
 use crate::link::tcp;
 use crate::message::{GREETING_LIMIT, Message, nonsense};
+use crate::open_files::explain;
 use crate::token::{Token, random_bytes};
 
 /// Ends in the protocol's version.
@@ -88,7 +89,7 @@ impl Pass {
     pub async fn greet(&self, address: SocketAddr, greeting: &Message) -> io::Result<Control> {
         let mut attempts = 1..DIAL_ATTEMPTS;
         loop {
-            match self.enter(tcp::dial(address).await?, greeting).await {
+            match self.enter(tcp::dial(address).await.map_err(explain)?, greeting).await {
                 Ok(mut stream) => return greeting.deliver(&mut stream).await.map(|()| stream),
                 Err(error) if tcp::is_departure(&error) && attempts.next().is_some() => {}
                 Err(error) => return Err(error),
@@ -189,7 +190,7 @@ impl Gate {
                     Err(_) => {}
                 },
                 stream = tcp::accept(&self.listener) => {
-                    self.challenge(stream?);
+                    self.challenge(stream.map_err(explain)?);
                     // The oldest is closed only once its task has run again.
                     tokio::task::yield_now().await;
                 }

@@ -17,9 +17,13 @@ pub(crate) enum Message {
     Join { rank: usize, size: usize, address: SocketAddr, patience_ms: u64, terms: String },
     /// The message before was understood and acted on.
     Accepted,
+    /// The coordinator lives, and waits for the ranks that this names.
+    Waiting(String),
     /// Every rank has joined.
     Roster { job: u64, addresses: Vec<SocketAddr> },
-    /// The job cannot start, since some did not arrive.
+    /// What a rank found when it tried the others' ports.
+    Misses(Vec<Miss>),
+    /// The job cannot start, since some did not arrive or a port is closed.
     Refusal(String),
     /// The job cannot start with these settings.
     Conflict(String),
@@ -40,6 +44,40 @@ pub(crate) enum Message {
     RankLost { rank: usize, reason: String },
     /// The job has failed because two calls differ.
     Mismatch(String),
+}
+
+/// Rank `from` did not get through to the port of rank `to`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Miss {
+    pub from: usize,
+    pub to: usize,
+    pub obstacle: Obstacle,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Obstacle {
+    Silence,
+    Refusal,
+    NoRoute,
+    NoUdp,
+}
+
+impl Obstacle {
+    /// In the order of their numbers on the wire.
+    pub const ALL: [Self; 4] = [Self::Silence, Self::Refusal, Self::NoRoute, Self::NoUdp];
+
+    pub fn protocol(self) -> &'static str {
+        if self == Self::NoUdp { "UDP" } else { "TCP" }
+    }
+
+    pub fn symptom(self) -> &'static str {
+        match self {
+            Self::Silence => "no answer",
+            Self::Refusal => "refused",
+            Self::NoRoute => "unreachable",
+            Self::NoUdp => "nothing arrives",
+        }
+    }
 }
 
 impl Message {
@@ -80,6 +118,11 @@ impl Message {
                 format!("join {rank} {size} {address} {patience_ms} {terms}")
             }
             Self::Accepted => "accepted".into(),
+            Self::Waiting(absent) => format!("waiting {absent}"),
+            Self::Misses(misses) => {
+                let numbers = |miss: &Miss| [miss.from, miss.to, miss.obstacle as usize];
+                format!("misses {}", spaced(&Vec::from_iter(misses.iter().flat_map(numbers))))
+            }
             Self::Roster { job, addresses } => format!("roster {job} {}", spaced(addresses)),
             Self::Note { group, from, words } => format!("note {group} {from} {}", spaced(words)),
             Self::Refusal(reason) => format!("refusal {reason}"),
@@ -107,6 +150,16 @@ impl Message {
                 terms: words.0.into(),
             },
             "accepted" => Self::Accepted,
+            "waiting" => Self::Waiting(words.0.into()),
+            "misses" => {
+                let mut misses = Vec::new();
+                while !words.0.is_empty() {
+                    let (from, to) = (words.next()?, words.next()?);
+                    let obstacle = *Obstacle::ALL.get(words.next::<usize>()?)?;
+                    misses.push(Miss { from, to, obstacle });
+                }
+                Self::Misses(misses)
+            }
             "roster" => Self::Roster { job: words.next()?, addresses: words.rest()? },
             "note" => {
                 Self::Note { group: words.next()?, from: words.next()?, words: words.rest()? }

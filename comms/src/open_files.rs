@@ -1,5 +1,7 @@
 //! The limit on a process's open files, each of which a connection counts against.
 
+use std::io;
+
 /// Raises this process's soft limit as far as its hard limit allows. Children inherit it.
 pub(crate) fn raise_limit() {
     #[cfg(unix)]
@@ -21,3 +23,29 @@ fn limits() -> Option<libc::rlimit> {
     // SAFETY: the call only writes `limits`, which outlives it.
     (unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limits) } == 0).then_some(limits)
 }
+
+/// Whether `error` says that this process has reached its limit.
+pub(crate) fn are_used_up(error: &io::Error) -> bool {
+    #[cfg(unix)]
+    if error.raw_os_error() == Some(libc::EMFILE) {
+        return true;
+    }
+    error.get_ref().is_some_and(|inner| inner.is::<UsedUp>())
+}
+
+/// Names the limit, if that is what `error` is about.
+pub(crate) fn explain(error: io::Error) -> io::Error {
+    #[cfg(unix)]
+    if let Some(limits) = limits().filter(|_| are_used_up(&error)) {
+        return io::Error::other(UsedUp(limits.rlim_cur.to_string()));
+    }
+    error
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the process has reached its limit of {0} open files; raise the hard limit (`ulimit -Hn`, or \
+     LimitNOFILE under systemd)"
+)]
+#[cfg_attr(not(unix), allow(dead_code, reason = "only Unix has such a limit"))]
+struct UsedUp(String);

@@ -54,10 +54,12 @@ mod tests {
 
     use super::*;
     use crate::gate::MAGIC;
+    use crate::message::{Miss, Obstacle};
 
     /// Pieces of which the wire's real contents are made, among any others.
     fn pieces() -> impl Strategy<Value = Vec<u8>> {
         let words = "join roster refusal accepted link note watch lost mismatch tcp quic 0 7 -1 \
+                     waiting misses shared conflict launcher report 3 \
                      18446744073709551616 [::1]:7 127.0.0.1:80 a[1-2 ] 2(x3), é";
         let word =
             select(Vec::from_iter(words.split(' '))).prop_map(|word| format!("{word} ").into());
@@ -81,6 +83,13 @@ mod tests {
                         terms: text.clone(),
                     },
                     Message::Accepted,
+                    Message::Waiting(text.clone()),
+                    Message::Misses(Vec::new()),
+                    Message::Misses(
+                        Obstacle::ALL.map(|obstacle| Miss { from, to: 1, obstacle }).into(),
+                    ),
+                    Message::Launcher { port: group as u16 },
+                    Message::Report(text.clone()),
                     Message::Roster { job: group, addresses },
                     Message::Refusal(text.clone()),
                     Message::Link { group, from, protocol },

@@ -54,5 +54,5 @@ pub(crate) fn block_on<T: Send + 'static, F: Future<Output = Result<T>>>(
 
 fn runtime() -> Result<Runtime> {
     let runtime = Builder::new_current_thread().enable_io().enable_time().build();
-    runtime.map_err(|cause| Error::system("start an event loop", cause))
+    runtime.map_err(|cause| Error::system("start an event loop", crate::open_files::explain(cause)))
 }

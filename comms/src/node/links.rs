@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 use super::{Node, State, lock};
 use crate::control::Control;
 #[cfg(unix)]
-use crate::link::shared::{Offer, take_offer};
+use crate::link::shared::{Offer, Taken};
 use crate::link::{Arrival, Inlet, Outlet, Protocol};
 use crate::message::Message;
 
@@ -101,13 +101,14 @@ impl Node {
         static WARNING: std::sync::Once = std::sync::Once::new();
         let from = self.rank();
         let cause = match Offer::new() {
-            Err(cause) => cause.to_string(),
+            Err(cause) => crate::open_files::explain(cause).to_string(),
             Ok(offer) => {
-                let greeting = Message::SharedLink { group, from, name: offer.name() };
-                match self.state.greet(to, greeting).await {
-                    Ok(bell) => {
+                let greeting = Message::SharedLink { group, from, name: offer.name };
+                let asking = async { self.state.greet(to, greeting).await?.into_plain() };
+                match offer.hand_over(asking).await {
+                    Ok(outlet) => {
                         self.sharing.has_worked.store(true, Relaxed);
-                        return Ok(Some(offer.into_outlet(bell.into_plain()?)));
+                        return Ok(Some(outlet));
                     }
                     Err(error) if error.kind() != io::ErrorKind::InvalidData => return Err(error),
                     Err(_) => "it cannot open this one's".into(),
@@ -153,7 +154,8 @@ impl State {
         label: Label,
         name: u64,
     ) -> io::Result<()> {
-        self.accept(stream, label, |socket| take_offer(name, socket)).await
+        let taken = Taken::from_offer(name).await;
+        self.accept(stream, label, |bell| Ok(taken?.into_arrival(bell))).await
     }
 
     /// Posts a link before accepting it: its sender may then finish and exit at any moment.

@@ -104,6 +104,7 @@ impl Node {
     pub fn start(membership: Membership, sockets: Sockets) -> Result<(Arc<Self>, Mailbox)> {
         let ((world, mailbox), (report, started)) = (mailbox(), std::sync::mpsc::sync_channel(1));
         let protocol = membership.protocol;
+        crate::open_files::raise_limit();
         #[expect(clippy::await_holding_lock, reason = "only other threads wait for it")]
         let _worker = Worker::spawn("gradmesh-node", async move || {
             match State::new(membership, sockets, world) {

@@ -1,7 +1,7 @@
 //! Which addresses to dial, listen on and advertise, given `MASTER_ADDR`.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use tokio::net::{TcpStream, lookup_host};
@@ -40,11 +40,11 @@ impl Master {
     }
 
     /// Listens at the master's port.
-    pub fn listen(&self) -> io::Result<TcpListener> {
+    pub fn listen(&self, protocol: Protocol) -> io::Result<Sockets> {
         let mut outcome = Err(no_address());
         for &address in &self.addresses {
             let ip = if self.confined { address.ip() } else { any_interface(address.ip()) };
-            outcome = tcp::listen(SocketAddr::new(ip, address.port()));
+            outcome = Sockets::open(SocketAddr::new(ip, address.port()), protocol);
             // Moving on from a port in use would leave this job's ranks dialling its holder.
             if !outcome.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::AddrInUse) {
                 break;
@@ -53,25 +53,23 @@ impl Master {
         outcome
     }
 
-    /// Listens on a free port of the interface by which `connection` reaches the master, and gives
-    /// the address to advertise.
-    pub fn listen_beside(
+    /// The address to listen on and the one to advertise, with `port` on the interface by which
+    /// `connection` reaches the master.
+    pub fn beside(
         &self,
         connection: &TcpStream,
-        protocol: Protocol,
-    ) -> io::Result<(Sockets, SocketAddr)> {
+        port: u16,
+    ) -> io::Result<(SocketAddr, SocketAddr)> {
         let mut advertised = connection.local_addr()?;
-        advertised.set_port(0);
+        advertised.set_port(port);
         if self.confined && !advertised.ip().is_loopback() {
-            advertised = (Ipv4Addr::LOCALHOST, 0).into();
+            advertised = (Ipv4Addr::LOCALHOST, port).into();
         }
         let mut bound = advertised;
         if advertised.ip().is_loopback() && !self.confined {
             bound.set_ip(any_interface(advertised.ip()));
         }
-        let sockets = Sockets::open(bound, protocol)?;
-        advertised.set_port(sockets.tcp.local_addr()?.port());
-        Ok((sockets, advertised))
+        Ok((bound, advertised))
     }
 
     /// Where this rank, which reaches the master at `master`, finds `advertised`. A rank that
@@ -86,11 +84,15 @@ impl Master {
 }
 
 pub(super) async fn dial(address: SocketAddr) -> io::Result<TcpStream> {
-    timeout(DIAL_TIMEOUT, tcp::dial(address)).await?
+    timeout(DIAL_TIMEOUT, tcp::dial(address)).await.unwrap_or_else(|_| Err(no_answer()))
 }
 
 fn any_interface(family: IpAddr) -> IpAddr {
     if family.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
+}
+
+pub(super) fn no_answer() -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, "no answer")
 }
 
 fn no_address() -> io::Error {

@@ -1,29 +1,34 @@
 //! How ranks that know one address come to know each other's.
 //!
 //! Rank 0 runs a coordinator, and every rank joins it, rank 0 too. It listens at the master's
-//! port, unless torchrun's store does; then the store says where it listens.
+//! port, unless torchrun's store does; then the store says where it listens. Once all have
+//! the roster, a job on several machines tries its ports.
 
 mod coordinator;
+mod join;
 mod master;
+mod patience;
+mod ports;
+mod probe;
 pub(crate) mod store;
 #[cfg(test)]
 mod tests;
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::SocketAddr;
+use std::pin::pin;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use self::master::Master;
-use self::store::{Store, parse_entry};
-use crate::control::Control;
+use self::store::Store;
 use crate::gate::{Pass, is_wrong_token};
 use crate::link::{Protocol, Sockets, tcp};
-use crate::message::{GREETING_LIMIT, Message, nonsense};
+use crate::message::{GREETING_LIMIT, Message};
 use crate::token::Token;
-use crate::{Error, Job, Result};
+use crate::{Error, Job, Result, open_files};
 
 /// Raised whenever ranks change what they send each other, since builds of one version may differ.
 const WIRE_FORMAT: u32 = 3;
@@ -33,10 +38,12 @@ const WIRE_FORMAT: u32 = 3;
 const COORDINATOR_KEY: &str = "gradmesh/coordinator";
 /// How long whatever has taken a connection gets to show that it is the coordinator.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a rank 0 that has failed lets its coordinator tell the others.
+const LAST_WORDS: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(2);
 const LONGEST_RETRY: Duration = Duration::from_millis(250);
-/// No address is longer as text, with the space after it.
-const ADDRESS_LIMIT: usize = 64;
+/// No address is longer as text, and nor are the misses that concern one rank.
+const BYTES_PER_RANK: usize = 64;
 
 /// Where each rank listens.
 #[derive(Clone, Debug)]
@@ -68,25 +75,43 @@ struct Words {
     master: &'static str,
 }
 
-/// A rank whose request to join has been accepted.
-struct Admitted {
-    coordinator: Control,
-    sockets: Sockets,
-    master: Master,
-    master_ip: IpAddr,
-}
-
 impl Applicant {
     /// Waits for all ranks, and gives their addresses and this rank's sockets.
     pub async fn meet(&self) -> Result<(Roster, Sockets)> {
-        crate::open_files::raise_limit();
+        ports::check(&self.job)?;
+        open_files::raise_limit();
         let deadline = Instant::now() + self.job.join_timeout;
         if self.job.rank != 0 {
-            return self.join(deadline).await;
+            return self.join(deadline, None).await;
         }
-        let (listener, ticket) = self.open_coordinator(deadline).await?;
-        let coordinating = coordinator::run(listener, self.pass(ticket), self, deadline);
-        Ok(tokio::try_join!(coordinating, self.join(deadline))?.1)
+        let (sockets, ticket) = self.open_coordinator(deadline).await?;
+        let (listener, sockets) = if self.shares_master_port() {
+            let listener = sockets.tcp.try_clone().map_err(open_files::explain);
+            (listener.map_err(|cause| Error::system("share a socket", cause))?, Some(sockets))
+        } else {
+            (sockets.tcp, None)
+        };
+        let mut coordinating = pin!(coordinator::run(listener, self.pass(ticket), self, deadline));
+        let mut joining = pin!(self.join(deadline, sockets));
+        tokio::select! {
+            coordinated = &mut coordinating => { coordinated?; joining.await }
+            joined = &mut joining => {
+                // Rank 0 may hear the verdict before it has gone out to all.
+                let told = timeout(LAST_WORDS, &mut coordinating).await;
+                let joined = joined?;
+                if told.is_err() { coordinating.await?; }
+                Ok(joined)
+            }
+        }
+    }
+
+    /// Whether rank 0 has one listener, first for the rendezvous and then for its links.
+    fn shares_master_port(&self) -> bool {
+        !self.job.agent_store && ports::of_rank(&self.job) == self.job.master_port
+    }
+
+    fn master_place(&self) -> String {
+        format!("port {} of {}", self.job.master_port, self.job.master_host)
     }
 
     fn words(&self) -> Words {
@@ -125,110 +150,101 @@ impl Applicant {
         self.job.of_launchers.into()
     }
 
-    async fn open_coordinator(&self, deadline: Instant) -> Result<(TcpListener, u64)> {
-        let job = &self.job;
+    async fn open_coordinator(&self, deadline: Instant) -> Result<(Sockets, u64)> {
+        let (job, place) = (&self.job, self.master_place());
         if job.agent_store {
-            let opened = retry(deadline, async || {
-                let master = Master::resolve(job).await?;
-                let connection = master.dial().await?;
-                let (sockets, address) = master.listen_beside(&connection, Protocol::Tcp)?;
-                let ticket = fresh_id();
-                Store::open(connection)
-                    .await?
-                    .set(COORDINATOR_KEY, &format!("{ticket} {address}"))
-                    .await?;
-                Ok((sockets.tcp, ticket))
-            });
-            return opened.await.map_err(|cause| self.unreached("torchrun's store", &cause));
+            let opened = retry(deadline, async || self.open_beside_store().await).await;
+            return opened.map_err(|cause| self.unreached("torchrun's store", &place, &cause))?;
         }
         let master = retry(deadline, async || Master::resolve(job).await).await;
-        let master = master.map_err(|cause| self.unreached("its own machine", &cause))?;
-        let listener = master.listen().map_err(|cause| {
+        let master = master.map_err(|cause| self.unreached("its own machine", &place, &cause))?;
+        let is_shared = self.shares_master_port();
+        let sockets = master.listen(if is_shared { self.protocol } else { Protocol::Tcp });
+        let sockets = sockets.map_err(open_files::explain).map_err(|cause| {
             let Words { member, number, .. } = self.words();
-            Error::Rendezvous(format!(
-                "{member} 0 cannot listen on port {} of {}: {cause}; if no other process has \
-                 {number}=0, choose another with --master-port or MASTER_PORT",
-                job.master_port, job.master_host
-            ))
+            Error::Rendezvous(if is_shared {
+                ports::unusable(job, ([127, 0, 0, 1], job.master_port).into(), &cause)
+            } else {
+                format!(
+                    "{member} 0 cannot listen on {place}: {cause}; if no other process has \
+                     {number}=0, choose another with --master-port or MASTER_PORT"
+                )
+            })
         })?;
-        Ok((listener, self.ticket_at_master()))
+        Ok((sockets, self.ticket_at_master()))
     }
 
-    async fn join(&self, deadline: Instant) -> Result<(Roster, Sockets)> {
-        let (size, first) = (self.job.size, format!("{} 0", self.words().member));
-        let admitted = retry(deadline, async || self.apply(deadline).await).await;
-        let Admitted { mut coordinator, sockets, master, master_ip } =
-            admitted.map_err(|cause| self.unreached(&first, &cause))?;
-        let limit = size.saturating_mul(ADDRESS_LIMIT).saturating_add(GREETING_LIMIT);
-        let reply =
-            timeout_at(deadline + REPLY_TIMEOUT, Message::read(&mut coordinator, limit)).await;
-        let cause = match reply.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-            Ok(Message::Roster { job, addresses }) if addresses.len() == size => {
-                let addresses = addresses.into_iter().map(|at| master.locate(master_ip, at));
-                return Ok((Roster { job, addresses: addresses.collect() }, sockets));
-            }
-            Ok(Message::Refusal(reason)) => return Err(Error::Rendezvous(reason)),
-            Ok(Message::Conflict(reason)) => return Err(Error::Config(reason)),
-            Ok(_) => nonsense(),
-            Err(cause) => cause,
-        };
-        Err(Error::RankLost { rank: 0, reason: format!("it left before all had met ({cause})") })
-    }
-
-    /// One attempt to join.
-    async fn apply(&self, deadline: Instant) -> io::Result<Admitted> {
-        let (Job { rank, size, agent_store, .. }, protocol) = (&self.job, self.protocol);
+    /// The outer error is worth another attempt.
+    async fn open_beside_store(&self) -> io::Result<Result<(Sockets, u64)>> {
         let master = Master::resolve(&self.job).await?;
-        let at_master = master.dial().await?;
-        let master_ip = at_master.peer_addr()?.ip();
-        let (sockets, address) = master.listen_beside(&at_master, protocol)?;
-        let (coordinator, ticket) = if *agent_store {
-            let entry = Store::open(at_master).await?.get(COORDINATOR_KEY).await?;
-            let entry =
-                entry.ok_or_else(|| io::Error::other("it has not reached torchrun's store"))?;
-            let (ticket, at) = parse_entry(&entry).ok_or_else(nonsense)?;
-            (master::dial(master.locate(master_ip, at)).await?, ticket)
-        } else {
-            (at_master, self.ticket_at_master())
+        let connection = master.dial().await?;
+        let (bound, mut address) = master.beside(&connection, self.job.port.unwrap_or(0))?;
+        let sockets = match Sockets::open(bound, Protocol::Tcp).map_err(open_files::explain) {
+            Err(cause) if bound.port() != 0 => {
+                return Ok(Err(Error::Rendezvous(ports::unusable(&self.job, address, &cause))));
+            }
+            opened => opened?,
         };
-        let patience_ms = deadline.saturating_duration_since(Instant::now()).as_millis() as u64;
-        let request =
-            Message::Join { rank: *rank, size: *size, address, patience_ms, terms: self.terms() };
-        let asking = async {
-            let mut coordinator = self.pass(ticket).enter(coordinator, &request).await?;
-            request.deliver(&mut coordinator).await.map(|()| coordinator)
-        };
-        let coordinator = timeout(REPLY_TIMEOUT, asking).await??;
-        Ok(Admitted { coordinator, sockets, master, master_ip })
+        address.set_port(sockets.tcp.local_addr()?.port());
+        let (mut store, ticket) = (Store::open(connection).await?, fresh_id());
+        store.set(COORDINATOR_KEY, &format!("{ticket} {address}")).await?;
+        Ok(Ok((sockets, ticket)))
     }
 
-    fn unreached(&self, whom: &str, cause: &io::Error) -> Error {
-        let (Job { rank, master_port, master_host, join_timeout, .. }, words) =
-            (&self.job, self.words());
-        let (member, place) = (words.member, format!("port {master_port} of {master_host}"));
+    fn unreached(&self, whom: &str, place: &str, cause: &io::Error) -> Error {
+        let Job { rank, join_timeout, .. } = self.job;
+        let Words { member, master, .. } = self.words();
+        if open_files::are_used_up(cause) {
+            return Error::system(&format!("reach {whom}"), cause);
+        }
         if is_wrong_token(cause) {
             return Error::Config(format!(
                 "{whom}, at {place}, has another token than {member} {rank}; give every machine \
                  the same, and each job its own port"
             ));
         }
-        let hint = if tcp::is_remote(cause) { "check that it runs, and " } else { "check " };
+        let hint = match (tcp::is_remote(cause), self.job.is_local()) {
+            (true, false) => {
+                "that it runs, that no firewall there blocks the port (--port fixes the ports to \
+                 open), and "
+            }
+            (true, true) => "that it runs, and ",
+            (false, _) => "",
+        };
         Error::Rendezvous(format!(
             "{member} {rank} did not reach {whom} through {place} within {join_timeout:?}: \
-             {cause}; {hint}{}, or raise GRADMESH_JOIN_TIMEOUT",
-            words.master
+             {cause}; check {hint}{master}, or raise GRADMESH_JOIN_TIMEOUT"
         ))
     }
 }
 
+/// The longest message between a rank and the coordinator.
+fn message_limit(job: &Job) -> usize {
+    job.size.saturating_mul(BYTES_PER_RANK).saturating_add(GREETING_LIMIT)
+}
+
+/// The error that a coordinator's `verdict` stands for, if any.
+fn unless_failure(verdict: Message) -> Result<Message> {
+    match verdict {
+        Message::Refusal(reason) => Err(Error::Rendezvous(reason)),
+        Message::Conflict(reason) => Err(Error::Config(reason)),
+        Message::RankLost { rank, reason } => Err(Error::RankLost { rank, reason }),
+        other => Ok(other),
+    }
+}
+
 /// Tries until `deadline`: neither the master nor even its name need exist yet.
-async fn retry<T>(deadline: Instant, attempt: impl AsyncFn() -> io::Result<T>) -> io::Result<T> {
-    let mut pause = FIRST_RETRY;
-    let mut latest = io::ErrorKind::TimedOut.into();
+async fn retry<T>(
+    deadline: Instant,
+    mut attempt: impl AsyncFnMut() -> io::Result<T>,
+) -> io::Result<T> {
+    let (mut pause, mut latest) = (FIRST_RETRY, master::no_answer());
     while Instant::now() < deadline {
         match timeout_at(deadline, attempt()).await {
             Ok(Ok(value)) => return Ok(value),
-            Ok(Err(error)) if is_wrong_token(&error) => return Err(error),
+            Ok(Err(error)) if is_wrong_token(&error) || open_files::are_used_up(&error) => {
+                return Err(open_files::explain(error));
+            }
             Ok(Err(error)) => latest = error,
             Err(_) => break,
         }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io::{Read, Write};
+use std::net::TcpListener;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
@@ -11,7 +12,7 @@ use super::*;
 use crate::Ring;
 use crate::token::TokenSource;
 
-fn job(rank: usize, size: usize, host: &str, master_port: u16) -> Job {
+pub(super) fn job(rank: usize, size: usize, host: &str, master_port: u16) -> Job {
     Job {
         rank,
         size,
@@ -291,4 +292,45 @@ fn ranks_meet_through_a_store_that_keeps_old_keys() {
     let jobs = [2, 1, 0].map(|rank| Job { agent_store: true, ..job(rank, 3, "127.0.0.1", port) });
     staggered(&jobs, roll_call);
     staggered(&jobs, roll_call);
+}
+
+/// A first port whose next `ranks` are free, below those that the system hands out by itself.
+fn free_ports(ranks: u16) -> u16 {
+    let is_free = |port| Sockets::open(([127, 0, 0, 1], port).into(), Protocol::Quic).is_ok();
+    let candidates = (0..100).map(|_| 10_000 + (fresh_id() % 10_000) as u16);
+    candidates.into_iter().find(|&first| (first..=first + ranks).all(is_free)).unwrap()
+}
+
+#[test]
+fn fixed_ports_serve_one_ring_after_another_and_name_a_second_at_once() {
+    let protocol = if cfg!(feature = "quic") { Protocol::Quic } else { Protocol::Tcp };
+    let first = free_ports(2);
+    // The rendezvous has a port of its own, and then shares rank 0's.
+    for master_port in [first, first + 1] {
+        let jobs =
+            [1, 0].map(|rank| Job { port: Some(first), ..job(rank, 2, "127.0.0.1", master_port) });
+        staggered(&jobs, |job| {
+            for _ in 0..2 {
+                let ring = Ring::connect_over(protocol, job).unwrap();
+                let own = SocketAddr::from(([127, 0, 0, 1], first + 1 + job.rank as u16));
+                assert!(TcpListener::bind(own).is_err());
+                assert_eq!(std::net::UdpSocket::bind(own).is_err(), protocol == Protocol::Quic);
+                ring.host().barrier().unwrap();
+            }
+        });
+    }
+    let jobs = [1, 0].map(|rank| Job { port: Some(first), ..job(rank, 2, "127.0.0.1", first + 1) });
+    let rings = staggered(&jobs, |job| Ring::connect(job).unwrap());
+    assert_all_refused(&jobs, "or a Ring that the rank still holds");
+    drop(rings);
+}
+
+#[test]
+fn a_fixed_port_that_is_taken_or_too_high_is_named_to_all() {
+    let first = free_ports(2);
+    let jobs =
+        |port| [1, 0].map(|rank| Job { port: Some(port), ..job(rank, 2, "127.0.0.1", first) });
+    let _holder = TcpListener::bind(("127.0.0.1", first + 2)).unwrap();
+    assert_all_refused(&jobs(first), &format!("rank 1 cannot listen on port {}", first + 2));
+    assert_all_refused(&jobs(65_534), "last rank on port 65536, past 65535");
 }

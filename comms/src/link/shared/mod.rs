@@ -3,6 +3,9 @@
 //! The link's TCP connection stays open. A byte on it wakes a side that sleeps, and its end shows
 //! that a side is gone.
 
+#[cfg_attr(target_os = "linux", path = "nameless.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "named.rs")]
+mod handover;
 mod region;
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
@@ -12,6 +15,7 @@ use std::task::{Context, Poll, ready};
 use socket2::SockRef;
 use tokio::net::TcpStream;
 
+use self::handover::Handover;
 use self::region::{CAPACITY, Region};
 use super::{Arrival, Inlet, Outlet};
 
@@ -21,28 +25,49 @@ const WRITER: usize = 0;
 const READER: usize = 1;
 
 /// A link's memory, before the other rank has taken it.
-pub(crate) struct Offer(Region, region::Name);
+pub(crate) struct Offer {
+    /// What the other rank asks for.
+    pub name: u64,
+    region: Region,
+    handover: Handover,
+}
 
 impl Offer {
     pub fn new() -> io::Result<Self> {
-        Region::create().map(|(region, name)| Self(region, name))
+        let name = u64::from_le_bytes(crate::token::random_bytes()?);
+        let handover = Handover::new(name, region::BYTES as u64)?;
+        Ok(Self { name, region: Region::map(&handover.memory)?, handover })
     }
 
-    pub fn name(&self) -> u64 {
-        self.1.0
-    }
-
-    pub fn into_outlet(self, bell: TcpStream) -> Box<dyn Outlet> {
-        Box::new(End::<WRITER> { region: self.0, bell, count: 0 })
+    /// Lets the other rank take the memory while `asking` tells it to, and gives the sending end.
+    pub async fn hand_over(
+        self,
+        asking: impl Future<Output = io::Result<TcpStream>>,
+    ) -> io::Result<Box<dyn Outlet>> {
+        let bell = tokio::select! {
+            bell = asking => bell?,
+            served = self.handover.serve() => match served.map_err(crate::open_files::explain)? {},
+        };
+        Ok(Box::new(End::<WRITER> { region: self.region, bell, count: 0 }))
     }
 }
 
-/// The receiving end of the offer called `name`. It fails on another machine.
-pub(crate) fn take_offer(name: u64, bell: std::net::TcpStream) -> io::Result<Arrival> {
-    let region = Region::open(name)?;
-    Ok(Box::new(move || {
-        Ok(Box::new(End::<READER> { region, bell: TcpStream::from_std(bell)?, count: 0 }))
-    }))
+/// The memory of another rank's [`Offer`].
+pub(crate) struct Taken(Region);
+
+impl Taken {
+    /// It fails on another machine.
+    pub async fn from_offer(name: u64) -> io::Result<Self> {
+        Region::map(&handover::take(name).await?).map(Self)
+    }
+
+    /// The receiving end.
+    pub fn into_arrival(self, bell: std::net::TcpStream) -> Arrival {
+        Box::new(move || {
+            let bell = TcpStream::from_std(bell)?;
+            Ok(Box::new(End::<READER> { region: self.0, bell, count: 0 }))
+        })
+    }
 }
 
 struct End<const SIDE: usize> {
