@@ -8,11 +8,12 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Deserialize;
 
 use super::boxes::Area;
+use super::fault::Fault;
+use super::folder::open_file;
 use super::manifest::{BoxEntry, FileEntry, MANIFEST_FILE, Manifest, TensorEntry, damaged};
 use super::outline::Outline;
 use crate::Result;
-use crate::safetensors_file::read_header;
-use crate::text_file::open_regular;
+use crate::safetensors_file::{read_exact_at, read_header};
 
 /// In a shard's metadata, the JSON that gives each tensor's [`Origin`].
 pub(super) const SHARDING_KEY: &str = "DCP_SHARDING_INFO";
@@ -31,8 +32,10 @@ pub(super) fn manifest_of(folder: &Path, names: Vec<String>) -> Result<Manifest>
     let (mut files, mut tensors) = (Vec::new(), BTreeMap::new());
     for name in names {
         let refuse = |problem| damaged(folder, format!("for {name}, {problem}"));
-        let (file, bytes) =
-            open_regular(&folder.join(&name)).map_err(|problem| refuse(problem.to_string()))?;
+        let (file, bytes) = open_file(folder, &name).map_err(|fault| fault.into_error(folder))?;
+        // A failed read of the header would otherwise pass for a corrupt one.
+        read_exact_at(&file, &mut vec![0; bytes.min(1) as usize], 0)
+            .map_err(|cause| Fault::of_read(&name, &cause).into_error(folder))?;
         let (header, start) = read_header(&file, bytes, "copy it again").map_err(refuse)?;
         if header.metadata().as_ref().is_some_and(|keys| keys.contains_key(ID_KEY)) {
             return Err(damaged(folder, format!("{MANIFEST_FILE} is missing")));
@@ -40,7 +43,7 @@ pub(super) fn manifest_of(folder: &Path, names: Vec<String>) -> Result<Manifest>
         add_boxes(&mut tensors, &header, files.len(), start).map_err(refuse)?;
         files.push(FileEntry { name, bytes, head_bytes: 0, head_crc32: 0 });
     }
-    let manifest = Manifest { id: String::new(), files, state: outline(&tensors), tensors };
+    let manifest = Manifest { id: String::new(), files, state: outline(&tensors), tensors, disks: 1 };
     manifest
         .check(false)
         .map_err(|problem| damaged(folder, format!("{problem}; is a shard missing?")))?;

@@ -8,6 +8,7 @@ use super::boxes::Area;
 use super::elements::{Number, convert, device_type};
 use super::manifest::TensorEntry;
 use super::outline::joined;
+use super::search::read_any_save;
 use super::source::Source;
 use super::{Ranks, State};
 use crate::nn::Param;
@@ -20,11 +21,11 @@ use crate::{DType, Device, Error, Result, Tensor};
 /// [`load_model_state`](super::load_model_state) and
 /// [`load_optimizer_state`](super::load_optimizer_state) then read only this rank's boxes, and
 /// [`State::full`] reads whole tensors. All `ranks` make each of these calls. What a rank's disk
-/// lacks comes from a rank that has it.
+/// lacks, or cannot read, comes from a rank that has it.
 ///
 /// For shards that PyTorch wrote, the tree has two levels: a name is split at its first dot.
 pub fn open(folder: impl AsRef<Path>, ranks: impl Into<Ranks>) -> Result<State> {
-    Ok(tree_of(&Rc::new(Source::open(folder.as_ref(), ranks.into())?)))
+    Ok(tree_of(&whole_save(folder.as_ref(), &ranks.into())?))
 }
 
 /// Replaces each value of `state` with the one saved at its place, keeping each tensor's type and
@@ -32,7 +33,7 @@ pub fn open(folder: impl AsRef<Path>, ranks: impl Into<Ranks>) -> Result<State> 
 ///
 /// After an error, nothing has changed.
 pub fn load(folder: impl AsRef<Path>, state: &mut State, ranks: impl Into<Ranks>) -> Result<()> {
-    let source = Rc::new(Source::open(folder.as_ref(), ranks.into())?);
+    let source = whole_save(folder.as_ref(), &ranks.into())?;
     if let Some(world) = &source.ranks.world {
         let mut names = Vec::new();
         list_leaves(state, None, &mut names);
@@ -42,7 +43,11 @@ pub fn load(folder: impl AsRef<Path>, state: &mut State, ranks: impl Into<Ranks>
     Ok(())
 }
 
-fn tree_of(source: &Rc<Source>) -> State {
+fn whole_save(folder: &Path, ranks: &Ranks) -> Result<Rc<Source>> {
+    read_any_save(folder, ranks, Ok).map_err(|unusable| unusable.error)
+}
+
+pub(crate) fn tree_of(source: &Rc<Source>) -> State {
     let stored =
         |name: &str| State::Stored(Stored { source: Rc::clone(source), name: name.into() });
     source.folder.manifest.state.to_state(&stored)

@@ -20,16 +20,23 @@ const VERSION: u64 = 1;
 /// Starts the last line, which holds the checksum of all before it.
 const SEAL: &str = "\"crc32\":";
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Manifest {
     /// Tells the parts of one save from those of another with the same name.
     pub id: String,
     pub files: Vec<FileEntry>,
     pub tensors: BTreeMap<String, TensorEntry>,
     pub state: Outline,
+    /// The count of disks that it was saved on, if there were several.
+    #[serde(default, skip_serializing_if = "is_one_disk")]
+    pub disks: usize,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+fn is_one_disk(disks: &usize) -> bool {
+    *disks < 2
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct FileEntry {
     pub name: String,
     pub bytes: u64,
@@ -38,14 +45,14 @@ pub(crate) struct FileEntry {
     pub head_crc32: u32,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct TensorEntry {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
     pub boxes: Vec<BoxEntry>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct BoxEntry {
     #[serde(flatten)]
     pub area: Area,

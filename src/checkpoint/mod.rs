@@ -28,8 +28,11 @@
 //! ```
 
 mod boxes;
+mod copies;
+mod disks;
 mod division;
 mod elements;
+pub(crate) mod fault;
 pub(crate) mod folder;
 mod foreign;
 mod load;
@@ -38,12 +41,16 @@ mod model;
 mod outline;
 mod ranks;
 mod save;
+pub(crate) mod search;
 mod shard;
-mod source;
+mod shard_writer;
+pub(crate) mod source;
 pub(crate) mod staging;
 mod state;
 mod training;
+mod twins;
 
+pub(crate) use load::tree_of;
 pub use load::{Stored, load, open};
 pub use model::{load_model_state, model_state};
 pub(crate) use model::{load_trained_state, trained_state};

@@ -1,10 +1,15 @@
 //! Who takes part in a save or a load.
 
+use std::borrow::Cow;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::folder::host_bytes;
 use crate::parallel::{Axis, DeviceMesh, first_failure};
-use crate::{Device, Error, Result};
+use crate::{DType, Device, Error, Result, Tensor};
+
+const WORD_BYTES: usize = size_of::<u32>();
 
 /// The ranks that save or load together: those of a `&DeviceMesh`, or for a `&Device` this process
 /// alone.
@@ -52,5 +57,27 @@ impl Ranks {
         };
         let all = world.exchange(&serde_json::to_vec(&local).map_err(garbled)?)?;
         all.iter().map(|json| serde_json::from_slice(json).map_err(garbled)).collect()
+    }
+
+    /// `bytes` travel as a tensor, since NCCL moves only what is on the device.
+    pub(super) fn send_bytes(&self, bytes: &[u8], to: usize) -> Result<()> {
+        let mut padded = Cow::from(bytes);
+        if !bytes.len().is_multiple_of(WORD_BYTES) {
+            padded.to_mut().resize(bytes.len().next_multiple_of(WORD_BYTES), 0);
+        }
+        let shape = [padded.len() / WORD_BYTES];
+        let words = Tensor::from_bytes(&self.device, DType::U32, &padded, &shape)?;
+        self.world.as_ref().map_or(Ok(()), |world| world.send(&words, to))
+    }
+
+    /// A tensor that starts with the `len` bytes that the rank `from` sends.
+    pub(super) fn receive_words(&self, len: usize, from: usize) -> Result<Tensor> {
+        let words = Tensor::uninitialized(&self.device, DType::U32, &[len.div_ceil(WORD_BYTES)])?;
+        self.world.as_ref().map_or(Ok(()), |world| world.receive(&words, from)).map(|()| words)
+    }
+
+    pub(super) fn receive_bytes(&self, len: usize, from: usize) -> Result<Vec<u8>> {
+        let (words, mut bytes) = (self.receive_words(len, from)?, host_bytes(len)?);
+        words.read_bytes(0, &mut bytes).map(|()| bytes)
     }
 }

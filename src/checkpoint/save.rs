@@ -1,16 +1,19 @@
 //! The steps by which ranks write a checkpoint together.
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 
 use super::boxes::Area;
+use super::copies::{Delivery, deliver};
+use super::disks::Disks;
 use super::division::divide;
 use super::elements::stored_type;
 use super::manifest::{BoxEntry, FileEntry, MANIFEST_FILE, Manifest, TensorEntry};
 use super::outline::{Outline, Parts};
-use super::shard::{LocalBox, ShardWriter, Written};
-use super::staging::Staging;
+use super::shard::{Shard, ShardBox};
+use super::shard_writer::{ShardWriter, Written};
+use super::staging::{Staging, UNCONFIRMED_FILE, confirm, fresh_id};
+use super::twins::{Writing, choose_twins};
 use super::{Ranks, State};
 use crate::Result;
 use crate::accel::available_host_memory;
@@ -26,7 +29,19 @@ const RANKS_ON_A_HOST: usize = 8;
 ///
 /// The folder gets its name once all of it is on disk. An error is every rank's.
 pub fn save(folder: impl AsRef<Path>, state: &State, ranks: impl Into<Ranks>) -> Result<()> {
-    Saving::begin(folder.as_ref(), state, ranks.into(), FOREGROUND_BUDGET_BYTES)?.finish()
+    let ranks = ranks.into();
+    Saving::begin(folder.as_ref(), state, ranks, FOREGROUND_BUDGET_BYTES, Copies::One)?.finish()
+}
+
+/// On how many disks each shard is written, if the ranks have several.
+#[derive(Clone, Copy, PartialEq)]
+enum Copies {
+    One,
+    Two,
+}
+
+fn background_budget_bytes(ranks: &Ranks) -> usize {
+    available_host_memory() / 2 / ranks.size().min(RANKS_ON_A_HOST)
 }
 
 /// A [`save`] that goes on in the background.
@@ -34,9 +49,10 @@ pub fn save(folder: impl AsRef<Path>, state: &State, ranks: impl Into<Ranks>) ->
 /// It is a checkpoint only after [`finish`](Self::finish). Dropping it removes what was written.
 #[must_use = "there is no checkpoint until `finish` has returned"]
 pub struct Saving {
-    /// Dropped before its folder. A rank with nothing to write has none.
-    writer: Option<ShardWriter>,
+    /// By the rank whose shard each writes. They are dropped before their folder.
+    writers: BTreeMap<usize, ShardWriter>,
     staging: Staging,
+    disks: usize,
     ranks: Ranks,
     id: String,
     outline: Outline,
@@ -48,12 +64,28 @@ impl Saving {
     /// Returns once this rank's values have been copied to the host, so training may go on. If the
     /// host has too little memory for that, it waits for the disk as far as need be.
     pub fn start(folder: impl AsRef<Path>, state: &State, ranks: impl Into<Ranks>) -> Result<Self> {
-        let ranks = ranks.into();
-        let budget = available_host_memory() / 2 / ranks.size().min(RANKS_ON_A_HOST);
-        Self::begin(folder.as_ref(), state, ranks, budget)
+        Self::start_with_copies(folder, state, ranks)
     }
 
-    fn begin(folder: &Path, state: &State, ranks: Ranks, budget_bytes: usize) -> Result<Self> {
+    /// As [`start`](Self::start), but if the ranks have several disks, each shard is written on two.
+    /// It returns once the values that the second disk's ranks lack have been sent to them.
+    pub(crate) fn start_with_copies(
+        folder: impl AsRef<Path>,
+        state: &State,
+        ranks: impl Into<Ranks>,
+    ) -> Result<Self> {
+        let ranks = ranks.into();
+        let budget = background_budget_bytes(&ranks);
+        Self::begin(folder.as_ref(), state, ranks, budget, Copies::Two)
+    }
+
+    fn begin(
+        folder: &Path,
+        state: &State,
+        ranks: Ranks,
+        budget_bytes: usize,
+        copies: Copies,
+    ) -> Result<Self> {
         let (outline, Parts { mut tensors, lines }) = ranks.agree(Parts::of(state))?;
         if let Some(world) = &ranks.world {
             check_same(world, "state", &lines)?;
@@ -61,39 +93,45 @@ impl Saving {
         for tensor in tensors.values_mut() {
             *tensor = tensor.summed()?;
         }
-        let local_id = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
         let local_areas: Vec<Area> =
             tensors.values().map(|tensor| tensor.region().into()).collect();
         let (mut ids, held): (Vec<_>, Vec<_>) =
-            ranks.gather((local_id, local_areas))?.into_iter().unzip();
+            ranks.gather((fresh_id(), local_areas))?.into_iter().unzip();
         let (id, writers) = (ids.swap_remove(0), divide(&tensors, &held)?);
 
-        let (mut local_boxes, mut entries) = (Vec::new(), BTreeMap::new());
-        for ((name, tensor), writers) in tensors.into_iter().zip(writers) {
-            let values = tensor.to_local().detach();
-            let dtype = stored_type(values.dtype());
-            if let Some((area, _)) = writers.iter().find(|(_, writer)| *writer == ranks.rank()) {
-                local_boxes.push(LocalBox { name: name.clone(), area: area.clone(), values });
+        let (mut values, mut entries) = (Vec::new(), BTreeMap::new());
+        let mut boxes_by_rank: BTreeMap<usize, Vec<ShardBox>> = BTreeMap::new();
+        for (index, ((name, tensor), writers)) in tensors.into_iter().zip(writers).enumerate() {
+            let dtype = tensor.to_local().dtype();
+            values.push(tensor.to_local().detach());
+            for (area, writer) in writers.iter().cloned() {
+                let stored = ShardBox { tensor: index, name: name.clone(), area, dtype };
+                boxes_by_rank.entry(writer).or_default().push(stored);
             }
+            let dtype = stored_type(dtype);
             let unwritten = |(area, file)| BoxEntry { area, file, start: 0, crc32: Vec::new() };
             let boxes = writers.into_iter().map(unwritten).collect();
             entries.insert(name, TensorEntry { dtype, shape: tensor.shape().into(), boxes });
         }
         let mut staging = ranks.agree(Staging::beside(folder, &id))?;
         ranks.agree(staging.create())?;
-        let path = staging.path.join(format!("shard-{:05}.safetensors", ranks.rank() + 1));
-        let writer = (!local_boxes.is_empty())
-            .then(|| ShardWriter::start(path, &id, local_boxes, budget_bytes))
-            .transpose();
-        // On NCCL an aborted collective leaves garbage, and only the next call, this one, says so.
-        let writer = ranks.agree(writer)?;
-        Ok(Self { writer, staging, ranks, id, outline, tensors: entries })
+        let disks = Disks::find(&staging, &ranks)?;
+        let shards = boxes_by_rank.into_iter().map(|(rank, boxes)| (rank, Shard::new(boxes)));
+        let shards = &shards.collect();
+        let twins = match copies {
+            Copies::One => &Vec::new(),
+            Copies::Two => &choose_twins(shards, &held, &disks),
+        };
+        let (folder, values) = (&staging.path, &values);
+        let writing = Writing { ranks: &ranks, folder, id: &id, shards, twins, values, budget_bytes };
+        let writers = writing.start()?;
+        Ok(Self { writers, staging, disks: disks.count(), ranks, id, outline, tensors: entries })
     }
 
     /// Whether this rank's writing has ended. Once that is so on every rank,
     /// [`finish`](Self::finish) is quick.
     pub fn is_written(&self) -> bool {
-        self.writer.as_ref().is_none_or(ShardWriter::is_done)
+        self.writers.values().all(ShardWriter::is_done)
     }
 
     /// Waits for every rank's shard, and gives the folder its name. All ranks call it.
@@ -103,11 +141,20 @@ impl Saving {
 
     /// Also puts small files, the same on every rank, beside the shards.
     pub(crate) fn finish_with(self, attachments: &[(&str, &[u8])]) -> Result<()> {
-        let Self { writer, staging, ranks, id, outline, tensors } = self;
-        let shards = ranks.gather(ranks.agree(writer.map(ShardWriter::wait).transpose())?)?;
-        let mut manifest = Manifest { id, files: Vec::new(), tensors, state: outline };
+        let Self { writers, staging, disks, ranks, id, outline, tensors } = self;
+        let written = writers.into_iter().map(|(owner, writer)| Ok((owner, writer.wait()?)));
+        let mut written: BTreeMap<usize, Written> = ranks.agree(written.collect())?;
+        let shards = ranks.gather(written.remove(&ranks.rank()))?;
+        let unlike = if disks > 1 { unlike_copies(&written, &shards, &ranks)? } else { Vec::new() };
+        let mut manifest = Manifest { id, files: Vec::new(), tensors, state: outline, disks };
+        add_shards(&mut manifest, shards);
+        if !unlike.is_empty() {
+            deliver(&unlike, &manifest, [&staging.path; 2], &ranks)?;
+        }
         let write_the_rest = || {
-            add_shards(&mut manifest, shards);
+            if disks > 1 {
+                staging.write(UNCONFIRMED_FILE, &[])?;
+            }
             for &(name, content) in attachments {
                 staging.write(name, content)?;
                 let (bytes, head_crc32) = (content.len() as u64, crc32fast::hash(content));
@@ -118,8 +165,29 @@ impl Saving {
         };
         // No disk gets the name until every disk has all that it needs for it.
         ranks.agree(staging.leads.then(write_the_rest).transpose())?;
-        ranks.agree(staging.leads.then(|| staging.publish()).transpose()).map(drop)
+        ranks.agree(staging.leads.then(|| staging.publish()).transpose())?;
+        if staging.leads && disks > 1 {
+            confirm(&staging.target);
+        }
+        Ok(())
     }
+}
+
+/// What replaces the `copies` on any rank whose checksums are not those of their `shards`. Replicas
+/// may differ, as a buffer does that each rank updates for itself.
+fn unlike_copies(
+    copies: &BTreeMap<usize, Written>,
+    shards: &[Option<Written>],
+    ranks: &Ranks,
+) -> Result<Vec<Delivery>> {
+    let unlike = copies.iter().filter(|&(&owner, copy)| shards[owner].as_ref() != Some(copy));
+    let all = ranks.gather(Vec::from_iter(unlike.map(|(&owner, _)| owner)))?;
+    let of_rank = |(taker, owners): (usize, Vec<usize>)| {
+        owners.into_iter().map(move |giver| {
+            Delivery { file: shards[..giver].iter().flatten().count(), giver, taker }
+        })
+    };
+    Ok(all.into_iter().enumerate().flat_map(of_rank).collect())
 }
 
 /// `shards` are in rank order.

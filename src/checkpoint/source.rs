@@ -1,100 +1,141 @@
-//! A checkpoint as a group of ranks finds it, each on a disk that may hold only a part.
+//! One save of a checkpoint as a group of ranks finds it, each on a disk that may hold only a part.
 
-use std::path::Path;
+use std::borrow::Cow;
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use gradmesh_comms::notice;
 
 use super::Ranks;
 use super::boxes::{Area, Run};
 use super::elements::width;
+use super::fault::Fault;
 use super::folder::{Folder, host_bytes};
-use super::manifest::{BoxEntry, Manifest, damaged};
-use crate::parallel::Axis;
-use crate::{DType, Error, Result, Tensor};
+use super::manifest::BoxEntry;
+use crate::Result;
 
-const MOST_FILES_NAMED: usize = 8;
-
-pub(super) struct Source {
-    pub folder: Folder,
-    pub ranks: Ranks,
-    /// For each file, the ranks whose disks have it, in order.
-    holders: Vec<Vec<usize>>,
+/// What a rank's disk has under a checkpoint's name, next to the save that is being read.
+#[derive(Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
+pub(super) enum Presence {
+    /// No manifest that can be read.
+    Unknown,
+    Same,
+    Other {
+        has_every_file: bool,
+    },
 }
 
-/// The checkpoint's files on one rank's disk.
-#[derive(serde::Serialize, serde::Deserialize)]
-struct Holdings {
-    /// A `1` for each file that is there at its full length.
-    files: String,
-    /// The files that are there with another length, and their flaws.
-    flawed: Vec<(usize, String)>,
+/// A copy of a file that cannot be used.
+#[derive(Clone)]
+pub(super) struct BadCopy {
+    pub file: usize,
+    pub rank: usize,
+    pub fault: Fault,
 }
+
+pub(crate) struct Source {
+    pub(super) folder: Folder,
+    pub(super) ranks: Ranks,
+    /// For each rank.
+    pub(super) presence: Vec<Presence>,
+    /// For each file, the ranks whose disks have it at its full length, in order.
+    pub(super) holders: Vec<Vec<usize>>,
+    pub(super) bad_copies: RefCell<Vec<BadCopy>>,
+    /// The files of which a bad copy has been reported.
+    pub(super) reported: RefCell<BTreeSet<usize>>,
+}
+
+/// The files in which this rank's reads have failed.
+type Faults = Vec<(usize, Fault)>;
 
 impl Source {
-    pub fn open(path: &Path, ranks: Ranks) -> Result<Self> {
-        let (folder, is_ours) = find_folder(path, &ranks)?;
-        let count = folder.manifest.files.len();
-        let mut local_holdings = Holdings { files: String::new(), flawed: Vec::new() };
-        for index in (0..count).filter(|_| is_ours) {
-            let flaw = folder.flaw_of(index);
-            local_holdings.files.push(if flaw.is_none() { '1' } else { '0' });
-            let is_there = || path.join(&folder.manifest.files[index].name).exists();
-            local_holdings.flawed.extend(flaw.filter(|_| is_there()).map(|flaw| (index, flaw)));
-        }
-        let all = ranks.gather(local_holdings)?;
-        let holders_of = |index: usize| {
-            let holds = |rank: &usize| all[*rank].files.as_bytes().get(index) == Some(&b'1');
-            (0..all.len()).filter(holds).collect()
-        };
-        let holders: Vec<Vec<usize>> = (0..count).map(holders_of).collect();
-
-        let lost: Vec<usize> = (0..count).filter(|&index| holders[index].is_empty()).collect();
-        let describe = |&index: &usize| {
-            let seen =
-                all.iter().flat_map(|holdings| &holdings.flawed).find(|(at, _)| *at == index);
-            seen.map_or_else(|| folder.missing(index), |(_, flaw)| flaw.clone())
-        };
-        let mut flaws: Vec<String> = lost.iter().take(MOST_FILES_NAMED).map(describe).collect();
-        if lost.len() > flaws.len() {
-            flaws.push(format!("{} more files are lost", lost.len() - flaws.len()));
-        }
-        if !flaws.is_empty() {
-            return Err(damaged(path, flaws.join("; ")));
-        }
-        Ok(Self { folder, ranks, holders })
-    }
-
     /// The stored bytes of `area` of the tensor `name`. Every rank calls it, each with its own area.
     /// An error may be this rank's alone.
-    pub fn read(&self, name: &str, area: &Area) -> Result<Vec<u8>> {
-        let (tensor, rank) = (&self.folder.manifest.tensors[name], self.ranks.rank());
-        let mut out = host_bytes(area.numel() * width(tensor.dtype));
-        let (mut unshared, mut failure) = (Vec::new(), None);
-        for stored in &tensor.boxes {
-            if self.holders[stored.file].len() < self.ranks.size() {
-                unshared.push(stored);
+    pub(super) fn read(&self, name: &str, area: &Area) -> Result<Vec<u8>> {
+        // A copy that fails here may still be the only one that is whole in another tensor.
+        let mut holders = Cow::from(&self.holders);
+        loop {
+            let mut faults = Faults::new();
+            let out = self.read_from(&holders, name, area, &mut faults)?;
+            let all = self.ranks.gather(faults)?;
+            if all.iter().all(Vec::is_empty) {
+                self.report_bad_copies();
+                return out;
             }
-            if let Ok(out) = &mut out
-                && failure.is_none()
-                && self.holds(rank, stored)
-            {
-                failure = self.folder.copy_box(name, stored, area, out).err();
+            for (rank, faults) in all.into_iter().enumerate() {
+                for (file, fault) in faults {
+                    holders.to_mut()[file].retain(|&holder| holder != rank);
+                    self.bad_copies.borrow_mut().push(BadCopy { file, rank, fault });
+                }
+            }
+            if let Some(file) = holders.iter().position(Vec::is_empty) {
+                self.reported.borrow_mut().insert(file);
+                return Err(self.fault_of(file).into_error(&self.folder.path));
             }
         }
-        let mut out = failure.map_or(out, Err);
-        let Some(world) = self.ranks.world.as_ref().filter(|_| !unshared.is_empty()) else {
-            return out;
+    }
+
+    pub(super) fn lost_files(&self) -> impl Iterator<Item = usize> {
+        (0..self.holders.len()).filter(|&file| self.holders[file].is_empty())
+    }
+
+    /// Why no rank has `file`. A read error comes first, since that copy may be whole.
+    pub(super) fn fault_of(&self, file: usize) -> Fault {
+        let bad_copies = self.bad_copies.borrow();
+        let of_file = bad_copies.iter().filter(|bad| bad.file == file);
+        let told = of_file.min_by_key(|bad| !matches!(bad.fault, Fault::Unreadable(_)));
+        told.map_or_else(|| self.folder.missing(file), |bad| self.located(bad))
+    }
+
+    fn located(&self, BadCopy { rank, fault, .. }: &BadCopy) -> Fault {
+        if self.ranks.size() > 1 { fault.on_rank(*rank) } else { fault.clone() }
+    }
+
+    fn report_bad_copies(&self) {
+        let (bad_copies, mut reported) = (self.bad_copies.borrow(), self.reported.borrow_mut());
+        for bad in bad_copies.iter().filter(|bad| self.ranks.rank() == 0 && reported.insert(bad.file)) {
+            let (path, fault) = (self.folder.path.display(), self.located(bad));
+            notice::warning(&format!("in the checkpoint {path}, {fault}; another copy is read"));
+        }
+    }
+
+    /// The inner error is this rank's alone. With any rank's `faults`, the bytes are not all right.
+    fn read_from(
+        &self,
+        holders: &[Vec<usize>],
+        name: &str,
+        area: &Area,
+        faults: &mut Faults,
+    ) -> Result<Result<Vec<u8>>> {
+        let (tensor, rank) = (&self.folder.manifest.tensors[name], self.ranks.rank());
+        let width = width(tensor.dtype);
+        let holds = |rank, stored: &BoxEntry| holders[stored.file].binary_search(&rank).is_ok();
+        let mut copy = |stored: &BoxEntry, area: &Area, out: &mut [u8]| {
+            let fault = self.folder.copy_box(name, stored, area, out).err();
+            faults.extend(fault.map(|fault| (stored.file, fault)));
         };
+        let mut out = host_bytes(area.numel() * width);
+        for stored in tensor.boxes.iter().filter(|stored| holds(rank, stored)) {
+            out.iter_mut().for_each(|out| copy(stored, area, out));
+        }
+        let is_unshared = |stored: &&BoxEntry| holders[stored.file].len() < self.ranks.size();
+        let unshared = Vec::from_iter(tensor.boxes.iter().filter(is_unshared));
+        if unshared.is_empty() {
+            return Ok(out);
+        }
         // All ranks go through all transfers in one order, so none can wait for a later one.
         for (taker, wanted) in self.ranks.gather(area.clone())?.iter().enumerate() {
-            for stored in unshared.iter().filter(|stored| !self.holds(taker, stored)) {
+            for stored in unshared.iter().filter(|stored| !holds(taker, stored)) {
                 let Some(part) = stored.area.overlap(wanted) else { continue };
-                let holders = &self.holders[stored.file];
-                let giver = holders[taker % holders.len()];
+                let (givers, len) = (&holders[stored.file], part.numel() * width);
+                let giver = givers[taker % givers.len()];
                 if rank == giver {
-                    let given = self.give(world, (name, stored), &part, taker)?;
-                    out = out.and_then(|out| given.map(|()| out));
+                    let mut bytes = host_bytes(len)?;
+                    // After a fault they are sent all the same, as the taker waits.
+                    copy(stored, &part, &mut bytes);
+                    self.ranks.send_bytes(&bytes, taker)?;
                 } else if rank == taker {
-                    let width = width(tensor.dtype);
-                    let bytes = self.take(world, part.numel() * width, giver)?;
+                    let bytes = self.ranks.receive_bytes(len, giver)?;
                     for Run { from, to, len } in part.runs(&part, area) {
                         let Ok(out) = &mut out else { break };
                         out[to * width..][..len * width]
@@ -103,63 +144,6 @@ impl Source {
                 }
             }
         }
-        out
+        Ok(out)
     }
-
-    fn holds(&self, rank: usize, stored: &BoxEntry) -> bool {
-        self.holders[stored.file].binary_search(&rank).is_ok()
-    }
-
-    /// The inner error is a failed read. The bytes are sent all the same, as the taker waits.
-    fn give(
-        &self,
-        world: &Axis,
-        (name, stored): (&str, &BoxEntry),
-        part: &Area,
-        taker: usize,
-    ) -> Result<Result<()>> {
-        let len = part.numel() * width(self.folder.manifest.tensors[name].dtype);
-        let mut bytes = host_bytes(len.next_multiple_of(4))?;
-        let read = self.folder.copy_box(name, stored, part, &mut bytes);
-        let words = Tensor::from_bytes(&self.ranks.device, DType::U32, &bytes, &[bytes.len() / 4])?;
-        world.send(&words, taker).map(|()| read)
-    }
-
-    fn take(&self, world: &Axis, len: usize, giver: usize) -> Result<Vec<u8>> {
-        let words = Tensor::uninitialized(&self.ranks.device, DType::U32, &[len.div_ceil(4)])?;
-        world.receive(&words, giver)?;
-        let mut bytes = host_bytes(len.next_multiple_of(4))?;
-        words.read_bytes(0, &mut bytes).map(|()| bytes)
-    }
-}
-
-/// `path` with the manifest of the first rank that has one, and whether the files here are its.
-fn find_folder(path: &Path, ranks: &Ranks) -> Result<(Folder, bool)> {
-    let found = Folder::open(path);
-    // An absent folder says nothing, but a newer format does.
-    let is_refused = matches!(found, Err(Error::Input(_))) && path.is_dir();
-    let identity = found.as_ref().ok().map(|folder| {
-        let files =
-            folder.manifest.files.iter().map(|file| format!("{} {}", file.name, file.bytes));
-        (folder.manifest.id.clone(), crc32fast::hash(files.collect::<String>().as_bytes()))
-    });
-    let all = ranks.gather((identity.clone(), is_refused, path.is_dir()))?;
-    let first = all.iter().position(|(identity, ..)| identity.is_some());
-    let Some(first) = first.filter(|_| all.iter().all(|(_, is_refused, _)| !is_refused)) else {
-        let most_telling = all.iter().map(|&(_, refused, there)| (refused, there)).max();
-        let tells = most_telling == Some((is_refused, path.is_dir()));
-        let error =
-            ranks.agree(found.map(drop).or_else(|error| if tells { Err(error) } else { Ok(()) }));
-        return Err(error.err().unwrap_or_else(|| damaged(path, "no rank has its manifest")));
-    };
-    let chosen = &all[first].0;
-    if all.iter().all(|(identity, ..)| identity == chosen) {
-        return Ok((found?, true));
-    }
-    let lent = found.as_ref().ok().filter(|_| ranks.rank() == first);
-    let lent = lent.map(|folder| serde_json::to_string(&folder.manifest).unwrap_or_default());
-    let json = ranks.gather(lent)?.swap_remove(first).unwrap_or_default();
-    let manifest: Manifest = serde_json::from_str(&json).map_err(|cause| damaged(path, cause))?;
-    // Files beside another save's manifest are that save's.
-    Ok((Folder::new(path, manifest), identity.is_none() || identity == *chosen))
 }

@@ -2,21 +2,38 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use super::manifest::MANIFEST_FILE;
-use crate::durable::{create_folders, parent_of, publish_folder, write_file};
+use crate::durable::{create_folders, parent_of, publish_folder, sync_folder, write_file};
 use crate::text_file::is_listed;
 use crate::{Error, Result};
 
 /// In the name of a folder that is not, or no longer, a whole checkpoint.
 pub(crate) const PARTIAL: &str = ".partial-";
 
+/// Ends the name of a folder that was set aside, since its other parts were on absent hosts.
+pub(crate) const INCOMPLETE: &str = "incomplete";
+/// An empty file in a checkpoint that is on several disks, until all have given it its name.
+pub(super) const UNCONFIRMED_FILE: &str = "unconfirmed";
+
+pub(super) fn fresh_id() -> String {
+    format!("{:016x}", RandomState::new().hash_one(std::process::id()))
+}
+
+/// Says that `checkpoint` has been whole. Failing to is harmless for as long as it stays so.
+pub(super) fn confirm(checkpoint: &Path) {
+    if fs::remove_file(checkpoint.join(UNCONFIRMED_FILE)).is_ok() {
+        sync_folder(checkpoint).ok();
+    }
+}
+
 /// Dropping it removes whatever has not been published.
 pub(super) struct Staging {
     pub path: PathBuf,
-    target: PathBuf,
+    pub target: PathBuf,
     /// Of the ranks that share a disk, one leads: it writes the manifest there, and renames.
     pub leads: bool,
 }
@@ -24,13 +41,19 @@ pub(super) struct Staging {
 impl Staging {
     pub fn beside(target: &Path, id: &str) -> Result<Self> {
         let is_empty = || target.read_dir().is_ok_and(|mut entries| entries.next().is_none());
-        let name = target.file_name().filter(|_| !is_listed(target) || is_empty());
-        let mut name = name.map(OsString::from).ok_or_else(|| {
-            Error::Input(format!("{} already exists; save to a new folder", target.display()))
-        })?;
+        if target.file_name().is_none() || is_listed(target) && !is_empty() {
+            let problem = format!("{} already exists; save to a new folder", target.display());
+            return Err(Error::Input(problem));
+        }
+        Ok(Self::to_add_to(target, id))
+    }
+
+    /// For a `target` that may exist.
+    pub fn to_add_to(target: &Path, id: &str) -> Self {
+        let mut name = OsString::from(target.file_name().unwrap_or_default());
         name.push(format!("{PARTIAL}{id}"));
         let (path, target) = (target.with_file_name(name), target.components().collect());
-        Ok(Self { path, target, leads: false })
+        Self { path, target, leads: false }
     }
 
     /// A rank that fails keeps `self` until all have tried. Its drop would take the folder from

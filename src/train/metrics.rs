@@ -1,6 +1,8 @@
 //! A file of JSON Lines with exactly one line for each step.
 
+use std::error::Error as _;
 use std::fs::{self, File};
+use std::io::ErrorKind::{QuotaExceeded, StorageFull};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::PathBuf;
 
@@ -8,7 +10,7 @@ use gradmesh_comms::notice;
 
 use super::callback::{Callback, RunStart};
 use super::report::StepReport;
-use crate::durable::parent_of;
+use crate::durable::{parent_of, replace_file};
 use crate::{Error, Result};
 
 /// A callback with which rank 0 writes each [`StepReport`] as a line of JSON.
@@ -18,7 +20,13 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub struct MetricsFile {
     path: PathBuf,
-    /// Only rank 0 opens it.
+    /// Whether this rank writes it, whatever its number.
+    is_on_any_rank: bool,
+    /// The step that the run started from, once it has, on a rank that writes.
+    start: Option<u64>,
+    /// What replaces the file's content when it is opened.
+    history: Option<Vec<u8>>,
+    /// Absent for as long as a full disk keeps it from being opened.
     file: Option<File>,
     /// What a failed write has left.
     unwritten: Vec<u8>,
@@ -29,24 +37,63 @@ pub struct MetricsFile {
 impl MetricsFile {
     /// The file, and its folder, are created when training starts.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), file: None, unwritten: Vec::new(), failure: None }
+        Self {
+            path: path.into(),
+            is_on_any_rank: false,
+            start: None,
+            history: None,
+            file: None,
+            unwritten: Vec::new(),
+            failure: None,
+        }
     }
 
-    /// Drops the lines after `step`, since those steps will be taken again. Counts the others.
-    fn open_after(&mut self, step: u64) -> io::Result<u64> {
-        fs::create_dir_all(parent_of(&self.path))?;
+    /// For the one rank that writes on its disk. `history` is another disk's file, if that is better.
+    pub(crate) fn on_this_rank(path: PathBuf, history: Option<Vec<u8>>) -> Self {
+        Self { is_on_any_rank: true, history, ..Self::new(path) }
+    }
+
+    pub(crate) fn is_behind(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    /// Drops the lines after `step`, since those steps will be taken again.
+    fn open_after(&mut self, step: u64) -> Result<()> {
+        let path = &self.path;
+        let failed = |action| move |cause| Error::io(action, path, &cause).with_source(cause);
+        fs::create_dir_all(parent_of(path)).map_err(failed("write"))?;
+        if let Some(history) = &self.history {
+            replace_file(path, history)?;
+            self.history = None;
+        }
         let mut options = File::options();
-        let file = options.create(true).truncate(false).read(true).write(true).open(&self.path)?;
-        let (bytes, lines) = lines_up_to(&file, step)?;
-        file.set_len(bytes)?;
-        self.file = Some(File::options().append(true).open(&self.path)?);
-        Ok(lines)
+        let file = options.create(true).truncate(false).read(true).write(true).open(path);
+        let file = file.map_err(failed("write"))?;
+        let (bytes, lines) = lines_up_to(&file, step).map_err(failed("read"))?;
+        let appending = file.set_len(bytes).and_then(|()| File::options().append(true).open(path));
+        self.file = Some(appending.map_err(failed("write"))?);
+        if lines < step {
+            let path = path.display();
+            notice::warning(&format!("{path} has only {lines} of the {step} steps so far"));
+        }
+        Ok(())
     }
 
-    fn write(&mut self, report: &StepReport) -> Result<()> {
+    fn note_outcome(&mut self, outcome: Result<()>) {
+        if let (None, Err(error)) = (&self.failure, &outcome) {
+            notice::warning(&format!(
+                "{error}; training continues, and the lines are held until they can be written"
+            ));
+        }
+        self.failure = outcome.err();
+    }
+
+    /// Writes all that is held.
+    fn catch_up(&mut self) -> Result<()> {
+        if let (None, Some(start)) = (&self.file, self.start) {
+            self.open_after(start)?;
+        }
         let Some(file) = &mut self.file else { return Ok(()) };
-        self.unwritten.extend(serde_json::to_vec(report).unwrap_or_default());
-        self.unwritten.push(b'\n');
         while !self.unwritten.is_empty() {
             match file.write(&self.unwritten) {
                 Ok(0) => return Err(Error::io("write", &self.path, "it takes no more")),
@@ -61,30 +108,24 @@ impl MetricsFile {
 
 impl Callback for MetricsFile {
     fn on_start(&mut self, start: &RunStart) -> Result<()> {
-        if start.mesh.rank() > 0 {
+        if start.mesh.rank() > 0 && !self.is_on_any_rank {
             return Ok(());
         }
-        let taken = start.steps_taken;
-        let lines = self
-            .open_after(taken)
-            .map_err(|cause| Error::io("write", &self.path, &cause).with_source(cause))?;
-        if lines < taken {
-            notice::warning(&format!(
-                "{} has only {lines} of the {taken} steps so far",
-                self.path.display()
-            ));
+        (self.start, self.file) = (Some(start.steps_taken), None);
+        match self.catch_up() {
+            Err(error) if self.history.is_none() && !is_of_full_disk(&error) => return Err(error),
+            outcome => self.note_outcome(outcome),
         }
         Ok(())
     }
 
     fn on_step(&mut self, report: &StepReport) -> Result<()> {
-        let failure = self.write(report).err();
-        if let (None, Some(error)) = (&self.failure, &failure) {
-            notice::warning(&format!(
-                "{error}; training continues, and the lines are held until they can be written"
-            ));
+        if self.start.is_some() {
+            self.unwritten.extend(serde_json::to_vec(report).unwrap_or_default());
+            self.unwritten.push(b'\n');
+            let outcome = self.catch_up();
+            self.note_outcome(outcome);
         }
-        self.failure = failure;
         Ok(())
     }
 
@@ -98,8 +139,14 @@ impl Callback for MetricsFile {
     }
 
     fn on_end(&mut self) -> Result<()> {
+        self.failure = self.catch_up().err();
         self.failure.clone().map_or(Ok(()), Err)
     }
+}
+
+fn is_of_full_disk(error: &Error) -> bool {
+    let cause = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
+    cause.is_some_and(|cause| matches!(cause.kind(), StorageFull | QuotaExceeded))
 }
 
 /// The length and count of the whole lines at the start that are of steps up to `last`.

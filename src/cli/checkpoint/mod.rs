@@ -9,11 +9,11 @@ use std::process::ExitCode;
 use clap::Subcommand;
 
 use self::selection::{Selection, checkpoints_in};
-use crate::Result;
+use crate::checkpoint::fault::Fault;
 use crate::checkpoint::folder::Folder;
-use crate::checkpoint::manifest::damaged;
 use crate::cli::console::{note, say};
 use crate::units::{bytes, counted};
+use crate::{Error, Result};
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -52,7 +52,7 @@ fn inspect(folder: &Folder) {
     say(format!("{}, {form}\n", summary(folder)));
     for (index, file) in folder.manifest.files.iter().enumerate() {
         let line = format!("{} ({})", file.name.escape_debug(), bytes(file.bytes));
-        say(folder.flaw_of(index).unwrap_or(line));
+        say(folder.flaw_of(index).map_or(line, |fault| fault.to_string()));
     }
     say("");
     let describe = |name: &str| folder.manifest.tensors[name].to_string();
@@ -64,9 +64,11 @@ fn inspect(folder: &Folder) {
 fn verify_all(checkpoints: &[PathBuf]) -> Result<ExitCode> {
     let mut status = 0;
     for path in checkpoints {
-        let found = Folder::open(path).map(|folder| (folder.problems(), folder));
+        let found = Folder::open(path).map(|folder| {
+            (folder.faults_among(&Vec::from_iter(0..folder.manifest.files.len())), folder)
+        });
         let errors = match found {
-            Ok((problems, folder)) if problems.is_empty() => {
+            Ok((faults, folder)) if faults.is_empty() => {
                 let caveat = ", but it has no checksums, so only its structure was checked";
                 say(format!(
                     "{}, all whole{}",
@@ -75,13 +77,24 @@ fn verify_all(checkpoints: &[PathBuf]) -> Result<ExitCode> {
                 ));
                 continue;
             }
-            Ok((problems, _)) => problems.iter().map(|problem| damaged(path, problem)).collect(),
+            Ok((faults, folder)) => faults.into_iter().map(|fault| error_in(&folder, fault)).collect(),
             Err(error) => vec![error],
         };
         for error in errors {
             note(format!("error: {error}"));
-            status = error.exit_status();
+            status = error.exit_status().max(status);
         }
     }
     Ok(status.into())
+}
+
+fn error_in(folder: &Folder, fault: Fault) -> Error {
+    match (fault, folder.manifest.disks) {
+        (Fault::Missing(problem), disks @ 2..) => Error::Damaged(format!(
+            "the checkpoint {} was saved on {disks} disks, and on this one {problem}; copy the \
+             hosts' folders into one",
+            folder.path.display()
+        )),
+        (fault, _) => fault.into_error(&folder.path),
+    }
 }

@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use crate::Result;
 use crate::checkpoint::folder::Folder;
 use crate::checkpoint::manifest::MANIFEST_FILE;
 use crate::cli::console::note;
 use crate::cli::train::METRICS_FILE;
 use crate::text_file::{bad_file, is_listed};
 use crate::train::{CheckpointDir, SavedRun};
+use crate::{Error, Result};
 
 #[derive(Clone, Copy)]
 enum Step {
@@ -66,7 +66,7 @@ impl Selection {
 fn newest_saved_run(all: &[PathBuf]) -> Result<Option<SavedRun>> {
     for (earlier_count, path) in all.iter().enumerate().rev() {
         match SavedRun::from_manifest(path) {
-            Err(error) if earlier_count > 0 => {
+            Err(error) if earlier_count > 0 && !matches!(error, Error::Io(_)) => {
                 note(format!("warning: {error}; taking the best of the checkpoints before it"));
             }
             outcome => return outcome.map(Some),
@@ -78,7 +78,7 @@ fn newest_saved_run(all: &[PathBuf]) -> Result<Option<SavedRun>> {
 /// `folder`, or the checkpoints of the run that it is, oldest first.
 pub(super) fn checkpoints_in(folder: &Path) -> Result<Vec<PathBuf>> {
     for dir in [CheckpointDir::of_run(folder), CheckpointDir::at(folder)] {
-        let steps = dir.steps().unwrap_or_default();
+        let steps = dir.steps_if_a_folder()?;
         if !steps.is_empty() && !is_listed(&folder.join(MANIFEST_FILE)) {
             return Ok(steps.into_iter().map(|step| dir.path(step)).collect());
         }

@@ -1,4 +1,5 @@
-//! Rank 0's record of each step: `metrics.jsonl`, and an event file for TensorBoard.
+//! The record of each step, on each of a run's disks: `metrics.jsonl`, and an event file for
+//! TensorBoard.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
@@ -6,86 +7,119 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::backlog::Backlog;
 use super::files::METRICS_FILE;
-use super::rank::Rank;
 use super::run_folder::RunFolder;
 use super::tensorboard::EventFile;
+use crate::checkpoint::fault::is_read_error;
 use crate::cli::console::note;
-use crate::durable::replace_file;
 use crate::train::{Callback, MetricsFile, RunStart, StepReport};
 use crate::{Error, Result};
 
-/// Each step's number and line in the metrics of the run in `folder`.
-pub(super) fn read_rows(folder: &Path) -> impl Iterator<Item = (u64, Value)> {
-    let file = File::open(folder.join(METRICS_FILE)).into_iter();
-    let lines = file.flat_map(|file| BufReader::new(file).split(b'\n').map_while(|line| line.ok()));
-    let rows = lines.filter_map(|line| serde_json::from_slice::<Value>(&line).ok());
-    rows.filter_map(|row| Some((row["step"].as_u64()?, row)))
-}
-
-/// If rank 0's metrics in `folder` end before `step`, takes them from the disk that has the most,
-/// since another machine may have written the run so far. Every rank calls it.
-pub(super) fn bring_metrics_to_rank_0(rank: &Rank, folder: &Path, step: u64) -> Result<()> {
-    let (world, path) = (rank.mesh.world(), folder.join(METRICS_FILE));
-    let rows = rank.is_local_rank_0().then(|| read_rows(folder)).into_iter().flatten();
-    let count = rows.filter(|(number, _)| *number <= step).count() as u64;
-    // Big-endian counts compare as their bytes do.
-    let counts = world.exchange(&count.to_be_bytes())?;
-    let Some(holder) = (0..counts.len()).rev().max_by_key(|&at| &counts[at]).filter(|&at| at > 0)
-    else {
-        return Ok(());
+/// Each step's number and line in the metrics of the run in `folder`, or a read error.
+pub(super) fn try_read_rows(folder: &Path) -> impl Iterator<Item = Result<(u64, Value)>> + use<> {
+    let path = folder.join(METRICS_FILE);
+    let (file, unopened) = match File::open(&path) {
+        Ok(file) => (Some(file), None),
+        Err(cause) => (None, is_read_error(&cause).then_some(Err(cause))),
     };
-    let read = || std::fs::read(&path).map_err(|cause| Error::io("read", &path, cause));
-    let local = rank.consensus.agree((world.rank() == holder).then(read).transpose())?;
-    let content = world.exchange(&local.unwrap_or_default())?.swap_remove(holder);
-    rank.consensus.agree(if rank.is_rank_0() { replace_file(&path, &content) } else { Ok(()) })
+    let lines = file.into_iter().flat_map(|file| BufReader::new(file).split(b'\n'));
+    lines.chain(unopened).filter_map(move |line| match line {
+        Ok(line) => {
+            let row: Value = serde_json::from_slice(&line).ok()?;
+            Some(Ok((row["step"].as_u64()?, row)))
+        }
+        Err(cause) => Some(Err(Error::io("read", &path, cause))),
+    })
 }
 
+/// As [`try_read_rows`], for what only shows them: a read error is a warning, and ends the rows.
+pub(super) fn read_rows(folder: &Path) -> impl Iterator<Item = (u64, Value)> {
+    let warn = |error: &Error| note(format!("warning: {error}; its later steps are not shown"));
+    try_read_rows(folder).map_while(move |row| row.inspect_err(warn).ok())
+}
+
+/// Every rank has one, and it does nothing but on the rank that keeps its disk's records.
 pub(super) struct MetricsLog {
     folder: PathBuf,
-    metrics: MetricsFile,
-    /// Present until a write fails.
+    metrics: Option<MetricsFile>,
+    /// Absent while the event files lack steps.
     events: Option<EventFile>,
-    /// Why the metrics are behind at the end. It is held back, so that the model is still exported.
+    /// Whether the metrics come from another disk, whose event files this one does not have.
+    is_history_new: bool,
+    backlog: Backlog,
+    is_rank_0: bool,
+    /// Why rank 0's metrics are behind at the end. It is held back, so that the model is still
+    /// exported.
     pub failure: Option<Error>,
 }
 
 impl MetricsLog {
     pub fn new(folder: &RunFolder) -> Self {
-        let folder = folder.path();
-        let metrics = MetricsFile::new(folder.join(METRICS_FILE));
-        Self { folder: folder.into(), metrics, events: None, failure: None }
+        let (path, history) = (folder.path().join(METRICS_FILE), folder.take_history());
+        Self {
+            folder: folder.path().into(),
+            is_history_new: history.is_some(),
+            metrics: folder.keeps_records().then(|| MetricsFile::on_this_rank(path, history)),
+            events: None,
+            backlog: folder.backlog(),
+            is_rank_0: false,
+            failure: None,
+        }
     }
 
     fn keep_events(&mut self, events: Result<EventFile>) {
-        let warn =
-            |error: &_| note(format!("warning: {error}; TensorBoard gets no more of this run"));
+        let warn = |error: &_| {
+            note(format!("warning: {error}; TensorBoard gets no more until the disk takes a save"));
+        };
         self.events = events.inspect_err(warn).ok();
+    }
+
+    /// Makes the events anew from the metrics, if they lack steps and those do not.
+    fn catch_up_events(&mut self) {
+        if self.events.is_none() && self.metrics.as_ref().is_some_and(|file| !file.is_behind()) {
+            let rows = read_rows(&self.folder).map(|(_, row)| row);
+            self.events = EventFile::recreate(&self.folder, rows).ok();
+        }
     }
 }
 
 impl Callback for MetricsLog {
     fn on_start(&mut self, start: &RunStart) -> Result<()> {
-        self.metrics.on_start(start)?;
-        if start.mesh.rank() == 0 {
+        let Some(metrics) = &mut self.metrics else { return Ok(()) };
+        metrics.on_start(start)?;
+        self.is_rank_0 = start.mesh.rank() == 0;
+        if self.is_history_new {
+            self.catch_up_events();
+        } else {
             self.keep_events(EventFile::create(&self.folder, start.steps_taken));
         }
         Ok(())
     }
 
     fn on_step(&mut self, report: &StepReport) -> Result<()> {
+        // The launch's mark goes first, or the lines could pass for another run's.
+        self.backlog.catch_up();
         if let Some(mut events) = self.events.take() {
-            self.keep_events(events.record(report).map(|()| events));
+            self.keep_events(events.record(&serde_json::json!(report)).map(|()| events));
         }
-        self.metrics.on_step(report)
+        self.metrics.as_mut().map_or(Ok(()), |metrics| metrics.on_step(report))
     }
 
     fn before_save(&mut self) -> Result<()> {
-        self.metrics.before_save()
+        self.metrics.as_mut().map_or(Ok(()), MetricsFile::before_save)
+    }
+
+    fn on_save(&mut self, _: u64, _: &Path) -> Result<()> {
+        self.catch_up_events();
+        Ok(())
     }
 
     fn on_end(&mut self) -> Result<()> {
-        self.failure = self.metrics.on_end().err();
+        self.backlog.catch_up();
+        let failure = self.metrics.as_mut().and_then(|metrics| metrics.on_end().err());
+        self.failure = failure.filter(|_| self.is_rank_0);
+        self.catch_up_events();
         Ok(())
     }
 }

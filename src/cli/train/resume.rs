@@ -2,14 +2,15 @@
 
 use std::path::Path;
 
-use super::files::{FLAGS_FILE, METRICS_FILE, MODEL};
+use super::files::{FLAGS_FILE, MODEL};
 use super::finished::FinishedRun;
 use super::first_release::DATA_RULES;
-use super::metrics_log::bring_metrics_to_rank_0;
+use super::metrics_history::better_history;
 use super::rank::Rank;
-use super::run_folder::RunFolder;
+use super::run_folder::{RunFolder, has_metrics};
 use super::settings::Settings;
 use super::stored_flags::RunFlags;
+use crate::checkpoint::search::HOSTS_ARE_MISSING;
 use crate::cli::console::{note, say};
 use crate::text_file::{bad_file, is_listed};
 use crate::train::keys::UNSET;
@@ -55,8 +56,13 @@ impl Resume<'_> {
     /// Gives `trainer` the newest whole checkpoint. Returns whether it has steps to take.
     pub fn load(&self, trainer: &mut Trainer) -> Result<bool> {
         let check = |saved: &SavedRun, path: &Path| self.check_checkpoint(saved, path);
+        self.rank.consensus.agree(self.check_disk_is_of_this_run())?;
         let saved =
             trainer.resume(self.folder.checkpoints(), &check).map_err(|error| match error {
+                // Status 1 lets the launcher try again, when those hosts may be back.
+                Error::Damaged(problem) if problem.ends_with(HOSTS_ARE_MISSING) => {
+                    if self.folder.must_go_on() { Error::Io(problem) } else { Error::Damaged(problem) }
+                }
                 Error::Damaged(problem) => Error::Damaged(problem + " with --overwrite"),
                 other => other,
             })?;
@@ -77,7 +83,7 @@ impl Resume<'_> {
             self.rank.note(format!("note: {change}"));
         }
         let (step, config) = (state.step, &self.settings.config);
-        bring_metrics_to_rank_0(self.rank, self.folder.path(), step)?;
+        self.folder.hold_history(better_history(self.rank, self.folder, step)?);
         let Some(stop) = config.stop_after.filter(|&stop| stop <= step && stop < config.steps)
         else {
             return Ok(true);
@@ -86,6 +92,16 @@ impl Resume<'_> {
             "the run is at step {step}; to continue, drop or raise --stop-after {stop}"
         ));
         Ok(false)
+    }
+
+    /// The checkpoint that is loaded may be on other disks only, and this one's would be removed as
+    /// old or set aside as damaged.
+    fn check_disk_is_of_this_run(&self) -> Result<()> {
+        let checkpoints = self.folder.checkpoints();
+        let steps = if self.folder.keeps_records() { checkpoints.steps()? } else { Vec::new() };
+        let mut paths = steps.into_iter().rev().map(|step| checkpoints.path(step));
+        let newest = paths.find_map(|path| Some((SavedRun::from_manifest(&path).ok()?, path)));
+        newest.map_or(Ok(()), |(saved, path)| self.check_same_run(&saved.fingerprint, &path))
     }
 
     fn read_is_finished(&self) -> Result<bool> {
@@ -174,14 +190,13 @@ impl Resume<'_> {
     /// Fails if a start at step 1 would replace a result, or the metrics of another run.
     fn check_nothing_is_lost(&self) -> Result<()> {
         let path = self.folder.path();
-        if !self.rank.is_rank_0() {
+        if !self.folder.keeps_records() {
             return Ok(());
         }
         if is_listed(&path.join(self.folder.result_name())) {
             return Err(self.no_way_on("to continue from"));
         }
-        let has_steps = path.join(METRICS_FILE).metadata().is_ok_and(|file| file.len() > 0);
-        if !has_steps || !self.rank.options.is_built_in_run() {
+        if !has_metrics(path) || !self.rank.options.is_built_in_run() {
             return Ok(());
         }
         let problem = if !is_listed(&path.join(FLAGS_FILE)) {

@@ -1,30 +1,39 @@
 //! The folder that a run writes, on each of its disks.
 
+use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use super::auto::LayoutRecord;
-use super::files::{
-    ADAPTER, FLAGS_FILE, LAYOUT_FILE, METRICS_FILE, MODEL, REPLACED, REPORT_FILE, RUNS,
-};
+use super::backlog::Backlog;
+pub(super) use super::default_folder::last_default_path;
+use super::default_folder::{default_path, default_path_started_by};
+use super::files::{ADAPTER, FLAGS_FILE, LAYOUT_FILE, METRICS_FILE, MODEL, REPLACED, REPORT_FILE};
 use super::finished::FINISHED_FILE;
+use super::launch_mark::{LaunchMark, Lineage, was_started_by};
 use super::options::Options;
 use super::rank::Rank;
+use super::record_keeper::keeps_records;
 use crate::checkpoint::manifest::MANIFEST_FILE;
-use crate::durable::{publish_folder, remove_folder, rename, write_file};
+use crate::cli::console::note;
+use crate::durable::{publish_folder, remove_folder, rename};
 use crate::text_file::is_listed;
 use crate::train::{
     CHECKPOINTS, CheckpointDir, LOCK_FILE, LockedFolder, PROFILE_FILE, free_bytes, unwritable,
 };
 use crate::{Error, Result, units};
 
-/// Holds the id of the launch that has started a run here, so that its restarts resume that run.
-const LAUNCH: &str = ".launch";
-
 /// A folder that this job alone writes, for as long as it lives.
 pub(super) struct RunFolder {
     locked: LockedFolder,
     is_resumed: bool,
+    must_go_on: bool,
+    keeps_records: bool,
+    /// The id of the launch that began the run, if it is resumed and any disk tells.
+    first_launch: Option<String>,
+    backlog: Backlog,
+    /// The metrics that are to replace this disk's.
+    history: RefCell<Option<Vec<u8>>>,
 }
 
 fn unusable(path: &Path, cause: io::Error) -> Error {
@@ -32,22 +41,30 @@ fn unusable(path: &Path, cause: io::Error) -> Error {
 }
 
 impl RunFolder {
-    /// Every rank calls it. It changes nothing of an earlier run.
+    /// Every rank calls it. It changes nothing of an earlier run, but for one that `--overwrite`
+    /// replaces on the disk of a machine that has joined.
     pub fn claim(rank: &Rank) -> Result<Self> {
         let Rank { options, consensus, .. } = rank;
-        let chosen = match &rank.out {
-            None if rank.is_rank_0() => default_path(options, rank.launch_id()),
-            given => Ok(given.clone().unwrap_or_default()),
-        };
-        let chosen = consensus.agree(chosen)?;
-        let path_on_rank_0 = consensus.broadcast(&chosen.to_string_lossy())?;
-        let path = rank.out.clone().unwrap_or(path_on_rank_0.into());
+        let path = chosen_path(rank)?;
         consensus.agree(check_holds_no_foreign_files(&path))?;
         let locked = LockedFolder::claim(&path, "--out", consensus)?;
-        let [is_restart] =
-            consensus.any([rank.is_rank_0() && was_started_by(&path, rank.launch_id())])?;
-        let folder = Self { locked, is_resumed: options.resume || is_restart };
-        consensus.agree(folder.check_is_free(options)).map(|()| folder)
+        let keeps_records = keeps_records(&locked, consensus)?;
+        let lineage = Lineage::find(rank, &path, keeps_records && holds_a_run(&path))?;
+        let is_elastic = rank.job.is_some_and(|job| job.is_elastic);
+        let folder = Self {
+            locked,
+            is_resumed: options.resume || lineage.is_restart,
+            must_go_on: lineage.is_restart || options.resume && is_elastic,
+            keeps_records,
+            first_launch: lineage.first_launch,
+            backlog: Backlog::default(),
+            history: RefCell::default(),
+        };
+        let is_usable = match lineage.is_of_another_run {
+            true => folder.clear_of_another_run(options),
+            false => folder.check_is_free(options),
+        };
+        consensus.agree(is_usable).map(|()| folder)
     }
 
     pub fn locked(&self) -> LockedFolder {
@@ -59,33 +76,90 @@ impl RunFolder {
         self.is_resumed
     }
 
-    /// Only once every disk has been [prepared](Self::prepare).
+    /// Whether a launcher goes on with the run unattended, so that what may pass must not end it.
+    pub fn must_go_on(&self) -> bool {
+        self.must_go_on
+    }
+
+    /// True for one rank on each disk, which writes the metrics there. Rank 0 is one of them.
+    pub fn keeps_records(&self) -> bool {
+        self.keeps_records
+    }
+
+    pub fn backlog(&self) -> Backlog {
+        self.backlog.clone()
+    }
+
+    pub fn hold_history(&self, metrics: Option<Vec<u8>>) {
+        self.history.replace(metrics);
+    }
+
+    pub fn take_history(&self) -> Option<Vec<u8>> {
+        self.history.take()
+    }
+
+    /// Has this disk's record keeper `write` in the folder. If the run must go on, a failure is a
+    /// warning, and `write` is tried again as it does.
+    fn store(&self, write: impl Fn(&Path) -> Result<()> + 'static) -> Result<()> {
+        let path = self.path().to_owned();
+        match self.keeps_records.then(|| write(&path)) {
+            Some(Err(error)) if self.must_go_on => {
+                note(format!("warning: {error}; training continues, and it is written later"));
+                self.backlog.push(move || write(&path));
+                Ok(())
+            }
+            outcome => outcome.unwrap_or(Ok(())),
+        }
+    }
+
+    /// Marks each disk, and only once every disk has been [prepared](Self::prepare).
     pub fn mark_as_started_by(&self, launch_id: Option<&str>) -> Result<()> {
-        let launch_id = launch_id.filter(|_| self.locked.holds_lock());
-        launch_id.map_or(Ok(()), |id| write_file(&self.path().join(LAUNCH), id.as_bytes()))
+        match launch_id.map(|id| LaunchMark::new(id, self.first_launch.as_deref())) {
+            Some(mark) => self.store(move |folder| mark.write(folder)),
+            None if self.is_resumed => Ok(()),
+            None => self.store(LaunchMark::remove),
+        }
     }
 
     /// Writes the run's flags to each of its disks.
     pub fn store_flags(&self, options: &Options) -> Result<()> {
-        if self.locked.holds_lock() { options.run_flags.write(self.path()) } else { Ok(()) }
+        let flags = options.run_flags.clone();
+        self.store(move |folder| flags.write(folder))
     }
 
     /// Writes what timing chose to each of the run's disks. A new run drops an older one's record.
     pub fn store_layout(&self, record: Option<&LayoutRecord>) -> Result<()> {
-        match record {
-            _ if !self.locked.holds_lock() => {}
-            Some(record) => record.write(self.path())?,
-            None if self.is_resumed => {}
+        match record.cloned() {
+            Some(record) => return self.store(move |folder| record.write(folder)),
+            None if self.is_resumed || !self.keeps_records => {}
             None => drop(fs::remove_file(self.path().join(LAYOUT_FILE))),
         }
         Ok(())
+    }
+
+    fn clear_of_another_run(&self, options: &Options) -> Result<()> {
+        if !options.overwrite {
+            return Err(self.refusal(&format!(
+                "on {} holds another run than the one that this job continues; move it away there, \
+                 or leave that machine out",
+                gradmesh_comms::host_name()
+            )));
+        }
+        self.set_aside(&[MODEL, ADAPTER, CHECKPOINTS]).map_err(|cause| unusable(self.path(), cause))?;
+        self.remove_records();
+        Ok(())
+    }
+
+    fn remove_records(&self) {
+        for file in [METRICS_FILE, LAYOUT_FILE, PROFILE_FILE, REPORT_FILE] {
+            fs::remove_file(self.path().join(file)).ok();
+        }
     }
 
     fn check_is_free(&self, options: &Options) -> Result<()> {
         if options.overwrite || self.is_resumed || !self.locked.holds_lock() {
             return Ok(());
         }
-        let has_steps = self.path().join(METRICS_FILE).metadata().is_ok_and(|file| file.len() > 0);
         let problem = if is_listed(&self.path().join(self.result_name())) {
             "already holds a run; choose another --out, or pass --overwrite"
         } else if let Some(step) = self.checkpoints().steps()?.last() {
@@ -93,7 +167,7 @@ impl RunFolder {
                 "already holds an unfinished run; pass --resume to continue from step {step}, or \
                  --overwrite, or choose another --out"
             )
-        } else if has_steps {
+        } else if has_metrics(self.path()) {
             "already holds an unfinished run; choose another --out, or pass --overwrite"
         } else {
             return Ok(());
@@ -115,10 +189,14 @@ impl RunFolder {
         self.discard_staged()?;
         if let Some(free) = free_bytes(self.path()).filter(|&free| free < bytes) {
             let [needed, free] = [bytes, free].map(units::bytes);
-            return Err(self.refusal(&format!(
+            let refusal = self.refusal(&format!(
                 "needs {needed} for its export, and its disk has {free} free; make room there, or \
                  move the run to another disk"
-            )));
+            ));
+            if !self.must_go_on {
+                return Err(refusal);
+            }
+            note(format!("warning: {refusal}"));
         }
         if !self.is_resumed {
             [PROFILE_FILE, REPORT_FILE]
@@ -130,7 +208,10 @@ impl RunFolder {
         } else {
             &[MODEL, ADAPTER]
         };
-        self.set_aside(replaced).map_err(|cause| unusable(self.path(), cause))
+        self.set_aside(replaced).map_err(|cause| match self.must_go_on {
+            true => Error::io("set aside the model in", self.path(), cause),
+            false => unusable(self.path(), cause),
+        })
     }
 
     /// For a new run that may leave this disk out. Afterwards it has only that run's flags, so that
@@ -140,9 +221,7 @@ impl RunFolder {
             return Ok(());
         }
         self.prepare(0, options.overwrite)?;
-        for file in [METRICS_FILE, LAYOUT_FILE] {
-            fs::remove_file(self.path().join(file)).ok();
-        }
+        self.remove_records();
         self.store_flags(options)
     }
 
@@ -209,6 +288,26 @@ impl RunFolder {
     }
 }
 
+/// `--out`, which may differ between machines. One that has none takes rank 0's.
+fn chosen_path(rank: &Rank) -> Result<PathBuf> {
+    let on_rank_0 = rank.out.as_deref().unwrap_or(Path::new("")).to_string_lossy();
+    let on_rank_0 = match rank.consensus.broadcast(&on_rank_0)? {
+        given if given.is_empty() => default_path(rank)?,
+        given => given.into(),
+    };
+    Ok(rank.out.clone().unwrap_or(on_rank_0))
+}
+
+pub(super) fn has_metrics(folder: &Path) -> bool {
+    folder.join(METRICS_FILE).metadata().is_ok_and(|file| file.len() > 0)
+}
+
+fn holds_a_run(folder: &Path) -> bool {
+    has_metrics(folder)
+        || [MODEL, ADAPTER].iter().any(|name| is_listed(&folder.join(name)))
+        || CheckpointDir::of_run(folder).steps().is_ok_and(|steps| !steps.is_empty())
+}
+
 fn check_holds_no_foreign_files(path: &Path) -> Result<()> {
     let has = |name| is_listed(&path.join(name));
     let holds_checkpoints = CheckpointDir::at(path).steps().is_ok_and(|steps| !steps.is_empty());
@@ -219,56 +318,17 @@ fn check_holds_no_foreign_files(path: &Path) -> Result<()> {
         )));
     }
     let is_a_run = has(METRICS_FILE) || has(LOCK_FILE);
-    let has_foreign_checkpoints = || has(CHECKPOINTS) && CheckpointDir::of_run(path).is_foreign();
-    if !is_a_run && ([MODEL, ADAPTER, REPLACED].into_iter().any(has) || has_foreign_checkpoints()) {
+    let has_foreign = || -> Result<bool> {
+        Ok([MODEL, ADAPTER, REPLACED].into_iter().any(has)
+            || has(CHECKPOINTS) && CheckpointDir::of_run(path).is_foreign()?)
+    };
+    if !is_a_run && has_foreign()? {
         return Err(Error::Input(format!(
             "{} has a `model`, `adapter`, `checkpoints` or `replaced` that no run wrote; choose another --out",
             path.display()
         )));
     }
     Ok(())
-}
-
-fn was_started_by(folder: &Path, launch_id: Option<&str>) -> bool {
-    launch_id
-        .is_some_and(|id| fs::read(folder.join(LAUNCH)).is_ok_and(|stored| stored == id.as_bytes()))
-}
-
-/// The folders under `runs` that are named after a model.
-struct DefaultFolders(String);
-
-impl DefaultFolders {
-    fn of(options: &Options) -> Self {
-        // A run's own model is in a folder whose name says nothing.
-        let model = Path::new(options.model_name());
-        let named = model.ancestors().filter_map(Path::file_name).find(|name| *name != MODEL);
-        Self(named.map_or("run".into(), |name| name.to_string_lossy().into()))
-    }
-
-    fn numbered(&self, number: u64) -> PathBuf {
-        let Self(name) = self;
-        Path::new(RUNS).join(if number == 1 { name.clone() } else { format!("{name}-{number}") })
-    }
-
-    fn last_number(&self) -> io::Result<Option<u32>> {
-        let number_of = |entry: io::Result<fs::DirEntry>| {
-            let found = entry.ok()?.file_name().into_string().ok()?;
-            let ending = found.strip_prefix(&self.0)?;
-            if ending.is_empty() { Some(1) } else { ending.strip_prefix('-')?.parse().ok() }
-        };
-        Ok(Path::new(RUNS).read_dir()?.filter_map(number_of).max())
-    }
-}
-
-/// The folder that `--resume` continues if there is no `--out`.
-pub(super) fn last_default_path(options: &Options) -> Option<PathBuf> {
-    let folders = DefaultFolders::of(options);
-    Some(folders.numbered(folders.last_number().ok()??.into()))
-}
-
-fn default_path_started_by(launch_id: Option<&str>) -> Option<PathBuf> {
-    let mut folders = Path::new(RUNS).read_dir().ok()?.flatten().map(|entry| entry.path());
-    folders.find(|path| was_started_by(path, launch_id))
 }
 
 /// The folder here of the run that `rank` continues, on request or in a restart, before any is claimed.
@@ -290,29 +350,5 @@ pub(super) fn store_flags_for_absent_run(options: &Options) {
         // Without them, a resume here needs the whole command.
         fs::create_dir_all(out).ok();
         options.run_flags.write(out).ok();
-    }
-}
-
-/// A new folder under `runs`, named after the model. For `--resume`, the last such that was made.
-fn default_path(options: &Options, launch_id: Option<&str>) -> Result<PathBuf> {
-    let runs = Path::new(RUNS);
-    fs::create_dir_all(runs).map_err(|cause| unusable(runs, cause))?;
-    let named = DefaultFolders::of(options);
-    let numbered = |number: u64| named.numbered(number);
-    let last = named.last_number().map_err(|cause| unusable(runs, cause))?;
-    if let Some(started) = default_path_started_by(launch_id) {
-        return Ok(started);
-    }
-    if let Some(last) = last.filter(|_| options.resume) {
-        return Ok(numbered(last.into()));
-    }
-    let mut number = u64::from(last.unwrap_or(0));
-    loop {
-        number += 1;
-        match fs::create_dir(numbered(number)) {
-            Ok(()) => return Ok(numbered(number)),
-            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {}
-            Err(cause) => return Err(unusable(&numbered(number), cause)),
-        }
     }
 }

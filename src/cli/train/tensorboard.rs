@@ -6,9 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use prost::Message;
+use serde_json::Value;
 
-use super::progress::inputs_read;
-use crate::train::{Evaluation, StepReport};
 use crate::{Error, Result};
 
 const PREFIX: &str = "events.out.tfevents.";
@@ -86,22 +85,30 @@ impl EventFile {
         Ok(events)
     }
 
-    pub fn record(&mut self, report: &StepReport) -> Result<()> {
-        if let Some(initial) = &report.initial_evaluation {
-            self.write_scalars(0, evaluation_scalars(initial))?;
+    /// A new file in place of all earlier ones, with the `rows` of metrics so far.
+    pub fn recreate(folder: &Path, mut rows: impl Iterator<Item = Value>) -> Result<Self> {
+        let mut events = Self::create(folder, 0)?;
+        rows.try_for_each(|row| events.record(&row)).map(|()| events)
+    }
+
+    /// `row` is a step's line of metrics.
+    pub fn record(&mut self, row: &Value) -> Result<()> {
+        let initial = Vec::from_iter(scalars_under(row, "initial_eval_", "eval"));
+        if !initial.is_empty() {
+            self.write_scalars(0, initial)?;
         }
+        let inputs = number(row.get("input_tokens").unwrap_or(&row["tokens"]));
         let mut scalars = vec![
-            scalar("train/loss", report.loss.into()),
-            scalar("train/grad_norm", report.grad_norm.into()),
-            scalar("train/lr", report.learning_rate),
-            scalar("system/step_seconds", report.step_seconds),
-            scalar("system/tokens_per_second", inputs_read(report) / report.step_seconds),
-            scalar("system/peak_bytes", report.peak_bytes as f64),
+            scalar("train/loss", number(&row["loss"])),
+            scalar("train/grad_norm", number(&row["grad_norm"])),
+            scalar("train/lr", number(&row["lr"])),
+            scalar("system/step_seconds", number(&row["step_seconds"])),
+            scalar("system/tokens_per_second", inputs / number(&row["step_seconds"])),
+            scalar("system/peak_bytes", number(&row["peak_bytes"])),
         ];
-        let metrics = report.metrics.iter();
-        scalars.extend(metrics.map(|(name, &mean)| scalar(format!("train/{name}"), mean)));
-        scalars.extend(report.evaluation.iter().flat_map(evaluation_scalars));
-        self.write_scalars(report.step, scalars)
+        scalars.extend(scalars_under(row, "train_", "train"));
+        scalars.extend(scalars_under(row, "eval_", "eval"));
+        self.write_scalars(row["step"].as_u64().unwrap_or_default(), scalars)
     }
 
     fn write_scalars(&mut self, step: u64, values: Vec<SummaryValue>) -> Result<()> {
@@ -121,9 +128,16 @@ fn scalar(name: impl Into<String>, value: f64) -> SummaryValue {
     SummaryValue { name: name.into(), simple_value: value as f32 }
 }
 
-fn evaluation_scalars(Evaluation { loss, metrics, .. }: &Evaluation) -> Vec<SummaryValue> {
-    let metrics = metrics.iter().map(|(name, &mean)| scalar(format!("eval/{name}"), mean));
-    [scalar("eval/loss", f64::from(*loss))].into_iter().chain(metrics).collect()
+/// JSON has null for a number that is not finite.
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or(f64::NAN)
+}
+
+/// The keys of `row` that start with `prefix`, as scalars of the `group`.
+fn scalars_under(row: &Value, prefix: &str, group: &str) -> impl Iterator<Item = SummaryValue> {
+    row.as_object().into_iter().flatten().filter_map(move |(key, value)| {
+        Some(scalar(format!("{group}/{}", key.strip_prefix(prefix)?), number(value)))
+    })
 }
 
 fn checksum(bytes: &[u8]) -> [u8; 4] {

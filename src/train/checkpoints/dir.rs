@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use crate::checkpoint::fault::is_read_error;
 use crate::checkpoint::staging::PARTIAL;
 use crate::durable::{remove_folder, rename};
 use crate::text_file::is_listed;
@@ -50,6 +51,14 @@ impl CheckpointDir {
         Ok(steps)
     }
 
+    /// As [`steps`](Self::steps), for a path that may be anything.
+    pub fn steps_if_a_folder(&self) -> Result<Vec<u64>> {
+        match self.0.read_dir() {
+            Err(cause) if !is_read_error(&cause) => Ok(Vec::new()),
+            _ => self.steps(),
+        }
+    }
+
     /// What the newest checkpoint takes of this disk, or 0.
     pub(super) fn bytes_of_newest(&self) -> u64 {
         let newest =
@@ -62,9 +71,12 @@ impl CheckpointDir {
     }
 
     /// Whether it holds something, and nothing that a run wrote.
-    pub fn is_foreign(&self) -> bool {
-        let is_ours = |name: &String| name.starts_with("step-");
-        self.names().map_or(true, |names| !names.is_empty() && !names.iter().any(is_ours))
+    pub fn is_foreign(&self) -> Result<bool> {
+        if self.0.is_file() {
+            return Ok(true);
+        }
+        let names = self.names()?;
+        Ok(!names.is_empty() && !names.iter().any(|name| name.starts_with("step-")))
     }
 
     /// Removes what saves and removals that were cut short have left.
@@ -78,13 +90,17 @@ impl CheckpointDir {
 
     /// Frees the names of the steps after `step`, whose checkpoints a resume could not use.
     pub(super) fn set_aside_after(&self, step: u64) -> Result<()> {
-        self.steps()?.into_iter().filter(|&later| later > step).try_for_each(|later| {
-            let numbered = (2u64..).map(|number| format!("damaged-{number}"));
-            let mut names = std::iter::once("damaged".into()).chain(numbered);
-            let aside = |ending: String| self.path(later).with_extension(ending);
-            let free = names.by_ref().map(aside).find(|path| !is_listed(path));
-            self.rename(later, &free.unwrap_or_default())
-        })
+        let mut later = self.steps()?.into_iter().filter(|&later| later > step);
+        later.try_for_each(|later| self.set_aside(later, "damaged"))
+    }
+
+    /// Gives the checkpoint of `step`, if it is on this disk, a free name with that `ending`.
+    pub(super) fn set_aside(&self, step: u64, ending: &str) -> Result<()> {
+        let numbered = (2u64..).map(|number| format!("{ending}-{number}"));
+        let endings = std::iter::once(ending.into()).chain(numbered);
+        let aside = |ending: String| self.path(step).with_extension(ending);
+        let free = endings.map(aside).find(|path| !is_listed(path));
+        self.rename(step, &free.unwrap_or_default())
     }
 
     /// Takes the names from the checkpoints of `steps`, and gives the folders to remove. With its

@@ -1,15 +1,22 @@
 //! Finds the newest checkpoint that is whole, and loads it.
 
 use std::path::Path;
+use std::rc::Rc;
+
+use gradmesh_comms::notice;
 
 use super::dir::CheckpointDir;
 use super::state::{SavedRun, load_tensors};
+use crate::checkpoint::search::{HOSTS_ARE_MISSING, Shortfall, Unusable, read_any_save};
+use crate::checkpoint::source::Source;
+use crate::checkpoint::staging::{INCOMPLETE, PARTIAL};
+use crate::checkpoint::{Ranks, tree_of};
 use crate::nn::Layer;
 use crate::parallel::DeviceMesh;
 use crate::text_file::bad_file;
 use crate::train::consensus::Consensus;
 use crate::train::optimizer::AnyOptimizer;
-use crate::{Error, Result, checkpoint};
+use crate::{Error, Result};
 
 /// Refuses the checkpoint at a path, before anything is loaded, if this run cannot continue it.
 pub(crate) type ResumeCheck<'a> = &'a dyn Fn(&SavedRun, &Path) -> Result<()>;
@@ -25,35 +32,99 @@ pub(in crate::train) struct CheckpointLoader<'a> {
 
 impl CheckpointLoader<'_> {
     /// `None` if there is no checkpoint. Every rank calls it.
+    ///
+    /// If the ranks have several disks, each of its files is afterwards on two.
     pub fn load_newest(mut self) -> Result<Option<SavedRun>> {
-        let mut steps = self.consensus.union(self.dir.steps())?;
+        let (ranks, mut steps) = (Ranks::from(self.mesh), self.consensus.union(self.dir.steps())?);
+        let mut passed_over = Vec::new();
         while let Some(step) = steps.pop() {
-            let loaded = self.load(step);
-            match (self.consensus.agree(loaded), steps.last()) {
-                (Err(error @ Error::Damaged(_)), Some(earlier)) => {
-                    let problem = self.consensus.recover_from(error)?;
-                    self.consensus
-                        .warn(format!("{problem}; trying the checkpoint of step {earlier}"));
-                }
-                (Err(Error::Damaged(problem)), None) => {
-                    return Err(Error::Damaged(format!(
-                        "{problem}; there is none before it, so restore its files, or start again"
-                    )));
-                }
-                (outcome, _) => {
-                    let mut saved = outcome?;
+            let path = self.dir.path(step);
+            match read_any_save(&path, &ranks, |save| Ok((self.load(step, &save)?, save))) {
+                Ok((mut saved, save)) => {
                     // The best one may have been removed since.
                     saved.best.take_if(|best| best.step != step && !steps.contains(&best.step));
+                    self.free_names(&passed_over)?;
+                    self.warn_if_single(step, save.keep_on_two_disks())?;
+                    if let Some(best) = saved.best.filter(|best| best.step != step) {
+                        self.keep_best_on_two_disks(best.step, &ranks)?;
+                    }
                     return Ok(Some(saved));
+                }
+                Err(unusable) if unusable.shortfall > Shortfall::Damaged => {
+                    return self.consensus.agree(Err(unusable.error));
+                }
+                Err(unusable) => {
+                    self.tell_of(step, &unusable, steps.last());
+                    passed_over.push((step, unusable));
                 }
             }
         }
-        Ok(None)
+        let newest = |shortfall| passed_over.iter().find(|(_, why)| why.shortfall == shortfall);
+        let oldest_damaged = passed_over.iter().rfind(|(_, why)| why.shortfall == Shortfall::Damaged);
+        let problem = match (newest(Shortfall::Incomplete), oldest_damaged) {
+            (Some((_, why)), _) => format!("{}; {HOSTS_ARE_MISSING}", why.error),
+            (None, Some((_, why))) => {
+                format!("{}; there is none before it, so restore its files, or start again", why.error)
+            }
+            (None, None) => return self.free_names(&passed_over).map(|()| None),
+        };
+        self.consensus.agree(Err(Error::Damaged(problem)))
     }
 
-    fn load(&mut self, step: u64) -> Result<SavedRun> {
-        let path = self.dir.path(step);
-        let checkpoint = checkpoint::open(&path, self.mesh)?;
+    fn tell_of(&self, step: u64, Unusable { shortfall, error }: &Unusable, earlier: Option<&u64>) {
+        let note = |text: String| {
+            if self.mesh.rank() == 0 {
+                notice::note(&format!("note: {text}"));
+            }
+        };
+        match (shortfall, earlier) {
+            (Shortfall::Unfinished, _) => note(format!("the save of step {step} was cut short")),
+            (Shortfall::Incomplete, Some(earlier)) => note(format!(
+                "parts of the checkpoint of step {step} are on absent hosts; trying that of step \
+                 {earlier}"
+            )),
+            (_, Some(earlier)) => {
+                self.consensus.warn(format!("{error}; trying the checkpoint of step {earlier}"));
+            }
+            (_, None) => {}
+        }
+    }
+
+    /// Of the checkpoints that were passed over, the first save would take these for damaged.
+    fn free_names(&self, passed_over: &[(u64, Unusable)]) -> Result<()> {
+        let free = |(step, why): &(u64, Unusable)| match why.shortfall {
+            // The start of the run removes it with the other partial ones.
+            Shortfall::Unfinished => self.dir.set_aside(*step, &format!("{}cut", &PARTIAL[1..])),
+            Shortfall::Incomplete => self.dir.set_aside(*step, INCOMPLETE),
+            _ => Ok(()),
+        };
+        if let Err(error) = self.consensus.agree(passed_over.iter().try_for_each(free)) {
+            self.consensus.warn(self.consensus.recover_from(error)?);
+        }
+        Ok(())
+    }
+
+    fn keep_best_on_two_disks(&self, step: u64, ranks: &Ranks) -> Result<()> {
+        match read_any_save(&self.dir.path(step), ranks, Ok) {
+            Ok(save) => self.warn_if_single(step, save.keep_on_two_disks()),
+            // The run does not need it, and an export from it names what it lacks.
+            Err(_) => Ok(()),
+        }
+    }
+
+    fn warn_if_single(&self, step: u64, copied: Result<()>) -> Result<()> {
+        if let Err(error) = self.consensus.agree(copied) {
+            let error = self.consensus.recover_from(error)?;
+            self.consensus.warn(format!(
+                "the checkpoint of step {step} could not be copied, so losing a disk may lose it: \
+                 {error}"
+            ));
+        }
+        Ok(())
+    }
+
+    fn load(&mut self, step: u64, save: &Rc<Source>) -> Result<SavedRun> {
+        let (path, checkpoint) = (self.dir.path(step), tree_of(save));
         let saved = SavedRun::from_checkpoint(&checkpoint).map_err(|_| {
             bad_file("checkpoint", &path, "gradmesh's trainer did not write it; move it away")
         })?;
