@@ -43,7 +43,8 @@ pub(super) fn manifest_of(folder: &Path, names: Vec<String>) -> Result<Manifest>
         add_boxes(&mut tensors, &header, files.len(), start).map_err(refuse)?;
         files.push(FileEntry { name, bytes, head_bytes: 0, head_crc32: 0 });
     }
-    let manifest = Manifest { id: String::new(), files, state: outline(&tensors), tensors, disks: 1 };
+    let manifest =
+        Manifest { id: String::new(), files, state: outline(&tensors), tensors, disks: 1 };
     manifest
         .check(false)
         .map_err(|problem| damaged(folder, format!("{problem}; is a shard missing?")))?;

@@ -123,7 +123,8 @@ impl Saving {
             Copies::Two => &choose_twins(shards, &held, &disks),
         };
         let (folder, values) = (&staging.path, &values);
-        let writing = Writing { ranks: &ranks, folder, id: &id, shards, twins, values, budget_bytes };
+        let writing =
+            Writing { ranks: &ranks, folder, id: &id, shards, twins, values, budget_bytes };
         let writers = writing.start()?;
         Ok(Self { writers, staging, disks: disks.count(), ranks, id, outline, tensors: entries })
     }
@@ -183,8 +184,10 @@ fn unlike_copies(
     let unlike = copies.iter().filter(|&(&owner, copy)| shards[owner].as_ref() != Some(copy));
     let all = ranks.gather(Vec::from_iter(unlike.map(|(&owner, _)| owner)))?;
     let of_rank = |(taker, owners): (usize, Vec<usize>)| {
-        owners.into_iter().map(move |giver| {
-            Delivery { file: shards[..giver].iter().flatten().count(), giver, taker }
+        owners.into_iter().map(move |giver| Delivery {
+            file: shards[..giver].iter().flatten().count(),
+            giver,
+            taker,
         })
     };
     Ok(all.into_iter().enumerate().flat_map(of_rank).collect())

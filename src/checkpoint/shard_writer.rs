@@ -37,7 +37,11 @@ pub(super) struct Feed {
 
 impl Feed {
     /// Gives the writer the next chunk. False once that has failed, which is then its to report.
-    pub fn hand_over(&self, len: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<bool> {
+    pub fn hand_over(
+        &self,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<bool> {
         // Only the last chunk is shorter than those before it.
         let mut chunk = self.to_refill.try_recv().or_else(|_| new_chunk(len))?;
         fill(&mut chunk[..len])?;

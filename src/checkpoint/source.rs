@@ -93,7 +93,9 @@ impl Source {
 
     fn report_bad_copies(&self) {
         let (bad_copies, mut reported) = (self.bad_copies.borrow(), self.reported.borrow_mut());
-        for bad in bad_copies.iter().filter(|bad| self.ranks.rank() == 0 && reported.insert(bad.file)) {
+        for bad in
+            bad_copies.iter().filter(|bad| self.ranks.rank() == 0 && reported.insert(bad.file))
+        {
             let (path, fault) = (self.folder.path.display(), self.located(bad));
             notice::warning(&format!("in the checkpoint {path}, {fault}; another copy is read"));
         }

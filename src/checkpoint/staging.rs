@@ -19,7 +19,7 @@ pub(crate) const INCOMPLETE: &str = "incomplete";
 /// An empty file in a checkpoint that is on several disks, until all have given it its name.
 pub(super) const UNCONFIRMED_FILE: &str = "unconfirmed";
 
-pub(super) fn fresh_id() -> String {
+pub(crate) fn fresh_id() -> String {
     format!("{:016x}", RandomState::new().hash_one(std::process::id()))
 }
 

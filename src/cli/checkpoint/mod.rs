@@ -77,7 +77,9 @@ fn verify_all(checkpoints: &[PathBuf]) -> Result<ExitCode> {
                 ));
                 continue;
             }
-            Ok((faults, folder)) => faults.into_iter().map(|fault| error_in(&folder, fault)).collect(),
+            Ok((faults, folder)) => {
+                faults.into_iter().map(|fault| error_in(&folder, fault)).collect()
+            }
             Err(error) => vec![error],
         };
         for error in errors {

@@ -53,7 +53,8 @@ pub(super) fn default_path(rank: &Rank) -> Result<PathBuf> {
     let Rank { options, consensus, .. } = rank;
     let started = default_path_started_by(rank.launch_id());
     for local in [started, last_default_path(options).filter(|_| options.resume)] {
-        let all = consensus.world.exchange(local.unwrap_or_default().to_string_lossy().as_bytes())?;
+        let all =
+            consensus.world.exchange(local.unwrap_or_default().to_string_lossy().as_bytes())?;
         if let Some(path) = all.iter().find(|path| !path.is_empty()) {
             return Ok(String::from_utf8_lossy(path).as_ref().into());
         }

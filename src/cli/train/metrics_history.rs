@@ -35,7 +35,8 @@ impl Summary {
             }
         }
         let modified = folder.join(METRICS_FILE).metadata().and_then(|file| file.modified());
-        let written_at = modified.ok().and_then(|at| at.duration_since(SystemTime::UNIX_EPOCH).ok());
+        let written_at =
+            modified.ok().and_then(|at| at.duration_since(SystemTime::UNIX_EPOCH).ok());
         Ok(Self { lines, checksum: checksum.finalize(), written_at })
     }
 }
@@ -53,7 +54,8 @@ pub(super) fn better_history(
     let local = local.unwrap_or_else(|_| Some(Summary::default()));
     let all = consensus.world.exchange(serde_json::json!(local).to_string().as_bytes())?;
     let parse = |json: &Vec<u8>| serde_json::from_slice::<Summary>(json).ok();
-    let all = Vec::from_iter(all.iter().map(parse).enumerate().filter_map(|(at, s)| Some((at, s?))));
+    let all =
+        Vec::from_iter(all.iter().map(parse).enumerate().filter_map(|(at, s)| Some((at, s?))));
     let Some((holder, best)) = all.iter().max_by_key(|(_, its)| (its.lines, its.written_at)) else {
         return Ok(None);
     };

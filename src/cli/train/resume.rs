@@ -61,7 +61,11 @@ impl Resume<'_> {
             trainer.resume(self.folder.checkpoints(), &check).map_err(|error| match error {
                 // Status 1 lets the launcher try again, when those hosts may be back.
                 Error::Damaged(problem) if problem.ends_with(HOSTS_ARE_MISSING) => {
-                    if self.folder.must_go_on() { Error::Io(problem) } else { Error::Damaged(problem) }
+                    if self.folder.must_go_on() {
+                        Error::Io(problem)
+                    } else {
+                        Error::Damaged(problem)
+                    }
                 }
                 Error::Damaged(problem) => Error::Damaged(problem + " with --overwrite"),
                 other => other,

@@ -14,6 +14,7 @@ use super::launch_mark::{LaunchMark, Lineage, was_started_by};
 use super::options::Options;
 use super::rank::Rank;
 use super::record_keeper::keeps_records;
+use crate::accel::host_name;
 use crate::checkpoint::manifest::MANIFEST_FILE;
 use crate::cli::console::note;
 use crate::durable::{publish_folder, remove_folder, rename};
@@ -142,10 +143,11 @@ impl RunFolder {
             return Err(self.refusal(&format!(
                 "on {} holds another run than the one that this job continues; move it away there, \
                  or leave that machine out",
-                gradmesh_comms::host_name()
+                host_name()
             )));
         }
-        self.set_aside(&[MODEL, ADAPTER, CHECKPOINTS]).map_err(|cause| unusable(self.path(), cause))?;
+        self.set_aside(&[MODEL, ADAPTER, CHECKPOINTS])
+            .map_err(|cause| unusable(self.path(), cause))?;
         self.remove_records();
         Ok(())
     }

@@ -60,11 +60,15 @@ impl CheckpointLoader<'_> {
             }
         }
         let newest = |shortfall| passed_over.iter().find(|(_, why)| why.shortfall == shortfall);
-        let oldest_damaged = passed_over.iter().rfind(|(_, why)| why.shortfall == Shortfall::Damaged);
+        let oldest_damaged =
+            passed_over.iter().rfind(|(_, why)| why.shortfall == Shortfall::Damaged);
         let problem = match (newest(Shortfall::Incomplete), oldest_damaged) {
             (Some((_, why)), _) => format!("{}; {HOSTS_ARE_MISSING}", why.error),
             (None, Some((_, why))) => {
-                format!("{}; there is none before it, so restore its files, or start again", why.error)
+                format!(
+                    "{}; there is none before it, so restore its files, or start again",
+                    why.error
+                )
             }
             (None, None) => return self.free_names(&passed_over).map(|()| None),
         };

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::{Command, Output};
 
 use super::disks::on_hosts;
-use super::{RUN, assert_unbroken, desk_with_whole_run, names_in};
+use super::{RUN, assert_unbroken, contents, desk_with_whole_run, names_in};
 use crate::support::{Desk, Outcome};
 
 const KILL: i32 = 0;
@@ -47,6 +47,13 @@ impl Saboteur {
         fs::remove_file(self.0.path("struck")).ok().map(|()| output)
     }
 
+    /// Makes each `call`, `open` or `read`, of `rank` on `path` fail.
+    fn hide(mut command: Command, (rank, call): (usize, &str), errno: i32, path: &str) -> Command {
+        let plan = format!("{rank} {call} {errno} {path}");
+        command.env("LD_PRELOAD", "./saboteur.so").env("SABOTAGE", plan);
+        command
+    }
+
     /// Gives what the resumed run printed.
     fn assert_resumes(&self, private: bool, flags: &str) -> String {
         let printed = self.run(private, &format!("{flags} --resume")).succeeds();
@@ -71,15 +78,21 @@ fn whichever_write_of_a_save_fails_the_one_before_resumes_and_it_can_be_made_aga
         });
         let checked = spoilt.map(|output| {
             let errors = String::from_utf8_lossy(&output.stderr);
-            // A rank that cannot create a folder that another has just made needs none.
-            if !private && output.status.success() {
+            // A rank that cannot create a folder that another has just made needs none, and the
+            // last sync on a private disk comes when the checkpoint is complete.
+            if output.status.success() {
+                assert!(saboteur.0.path("host0/checkpoints/step-4").exists(), "{errors}");
                 return saboteur.assert_resumes(private, flags);
             }
             assert_eq!(output.status.code(), Some(1), "{errors}");
             assert!(errors.contains(&format!("os error {errno}")), "{errors}");
+            let named_on = ["host0", "host1"]
+                .map(|host| saboteur.0.path(host).join("checkpoints/step-4").exists());
             let printed = saboteur.assert_resumes(private, flags);
-            assert!(printed.contains("from host0/checkpoints/step-2"), "{printed}");
-            assert!(printed.contains("saved host0/checkpoints/step-4"), "{printed}");
+            // Of two disks each has every shard, so one that gave them the name is enough.
+            let first = if named_on.contains(&true) { 4 } else { 2 };
+            assert!(printed.contains(&format!("from host0/checkpoints/step-{first}")), "{printed}");
+            assert_eq!(printed.contains("saved host0/checkpoints/step-4"), first == 2, "{printed}");
             printed
         });
         assert!(checked.count() >= if private { 14 } else { 6 });
@@ -131,4 +144,45 @@ fn whenever_a_rank_is_killed_the_last_complete_checkpoint_resumes() {
         assert!(resumed >= saved, "step {saved:?} was saved, and step {resumed:?} resumed");
     }
     assert!(kills >= 25, "{kills}");
+}
+
+#[test]
+fn a_read_error_is_not_damage() {
+    let (saboteur, flags) = (Saboteur::new(), format!("{RUN} --checkpoint-every 2"));
+    let (desk, resume) = (&saboteur.0, format!("{flags} --resume"));
+    on_hosts(desk, 1, "0", &format!("{flags} --stop-after 4")).succeeds();
+    let stored = || {
+        (contents(&desk.path("host0/checkpoints")), fs::read(desk.path("host0/metrics.jsonl")).ok())
+    };
+    let before = stored();
+    for (call, errno, path) in [
+        ("open", libc::EACCES, "step-4/shard-00001"),
+        ("read", libc::EIO, "step-4/shard-00001"),
+        ("read", libc::EIO, "step-4/manifest.json"),
+        ("read", libc::EIO, "metrics.jsonl"),
+    ] {
+        let (file, cause) = (path.trim_start_matches("step-4/"), format!("os error {errno}"));
+        let mut commands = vec![on_hosts(desk, 1, "0", &resume)];
+        if file != path {
+            commands.push(desk.command("checkpoint verify host0"));
+            commands[1].env("RANK", "0");
+        }
+        for command in commands {
+            let errors = Saboteur::hide(command, (0, call), errno, path).fails(1, &[file, &cause]);
+            assert!(!errors.contains("damaged") && !errors.contains("--overwrite"), "{errors}");
+        }
+        assert!(stored() == before);
+    }
+
+    // A link to itself cannot be listed, even by root.
+    fs::rename(desk.path("host0/checkpoints"), desk.path("aside")).unwrap();
+    std::os::unix::fs::symlink("checkpoints", desk.path("host0/checkpoints")).unwrap();
+    desk.command("checkpoint verify host0").fails(1, &["cannot list"]);
+    on_hosts(desk, 1, "0", &resume).fails(1, &["cannot list"]);
+
+    fs::remove_dir_all(desk.path("host0")).unwrap();
+    saboteur.run(true, "--stop-after 4").succeeds();
+    Saboteur::hide(saboteur.run(true, "--resume"), (1, "read"), libc::EIO, "step-4/shard-00002")
+        .fails(0, &["on rank 1, shard-00002.safetensors cannot be read", "another copy is read"]);
+    assert_unbroken(desk, "host0");
 }
