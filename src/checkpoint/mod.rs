@@ -38,7 +38,7 @@ mod foreign;
 mod load;
 pub(crate) mod manifest;
 mod model;
-mod outline;
+pub(crate) mod outline;
 mod ranks;
 mod save;
 pub(crate) mod search;

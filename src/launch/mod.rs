@@ -36,6 +36,7 @@ pub use choices::{CommsChoice, DeviceChoice};
 use gradmesh_comms::{Cluster, Collective, Job, Protocol, Ring, notice};
 
 use crate::accel::{Accelerator, Cpu, threads_of_a_rank};
+use crate::train::saves_after_failure;
 use crate::{Error, Result};
 
 /// The most ranks that one machine starts. More is surely a typing mistake.
@@ -203,7 +204,11 @@ impl Launch {
         };
         let world = job.map_or(Ok(Ring::single()), |job| Ring::connect_over(protocol, job))?;
         // The rank's own thread may be deep in a long step.
-        world.on_failure(|error| _ = report(&error.clone().into()));
+        let own_job = job.cloned();
+        world.on_failure(move |error| {
+            own_job.filter(|_| saves_after_failure()).inspect(Job::announce_last_save);
+            report(&error.clone().into());
+        });
         let program = program(&world)?;
         let (place, local_ranks) = job.map_or((0, 1), |job| (job.local_rank, job.local_size));
         let (choice, place) = self.choice_for(place, local_ranks)?;

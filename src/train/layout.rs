@@ -60,6 +60,11 @@ impl MeshAxes {
         self.rank(&DATA_AXES)
     }
 
+    /// The count of ranks that hold the same part of the model.
+    pub fn replicas(&self) -> usize {
+        self.size(&["dp"])
+    }
+
     /// The count of pipeline stages, which is 1 with no pipeline.
     pub fn stages(&self) -> usize {
         self.size(&["pp"])

@@ -4,6 +4,7 @@ use super::batches::DataLoader;
 use super::callback::{Callback, Callbacks};
 use super::checkpoints::best::BestCheckpoint;
 use super::checkpoints::checkpointer::Checkpointer;
+use super::checkpoints::notes::SaveNotes;
 use super::checkpoints::state::TrainState;
 use super::config::TrainConfig;
 use super::consensus::Consensus;
@@ -45,6 +46,7 @@ pub(super) struct StartupProgress {
     pub data_fingerprint: Option<String>,
     /// From a resume, until there is a checkpointer to hold it.
     pub resumed_best: Option<BestCheckpoint>,
+    pub resumed_notes: SaveNotes,
 }
 
 /// A data set to evaluate on, whatever its type.

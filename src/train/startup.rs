@@ -7,7 +7,9 @@ use super::checkpoints::checkpointer::{CheckpointSetup, Checkpointer};
 use super::checkpoints::dir::CheckpointDir;
 use super::checkpoints::fingerprint::RunFingerprint;
 use super::checkpoints::lock::LockedFolder;
+use super::checkpoints::notes::SaveNotes;
 use super::checkpoints::resume::{CheckpointLoader, ResumeCheck};
+use super::checkpoints::rollback::roll_back;
 use super::checkpoints::state::SavedRun;
 use super::config::{TrainConfig, bad_setting};
 use super::consensus::Consensus;
@@ -94,14 +96,15 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         Ok(())
     }
 
-    /// Loads the newest whole checkpoint in `dir`, if there is any.
+    /// Loads the newest whole checkpoint in `dir`, if there is any, or at a lower learning rate the
+    /// last from before a divergence.
     pub(crate) fn resume(
         &mut self,
         dir: CheckpointDir,
         check: ResumeCheck,
     ) -> Result<Option<SavedRun>> {
         let loader = CheckpointLoader {
-            dir,
+            dir: dir.clone(),
             check,
             mesh: &self.runner.mesh,
             consensus: &self.consensus,
@@ -110,7 +113,13 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         };
         let saved = loader.load_newest()?;
         if let Some(saved) = &saved {
-            tracing::info!("resumed from the checkpoint of step {}", saved.state.step);
+            let (step, rate) = (saved.state.step, self.runner.optimizer.base_rate());
+            let notes = SaveNotes::read(&dir.path(step), &self.consensus)?;
+            if roll_back(&dir, step, &notes, rate, &self.consensus)? {
+                return self.resume(dir, check);
+            }
+            tracing::info!("resumed from the checkpoint of step {step}");
+            self.startup.resumed_notes = notes;
             self.state = saved.state;
             self.startup.resumed_best = saved.best;
         }
@@ -122,9 +131,9 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         let runner = &mut self.runner;
         runner.config.output_dir = Some(setup.folder.path().into());
         let (keep, step) = (runner.config.keep_checkpoints, self.state.step);
-        let best = self.startup.resumed_best.take();
+        let (best, health) = (self.startup.resumed_best.take(), self.startup.resumed_notes.health);
         self.checkpointer =
-            Some(Checkpointer::new(setup, &runner.mesh, &self.consensus, keep, step, best));
+            Some(Checkpointer::new(setup, &runner.mesh, &self.consensus, keep, step, best, health));
     }
 
     /// Locks the config's folder, and resumes from it or checks that it holds no run.
@@ -163,6 +172,10 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
             reserved_bytes: 0,
             is_exported: false,
             loss_settings: String::new(),
+            rolling: None,
+            stops_routinely: false,
+            // Any other program would be refused its folder when it is started again.
+            rescues: self.runner.config.resume || self.runner.config.checkpoint_every.is_some(),
         });
         Ok(())
     }

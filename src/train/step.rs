@@ -36,6 +36,12 @@ pub(super) struct StepRunner<'a, M: ?Sized> {
     /// The wrapping, if its reductions are to wait for the last micro-batch.
     deferred_reduction: Option<DataParallel>,
     pipeline: Option<Pipeline>,
+    /// Whether ranks that are all alike exchange a step's totals before its update, and not after.
+    /// A rank then updates only with whole gradients, which on NCCL only a later call can tell, and
+    /// needs no other rank to complete the step and report it.
+    pub agrees_before_update: bool,
+    /// Set from the start of an update until its step has been counted.
+    pub is_updating: bool,
 }
 
 /// This rank's part of a batch's results, still on the device.
@@ -83,6 +89,8 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
             mesh: mesh.clone(),
             deferred_reduction: None,
             pipeline: None,
+            agrees_before_update: false,
+            is_updating: false,
             config,
             model,
             trainable,
@@ -148,23 +156,17 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
         // A step that is tried again must not count its first micro-batches twice.
         let sums = sums.inspect_err(|_| self.trainable.iter().for_each(Param::zero_grad))?;
         let grad_norm = clip_grad_norm(&self.trainable, self.config.max_grad_norm)?;
+        let agreed = self.agrees_before_update.then(|| self.totals(&sums, loader, sent_before));
+        let agreed = agreed.transpose()?;
+        self.is_updating = true;
         let learning_rate = self.optimizer.step_at(self.config.lr_schedule().factor(step))?;
         self.trainable.iter().for_each(Param::zero_grad);
 
-        // Reading the loss waits for the device, and so for the whole step.
-        let mut local = RankTotals::default();
-        self.add_to(&mut local, &sums.loss, &sums.metrics, sums.input_tokens)?;
-        let memory = self.mesh.device().memory();
-        local.scalars.peak_bytes = memory.peak_bytes as u64;
-        local.scalars.held_bytes = memory.held_bytes.unwrap_or(0) as u64;
-        let has_largest_share = self.axes.data_parallel_rank() == loader.shares.index_of_largest();
-        if let Some((now, before)) = self.mesh.world().bytes_sent().zip(sent_before)
-            && has_largest_share
-            && self.axes.is_tp_rank_0()
-        {
-            local.scalars.sent_bytes = now - before;
-        }
-        let all = local.over_ranks(self.mesh.world())?;
+        let all = match agreed {
+            Some(all) => self.with_memory_of_update(all)?,
+            // Reading the loss waits for the device, and so for the whole step.
+            None => self.totals(&sums, loader, sent_before)?,
+        };
         Ok(StepReport {
             step,
             loss: all.scalars.loss as f32,
@@ -184,6 +186,33 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
             validation_hash: None,
             share_advice: None,
         })
+    }
+
+    /// Every rank calls it, and gets the same.
+    fn totals<D: Dataset>(
+        &self,
+        sums: &DeviceSums,
+        loader: &DataLoader<D>,
+        sent_before: Option<u64>,
+    ) -> Result<RankTotals> {
+        let mut local = RankTotals::default();
+        self.add_to(&mut local, &sums.loss, &sums.metrics, sums.input_tokens)?;
+        local.count_memory_of(self.mesh.device());
+        let has_largest_share = self.axes.data_parallel_rank() == loader.shares.index_of_largest();
+        if let Some((now, before)) = self.mesh.world().bytes_sent().zip(sent_before)
+            && has_largest_share
+            && self.axes.is_tp_rank_0()
+        {
+            local.scalars.sent_bytes = now - before;
+        }
+        local.over_ranks(self.mesh.world())
+    }
+
+    /// Waits for the update, which takes the same memory on every replica.
+    fn with_memory_of_update(&self, mut totals: RankTotals) -> Result<RankTotals> {
+        self.mesh.device().synchronize()?;
+        totals.count_memory_of(self.mesh.device());
+        Ok(totals)
     }
 
     fn accumulate_gradients<D: Dataset>(

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use bytemuck::{Pod, Zeroable};
 
 use super::report::Metrics;
-use crate::Result;
 use crate::parallel::Axis;
+use crate::{Device, Result};
 
 /// The figures that every objective has.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -46,6 +46,13 @@ impl RankTotals {
             }
         }
         Ok(all)
+    }
+
+    pub fn count_memory_of(&mut self, device: &Device) {
+        let (memory, ScalarTotals { peak_bytes, held_bytes, .. }) =
+            (device.memory(), &mut self.scalars);
+        *peak_bytes = (memory.peak_bytes as u64).max(*peak_bytes);
+        *held_bytes = (memory.held_bytes.unwrap_or(0) as u64).max(*held_bytes);
     }
 
     /// `None` if the inputs are not ids.

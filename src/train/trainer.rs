@@ -1,10 +1,9 @@
 //! The loop over a run's steps.
 
-use std::time::Instant;
-
 use super::batches::{DataLoader, MicroBatches, prefetched};
 use super::callback::RunStart;
 use super::checkpoints::checkpointer::{Checkpointer, SaveReason};
+use super::checkpoints::rescue::Rescue;
 use super::checkpoints::state::TrainState;
 use super::parts::Trainer;
 use super::profile::{PROFILE_FILE, Profile};
@@ -37,6 +36,8 @@ struct FitLoop<'d, D> {
     profile: Option<Profile>,
     /// Held until step 1 reports it.
     initial_evaluation: Option<Evaluation>,
+    /// Present if this rank can save alone, should another be lost.
+    rescue: Option<Rescue>,
 }
 
 impl<M: Module + ?Sized> Trainer<'_, M> {
@@ -49,6 +50,9 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         self.open_output_dir(training)?;
         self.materialize_weights()?;
         self.forget_best_on_other_data();
+        if self.checkpointer.as_ref().is_some_and(|saver| !saver.health.has_measured_weights()) {
+            self.measure_weights()?;
+        }
 
         let StepRunner { config, mesh, axes, .. } = &self.runner;
         let training = &DataLoader::for_training(training, config, axes)?;
@@ -57,15 +61,25 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
             straggler_timer: (axes.data_parallel_size() > 1).then(StragglerTimer::default),
             profile: self.new_profile(),
             initial_evaluation: None,
+            rescue: self.prepare_rescue(),
         };
         let start = RunStart { mesh, config, steps_taken: self.state.step };
         self.callbacks.call(|callback| callback.on_start(&start));
         self.consensus.agree(self.callbacks.take_error())?;
         fit_loop.initial_evaluation = self.evaluate_at_start()?;
 
-        prefetched(training.steps_after(self.state.samples), |micro_batches| {
+        self.runner.agrees_before_update = fit_loop.rescue.is_some();
+        let outcome = self.take_steps(&mut fit_loop);
+        if let (Err(error), Some(rescue)) = (&outcome, fit_loop.rescue) {
+            self.rescue(rescue, error);
+        }
+        outcome
+    }
+
+    fn take_steps<D: Dataset>(&mut self, fit_loop: &mut FitLoop<D>) -> Result<Outcome> {
+        prefetched(fit_loop.training.steps_after(self.state.samples), |micro_batches| {
             while self.state.step < self.runner.config.last_step() {
-                if !self.fit_step(&mut fit_loop, micro_batches)? {
+                if !self.fit_step(fit_loop, micro_batches)? {
                     break;
                 }
             }
@@ -96,47 +110,71 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         fit_loop: &mut FitLoop<D>,
         micro_batches: &mut MicroBatches<D::Sample>,
     ) -> Result<bool> {
-        let FitLoop { training, straggler_timer, profile, initial_evaluation } = fit_loop;
+        let FitLoop { training, straggler_timer, profile, rescue, .. } = fit_loop;
         let step = self.state.step + 1;
         let (mesh, model) = (self.runner.mesh.clone(), self.runner.model.erased());
+        let buffers = rescue.as_ref().map(|rescue| (rescue, rescue.buffer_values()));
         let mut train =
             || self.runner.train_step(step, training, micro_batches, straggler_timer.as_mut());
-        let mut report = match profile {
-            Some(profile) => profile.around(&mesh, &model, step, train)?,
-            None => train()?,
+        let trained = match profile {
+            Some(profile) => profile.around(&mesh, &model, step, train),
+            None => train(),
         };
+        if let Some((rescue, values)) = buffers.filter(|_| trained.is_err()) {
+            rescue.restore_buffers(values);
+        }
+        let mut report = trained?;
         self.count_step(&report);
+        report.initial_evaluation = fit_loop.initial_evaluation.take();
+        let goes_on = self.follow_step(fit_loop, &mut report);
+        self.callbacks.call(|callback| callback.on_step(&report));
+        if let Some(rescue) = &mut fit_loop.rescue {
+            rescue.latest = Some(report);
+        }
+        goes_on
+    }
+
+    /// Evaluates and saves, as far as these are due. Returns whether the run goes on.
+    fn follow_step<D: Dataset>(
+        &mut self,
+        fit_loop: &mut FitLoop<D>,
+        report: &mut StepReport,
+    ) -> Result<bool> {
+        let (FitLoop { training, straggler_timer, profile, .. }, step) = (fit_loop, report.step);
         if profile.as_ref().is_some_and(|profile| profile.is_complete_after(step)) {
             self.write_profile(profile)?;
         }
         if let Some(straggler_timer) = straggler_timer {
             report.share_advice =
-                straggler_timer.advice(&mesh, &self.runner.axes, &training.shares)?;
+                straggler_timer.advice(&self.runner.mesh, &self.runner.axes, &training.shares)?;
         }
-        report.initial_evaluation = initial_evaluation.take();
-        let has_failed = self.evaluate_after(&mut report)?;
+        let has_failed = self.evaluate_after(report)?;
         if report.initial_evaluation.is_some() || report.evaluation.is_some() {
             report.validation_hash = self.validation_hash();
         }
 
         let is_writing = self.checkpointer.as_ref().is_some_and(Checkpointer::is_writing);
-        let [is_asked, is_writing] =
-            self.consensus.any([self.callbacks.should_stop(), is_writing])?;
+        let is_rolling_due = self.checkpointer.as_ref().is_some_and(Checkpointer::is_rolling_due);
+        let [is_asked, is_writing, is_rolling_due] =
+            self.consensus.any([self.callbacks.should_stop(), is_writing, is_rolling_due])?;
         let config = &self.runner.config;
         let stops = (is_asked || config.stop_after == Some(step)) && step < config.steps;
         let reason = if stops || has_failed {
             Some(SaveReason::Stop)
+        } else if config.saves_after(step) {
+            Some(SaveReason::Scheduled)
         } else {
-            config.saves_after(step).then_some(SaveReason::Scheduled)
+            (is_rolling_due && step < config.steps).then_some(SaveReason::Rolling)
         };
-        let saved = self.save_if_due(&mut report, reason, is_writing);
-        self.callbacks.call(|callback| callback.on_step(&report));
-        saved.map(|()| !stops && !self.has_diverged())
+        self.save_if_due(report, reason, is_writing)?;
+        Ok(!stops && !self.has_diverged())
     }
 
     fn count_step(&mut self, report: &StepReport) {
+        self.runner.is_updating = false;
         self.state.step = report.step;
         self.state.samples += self.runner.config.batch_size as u64;
+        self.checkpointer.iter_mut().for_each(|saver| saver.health.count_step(report));
         if report.skipped {
             self.state.skipped_in_a_row += 1;
             self.consensus
@@ -146,43 +184,23 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         }
     }
 
-    fn has_diverged(&self) -> bool {
+    pub(super) fn has_diverged(&self) -> bool {
         self.state.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW.min(self.runner.config.steps)
     }
 
-    /// Saves for `reason`, or if this step is the best so far. Also completes an earlier save, once
-    /// no rank `is_writing` it or if another is due.
-    pub(super) fn save_if_due(
-        &mut self,
-        report: &mut StepReport,
-        reason: Option<SaveReason>,
-        is_writing: bool,
-    ) -> Result<()> {
-        let new_best = self.new_best(report, reason.is_none());
-        let is_due = (reason.is_some() || new_best.is_some()) && !self.has_diverged();
+    fn measure_weights(&mut self) -> Result<()> {
         let Some(checkpointer) = &mut self.checkpointer else { return Ok(()) };
-        let is_due = is_due && checkpointer.latest_attempt != Some(report.step);
-        let is_written = checkpointer.is_under_way() && !is_writing;
-        if !is_due && !is_written {
-            return Ok(());
-        }
-        let started = Instant::now();
-        checkpointer.finish(&mut self.callbacks)?;
-        if is_due {
-            let StepRunner { model, optimizer, .. } = &self.runner;
-            let reason = reason.unwrap_or(SaveReason::Scheduled);
-            checkpointer.start(self.state, new_best, &model.erased(), &**optimizer, reason)?;
-        }
-        report.checkpoint_seconds = Some(started.elapsed().as_secs_f64());
-        Ok(())
+        checkpointer.measure_weights(self.state.step, &self.runner.trainable)
     }
 
-    pub(super) fn finish_saving(&mut self) -> Result<()> {
-        self.checkpointer.as_mut().map_or(Ok(()), |saver| saver.finish(&mut self.callbacks))
+    fn prepare_rescue(&self) -> Option<Rescue> {
+        let setup = &self.checkpointer.as_ref().filter(|saver| saver.setup.rescues)?.setup;
+        Rescue::prepare(&self.runner, setup.folder.path())
     }
 
     fn conclude(&mut self) -> Result<Outcome> {
         self.finish_saving()?;
+        self.measure_weights()?;
         self.callbacks.call(|callback| callback.on_end());
         let TrainState { step, skipped_in_a_row, .. } = self.state;
         let is_finished = step >= self.runner.config.steps;
@@ -204,11 +222,6 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
             });
         }
         Ok(if is_finished { Outcome::Finished } else { Outcome::Stopped })
-    }
-
-    /// Why the latest save failed, if it did.
-    pub(crate) fn failed_save(&self) -> Option<&Error> {
-        self.checkpointer.as_ref()?.failure.as_ref()
     }
 
     fn new_profile(&self) -> Option<Profile> {

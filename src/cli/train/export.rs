@@ -9,10 +9,11 @@ use super::folder_record::FolderRecord;
 use super::inputs::Inputs;
 use super::merge::BaseStorage;
 use super::rank::Rank;
+use super::retry::Retry;
 use super::run_folder::RunFolder;
 use super::source::ModelSource;
 use crate::cli::console::say;
-use crate::durable::write_file;
+use crate::durable::{create_folders, write_file};
 use crate::models::{AnyModel, CarriedWeights, Lora};
 use crate::train::CHECKPOINTS;
 use crate::{DType, Error, Result};
@@ -47,11 +48,16 @@ impl Exporter<'_> {
     }
 
     /// Every rank calls it, and rank 0 writes. `finished` goes into the last folder written.
-    pub fn export(&self, folder: &RunFolder, finished: Option<&FinishedRun>) -> Result<()> {
+    pub fn export(
+        &self,
+        folder: &RunFolder,
+        finished: Option<&FinishedRun>,
+        retry: Retry,
+    ) -> Result<()> {
         let Inputs { source, settings, model, .. } = self.inputs;
         let mark_finished = |staged: &Path| finished.map_or(Ok(()), |run| run.write(staged));
         if let Some((lora, language)) = settings.lora.as_ref().zip(model.language()) {
-            self.publish(folder, ADAPTER, |staged| {
+            self.publish(folder, ADAPTER, retry, |staged| {
                 lora.save(language, &self.base_name(), staged)?;
                 let Some(staged) = staged else { return Ok(()) };
                 for (file, content) in source.adapter_files() {
@@ -61,7 +67,7 @@ impl Exporter<'_> {
             })?;
         }
         let Some(dtype) = settings.export_dtype else { return Ok(()) };
-        self.publish(folder, MODEL, |staged| {
+        self.publish(folder, MODEL, retry, |staged| {
             write_model(source, model, staged, dtype)?;
             staged.map_or(Ok(()), mark_finished)
         })
@@ -72,10 +78,27 @@ impl Exporter<'_> {
         &self,
         folder: &RunFolder,
         name: &str,
+        retry: Retry,
+        write: impl Fn(Option<&Path>) -> Result<()>,
+    ) -> Result<()> {
+        let Err(error) = self.try_to_publish(folder, name, &write) else { return Ok(()) };
+        let unsaved = retry.save_spare(name, retry.recover_from_disk(error)?, |path| {
+            let (consensus, path) = (&self.rank.consensus, self.rank.is_rank_0().then_some(path));
+            consensus.agree(path.map_or(Ok(()), create_folders))?;
+            consensus.agree(write(path))
+        })?;
+        retry.until_saved(unsaved, || self.try_to_publish(folder, name, &write))
+    }
+
+    fn try_to_publish(
+        &self,
+        folder: &RunFolder,
+        name: &str,
         write: impl FnOnce(Option<&Path>) -> Result<()>,
     ) -> Result<()> {
         let (consensus, is_rank_0) = (&self.rank.consensus, self.rank.is_rank_0());
-        let staged = consensus.agree(is_rank_0.then(|| folder.stage(name)).transpose())?;
+        let stage = || folder.discard_staged().and_then(|()| folder.stage(name));
+        let staged = consensus.agree(is_rank_0.then(stage).transpose())?;
         let mut saved = write(staged.as_deref());
         if is_rank_0 {
             saved = saved

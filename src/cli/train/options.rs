@@ -51,9 +51,16 @@ pub(crate) struct Options {
     #[arg(long, value_name = "TYPE", value_enum)]
     pub export_dtype: Option<ExportDtype>,
 
-    /// Save a checkpoint after every N steps [default: only when stopped]
+    /// Save a checkpoint after every N steps [default: see --checkpoint-minutes]
     #[arg(long, help_heading = "Checkpoints", value_name = "N", value_parser = steps())]
     pub checkpoint_every: Option<u64>,
+    /// Keep one rolling checkpoint, renewed after so many minutes, until the run is finished; 0 for none [default: without --checkpoint-every, 10, or 1 with --nnodes MIN:MAX]
+    #[arg(long, help_heading = "Checkpoints", value_name = "X", value_parser = not_negative)]
+    pub checkpoint_minutes: Option<f64>,
+    /// How long to go on trying, if the disk does not take the model, or the checkpoint of a stop by signal
+    #[arg(long, help_heading = "Checkpoints", value_name = "X", default_value_t = 30.0)]
+    #[arg(value_parser = not_negative)]
+    pub retry_minutes: f64,
     /// Keep only the newest K checkpoints, and the best besides [default: all]
     #[arg(long, help_heading = "Checkpoints", value_name = "K", value_parser = size())]
     pub keep: Option<usize>,

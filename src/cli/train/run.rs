@@ -1,19 +1,19 @@
 //! One rank's part in a run, from its inputs to its export.
 
 use super::announcement::{SummaryLine, summary, warnings};
-use super::evaluations::evaluation_summary;
+use super::ending::{Ending, Training};
 use super::export::Exporter;
-use super::finished::FinishedRun;
 use super::inputs::Inputs;
+use super::last_line::restore_last_line;
 use super::metrics_log::MetricsLog;
 use super::plan::check_memory;
 use super::progress::Progress;
 use super::rank::Rank;
-use super::report::{Report, SampleOutput, sample_outputs};
 use super::resume::Resume;
+use super::retry::Retry;
 use super::run_folder::RunFolder;
 use super::signals::StopSignal;
-use crate::cli::console::{note, say, show_text};
+use crate::cli::console::{note, say};
 use crate::train::{CheckpointSetup, Outcome, RunFingerprint, Trainer};
 use crate::{Error, Result};
 
@@ -34,7 +34,7 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
     let mut trainer = settings.trainer(&rank.mesh, &rank.layout, model);
     trainer.set_consensus(consensus);
     trainer.parallelize()?;
-    let Some(mut run) = StartedRun::start(rank, inputs, fingerprint, &mut trainer)? else {
+    let Some(run) = StartedRun::start(rank, inputs, fingerprint, &mut trainer)? else {
         return Ok(());
     };
 
@@ -47,6 +47,11 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
     run.announce(trainer.state().step);
 
     let (folder, fingerprint) = (run.folder.locked(), run.fingerprint.clone());
+    if let Some(line) = trainer.resumed_metrics_line().filter(|_| folder.holds_lock()) {
+        restore_last_line(folder.path(), trainer.state().step, line);
+    }
+    let is_elastic = rank.job.is_some_and(|job| job.is_elastic);
+    let rolling = settings.rolling_intervals(is_elastic);
     trainer.save_to(CheckpointSetup {
         folder,
         fingerprint,
@@ -54,26 +59,41 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
         reserved_bytes,
         is_exported: true,
         loss_settings: settings.objective.loss_settings(),
+        rolling,
+        stops_routinely: is_elastic && rolling.is_some(),
+        rescues: true,
     });
     let mut metrics_log = MetricsLog::new(&run.folder);
-    let mut trainer = trainer.callback(stop_signal).callback(&mut metrics_log);
+    let mut trainer = trainer.callback(stop_signal.clone()).callback(&mut metrics_log);
     if rank.is_rank_0() {
         trainer = trainer.callback(Progress::new(data.training.dataset()));
     }
     if let Some(evaluation) = &data.evaluation {
         trainer = trainer.validation(evaluation);
     }
-    let outcome = trainer.fit(&data.training);
-    let (step, failed_save) = (trainer.state().step, trainer.failed_save().cloned());
-    let is_finished = matches!(outcome, Ok(Outcome::Finished));
-    run.sum_up_evaluations(trainer.best_checkpoint_step(), is_finished);
-    // The export needs the memory of the optimizer's state.
-    drop(trainer);
-
-    run.conclude(outcome, step)?;
+    let retry = Retry { rank, signal: &stop_signal };
+    let outcome =
+        trainer.fit(&data.training).or_else(|error| retry_stop(error, &mut trainer, retry));
+    let training = Training::of(trainer);
+    let ending = Ending { rank, inputs, folder: &run.folder, summary: run.summary };
+    ending.conclude(outcome, &training, run.fingerprint, retry)?;
     // These were warnings while the model was at stake.
-    let failed_save = failed_save.map(|error| Error::Io(format!("the last save failed: {error}")));
+    let failed_save =
+        training.failed_save.map(|error| Error::Io(format!("the last save failed: {error}")));
     consensus.agree(metrics_log.failure.or(failed_save).map_or(Ok(()), Err))
+}
+
+/// Fails with `error`, unless that is the failed save of a stop by signal, and another try succeeds.
+fn retry_stop(error: Error, trainer: &mut Trainer, retry: Retry) -> Result<Outcome> {
+    let consensus = &retry.rank.consensus;
+    let Some(cause) = trainer.unsaved_stop().cloned() else { return Err(error) };
+    let error = consensus.recover_from(error)?;
+    if consensus.any([retry.signal.has_come()])? == [false] {
+        return consensus.agree(Err(error));
+    }
+    let name = format!("step-{}", trainer.state().step);
+    let unsaved = retry.save_spare(&name, cause, |path| trainer.save_copy(path))?;
+    retry.until_saved(unsaved, || trainer.save_again()).map(|()| Outcome::Stopped)
 }
 
 impl<'a> StartedRun<'a> {
@@ -94,6 +114,10 @@ impl<'a> StartedRun<'a> {
         let folder = RunFolder::claim(rank)?;
         let resume = Resume { rank, folder: &folder, settings, fingerprint: &fingerprint };
         if folder.is_resumed() && resume.is_finished()? {
+            if Ending::was_cut_short(rank, &folder)? {
+                let summary = summary(rank, inputs, &check_memory(rank, inputs)?)?;
+                Ending { rank, inputs, folder: &folder, summary }.complete_after_export()?;
+            }
             return Ok(None);
         }
         let forecast = forecast.map_or_else(|| check_memory(rank, inputs), Ok)?;
@@ -121,72 +145,5 @@ impl<'a> StartedRun<'a> {
             say(format!("resume  from {}", self.folder.checkpoints().path(steps_taken).display()));
         }
         warnings(self.rank, self.inputs, &self.folder, steps_taken).into_iter().for_each(note);
-    }
-
-    /// Prints the first, last and best evaluation, and adds them to the report's summary.
-    fn sum_up_evaluations(&mut self, best_saved: Option<u64>, is_finished: bool) {
-        if self.rank.is_rank_0() {
-            for (label, text) in evaluation_summary(self.folder.path(), best_saved, is_finished) {
-                say(format!("{label:8}{text}"));
-                self.summary.push((label, text));
-            }
-        }
-    }
-
-    /// Exports the model and writes the report, after the trainer has ended at `step`.
-    fn conclude(&self, outcome: Result<Outcome>, step: u64) -> Result<()> {
-        let Self { rank, inputs, folder, .. } = self;
-        let (exporter, steps) = (Exporter { rank, inputs }, inputs.settings.config.steps);
-        match outcome {
-            Ok(Outcome::Finished) => {
-                exporter
-                    .export(folder, Some(&FinishedRun::new(steps, self.fingerprint.clone())))?;
-                rank.consensus.agree(folder.remove_replaced_run())?;
-                let outputs =
-                    self.write_report("finished", step, inputs.settings.report_samples)?;
-                if let Some(SampleOutput::Text { generated: Some(text), .. }) = outputs.first()
-                    && rank.is_rank_0()
-                    && rank.options.is_built_in_run()
-                {
-                    show_text(&format!("\nA sample:\n{}{}\n", text.prompt, text.continuation)).ok();
-                    if let Some(limit) = &text.cut_by {
-                        say(format!("(cut short by {limit})"));
-                    }
-                }
-                Ok(())
-            }
-            Ok(Outcome::Stopped) => {
-                self.write_report("stopped", step, 0)?;
-                rank.say(format!(
-                    "stopped after step {step} of {steps}; --resume continues the run in {}",
-                    folder.path().display()
-                ));
-                Ok(())
-            }
-            // Skipped steps change nothing, so the weights are still worth exporting.
-            Err(Error::Diverged { first_step, last_step }) => {
-                exporter.export(folder, None)?;
-                self.write_report("diverged", step, 0)?;
-                rank.consensus.agree(Err(Error::Device(format!(
-                    "no gradient was finite in steps {first_step} to {last_step}; lower --lr, or \
-                     check the weights"
-                ))))
-            }
-            Err(error) => Err(error),
-        }
-    }
-
-    /// The model is tried on `tried` samples, so every rank calls it.
-    fn write_report(&self, ending: &str, step: u64, tried: usize) -> Result<Vec<SampleOutput>> {
-        let Self { rank, inputs, summary, .. } = self;
-        let outputs = sample_outputs(inputs, &rank.mesh, tried)?;
-        if rank.is_rank_0() {
-            let report = Report { inputs, summary, outputs: &outputs, ending, step };
-            match report.write(self.folder.path()) {
-                Ok(path) => say(format!("saved a report in {}", path.display())),
-                Err(error) => note(format!("warning: {error}")),
-            }
-        }
-        Ok(outputs)
     }
 }

@@ -1,23 +1,30 @@
 //! The flags with their defaults filled in, and the trainer that they make.
 
+use std::time::Duration;
+
 use super::data::RunData;
 use super::files::RUNS;
 use super::layout::Layout;
 use super::lora_flags::lora_of;
 use super::objective::ObjectiveSettings;
 use super::options::Options;
+use super::retry::minutes;
 use super::source::{ModelSource, Origin};
 use crate::data::Dataset;
 use crate::models::{AnyModel, Lora};
 use crate::parallel::DeviceMesh;
 use crate::train::keys::UNSET;
-use crate::train::{MAX_STEPS, Shares, TrainConfig, Trainer};
+use crate::train::{MAX_STEPS, RollingIntervals, Shares, TrainConfig, Trainer};
 use crate::{DType, Error, Result};
 
 /// The most tokens that a rank takes at once. No device has room for more.
 pub(super) const MAX_TOKENS: usize = 1 << 26;
 /// A shorter run is a trial, and does not wait for the model to write samples.
 const LEAST_STEPS_FOR_SAMPLES: u64 = 20;
+const ROLLING_INTERVAL: Duration = Duration::from_secs(600);
+/// Machines come and go, so the first saves are early: a job that fails often must still advance.
+const ELASTIC_ROLLING: RollingIntervals =
+    RollingIntervals { first: Duration::from_secs(5), longest: Duration::from_secs(60) };
 
 /// A flag's name and its value in words. Checkpoints store both, so neither may be reworded.
 pub(super) type FlagValue = (&'static str, String);
@@ -38,6 +45,7 @@ pub(super) struct Settings {
     pub trains_token_rows: bool,
     eval_fraction: Option<f64>,
     min_lr: Option<f64>,
+    checkpoint_minutes: Option<f64>,
     /// The count of samples that the trained model is tried on, for the report.
     pub report_samples: usize,
 }
@@ -100,6 +108,7 @@ impl Settings {
             trains_token_rows: !options.no_token_rows,
             eval_fraction: options.eval_fraction,
             min_lr: options.min_lr,
+            checkpoint_minutes: options.checkpoint_minutes,
             report_samples: 0,
         })
     }
@@ -137,6 +146,17 @@ impl Settings {
             .tp_plan(model.tp_plan(layout.sequence_parallel));
         let trainer = self.objective.set_on(trainer, model);
         model.blocks.iter().fold(trainer, |trainer, pattern| trainer.blocks(pattern))
+    }
+
+    /// `None` if the run keeps no rolling checkpoint.
+    pub fn rolling_intervals(&self, is_elastic: bool) -> Option<RollingIntervals> {
+        let interval = match self.checkpoint_minutes {
+            Some(count) => Some(minutes(count)).filter(|_| count > 0.0)?,
+            None if self.config.checkpoint_every.is_some() => return None,
+            None if is_elastic => return Some(ELASTIC_ROLLING),
+            None => ROLLING_INTERVAL,
+        };
+        Some(RollingIntervals { first: interval, longest: interval })
     }
 
     pub fn shares(&self, layout: &Layout) -> Shares {
@@ -243,6 +263,7 @@ impl Settings {
             ("--shares", format!("{:?}", config.shares)),
             ("--profile", on_or_off(config.profile)),
             ("--eval-every", or_unset(config.eval_every)),
+            ("--checkpoint-minutes", or_unset(self.checkpoint_minutes)),
             ("--keep-best", on_or_off(config.keep_best_checkpoint)),
             ("--samples", self.report_samples.to_string()),
             ("--stop-after", or_unset(config.stop_after)),

@@ -15,23 +15,30 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// One Ctrl-C can reach a rank twice within this: directly, and through its launcher.
 const ECHO: Duration = Duration::from_millis(250);
 
-pub(super) struct StopSignal(Arc<AtomicBool>);
+#[derive(Clone, Default)]
+pub(super) struct StopSignal {
+    asked: Arc<AtomicBool>,
+    /// Set by each signal, and cleared when a wait for the disk starts.
+    asked_again: Arc<AtomicBool>,
+    is_waiting: Arc<AtomicBool>,
+}
 
 impl StopSignal {
     /// Catches the signals for the rest of the process's life. A later Ctrl-C ends it at once.
     pub fn listen(announce: bool) -> Result<Self> {
-        let (asked, impatient) = (Arc::<AtomicBool>::default(), Arc::<AtomicBool>::default());
-        let request = Self(Arc::clone(&asked));
+        let (request, impatient) = (Self::default(), Arc::<AtomicBool>::default());
+        let Self { asked, asked_again, is_waiting } = request.clone();
         let start = || {
             flag::register_conditional_default(SIGINT, Arc::clone(&impatient))?;
-            caught()
-                .into_iter()
-                .try_for_each(|signal| flag::register(signal, Arc::clone(&asked)).map(drop))?;
+            for signal in caught() {
+                flag::register(signal, Arc::clone(&asked_again))?;
+                flag::register(signal, Arc::clone(&asked))?;
+            }
             std::thread::Builder::new().name("gradmesh-signals".into()).spawn(move || {
                 while !asked.load(SeqCst) {
                     std::thread::sleep(POLL_INTERVAL);
                 }
-                if announce {
+                if announce && !is_waiting.load(SeqCst) {
                     note("\nsaving a checkpoint after this step; Ctrl-C now quits without one");
                 }
                 std::thread::sleep(ECHO);
@@ -42,11 +49,28 @@ impl StopSignal {
             .map(|_| request)
             .map_err(|cause| Error::Io(format!("cannot catch signals: {cause}")))
     }
+
+    pub fn has_come(&self) -> bool {
+        self.asked.load(SeqCst)
+    }
+
+    /// From now on a new signal [ends the wait](Self::ends_wait).
+    pub fn start_waiting(&self) {
+        if self.has_come() {
+            std::thread::sleep(ECHO);
+        }
+        self.is_waiting.store(true, SeqCst);
+        self.asked_again.store(false, SeqCst);
+    }
+
+    pub fn ends_wait(&self) -> bool {
+        self.asked_again.load(SeqCst)
+    }
 }
 
 impl Callback for StopSignal {
     fn should_stop(&mut self) -> bool {
-        self.0.load(SeqCst)
+        self.has_come()
     }
 }
 

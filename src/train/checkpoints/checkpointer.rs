@@ -1,20 +1,25 @@
 //! Writes each checkpoint while training goes on, and then removes the oldest.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use super::best::BestCheckpoint;
 use super::dir::{CheckpointDir, free_bytes};
 use super::fingerprint::RunFingerprint;
 use super::lock::LockedFolder;
+use super::notes::{SaveNotes, rolling_steps};
+use super::rolling::{RollingIntervals, RollingTimer};
+use super::rotation::Rotation;
 use super::state::{SavedRun, TrainState};
-use crate::checkpoint::Saving;
+use crate::checkpoint::{Saving, State};
 use crate::durable::remove_folder;
-use crate::nn::Layer;
+use crate::nn::{Module, Param};
 use crate::parallel::DeviceMesh;
 use crate::train::callback::Callbacks;
 use crate::train::consensus::Consensus;
-use crate::train::optimizer::AnyOptimizer;
+use crate::train::health::{Health, rms_over_ranks};
+use crate::train::step::StepRunner;
 use crate::units::bytes;
 use crate::{Error, Result};
 
@@ -30,18 +35,33 @@ pub(crate) struct CheckpointSetup {
     pub is_exported: bool,
     /// The objective's settings in words, if they decide the evaluation loss.
     pub loss_settings: String,
+    /// Present if the run keeps a rolling checkpoint.
+    pub rolling: Option<RollingIntervals>,
+    /// Whether stops are routine, as when machines join, so that their checkpoints are rolling too.
+    pub stops_routinely: bool,
+    /// Whether a rank that holds the whole state saves it when another is lost.
+    pub rescues: bool,
+}
+
+impl CheckpointSetup {
+    pub(super) fn attached_files(&self) -> Vec<(&str, &[u8])> {
+        self.attachments.iter().map(|(name, content)| (*name, &content[..])).collect()
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::train) enum SaveReason {
     /// The run goes on or finishes, so the final model's room on the disk comes first.
     Scheduled,
+    /// Likewise, but nobody has asked for it.
+    Rolling,
     Stop,
 }
 
 struct SaveUnderWay {
     step: u64,
     saving: Saving,
+    reason: SaveReason,
     /// Present if it will be the best checkpoint.
     new_best: Option<BestCheckpoint>,
 }
@@ -61,8 +81,10 @@ pub(in crate::train) struct Checkpointer {
     resumed_at: Option<u64>,
     /// The step of the latest save that was started.
     pub latest_attempt: Option<u64>,
-    /// Why the latest save failed, if it did.
+    /// Why the latest save that was asked for failed, unless a later one has succeeded.
     pub failure: Option<Error>,
+    pub health: Health,
+    rolling_timer: Option<RollingTimer>,
     removal: Option<JoinHandle<()>>,
 }
 
@@ -75,6 +97,7 @@ impl Checkpointer {
         keep: Option<usize>,
         steps_taken: u64,
         best: Option<BestCheckpoint>,
+        health: Health,
     ) -> Self {
         Self {
             dir: CheckpointDir::of_run(setup.folder.path()),
@@ -84,7 +107,9 @@ impl Checkpointer {
             resumed_at: Some(steps_taken),
             latest_attempt: None,
             failure: None,
+            rolling_timer: setup.rolling.map(RollingTimer::start),
             removal: None,
+            health,
             setup,
             keep,
             best,
@@ -106,51 +131,100 @@ impl Checkpointer {
         newest.or(self.best).map_or(f32::INFINITY, |best| best.loss)
     }
 
+    /// By this rank's clock.
+    pub fn is_rolling_due(&self) -> bool {
+        !self.is_under_way() && self.rolling_timer.as_ref().is_some_and(RollingTimer::is_due)
+    }
+
+    /// Training has stood still so long for the latest save.
+    pub fn count_pause(&mut self, pause: Duration) {
+        self.rolling_timer.iter_mut().for_each(|timer| timer.count_pause(pause));
+    }
+
+    pub fn measure_weights(&mut self, step: u64, trainable: &[Param]) -> Result<()> {
+        rms_over_ranks(trainable, &self.consensus).map(|rms| self.health.count_weights(step, rms))
+    }
+
     /// Starts a save, when none is under way.
-    pub fn start(
+    pub fn start<M: Module + ?Sized>(
         &mut self,
         state: TrainState,
         new_best: Option<BestCheckpoint>,
-        model: &Layer,
-        optimizer: &dyn AnyOptimizer,
+        runner: &StepRunner<M>,
         reason: SaveReason,
     ) -> Result<()> {
         self.latest_attempt = Some(state.step);
-        let run = SavedRun {
-            state,
-            fingerprint: self.setup.fingerprint.clone(),
-            best: new_best.or(self.best),
-        };
-        let checkpoint = run.to_checkpoint(model, optimizer);
+        self.rolling_timer.iter_mut().for_each(RollingTimer::restart);
+        match self.begin(state, new_best, runner, reason) {
+            Ok(save) => self.under_way = Some(save),
+            Err(error) => self.note_failure(error, reason)?,
+        }
+        Ok(())
+    }
+
+    fn begin<M: Module + ?Sized>(
+        &mut self,
+        state: TrainState,
+        new_best: Option<BestCheckpoint>,
+        runner: &StepRunner<M>,
+        reason: SaveReason,
+    ) -> Result<SaveUnderWay> {
+        self.measure_weights(state.step, &runner.trainable)?;
+        let is_routine_stop = reason == SaveReason::Stop
+            && self.setup.stops_routinely
+            && new_best.is_none()
+            && !runner.config.saves_after(state.step);
+        let is_rolling = reason == SaveReason::Rolling || is_routine_stop;
+        let notes = SaveNotes { is_rolling, ..self.notes(runner) };
+        let checkpoint = self.content(state, new_best, notes, runner);
         // The room of a checkpoint that is being removed may be needed.
         self.await_removal();
         let passed_over = self.resumed_at.filter(|_| self.setup.folder.holds_lock());
         let freed = passed_over.map_or(Ok(()), |step| self.dir.set_aside_after(step));
         let has_room = if reason == SaveReason::Stop { Ok(()) } else { self.check_room() };
-        let saving = self.consensus.agree(freed.and(has_room).and(checkpoint)).and_then(|saved| {
-            self.resumed_at = None;
-            self.consensus.agree(Saving::start(self.dir.path(state.step), &saved, &self.mesh))
-        });
-        match saving {
-            Ok(saving) => {
-                self.under_way = Some(SaveUnderWay { step: state.step, saving, new_best })
-            }
-            Err(error) => self.note_failure(error)?,
+        let checkpoint = self.consensus.agree(freed.and(has_room).and(checkpoint))?;
+        self.resumed_at = None;
+        let saving = Saving::start(self.dir.path(state.step), &checkpoint, &self.mesh);
+        Ok(SaveUnderWay {
+            step: state.step,
+            saving: self.consensus.agree(saving)?,
+            reason,
+            new_best,
+        })
+    }
+
+    pub(super) fn notes<M: ?Sized>(&self, runner: &StepRunner<M>) -> SaveNotes {
+        let learning_rate = runner.optimizer.base_rate();
+        SaveNotes { health: self.health, learning_rate, ..SaveNotes::default() }
+    }
+
+    /// The tree to save, once the weights have been measured.
+    pub(super) fn content<M: Module + ?Sized>(
+        &self,
+        state: TrainState,
+        new_best: Option<BestCheckpoint>,
+        notes: SaveNotes,
+        runner: &StepRunner<M>,
+    ) -> Result<State> {
+        if self.health.has_infinite_weights() {
+            return Err(Error::Io(format!("the weights are not finite after step {}", state.step)));
         }
-        Ok(())
+        let fingerprint = self.setup.fingerprint.clone();
+        let run = SavedRun { state, fingerprint, best: new_best.or(self.best) };
+        Ok(notes.add_to(run.to_checkpoint(&runner.model.erased(), &*runner.optimizer)?))
     }
 
     /// Completes the save that is under way, if any.
     pub fn finish(&mut self, callbacks: &mut Callbacks) -> Result<()> {
-        let Some(SaveUnderWay { step, saving, new_best }) = self.under_way.take() else {
-            return Ok(());
-        };
+        let Some(save) = self.under_way.take() else { return Ok(()) };
+        let reason = save.reason;
+        self.complete(save, callbacks).or_else(|error| self.note_failure(error, reason))
+    }
+
+    fn complete(&mut self, save: SaveUnderWay, callbacks: &mut Callbacks) -> Result<()> {
+        let SaveUnderWay { step, saving, new_best, .. } = save;
         callbacks.call(|callback| callback.before_save());
-        let attachments = self.setup.attachments.iter();
-        let attachments = Vec::from_iter(attachments.map(|(name, content)| (*name, &content[..])));
-        if let Err(error) = self.consensus.agree(saving.finish_with(&attachments)) {
-            return self.note_failure(error);
-        }
+        self.consensus.agree(saving.finish_with(&self.setup.attached_files()))?;
         self.failure = None;
         let path = self.dir.path(step);
         tracing::info!("saved {}", path.display());
@@ -165,31 +239,67 @@ impl Checkpointer {
         Ok(())
     }
 
-    fn note_failure(&mut self, error: Error) -> Result<()> {
+    /// Makes the whole save of a stop, after it has failed.
+    pub fn save_again<M: Module + ?Sized>(
+        &mut self,
+        state: TrainState,
+        runner: &StepRunner<M>,
+        callbacks: &mut Callbacks,
+    ) -> Result<()> {
+        // Some disks may have given their parts the name.
+        self.remove(&[state.step])?;
+        let save = self.begin(state, None, runner, SaveReason::Stop)?;
+        self.complete(save, callbacks)
+    }
+
+    pub fn save_copy<M: Module + ?Sized>(
+        &self,
+        state: TrainState,
+        runner: &StepRunner<M>,
+        path: &Path,
+    ) -> Result<()> {
+        let checkpoint =
+            self.consensus.agree(self.content(state, None, self.notes(runner), runner))?;
+        let saving = self.consensus.agree(Saving::start(path, &checkpoint, &self.mesh))?;
+        self.consensus.agree(saving.finish_with(&self.setup.attached_files()))
+    }
+
+    /// Removes what this rank has written of a save that the ranks can no longer complete.
+    pub(super) fn abandon_save(&mut self) {
+        self.under_way = None;
+        self.await_removal();
+    }
+
+    fn note_failure(&mut self, error: Error, reason: SaveReason) -> Result<()> {
         let error = self.consensus.recover_from(error)?;
         self.consensus
             .warn(format!("a checkpoint was not saved, and the earlier ones are kept: {error}"));
-        self.failure = Some(error);
+        if reason != SaveReason::Rolling {
+            self.failure = Some(error);
+        }
         Ok(())
     }
 
-    /// Removes the checkpoints that are neither the best nor among the newest, and a `beaten` best
-    /// that was saved for nothing else.
     fn remove_old(&mut self, beaten: Option<BestCheckpoint>) -> Result<()> {
-        let needless = beaten.filter(|beaten| beaten.is_extra).map(|beaten| beaten.step);
-        if self.keep.is_none() && needless.is_none() {
+        let Self { keep, best, .. } = *self;
+        if keep.is_none()
+            && self.setup.rolling.is_none()
+            && beaten.is_none_or(|best| !best.is_extra)
+        {
             return Ok(());
         }
+        let holds_lock = self.setup.folder.holds_lock();
+        let rolling = if holds_lock { rolling_steps(&self.dir) } else { Ok(Vec::new()) };
+        let (rolling, last_sound_step) =
+            (self.consensus.union(rolling)?, self.health.last_sound_step());
         // All disks keep the same steps, also where one has only a part of the history.
-        let mut old = self.consensus.union(self.dir.steps())?;
-        let extra = self.best.filter(|best| best.is_extra).map(|best| best.step);
-        // Neither takes the place of a checkpoint that was asked for.
-        old.retain(|&step| ![needless, extra].contains(&Some(step)));
-        old.truncate(self.keep.map_or(0, |keep| old.len().saturating_sub(keep)));
-        old.retain(|&step| self.best.is_none_or(|best| best.step != step));
-        old.extend(needless);
+        let steps = self.consensus.union(self.dir.steps())?;
+        self.remove(&Rotation { keep, rolling, best, beaten, last_sound_step }.outdated(&steps))
+    }
+
+    fn remove(&mut self, steps: &[u64]) -> Result<()> {
         let retired =
-            if self.setup.folder.holds_lock() { self.dir.retire(&old) } else { Ok(Vec::new()) };
+            if self.setup.folder.holds_lock() { self.dir.retire(steps) } else { Ok(Vec::new()) };
         let retired: Vec<PathBuf> = self.consensus.agree(retired)?;
         // What stays behind is removed when the next run starts.
         let remove = move || retired.iter().for_each(|path| drop(remove_folder(path)));

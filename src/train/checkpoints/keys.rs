@@ -6,6 +6,7 @@ pub(crate) const OPTIMIZER: &str = "optimizer";
 pub(crate) const POSITION: &str = "position";
 pub(crate) const RUN: &str = "run";
 pub(crate) const BEST: &str = "best";
+pub(crate) const NOTES: &str = "notes";
 
 // Under `POSITION`.
 pub(crate) const STEP: &str = "step";
@@ -16,6 +17,21 @@ pub(crate) const SKIPPED_IN_A_ROW: &str = "skipped_in_a_row";
 pub(crate) const EVAL_LOSS: &str = "eval_loss";
 pub(crate) const EVAL_DATA_HASH: &str = "eval_data_hash";
 pub(crate) const IS_EXTRA: &str = "is_extra";
+
+// Under `NOTES`.
+pub(crate) const HEALTH: &str = "health";
+pub(crate) const LEARNING_RATE: &str = "learning_rate";
+pub(crate) const IS_ROLLING: &str = "is_rolling";
+pub(crate) const METRICS_LINE: &str = "metrics_line";
+
+// Under `HEALTH`.
+pub(crate) const BASELINE_LOSS: &str = "baseline_loss";
+pub(crate) const BASELINE_STEPS: &str = "baseline_steps";
+pub(crate) const FIRST_BAD_STEP: &str = "first_bad_step";
+pub(crate) const SKIPPED_STEPS: &str = "skipped_steps";
+pub(crate) const WEIGHTS_STEP: &str = "weights_step";
+pub(crate) const WEIGHTS_RMS: &str = "weights_rms";
+pub(crate) const EXPLODED_RMS: &str = "exploded_rms";
 
 // Under `RUN`. Besides the keys below, the command line stores its flags in both, by their names.
 pub(crate) const FIXED: &str = "fixed";

@@ -13,7 +13,7 @@ use super::files::REPORT_FILE;
 use super::inputs::Inputs;
 use crate::Result;
 use crate::data::{Image, TextSpan};
-use crate::durable::write_file;
+use crate::durable::replace_file;
 use crate::graph::escaped;
 use crate::messages::harmless;
 use crate::models::Cnn;
@@ -70,7 +70,7 @@ impl Report<'_> {
             config = escaped(&source.config.to_json()),
         );
         let path = folder.join(REPORT_FILE);
-        write_file(&path, page.as_bytes()).map(|()| path)
+        replace_file(&path, page.as_bytes()).map(|()| path)
     }
 }
 
