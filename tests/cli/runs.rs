@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Stdio;
 
+use crate::child::Watched;
 use crate::support::{Desk, Outcome, assert_relatively_close};
 
 #[test]
@@ -83,7 +84,7 @@ fn a_gradient_that_is_not_finite_changes_no_weight() {
     desk.change_weights(|weights| {
         weights.get_mut("model.embed_tokens.weight").unwrap().1[usize::from(b'A') * 16] = f32::NAN;
     });
-    let output = desk.train("--fsdp 2 --no-shuffle").output().unwrap();
+    let output = desk.train("--fsdp 2 --no-shuffle").finish();
     assert!(output.status.success());
     assert!(String::from_utf8_lossy(&output.stderr).contains("step 1 was skipped"));
     let skipped: Vec<bool> = desk.metrics("out").iter().map(|row| row["skipped"] == true).collect();

@@ -1,23 +1,22 @@
 //! Runs that are killed or signalled, or that meet another.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
 use crate::checkpoints::disks::on_hosts;
 use crate::checkpoints::{assert_unbroken, names_in};
+use crate::child::{Running, Watched};
 use crate::support::{Desk, Outcome};
 
 /// A run that does not end by itself, once it has taken its first step, and its ranks' ids.
-fn start_endless(desk: &Desk) -> (Child, Vec<i32>) {
+fn start_endless(desk: &Desk) -> (Running, Vec<i32>) {
     start(desk.train("--fsdp 3 --steps 1000000000"))
 }
 
-fn start(mut command: Command) -> (Child, Vec<i32>) {
-    let mut launcher = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    let mut lines = BufReader::new(launcher.stdout.take().unwrap()).lines();
-    assert!(lines.any(|line| line.unwrap().starts_with("step 1/")));
+fn start(mut command: Command) -> (Running, Vec<i32>) {
+    let mut launcher = command.start();
+    launcher.wait_for_text("step 1/");
     let parent = format!("PPid:\t{}\n", launcher.id());
     let ranks = fs::read_dir("/proc").unwrap().filter_map(|entry| {
         let id: i32 = entry.ok()?.file_name().to_str()?.parse().ok()?;
@@ -36,7 +35,7 @@ fn process_of(rank: usize, ranks: &[i32]) -> i32 {
     *ranks.iter().find(is_it).unwrap()
 }
 
-fn signal(id: i32, signal: i32) {
+pub fn signal(id: i32, signal: i32) {
     // SAFETY: `kill` takes no pointer, and the process is one that this test started.
     assert_eq!(unsafe { libc::kill(id, signal) }, 0);
 }
@@ -51,7 +50,7 @@ fn when_a_rank_dies_the_rest_name_it_and_leave_no_process() {
     let desk = Desk::new();
     let (launcher, ranks) = start_endless(&desk);
     signal(process_of(1, &ranks), libc::SIGKILL);
-    let output = launcher.wait_with_output().unwrap();
+    let output = launcher.finish();
     let errors = String::from_utf8_lossy(&output.stderr);
     assert_eq!(output.status.code(), Some(1), "{errors}");
     assert_eq!(errors.matches("lost rank 1").count(), 2, "{errors}");
@@ -61,7 +60,7 @@ fn when_a_rank_dies_the_rest_name_it_and_leave_no_process() {
 #[test]
 fn two_runs_cannot_write_one_folder() {
     let desk = Desk::new();
-    let (mut launcher, ranks) = start_endless(&desk);
+    let (launcher, ranks) = start_endless(&desk);
     let second = std::panic::catch_unwind(|| {
         desk.train("--overwrite").fails(2, &["another run"]);
         desk.train("--resume --fsdp 2").fails(2, &["another run"]);
@@ -70,7 +69,7 @@ fn two_runs_cannot_write_one_folder() {
         on_hosts(&desk, 2, "RANK", "--overwrite").fails(2, &["on rank 1", "another run"]);
     });
     signal(launcher.id() as i32, libc::SIGTERM);
-    launcher.wait().unwrap();
+    launcher.finish();
     assert_gone(&ranks);
     assert!(second.is_ok());
 }
@@ -90,7 +89,7 @@ fn a_signal_to_any_process_makes_all_ranks_save_at_one_step() {
         let desk = Desk::new();
         let (launcher, ranks) = start_endless(&desk);
         signal(rank.map_or(launcher.id() as i32, |rank| process_of(rank, &ranks)), number);
-        let output = launcher.wait_with_output().unwrap();
+        let output = launcher.finish();
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         let step = desk.metrics("out").len();
         assert_eq!(names_in(&desk.path("out/checkpoints")), [format!("step-{step}")]);
@@ -109,9 +108,9 @@ fn a_second_ctrl_c_quits_at_once() {
     signal(process_of(1, &ranks), libc::SIGSTOP);
     signal(launcher.id() as i32, libc::SIGINT);
     std::thread::sleep(std::time::Duration::from_millis(700));
-    assert!(launcher.try_wait().unwrap().is_none());
+    assert!(!launcher.has_ended());
     signal(launcher.id() as i32, libc::SIGINT);
-    assert_eq!(launcher.wait().unwrap().code(), Some(128 + libc::SIGINT));
+    assert_eq!(launcher.finish().status.code(), Some(128 + libc::SIGINT));
     assert_gone(&ranks);
 }
 
@@ -121,12 +120,10 @@ fn a_restart_goes_on_from_its_own_runs_checkpoint_though_it_was_to_overwrite() {
     desk.train(&format!("{flags} --out whole")).succeeds();
     desk.train("--seed 1 --stop-after 1").succeeds();
     let restarting = format!("{flags} --overwrite --max-restarts 1 --checkpoint-every 20");
-    let (launcher, ranks) = start(desk.train(&restarting));
-    while !desk.path("out/checkpoints/step-20").exists() {
-        std::thread::sleep(std::time::Duration::from_millis(1));
-    }
+    let (mut launcher, ranks) = start(desk.train(&restarting));
+    launcher.wait_until("a checkpoint", || desk.path("out/checkpoints/step-20").exists());
     signal(process_of(2, &ranks), libc::SIGKILL);
-    let output = launcher.wait_with_output().unwrap();
+    let output = launcher.finish();
     let errors = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && errors.contains("restart 1 of 1"), "{errors}");
     assert!(!errors.contains("starts at step 1"), "{errors}");

@@ -21,6 +21,8 @@ mod graphs;
 mod layouts;
 mod models;
 mod older_backend;
+#[cfg(feature = "trainer")]
+mod rescue;
 mod saving;
 mod support;
 mod tensors;

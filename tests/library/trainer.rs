@@ -18,7 +18,7 @@ use crate::support::{assert_close, assert_fails, on_mesh};
 
 /// Points of four coordinates, in three classes.
 #[derive(Default)]
-struct Points {
+pub struct Points {
     len: usize,
     unreadable: Option<usize>,
     reads: AtomicUsize,
@@ -26,7 +26,7 @@ struct Points {
 
 static HELD_OUT: Points = Points { len: 7, unreadable: None, reads: AtomicUsize::new(0) };
 
-fn points(len: usize) -> Points {
+pub fn points(len: usize) -> Points {
     Points { len, ..Points::default() }
 }
 

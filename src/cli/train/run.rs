@@ -14,7 +14,7 @@ use super::retry::Retry;
 use super::run_folder::RunFolder;
 use super::signals::StopSignal;
 use crate::cli::console::{note, say};
-use crate::train::{CheckpointSetup, Outcome, RunFingerprint, Trainer};
+use crate::train::{Callback, CheckpointSetup, Outcome, RunFingerprint, Trainer};
 use crate::{Error, Result};
 
 /// A run that has its folder and its weights.
@@ -77,6 +77,8 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
     let training = Training::of(trainer);
     let ending = Ending { rank, inputs, folder: &run.folder, summary: run.summary };
     ending.conclude(outcome, &training, run.fingerprint, retry)?;
+    // The disk may have room by now for the lines that were held.
+    metrics_log.on_end()?;
     // These were warnings while the model was at stake.
     let failed_save =
         training.failed_save.map(|error| Error::Io(format!("the last save failed: {error}")));

@@ -5,9 +5,13 @@ mod commands;
 mod damage;
 #[cfg(unix)]
 pub mod disks;
+mod divergence;
+#[cfg(target_os = "linux")]
+mod endings;
 #[cfg(target_os = "linux")]
 mod faults;
 pub mod resuming;
+mod rolling;
 mod stored_flags;
 
 use std::collections::BTreeMap;
