@@ -17,6 +17,8 @@ pub struct RunStart<'a> {
     pub config: &'a TrainConfig,
     /// The steps that were taken before, which is 0 unless the run was resumed.
     pub steps_taken: u64,
+    /// The metrics of the last of those, if their writer may have been lost before it wrote them.
+    pub(super) last_line: Option<&'a str>,
 }
 
 /// Follows [`Trainer::fit`](super::Trainer::fit), on every rank. Each method does nothing by default.

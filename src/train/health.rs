@@ -9,10 +9,10 @@ use crate::{DType, Result, Tensor};
 
 /// The first steps of a run, whose mean loss later ones are judged by.
 const BASELINE_STEPS: u64 = 10;
-/// A loss has exploded once it is above the baseline by twice the baseline, and by this at least.
+/// A loss has exploded once it is above the baseline by the baseline again, and by this at least.
 const LEAST_LOSS_RISE: f64 = 5.0;
 /// Fewer bad steps in a row are a spike.
-const DIVERGING_STEPS: u64 = 5;
+const DIVERGING_STEPS: u64 = 3;
 /// Weights have exploded once their RMS has grown by this factor, and past `LEAST_EXPLODED_RMS`.
 const WEIGHT_GROWTH: f64 = 100.0;
 const LEAST_EXPLODED_RMS: f64 = 10.0;
@@ -34,14 +34,16 @@ pub(super) struct Health {
 impl Health {
     pub fn count_step(&mut self, report: &StepReport) {
         let loss = f64::from(report.loss);
-        let limit = self.baseline_loss + LEAST_LOSS_RISE.max(2.0 * self.baseline_loss.abs());
+        let rise = if self.baseline_steps > 0 { loss - self.baseline_loss } else { 0.0 };
+        let limit = LEAST_LOSS_RISE.max(self.baseline_loss.abs());
         self.skipped_steps += u64::from(report.skipped);
-        if report.skipped || !loss.is_finite() || self.baseline_steps > 0 && loss > limit {
+        if report.skipped || !loss.is_finite() || rise > limit {
             self.first_bad_step.get_or_insert(report.step);
             return;
         }
         self.first_bad_step = None;
-        if self.baseline_steps < BASELINE_STEPS && report.targets > 0 {
+        // A loss on its way up must not take the baseline with it.
+        if self.baseline_steps < BASELINE_STEPS && report.targets > 0 && rise < limit / 2.0 {
             self.baseline_steps += 1;
             self.baseline_loss += (loss - self.baseline_loss) / self.baseline_steps as f64;
         }

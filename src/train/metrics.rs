@@ -26,6 +26,8 @@ pub struct MetricsFile {
     start: Option<u64>,
     /// What replaces the file's content when it is opened.
     history: Option<Vec<u8>>,
+    /// The line of step `start`, in case the file ends just before it.
+    last_line: Option<String>,
     /// Absent for as long as a full disk keeps it from being opened.
     file: Option<File>,
     /// What a failed write has left.
@@ -42,6 +44,7 @@ impl MetricsFile {
             is_on_any_rank: false,
             start: None,
             history: None,
+            last_line: None,
             file: None,
             unwritten: Vec::new(),
             failure: None,
@@ -72,7 +75,9 @@ impl MetricsFile {
         let (bytes, lines) = lines_up_to(&file, step).map_err(failed("read"))?;
         let appending = file.set_len(bytes).and_then(|()| File::options().append(true).open(path));
         self.file = Some(appending.map_err(failed("write"))?);
-        if lines < step {
+        if let Some(line) = self.last_line.take().filter(|_| lines + 1 == step) {
+            self.unwritten.splice(..0, line.bytes().chain([b'\n']));
+        } else if lines < step {
             let path = path.display();
             notice::warning(&format!("{path} has only {lines} of the {step} steps so far"));
         }
@@ -112,6 +117,7 @@ impl Callback for MetricsFile {
             return Ok(());
         }
         (self.start, self.file) = (Some(start.steps_taken), None);
+        self.last_line = start.last_line.map(Into::into);
         match self.catch_up() {
             Err(error) if self.history.is_none() && !is_of_full_disk(&error) => return Err(error),
             outcome => self.note_outcome(outcome),

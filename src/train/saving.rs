@@ -68,11 +68,6 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         checkpointer.save_copy(self.state, &self.runner, path)
     }
 
-    /// The metrics of the step that the run has resumed from, if its checkpoint has them.
-    pub(crate) fn resumed_metrics_line(&self) -> Option<&str> {
-        self.startup.resumed_notes.metrics_line.as_deref()
-    }
-
     /// The sign, in words, that the run has diverged.
     pub(crate) fn divergence(&self) -> Option<String> {
         self.checkpointer.as_ref()?.health.divergence(self.state.step)

@@ -63,7 +63,9 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
             initial_evaluation: None,
             rescue: self.prepare_rescue(),
         };
-        let start = RunStart { mesh, config, steps_taken: self.state.step };
+        let last_line = self.startup.resumed_notes.metrics_line.take();
+        let (steps_taken, last_line) = (self.state.step, last_line.as_deref());
+        let start = RunStart { mesh, config, steps_taken, last_line };
         self.callbacks.call(|callback| callback.on_start(&start));
         self.consensus.agree(self.callbacks.take_error())?;
         fit_loop.initial_evaluation = self.evaluate_at_start()?;

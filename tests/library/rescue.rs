@@ -1,6 +1,7 @@
 //! A DDP rank that loses its peer saves the last whole step alone.
 
 use std::cell::Cell;
+use std::fs;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -9,7 +10,7 @@ use gradmesh::checkpoint::model_state;
 use gradmesh::comms::{self, Collective, Pending, ReduceOp, Ring, Sharded, Span, run_local};
 use gradmesh::nn::{BatchNorm, Dropout, Linear, Sequential};
 use gradmesh::parallel::DeviceMesh;
-use gradmesh::train::{Callback, StepReport, TrainConfig, Trainer};
+use gradmesh::train::{Callback, MetricsFile, StepReport, TrainConfig, Trainer};
 use gradmesh::{DType, Error, Result};
 
 use crate::trainer::points;
@@ -107,7 +108,10 @@ fn train(ring: Ring, axis: &str, folder: &Path, calls: usize) -> (u64, Result<Ve
             calls_left.set(calls);
         }
     });
-    let outcome = Trainer::new(config, &mesh, model.clone()).callback(on_step).fit(&points(13));
+    let outcome = Trainer::new(config, &mesh, model.clone())
+        .callback(on_step)
+        .callback(MetricsFile::new(folder.join("metrics.jsonl")))
+        .fit(&points(13));
     let values = outcome.and_then(|_| {
         let state = model_state(&model)?.full()?;
         let tensors = state.as_map()?.values().map(|value| value.as_tensor().unwrap().to_local());
@@ -135,7 +139,13 @@ fn wherever_a_step_breaks_the_last_whole_one_is_saved_and_resumes_bit_for_bit() 
         let names = folder.join("checkpoints").read_dir().unwrap();
         let names = Vec::from_iter(names.map(|entry| entry.unwrap().file_name()));
         assert_eq!(names, [&*format!("step-{step}")], "after {calls} calls");
+        // As if rank 0 had been lost just before it wrote the last line.
+        let metrics = || fs::read_to_string(folder.join("metrics.jsonl")).unwrap();
+        let written = metrics();
+        let earlier: String = written.split_inclusive('\n').take(step as usize - 1).collect();
+        fs::write(folder.join("metrics.jsonl"), earlier).unwrap();
         assert_eq!(unbroken(folder), expected, "after {calls} calls");
+        assert_eq!(metrics().lines().count() as u64, STEPS);
         saved_steps.push(step);
     }
     assert!(saved_steps.iter().filter(|&&step| step == 2).count() >= 4, "{saved_steps:?}");

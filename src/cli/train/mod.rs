@@ -18,7 +18,6 @@ mod finished;
 mod first_release;
 mod folder_record;
 mod inputs;
-mod last_line;
 mod launch;
 mod launch_mark;
 mod layout;

@@ -4,7 +4,6 @@ use super::announcement::{SummaryLine, summary, warnings};
 use super::ending::{Ending, Training};
 use super::export::Exporter;
 use super::inputs::Inputs;
-use super::last_line::restore_last_line;
 use super::metrics_log::MetricsLog;
 use super::plan::check_memory;
 use super::progress::Progress;
@@ -47,9 +46,6 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
     run.announce(trainer.state().step);
 
     let (folder, fingerprint) = (run.folder.locked(), run.fingerprint.clone());
-    if let Some(line) = trainer.resumed_metrics_line().filter(|_| folder.holds_lock()) {
-        restore_last_line(folder.path(), trainer.state().step, line);
-    }
     let is_elastic = rank.job.is_some_and(|job| job.is_elastic);
     let rolling = settings.rolling_intervals(is_elastic);
     trainer.save_to(CheckpointSetup {

@@ -1,13 +1,9 @@
 //! Takes a resumed run back to before it diverged, if its learning rate has been lowered.
 
-use std::io::ErrorKind;
-
 use super::dir::CheckpointDir;
 use super::notes::SaveNotes;
-use crate::durable::rename;
-use crate::text_file::is_listed;
+use crate::Result;
 use crate::train::consensus::Consensus;
-use crate::{Error, Result};
 
 /// Sets aside the checkpoints of a divergence, given the `notes` of the newest, which is of `step`.
 /// Returns whether it did. Every rank calls it.
@@ -35,22 +31,10 @@ pub(in crate::train) fn roll_back(
     }
     // The newest goes last, so that after a kill the next resume does the rest.
     let mut later = steps.iter().filter(|&&later| later > good);
-    consensus.agree(later.try_for_each(|&later| set_aside(dir, later)))?;
+    consensus.agree(later.try_for_each(|&later| dir.set_aside(later, "diverged")))?;
     consensus.warn(format!(
         "{finding}; it goes back to step {good}, and the later checkpoints are now named \
          step-N.diverged"
     ));
     Ok(true)
-}
-
-fn set_aside(dir: &CheckpointDir, step: u64) -> Result<()> {
-    let path = dir.path(step);
-    let numbered = (2u64..).map(|number| format!("diverged-{number}"));
-    let endings = std::iter::once("diverged".into()).chain(numbered);
-    let free = endings.map(|ending| path.with_extension(ending)).find(|aside| !is_listed(aside));
-    match rename(&path, free.unwrap_or_default()) {
-        // Another rank on this disk may have been first.
-        Err(cause) if cause.kind() != ErrorKind::NotFound => Err(Error::io("rename", &path, cause)),
-        _ => Ok(()),
-    }
 }

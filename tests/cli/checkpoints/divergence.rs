@@ -9,7 +9,7 @@ fn the_last_good_checkpoint_outlives_a_divergence_and_a_lower_rate_goes_back_to_
     let run = "--steps 12 --schedule constant --checkpoint-every 2 --keep 1";
     desk.train(&format!("{run} --lr 0.01 --out whole")).succeeds();
     // The weights stay finite at both rates, and at the lower one only the loss explodes.
-    for rate in ["1e6", "2"] {
+    for rate in ["1e6", "4"] {
         let train = |flags: &str| desk.train(&format!("{run} --out {rate} {flags}"));
         let checkpoints = || names_in(&desk.path(rate).join("checkpoints"));
         train("--lr 0.01 --stop-after 4").succeeds();
