@@ -60,6 +60,8 @@ pub struct Cluster {
     pub collective_timeout: Option<Duration>,
     /// How often [`launch`](Self::launch) starts all ranks again after a failure.
     pub max_restarts: u32,
+    /// How often in a row it also does so after a link has broken while both its ends lived.
+    pub link_restarts: u32,
 }
 
 /// This process's place among the ranks of a job, and where they meet.
@@ -125,6 +127,7 @@ impl Default for Cluster {
             liveness: None,
             collective_timeout: None,
             max_restarts: 0,
+            link_restarts: 0,
         }
     }
 }
@@ -160,14 +163,11 @@ impl Cluster {
         let (rank, size, port) = (self.node_rank, self.nodes, Some(DEFAULT_PORT));
         let place = Place { rank, size, local_rank: 0, local_size: 1, host: None, port };
         let job = self.job_at(place, Variables::OF_PROCESS)?;
-        // Ctrl-Z stops a launcher, and its ranks go on.
-        Ok(Job {
-            of_launchers: true,
-            agent_store: false,
-            launcher: None,
-            liveness: LONGEST_WAIT,
-            ..job
-        })
+        Ok(Job { is_elastic: self.is_elastic(), ..job })
+    }
+
+    pub(crate) fn is_elastic(&self) -> bool {
+        self.min_nodes.is_some() && self.nodes > 1
     }
 
     fn job_at(&self, place: Place, variables: Variables) -> Result<Job> {

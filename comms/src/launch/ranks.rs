@@ -1,85 +1,104 @@
 //! One start of a machine's ranks, watched until all have ended.
 
 use std::io;
-use std::net::UdpSocket;
 use std::time::{Duration, Instant};
 
-use super::Exit;
-use super::machines::Meeting;
+use super::council::Council;
+use super::inbox::Inbox;
 use super::os::{self, Interrupts, Process};
+use super::sequel::Ending;
+use super::{Exit, POLL_INTERVAL};
 use crate::notice;
 
-pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// After a rank fails, how long the rest get to exit unasked, and then again once asked.
 const FAILURE_GRACE: Duration = Duration::from_secs(2);
+/// The same for ranks that have said that they are saving their work.
+pub(super) const LONGEST_LAST_SAVE: Duration = Duration::from_secs(600);
 /// One Ctrl-C can arrive twice within this, as from `timeout`.
 const ECHO: Duration = Duration::from_millis(250);
-/// The status of a rank whose input is wrong.
-const BAD_INPUT: u8 = 2;
-/// In place of a lost rank's number, it says that the job goes on without this machine.
-pub(super) const LEFT_OUT: usize = usize::MAX;
-
-#[derive(Clone, Copy)]
-pub(super) struct Ending {
-    pub status: u8,
-    /// Starting again would not help, or is not wanted.
-    pub is_final: bool,
-}
-
-fn first_blamed(inbox: &UdpSocket) -> Option<usize> {
-    let mut rank = [0; 8];
-    inbox.recv(&mut rank).ok().and_then(|_| u64::from_le_bytes(rank).try_into().ok())
-}
 
 /// Dropping it kills whatever is left of the ranks.
-pub(super) struct Ranks {
+pub(super) struct Ranks<'a> {
     running: Vec<(usize, Process)>,
     ended: Vec<Process>,
     /// In the order seen.
     failures: Vec<(usize, Exit)>,
     interrupts: Interrupts,
-    blamed: Option<usize>,
+    pub inbox: Inbox,
+    /// Present if there are other machines.
+    council: Option<&'a mut Council>,
+    /// Whether the ranks are stopped, because those of another machine are.
+    is_paused: bool,
+    /// Whether they have been asked to end, so that a machine can join.
+    is_making_room: bool,
 }
 
-impl Ranks {
-    pub fn new(running: Vec<(usize, Process)>, interrupts: Interrupts) -> Self {
-        Self { running, ended: Vec::new(), failures: Vec::new(), interrupts, blamed: None }
+impl<'a> Ranks<'a> {
+    pub fn new(
+        running: Vec<(usize, Process)>,
+        interrupts: Interrupts,
+        inbox: Inbox,
+        council: Option<&'a mut Council>,
+    ) -> Self {
+        let (ended, failures) = (Vec::new(), Vec::new());
+        Self { running, ended, failures, interrupts, inbox, council, is_paused: false, is_making_room: false }
     }
 
-    /// Once they have ended, whether they said that the job goes on without them.
-    pub fn were_left_out(&self) -> bool {
-        self.blamed == Some(LEFT_OUT)
-    }
-
-    /// `inbox` is where the ranks say who was lost first.
-    pub fn supervise(&mut self, inbox: &UdpSocket, meeting: &Meeting) -> io::Result<Ending> {
+    pub fn supervise(&mut self) -> io::Result<Ending> {
         let mut first_signal: Option<(i32, Instant)> = None;
-        let has_failed = |ranks: &Self| !ranks.failures.is_empty() || meeting.news().is_some();
+        let has_failed = |ranks: &Self| !ranks.failures.is_empty() || ranks.news().is_some();
         while let Some(signal) = self.wait(has_failed)? {
             let (_, since) = *first_signal.get_or_insert((signal, Instant::now()));
             if signal == os::INTERRUPT && since.elapsed() > ECHO {
-                return Ok(Ending { status: 128 + signal as u8, is_final: true });
+                return Ok(self.ending(128 + signal as u8, Some(signal)));
             }
-            self.running.iter_mut().for_each(|(_, process)| process.signal(signal));
+            self.each(|process| process.signal(signal));
         }
-        let late_signal = self.wait_for(FAILURE_GRACE)?;
+        let mut late_signal = self.wait_for(FAILURE_GRACE)?;
+        if self.inbox.is_saving && late_signal.is_none() {
+            late_signal = self.wait_for(LONGEST_LAST_SAVE)?;
+        }
         let signal = first_signal.map(|first| first.0).or(late_signal);
         if let Some(signal) = signal
             && self.failures.iter().any(|failure| failure.1 == Exit::Signal(signal))
         {
-            return Ok(Ending { status: 128 + signal as u8, is_final: true });
+            return Ok(self.ending(128 + signal as u8, Some(signal)));
         }
         // Settled first, so that the launcher's own signals are not taken for failures.
-        self.blamed = first_blamed(inbox);
         let mut status = self.status();
-        if let Some(news) = meeting.news().filter(|_| status == 0 && !self.running.is_empty()) {
+        if let Some(news) = self.news().filter(|_| status == 0 && !self.running.is_empty()) {
             notice::failure(&format!("ending the ranks here, since {news}"));
             status = 1;
         }
-        self.running.iter_mut().for_each(|(_, process)| process.terminate());
-        let last_signal = self.wait_for(FAILURE_GRACE)?;
-        let is_unwanted = signal.or(last_signal).is_some();
-        Ok(Ending { status, is_final: status == BAD_INPUT || is_unwanted })
+        self.each(Process::terminate);
+        let mut last_signal = self.wait_for(FAILURE_GRACE)?;
+        if self.inbox.is_saving && last_signal.or(late_signal).is_none() {
+            last_signal = self.wait_for(LONGEST_LAST_SAVE)?;
+        }
+        Ok(self.ending(status, signal.or(last_signal)))
+    }
+
+    /// `signal` is the first that the launcher got.
+    fn ending(&self, status: u8, signal: Option<i32>) -> Ending {
+        let council = self.council.as_deref();
+        let may_leave = council.is_some_and(Council::is_elastic);
+        let is_leaving = may_leave && signal.is_some_and(os::is_for_this_machine);
+        Ending {
+            status,
+            stops_job: signal.is_some() && !is_leaving,
+            is_leaving,
+            machines_change: self.is_making_room
+                || status != 0 && council.is_some_and(Council::has_doubted_a_machine),
+            has_broken_link: self.inbox.has_broken_link,
+        }
+    }
+
+    fn news(&self) -> Option<String> {
+        self.council.as_deref()?.news()
+    }
+
+    fn each(&mut self, act: impl Fn(&mut Process)) {
+        self.running.iter_mut().for_each(|(_, process)| act(process));
     }
 
     fn wait_for(&mut self, patience: Duration) -> io::Result<Option<i32>> {
@@ -91,11 +110,44 @@ impl Ranks {
     fn wait(&mut self, enough: impl Fn(&Self) -> bool) -> io::Result<Option<i32>> {
         loop {
             self.note_exits()?;
+            self.inbox.read();
+            if self.interrupts.take_suspension() {
+                self.suspend();
+            }
+            self.heed_other_machines();
             let interrupt = self.interrupts.take();
             if interrupt.is_some() || self.running.is_empty() || enough(self) {
                 return Ok(interrupt);
             }
             std::thread::sleep(POLL_INTERVAL);
+        }
+    }
+
+    /// Ctrl-Z. It returns when the launcher is continued.
+    fn suspend(&mut self) {
+        self.each(|process| process.pause(true));
+        self.council.iter_mut().for_each(|council| council.announce_suspension(true));
+        os::suspend();
+        self.council.iter_mut().for_each(|council| council.announce_suspension(false));
+        self.each(|process| process.pause(false));
+        self.is_paused = false;
+    }
+
+    fn heed_other_machines(&mut self) {
+        let Some(council) = &mut self.council else { return };
+        council.refresh();
+        let (suspended, joining) = (council.suspended_machine(), council.joining_machine());
+        let is_paused = suspended.is_some();
+        if std::mem::replace(&mut self.is_paused, is_paused) != is_paused {
+            self.each(|process| process.pause(is_paused));
+            if let Some(machine) = suspended {
+                notice::note(&format!("{machine} is suspended; the job waits for its `fg`"));
+            }
+        }
+        if let Some(machine) = joining.filter(|_| !self.is_making_room && self.failures.is_empty()) {
+            notice::note(&format!("{machine} joins the job, so the ranks stop and start again"));
+            self.is_making_room = true;
+            self.each(Process::terminate);
         }
     }
 
@@ -116,10 +168,11 @@ impl Ranks {
     }
 
     fn status(&self) -> u8 {
-        let blamed = self.failures.iter().find(|failure| Some(failure.0) == self.blamed);
+        let blamed = self.failures.iter().find(|failure| Some(failure.0) == self.inbox.blamed);
         match blamed.or(self.failures.first()) {
             None => 0,
             Some(&(_, Exit::Status(status))) => u8::try_from(status).unwrap_or(1),
+            Some(&(_, Exit::Signal(_))) if self.is_making_room => 1,
             Some(&(rank, Exit::Signal(signal))) => {
                 notice::failure(&format!(
                     "rank {rank} was killed by {}",

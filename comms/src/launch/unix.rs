@@ -2,7 +2,7 @@
 
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus};
-use std::sync::atomic::{AtomicI32, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Mutex, PoisonError};
 use std::{io, mem, ptr};
 
@@ -42,6 +42,11 @@ impl Process {
         unsafe { libc::killpg(self.0.id() as libc::pid_t, signal) };
     }
 
+    /// A process that leads its own session ignores Ctrl-Z's signal, but none can ignore this one.
+    pub fn pause(&mut self, is_paused: bool) {
+        self.signal(if is_paused { libc::SIGSTOP } else { libc::SIGCONT });
+    }
+
     pub fn terminate(&mut self) {
         self.signal(libc::SIGTERM);
     }
@@ -77,14 +82,30 @@ pub(super) fn die() {
     unsafe { libc::_exit(128 + libc::SIGKILL) }
 }
 
+/// Stops this process until it is continued.
+pub(super) fn suspend() {
+    // SAFETY: `raise` touches no memory.
+    unsafe { libc::raise(libc::SIGSTOP) };
+}
+
+/// Whether `signal` tells of a machine that shuts down or a terminal that closes, and not of a wish
+/// to end the whole job.
+pub(super) fn is_for_this_machine(signal: i32) -> bool {
+    [libc::SIGTERM, libc::SIGHUP].contains(&signal)
+}
+
 pub(super) const INTERRUPT: i32 = libc::SIGINT;
-const CAUGHT: [i32; 5] = [INTERRUPT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGUSR1];
+const CAUGHT: [i32; 6] = [INTERRUPT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGUSR1, libc::SIGTSTP];
+static IS_SUSPENSION_DUE: AtomicBool = AtomicBool::new(false);
 static LATEST_SIGNAL: AtomicI32 = AtomicI32::new(0);
 static SIGNALS_SEEN: AtomicUsize = AtomicUsize::new(0);
 /// The count of launches under way, and the handlers to restore after the last.
 static DISPLACED: Mutex<(usize, Vec<(i32, libc::sigaction)>)> = Mutex::new((0, Vec::new()));
 
 extern "C" fn note_signal(signal: i32) {
+    if signal == libc::SIGTSTP {
+        return IS_SUSPENSION_DUE.store(true, SeqCst);
+    }
     LATEST_SIGNAL.store(signal, SeqCst);
     SIGNALS_SEEN.fetch_add(1, SeqCst);
 }
@@ -118,6 +139,11 @@ impl Interrupts {
             }
         }
         Ok(interrupts)
+    }
+
+    /// Whether Ctrl-Z has been pressed since the last call.
+    pub fn take_suspension(&mut self) -> bool {
+        IS_SUSPENSION_DUE.swap(false, SeqCst)
     }
 
     /// The signal that has arrived since the last call, if any.

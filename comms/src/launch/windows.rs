@@ -28,6 +28,9 @@ impl Process {
     /// The only signal is Ctrl-C, which the console has already given to each of its processes.
     pub fn signal(&mut self, _signal: i32) {}
 
+    /// Windows has no such call, so ranks here miss a machine that is suspended for long.
+    pub fn pause(&mut self, _is_paused: bool) {}
+
     pub fn terminate(&mut self) {
         // It fails only for a process that has ended.
         let _ = self.0.kill();
@@ -43,6 +46,13 @@ impl Drop for Process {
 
 pub(super) fn die() {
     std::process::exit(1);
+}
+
+/// A console has no Ctrl-Z.
+pub(super) fn suspend() {}
+
+pub(super) fn is_for_this_machine(_signal: i32) -> bool {
+    false
 }
 
 pub(super) const INTERRUPT: i32 = 2;
@@ -70,6 +80,10 @@ impl Interrupts {
             FALSE => Err(io::Error::last_os_error()),
             _ => Ok(Self { seen }),
         }
+    }
+
+    pub fn take_suspension(&mut self) -> bool {
+        false
     }
 
     /// The signal that has arrived since the last call, if any.
