@@ -40,7 +40,16 @@ pub(crate) fn random_bytes<const N: usize>() -> io::Result<[u8; N]> {
 impl Token {
     pub fn fresh() -> Result<Self> {
         let bytes = random_bytes::<32>().map_err(|cause| Error::system("make a token", cause))?;
-        Ok(Self(bytes.iter().map(|byte| format!("{byte:02x}")).collect()))
+        Ok(Self::of_bytes(bytes))
+    }
+
+    /// Another token for each `purpose`, which only holders of this one can compute.
+    pub fn derived(&self, purpose: &str) -> Self {
+        Self::of_bytes(self.sign(format!("token for {purpose}").as_bytes()))
+    }
+
+    fn of_bytes(bytes: [u8; 32]) -> Self {
+        Self(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
     }
 
     /// `origin` names where `text` came from.

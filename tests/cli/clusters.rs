@@ -77,8 +77,8 @@ fn a_difference_between_machines_is_named_on_each_before_step_1() {
         ("--lr 0.5", "rank 1 has --lr 0.5"),
         ("--data other.txt", "differ in their data"),
         ("--model random --lr 5e-5", "differ in their model"),
-        ("--liveness-seconds 9", "rank 1 has --liveness-seconds 9"),
-        ("--max-restarts 1", "differ in --max-restarts"),
+        ("--liveness-seconds 9", "machine 1 has --liveness-seconds 9"),
+        ("--max-restarts 1", "machine 1 has --max-restarts 1"),
     ] {
         for output in on_machines(&desk, "127.0.0.1", &["", flags]).unwrap() {
             let errors = String::from_utf8_lossy(&output.stderr);

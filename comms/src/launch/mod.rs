@@ -72,7 +72,8 @@ impl Cluster {
     /// long as they need. A `SIGTERM` or `SIGHUP` to a launcher then takes only its machine out.
     pub fn launch(&self, ranks: usize, command: impl Fn() -> Command) -> Result<u8> {
         self.check_counts(ranks)?;
-        let (settings, first_port) = (self.settings_of_ranks()?, self.first_port(Variables::OF_PROCESS)?);
+        let (settings, first_port) =
+            (self.settings_of_ranks()?, self.first_port(Variables::OF_PROCESS)?);
         if let Some(port) = first_port.filter(|&port| usize::from(u16::MAX - port) < ranks) {
             return Err(Error::Config(format!(
                 "--port {port} leaves no room for {ranks} more ports below 65536; choose a lower one"
@@ -85,27 +86,31 @@ impl Cluster {
         };
         open_files::raise_limit();
         let mut council = (self.nodes > 1).then(|| Council::join(self, ranks)).transpose()?;
-        let (launch_id, mut restarts) = (format!("{:016x}", fresh_id()), Restarts::default());
+        let (launch_id, mut restarts) = (fresh_launch_id(), Restarts::default());
         loop {
-            let reserved = first_port.map_or_else(|| reserve_port(self.nodes == 1), |port| Ok((None, port + 1)));
-            let (_reservation, port) = reserved.map_err(|cause| Error::system("open a socket", cause))?;
-            let start = match council.as_mut().map(|council| council.meet(port, restarts)).transpose()? {
-                Some(Met::Start(start)) => start,
-                Some(Met::JobOver(status)) => return Ok(status),
-                None => Start {
-                    first_rank: 0,
-                    size: ranks,
-                    master: (Ipv4Addr::LOCALHOST.to_string(), port),
-                    token: Token::fresh()?,
-                    launch_id: launch_id.clone(),
-                    restarts,
-                },
-            };
+            let reserved = first_port
+                .map_or_else(|| reserve_port(self.nodes == 1), |port| Ok((None, port + 1)));
+            let (_reservation, port) =
+                reserved.map_err(|cause| Error::system("open a socket", cause))?;
+            let start =
+                match council.as_mut().map(|council| council.meet(port, restarts)).transpose()? {
+                    Some(Met::Start(start)) => start,
+                    Some(Met::JobOver(status)) => return Ok(status),
+                    None => Start {
+                        first_rank: 0,
+                        size: ranks,
+                        master: (Ipv4Addr::LOCALHOST.to_string(), port),
+                        token: Token::fresh()?,
+                        launch_id: launch_id.clone(),
+                        restarts,
+                    },
+                };
             restarts = start.restarts;
             let outcome = self.run_generation(&start, ranks, command, council.as_mut())?;
             let sequel = outcome.sequel(self, &mut restarts);
             // Ranks that fail have said why.
-            let is_untold = outcome.local.status == 0 || self.is_elastic() || outcome.has_bad_input();
+            let is_untold =
+                outcome.local.status == 0 || self.is_elastic() || outcome.has_bad_input();
             if let Some(news) = council.as_ref().and_then(Council::news).filter(|_| is_untold) {
                 notice::failure(&news);
             }
@@ -152,7 +157,8 @@ impl Cluster {
 
     /// The variables by which any program's ranks get this cluster's settings.
     fn settings_of_ranks(&self) -> Result<Vec<(&'static str, String)>> {
-        let (variables, seconds) = (Variables::OF_PROCESS, |limit: Duration| limit.as_secs_f64().to_string());
+        let (variables, seconds) =
+            (Variables::OF_PROCESS, |limit: Duration| limit.as_secs_f64().to_string());
         let mut settings = vec![
             (LIVENESS_VARIABLE, seconds(self.checked_liveness(variables)?)),
             (COLLECTIVE_TIMEOUT_VARIABLE, seconds(self.collective_timeout(variables)?)),
@@ -173,7 +179,8 @@ impl Cluster {
         let started = Instant::now();
         let ran = run_ranks(start, ranks, command, council.as_deref_mut());
         let is_leaving = self.is_elastic();
-        let hopeless = Ending { status: 1, stops_job: !is_leaving, is_leaving, ..Ending::default() };
+        let hopeless =
+            Ending { status: 1, stops_job: !is_leaving, is_leaving, ..Ending::default() };
         let (mut local, is_left_out) = *ran.as_ref().unwrap_or(&(hopeless, false));
         let may_restart = self.is_elastic() || start.restarts.after_failures < self.max_restarts;
         let patience = if is_left_out && may_restart {
@@ -226,6 +233,10 @@ fn run_ranks(
     let mut ranks = Ranks::new(running, interrupts, inbox, council);
     let ending = ranks.supervise().map_err(|cause| Error::system("wait for a rank", cause))?;
     Ok((ending, ending.status == 0 && ranks.inbox.is_left_out))
+}
+
+fn fresh_launch_id() -> String {
+    format!("{:016x}", fresh_id())
 }
 
 /// Finds a free port. Linux lets rank 0 listen on a port that is bound here but not listened on,

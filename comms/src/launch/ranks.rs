@@ -41,7 +41,16 @@ impl<'a> Ranks<'a> {
         council: Option<&'a mut Council>,
     ) -> Self {
         let (ended, failures) = (Vec::new(), Vec::new());
-        Self { running, ended, failures, interrupts, inbox, council, is_paused: false, is_making_room: false }
+        Self {
+            running,
+            ended,
+            failures,
+            interrupts,
+            inbox,
+            council,
+            is_paused: false,
+            is_making_room: false,
+        }
     }
 
     pub fn supervise(&mut self) -> io::Result<Ending> {
@@ -144,7 +153,8 @@ impl<'a> Ranks<'a> {
                 notice::note(&format!("{machine} is suspended; the job waits for its `fg`"));
             }
         }
-        if let Some(machine) = joining.filter(|_| !self.is_making_room && self.failures.is_empty()) {
+        if let Some(machine) = joining.filter(|_| !self.is_making_room && self.failures.is_empty())
+        {
             notice::note(&format!("{machine} joins the job, so the ranks stop and start again"));
             self.is_making_room = true;
             self.each(Process::terminate);

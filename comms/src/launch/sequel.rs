@@ -102,7 +102,9 @@ impl Outcome {
             match self.joined {
                 Joined::Nobody => Sequel::EndJob(status),
                 Joined::ThisMachine => Sequel::Leave(status),
-                Joined::Others => restart("the job has failed since machines joined, so those leave"),
+                Joined::Others => {
+                    restart("the job has failed since machines joined, so those leave")
+                }
             }
         }
     }
@@ -122,8 +124,13 @@ mod tests {
 
     /// The count of restarts, up to 10, if every start ends alike, and what follows them.
     fn follow(min_nodes: Option<usize>, outcome: &Outcome) -> (usize, Option<Sequel>) {
-        let cluster =
-            Cluster { nodes: 3, min_nodes, max_restarts: 1, link_restarts: 3, ..Cluster::default() };
+        let cluster = Cluster {
+            nodes: 3,
+            min_nodes,
+            max_restarts: 1,
+            link_restarts: 3,
+            ..Cluster::default()
+        };
         let mut restarts = Restarts::default();
         let mut sequels = (0..10).map(|_| outcome.sequel(&cluster, &mut restarts)).enumerate();
         let last = sequels.find(|(_, sequel)| !matches!(sequel, Sequel::Restart(_)));

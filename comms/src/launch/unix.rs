@@ -95,7 +95,8 @@ pub(super) fn is_for_this_machine(signal: i32) -> bool {
 }
 
 pub(super) const INTERRUPT: i32 = libc::SIGINT;
-const CAUGHT: [i32; 6] = [INTERRUPT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGUSR1, libc::SIGTSTP];
+const CAUGHT: [i32; 6] =
+    [INTERRUPT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGUSR1, libc::SIGTSTP];
 static IS_SUSPENSION_DUE: AtomicBool = AtomicBool::new(false);
 static LATEST_SIGNAL: AtomicI32 = AtomicI32::new(0);
 static SIGNALS_SEEN: AtomicUsize = AtomicUsize::new(0);

@@ -31,7 +31,7 @@ use crate::token::Token;
 use crate::{Error, Job, Result, open_files};
 
 /// Raised whenever ranks change what they send each other, since builds of one version may differ.
-const WIRE_FORMAT: u32 = 3;
+pub(crate) const WIRE_FORMAT: u32 = 3;
 
 /// Holds the ticket and the address of the latest coordinator. One that an earlier start left
 /// behind is harmless, since nothing accepts its ticket any more.

@@ -9,16 +9,20 @@ use gradmesh_comms::{Collective, Job};
 use super::advice::MemoryAdvice;
 use super::auto::{Role, settle_layout};
 use super::inputs::Inputs;
-use super::layout::Layout;
+use super::layout::{Layout, fit_mesh};
 use super::options::Options;
 use super::rank::Rank;
 use super::run::run;
-use crate::Result;
 use crate::accel::{Accelerator, CardSummary, HostUse, leave_room_for_nccl};
 use crate::cli::console::note;
 use crate::launch::{Backend, Launch, RankProgram};
 use crate::parallel::DeviceMesh;
 use crate::train::Consensus;
+use crate::units::counted;
+use crate::{Error, Result};
+
+/// A run resumes by itself, so a link that breaks is worth dialling again.
+const LINK_RESTARTS: u32 = 3;
 
 /// What each rank does once its inputs are open.
 type Work<'a> = &'a dyn Fn(&Rank, &Inputs) -> Result<()>;
@@ -29,13 +33,21 @@ pub(crate) fn train(options: &Options) -> Result<ExitCode> {
 
 /// Starts the ranks, or is one of them.
 pub(super) fn on_ranks(options: &Options, work: Work) -> Result<ExitCode> {
-    let cluster = options.cluster.to_cluster();
+    let mut cluster = options.cluster.to_cluster();
+    cluster.link_restarts = LINK_RESTARTS;
     let job = cluster.job()?;
+    let fitted = job.as_ref().and_then(|job| fit_to_launcher(options, job));
+    let options = fitted.as_ref().unwrap_or(options);
     let gpus = || Backend::choose(options.device[0]).map(|backend| backend.gpus());
     let local_ranks = match &job {
         Some(job) => job.local_size,
         None => Layout::local_ranks(options, cluster.nodes, gpus)?,
     };
+    if cluster.min_nodes.is_some() && options.memory.len() > 1 {
+        return Err(Error::Input(
+            "a list for --memory needs a fixed --nnodes; give each machine its own amount".into(),
+        ));
+    }
     if job.is_none() && cluster.nodes == 1 {
         // Every rank would fail alike, and say so.
         Layout::choose(options, local_ranks, "--nproc is")?;
@@ -64,6 +76,21 @@ pub(super) fn on_ranks(options: &Options, work: Work) -> Result<ExitCode> {
         }
         outcome => outcome,
     }
+}
+
+/// Says which flags the ranks that were started overrule. Gives `options` with another mesh, if the
+/// machines that are there need one.
+fn fit_to_launcher(options: &Options, job: &Job) -> Option<Options> {
+    let tell = |line: String| (job.rank == 0).then(|| note(line));
+    if let Some(asked) = options.nproc.filter(|&asked| asked != job.local_size) {
+        let started = counted(job.local_size, "rank");
+        tell(format!(
+            "note: the launcher has started {started} here, so --nproc {asked} is ignored"
+        ));
+    }
+    let (fitted, change) = fit_mesh(options, job.size).filter(|_| job.is_elastic)?;
+    tell(format!("note: on {}, the run takes {change}", counted(job.size, "rank")));
+    Some(fitted)
 }
 
 struct TrainProgram<'a> {

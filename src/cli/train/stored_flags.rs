@@ -91,7 +91,8 @@ fn launcher_overrules(options: &Options, stored: &[OsString]) -> bool {
     let Ok(stored) = matches.and_then(|matches| Options::from_arg_matches(&matches)) else {
         return false;
     };
-    let fits = Layout::choose(&stored, job.size, "the launcher started").is_ok()
+    let fits = (job.is_elastic
+        || Layout::choose(&stored, job.size, "the launcher started").is_ok())
         && stored.nproc.is_none_or(|ranks| ranks == job.local_size)
         && [1, job.local_size].contains(&stored.device.len());
     if !fits && job.rank == 0 {

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use gradmesh_comms::notice;
+use gradmesh_comms::{Job, notice};
 
 use crate::train::consensus::Consensus;
 use crate::{Error, Result};
@@ -29,11 +29,18 @@ pub(crate) fn unwritable(path: &Path, setting: &str, cause: io::Error) -> Error 
         .with_source(cause)
 }
 
+/// The id of this process's launch, if that goes on when a machine is lost.
+fn elastic_launch() -> Option<String> {
+    Job::from_env().ok()?.filter(|job| job.is_elastic)?.launch_id
+}
+
 impl LockedFolder {
     /// Creates the folder if need be. Every rank calls it.
     pub fn claim(path: &Path, setting: &str, consensus: &Consensus) -> Result<Self> {
         let random_id = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
-        let job_id = consensus.broadcast(&random_id)?;
+        let launch = elastic_launch();
+        let job_id =
+            consensus.broadcast(&format!("{random_id}{}", launch.as_deref().unwrap_or("")))?;
         let is_rank_0 = consensus.world.rank() == 0;
         let lock = || Self::lock(path, &job_id).map_err(|cause| unwritable(path, setting, cause));
         let in_use = || {
@@ -43,7 +50,12 @@ impl LockedFolder {
             ))
         };
         let folder = consensus.in_turn(is_rank_0, || {
-            let folder = lock()?;
+            let mut folder = lock()?;
+            if launch.as_ref().is_some_and(|launch| folder.is_held_by_lost_machine(&job_id, launch))
+            {
+                fs::remove_file(path.join(LOCK_FILE)).ok();
+                folder = lock()?;
+            }
             if is_rank_0 && !folder.holds_lock() { Err(in_use()) } else { Ok(folder) }
         })?;
         consensus.agree(if folder.is_held_by(&job_id) { Ok(folder) } else { Err(in_use()) })
@@ -64,6 +76,7 @@ impl LockedFolder {
             )),
         }
         file.write_all(job_id.as_bytes())?;
+        file.set_len(job_id.len() as u64)?;
         file.sync_data()?;
         Ok(Self { path: path.into(), lock: Some(Rc::new(file)) })
     }
@@ -74,6 +87,12 @@ impl LockedFolder {
             fs::read(self.path.join(LOCK_FILE)).map_or(true, |holder| holder == job_id.as_bytes())
         };
         self.holds_lock() || names_job()
+    }
+
+    /// A frozen machine keeps its lock, though its launch has gone on without it.
+    fn is_held_by_lost_machine(&self, job_id: &str, launch: &str) -> bool {
+        let holder = || fs::read_to_string(self.path.join(LOCK_FILE)).unwrap_or_default();
+        !self.is_held_by(job_id) && holder().ends_with(launch)
     }
 
     pub fn holds_lock(&self) -> bool {

@@ -74,7 +74,8 @@ impl Contacts {
         let limits = [job.liveness.mul_f64(SILENT_SHARE), job.join_timeout.max(job.liveness)];
         // With --port on every machine, the master's port need not be open.
         let ports = std::iter::once(job.master_port).chain(job.port);
-        let masters = ports.map(|port| (Contact::Master(job.master_host.clone(), port), Entry::default()));
+        let masters =
+            ports.map(|port| (Contact::Master(job.master_host.clone(), port), Entry::default()));
         let known = known.iter().map(|(&id, &address)| {
             (Contact::At(address), Entry { id: Some(id), ..Entry::default() })
         });
@@ -107,14 +108,17 @@ impl Contacts {
     /// The other launchers that are heard.
     pub fn peers(&self) -> BTreeMap<Id, Peer> {
         let heard = self.entries.values().filter_map(|entry| entry.peer.clone());
-        let others = heard.filter(|peer| peer.report.id() != self.own_id && !self.exited.contains(&peer.report.id()));
+        let others = heard.filter(|peer| {
+            peer.report.id() != self.own_id && !self.exited.contains(&peer.report.id())
+        });
         // Of two ways to one launcher, the master's name is the one that the user chose.
         others.rev().map(|peer| (peer.report.id(), peer)).collect()
     }
 
     /// Whoever is heard at the master's address.
     pub fn master(&self) -> Option<Id> {
-        let at_master = self.entries.iter().filter(|(contact, _)| matches!(contact, Contact::Master(..)));
+        let at_master =
+            self.entries.iter().filter(|(contact, _)| matches!(contact, Contact::Master(..)));
         at_master.filter_map(|(_, entry)| entry.peer.as_ref()).map(|peer| peer.report.id()).next()
     }
 
@@ -153,7 +157,8 @@ impl Contacts {
     }
 
     pub fn is_silent(&self, contact: &Contact) -> bool {
-        let is_heard = |entry: &Entry| entry.peer.is_some() || entry.missed_beats <= self.silence_limits[0];
+        let is_heard =
+            |entry: &Entry| entry.peer.is_some() || entry.missed_beats <= self.silence_limits[0];
         !self.entries.get(contact).is_some_and(is_heard)
     }
 

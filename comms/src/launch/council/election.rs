@@ -7,7 +7,8 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use super::report::{Generation, Id, Report, Stage};
+use super::report::{Generation, Id, Machine, Report, Stage};
+use crate::launch::fresh_launch_id;
 use crate::rendezvous::fresh_id;
 
 /// How long a job with room for more machines waits for another before its first start.
@@ -41,7 +42,12 @@ impl Election {
 
     /// Changes the votes of `own`, given the compatible `peers` that it hears. Gives the generation
     /// in which it is to start its ranks, once there is one.
-    pub fn step(&mut self, own: &mut Report, peers: &[&Report], now: Instant) -> Option<Generation> {
+    pub fn step(
+        &mut self,
+        own: &mut Report,
+        peers: &[&Report],
+        now: Instant,
+    ) -> Option<Generation> {
         catch_up(own, peers);
         if let Some(generation) = &own.votes.established
             && generation.has(own.id())
@@ -63,14 +69,15 @@ impl Election {
                 || own.proposal().is_some()
                     && proposer.machine.precedence() < own.machine.precedence();
             let Some(proposal) = proposer.proposal().filter(|_| is_free) else { return false };
-            let mut earlier = own.votes.generations().filter(|&known| Some(known) != own.proposal());
-            let (present, exited) = (proposal.ids().collect(), &own.votes.exited);
+            let mut earlier =
+                own.votes.generations().filter(|&known| Some(known) != own.proposal());
+            let (present, exited) = (&proposal.machines, &own.votes.exited);
             let is_full = proposal.machines.len() == self.range.most;
             proposal.has(own.id())
                 && earlier.all(|known| {
-                    let is_fresh_start = known.launch_id != proposal.launch_id && is_full;
+                    let is_fresh_start = known.lineage != proposal.lineage && is_full;
                     known.number < proposal.number
-                        && (is_fresh_start || self.range.succeeds(known, &present, exited))
+                        && (is_fresh_start || self.range.succeeds(known, present, exited))
                 })
         };
         let best = peers.iter().filter(is_acceptable).min_by_key(|peer| peer.machine.precedence());
@@ -110,7 +117,11 @@ impl Election {
             _ => {
                 withdraw(own);
                 self.last_proposed = self.last_proposed.max(highest).saturating_add(1);
-                own.votes.pending.push(proposal(self.last_proposed, &before, &candidates));
+                own.votes.pending.push(self.range.proposal(
+                    self.last_proposed,
+                    &before,
+                    &candidates,
+                ));
                 own.votes.accepted = Some(self.last_proposed);
             }
         }
@@ -150,7 +161,8 @@ impl Range {
         let mut chosen = vec![own];
         for peer in free {
             let fits = |other: &&Report| {
-                let is_double = self.fewest.is_none() && other.machine.node_rank == peer.machine.node_rank;
+                let is_double =
+                    self.fewest.is_none() && other.machine.node_rank == peer.machine.node_rank;
                 other.is_linked_to(peer) && !is_double
             };
             if chosen.len() < self.most && chosen.iter().all(fits) {
@@ -163,40 +175,64 @@ impl Range {
 
     /// Whether `candidates` may form a generation, as far as `own` knows.
     pub fn allows(self, own: &Report, candidates: &[&Report]) -> bool {
-        let present = candidates.iter().map(|report| report.id()).collect();
+        let present = Vec::from_iter(candidates.iter().map(|report| report.machine.clone()));
         let established = own.votes.established.as_ref();
-        let pending = candidates.iter().flat_map(|report| &report.votes.pending).filter(|pending| {
-            pending.proposer != own.id() && Some(pending.number) > established.map(|last| last.number)
-        });
-        // The user has started every machine anew, so nothing that one remembers still holds.
-        if candidates.len() == self.most && candidates.iter().all(|report| report.started.is_none()) {
+        let pending =
+            candidates.iter().flat_map(|report| &report.votes.pending).filter(|pending| {
+                pending.proposer != own.id()
+                    && Some(pending.number) > established.map(|last| last.number)
+            });
+        if self.is_fresh_start(candidates) {
             return true;
         }
         // Machines that cannot reach the master must not start a job of their own.
-        let has_origin = established.is_some()
-            || candidates.iter().any(|report| report.machine.is_master);
+        let has_origin =
+            established.is_some() || candidates.iter().any(|report| report.machine.is_master);
         let mut earlier = established.into_iter().chain(pending);
         candidates.len() >= self.fewest()
             && has_origin
             && earlier.all(|earlier| self.succeeds(earlier, &present, &own.votes.exited))
     }
 
-    /// Whether those `present` outvote the rest of `earlier`. Its first machine breaks a tie, and a
-    /// launcher that has exited has no vote.
-    fn succeeds(self, earlier: &Generation, present: &BTreeSet<Id>, exited: &BTreeSet<Id>) -> bool {
-        let voters = Vec::from_iter(earlier.ids().filter(|id| !exited.contains(id)));
-        let here = voters.iter().filter(|id| present.contains(id)).count();
-        let has_first = voters.first().is_none_or(|first| present.contains(first));
+    /// Whether the user has started every machine anew, so that nothing that one remembers holds.
+    fn is_fresh_start(self, candidates: &[&Report]) -> bool {
+        candidates.len() == self.most && candidates.iter().all(|report| report.started.is_none())
+    }
+
+    fn proposal(self, number: u64, own: &Report, candidates: &[&Report]) -> Generation {
+        let last = own.votes.established.as_ref().filter(|_| !self.is_fresh_start(candidates));
+        let living = last.filter(|_| candidates.iter().any(|report| report.started.is_some()));
+        let ids = candidates.iter().map(|report| report.id());
+        Generation {
+            number,
+            proposer: own.id(),
+            machines: candidates.iter().map(|report| report.machine.clone()).collect(),
+            newcomers: ids.filter(|&id| living.is_some_and(|last| !last.has(id))).collect(),
+            lineage: last.map_or_else(fresh_id, |last| last.lineage),
+            launch_id: living.map_or_else(fresh_launch_id, |last| last.launch_id.clone()),
+            restarts: candidates.iter().map(|report| report.restarts).max().unwrap_or_default(),
+        }
+    }
+
+    /// Whether those `present` outvote the rest of `earlier`, whose first machine breaks a tie. A
+    /// launcher that has exited has no vote, unless all have: then its machine's next one has it.
+    fn succeeds(self, earlier: &Generation, present: &[Machine], exited: &BTreeSet<Id>) -> bool {
+        let living = Vec::from_iter(earlier.ids().filter(|id| !exited.contains(id)));
+        let voters = if living.is_empty() { earlier.ids().collect() } else { living };
+        let is_here = |id: &&Id| {
+            present.iter().any(|machine| machine.id == **id || machine.predecessors.contains(id))
+        };
+        let has_first = voters.first().as_ref().is_some_and(is_here);
+        let here = voters.iter().filter(is_here).count();
         self.fewest.is_none() || 2 * here + usize::from(has_first) > voters.len()
     }
 }
 
 /// Takes on the latest generation that anyone knows of. What a launcher remembers of an earlier
-/// launch counts only until it hears of one that lives.
+/// job counts only until it hears of one that lives.
 fn catch_up(own: &mut Report, peers: &[&Report]) {
-    let living = own.launch_id().or_else(|| peers.iter().find_map(|peer| peer.launch_id()));
-    let living = living.map(String::from);
-    let counts = |known: &Generation| living.as_ref().is_none_or(|id| *id == known.launch_id);
+    let living = own.lineage().or_else(|| peers.iter().find_map(|peer| peer.lineage()));
+    let counts = |known: &Generation| living.is_none_or(|lineage| lineage == known.lineage);
     let of_peers = peers.iter().flat_map(|peer| &peer.votes.established);
     let known = of_peers.chain(&own.votes.established).filter(|known| counts(known));
     let latest = known.max_by_key(|known| known.number).cloned();
@@ -214,7 +250,8 @@ fn forget_withdrawn(own: &mut Report, peers: &[&Report]) {
     let proposer = |of: &Generation| peers.iter().find(|peer| peer.id() == of.proposer);
     let votes = &mut own.votes;
     votes.pending.retain(|pending| {
-        proposer(pending).is_none_or(|proposer| proposer.votes.generations().any(|known| known == pending))
+        proposer(pending)
+            .is_none_or(|proposer| proposer.votes.generations().any(|known| known == pending))
     });
     let is_open = |accepted: &&Generation| accepted.proposer == id || proposer(accepted).is_some();
     votes.accepted = votes.accepted().filter(is_open).map(|accepted| accepted.number);
@@ -225,19 +262,5 @@ fn withdraw(own: &mut Report) {
         let id = own.id();
         own.votes.pending.retain(|pending| pending.proposer != id);
         own.votes.accepted = None;
-    }
-}
-
-fn proposal(number: u64, own: &Report, candidates: &[&Report]) -> Generation {
-    let launch_id = candidates.iter().find_map(|report| report.launch_id());
-    let last = own.votes.established.as_ref().filter(|_| launch_id.is_some());
-    let ids = candidates.iter().map(|report| report.id());
-    Generation {
-        number,
-        proposer: own.id(),
-        machines: candidates.iter().map(|report| report.machine.clone()).collect(),
-        newcomers: ids.filter(|&id| last.is_some_and(|last| !last.has(id))).collect(),
-        launch_id: launch_id.map_or_else(|| format!("{:016x}", fresh_id()), String::from),
-        restarts: candidates.iter().map(|report| report.restarts).max().unwrap_or_default(),
     }
 }

@@ -57,12 +57,19 @@ struct Exchange {
 
 impl Gossip {
     /// The others are told the port of the first of the `listeners`.
-    pub fn start(listeners: Vec<TcpListener>, pass: Pass, machine: &Machine, contacts: Contacts) -> Result<Self> {
+    pub fn start(
+        listeners: Vec<TcpListener>,
+        pass: Pass,
+        machine: &Machine,
+        contacts: Contacts,
+    ) -> Result<Self> {
         let port = listeners[0].local_addr().map_or(0, |address| address.port());
         let (beat, contacts) = (contacts.beat, Arc::new(Mutex::new(contacts)));
         let introduction = serde_json::to_string(machine).unwrap_or_default();
-        let exchange = Arc::new(Exchange { pass, port, introduction, beat, contacts: contacts.clone() });
-        let ((report, reports), (_stop, stopped)) = (watch::channel(String::new()), oneshot::channel());
+        let exchange =
+            Arc::new(Exchange { pass, port, introduction, beat, contacts: contacts.clone() });
+        let ((report, reports), (_stop, stopped)) =
+            (watch::channel(String::new()), oneshot::channel());
         let _worker = Worker::spawn("gradmesh-gossip", async move || {
             let serve = |listener| exchange.clone().serve(listener, reports.clone());
             let servers = JoinSet::from_iter(listeners.into_iter().map(serve));
@@ -183,7 +190,9 @@ impl Exchange {
         let mut outcome = Err(io::Error::other("the name has no address"));
         for address in addresses {
             let greeted = timeout(DIAL_TIMEOUT, self.pass.greet(address, &greeting)).await;
-            outcome = greeted.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into())).map(|stream| (address, stream));
+            outcome = greeted
+                .unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()))
+                .map(|stream| (address, stream));
             if outcome.as_ref().map_or_else(is_wrong_token, |_| true) {
                 break;
             }

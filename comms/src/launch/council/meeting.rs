@@ -3,10 +3,11 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
-use super::contacts::{Contact, Unreached};
+use super::contacts::Contact;
 use super::election::Election;
 use super::record::Record;
-use super::report::{Generation, Report, Stage};
+use super::report::{Generation, Stage};
+use super::wait::Wait;
 use super::{Council, job_name};
 use crate::launch::sequel::Restarts;
 use crate::launch::{POLL_INTERVAL, Start};
@@ -15,20 +16,6 @@ use crate::{Error, Result, notice};
 
 /// How long a wait's reason must hold before it is told, at most.
 const SILENT_WAITING: Duration = Duration::from_secs(5);
-const MOST_MACHINES_NAMED: usize = 16;
-const OPEN_PORTS: &str = "a firewall there is the likely cause: with --port P, a machine needs only \
-                          port P open, and one more for each of its ranks";
-
-/// Why there is no generation yet.
-#[derive(Clone, PartialEq)]
-enum Wait {
-    /// The job runs with all the machines that it may have. This wait has no time limit.
-    Spare,
-    /// For a note, and for the error if the time runs out.
-    For { note: String, failure: String },
-    /// A machine can be reached only one way, which no wait is likely to mend.
-    Blocked(String),
-}
 
 pub(in crate::launch) enum Met {
     Start(Start),
@@ -84,7 +71,9 @@ impl Council {
                     deadline = Instant::now() + self.job.join_timeout;
                     "the job has all the machines that --nnodes allows; this one is a spare".into()
                 }
-                Wait::Blocked(failure) if is_late || is_hopeless => return Err(Error::Rendezvous(failure)),
+                Wait::Blocked(failure) if is_late || is_hopeless => {
+                    return Err(Error::Rendezvous(failure));
+                }
                 Wait::For { failure, .. } if is_late => return Err(Error::Rendezvous(failure)),
                 Wait::For { note, .. } => format!("waiting for {note}"),
                 Wait::Blocked(note) => format!("waiting, since {note}"),
@@ -113,7 +102,10 @@ impl Council {
         if self.is_elastic() {
             let names = Vec::from_iter(machines.iter().map(|machine| self.name(machine)));
             let (count, most) = (names.len(), self.range.most);
-            notice::note(&format!("starting on {count} of {most} machines; the first is {}", names[0]));
+            notice::note(&format!(
+                "starting on {count} of {most} machines; the first is {}",
+                names[0]
+            ));
         } else {
             Record::remove_all(&job_name(&self.job, &self.token));
         }
@@ -155,15 +147,25 @@ impl Council {
             )));
         }
         for peer in self.peers.values() {
-            let (theirs, names) = (&peer.report, [&peer.report.machine, &own.machine].map(|machine| self.name(machine)));
-            let difference = theirs.terms.iter().zip(&own.terms).find(|(theirs, ours)| theirs != ours);
+            let (theirs, names) = (
+                &peer.report,
+                [&peer.report.machine, &own.machine].map(|machine| self.name(machine)),
+            );
+            let difference =
+                theirs.terms.iter().zip(&own.terms).find(|(theirs, ours)| theirs != ours);
             // With a range, the others need not fail because one machine is wrong.
-            let is_ours_to_mend = !self.is_elastic() || theirs.started.is_some() || theirs.machine.is_master;
+            let is_ours_to_mend =
+                !self.is_elastic() || theirs.started.is_some() || theirs.machine.is_master;
             if let Some((theirs, ours)) = difference.filter(|_| is_ours_to_mend) {
                 let [other, this] = names;
-                return Err(Error::Config(format!("{other} has {theirs}, but {this} has {ours}; give each the same")));
+                return Err(Error::Config(format!(
+                    "{other} has {theirs}, but {this} has {ours}; give each the same"
+                )));
             }
-            if !self.is_elastic() && theirs.machine.node_rank == job.rank && own.is_linked_to(theirs) {
+            if !self.is_elastic()
+                && theirs.machine.node_rank == job.rank
+                && own.is_linked_to(theirs)
+            {
                 return Err(Error::Config(format!(
                     "two processes claim to be machine {}, here and on {}; give each its own \
                      --node-rank, and each job its own port",
@@ -178,98 +180,25 @@ impl Council {
     /// The job's status, if another launcher has seen it end. Where every machine is needed, one
     /// that gives up ends the wait of all, so that each tells the same cause.
     fn end_of_others(&self) -> Result<Option<u8>> {
-        let launch_id = self.own.votes.established.as_ref().map(|last| &*last.launch_id);
+        let lineage = self.own.votes.established.as_ref().map(|last| last.lineage);
         for report in self.reports() {
             match &report.stage {
-                Stage::JobOver(status) if report.launch_id().is_some() && report.launch_id() == launch_id => {
+                Stage::JobOver(status)
+                    if report.lineage().is_some() && report.lineage() == lineage =>
+                {
                     notice::failure(&format!("the job has ended, with status {status}"));
                     return Ok(Some(*status));
                 }
-                Stage::GaveUp { reason, is_bad_input } if !self.is_elastic() => match is_bad_input {
-                    true if self.own.started.is_some() => {}
-                    true => return Err(Error::Config(reason.clone())),
-                    false => return Err(Error::Rendezvous(reason.clone())),
-                },
+                Stage::GaveUp { reason, is_bad_input } if !self.is_elastic() => {
+                    match is_bad_input {
+                        true if self.own.started.is_some() => {}
+                        true => return Err(Error::Config(reason.clone())),
+                        false => return Err(Error::Rendezvous(reason.clone())),
+                    }
+                }
                 _ => {}
             }
         }
         Ok(None)
-    }
-
-    fn wait(&self, peers: &[&Report]) -> Wait {
-        let Self { own, job, range, .. } = self;
-        let contacts = lock(&self.gossip.contacts);
-        let last = own.votes.established.as_ref();
-        let waiting_for = |note: String, failure: String| Wait::For { note, failure };
-        let limit = "GRADMESH_JOIN_TIMEOUT sets the seconds to wait";
-        if let Some(Unreached { node_rank, address, cause }) = contacts.unreached().first() {
-            let (ip, port) = (address.ip(), address.port());
-            let whom = if self.is_elastic() { "a machine".into() } else { format!("machine {node_rank}") };
-            return Wait::Blocked(format!("{whom} cannot be reached at port {port} of {ip} ({cause}); {OPEN_PORTS}"));
-        }
-        if let Some(peer) = peers.iter().find(|peer| !peer.hears.contains_key(&own.id())) {
-            let (other, port) = (self.name(&peer.machine), self.gossip.port);
-            let problem = format!("{other} cannot reach this machine at its port {port}; {}", OPEN_PORTS.replace("there", "here"));
-            // The other gives up, and tells the cause that it sees.
-            return waiting_for(format!("a connection: {problem}"), problem);
-        }
-        let is_running = peers.iter().any(|peer| peer.stage == Stage::Working);
-        if is_running && last.is_some_and(|last| last.machines.len() == range.most && !last.has(own.id())) && self.is_elastic() {
-            return Wait::Spare;
-        }
-        if peers.is_empty() && last.is_none() && !own.machine.is_master {
-            let at_master = Contact::Master(job.master_host.clone(), job.master_port);
-            let cause = contacts.obstacle(&at_master).map_or("no answer".into(), |obstacle| obstacle.cause);
-            let place = format!("port {} of {}", job.master_port, job.master_host);
-            let failure = format!(
-                "{} did not reach machine 0 through {place} within {:?}: {cause}; check that it runs, \
-                 its firewall, and --master-addr, or raise GRADMESH_JOIN_TIMEOUT",
-                self.name(&own.machine),
-                job.join_timeout
-            );
-            return waiting_for(format!("machine 0 at {place} ({cause})"), failure);
-        }
-        let tokens = if contacts.has_turned_token_away { ", and a process with another token was turned away" } else { "" };
-        let reach = if job.names_loopback() { ", which only this machine can reach" } else { "" };
-        let place = format!("port {} of {}{reach}", job.master_port, job.master_host);
-        let is_here = |node_rank: usize| node_rank == job.rank || peers.iter().any(|peer| peer.machine.node_rank == node_rank);
-        let absent = Vec::from_iter((0..range.most).filter(|&node_rank| !self.is_elastic() && !is_here(node_rank)));
-        if !absent.is_empty() {
-            let whom = format!("{} of {}", numbered_machines(&absent), range.most);
-            return waiting_for(format!("{whom} at {place}"), format!("{whom} did not arrive in time at {place}{tokens}; {limit}"));
-        }
-        let count = range.candidates(own, peers).len();
-        let is_missed = |id: &_| *id != own.id() && !own.hears.contains_key(id) && !own.votes.exited.contains(id);
-        let missed = own.votes.generations().flat_map(|known| &known.machines).filter(|machine| is_missed(&machine.id));
-        let mut missed = Vec::from_iter(missed.map(|machine| self.name(machine)));
-        missed.sort();
-        missed.dedup();
-        missed.truncate(MOST_MACHINES_NAMED);
-        let missed = missed.join(", ");
-        let what = if count >= range.fewest() && missed.is_empty() {
-            format!("more machines at {place}, for a moment")
-        } else if count >= range.fewest() {
-            format!(
-                "{missed}: most of the job's machines are out of reach, and may be going on without this one. If they \
-                 are gone for good, start the rest again with --nnodes {count}, a --node-rank each, and --resume"
-            )
-        } else if !missed.is_empty() {
-            format!("{missed}, or others: {count} of the {} machines that the job needs are here", range.fewest())
-        } else if peers.len() >= count {
-            "machines that all reach each other, and whose ranks have ended".into()
-        } else {
-            format!("{} machines at {place}; {count} {} here{tokens}", range.fewest(), if count == 1 { "is" } else { "are" })
-        };
-        waiting_for(what.clone(), format!("gave up waiting for {what}; {limit}"))
-    }
-}
-
-/// Such as `machines 1, 2`.
-fn numbered_machines(node_ranks: &[usize]) -> String {
-    let named = Vec::from_iter(node_ranks.iter().take(MOST_MACHINES_NAMED).map(usize::to_string));
-    let plural = if node_ranks.len() == 1 { "" } else { "s" };
-    match node_ranks.len() - named.len() {
-        0 => format!("machine{plural} {}", named.join(", ")),
-        unnamed => format!("machines {} and {unnamed} more", named.join(", ")),
     }
 }

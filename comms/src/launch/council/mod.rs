@@ -12,6 +12,7 @@ mod record;
 mod report;
 #[cfg(test)]
 mod tests;
+mod wait;
 mod working;
 
 use std::collections::BTreeMap;
@@ -73,9 +74,8 @@ impl Council {
             let (opened, memory) = Record::open(&job_name(&job, &token))?;
             record = Some(opened);
             if let Some(memory) = memory {
-                (own.votes, addresses) = (memory.votes, memory.addresses);
-                own.votes.accepted = None;
-                own.votes.exited.insert(memory.id);
+                memory.pass_on(&mut own);
+                addresses = memory.addresses;
             }
         }
         let contacts = Contacts::new(own.id(), &job, &addresses);
@@ -124,11 +124,10 @@ impl Council {
             return;
         }
         self.addresses.retain(|id, _| known.contains(id) || self.peers.contains_key(id));
-        if let Some(record) = &mut self.record {
-            let (id, votes) = (self.own.id(), self.own.votes.clone());
-            if let Err(error) = record.write(Memory { id, votes, addresses: self.addresses.clone() }) {
-                notice::warning(&error.to_string());
-            }
+        if let Some(record) = &mut self.record
+            && let Err(error) = record.write(Memory::of(&self.own, self.addresses.clone()))
+        {
+            notice::warning(&error.to_string());
         }
         self.gossip.publish(self.published.insert(self.own.clone()));
     }
@@ -168,6 +167,8 @@ impl Council {
     fn part(&mut self, stage: Stage) {
         let (start, id) = (Instant::now(), self.own.id());
         self.own.stage = stage;
+        let is_blank = self.own.votes.generations().next().is_none();
+        self.record.take_if(|_| is_blank).into_iter().for_each(Record::remove);
         loop {
             self.refresh();
             let is_heard = self.peers.values().all(|peer| peer.report.hears.contains_key(&id));

@@ -1,6 +1,6 @@
 //! The file by which a machine that comes back finds the job's others, and knows not to go on alone.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::net::SocketAddr;
@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::report::{Id, Votes};
+use super::report::{Id, Report, Votes};
 use crate::{Error, Result, cache_folder};
 
 /// Launchers of one job that share a cache folder take a file each.
@@ -17,10 +17,25 @@ const LIMIT_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Memory {
-    /// Of the launcher that wrote it.
-    pub id: Id,
+    /// The launcher that wrote it, and those before it on this machine.
+    pub launchers: BTreeSet<Id>,
     pub votes: Votes,
     pub addresses: BTreeMap<Id, SocketAddr>,
+}
+
+impl Memory {
+    pub fn of(own: &Report, addresses: BTreeMap<Id, SocketAddr>) -> Self {
+        let is_known = |id: &Id| own.votes.generations().any(|known| known.has(*id));
+        let earlier = own.machine.predecessors.iter().copied().filter(is_known);
+        Self { launchers: earlier.chain([own.id()]).collect(), votes: own.votes.clone(), addresses }
+    }
+
+    /// Makes `own` the successor of the launcher that wrote it.
+    pub fn pass_on(&self, own: &mut Report) {
+        own.votes = Votes { accepted: None, ..self.votes.clone() };
+        own.votes.exited.extend(&self.launchers);
+        own.machine.predecessors.clone_from(&self.launchers);
+    }
 }
 
 /// It is locked while it lives, so whoever wrote what it holds has exited.
@@ -40,7 +55,8 @@ impl Record {
         let open = |number: usize| -> io::Result<Option<Self>> {
             let path = path_of(job_name, number).ok_or(io::ErrorKind::NotFound)?;
             path.parent().map_or(Ok(()), fs::create_dir_all)?;
-            let file = File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
+            let file =
+                File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
             match file.try_lock() {
                 Ok(()) => Ok(Some(Self { path, file, written: None })),
                 Err(fs::TryLockError::WouldBlock) => Ok(None),

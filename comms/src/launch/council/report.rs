@@ -31,6 +31,8 @@ pub(crate) struct Report {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Machine {
     pub id: Id,
+    /// The launchers of the job that ran on this machine before.
+    pub predecessors: BTreeSet<Id>,
     pub node_rank: usize,
     /// Whether it answers at the master's address.
     pub is_master: bool,
@@ -76,6 +78,9 @@ pub(super) struct Generation {
     pub machines: Vec<Machine>,
     /// Those that were not in the generation before, if there was one.
     pub newcomers: BTreeSet<Id>,
+    /// The same in all generations that follow from each other.
+    pub lineage: u64,
+    /// The same for as long as any launcher of those lives.
     pub launch_id: String,
     pub restarts: Restarts,
 }
@@ -117,10 +122,9 @@ impl Report {
         self.hears.contains_key(&other.id()) && other.hears.contains_key(&self.id())
     }
 
-    /// The launch in which this process has started ranks, if it has.
-    pub(super) fn launch_id(&self) -> Option<&str> {
-        let established = self.started.and(self.votes.established.as_ref());
-        established.map(|generation| &*generation.launch_id)
+    /// That of the generations in which this process has started ranks, if it has.
+    pub(super) fn lineage(&self) -> Option<u64> {
+        self.started.and(self.votes.established.as_ref()).map(|generation| generation.lineage)
     }
 
     /// The generation that it proposes.
@@ -131,7 +135,7 @@ impl Report {
 
     /// Whether the two may be in one generation.
     pub(super) fn is_compatible_with(&self, other: &Self) -> bool {
-        let launches = self.launch_id().zip(other.launch_id());
-        self.terms == other.terms && launches.is_none_or(|(ours, theirs)| ours == theirs)
+        let lineages = self.lineage().zip(other.lineage());
+        self.terms == other.terms && lineages.is_none_or(|(ours, theirs)| ours == theirs)
     }
 }

@@ -41,7 +41,7 @@ impl Council {
     fn is_superseded(&self) -> bool {
         let is_later = |report: &Report| {
             let established = report.votes.established.as_ref();
-            report.launch_id() == self.own.launch_id()
+            report.lineage() == self.own.lineage()
                 && established.map(|generation| generation.number) > self.own.started
         };
         self.reports().any(is_later)
@@ -58,7 +58,8 @@ impl Council {
     pub fn news(&self) -> Option<String> {
         let failure = |machine: &Machine| {
             let status = self.endings.get(&machine.id)?.status;
-            (status != 0).then(|| format!("the ranks of {} ended with status {status}", self.name(machine)))
+            (status != 0)
+                .then(|| format!("the ranks of {} ended with status {status}", self.name(machine)))
         };
         let loss = |machine: &Machine| {
             if self.own.votes.exited.contains(&machine.id) {
@@ -77,8 +78,11 @@ impl Council {
     /// Whether a machine has lately been silent for so long that ranks may have given it up.
     pub fn has_doubted_a_machine(&self) -> bool {
         let doubt = lock(&self.gossip.contacts).last_doubt;
-        let is_recent = |doubt: Instant| doubt.elapsed() < self.job.liveness + PATIENCE_AFTER_FAILURE;
-        doubt.is_some_and(is_recent) || self.is_superseded() || self.fellows().any(|machine| self.is_lost(machine))
+        let is_recent =
+            |doubt: Instant| doubt.elapsed() < self.job.liveness + PATIENCE_AFTER_FAILURE;
+        doubt.is_some_and(is_recent)
+            || self.is_superseded()
+            || self.fellows().any(|machine| self.is_lost(machine))
     }
 
     /// A machine that waits, that the job has room for, and that all of its machines reach.
@@ -88,7 +92,9 @@ impl Council {
             return None;
         }
         let may_join = |report: &&Report| {
-            let is_linked = |fellow: &Machine| self.report_of(fellow).is_some_and(|fellow| fellow.is_linked_to(report));
+            let is_linked = |fellow: &Machine| {
+                self.report_of(fellow).is_some_and(|fellow| fellow.is_linked_to(report))
+            };
             report.stage == Stage::Waiting
                 && !generation.has(report.id())
                 && self.own.is_compatible_with(report)
@@ -100,7 +106,8 @@ impl Council {
     }
 
     pub fn suspended_machine(&self) -> Option<String> {
-        let is_suspended = |machine: &&Machine| self.report_of(machine).is_some_and(|report| report.is_suspended);
+        let is_suspended =
+            |machine: &&Machine| self.report_of(machine).is_some_and(|report| report.is_suspended);
         self.fellows().find(is_suspended).map(|machine| self.name(machine))
     }
 
@@ -117,18 +124,23 @@ impl Council {
     pub fn conclude(&mut self, local: Ending, patience: Duration) -> Outcome {
         self.own.ending = Some(local);
         let joined = self.joined();
-        let is_settled = local.status != 0 && local.stops_job || local.status == BAD_INPUT && joined == Joined::Nobody;
-        let after_failure = if self.is_elastic() { LONGEST_LAST_SAVE } else { Duration::ZERO } + PATIENCE_AFTER_FAILURE;
+        let is_settled = local.status != 0 && local.stops_job
+            || local.status == BAD_INPUT && joined == Joined::Nobody;
+        let after_failure = if self.is_elastic() { LONGEST_LAST_SAVE } else { Duration::ZERO }
+            + PATIENCE_AFTER_FAILURE;
         let (started, mut first_failure, mut has_told) = (Instant::now(), None, false);
         loop {
             self.refresh();
-            let is_working = |machine: &&Machine| self.report_of(machine).is_some() && !self.endings.contains_key(&machine.id);
+            let is_working = |machine: &&Machine| {
+                self.report_of(machine).is_some() && !self.endings.contains_key(&machine.id)
+            };
             let Some(working) = self.fellows().find(is_working) else { break };
             if local.status != 0 || self.news().is_some() {
                 first_failure.get_or_insert_with(Instant::now);
             }
             let since_failure = first_failure.map(|failure| failure.elapsed());
-            let is_late = since_failure.map_or(started.elapsed() >= patience, |since| since > after_failure);
+            let is_late =
+                since_failure.map_or(started.elapsed() >= patience, |since| since > after_failure);
             if is_settled || is_late || self.is_superseded() {
                 break;
             }
@@ -137,7 +149,8 @@ impl Council {
             }
             std::thread::sleep(POLL_INTERVAL);
         }
-        let is_lost = |machine: &Machine| self.is_lost(machine) && !self.endings.contains_key(&machine.id);
+        let is_lost =
+            |machine: &Machine| self.is_lost(machine) && !self.endings.contains_key(&machine.id);
         Outcome {
             local,
             others: self.endings.values().copied().collect(),

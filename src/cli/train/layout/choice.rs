@@ -113,7 +113,7 @@ impl Layout {
     }
 }
 
-fn check_flags(options: &Options) -> Result<()> {
+pub(super) fn check_flags(options: &Options) -> Result<()> {
     let listed = options.stages.len();
     let problem = if options.sequence_parallel && options.tp.unwrap_or(1) == 1 {
         "--sequence-parallel divides among the ranks of --tp; add --tp 2 or more".into()
@@ -131,7 +131,7 @@ fn check_flags(options: &Options) -> Result<()> {
 }
 
 /// The mesh flags that were given, and the product of their sizes.
-fn given_axes(options: &Options) -> (Vec<String>, usize) {
+pub(super) fn given_axes(options: &Options) -> (Vec<String>, usize) {
     let Options { dp, fsdp, tp, stages, .. } = options;
     let (mut flags, mut product) = (Vec::new(), 1usize);
     for (axis, size) in [("pp", options.stage_count()), ("dp", *dp), ("fsdp", *fsdp), ("tp", *tp)] {

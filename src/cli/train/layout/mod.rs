@@ -1,10 +1,12 @@
 //! The mesh, stages, precision and recomputation of a run.
 
 mod choice;
+mod fitting;
 
 use std::fmt;
 use std::ops::Range;
 
+pub(super) use self::fitting::fit_mesh;
 use crate::models::AnyConfig;
 use crate::train::{Precision, Shares, TrainConfig};
 use crate::units::counted;
