@@ -33,6 +33,7 @@ class Hosts:
         self.started = []
         self.cores = {}
         self.cgroups = {}
+        self.disks = []
 
     def namespace(self, host):
         return f"{self.prefix}-{host}"
@@ -71,6 +72,8 @@ class Hosts:
             while (cgroup / "cgroup.procs").read_text():
                 time.sleep(0.01)
             cgroup.rmdir()
+        for disk in self.disks:
+            subprocess.run(["umount", disk], check=False)
         self.scratch.cleanup()
 
     def entry(self, host):
@@ -96,7 +99,8 @@ class Hosts:
             words = ["sh", "-c", join, "-", *words]
         return words
 
-    def start(self, host, words, **variables):
+    def start(self, host, words, log=None, **variables):
+        """A long job needs a `log`, an open file for all of its output, since pipes fill up."""
         variables = (
             os.environ | {"GRADMESH_TOKEN": TOKEN} | {k: str(v) for k, v in variables.items()}
         )
@@ -105,8 +109,8 @@ class Hosts:
             cwd=self.folder,
             env=variables | {"GRADMESH_CACHE_DIR": str(self.folder / f"cache{host}")},
             stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
+            stdout=log or subprocess.PIPE,
+            stderr=log or subprocess.PIPE,
             text=True,
         )
         self.started.append(process)
@@ -141,6 +145,22 @@ class Hosts:
 
     def unplug(self, host):
         shell(f"ip -n {self.namespace('switch')} link set port{host} nomaster")
+
+    def reconnect(self, host):
+        """Undoes `unplug` and `drop`."""
+        shell(f"""set -e; ip -n {self.namespace("switch")} link set port{host} master bridge0
+            ip netns exec {self.namespace(host)} nft flush ruleset""")
+
+    def signal_all(self, host, number):
+        for process in self.processes(host):
+            self.signal(process, number)
+
+    def mount_disk(self, name, size="64m"):
+        """A folder that is a small file system of its own."""
+        (disk := self.folder / name).mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", disk], check=True)
+        self.disks.append(disk)
+        return disk
 
     def shape(self, rate):
         """Limits what each host sends to `rate`, in tc's words: `100mbit`."""

@@ -17,7 +17,8 @@ pub(in crate::cli::train) fn fit_mesh(
     if fits(options) || check_flags(options).is_err() {
         return None;
     }
-    let mut fitted = Options { pp: options.stage_count(), ..options.clone() };
+    let mut fitted = options.clone();
+    fitted.pp = options.stage_count();
     let takes_rest = fitted.fsdp.is_some();
     let Options { pp, dp, fsdp, tp, .. } = &mut fitted;
     let mut outer = Vec::from_iter([fsdp, dp, pp].into_iter().flatten().filter(|size| **size > 1));
