@@ -105,7 +105,7 @@ def main():
         seconds = soak(fleet, options)
         rows = fleet.rows(0)
         worst = fleet.compare_with_unbroken_run(ALL, len(rows))
-        useful = sum(row["seconds"] for row in rows)
+        useful = sum(row["step_seconds"] for row in rows)
         starts = max(fleet.log(host).count("starting on") for host in ALL)
         print(
             f"{len(rows)} steps and {starts} starts in {seconds:.0f} s; losses off by {worst:.1e}"
