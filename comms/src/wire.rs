@@ -7,6 +7,7 @@ use crate::gate::Pass;
 use crate::job::launchers::{first_host, tasks_on};
 use crate::job::split_address;
 use crate::message::{GREETING_LIMIT, Message};
+use crate::rendezvous::probe;
 use crate::rendezvous::store::{Store, parse_entry};
 use crate::ring::header::Header;
 use crate::token::TokenSource;
@@ -17,6 +18,16 @@ fn at_once<T>(work: impl Future<Output = T>) -> T {
         Poll::Ready(outcome) => outcome,
         Poll::Pending => panic!("a parser waits past the end of its input"),
     }
+}
+
+/// What the rendezvous computes from a message, whose numbers it uses as indices.
+fn act_on(message: &Message) {
+    let three_machines = [1, 2, 2, 3].map(|machine| ([192, 0, 2, machine], 7).into());
+    let _ = match message {
+        Message::Misses(misses) => probe::explain(&three_machines, misses, "first", true),
+        Message::Roster { addresses, .. } => probe::explain(addresses, &[], "first", true),
+        _ => None,
+    };
 }
 
 /// # Panics
@@ -32,6 +43,7 @@ pub fn parse_everything(bytes: &[u8]) {
     let framed = [&(bytes.len() as u64).to_le_bytes(), bytes].concat();
     for mut frame in [bytes, &framed] {
         if let Ok(message) = at_once(Message::read(&mut frame, GREETING_LIMIT)) {
+            act_on(&message);
             let mut again = Vec::new();
             at_once(message.write(&mut again)).expect("a vector takes any bytes");
             assert_eq!(at_once(Message::read(&mut &again[..], usize::MAX)).ok(), Some(message));

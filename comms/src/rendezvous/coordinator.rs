@@ -88,7 +88,7 @@ async fn hear_of_ports(job: &Job, addresses: &[SocketAddr], ranks: Ranks) -> (Me
     for (rank, report) in reports {
         let reason = match report {
             Some(Ok(Message::Misses(found))) => {
-                misses.extend(found.into_iter().filter(|miss| miss.from.max(miss.to) < job.size));
+                misses.extend(found);
                 continue;
             }
             Some(_) => "it left before all had met".into(),
@@ -101,7 +101,8 @@ async fn hear_of_ports(job: &Job, addresses: &[SocketAddr], ranks: Ranks) -> (Me
         // The port of a rank that is gone is closed too, and no firewall is to blame.
         return (Message::RankLost { rank, reason }, ranks);
     }
-    (probe::explain(job, addresses, &misses).map_or(Message::Accepted, Message::Refusal), ranks)
+    let closed = probe::explain(addresses, &misses, &job.master_host, job.port.is_some());
+    (closed.map_or(Message::Accepted, Message::Refusal), ranks)
 }
 
 struct Lobby {

@@ -9,7 +9,7 @@ mod join;
 mod master;
 mod patience;
 mod ports;
-mod probe;
+pub(crate) mod probe;
 pub(crate) mod store;
 #[cfg(test)]
 mod tests;

@@ -16,7 +16,7 @@ use super::patience::patiently;
 use crate::gate::Pass;
 use crate::link::tcp;
 use crate::message::{Miss, Obstacle};
-use crate::{Job, open_files};
+use crate::open_files;
 
 /// How many other machines try each rank. Their connections wait in its listener's backlog.
 const MOST_PROBERS: usize = 16;
@@ -126,16 +126,26 @@ async fn dial(address: SocketAddr, patience: Duration) -> io::Result<Option<Obst
     patiently(patience, dialling).await.unwrap_or(Ok(Some(obstacle)))
 }
 
-/// Names the machines and ports at fault, if there are any `misses`. `job` is rank 0's.
-pub(super) fn explain(job: &Job, advertised: &[SocketAddr], misses: &[Miss]) -> Option<String> {
+/// Names the machines and ports at fault, if there are any `misses`.
+pub(crate) fn explain(
+    advertised: &[SocketAddr],
+    misses: &[Miss],
+    master_host: &str,
+    has_fixed_ports: bool,
+) -> Option<String> {
+    let remedy = if has_fixed_ports {
+        "Open the port of --port and the next one for each rank, and for QUIC UDP too"
+    } else {
+        "Choose the ports with --port and open them, for QUIC to UDP too"
+    };
     let machine = |rank: usize| match advertised[rank].ip() {
-        ip if ip.is_loopback() => job.master_host.clone(),
+        ip if ip.is_loopback() => master_host.into(),
         ip => ip.to_string(),
     };
     let mut probers = vec![0; advertised.len()];
     plan(advertised).into_iter().for_each(|(_, to)| probers[to] += 1);
     let mut by_port = BTreeMap::<(bool, usize), Vec<&Miss>>::new();
-    for miss in misses {
+    for miss in misses.iter().filter(|miss| miss.from.max(miss.to) < advertised.len()) {
         by_port.entry((miss.obstacle == Obstacle::NoUdp, miss.to)).or_default().push(miss);
     }
     let mut closed = by_port.iter().filter(|((_, to), misses)| misses.len() >= probers[*to]);
@@ -143,13 +153,12 @@ pub(super) fn explain(job: &Job, advertised: &[SocketAddr], misses: &[Miss]) -> 
         let Miss { from, to, obstacle } = *by_port.values().next()?[0];
         return Some(format!(
             "rank {from} on {} cannot reach {} port {} of {} ({}), though other machines can; the \
-             likely cause is a firewall on the first, or the route between the two. {}",
+             likely cause is a firewall on the first, or the route between the two. {remedy}",
             machine(from),
             obstacle.protocol(),
             advertised[to].port(),
             machine(to),
             obstacle.symptom(),
-            remedy(job)
         ));
     };
     let mut seen = BTreeSet::new();
@@ -168,16 +177,8 @@ pub(super) fn explain(job: &Job, advertised: &[SocketAddr], misses: &[Miss]) -> 
     }
     let findings = findings.join(", or ");
     Some(format!(
-        "no other machine can reach {findings}; the likely cause is a firewall there. {}",
-        remedy(job)
+        "no other machine can reach {findings}; the likely cause is a firewall there. {remedy}"
     ))
-}
-
-fn remedy(job: &Job) -> &'static str {
-    match job.port {
-        Some(_) => "Open the port of --port and the next one for each rank, and for QUIC UDP too",
-        None => "Choose the ports with --port and open them, for QUIC to UDP too",
-    }
 }
 
 #[cfg(test)]
@@ -194,7 +195,7 @@ mod tests {
         let missed = plan(&addresses()).into_iter().filter(|&(from, to)| is_missed(from, to));
         let misses: Vec<_> =
             missed.map(|(from, to)| Miss { from, to, obstacle: Obstacle::Silence }).collect();
-        explain(&super::super::tests::job(0, 4, "desk", 1), &addresses(), &misses)
+        explain(&addresses(), &misses, "desk", false)
     }
 
     #[test]

@@ -12,7 +12,7 @@ use super::*;
 use crate::Ring;
 use crate::token::TokenSource;
 
-pub(super) fn job(rank: usize, size: usize, host: &str, master_port: u16) -> Job {
+fn job(rank: usize, size: usize, host: &str, master_port: u16) -> Job {
     Job {
         rank,
         size,
