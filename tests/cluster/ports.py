@@ -158,17 +158,16 @@ class Ports(JobTest):
 
     def test_under_quic_none_of_our_words_can_be_read(self):
         capture = self.start_helper(0, CAPTURE)
-        train = [*TRAIN, *ENDLESS, "--comms", "quic", "--checkpoint-every", 20]
-        started = self.start_ranks(train, places=[0, 1, 2])
+        started = self.start_on([0, 1, 2], *ENDLESS, "--comms", "quic", "--checkpoint-every", 20)
         self.await_checkpoint()
-        started[2].kill()
+        self.hosts.signal(self.hosts.process_of(2, 2), signal.SIGKILL)
         self.assert_named(started[:2], "lost rank 2", PATIENCE)
         capture.kill()
         packets = (self.hosts.folder / "packets").read_bytes()
         # Each connection's first bytes, which show that the capture works.
         self.assertIn(b"gradmsh1", packets)
         words = ["join ", "roster", "accepted", "misses", "watch ", "link ", "lost ", "report"]
-        for word in *words, "gradmesh", "10.77.0.", "--comms", "it died":
+        for word in *words, "launcher", "gradmesh", "10.77.0.", "--comms", "it died":
             self.assertFalse(word.encode() in packets, word)
 
     def test_shared_memory_never_has_a_name_that_a_signal_could_leave(self):

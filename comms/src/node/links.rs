@@ -12,6 +12,7 @@ use crate::control::Control;
 use crate::link::shared::{Offer, Taken};
 use crate::link::{Arrival, Inlet, Outlet, Protocol};
 use crate::message::Message;
+use crate::{Error, open_files};
 
 /// How this rank's links through shared memory have fared.
 #[derive(Default)]
@@ -101,7 +102,7 @@ impl Node {
         static WARNING: std::sync::Once = std::sync::Once::new();
         let from = self.rank();
         let cause = match Offer::new() {
-            Err(cause) => crate::open_files::explain(cause).to_string(),
+            Err(cause) => open_files::explain(cause).to_string(),
             Ok(offer) => {
                 let greeting = Message::SharedLink { group, from, name: offer.name };
                 let asking = async { self.state.greet(to, greeting).await?.into_plain() };
@@ -166,7 +167,13 @@ impl State {
         arrival: impl FnOnce(std::net::TcpStream) -> io::Result<Arrival>,
     ) -> io::Result<()> {
         let stream = stream.into_plain()?.into_std()?;
-        let mut reply = TcpStream::from_std(stream.try_clone()?)?;
+        // Hanging up would make this rank look dead.
+        let unable = |cause| self.fail(Error::system("take a link", open_files::explain(cause)));
+        let Ok(reply) = stream.try_clone().map_err(unable) else {
+            self.failure.wait().await;
+            return Ok(());
+        };
+        let mut reply = TcpStream::from_std(reply)?;
         match arrival(stream).map(|arrived| self.deliver(label, arrived)) {
             Ok(true) => Message::Accepted.write(&mut reply).await,
             Ok(false) => Ok(()),

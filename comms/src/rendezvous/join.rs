@@ -73,6 +73,10 @@ impl Applicant {
         let at_master = master.dial().await.inspect_err(|_| *place = self.master_place())?;
         let master_ip = at_master.peer_addr()?.ip();
         let (bound, mut address) = master.beside(&at_master, ports::of_rank(&self.job))?;
+        if is_listening && self.job.is_local() {
+            // The shared listener has only the master's address, which need not be 127.0.0.1.
+            address.set_ip(master_ip);
+        }
         let (coordinator, ticket) = if agent_store {
             let entry = Store::open(at_master).await?.get(COORDINATOR_KEY).await?;
             let entry =

@@ -67,10 +67,15 @@ impl Prober<'_> {
     /// Nothing answers them: a lost answer would lay the fault on the wrong machine.
     pub async fn keep_sending_datagrams(&self) -> std::convert::Infallible {
         let Some(udp) = &self.udp else { return std::future::pending().await };
+        let is_dual_stack = udp.local_addr().is_ok_and(|own| own.is_ipv6());
         loop {
             for to in self.targets() {
+                let mut address = self.addresses[to];
+                if let (IpAddr::V4(ip), true) = (address.ip(), is_dual_stack) {
+                    address.set_ip(ip.to_ipv6_mapped().into());
+                }
                 // The receiver reports what does not arrive.
-                let _ = udp.send_to(&self.datagram(self.rank), self.addresses[to]).await;
+                let _ = udp.send_to(&self.datagram(self.rank), address).await;
             }
             sleep(RETRY).await;
         }

@@ -306,13 +306,15 @@ fn fixed_ports_serve_one_ring_after_another_and_name_a_second_at_once() {
     let protocol = if cfg!(feature = "quic") { Protocol::Quic } else { Protocol::Tcp };
     let first = free_ports(2);
     // The rendezvous has a port of its own, and then shares rank 0's.
-    for master_port in [first, first + 1] {
-        let jobs =
-            [1, 0].map(|rank| Job { port: Some(first), ..job(rank, 2, "127.0.0.1", master_port) });
+    let other = if cfg!(target_os = "linux") { "127.0.0.2" } else { "127.0.0.1" };
+    for (host, master_port) in [("127.0.0.1", first), ("127.0.0.1", first + 1), (other, first + 1)]
+    {
+        let jobs = [1, 0].map(|rank| Job { port: Some(first), ..job(rank, 2, host, master_port) });
         staggered(&jobs, |job| {
             for _ in 0..2 {
                 let ring = Ring::connect_over(protocol, job).unwrap();
-                let own = SocketAddr::from(([127, 0, 0, 1], first + 1 + job.rank as u16));
+                let own =
+                    (if job.rank == 0 { host } else { "127.0.0.1" }, first + 1 + job.rank as u16);
                 assert!(TcpListener::bind(own).is_err());
                 assert_eq!(std::net::UdpSocket::bind(own).is_err(), protocol == Protocol::Quic);
                 ring.host().barrier().unwrap();
