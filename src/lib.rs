@@ -8,6 +8,7 @@
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 pub mod accel;
+mod address_space;
 pub mod checkpoint;
 #[cfg(feature = "cli")]
 #[doc(hidden)]

@@ -76,6 +76,7 @@ enum DataCommand {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    crate::address_space::limit_malloc_arenas();
     dispatch(std::env::args_os().collect()).unwrap_or_else(|error| report(&error))
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::{Desk, Outcome, Tensors, assert_relatively_close, read_json, read_tensors};
 
@@ -179,31 +179,6 @@ fn the_preview_and_the_report_show_samples_as_text() {
     );
     assert!(!page.contains("<script") && !page.contains("<i>") && !page.contains("src="));
     assert!(desk.command("completions bash").succeeds().contains("--lora-rank"));
-}
-
-#[test]
-fn tokens_are_cached_until_the_data_changes_or_the_cache_is_damaged() {
-    let desk = Desk::new();
-    let preview = |text: &str| {
-        fs::write(desk.path("long.txt"), text.repeat(100_000)).unwrap();
-        let mut command =
-            desk.command("data preview --model start --data long.txt --seq-len 2 --first 1 --json");
-        serde_json::from_str::<Value>(
-            &command.env("GRADMESH_CACHE_DIR", desk.path("cache")).succeeds(),
-        )
-        .unwrap()["ids"]
-            .clone()
-    };
-    assert_eq!(preview("abc"), json!([97, 98, 99]));
-    let cached = desk.path("cache/data").read_dir().unwrap().next().unwrap().unwrap().path();
-    fs::hard_link(&cached, desk.path("same")).unwrap();
-    assert_eq!([preview("abc"), preview("cba")], [json!([97, 98, 99]), json!([99, 98, 97])]);
-    // The link reaches the cached file only if the second run left that in place.
-    let mut bytes = fs::read(&cached).unwrap();
-    bytes[0] ^= 1;
-    fs::write(desk.path("same"), &bytes).unwrap();
-    assert_eq!(fs::read(&cached).unwrap(), bytes);
-    assert_eq!(preview("abc"), json!([97, 98, 99]));
 }
 
 /// Class `n` is a bright band of rows. Of the 5 test images, only the first has its true label.

@@ -20,6 +20,8 @@ mod finetunes;
 mod generate;
 mod hub;
 mod logging;
+#[cfg(target_os = "linux")]
+mod memory_limits;
 mod parity;
 mod pipeline_plans;
 mod plans;
@@ -29,5 +31,6 @@ mod runs;
 mod support;
 #[cfg(target_os = "linux")]
 mod survival;
+mod token_cache;
 #[cfg(feature = "wgpu")]
 mod wgpu;

@@ -10,12 +10,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use memmap2::{MmapMut, MmapRaw};
 
 use crate::accel::MemoryStats;
-use crate::{Error, Result};
+use crate::{Error, Result, address_space};
 
 /// A cache line, and the widest vector.
 const ALIGNMENT: usize = 64;
 /// Pages that are never touched cost nothing, and few large segments fragment least.
 const SEGMENT_BYTES: usize = 1 << 30;
+/// No segment reserves more than this part of a limit on address space, unless one block needs it.
+const SEGMENTS_PER_LIMIT: usize = 128;
 /// Smaller blocks have segments of their own, since one that stays would split a large hole.
 const LARGE_BYTES: usize = 64 << 10;
 
@@ -123,8 +125,10 @@ impl State {
     }
 
     fn grow(&mut self, len: usize) -> Option<()> {
-        // A tight limit on address space may refuse the roomy size and allow the exact one.
-        let roomy = len.saturating_mul(4).max(SEGMENT_BYTES);
+        // Under a limit on address space, untouched pages are missed by threads and the heap.
+        let spare = address_space::limit().map_or(usize::MAX, |limit| limit / SEGMENTS_PER_LIMIT);
+        let roomy = len.saturating_mul(4).max(SEGMENT_BYTES).min(spare).max(len);
+        // The system may refuse the roomy size and allow the exact one.
         let mapping = [roomy, len].into_iter().find_map(|size| MmapMut::map_anon(size).ok())?;
         // Only advice: without huge pages the memory works the same, with more TLB misses.
         #[cfg(target_os = "linux")]

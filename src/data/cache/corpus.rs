@@ -12,14 +12,14 @@ use crate::Result;
 use crate::data::notes::{Note, NoteCounts};
 use crate::data::sampler::mix;
 use crate::data::tokens::Tokens;
+use crate::workers::{cores, in_parallel};
 
 const TOKEN_BYTES: u64 = size_of::<u32>() as u64;
 const CHECKSUM_BYTES: u64 = size_of::<u64>() as u64;
 /// The footer and the checksum.
 const TRAILER_BYTES: u64 = size_of::<StoredFooter>() as u64 + CHECKSUM_BYTES;
-/// The checksum of a larger store covers only its length and its last [`CHECKED_TAIL_BYTES`].
-const MAX_CHECKED_BYTES: u64 = 64 << 20;
-const CHECKED_TAIL_BYTES: u64 = 1 << 20;
+/// The part of a store that one thread checks at a time.
+const CHECKED_PART_BYTES: u64 = 16 << 20;
 
 /// The numbers are stored, and are part of the fingerprint.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -113,19 +113,34 @@ pub(crate) struct Corpus {
 }
 
 impl Corpus {
-    /// The corpus that the cache has under `name`, unless it is missing or damaged.
-    pub fn cached(name: &str) -> Option<Self> {
-        let store = ByteStore::cached(name)?;
-        let footer = store.read_one(store.len().checked_sub(TRAILER_BYTES)?).ok()?;
+    /// The corpus that the cache has under `name`, unless it is missing or damaged. A note on damage
+    /// calls the data `data_name`.
+    pub fn cached(name: &str, data_name: &str) -> Option<Self> {
+        let fault = match Self::checked(ByteStore::cached(name)?) {
+            Ok(Some(corpus)) => return Some(corpus),
+            Ok(None) => "are damaged",
+            Err(error) => {
+                tracing::debug!("{error}");
+                "cannot be read"
+            }
+        };
+        gradmesh_comms::notice::note(&format!(
+            "note: the cached tokens of {data_name} {fault}, so they are made again"
+        ));
+        None
+    }
+
+    /// Reads all of `store`. `None` means that it is not as it was written.
+    fn checked(store: ByteStore) -> Result<Option<Self>> {
+        let Some(footer_start) = store.len().checked_sub(TRAILER_BYTES) else { return Ok(None) };
         let checked_bytes = store.len() - CHECKSUM_BYTES;
-        if store.read_one::<u64>(checked_bytes).ok()? != checksum(&store, checked_bytes).ok()? {
-            tracing::info!("the cached tokens {name} are damaged, and will be made again");
-            return None;
+        if store.read_one::<u64>(checked_bytes)? != checksum(&store, checked_bytes)? {
+            return Ok(None);
         }
-        let footer = Footer::from_stored(footer);
-        let start = footer.entry_bytes().end;
-        let json = store.read(start, (store.len() - TRAILER_BYTES).checked_sub(start)? as usize);
-        Some(Self { findings: serde_json::from_slice(&json.ok()?).ok()?, store, footer })
+        let footer = Footer::from_stored(store.read_one(footer_start)?);
+        let json_start = footer.entry_bytes().end;
+        let json = store.read(json_start, footer_start.saturating_sub(json_start) as usize)?;
+        Ok(serde_json::from_slice(&json).ok().map(|findings| Self { store, footer, findings }))
     }
 
     /// The same on every platform. Checkpoints store this text, so its wording must not change.
@@ -157,12 +172,17 @@ impl Corpus {
 
 /// The checksum of the first `len` bytes of `store`.
 fn checksum(store: &ByteStore, len: u64) -> Result<u64> {
-    let mut hasher = crc32fast::Hasher::new();
-    let start = if len > MAX_CHECKED_BYTES { len - CHECKED_TAIL_BYTES } else { 0 };
-    store.for_each_chunk(start..len, |chunk| {
-        hasher.update(chunk);
-        Ok(())
+    let starts = Vec::from_iter((0..len).step_by(CHECKED_PART_BYTES as usize));
+    let parts = in_parallel(&starts, cores(), |&start| {
+        let mut part = crc32fast::Hasher::new();
+        store.for_each_chunk(start..len.min(start + CHECKED_PART_BYTES), |chunk| {
+            part.update(chunk);
+            Ok(())
+        })?;
+        Ok(part)
     })?;
+    let mut hasher = crc32fast::Hasher::new();
+    parts.iter().for_each(|part| hasher.combine(part));
     Ok(len << 32 | u64::from(hasher.finalize()))
 }
 

@@ -7,7 +7,7 @@ use crate::data::formats::{DataFiles, Reader, extension};
 use crate::{Error, Result};
 
 /// Raise this whenever the same files could give other tokens, or the cache's layout changes.
-const VERSION: u64 = 2;
+const VERSION: u64 = 3;
 /// A larger file, or a compressed one, is known by its path, size and times, and is not read.
 const MAX_HASHED_BYTES: u64 = 64 << 20;
 

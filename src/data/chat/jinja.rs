@@ -3,21 +3,19 @@
 use std::collections::HashSet;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, State};
 use serde_json::{Map, Value, json};
 
 use super::marks::{BLOCK_END, BLOCK_START, mark};
-use super::python;
+use super::operands::with_paid_operands;
 use super::to_json::to_json;
+use super::{budget, python};
 use crate::data::records::Conversation;
 use crate::text_file::Problem;
 
 const NAME: &str = "chat template";
 /// The variable that makes `{% generation %}` blocks show.
 const MARKS_BLOCKS: &str = "gradmesh_marks_blocks";
-/// The most instructions for one conversation, so that no template runs for ever.
-const FUEL: u64 = 20_000_000;
 /// A template that asks for the date gets this one, so that data is the same on every day.
 const DATE: &[(&str, &str)] = &[
     ("%Y", "2024"),
@@ -93,7 +91,7 @@ impl Renderer {
         opens_answer: bool,
         marks_blocks: bool,
     ) -> Result<String, Problem> {
-        let mut messages = messages.to_vec();
+        let (count, mut messages) = (messages.len(), messages.to_vec());
         if self.takes_parts {
             for content in messages.iter_mut().map(|message| &mut message["content"]) {
                 *content = json!([{"type": "text", "text": content.take()}]);
@@ -108,8 +106,7 @@ impl Renderer {
             ("add_generation_prompt".into(), opens_answer.into()),
             (MARKS_BLOCKS.into(), marks_blocks.into()),
         ]);
-        let template = self.environment.get_template(NAME);
-        template.and_then(|template| template.render(Serde(&variables))).map_err(|cause| {
+        budget::render(&self.environment, NAME, &variables.into(), count).map_err(|cause| {
             let reason = cause.detail().map_or_else(|| cause.to_string(), String::from);
             let reason = reason.replace(char::is_control, " ");
             Problem::caused_by(format!("the chat template refuses it ({reason})"), cause)
@@ -121,20 +118,22 @@ fn compile(source: &str) -> Result<Environment<'static>, Error> {
     let mut jinja = Environment::new();
     jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     jinja.set_auto_escape_callback(|_| AutoEscape::None);
-    jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    jinja.set_fuel(Some(FUEL));
-    jinja.add_function("raise_exception", |reason: String| -> Result<(), Error> {
-        Err(Error::new(ErrorKind::InvalidOperation, reason))
+    budget::impose(&mut jinja);
+    jinja.add_function("raise_exception", |state: &State, reason: &minijinja::Value| {
+        budget::pay_to_print(state, reason, 0)?;
+        Err::<(), _>(Error::new(ErrorKind::InvalidOperation, reason.to_string()))
     });
-    jinja.add_function("strftime_now", |format: String| {
-        DATE.iter().fold(format, |text, (code, value)| text.replace(code, value))
+    jinja.add_function("strftime_now", |state: &State, format: &minijinja::Value| {
+        budget::pay_to_print(state, format, 0)?;
+        Ok(DATE.iter().fold(format.to_string(), |text, (code, value)| text.replace(code, value)))
     });
     jinja.add_filter("tojson", to_json);
-    jinja.add_filter("generation", |state: &State, text: String| {
+    jinja.add_filter("generation", |state: &State, text: &str| {
         let is_marked = state.lookup(MARKS_BLOCKS).is_some_and(|flag| flag.is_true());
-        if is_marked { [mark(BLOCK_START), text, mark(BLOCK_END)].concat() } else { text }
+        if is_marked { [&mark(BLOCK_START), text, &mark(BLOCK_END)].concat() } else { text.into() }
     });
-    jinja.add_template_owned(NAME, with_generation_filter(source))?;
+    let source = with_paid_operands(&with_generation_filter(source), jinja.syntax());
+    jinja.add_template_owned(NAME, source)?;
     Ok(jinja)
 }
 

@@ -1,12 +1,14 @@
 //! A model's chat template, which makes one text of a conversation.
 
 mod blocks;
+mod budget;
 mod framing;
 mod jinja;
 mod markers;
 mod marks;
 mod message;
 mod omissions;
+mod operands;
 mod python;
 mod targets;
 #[cfg(test)]

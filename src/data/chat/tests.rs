@@ -273,3 +273,23 @@ fn reasoning_is_found_under_each_of_its_names() {
         ["the chat template does not read `thinking`, in 1 message"]
     );
 }
+
+#[test]
+fn paying_for_operands_changes_no_result() {
+    let source = "{%- set ns = namespace() %}{% set ns.v=1, 2 %}{% set ns.n = (1)+ns.v[1] * -ns.v[0] -%}\
+                  é{{ ns.n ~ (ns.v + ns.v) | length ~ missing ~ '+~' }} {{ [0] + ([1] + [2])[1:] -}} \
+                  |{{ ('a' if ns.n else 'b') + ns.n | string | upper }}";
+    let renderer = super::Renderer::new(source, Default::default()).unwrap();
+    let text = renderer.render(&Default::default(), &[], false).ok();
+    assert_eq!(text.as_deref(), Some("é-14+~ [0, 2]|a-1"));
+}
+
+#[test]
+fn a_long_conversation_may_cost_more_than_a_short_one() {
+    let source = "{% for m in messages %}{% for other in messages if other.role == 'tool' %}\
+                  {% endfor %}{{ m.content | trim }}{% endfor %}";
+    let renderer = super::Renderer::new(source, Default::default()).unwrap();
+    let messages = vec![json!({"role": "user", "content": "a".repeat(4000)}); 400];
+    let text = renderer.render(&Default::default(), &messages, false).ok();
+    assert_eq!(text.map(|text| text.len()), Some(400 * 4000));
+}

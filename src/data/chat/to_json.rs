@@ -1,18 +1,18 @@
 //! The `tojson` filter, with the output of Python's `json.dumps`.
 
 use minijinja::value::Kwargs;
-use minijinja::{Error, ErrorKind};
+use minijinja::{Error, ErrorKind, State};
 use serde_json::Value;
+
+use super::budget::pay_to_print;
 
 const MAX_INDENT: usize = 64;
 
-pub(super) fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
-    let mut json = serde_json::to_value(value).map_err(|cause| {
-        Error::new(ErrorKind::InvalidOperation, cause.to_string()).with_source(cause)
-    })?;
-    if options.get::<Option<bool>>("sort_keys")? == Some(true) {
-        json.sort_all_objects();
-    }
+pub(super) fn to_json(
+    state: &State,
+    value: minijinja::Value,
+    options: Kwargs,
+) -> Result<String, Error> {
     let indent = options.get::<Option<usize>>("indent")?.map(|width| width.min(MAX_INDENT));
     let separators = options.get::<Option<Vec<String>>>("separators")?;
     let style = match separators.as_deref() {
@@ -20,6 +20,15 @@ pub(super) fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String
         _ if indent.is_some() => Style { indent, comma: ",", colon: ": " },
         _ => Style { indent, comma: ", ", colon: ": " },
     };
+    // Each item has its separators and two line breaks, and a text is copied on its way.
+    let spacing = style.comma.len() + style.colon.len() + 2 * indent.unwrap_or(0);
+    pay_to_print(state, &value, 4 * spacing)?;
+    let mut json = serde_json::to_value(value).map_err(|cause| {
+        Error::new(ErrorKind::InvalidOperation, cause.to_string()).with_source(cause)
+    })?;
+    if options.get::<Option<bool>>("sort_keys")? == Some(true) {
+        json.sort_all_objects();
+    }
     let text = style.format(&json, 0);
     let is_ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
     options.assert_all_used()?;

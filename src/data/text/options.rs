@@ -119,7 +119,7 @@ impl<'a> TextOptions<'a> {
         let vocabulary = self.vocabulary.as_ref();
         let encoder = Encoder::new(tokenizer, vocabulary, self.reading, &columns, self.names)?;
         let cache_name = cache_name(&files, &encoder.cache_key())?;
-        let corpus = if let Some(corpus) = Corpus::cached(&cache_name) {
+        let corpus = if let Some(corpus) = Corpus::cached(&cache_name, &files.name) {
             tracing::debug!("the tokens of {} are cached as {cache_name}", files.name);
             corpus
         } else {
