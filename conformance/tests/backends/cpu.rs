@@ -1,21 +1,18 @@
 //! The CPU, on every instruction set that this machine has.
 
 use gradmesh::accel::{Accelerator, Attention, Cpu, View};
-use gradmesh::{DType, Device, Result};
+use gradmesh::{DType, Device};
 use gradmesh_conformance::{Family, check_same_bits, conformance_tests};
 
-fn on_one_and_three_threads() -> Result<Vec<[Cpu; 2]>> {
-    let (one, three) = (Cpu::for_each_instruction_set(1)?, Cpu::for_each_instruction_set(3)?);
-    Ok(one.into_iter().zip(three).map(Into::into).collect())
-}
+conformance_tests!(complete: Cpu::with_threads(3).map(|cpu| vec![cpu]));
 
-conformance_tests!(complete: on_one_and_three_threads().map(Vec::into_flattened));
-
+/// The result of one thread is checked against the reference, and that of three against its bits.
 #[test]
-fn results_do_not_depend_on_the_count_of_threads() {
-    let pairs = on_one_and_three_threads().unwrap();
-    let pairs: Vec<_> = pairs.into_iter().map(|pair| pair.map(Device::new)).collect();
-    for &family in Family::ALL.iter().filter(|&&family| family != Family::Memory) {
+fn every_instruction_set_conforms_with_the_same_bits_on_any_count_of_threads() {
+    let [one, three] = [1, 3].map(|threads| Cpu::for_each_instruction_set(threads).unwrap());
+    let pairs = one.into_iter().zip(three).map(|(one, three)| [one, three].map(Device::new));
+    let pairs = Vec::from_iter(pairs);
+    for &family in Family::ALL {
         check_same_bits(family, &pairs).unwrap();
     }
 }
