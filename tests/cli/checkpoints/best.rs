@@ -14,7 +14,7 @@ fn the_best_is_kept_whatever_keep_says_and_across_a_resume() {
     let checkpoints = || names_in(&desk.path("out/checkpoints"));
     desk.train(&format!("{run} --lr 0.003 --stop-after 2")).succeeds();
     // Such a decay makes every later step worse.
-    let printed = desk.train(&format!("{run} --lr 0.003 --weight-decay 300 --resume")).succeeds();
+    let printed = desk.train(&format!("{run} --lr 0.003 --weight-decay 700 --resume")).succeeds();
     assert_eq!(checkpoints(), ["step-2", "step-6"]);
     assert!(printed.contains("step-2, the best checkpoint"), "{printed}");
     desk.command("checkpoint export out --step best --out best").succeeds();
