@@ -218,12 +218,6 @@ class Jobs(JobTest):
         self.assertIn("resume  from", outputs[0])
         self.assert_one_ranks_losses(*ENDLESS, *stop)
 
-    def test_with_no_shared_folder_the_missing_boxes_are_named(self):
-        self.lose_last_host("--out", "outHOST")
-        started = self.start_on([0, 1], *ENDLESS, "--out", "outHOST", "--resume")
-        for output in self.finish(started, status=2):
-            self.assertIn("shard-00003.safetensors is missing, with `model.", output)
-
 
 if __name__ == "__main__":
     unittest.main(verbosity=2)

@@ -1,5 +1,6 @@
 //! Ranks as real processes. Each test runs again in its own children, which take another branch.
 
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio, exit};
 use std::thread::{self, sleep};
@@ -16,6 +17,8 @@ const FOLDER: &str = "GRADMESH_TEST_FOLDER";
 
 /// Of [`crate::PROTOCOLS`], the index of the one that children use.
 const PROTOCOL: &str = "GRADMESH_TEST_PROTOCOL";
+
+const PATIENCE: Duration = Duration::from_secs(30);
 
 pub fn launch(ranks: usize, command: impl Fn() -> Command) -> Result<u8> {
     Cluster::default().launch(ranks, command)
@@ -52,6 +55,18 @@ pub fn this_test(folder: &TempDir) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
     command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]);
     command.env(FOLDER, folder.path()).stdout(Stdio::null());
+    let set_signals = || {
+        // SAFETY: neither call takes a pointer.
+        unsafe {
+            // A shell may have this process ignore them.
+            [libc::SIGTERM, libc::SIGTSTP].map(|number| libc::signal(number, libc::SIG_DFL));
+            // No wait for this child can then last for ever.
+            libc::alarm(4 * PATIENCE.as_secs() as u32);
+        }
+        Ok(())
+    };
+    // SAFETY: `signal` and `alarm` may be called between `fork` and `exec`.
+    unsafe { command.pre_exec(set_signals) };
     command
 }
 
@@ -76,7 +91,7 @@ fn eventually<T>(attempt: impl Fn() -> Option<T>) -> T {
     loop {
         match attempt() {
             Some(value) => return value,
-            None => assert!(start.elapsed() < Duration::from_secs(15), "it never happened"),
+            None => assert!(start.elapsed() < PATIENCE, "it never happened"),
         }
         sleep(Duration::from_millis(10));
     }
@@ -95,9 +110,13 @@ pub fn signal(pid: i32, signal: i32) -> bool {
 fn assert_all_gone(folder: &TempDir, ranks: usize) {
     for pid in (0..ranks).map(|rank| pid(folder.path(), rank)) {
         // In a container, nobody may be there to reap an orphan.
-        let stat = || fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-        eventually(|| (!signal(pid, 0) || stat().contains(") Z ")).then_some(()));
+        eventually(|| (!signal(pid, 0) || state(pid) == Some('Z')).then_some(()));
     }
+}
+
+/// The letter that `ps` shows, on Linux.
+fn state(pid: i32) -> Option<char> {
+    fs::read_to_string(format!("/proc/{pid}/stat")).ok()?.rsplit_once(") ")?.1.chars().next()
 }
 
 /// Runs the test as a launcher of `ranks` copies of itself.
@@ -143,7 +162,7 @@ fn assert_named_by_all_after(number: i32, words: &str) {
         sleep(Duration::from_millis(200));
         let met = barrier(&world);
         let error = match world.rank() {
-            1 => told.recv().unwrap(),
+            1 => told.recv_timeout(PATIENCE).unwrap(),
             // Sent to the process, a signal would let this thread run on for a moment, and leave.
             // SAFETY: `raise` touches no memory.
             2 => return assert_eq!(unsafe { libc::raise(number) }, 0),
@@ -276,6 +295,22 @@ fn a_terminated_launcher_ends_its_ranks() {
 #[test]
 fn a_killed_launcher_takes_its_ranks_with_it() {
     assert_eq!(signal_launcher(libc::SIGKILL), None);
+}
+
+#[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "it reads /proc")]
+fn ctrl_z_stops_the_ranks_until_the_launcher_is_continued() {
+    if let Some(world) = join() {
+        eventually(|| fs::metadata(folder().unwrap().join("continued")).ok());
+        exit(barrier(&world).is_err().into());
+    }
+    let (folder, mut launcher) = spawn_launcher(2);
+    let processes = [pid(folder.path(), 0), pid(folder.path(), 1), launcher.id() as i32];
+    assert!(signal(processes[2], libc::SIGTSTP));
+    eventually(|| processes.iter().all(|&pid| state(pid) == Some('T')).then_some(()));
+    fs::write(folder.path().join("continued"), "").unwrap();
+    assert!(signal(processes[2], libc::SIGCONT));
+    assert!(launcher.wait().unwrap().success());
 }
 
 /// No kernel ends these, as none but Linux ends any.

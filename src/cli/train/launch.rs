@@ -52,8 +52,10 @@ pub(super) fn on_ranks(options: &Options, work: Work) -> Result<ExitCode> {
         // Every rank would fail alike, and say so.
         Layout::choose(options, local_ranks, "--nproc is")?;
     }
-    if job.is_none() && cluster.max_restarts > 0 && options.checkpoint_every.is_none() {
-        note("warning: without --checkpoint-every, a restart goes back to the run's start");
+    let may_restart = cluster.max_restarts > 0 || cluster.min_nodes.is_some();
+    let never_saves = options.checkpoint_every.is_none() && options.checkpoint_minutes == Some(0.0);
+    if job.is_none() && may_restart && never_saves {
+        note("warning: with --checkpoint-minutes 0, a restart may go back to the run's start");
     }
     let launch = Launch::new()
         .ranks(local_ranks)
