@@ -10,7 +10,9 @@ use super::files::METRICS_FILE;
 use super::metrics_log::try_read_rows;
 use super::rank::Rank;
 use super::run_folder::RunFolder;
+use super::tensorboard::EventFile;
 use crate::cli::console::note;
+use crate::durable::replace_file;
 use crate::{Error, Result};
 
 /// One disk's metrics, up to the step that the run resumes from.
@@ -41,13 +43,20 @@ impl Summary {
     }
 }
 
-/// For a rank that keeps records, another disk's metrics if its own are not the best up to `step`.
-/// Every rank calls it.
-pub(super) fn better_history(
-    rank: &Rank,
-    folder: &RunFolder,
-    step: u64,
-) -> Result<Option<Vec<u8>>> {
+/// Replaces the metrics of each disk that does not have the best up to `step`. Every rank calls it.
+pub(super) fn share_history(rank: &Rank, folder: &RunFolder, step: u64) -> Result<()> {
+    if let Some(history) = better_history(rank, folder, step)? {
+        // The log makes them anew from the metrics.
+        EventFile::remove_all_in(folder.path());
+        if replace_file(&folder.path().join(METRICS_FILE), &history).is_err() {
+            folder.hold_history(history);
+        }
+    }
+    Ok(())
+}
+
+/// For a rank that keeps records, another disk's metrics if those are better than its own.
+fn better_history(rank: &Rank, folder: &RunFolder, step: u64) -> Result<Option<Vec<u8>>> {
     let (consensus, path) = (&rank.consensus, folder.path().join(METRICS_FILE));
     let local = folder.keeps_records().then(|| Summary::of(folder.path(), step)).transpose();
     let unread = local.as_ref().err().cloned();

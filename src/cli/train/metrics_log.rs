@@ -45,8 +45,6 @@ pub(super) struct MetricsLog {
     metrics: Option<MetricsFile>,
     /// Absent while the event files lack steps.
     events: Option<EventFile>,
-    /// Whether the metrics come from another disk, whose event files this one does not have.
-    is_history_new: bool,
     backlog: Backlog,
     is_rank_0: bool,
     /// Why rank 0's metrics are behind at the end. It is held back, so that the model is still
@@ -59,7 +57,6 @@ impl MetricsLog {
         let (path, history) = (folder.path().join(METRICS_FILE), folder.take_history());
         Self {
             folder: folder.path().into(),
-            is_history_new: history.is_some(),
             metrics: folder.keeps_records().then(|| MetricsFile::on_this_rank(path, history)),
             events: None,
             backlog: folder.backlog(),
@@ -89,7 +86,7 @@ impl Callback for MetricsLog {
         let Some(metrics) = &mut self.metrics else { return Ok(()) };
         metrics.on_start(start)?;
         self.is_rank_0 = start.mesh.rank() == 0;
-        if self.is_history_new {
+        if start.steps_taken > 0 && !EventFile::is_any_in(&self.folder) {
             self.catch_up_events();
         } else {
             self.keep_events(EventFile::create(&self.folder, start.steps_taken));

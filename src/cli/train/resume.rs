@@ -5,9 +5,10 @@ use std::path::Path;
 use super::files::{FLAGS_FILE, MODEL};
 use super::finished::FinishedRun;
 use super::first_release::DATA_RULES;
-use super::metrics_history::better_history;
+use super::folder_contents::has_metrics;
+use super::metrics_history::share_history;
 use super::rank::Rank;
-use super::run_folder::{RunFolder, has_metrics};
+use super::run_folder::RunFolder;
 use super::settings::Settings;
 use super::stored_flags::RunFlags;
 use crate::checkpoint::search::HOSTS_ARE_MISSING;
@@ -87,7 +88,7 @@ impl Resume<'_> {
             self.rank.note(format!("note: {change}"));
         }
         let (step, config) = (state.step, &self.settings.config);
-        self.folder.hold_history(better_history(self.rank, self.folder, step)?);
+        share_history(self.rank, self.folder, step)?;
         let Some(stop) = config.stop_after.filter(|&stop| stop <= step && stop < config.steps)
         else {
             return Ok(true);

@@ -6,16 +6,16 @@ use std::{fs, io};
 
 use super::auto::LayoutRecord;
 use super::backlog::Backlog;
-pub(super) use super::default_folder::last_default_path;
-use super::default_folder::{default_path, default_path_started_by};
 use super::files::{ADAPTER, FLAGS_FILE, LAYOUT_FILE, METRICS_FILE, MODEL, REPLACED, REPORT_FILE};
 use super::finished::FINISHED_FILE;
-use super::launch_mark::{LaunchMark, Lineage, was_started_by};
+use super::folder_contents::{check_holds_no_foreign_files, has_metrics, holds_a_run};
+use super::folder_path::chosen_path;
+pub(super) use super::folder_path::{last_default_path, resumed_path};
+use super::launch_mark::{LaunchMark, Lineage};
 use super::options::Options;
 use super::rank::Rank;
 use super::record_keeper::keeps_records;
 use crate::accel::host_name;
-use crate::checkpoint::manifest::MANIFEST_FILE;
 use crate::cli::console::note;
 use crate::durable::{publish_folder, remove_folder, rename};
 use crate::text_file::is_listed;
@@ -33,7 +33,7 @@ pub(super) struct RunFolder {
     /// The id of the launch that began the run, if it is resumed and any disk tells.
     first_launch: Option<String>,
     backlog: Backlog,
-    /// The metrics that are to replace this disk's.
+    /// The metrics that are to replace this disk's, once it has room for them.
     history: RefCell<Option<Vec<u8>>>,
 }
 
@@ -65,7 +65,12 @@ impl RunFolder {
             true => folder.clear_of_another_run(options),
             false => folder.check_is_free(options),
         };
-        consensus.agree(is_usable).map(|()| folder)
+        consensus.agree(is_usable)?;
+        if lineage.is_restart && !holds_a_run(&path) {
+            // The resume copies files to this disk, which with no mark would pass for another run's.
+            folder.mark_as_started_by(rank.launch_id())?;
+        }
+        Ok(folder)
     }
 
     pub fn locked(&self) -> LockedFolder {
@@ -91,8 +96,8 @@ impl RunFolder {
         self.backlog.clone()
     }
 
-    pub fn hold_history(&self, metrics: Option<Vec<u8>>) {
-        self.history.replace(metrics);
+    pub fn hold_history(&self, metrics: Vec<u8>) {
+        self.history.replace(Some(metrics));
     }
 
     pub fn take_history(&self) -> Option<Vec<u8>> {
@@ -287,59 +292,6 @@ impl RunFolder {
 
     pub fn remove_replaced_run(&self) -> Result<()> {
         if self.locked.holds_lock() { remove_folder(&self.path().join(REPLACED)) } else { Ok(()) }
-    }
-}
-
-/// `--out`, which may differ between machines. One that has none takes rank 0's.
-fn chosen_path(rank: &Rank) -> Result<PathBuf> {
-    let on_rank_0 = rank.out.as_deref().unwrap_or(Path::new("")).to_string_lossy();
-    let on_rank_0 = match rank.consensus.broadcast(&on_rank_0)? {
-        given if given.is_empty() => default_path(rank)?,
-        given => given.into(),
-    };
-    Ok(rank.out.clone().unwrap_or(on_rank_0))
-}
-
-pub(super) fn has_metrics(folder: &Path) -> bool {
-    folder.join(METRICS_FILE).metadata().is_ok_and(|file| file.len() > 0)
-}
-
-fn holds_a_run(folder: &Path) -> bool {
-    has_metrics(folder)
-        || [MODEL, ADAPTER].iter().any(|name| is_listed(&folder.join(name)))
-        || CheckpointDir::of_run(folder).steps().is_ok_and(|steps| !steps.is_empty())
-}
-
-fn check_holds_no_foreign_files(path: &Path) -> Result<()> {
-    let has = |name| is_listed(&path.join(name));
-    let holds_checkpoints = CheckpointDir::at(path).steps().is_ok_and(|steps| !steps.is_empty());
-    if has(MANIFEST_FILE) && has("shard-00001.safetensors") || holds_checkpoints {
-        return Err(Error::Input(format!(
-            "{} is within a run; give --out the run's own folder, which holds `checkpoints`",
-            path.display()
-        )));
-    }
-    let is_a_run = has(METRICS_FILE) || has(LOCK_FILE);
-    let has_foreign = || -> Result<bool> {
-        Ok([MODEL, ADAPTER, REPLACED].into_iter().any(has)
-            || has(CHECKPOINTS) && CheckpointDir::of_run(path).is_foreign()?)
-    };
-    if !is_a_run && has_foreign()? {
-        return Err(Error::Input(format!(
-            "{} has a `model`, `adapter`, `checkpoints` or `replaced` that no run wrote; choose another --out",
-            path.display()
-        )));
-    }
-    Ok(())
-}
-
-/// The folder here of the run that `rank` continues, on request or in a restart, before any is claimed.
-pub(super) fn resumed_path(rank: &Rank) -> Option<PathBuf> {
-    let (options, launch_id) = (rank.options, rank.launch_id());
-    match &options.out {
-        Some(out) => (options.resume || was_started_by(out, launch_id)).then(|| out.clone()),
-        None => default_path_started_by(launch_id)
-            .or_else(|| last_default_path(options).filter(|_| options.resume)),
     }
 }
 

@@ -59,19 +59,25 @@ fn now() -> std::time::Duration {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
+fn event_files(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    let is_ours = |name: &str| name.starts_with(PREFIX) && name.ends_with(SUFFIX);
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    entries.filter(move |entry| entry.file_name().to_str().is_some_and(is_ours)).map(|e| e.path())
+}
+
 impl EventFile {
+    pub fn is_any_in(folder: &Path) -> bool {
+        event_files(folder).next().is_some()
+    }
+
+    pub fn remove_all_in(folder: &Path) {
+        event_files(folder).for_each(|path| drop(fs::remove_file(path)));
+    }
+
     /// A new file, for a run that has `taken` steps. TensorBoard drops any later ones of earlier files.
     pub fn create(folder: &Path, taken: u64) -> Result<Self> {
-        let names = folder
-            .read_dir()
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter_map(|entry| entry.file_name().into_string().ok());
-        for name in
-            names.filter(|name| taken == 0 && name.starts_with(PREFIX) && name.ends_with(SUFFIX))
-        {
-            fs::remove_file(folder.join(name)).ok();
+        if taken == 0 {
+            Self::remove_all_in(folder);
         }
         let time = now();
         let path =

@@ -127,7 +127,9 @@ fn a_restart_waits_for_the_hosts_that_it_needs() {
     let errors = in_launch(&desk, "b", 2, "3 * RANK", &format!("{RUN} --resume")).fails(2, &words);
     assert!(!errors.contains("--overwrite"), "{errors}");
     assert!(contents(&desk.path("host0/checkpoints")) == before);
-    // Rank 0's disk does not have the launch's mark.
+    // This start ends when the new rank 0 has been given its files, and the next takes them for the run's.
+    in_launch(&desk, "a", 3, "(3 + RANK) % 4", &format!("{RUN} --stop-after 2")).succeeds();
+    assert_eq!(desk.metrics("host3").len(), 2);
     in_launch(&desk, "a", 3, "(3 + RANK) % 4", RUN).succeeds();
     assert_same_losses(&desk, &["host0", "host1", "host3"]);
 }

@@ -1,4 +1,4 @@
-//! The folder under `runs` of a run that has no `--out`.
+//! Where a run's folder is: at `--out`, or else under `runs`.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -9,6 +9,26 @@ use super::options::Options;
 use super::rank::Rank;
 use crate::Result;
 use crate::train::unwritable;
+
+/// `--out`, which may differ between machines. One that has none takes rank 0's.
+pub(super) fn chosen_path(rank: &Rank) -> Result<PathBuf> {
+    let on_rank_0 = rank.out.as_deref().unwrap_or(Path::new("")).to_string_lossy();
+    let on_rank_0 = match rank.consensus.broadcast(&on_rank_0)? {
+        given if given.is_empty() => default_path(rank)?,
+        given => given.into(),
+    };
+    Ok(rank.out.clone().unwrap_or(on_rank_0))
+}
+
+/// The folder here of the run that `rank` continues, on request or in a restart, before any is claimed.
+pub(super) fn resumed_path(rank: &Rank) -> Option<PathBuf> {
+    let (options, launch_id) = (rank.options, rank.launch_id());
+    match &options.out {
+        Some(out) => (options.resume || was_started_by(out, launch_id)).then(|| out.clone()),
+        None => default_path_started_by(launch_id)
+            .or_else(|| last_default_path(options).filter(|_| options.resume)),
+    }
+}
 
 /// The folders under `runs` that are named after a model.
 struct DefaultFolders(String);
@@ -42,14 +62,14 @@ pub(super) fn last_default_path(options: &Options) -> Option<PathBuf> {
     Some(folders.numbered(folders.last_number().ok()??.into()))
 }
 
-pub(super) fn default_path_started_by(launch_id: Option<&str>) -> Option<PathBuf> {
+fn default_path_started_by(launch_id: Option<&str>) -> Option<PathBuf> {
     let mut folders = Path::new(RUNS).read_dir().ok()?.flatten().map(|entry| entry.path());
     folders.find(|path| was_started_by(path, launch_id))
 }
 
 /// The folder that this launch has started on any machine, or for `--resume` the last that was
 /// made, or else a new one. Every rank calls it.
-pub(super) fn default_path(rank: &Rank) -> Result<PathBuf> {
+fn default_path(rank: &Rank) -> Result<PathBuf> {
     let Rank { options, consensus, .. } = rank;
     let started = default_path_started_by(rank.launch_id());
     for local in [started, last_default_path(options).filter(|_| options.resume)] {
