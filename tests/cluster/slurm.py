@@ -80,6 +80,7 @@ class UnderSlurm(JobTest):
             job = self.submit(out, *SHORT, *flags, "--nproc", 8, tasks=tasks)
             self.assert_ends(job, "COMPLETED")
             self.assertIn("4 ranks" if tasks == 2 else "as flags", self.slurm.output(job))
+            self.assertIn("so --nproc 8 is ignored", self.slurm.output(job))
             self.assert_one_ranks_losses(out=out)
 
     def test_the_signal_before_the_time_limit_requeues_until_the_run_is_finished(self):
