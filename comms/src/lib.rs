@@ -24,7 +24,6 @@ mod node;
 pub mod notice;
 #[cfg(feature = "nvidia")]
 pub mod nvidia;
-/// A launcher calls `open_files::raise_limit()` before it starts ranks, as each rank does too.
 mod open_files;
 mod rendezvous;
 mod ring;

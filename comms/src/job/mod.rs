@@ -91,8 +91,6 @@ pub struct Job {
     pub(crate) collective_timeout: Duration,
     pub(crate) token: TokenSource,
     pub(crate) launcher: Option<SocketAddr>,
-    /// Its ranks are the launchers of a job's machines.
-    pub(crate) of_launchers: bool,
 }
 
 impl Job {
@@ -191,7 +189,6 @@ impl Cluster {
             liveness: self.checked_liveness(variables)?,
             token: TokenSource::Absent,
             launcher: variables.optional(LAUNCHER_VARIABLE, "an address and a port")?,
-            of_launchers: false,
         };
         job.token = self.token(variables, job.is_local())?;
         Ok(job)

@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until, timeout};
 
 use super::patience::{Limits, patiently};
-use super::{Applicant, REPLY_TIMEOUT, Roster, Words, message_limit, probe, unless_failure};
+use super::{Applicant, REPLY_TIMEOUT, Roster, message_limit, probe, unless_failure};
 use crate::control::Control;
 use crate::gate::{Gate, Pass};
 use crate::job::variables::LONGEST_WAIT;
@@ -34,8 +34,6 @@ pub(super) async fn run(
         port: listener.local_addr().map_or(0, |address| address.port()),
         size: applicant.job.size,
         terms: applicant.terms(),
-        may_return: applicant.job.of_launchers,
-        words: applicant.words(),
         deadline,
         addresses: BTreeMap::new(),
         waiting: Vec::new(),
@@ -109,9 +107,6 @@ struct Lobby {
     port: u16,
     size: usize,
     terms: String,
-    /// Whether one that leaves while it waits may be started again.
-    may_return: bool,
-    words: Words,
     /// The earliest of the ranks' deadlines, so that each hears who is missing.
     deadline: Instant,
     addresses: BTreeMap<usize, SocketAddr>,
@@ -152,22 +147,18 @@ impl Lobby {
         if rank >= size || Message::Accepted.write(&mut stream).await.is_err() {
             return;
         }
-        if self.may_return {
-            self.forget_those_gone();
-        }
         self.waiting.push((rank, stream));
         self.give_up_within(Duration::from_millis(patience_ms).min(LONGEST_WAIT));
-        let Words { member, number, count, .. } = self.words;
         let conflict = if size != self.size {
-            format!("{member} {rank} has {count}={size}, but {member} 0 has {count}={}", self.size)
+            format!("rank {rank} has WORLD_SIZE={size}, but rank 0 has WORLD_SIZE={}", self.size)
         } else if let Some((theirs, ours)) =
             terms.lines().zip(self.terms.lines()).find(|(a, b)| a != b)
         {
-            format!("{member} {rank} has {theirs}, but {member} 0 has {ours}; give each the same")
+            format!("rank {rank} has {theirs}, but rank 0 has {ours}; give each the same")
         } else if let Some(first) = self.addresses.insert(rank, address) {
             format!(
-                "two processes claim to be {member} {rank}, on {} and {}; give each its own \
-                 {number}, and each job its own port",
+                "two processes claim to be rank {rank}, on {} and {}; give each its own \
+                 RANK, and each job its own port",
                 first.ip(),
                 address.ip()
             )
@@ -180,19 +171,6 @@ impl Lobby {
     fn fail(&mut self, failure: Message) {
         self.failure.get_or_insert(failure);
         self.give_up_within(LINGER);
-    }
-
-    fn forget_those_gone(&mut self) {
-        // One that waits sends nothing, so its connection is readable only at its end.
-        let is_gone = |(_, stream): &mut (usize, Control)| {
-            !stream
-                .tcp()
-                .try_read(&mut [0])
-                .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
-        };
-        for (rank, _) in self.waiting.extract_if(.., is_gone) {
-            self.addresses.remove(&rank);
-        }
     }
 
     fn give_up_within(&mut self, patience: Duration) {
@@ -217,7 +195,7 @@ impl Lobby {
             0 => String::new(),
             unnamed => format!(" and {unnamed} more"),
         };
-        format!("{}{plural} {}{more} of {}", self.words.member, named.join(", "), self.size)
+        format!("rank{plural} {}{more} of {}", named.join(", "), self.size)
     }
 
     fn verdict(&self, job: &Job) -> Message {

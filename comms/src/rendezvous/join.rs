@@ -10,7 +10,8 @@ use super::master::{self, Master};
 use super::patience::{Limits, Reminder, patiently};
 use super::probe::{self, Prober};
 use super::store::{Store, parse_entry};
-use super::{Applicant, COORDINATOR_KEY, REPLY_TIMEOUT, Roster, message_limit, ports, retry};
+use super::{Applicant, COORDINATOR_KEY, REPLY_TIMEOUT, Roster, TICKET_AT_MASTER};
+use super::{message_limit, ports, retry};
 use crate::control::Control;
 use crate::link::Sockets;
 use crate::message::{Message, nonsense};
@@ -32,19 +33,18 @@ impl Applicant {
         deadline: Instant,
         sockets: Option<Sockets>,
     ) -> Result<(Roster, Sockets)> {
-        let (first, mut reminder) =
-            (format!("{} 0", self.words().member), Reminder::new(&self.job));
+        let mut reminder = Reminder::new(&self.job);
         let (mut place, is_listening) = (self.master_place(), sockets.is_some());
         let applying = async || {
             let outcome = self.apply(deadline, is_listening, &mut place).await;
             if let Err(cause) = &outcome {
-                reminder.waiting_for(format_args!("{first} at {place} ({cause})"));
+                reminder.waiting_for(format_args!("rank 0 at {place} ({cause})"));
             }
             outcome
         };
         let admitted = retry(deadline, applying).await;
         let Admitted { mut coordinator, master, master_ip, sockets: opened } =
-            admitted.map_err(|cause| self.unreached(&first, &place, &cause))??;
+            admitted.map_err(|cause| self.unreached("rank 0", &place, &cause))??;
         let (job, advertised) = loop {
             match self.hear(&mut coordinator).await? {
                 Message::Waiting(absent) => reminder.waiting_for(absent),
@@ -86,7 +86,7 @@ impl Applicant {
             *place = format!("port {} of {}", at.port(), at.ip());
             (master::dial(at).await?, ticket)
         } else {
-            (at_master, self.ticket_at_master())
+            (at_master, TICKET_AT_MASTER)
         };
         let opened = (!is_listening).then(|| Sockets::open(bound, self.protocol)).transpose();
         let (request, sockets) = match opened {

@@ -36,6 +36,8 @@ pub(crate) const WIRE_FORMAT: u32 = 3;
 /// Holds the ticket and the address of the latest coordinator. One that an earlier start left
 /// behind is harmless, since nothing accepts its ticket any more.
 const COORDINATOR_KEY: &str = "gradmesh/coordinator";
+/// The ticket of a coordinator that listens at the master's port.
+const TICKET_AT_MASTER: u64 = 0;
 /// How long whatever has taken a connection gets to show that it is the coordinator.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a rank 0 that has failed lets its coordinator tell the others.
@@ -64,15 +66,6 @@ pub(crate) struct Applicant {
     pub job: Job,
     pub token: Token,
     pub protocol: Protocol,
-}
-
-/// What users call those who meet, and the settings that place them.
-#[derive(Clone, Copy)]
-struct Words {
-    member: &'static str,
-    number: &'static str,
-    count: &'static str,
-    master: &'static str,
 }
 
 impl Applicant {
@@ -114,24 +107,6 @@ impl Applicant {
         format!("port {} of {}", self.job.master_port, self.job.master_host)
     }
 
-    fn words(&self) -> Words {
-        if self.job.of_launchers {
-            Words {
-                member: "machine",
-                number: "--node-rank",
-                count: "--nnodes",
-                master: "--master-addr",
-            }
-        } else {
-            Words {
-                member: "rank",
-                number: "RANK",
-                count: "WORLD_SIZE",
-                master: "MASTER_ADDR and MASTER_PORT",
-            }
-        }
-    }
-
     /// What all must have in common.
     fn terms(&self) -> String {
         let (version, protocol) = (env!("CARGO_PKG_VERSION"), self.protocol.name());
@@ -145,11 +120,6 @@ impl Applicant {
         Pass { token: self.token.clone(), ticket }
     }
 
-    /// Launchers and their ranks meet in turn at the master's port, and must not mix.
-    fn ticket_at_master(&self) -> u64 {
-        self.job.of_launchers.into()
-    }
-
     async fn open_coordinator(&self, deadline: Instant) -> Result<(Sockets, u64)> {
         let (job, place) = (&self.job, self.master_place());
         if job.agent_store {
@@ -161,17 +131,16 @@ impl Applicant {
         let is_shared = self.shares_master_port();
         let sockets = master.listen(if is_shared { self.protocol } else { Protocol::Tcp });
         let sockets = sockets.map_err(open_files::explain).map_err(|cause| {
-            let Words { member, number, .. } = self.words();
             Error::Rendezvous(if is_shared {
                 ports::unusable(job, ([127, 0, 0, 1], job.master_port).into(), &cause)
             } else {
                 format!(
-                    "{member} 0 cannot listen on {place}: {cause}; if no other process has \
-                     {number}=0, choose another with --master-port or MASTER_PORT"
+                    "rank 0 cannot listen on {place}: {cause}; if no other process has \
+                     RANK=0, choose another with --master-port or MASTER_PORT"
                 )
             })
         })?;
-        Ok((sockets, self.ticket_at_master()))
+        Ok((sockets, TICKET_AT_MASTER))
     }
 
     /// The outer error is worth another attempt.
@@ -193,13 +162,12 @@ impl Applicant {
 
     fn unreached(&self, whom: &str, place: &str, cause: &io::Error) -> Error {
         let Job { rank, join_timeout, .. } = self.job;
-        let Words { member, master, .. } = self.words();
         if open_files::are_used_up(cause) {
             return Error::system(&format!("reach {whom}"), cause);
         }
         if is_wrong_token(cause) {
             return Error::Config(format!(
-                "{whom}, at {place}, has another token than {member} {rank}; give every machine \
+                "{whom}, at {place}, has another token than rank {rank}; give every machine \
                  the same, and each job its own port"
             ));
         }
@@ -212,8 +180,8 @@ impl Applicant {
             (false, _) => "",
         };
         Error::Rendezvous(format!(
-            "{member} {rank} did not reach {whom} through {place} within {join_timeout:?}: \
-             {cause}; check {hint}{master}, or raise GRADMESH_JOIN_TIMEOUT"
+            "rank {rank} did not reach {whom} through {place} within {join_timeout:?}: \
+             {cause}; check {hint}MASTER_ADDR and MASTER_PORT, or raise GRADMESH_JOIN_TIMEOUT"
         ))
     }
 }

@@ -46,7 +46,7 @@ pub(super) struct Reminder {
 
 impl Reminder {
     pub fn new(job: &Job) -> Self {
-        let speaks = job.local_rank == 0 && !job.of_launchers;
+        let speaks = job.local_rank == 0;
         let first = FIRST_NOTE.min(job.join_timeout / 2);
         Self { started: Instant::now(), due: if speaks { first } else { Duration::MAX } }
     }

@@ -29,7 +29,6 @@ fn job(rank: usize, size: usize, host: &str, master_port: u16) -> Job {
         collective_timeout: Duration::from_secs(600),
         liveness: Duration::from_secs(30),
         token: TokenSource::Waived,
-        of_launchers: false,
     }
 }
 
