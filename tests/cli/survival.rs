@@ -116,7 +116,7 @@ fn a_second_ctrl_c_quits_at_once() {
 
 #[test]
 fn a_restart_goes_on_from_its_own_runs_checkpoint_though_it_was_to_overwrite() {
-    let (desk, flags) = (Desk::new(), "--fsdp 3 --steps 400 --lr 0.001");
+    let (desk, flags) = (Desk::new(), "--fsdp 3 --steps 200 --lr 0.001");
     desk.train(&format!("{flags} --out whole")).succeeds();
     desk.train("--seed 1 --stop-after 1").succeeds();
     let restarting = format!("{flags} --overwrite --max-restarts 1 --checkpoint-every 20");

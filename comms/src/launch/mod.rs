@@ -1,6 +1,7 @@
 //! Starting a job's ranks as processes on each of its machines, and ending them together.
 
 mod council;
+mod generation;
 mod inbox;
 mod lifeline;
 #[cfg_attr(unix, path = "unix.rs")]
@@ -12,46 +13,29 @@ mod sequel;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
 use self::council::{Council, Met};
-use self::inbox::Inbox;
+use self::generation::Start;
 pub(crate) use self::inbox::{blame, report_broken_link};
 pub(crate) use self::lifeline::end_with_launcher;
-use self::os::{Interrupts, Process};
-use self::ranks::Ranks;
-use self::sequel::{Ending, Outcome, Restarts, Sequel};
+use self::os::Interrupts;
+use self::sequel::{Restarts, Sequel};
 use crate::job::variables::Variables;
-use crate::job::{
-    AGENT_STORE_VARIABLE, COLLECTIVE_TIMEOUT_VARIABLE, ELASTIC_VARIABLE, LAUNCH_ID_VARIABLE,
-    LAUNCHER_VARIABLE, LIVENESS_VARIABLE, PORT_VARIABLE,
-};
+use crate::job::{COLLECTIVE_TIMEOUT_VARIABLE, ELASTIC_VARIABLE, LIVENESS_VARIABLE, PORT_VARIABLE};
 use crate::rendezvous::fresh_id;
-use crate::token::{TOKEN_VARIABLE, Token};
+use crate::token::Token;
 use crate::{Cluster, Error, Result, notice, open_files};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
-/// How long a machine whose ranks have succeeded waits for the others to end.
-const LONGEST_WAIT_FOR_OTHERS: Duration = Duration::from_secs(300);
 
 /// How a rank ended.
 #[derive(Clone, Copy, PartialEq)]
 enum Exit {
     Status(i32),
     Signal(i32),
-}
-
-/// What one start of the ranks needs.
-struct Start {
-    /// The number of this machine's first rank, and the count of all.
-    first_rank: usize,
-    size: usize,
-    master: (String, u16),
-    token: Token,
-    launch_id: String,
-    restarts: Restarts,
 }
 
 impl Cluster {
@@ -106,7 +90,11 @@ impl Cluster {
                     },
                 };
             restarts = start.restarts;
-            let outcome = self.run_generation(&start, ranks, command, council.as_mut())?;
+            // Held to the end, since a signal to all machines may get here after the ranks have ended.
+            let mut interrupts =
+                Interrupts::catch().map_err(|cause| Error::system("catch signals", cause))?;
+            let outcome =
+                self.run_generation(&start, ranks, command, &mut interrupts, council.as_mut())?;
             let sequel = outcome.sequel(self, &mut restarts);
             // Ranks that fail have said why.
             let is_untold =
@@ -167,72 +155,6 @@ impl Cluster {
         settings.extend(self.is_elastic().then(|| (ELASTIC_VARIABLE, "1".into())));
         Ok(settings)
     }
-
-    /// Runs the ranks here, and waits for the other machines to end theirs.
-    fn run_generation(
-        &self,
-        start: &Start,
-        ranks: usize,
-        command: impl Fn() -> Command,
-        mut council: Option<&mut Council>,
-    ) -> Result<Outcome> {
-        let started = Instant::now();
-        let ran = run_ranks(start, ranks, command, council.as_deref_mut());
-        let is_leaving = self.is_elastic();
-        let hopeless =
-            Ending { status: 1, stops_job: !is_leaving, is_leaving, ..Ending::default() };
-        let (mut local, is_left_out) = *ran.as_ref().unwrap_or(&(hopeless, false));
-        let may_restart = self.is_elastic() || start.restarts.after_failures < self.max_restarts;
-        let patience = if is_left_out && may_restart {
-            notice::note("waiting for the job to end, since a restart may need this machine");
-            Duration::MAX
-        } else if is_left_out || ran.is_err() {
-            local.is_leaving |= is_left_out;
-            Duration::ZERO
-        } else {
-            LONGEST_WAIT_FOR_OTHERS
-        };
-        let outcome = match council {
-            Some(council) => council.conclude(local, patience),
-            None => Outcome { local, ..Outcome::default() },
-        };
-        ran.map(|_| Outcome { lasted: started.elapsed(), ..outcome })
-    }
-}
-
-/// Also gives whether the job goes on without these ranks.
-fn run_ranks(
-    start: &Start,
-    ranks: usize,
-    command: impl Fn() -> Command,
-    council: Option<&mut Council>,
-) -> Result<(Ending, bool)> {
-    let Start { first_rank, size, master: (host, port), token, launch_id, .. } = start;
-    let inbox = Inbox::open().map_err(|cause| Error::system("open a loopback socket", cause))?;
-    let interrupts = Interrupts::catch().map_err(|cause| Error::system("catch signals", cause))?;
-    let spawn = |place: usize| {
-        let (mut command, rank) = (command(), first_rank + place);
-        let numbers = [
-            ("RANK", rank),
-            ("WORLD_SIZE", *size),
-            ("LOCAL_RANK", place),
-            ("LOCAL_WORLD_SIZE", ranks),
-        ];
-        command
-            .envs(numbers.map(|(name, number)| (name, number.to_string())))
-            .envs([("MASTER_ADDR", host), ("MASTER_PORT", &port.to_string())])
-            .envs([(TOKEN_VARIABLE, token.reveal()), (LAUNCH_ID_VARIABLE, launch_id)])
-            .env(LAUNCHER_VARIABLE, inbox.address.to_string())
-            .env_remove(AGENT_STORE_VARIABLE);
-        Process::spawn(&mut command).map(|process| (rank, process)).map_err(|cause| {
-            Error::Config(format!("cannot start `{}`: {cause}", command.get_program().display()))
-        })
-    };
-    tracing::info!(ranks, first_rank, world_size = size, "starting this machine's ranks");
-    let running = (0..ranks).map(spawn).collect::<Result<_>>()?;
-    let mut ranks = Ranks::new(running, interrupts, inbox, council);
-    let ending = ranks.supervise().map_err(|cause| Error::system("wait for a rank", cause))?;
-    Ok((ending, ending.status == 0 && ranks.inbox.is_left_out))
 }
 
 fn fresh_launch_id() -> String {

@@ -23,7 +23,7 @@ pub(super) struct Ranks<'a> {
     ended: Vec<Process>,
     /// In the order seen.
     failures: Vec<(usize, Exit)>,
-    interrupts: Interrupts,
+    interrupts: &'a mut Interrupts,
     pub inbox: Inbox,
     /// Present if there are other machines.
     council: Option<&'a mut Council>,
@@ -36,7 +36,7 @@ pub(super) struct Ranks<'a> {
 impl<'a> Ranks<'a> {
     pub fn new(
         running: Vec<(usize, Process)>,
-        interrupts: Interrupts,
+        interrupts: &'a mut Interrupts,
         inbox: Inbox,
         council: Option<&'a mut Council>,
     ) -> Self {

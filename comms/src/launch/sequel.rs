@@ -47,6 +47,8 @@ pub(super) struct Outcome {
     pub others: Vec<Ending>,
     /// A machine was lost before it could tell its ending.
     pub has_lost_machine: bool,
+    /// The launcher got a signal after its ranks had ended.
+    pub is_interrupted: bool,
     pub joined: Joined,
     pub lasted: Duration,
 }
@@ -73,7 +75,7 @@ impl Outcome {
         if any(|ending| ending.stops_job) {
             return Sequel::EndJob(status);
         }
-        if self.local.is_leaving {
+        if self.local.is_leaving || self.is_interrupted {
             return Sequel::Leave(self.local.status);
         }
         let has_left = any(|ending| ending.is_leaving);

@@ -9,8 +9,9 @@ use super::record::Record;
 use super::report::{Generation, Stage};
 use super::wait::Wait;
 use super::{Council, job_name};
+use crate::launch::POLL_INTERVAL;
+use crate::launch::generation::Start;
 use crate::launch::sequel::Restarts;
-use crate::launch::{POLL_INTERVAL, Start};
 use crate::locking::lock;
 use crate::{Error, Result, notice};
 
@@ -28,6 +29,8 @@ impl Council {
     pub fn meet(&mut self, ranks_port: u16, restarts: Restarts) -> Result<Met> {
         (self.own.machine.ranks_port, self.own.restarts) = (ranks_port, restarts);
         self.own.stage = Stage::Waiting;
+        // Whoever gave up while the ranks ran was no part of the job.
+        self.last_reports.retain(|report| !matches!(report.stage, Stage::GaveUp { .. }));
         let met = self.await_generation();
         match &met {
             Ok(Met::Start(_)) => {}
@@ -186,7 +189,10 @@ impl Council {
                 Stage::JobOver(status)
                     if report.lineage().is_some() && report.lineage() == lineage =>
                 {
-                    notice::failure(&format!("the job has ended, with status {status}"));
+                    match status {
+                        0 => notice::note("the job has ended on the other machines"),
+                        _ => notice::failure("the job has failed on the other machines"),
+                    }
                     return Ok(Some(*status));
                 }
                 Stage::GaveUp { reason, is_bad_input } if !self.is_elastic() => {

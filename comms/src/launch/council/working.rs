@@ -121,7 +121,12 @@ impl Council {
 
     /// How the generation has ended, given how it has here. With no failure, the other machines get
     /// `patience` to end.
-    pub fn conclude(&mut self, local: Ending, patience: Duration) -> Outcome {
+    pub fn conclude(
+        &mut self,
+        local: Ending,
+        patience: Duration,
+        mut is_interrupted: impl FnMut() -> bool,
+    ) -> Outcome {
         self.own.ending = Some(local);
         let joined = self.joined();
         let is_settled = local.status != 0 && local.stops_job
@@ -141,7 +146,7 @@ impl Council {
             let since_failure = first_failure.map(|failure| failure.elapsed());
             let is_late =
                 since_failure.map_or(started.elapsed() >= patience, |since| since > after_failure);
-            if is_settled || is_late || self.is_superseded() {
+            if is_settled || is_late || self.is_superseded() || is_interrupted() {
                 break;
             }
             if since_failure > Some(SILENT_WAITING) && !std::mem::replace(&mut has_told, true) {
@@ -156,7 +161,7 @@ impl Council {
             others: self.endings.values().copied().collect(),
             has_lost_machine: self.fellows().any(is_lost) || self.is_superseded(),
             joined,
-            lasted: Duration::ZERO,
+            ..Outcome::default()
         }
     }
 
