@@ -56,10 +56,11 @@ pub fn this_test(folder: &TempDir) -> Command {
     command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]);
     command.env(FOLDER, folder.path()).stdout(Stdio::null());
     let set_signals = || {
-        // SAFETY: neither call takes a pointer.
+        // SAFETY: none of these calls takes a pointer.
         unsafe {
             // A shell may have this process ignore them.
-            [libc::SIGTERM, libc::SIGTSTP].map(|number| libc::signal(number, libc::SIG_DFL));
+            libc::signal(libc::SIGTERM, libc::SIG_DFL);
+            libc::signal(libc::SIGTSTP, libc::SIG_DFL);
             // No wait for this child can then last for ever.
             libc::alarm(4 * PATIENCE.as_secs() as u32);
         }

@@ -88,8 +88,8 @@ impl Network {
                 }
                 let queue = launcher.under_way.entry(from).or_default();
                 queue.push_back(report);
-                let arrived = queue.drain(..self.random.random_range(0..=queue.len()));
-                launcher.heard.extend(arrived.last().map(|report| (from, report)));
+                let mut arrived = queue.drain(..self.random.random_range(0..=queue.len()));
+                launcher.heard.extend(arrived.next_back().map(|report| (from, report)));
             }
             if self.random.random_bool(0.8) {
                 launcher.act(self.range, self.now);
