@@ -211,3 +211,32 @@ fn add_shards(manifest: &mut Manifest, shards: Vec<Option<Written>>) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Tensor;
+    use crate::accel::Cpu;
+    use crate::checkpoint::open;
+    use crate::comms::run_local;
+    use crate::parallel::DeviceMesh;
+
+    #[test]
+    fn replicas_that_differ_give_the_same_file_on_both_disks() {
+        let root = crate::test_files::folder();
+        let path = |rank: usize| root.path().join(format!("disk{rank}/saved"));
+        let read_back = run_local(2, |world| -> Result<Vec<f32>> {
+            let mesh = DeviceMesh::new(Cpu::shared_by(2)?, world, [("dp", 2)])?;
+            let (rank, device) = (mesh.rank(), mesh.device());
+            // More than one chunk.
+            let buffer = Tensor::full(device, rank as f32 + 1.0, &[(2 << 20) + 3])?;
+            let state = State::map([("buffer", State::from(buffer))]);
+            Saving::start_with_copies(path(rank), &state, &mesh)?.finish()?;
+            let saved = open(path(rank), device)?;
+            saved.get("buffer")?.as_stored()?.read()?.to_vec()
+        });
+        for values in read_back.unwrap() {
+            assert!(values.unwrap() == vec![1.0; (2 << 20) + 3]);
+        }
+    }
+}
