@@ -64,7 +64,9 @@ impl Saving {
     /// Returns once this rank's values have been copied to the host, so training may go on. If the
     /// host has too little memory for that, it waits for the disk as far as need be.
     pub fn start(folder: impl AsRef<Path>, state: &State, ranks: impl Into<Ranks>) -> Result<Self> {
-        Self::start_with_copies(folder, state, ranks)
+        let ranks = ranks.into();
+        let budget = background_budget_bytes(&ranks);
+        Self::begin(folder.as_ref(), state, ranks, budget, Copies::One)
     }
 
     /// As [`start`](Self::start), but if the ranks have several disks, each shard is written on two.

@@ -10,6 +10,7 @@ import unittest
 from harness import ENDLESS, PATIENCE, REFERENCE, TRAIN, JobTest
 from hosts import shell
 
+SEGMENT_BYTES = 1448
 WITHOUT_OUT = TRAIN[: TRAIN.index("--out")]
 
 
@@ -26,9 +27,11 @@ class Disks(JobTest):
         return started
 
     def bytes_sent_by(self, host):
-        words = ["ip", "-json", "-stats", "-netns", self.hosts.namespace(host), "link", "show"]
-        listed = subprocess.run([*words, "lan"], capture_output=True, check=True, timeout=PATIENCE)
-        return json.loads(listed.stdout)[0]["stats64"]["tx"]["bytes"]
+        """Without what TCP sent again, of which a loaded machine causes much."""
+        words = ["ip", "netns", "exec", self.hosts.namespace(host), "nstat", "-asz", "--json"]
+        listed = subprocess.run(words, capture_output=True, check=True, timeout=PATIENCE)
+        counts = json.loads(listed.stdout)["kernel"]
+        return counts["IpExtOutOctets"] - SEGMENT_BYTES * counts["TcpRetransSegs"]
 
     def await_that(self, holds, ranks):
         deadline = time.monotonic() + PATIENCE

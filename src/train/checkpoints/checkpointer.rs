@@ -184,7 +184,7 @@ impl Checkpointer {
         let has_room = if reason == SaveReason::Stop { Ok(()) } else { self.check_room() };
         let checkpoint = self.consensus.agree(freed.and(has_room).and(checkpoint))?;
         self.resumed_at = None;
-        let saving = Saving::start(self.dir.path(state.step), &checkpoint, &self.mesh);
+        let saving = Saving::start_with_copies(self.dir.path(state.step), &checkpoint, &self.mesh);
         Ok(SaveUnderWay {
             step: state.step,
             saving: self.consensus.agree(saving)?,
@@ -260,7 +260,8 @@ impl Checkpointer {
     ) -> Result<()> {
         let checkpoint =
             self.consensus.agree(self.content(state, None, self.notes(runner), runner))?;
-        let saving = self.consensus.agree(Saving::start(path, &checkpoint, &self.mesh))?;
+        let saving =
+            self.consensus.agree(Saving::start_with_copies(path, &checkpoint, &self.mesh))?;
         self.consensus.agree(saving.finish_with(&self.setup.attached_files()))
     }
 
