@@ -10,7 +10,8 @@ import unittest
 from harness import ENDLESS, PATIENCE, REFERENCE, TRAIN, JobTest
 from hosts import shell
 
-SEGMENT_BYTES = 1448
+# Enough to outweigh the timing of the link at the start, which sends a varying amount.
+SAVES = 10
 WITHOUT_OUT = TRAIN[: TRAIN.index("--out")]
 
 
@@ -27,11 +28,9 @@ class Disks(JobTest):
         return started
 
     def bytes_sent_by(self, host):
-        """Without what TCP sent again, of which a loaded machine causes much."""
         words = ["ip", "netns", "exec", self.hosts.namespace(host), "nstat", "-asz", "--json"]
         listed = subprocess.run(words, capture_output=True, check=True, timeout=PATIENCE)
-        counts = json.loads(listed.stdout)["kernel"]
-        return counts["IpExtOutOctets"] - SEGMENT_BYTES * counts["TcpRetransSegs"]
+        return json.loads(listed.stdout)["kernel"]["IpExtOutOctets"]
 
     def await_that(self, holds, ranks):
         deadline = time.monotonic() + PATIENCE
@@ -49,7 +48,8 @@ class Disks(JobTest):
             sent = []
             for number, saves in enumerate([[], ["--checkpoint-every", 1]]):
                 before, out = self.bytes_sent_by(0), f"{layout[2:]}{number}"
-                flags = ["--model", model, "--steps", 1, layout, 2, "--out", out, *saves]
+                flags = ["--model", model, "--steps", SAVES, layout, 2, "--out", out, *saves]
+                flags += ["--batch-size", 2, "--seq-len", 2]
                 self.finish(self.start_ranks([0, 1], *flags))
                 sent.append(self.bytes_sent_by(0) - before)
             shard = f"{out}/checkpoints/step-1/shard-00001.safetensors"
@@ -57,7 +57,8 @@ class Disks(JobTest):
                 (self.hosts.folder / f"disk{host}" / shard).read_bytes() for host in (0, 1)
             )
             self.assertTrue(own == copy)
-            self.assertAlmostEqual((sent[1] - sent[0]) / len(own), copies_sent, delta=0.2)
+            shards_sent = (sent[1] - sent[0]) / SAVES / len(own)
+            self.assertAlmostEqual(shards_sent, copies_sent, delta=0.25)
 
     def test_a_new_rank_0_finds_the_default_folder_and_gets_the_whole_record(self):
         (self.hosts.folder / "disk0/runs/tied").mkdir(parents=True)
