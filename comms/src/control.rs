@@ -2,7 +2,7 @@
 
 use std::io;
 use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
@@ -42,14 +42,6 @@ impl Control {
             Self::Sealed(_) => None,
         }
         .ok_or_else(nonsense)
-    }
-
-    /// Writes without waiting. What a full connection holds back goes out with the next write.
-    pub fn try_write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        match self.stream().poll_write(&mut Context::from_waker(Waker::noop()), bytes) {
-            Poll::Ready(outcome) => outcome,
-            Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
-        }
     }
 
     fn stream(&mut self) -> Pin<&mut dyn Stream> {

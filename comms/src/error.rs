@@ -17,7 +17,8 @@ pub enum Error {
     /// The ranks did not all meet, or disagree about the job.
     #[error("{0}")]
     Rendezvous(String),
-    /// Two ranks made different calls. The message names both.
+    /// Two ranks made different calls, or ranks wait for each other in a cycle. The message names
+    /// the calls.
     #[error("{0}")]
     Mismatch(String),
     /// A rank died or fell silent, or it failed or left while another still needed it.
@@ -28,6 +29,12 @@ pub enum Error {
         /// What was seen of it last.
         reason: String,
     },
+    /// A link failed though both its ranks live. The message names them, and the likely cause.
+    #[error("{0}")]
+    BrokenLink(String),
+    /// No rank has made progress within the job's collective time-out.
+    #[error("{0}")]
+    Stalled(String),
     /// The operating system refused this process a socket, a thread or memory.
     #[error("{0}")]
     System(String),

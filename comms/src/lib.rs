@@ -11,6 +11,8 @@
 mod cache;
 mod collective;
 mod control;
+#[doc(hidden)]
+pub mod device_watch;
 mod error;
 mod gate;
 mod job;
@@ -25,6 +27,7 @@ pub mod notice;
 #[cfg(feature = "nvidia")]
 pub mod nvidia;
 mod open_files;
+mod patience;
 mod rendezvous;
 mod ring;
 mod staging;

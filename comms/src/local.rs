@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, mpsc};
 use std::{io, thread};
 
-use crate::job::DEFAULT_LIVENESS;
+use crate::job::{DEFAULT_COLLECTIVE_TIMEOUT, DEFAULT_LIVENESS};
 use crate::link::{Protocol, Sockets};
 use crate::node::{Membership, Node};
 use crate::rendezvous::Roster;
@@ -81,6 +81,7 @@ fn connect(protocol: Protocol, ranks: usize) -> Result<(Vec<Arc<Node>>, Vec<Ring
             protocol,
         };
         let (node, mailbox) = Node::start(membership, sockets)?;
+        node.limit_waits(DEFAULT_COLLECTIVE_TIMEOUT);
         Ok((node.clone(), Ring::world(node, mailbox, ranks)?))
     };
     listeners.into_iter().enumerate().map(start).collect()

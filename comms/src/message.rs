@@ -38,12 +38,20 @@ pub(crate) enum Message {
     /// A launcher, which listens on `port`, asks another for its reports. The rest of this
     /// connection is those, one way.
     Launcher { port: u16 },
-    /// A launcher's report. An empty one is a heartbeat.
+    /// A launcher's report, where an empty one is a heartbeat. Between ranks, a beat or an answer.
     Report(String),
     /// The job has failed for want of `rank`.
     RankLost { rank: usize, reason: String },
     /// The job has failed because two calls differ.
     Mismatch(String),
+    /// The job has failed because a link has.
+    BrokenLink(String),
+    /// The job has failed because nothing makes progress.
+    Stalled(String),
+    /// A rank's question to another, which answers with a `Report`.
+    Question(String),
+    /// The last of a rank's heartbeats, as it leaves the job.
+    Goodbye,
 }
 
 /// Rank `from` did not get through to the port of rank `to`.
@@ -136,6 +144,10 @@ impl Message {
             Self::Report(text) => format!("report {text}"),
             Self::RankLost { rank, reason } => format!("lost {rank} {reason}"),
             Self::Mismatch(calls) => format!("mismatch {calls}"),
+            Self::BrokenLink(link) => format!("broken {link}"),
+            Self::Stalled(waits) => format!("stalled {waits}"),
+            Self::Question(question) => format!("question {question}"),
+            Self::Goodbye => "goodbye".into(),
         }
     }
 
@@ -179,6 +191,10 @@ impl Message {
             "report" => Self::Report(words.0.into()),
             "lost" => Self::RankLost { rank: words.next()?, reason: words.0.into() },
             "mismatch" => Self::Mismatch(words.0.into()),
+            "broken" => Self::BrokenLink(words.0.into()),
+            "stalled" => Self::Stalled(words.0.into()),
+            "question" => Self::Question(words.0.into()),
+            "goodbye" => Self::Goodbye,
             _ => return None,
         })
     }

@@ -209,6 +209,7 @@ impl Launch {
             own_job.filter(|_| saves_after_failure()).inspect(Job::announce_last_save);
             report(&error.clone().into());
         });
+        gradmesh_comms::device_watch::limit_waits(&self.cluster, &world)?;
         let program = program(&world)?;
         let (place, local_ranks) = job.map_or((0, 1), |job| (job.local_rank, job.local_size));
         let (choice, place) = self.choice_for(place, local_ranks)?;

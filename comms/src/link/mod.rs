@@ -13,6 +13,7 @@ use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::task::{Context, Poll};
 
 use socket2::Type;
+use tokio::net::TcpStream;
 
 /// What carries a [`Ring`](crate::Ring)'s data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,6 +79,11 @@ pub(crate) trait Outlet {
 
     /// Ready once the receiving end is gone.
     fn poll_closed(&mut self, cx: &mut Context) -> Poll<io::Error>;
+
+    /// The connection that carries its bytes, if that is TCP.
+    fn connection(&self) -> Option<&TcpStream> {
+        None
+    }
 }
 
 /// The receiving end of a link.
@@ -97,6 +103,11 @@ pub(crate) trait Inlet {
 
     /// Passes over `count` of those.
     fn skip(&mut self, _count: usize) {}
+
+    /// The connection that carries its bytes, if that is TCP.
+    fn connection(&self) -> Option<&TcpStream> {
+        None
+    }
 }
 
 /// A receiving end that has yet to join the runtime of the thread that will read it.

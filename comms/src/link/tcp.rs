@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use socket2::{Domain, SockRef, Socket, Type};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
@@ -81,7 +81,34 @@ fn configure(socket: SockRef) -> io::Result<()> {
     socket.set_tcp_nodelay(true)
 }
 
+/// The system's probes of an idle connection, which also keep a NAT from forgetting it.
+///
+/// It holds the connection open. Only a sender has one: probing a sender that has left draws a
+/// reset, at which some systems discard what is still unread.
+pub(crate) struct Keepalive(Socket);
+
+impl Keepalive {
+    /// The system ends the connection if it is unanswered for 70% of `liveness`, or 2 s at least.
+    pub fn start(connection: &TcpStream, liveness: Duration) -> io::Result<Self> {
+        // Whole seconds, and Linux's upper limits.
+        let interval = Duration::from_secs((liveness.as_secs() / 15).clamp(1, 32_767));
+        let probes = ((0.7 * liveness.div_duration_f64(interval)) as u32).clamp(2, 127);
+        let terms = TcpKeepalive::new().with_time(interval).with_interval(interval);
+        let socket = SockRef::from(connection).try_clone()?;
+        socket.set_tcp_keepalive(&terms.with_retries(probes)).map(|()| Self(socket))
+    }
+
+    /// Why the connection has ended, once. An open one may hold an error that it will outlive.
+    pub fn take_error(&self) -> Option<io::Error> {
+        self.0.peer_addr().err().and_then(|_| self.0.take_error().ok()?)
+    }
+}
+
 impl Outlet for TcpStream {
+    fn connection(&self) -> Option<&TcpStream> {
+        Some(self)
+    }
+
     fn poll_write(&mut self, cx: &mut Context, parts: &[IoSlice]) -> Poll<io::Result<usize>> {
         Pin::new(self).poll_write_vectored(cx, parts)
     }
@@ -94,6 +121,10 @@ impl Outlet for TcpStream {
 }
 
 impl Inlet for TcpStream {
+    fn connection(&self) -> Option<&TcpStream> {
+        Some(self)
+    }
+
     fn poll_read(&mut self, cx: &mut Context, parts: &mut [IoSliceMut]) -> Poll<io::Result<usize>> {
         loop {
             ready!(self.poll_read_ready(cx))?;

@@ -80,9 +80,7 @@ impl Node {
                 let (label, address) = ((group, from), shared.roster.addresses[to]);
                 let leaving = async { _ = shared.leaving.wait().await };
                 let on_silence = async {
-                    let reason =
-                        format!("the link to it failed: no UDP passes between it and rank {from}");
-                    shared.fail(crate::Error::RankLost { rank: to, reason });
+                    shared.fail_for_lack_of_udp(group, to).await;
                     std::future::pending().await
                 };
                 tokio::select! {

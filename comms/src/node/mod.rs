@@ -3,22 +3,32 @@
 //! A rank that dies or falls silent fails the job at once. One that leaves is missed only when a
 //! call needs it, so one that has finished disturbs nobody.
 
+mod chain;
+mod diagnosis;
 mod exit;
 mod failure;
+mod heartbeats;
+pub(crate) mod ledger;
 mod links;
+mod questions;
+mod waits;
 mod watch;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::sync::{RwLock, SetOnce, mpsc};
 
+pub(crate) use self::chain::Awaited;
+pub(crate) use self::diagnosis::Link;
 use self::failure::{Finding, Listener};
+#[cfg(feature = "nvidia")]
+pub(crate) use self::waits::Wait;
 use crate::control::Control;
 use crate::gate::{Gate, Pass};
 #[cfg(feature = "quic")]
@@ -84,11 +94,15 @@ struct State {
     #[cfg(feature = "quic")]
     quic: Option<Arc<Quic>>,
     mailboxes: Mutex<HashMap<u64, Slot>>,
-    watched: Mutex<HashSet<usize>>,
+    ledgers: Mutex<Vec<Weak<ledger::Ledger>>>,
+    waits: Mutex<waits::Waits>,
+    watched: Mutex<HashMap<usize, watch::Contact>>,
     pulse: Mutex<watch::Pulse>,
     findings: mpsc::UnboundedSender<Finding>,
     /// The first failure that this rank met or was told of.
     cause: OnceLock<Error>,
+    /// Whether that is a peer's silence, which may prove to be this rank's own isolation.
+    is_guessing: AtomicBool,
     /// The failure, once every rank knows of one.
     failure: SetOnce<Error>,
     listeners: Mutex<Vec<Listener>>,
@@ -194,10 +208,13 @@ impl State {
             launcher,
             runtime: Handle::current(),
             mailboxes: Mutex::new(HashMap::from([(WORLD, world)])),
+            ledgers: Mutex::default(),
+            waits: Mutex::default(),
             watched: Mutex::default(),
             pulse: Mutex::new(watch::Pulse::new()),
             findings,
             cause: OnceLock::new(),
+            is_guessing: AtomicBool::new(false),
             failure: SetOnce::new(),
             listeners: Mutex::default(),
             leaving: SetOnce::new(),
@@ -267,14 +284,14 @@ impl State {
             }
             Message::Watch { from } if from < self.roster.addresses.len() => {
                 Message::Accepted.write(&mut stream).await?;
-                let state = self.clone();
-                self.spawn_duty(async move { state.keep_watch(from, stream).await });
+                self.keep_heartbeats(from, stream);
             }
-            Message::RankLost { rank, reason } => {
-                self.hear(Error::RankLost { rank, reason }, stream).await
+            Message::Question(question) => self.reply(&question, stream).await?,
+            other => {
+                if let Some(error) = failure::announced(other) {
+                    self.hear(error, stream).await;
+                }
             }
-            Message::Mismatch(calls) => self.hear(Error::Mismatch(calls), stream).await,
-            _ => {}
         }
         Ok(())
     }

@@ -3,9 +3,11 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSliceMut, Read};
 use std::ops::Range;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use crate::link::Inlet;
+use crate::node::ledger::Gauge;
 use crate::{Error, Result};
 
 /// A backlog grows and shrinks by blocks of this size, so it never copies what it holds.
@@ -14,6 +16,7 @@ const BLOCK_BYTES: usize = 64 << 10;
 /// An inlet with its backlog.
 pub(super) struct Backlogged {
     link: Box<dyn Inlet>,
+    gauge: Arc<Gauge>,
     /// Each has unread bytes.
     blocks: VecDeque<Block>,
     /// What followed the backlog. It matters only if a call reads that far.
@@ -36,8 +39,8 @@ impl Block {
 }
 
 impl Backlogged {
-    pub fn new(link: Box<dyn Inlet>) -> Self {
-        Self { link, blocks: VecDeque::new(), end: None }
+    pub fn new(link: Box<dyn Inlet>, gauge: Arc<Gauge>) -> Self {
+        Self { link, gauge, blocks: VecDeque::new(), end: None }
     }
 
     /// Reads once from the link, unless that takes a new block and the backlog has `limit` bytes.
@@ -55,7 +58,10 @@ impl Backlogged {
         let read = self.link.poll_read(cx, &mut [room]);
         let has_read = matches!(read, Poll::Ready(Ok(_)));
         match read {
-            Poll::Ready(Ok(count)) => block.unread.end += count,
+            Poll::Ready(Ok(count)) => {
+                block.unread.end += count;
+                self.gauge.add(count);
+            }
             Poll::Ready(Err(error)) => self.end = Some(error),
             Poll::Pending => {}
         }
@@ -78,7 +84,16 @@ impl Inlet for Backlogged {
         }
         match &self.end {
             Some(error) => Poll::Ready(Err(io::Error::new(error.kind(), error.to_string()))),
-            None => self.link.poll_read(cx, parts),
+            None => {
+                self.gauge.set_starved(false);
+                let read = self.link.poll_read(cx, parts);
+                match read {
+                    Poll::Ready(Ok(count)) => self.gauge.add(count),
+                    Poll::Ready(Err(_)) => {}
+                    Poll::Pending => self.gauge.set_starved(true),
+                }
+                read
+            }
         }
     }
 
@@ -91,6 +106,8 @@ impl Inlet for Backlogged {
     }
 
     fn skip(&mut self, count: usize) {
+        self.gauge.set_starved(false);
+        self.gauge.add(count);
         self.link.skip(count);
     }
 }

@@ -17,6 +17,13 @@ pub(crate) enum Kind {
     Split,
 }
 
+impl Kind {
+    /// Whether every member of the group makes it.
+    pub fn is_collective(self) -> bool {
+        !matches!(self, Self::Send { .. } | Self::Receive { .. })
+    }
+}
+
 /// The types and counts of a call's arrays, in a fixed size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Shape {

@@ -84,6 +84,7 @@ impl Ring {
         );
         let (node, mailbox) =
             Node::start(Membership { rank, roster, token, liveness, launcher, protocol }, sockets)?;
+        node.limit_waits(job.collective_timeout);
         Self::world(node, mailbox, size)
     }
 
@@ -136,7 +137,7 @@ impl Ring {
         if let Some(failure) = self.queue.as_ref().and_then(|queue| queue.node.failure()) {
             return Err(failure);
         }
-        let is_collective = !matches!(kind, Kind::Send { .. } | Kind::Receive { .. });
+        let is_collective = kind.is_collective();
         let sequence = self.collectives_called.fetch_add(is_collective.into(), Ordering::Relaxed);
         Ok(Header { sequence, kind, shape: Shape::default() })
     }

@@ -2,41 +2,86 @@
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
-use std::io;
+use std::io::{self, IoSlice};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::backlog::Backlogged;
-use crate::link::{Arrival, Inlet, Outlet, tcp};
-use crate::node::Node;
+use crate::link::{Arrival, Inlet, Outlet, Protocol};
+use crate::node::ledger::{End, Gauge, Ledger};
+use crate::node::{Link, Node};
 use crate::{Error, Result};
 
 /// Peers are named by world rank.
 pub(super) struct Peers {
     node: Arc<Node>,
-    group: u64,
+    protocol: Protocol,
+    /// Dropped before the links, so a peer that sees one end is told that this rank has left.
     mailbox: UnboundedReceiver<(usize, Arrival)>,
-    outlets: BTreeMap<usize, Box<dyn Outlet>>,
+    pub ledger: Arc<Ledger>,
+    outlets: BTreeMap<usize, Gauged>,
     inlets: BTreeMap<usize, Backlogged>,
 }
 
+/// An outlet that counts what it takes.
+struct Gauged {
+    link: Box<dyn Outlet>,
+    gauge: Arc<Gauge>,
+}
+
+impl Outlet for Gauged {
+    fn poll_write(&mut self, cx: &mut Context, parts: &[IoSlice]) -> Poll<io::Result<usize>> {
+        let written = self.link.poll_write(cx, parts);
+        if let Poll::Ready(Ok(count)) = written {
+            self.gauge.add(count);
+        }
+        written
+    }
+
+    fn poll_closed(&mut self, cx: &mut Context) -> Poll<io::Error> {
+        self.link.poll_closed(cx)
+    }
+}
+
 impl Peers {
-    pub fn new(node: Arc<Node>, group: u64, mailbox: UnboundedReceiver<(usize, Arrival)>) -> Self {
-        Self { node, group, mailbox, outlets: BTreeMap::new(), inlets: BTreeMap::new() }
+    pub fn new(
+        node: Arc<Node>,
+        protocol: Protocol,
+        ledger: Arc<Ledger>,
+        mailbox: UnboundedReceiver<(usize, Arrival)>,
+    ) -> Self {
+        Self { node, protocol, mailbox, ledger, outlets: BTreeMap::new(), inlets: BTreeMap::new() }
     }
 
     pub async fn open_outlet(&mut self, to: usize) -> Result<()> {
-        if !self.outlets.contains_key(&to) {
-            let outlet = self
-                .node
-                .dial(self.group, to, self.node.protocol)
-                .await
-                .map_err(|error| broken(to, error))?;
-            self.outlets.insert(to, outlet);
+        match self.dial(to).await? {
+            Some(error) => Err(self.diagnose(End::Outlet, to, error).await),
+            None => Ok(()),
         }
-        Ok(())
+    }
+
+    /// Opens the link to `to` if there is none. Gives the network's error, which may be harmless.
+    async fn dial(&mut self, to: usize) -> Result<Option<io::Error>> {
+        if self.outlets.contains_key(&to) {
+            return Ok(None);
+        }
+        let (node, group) = (&self.node, self.ledger.group);
+        let link = tokio::select! {
+            biased;
+            dialled = node.dial(group, to, self.protocol) => match dialled {
+                Ok(link) => link,
+                Err(error) => return Ok(Some(error)),
+            },
+            error = node.limit_dialling(Link { group, end: End::Outlet, peer: to }) => return Err(error),
+        };
+        let source = link.connection().and_then(|connection| connection.local_addr().ok());
+        let keepalive = link.connection().and_then(|connection| node.keep_alive(to, connection));
+        let gauge = Gauge::new(source, keepalive);
+        self.ledger.add_gauge(End::Outlet, to, gauge.clone());
+        self.outlets.insert(to, Gauged { link, gauge });
+        Ok(None)
     }
 
     /// Waits for `from` to open its link. A link the other way shows whether it still can.
@@ -44,21 +89,29 @@ impl Peers {
         if self.inlets.contains_key(&from) {
             return Ok(());
         }
-        let dialled = self.open_outlet(from).await;
+        let mut refusal = self.dial(from).await?;
         let departure = poll_fn(|cx| {
             self.poll_mailbox(cx)?;
             match self.outlets.get_mut(&from) {
-                _ if self.inlets.contains_key(&from) => Poll::Ready(Ok(())),
-                Some(outlet) => outlet.poll_closed(cx).map(|error| Err(broken(from, error))),
-                None => Poll::Ready(dialled.clone()),
+                _ if self.inlets.contains_key(&from) => Poll::Ready(Result::Ok(None)),
+                Some(outlet) => outlet.poll_closed(cx).map(|error| Ok(Some(error))),
+                None => Poll::Ready(Ok(refusal.take())),
             }
         });
-        let outcome = departure.await;
+        let departure = departure.await?;
         // It may have sent all that it had to, just before it left.
         while let Ok((sender, arrival)) = self.mailbox.try_recv() {
             self.admit(sender, arrival)?;
         }
-        if self.inlets.contains_key(&from) { Ok(()) } else { outcome }
+        match departure.filter(|_| !self.inlets.contains_key(&from)) {
+            Some(error) => Err(self.diagnose(End::Outlet, from, error).await),
+            None => Ok(()),
+        }
+    }
+
+    /// The job's error for a link with `peer` whose `end` here has failed.
+    pub async fn diagnose(&self, end: End, peer: usize, error: io::Error) -> Error {
+        self.node.diagnose(Link { group: self.ledger.group, end, peer }, error).await
     }
 
     pub fn links(
@@ -66,9 +119,9 @@ impl Peers {
         to: Option<usize>,
         from: Option<usize>,
     ) -> (Option<&mut (dyn Outlet + 'static)>, Option<&mut (dyn Inlet + 'static)>) {
-        let outlet = to.and_then(|to| self.outlets.get_mut(&to)).map(|outlet| &mut **outlet);
+        let outlet = to.and_then(|to| self.outlets.get_mut(&to));
         let inlet = from.and_then(|from| self.inlets.get_mut(&from));
-        (outlet, inlet.map(|inlet| inlet as &mut dyn Inlet))
+        (outlet.map(|outlet| outlet as &mut dyn Outlet), inlet.map(|inlet| inlet as &mut dyn Inlet))
     }
 
     /// Keeps whatever any peer has sent for the calls to come, which frees peers that are
@@ -97,18 +150,12 @@ impl Peers {
 
     fn admit(&mut self, from: usize, arrival: Arrival) -> Result<()> {
         let link = arrival().map_err(|cause| Error::system("take a link", cause))?;
-        self.inlets.entry(from).or_insert(Backlogged::new(link));
+        self.inlets.entry(from).or_insert_with(|| {
+            let source = link.connection().and_then(|connection| connection.peer_addr().ok());
+            let gauge = Gauge::new(source, None);
+            self.ledger.add_gauge(End::Inlet, from, gauge.clone());
+            Backlogged::new(link, gauge)
+        });
         Ok(())
-    }
-}
-
-/// The error for a link to `rank` that failed.
-pub(super) fn broken(rank: usize, error: io::Error) -> Error {
-    if tcp::is_departure(&error) {
-        Error::RankLost { rank, reason: "it died or left while other ranks still needed it".into() }
-    } else if tcp::is_remote(&error) {
-        Error::RankLost { rank, reason: format!("the link to it failed: {error}") }
-    } else {
-        Error::system(&format!("use a link to rank {rank}"), error)
     }
 }

@@ -12,7 +12,7 @@ use super::linger::Linger;
 use super::peers::Peers;
 use super::stalls::Stalls;
 use super::transfer::{Call, Outcome, TransferThread};
-use crate::node::{Mailbox, Node};
+use crate::node::{Awaited, Mailbox, Node};
 use crate::worker::Worker;
 use crate::{Error, Result, Transfer};
 
@@ -20,6 +20,8 @@ use crate::{Error, Result, Transfer};
 const DROP_PATIENCE: Duration = Duration::from_secs(30);
 /// The same during a panic, when the job is most likely lost anyway.
 const PANIC_PATIENCE: Duration = Duration::from_secs(1);
+/// After this, the node is told of a wait.
+const SHORT_WAIT: Duration = Duration::from_millis(50);
 
 /// The rank leaves the group when the ring and all its calls in flight have let go of this.
 pub(super) struct Queue {
@@ -43,8 +45,9 @@ impl Queue {
         let (calls, queued) = unbounded_channel();
         let (shared, ranks) = (node.clone(), members.clone());
         let _worker = Worker::spawn("gradmesh-ring", move || {
-            let peers = Peers::new(shared.clone(), group, mailbox.links);
-            let stalls = Stalls::new(shared.clone(), group, mailbox.notes);
+            let ledger = shared.open_ledger(group, rank, ranks.clone());
+            let stalls = Stalls::new(shared.clone(), ledger.clone(), mailbox.notes);
+            let peers = Peers::new(shared.clone(), shared.protocol, ledger, mailbox.links);
             TransferThread { node: shared, rank, members: ranks, peers }.run(queued, stalls)
         })?;
         Ok(Arc::new(Self { calls, _worker, node, group, members }))
@@ -81,8 +84,13 @@ impl Ticket {
 
     pub fn redeem(&mut self) -> Result<Vec<Array<Loan>>> {
         let linger = Linger::for_call(self.bytes);
-        let receive =
-            |from: Receiver<_>| linger.on(|| from.try_recv().ok()).or_else(|| from.recv().ok());
+        let receive = |from: Receiver<_>| {
+            let soon = linger.on(|| from.try_recv().ok());
+            soon.or_else(|| from.recv_timeout(SHORT_WAIT).ok()).or_else(|| {
+                let _wait = self.queue.node.begin_wait(Awaited::Ring(self.queue.group));
+                from.recv().ok()
+            })
+        };
         match self.outcome.take().and_then(receive) {
             Some((arrays, outcome)) => outcome.map(|()| arrays),
             None => Err(self.queue.fail(Error::System("a transfer thread panicked".into()))),

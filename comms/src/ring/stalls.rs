@@ -13,45 +13,33 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::header::{Header, Kind};
 use crate::Error;
 use crate::node::Node;
+use crate::node::ledger::{Ledger, Tally};
 
 const RECEIVE_PATIENCE: Duration = Duration::from_millis(500);
-
-/// The sends and receives that a rank has begun with one peer.
-#[derive(Clone, Copy, Default)]
-struct Tally {
-    sends: u64,
-    receives: u64,
-}
 
 /// Peers are named by world rank.
 pub(super) struct Stalls {
     node: Arc<Node>,
-    group: u64,
+    ledger: Arc<Ledger>,
     notes: UnboundedReceiver<(usize, Vec<u64>)>,
-    tallies: BTreeMap<usize, Tally>,
     /// Each peer's latest slow receive from this rank, with its tally at the time.
     reported: BTreeMap<usize, (Header, Tally)>,
 }
 
 impl Stalls {
-    pub fn new(node: Arc<Node>, group: u64, notes: UnboundedReceiver<(usize, Vec<u64>)>) -> Self {
-        Self { node, group, notes, tallies: BTreeMap::new(), reported: BTreeMap::new() }
-    }
-
-    /// Notes the start of a call with these partners.
-    pub fn count(&mut self, to: Option<usize>, from: Option<usize>) {
-        match (to, from) {
-            (Some(to), None) => self.tallies.entry(to).or_default().sends += 1,
-            (None, Some(from)) => self.tallies.entry(from).or_default().receives += 1,
-            _ => {}
-        }
+    pub fn new(
+        node: Arc<Node>,
+        ledger: Arc<Ledger>,
+        notes: UnboundedReceiver<(usize, Vec<u64>)>,
+    ) -> Self {
+        Self { node, ledger, notes, reported: BTreeMap::new() }
     }
 
     /// Runs beside `call`, and ends only if that call and a peer's receive wait for each other.
     pub async fn watch(&mut self, call: Header, from: Option<usize>) -> Error {
-        let (node, group) = (self.node.clone(), self.group);
+        let (node, group) = (self.node.clone(), self.ledger.group);
         let source = from.filter(|_| matches!(call.kind, Kind::Receive { .. }));
-        let source = source.map(|peer| (peer, self.tally(peer)));
+        let source = source.map(|peer| (peer, self.ledger.tally(peer)));
         let report = async {
             if let Some((peer, Tally { sends, receives })) = source {
                 tokio::time::sleep(RECEIVE_PATIENCE).await;
@@ -70,7 +58,7 @@ impl Stalls {
     async fn await_deadlock(&mut self, call: Header, from: Option<usize>) -> Error {
         loop {
             for (&peer, &(receive, theirs)) in &self.reported {
-                let ours = self.tally(peer);
+                let ours = self.ledger.tally(peer);
                 let needs_peer = match call.kind {
                     Kind::Send { .. } => false,
                     Kind::Receive { .. } => from == Some(peer) && ours.receives > theirs.sends,
@@ -87,9 +75,5 @@ impl Stalls {
                 self.reported.insert(peer, (receive, Tally { sends, receives }));
             }
         }
-    }
-
-    fn tally(&self, peer: usize) -> Tally {
-        self.tallies.get(&peer).copied().unwrap_or_default()
     }
 }

@@ -15,11 +15,12 @@ use super::array::{Array, Loan, total_bytes};
 use super::engine::{CHUNK, Engine, Fault};
 use super::header::{Header, Kind};
 use super::linger::Linger;
-use super::peers::{Peers, broken};
+use super::peers::Peers;
 use super::schedule::Schedule;
 use super::stalls::Stalls;
 use crate::Result;
 use crate::node::Node;
+use crate::node::ledger::End;
 
 /// How long a send runs before it suspects that its peer is sending too.
 const SEND_PATIENCE: Duration = Duration::from_millis(2);
@@ -52,7 +53,7 @@ impl TransferThread {
         while let Some(Call { header, mut arrays, reply }) = next {
             let bytes = total_bytes(&arrays);
             let (to, from) = self.partners(header.kind);
-            stalls.count(to, from);
+            self.peers.ledger.begin_call(header);
             let attempt = async {
                 if !node.is_failing() {
                     let outcome = tokio::select! {
@@ -73,6 +74,7 @@ impl TransferThread {
                 () = attempt => Ok(()),
                 error = node.failed() => Err(error),
             };
+            self.peers.ledger.end_call();
             // The caller's side goes away first only if it has lent nothing.
             let _ = reply.send((arrays, outcome));
             next = match (Linger::for_call(bytes).on(|| calls.try_recv().ok()), to, from) {
@@ -124,7 +126,6 @@ impl TransferThread {
         let schedule = schedule_for(header.kind, self.rank, self.members.len());
         let mut engine = Engine::new(header, &schedule, self.members.len(), views, scratch);
         let mut patience = pin!(from.is_none().then(|| tokio::time::sleep(SEND_PATIENCE)));
-        let this_rank = self.node.rank();
         let mut linger = Linger::for_call(bytes);
         let lingers = Cell::new(true);
         let transfer = poll_fn(|cx| {
@@ -134,14 +135,7 @@ impl TransferThread {
                 if !matches!(header.kind, Kind::Exchange | Kind::Barrier | Kind::Split) {
                     self.node.bytes_sent.fetch_add(engine.bytes_sent as u64, Ordering::Relaxed);
                 }
-                let (to, from) = (to.unwrap_or(this_rank), from.unwrap_or(this_rank));
-                return Poll::Ready(outcome.map_err(|fault| match fault {
-                    Fault::Outlet(error) => broken(to, error),
-                    Fault::Inlet(error) => broken(from, error),
-                    Fault::Mismatch(theirs) => {
-                        Header::mismatch([(this_rank, header), (from, theirs)])
-                    }
-                }));
+                return Poll::Ready(Result::Ok(outcome.err()));
             }
             if patience.as_mut().as_pin_mut().is_some_and(|timer| timer.poll(cx).is_ready()) {
                 self.peers.absorb(cx)?;
@@ -159,11 +153,21 @@ impl TransferThread {
             tokio::task::yield_now().await;
             std::future::pending().await
         };
-        tokio::select! {
+        let fault = tokio::select! {
             biased;
-            outcome = transfer => outcome,
+            fault = transfer => fault?,
             never = stay_awake => never,
-        }
+        };
+        let this_rank = self.node.rank();
+        let (to, from) = (to.unwrap_or(this_rank), from.unwrap_or(this_rank));
+        Err(match fault {
+            None => return Ok(()),
+            Some(Fault::Outlet(error)) => self.peers.diagnose(End::Outlet, to, error).await,
+            Some(Fault::Inlet(error)) => self.peers.diagnose(End::Inlet, from, error).await,
+            Some(Fault::Mismatch(theirs)) => {
+                Header::mismatch([(this_rank, header), (from, theirs)])
+            }
+        })
     }
 
     /// The world ranks that a call sends to and receives from.

@@ -9,6 +9,8 @@ mod loans;
 #[cfg(unix)]
 mod processes;
 mod read_ahead;
+#[cfg(unix)]
+mod waits;
 
 use gradmesh_comms::{Protocol, Ring, run_local_over};
 

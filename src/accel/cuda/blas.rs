@@ -66,7 +66,7 @@ pub(super) struct Blas {
 fn call(stream: &Stream, name: &str, function: impl FnOnce() -> cublasStatus_t) -> Result<()> {
     stream.context.enter()?;
     let card = &stream.context.card;
-    match function() {
+    match stream.context.watch.time(function) {
         cublasStatus_t::CUBLAS_STATUS_SUCCESS => Ok(()),
         cublasStatus_t::CUBLAS_STATUS_ALLOC_FAILED => Err(Error::Device(format!(
             "{card} has no memory left for cuBLAS ({name}); use a smaller batch, or stop other \

@@ -4,6 +4,8 @@ use std::ffi::{CStr, c_char};
 use std::ptr::{null, null_mut};
 use std::sync::{Arc, OnceLock};
 
+use gradmesh_comms::device_watch::DeviceWatch;
+
 use super::libraries::driver::{self as sys, CUresult};
 use super::survey::Card;
 use crate::{Error, Result};
@@ -38,6 +40,8 @@ pub(super) fn describe(status: CUresult) -> String {
 pub(super) struct Context {
     pub card: Card,
     pub raw: sys::CUcontext,
+    /// Any call may block behind a kernel that hangs, so all go through it.
+    pub watch: DeviceWatch,
     /// After one, the contents of the device's memory are unknown.
     failure: OnceLock<Error>,
 }
@@ -49,10 +53,12 @@ unsafe impl Sync for Context {}
 
 impl Context {
     pub fn new(card: Card) -> Result<Arc<Self>> {
-        let mut raw = null_mut();
+        let (mut raw, watch) = (null_mut(), DeviceWatch::new(card.to_string())?);
         // SAFETY: the survey that found the card has initialised the driver.
         match unsafe { sys::cuDevicePrimaryCtxRetain(&mut raw, card.device) } {
-            CUresult::CUDA_SUCCESS => Ok(Arc::new(Self { card, raw, failure: OnceLock::new() })),
+            CUresult::CUDA_SUCCESS => {
+                Ok(Arc::new(Self { card, raw, watch, failure: OnceLock::new() }))
+            }
             status => Err(Error::Device(format!(
                 "cannot open {card}: {}; see with nvidia-smi whether another program holds it",
                 describe(status)
@@ -85,7 +91,7 @@ impl Context {
 
     pub fn call(&self, name: &str, function: impl FnOnce() -> CUresult) -> Result<()> {
         self.enter()?;
-        self.require(name, function())
+        self.require(name, self.watch.time(function))
     }
 
     /// Like [`call`](Self::call), but the status `refusal` gives `false`, and is no failure.
@@ -96,7 +102,7 @@ impl Context {
         function: impl FnOnce() -> CUresult,
     ) -> Result<bool> {
         self.enter()?;
-        let status = function();
+        let status = self.watch.time(function);
         if status == refusal { Ok(false) } else { self.require(name, status).map(|()| true) }
     }
 
@@ -112,7 +118,7 @@ impl Context {
     pub fn release<T>(&self, destroy: impl FnOnce() -> T) {
         // SAFETY: `self` keeps the context alive.
         unsafe { sys::cuCtxSetCurrent(self.raw) };
-        destroy();
+        self.watch.time(destroy);
     }
 }
 

@@ -8,7 +8,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::compiler::{Nvrtc, Source};
-use super::driver::{Stream, call, describe};
+use super::driver::{Context, Stream, call, describe};
 use super::libraries::driver::{self as sys, CUresult};
 use super::runtime::kernel;
 use crate::accel::cache;
@@ -128,7 +128,8 @@ impl Modules {
             nvrtc.compile(source, &source.options(architecture)).map_err(|why| failed(index, why))
         })?;
         for (index, compiled) in missing.into_iter().zip(compiled) {
-            let module = load(&compiled.cubin).map_err(|status| failed(index, describe(status)))?;
+            let module = load(&context, &compiled.cubin)
+                .map_err(|status| failed(index, describe(status)))?;
             self.loaded.push(module);
             modules[index] = Some(module);
             if let Some(path) = self.cache_file(&sources[index]) {
@@ -139,7 +140,7 @@ impl Modules {
     }
 
     fn load_cached(&self, source: &Source) -> Option<sys::CUmodule> {
-        load(&cache::read_sealed(&self.cache_file(source)?)?).ok()
+        load(&self.stream.context, &cache::read_sealed(&self.cache_file(source)?)?).ok()
     }
 
     /// The file of a source's cubin. Its name has a digest of all that decides its contents.
@@ -158,11 +159,14 @@ fn digest(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
-/// Into the current context.
-fn load(cubin: &[u8]) -> std::result::Result<sys::CUmodule, CUresult> {
+/// Into `context`, which is the current one.
+fn load(context: &Context, cubin: &[u8]) -> std::result::Result<sys::CUmodule, CUresult> {
     let mut module = null_mut();
     // SAFETY: the bytes are all of what NVRTC made.
-    match unsafe { sys::cuModuleLoadData(&mut module, cubin.as_ptr().cast()) } {
+    match context
+        .watch
+        .time(|| unsafe { sys::cuModuleLoadData(&mut module, cubin.as_ptr().cast()) })
+    {
         CUresult::CUDA_SUCCESS => Ok(module),
         status => Err(status),
     }

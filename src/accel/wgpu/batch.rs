@@ -188,7 +188,7 @@ impl Batch {
         for to in self.logbook_to.drain(..).filter(|_| !dropped.contains(&(2 * rounds.len()))) {
             self.logbook.copy_mark(&mut encoder, &to);
         }
-        driver.queue.submit([encoder.finish()]);
+        driver.watch.time(|| driver.queue.submit([encoder.finish()]));
         count(&driver.counters.submits);
         requests.into_iter().for_each(MapRequest::make);
         (self.submitted, self.uploaded, self.work) = (self.submitted + 1, 0, 0);

@@ -4,6 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use gradmesh_comms::device_watch::DeviceWatch;
+
 use super::adapters::Adapter;
 use crate::{Error, Result};
 
@@ -40,6 +42,8 @@ pub(super) struct Driver {
     pub queue: wgpu::Queue,
     pub name: String,
     pub counters: Counters,
+    /// Every call that waits for the device goes through it.
+    pub watch: DeviceWatch,
     /// The first failure. Every result after it is suspect, so every later call returns it.
     failure: Arc<OnceLock<String>>,
 }
@@ -66,7 +70,8 @@ impl Driver {
             on_loss.get_or_init(|| format!("was lost ({reason:?}) {message}").trim().to_owned());
         });
         let (name, counters) = (adapter.info.name.clone(), Counters::default());
-        Ok(Self { device, queue, name, counters, failure })
+        let watch = DeviceWatch::new(format!("the device {name}"))?;
+        Ok(Self { device, queue, name, counters, watch, failure })
     }
 
     pub fn check(&self) -> Result<()> {
@@ -84,6 +89,10 @@ impl Driver {
 
     /// Runs the callbacks of finished work, after waiting for all of it if `wait`.
     pub fn poll(&self, wait: bool) -> Result<()> {
+        self.watch.time(|| self.poll_unwatched(wait))
+    }
+
+    fn poll_unwatched(&self, wait: bool) -> Result<()> {
         let kind = match wait {
             true => wgpu::wgt::PollType::Wait { submission_index: None, timeout: None },
             false => wgpu::wgt::PollType::Poll,
@@ -96,13 +105,15 @@ impl Driver {
 
     /// Polls until `done`, without waiting for work that was submitted after what it needs.
     pub fn poll_until(&self, done: impl Fn() -> bool) -> Result<()> {
-        while !done() {
-            self.poll(false)?;
-            if !done() {
-                std::thread::sleep(POLL_INTERVAL);
+        self.watch.time(|| {
+            while !done() {
+                self.poll_unwatched(false)?;
+                if !done() {
+                    std::thread::sleep(POLL_INTERVAL);
+                }
             }
-        }
-        self.check()
+            self.check()
+        })
     }
 
     /// `None` if there is no room. A buffer that the host writes starts mapped.

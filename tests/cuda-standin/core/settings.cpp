@@ -44,6 +44,7 @@ const Settings& settings() {
         cuda_version(version_setting("CUDA_STANDIN_NVRTC", 130)),
         version_setting("CUDA_STANDIN_CAPABILITY", 90),
         number_setting("CUDA_STANDIN_FAIL_AFTER", -1),
+        number_setting("CUDA_STANDIN_HANG_AFTER", -1),
         int(number_setting("CUDA_STANDIN_FAIL_DEVICE", -1)),
         number_setting("CUDA_STANDIN_SILENT_LOSS", 0) != 0,
         int(number_setting("CUDA_STANDIN_NCCL_VERSION", 22707)),

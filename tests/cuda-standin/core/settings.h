@@ -11,6 +11,7 @@ struct Settings {
     int nvrtc_version;
     int capability;            // 9.0 is 90.
     long fail_after_launches;  // Negative for never.
+    long hang_after_launches;  // The same.
     int fail_device;           // Negative for all.
     bool silent_loss;
     int nccl_version;  // 2.27.7 is 22707.

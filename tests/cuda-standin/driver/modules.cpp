@@ -107,10 +107,16 @@ size_t shared_memory_limit() {
     }
 }
 
+bool is_chosen_to_fail(const Context& context) {
+    return settings().fail_device < 0 || settings().fail_device == context.device_index;
+}
+
+bool hangs(const Context& context) {
+    return context.launches == settings().hang_after_launches && is_chosen_to_fail(context);
+}
+
 void fail_if_asked(Context& context) {
-    const Settings& asked = settings();
-    bool chosen = asked.fail_device < 0 || asked.fail_device == context.device_index;
-    REQUIRE(context.launches++ != asked.fail_after_launches || !chosen, LaunchFailed,
+    REQUIRE(context.launches++ != settings().fail_after_launches || !is_chosen_to_fail(context), LaunchFailed,
             "failing, as CUDA_STANDIN_FAIL_AFTER asks");
 }
 
@@ -174,6 +180,7 @@ int cuLaunchKernel(void* handle, unsigned grid_x, unsigned grid_y, unsigned grid
         Launch launch{function->module, &kernel, grid, block, shared_bytes, arguments->addresses.data(), backwards};
         std::string name = std::string("kernel ") + kernel.name;
         enqueue(stream_in(context, stream), name, [&context, arguments, launch, name] {
+            if (hangs(context)) return false;
             fail_if_asked(context);
             for (const void* pointer : arguments->pointers) check_reachable(context, pointer);
             run_grid(launch);

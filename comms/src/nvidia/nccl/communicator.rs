@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::api::{IN_PROGRESS, UniqueId};
 use super::config::Config;
@@ -19,16 +19,27 @@ use crate::nvidia::stream::Handle;
 use crate::ring::announce::Kind;
 use crate::{Error, Result, Ring};
 
+/// How long a launch is in flight before the driver is asked whether its turn has come.
+const LONG_FLIGHT: Duration = Duration::from_millis(250);
+
 /// Operations that are launched together.
 pub(super) struct Launch {
     pub done: Event,
     /// Until the event is recorded, it passes for one that has happened.
     recorded: AtomicBool,
+    /// The end of the compute stream's work that comes before it.
+    computed: Mutex<Option<Event>>,
+    is_behind_compute: AtomicBool,
 }
 
 impl Launch {
     pub fn new(device: &Device) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { done: device.event()?, recorded: AtomicBool::new(false) }))
+        let (recorded, computed, is_behind_compute) = Default::default();
+        Ok(Arc::new(Self { done: device.event()?, recorded, computed, is_behind_compute }))
+    }
+
+    pub fn follow(&self, computed: Event) {
+        *lock(&self.computed) = Some(computed);
     }
 
     /// Only once NCCL has put the operations on `stream`, or never will.
@@ -215,6 +226,23 @@ impl Communicator {
             Some(launch) if launch.recorded.load(SeqCst) => launch.done.has_happened(),
             _ => Ok(false),
         }
+    }
+
+    /// Finds out for [`is_behind_compute`](Self::is_behind_compute), which may not call the driver.
+    pub fn look_behind_oldest(&self) -> Result<()> {
+        let oldest = (lock(&self.log).in_flight.front())
+            .filter(|(flight, _)| flight.since.elapsed() > LONG_FLIGHT)
+            .map(|(_, launch)| launch.clone());
+        let Some(launch) = oldest else { return Ok(()) };
+        let is_computed = lock(&launch.computed).as_ref().map_or(Ok(true), Event::has_happened)?;
+        launch.is_behind_compute.store(!is_computed, SeqCst);
+        Ok(())
+    }
+
+    /// Whether the oldest launch in flight is known to wait for this GPU's own work.
+    pub fn is_behind_compute(&self) -> bool {
+        let log = lock(&self.log);
+        log.in_flight.front().is_some_and(|(_, launch)| launch.is_behind_compute.load(SeqCst))
     }
 
     pub fn forget_oldest(&self) {

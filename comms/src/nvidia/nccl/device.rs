@@ -72,11 +72,12 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    /// Holds this stream's later work until the compute stream has done what it has been given.
-    pub fn follow_compute(&self) -> Result<()> {
+    /// Holds this stream's later work until the compute stream has done what it has been given,
+    /// which is when the returned event happens.
+    pub fn follow_compute(&self) -> Result<Event> {
         let event = self.device.event()?;
         event.record_on(self.device.compute.stream)?;
-        event.hold(self.handle)
+        event.hold(self.handle).map(|()| event)
     }
 }
 

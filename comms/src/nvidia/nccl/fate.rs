@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use super::lock;
 use crate::link::tcp;
-use crate::node::{Mailbox, Node};
+use crate::node::{Awaited, Mailbox, Node, Wait};
 use crate::ring::announce::SideChannel;
 use crate::{Error, Result, Ring, worker};
 
@@ -109,6 +109,12 @@ impl Fate {
     pub fn give_up(&self) {
         let reason = "it gave up on a collective in flight".into();
         self.fail(Error::RankLost { rank: self.rank(), reason });
+    }
+
+    /// Lets the job know that this rank is held up by others in `work`, if there are others.
+    pub fn begin_wait(&self, work: String) -> Option<Wait> {
+        let Self::Shared { node, .. } = self else { return None };
+        Some(node.begin_wait(Awaited::Nccl(work)))
     }
 
     pub fn say_farewell(&self) {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use super::communicator::{Communicator, Launch};
 use super::lock;
 use super::plan::Operation;
-use super::session::{Session, poll};
+use super::session::Session;
 use crate::locking::try_lock;
 use crate::ring::announce::Kind;
 use crate::{Error, Result, Ring};
@@ -74,7 +74,7 @@ impl Launcher {
         }
         // Otherwise the earlier launch could land behind this wait.
         self.settle(&mut queue)?;
-        communicator.stream.follow_compute().map_err(|error| fate.fail(error))?;
+        let computed = communicator.stream.follow_compute().map_err(|error| fate.fail(error))?;
         let mut batch = match queue.held.take() {
             Some(batch) => batch,
             None => Batch {
@@ -84,6 +84,7 @@ impl Launcher {
                 launch: Launch::new(device).map_err(|error| fate.fail(error))?,
             },
         };
+        batch.launch.follow(computed);
         batch.kinds.push(kind);
         batch.operations.extend(operations);
         let launch = batch.launch.clone();
@@ -122,7 +123,7 @@ impl Launcher {
                 communicator.check(&*self.session.turn()?)?;
                 communicator.forget_oldest();
             }
-            Ok(())
+            communicator.look_behind_oldest()
         };
         let retired = self.session.communicators().iter().try_for_each(retire);
         retired.map_err(|error| self.session.fate.explain(error))
@@ -146,7 +147,7 @@ impl Launcher {
     /// Waits until NCCL has put the launch in progress on its stream. The first between two ranks
     /// connects them, and so waits for the other's call.
     fn settle(&self, queue: &mut Queue) -> Result<()> {
-        poll(|| self.try_settle(queue))
+        self.session.poll("connecting a call to its ranks", || self.try_settle(queue))
     }
 
     fn try_settle(&self, queue: &mut Queue) -> Result<bool> {

@@ -24,6 +24,8 @@ const END_PATIENCE: Duration = Duration::from_secs(5);
 /// How long a wait polls without sleeping. A launch to connected ranks takes less.
 const SPIN: Duration = Duration::from_millis(1);
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
+/// After this, the job is told of a wait.
+const SHORT_WAIT: Duration = Duration::from_millis(50);
 /// The first version in which aborts can form a group.
 const ABORTS_IN_GROUPS: c_int = 22_200;
 
@@ -68,13 +70,29 @@ impl Session {
             self.device.enter()?;
             communicator.join(&*self.turn()?, ring, id, Config::non_blocking(order))?;
             let mut vigil = Vigil::new(Instant::now());
-            poll(|| {
+            self.poll("joining a group", || {
                 vigil.keep(&self.fate, &communicator.others);
                 communicator.is_ready(&*self.turn()?, "join the other ranks")
             })
         };
         join().map_err(|error| self.abandon(error))?;
         Ok(communicator)
+    }
+
+    /// Repeats `is_done` until it is true or fails, while NCCL is at `work`.
+    pub fn poll(&self, work: &str, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+        let (start, mut wait) = (Instant::now(), None);
+        while !is_done()? {
+            if start.elapsed() < SPIN {
+                thread::yield_now()
+            } else {
+                sleep(POLL_INTERVAL)
+            }
+            if start.elapsed() > SHORT_WAIT {
+                wait.get_or_insert_with(|| self.fate.begin_wait(format!("NCCL, {work}")));
+            }
+        }
+        Ok(())
     }
 
     fn stream_for_new_group(&self, order: Order) -> Result<Arc<Stream>> {
@@ -165,9 +183,13 @@ impl Session {
         let finalize = |communicator: &Arc<Communicator>| {
             self.device.enter()?;
             communicator.finalize(&*self.turn()?, action)?;
-            poll(|| match communicator.is_ready(&*self.turn()?, action)? {
-                false if start.elapsed() > END_PATIENCE => Err(Error::system(action, "timed out")),
-                is_ready => Ok(is_ready),
+            self.poll("leaving a group", || {
+                match communicator.is_ready(&*self.turn()?, action)? {
+                    false if start.elapsed() > END_PATIENCE => {
+                        Err(Error::system(action, "timed out"))
+                    }
+                    is_ready => Ok(is_ready),
+                }
             })
         };
         if self.communicators().iter().try_for_each(finalize).is_err() {
@@ -205,15 +227,6 @@ unsafe fn abort_together(device: &Device, handles: &[Handle]) {
         }
         (nccl.ncclGroupEnd)();
     }
-}
-
-/// Repeats `is_done` until it is true or fails.
-pub(super) fn poll(mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
-    let start = Instant::now();
-    while !is_done()? {
-        if start.elapsed() < SPIN { thread::yield_now() } else { sleep(POLL_INTERVAL) }
-    }
-    Ok(())
 }
 
 /// Runs a call that may never return. The channel closes when it does, or if no thread can start.

@@ -10,6 +10,8 @@ use super::deadlock::DeadlockSearch;
 use super::fate::Vigil;
 use super::launcher::Launcher;
 use super::session::Session;
+use crate::device_watch::{Excuse, awaited_device};
+use crate::node::Wait;
 use crate::{Error, Result};
 
 /// How long a rank that leaves waits for its calls in flight. Its peers may never make them.
@@ -29,10 +31,12 @@ impl Watchdog {
     pub fn start(launcher: Launcher) -> Result<Self> {
         let launcher = Arc::new(launcher);
         let (watched, retired) = (launcher.clone(), launcher.clone());
-        let (mut vigils, mut search) = (Vec::new(), DeadlockSearch::new());
+        let (mut vigils, mut search, mut holdup) = (Vec::new(), DeadlockSearch::new(), None);
         let tickers = [
             Ticker::start("gradmesh-watch", move || {
-                watch(&watched.session, &mut vigils, &mut search)
+                watch(&watched.session, &mut vigils, &mut search)?;
+                holdup = Holdup::find(&watched.session, holdup.take());
+                Ok(())
             }),
             Ticker::start("gradmesh-retire", move || retired.retire()),
         ];
@@ -57,6 +61,30 @@ fn watch(
     }
     search.step(&communicators, &session.fate);
     Ok(())
+}
+
+/// The host waits for its GPU, and the GPU for other ranks. Whether those are slow or stuck is then
+/// for the job to find out, and not for the device's own watch.
+struct Holdup {
+    launch: u64,
+    _wait: Wait,
+    _excuse: Excuse,
+}
+
+impl Holdup {
+    fn find(session: &Session, earlier: Option<Self>) -> Option<Self> {
+        let (device, communicators) = (awaited_device()?, session.communicators());
+        let flights = communicators.iter().filter_map(|each| Some((each, each.oldest_flight()?)));
+        let (owner, flight) = flights.min_by_key(|(_, flight)| flight.number)?;
+        if owner.is_behind_compute() {
+            return None;
+        }
+        earlier.filter(|earlier| earlier.launch == flight.number).or_else(|| {
+            let (launch, others) = (flight.number, &owner.others);
+            let work = format!("NCCL's launch {launch} on {device}, with ranks {others:?}");
+            Some(Self { launch, _wait: session.fate.begin_wait(work)?, _excuse: Excuse::new() })
+        })
+    }
 }
 
 impl Drop for Watchdog {

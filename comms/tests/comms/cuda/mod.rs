@@ -5,6 +5,7 @@ mod gpu;
 mod one_gpu;
 mod rules;
 mod streams;
+mod waits;
 
 use std::process::Command;
 use std::sync::{Barrier, Mutex, MutexGuard, PoisonError};
