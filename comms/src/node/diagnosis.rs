@@ -5,7 +5,6 @@
 //! on any protocol. `TCP_USER_TIMEOUT` would end a connection whose window merely stays full.
 
 use std::collections::HashMap;
-use std::future::pending;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
@@ -33,21 +32,34 @@ pub(crate) struct Link {
     pub peer: usize,
 }
 
+/// Whether the peer has stopped answering heartbeats. Its links are then not to blame.
+fn is_doubtful(contact: &Contact) -> bool {
+    let signs = contact.borrow();
+    signs.is_expected() && !signs.is_heard()
+}
+
+fn missed(rank: usize) -> Error {
+    Error::RankLost { rank, reason: "it died or left while other ranks still needed it".into() }
+}
+
 impl Node {
     /// What it means that `link` has given `error`. It may wait for the job to fail otherwise.
     pub async fn diagnose(&self, link: Link, error: io::Error) -> Error {
         self.state.diagnose(link, error).await
     }
 
-    /// Runs beside the dialling of `link`, and fails the job if that takes long while the peer lives.
+    /// Runs beside the dialling of `link`, and fails the job if that takes too long.
     pub async fn limit_dialling(&self, link: Link) -> Error {
         let (state, contact) = (&self.state, self.state.watch(link.peer));
-        let (mut beats, mut heard) = (ticks(state.beat()), 0);
-        while heard < state.beats_in(STILL_SHARE) {
+        let (mut beats, mut waited) = (ticks(state.beat()), 0);
+        while waited < state.beats_in(STILL_SHARE) {
             beats.tick().await;
-            heard += u64::from(contact.borrow().is_heard());
+            waited += u64::from(!is_doubtful(&contact));
         }
-        let error = state.broken(link, "dialling gets no answer", &state.closed_port(link));
+        let error = match contact.borrow().is_expected() {
+            true => state.broken(link, "dialling gets no answer", &state.closed_port(link)),
+            false => missed(link.peer),
+        };
         state.fail_without(error.clone(), link.peer);
         error
     }
@@ -76,8 +88,11 @@ impl State {
                     let was_never_heard = !contact.borrow().owes_a_goodbye;
                     was_never_heard && self.is_witnessed(peer).await
                 }
-                // The watch finds a peer that is silent, unless it has said goodbye.
-                Err(_) => pending().await,
+                Err(_) => {
+                    // The watch finds a peer that is silent, if it expects to hear it.
+                    until(&contact, |signs| !signs.is_expected()).await;
+                    false
+                }
             }
         };
         let is_member = tokio::select! {
@@ -86,8 +101,7 @@ impl State {
             () = until(&contact, |signs| signs.has_left) => false,
         };
         if !is_member {
-            let reason = "it died or left while other ranks still needed it".into();
-            return Error::RankLost { rank: peer, reason };
+            return missed(peer);
         }
         let was_open = self.gauges(link.end, peer).iter().any(|(each, _)| *each == group);
         match error.kind() {
@@ -110,9 +124,11 @@ impl State {
         let mut beats = ticks(self.beat());
         loop {
             beats.tick().await;
-            if !contact.borrow().is_heard() {
+            if is_doubtful(contact) {
                 continue;
             }
+            // A peer that has left has sent the end of each link, whatever its last beat said.
+            let has_left = contact.borrow().has_left;
             if let Some(error) = self.failed_keepalive(peer).await {
                 return error;
             }
@@ -120,9 +136,12 @@ impl State {
                 let sent = contact.borrow().sent.get(&group).copied().unwrap_or(0);
                 let (arrived, beats) = standstills.entry(group).or_default();
                 let has_moved = std::mem::replace(arrived, gauge.bytes()) != *arrived;
-                let is_still = !has_moved && gauge.is_starved() && sent > *arrived;
+                let is_still = !has_moved && gauge.is_starved() && (has_left || sent > *arrived);
                 *beats = if is_still { *beats + 1 } else { 0 };
                 if *beats + 1 >= self.beats_in(STILL_SHARE) {
+                    if has_left {
+                        return missed(peer);
+                    }
                     let symptom = format!("{} bytes that were sent do not arrive", sent - *arrived);
                     let link = Link { group, end: End::Inlet, peer };
                     return self.broken(link, &symptom, self.cause_of_loss(peer).await);
@@ -155,17 +174,14 @@ impl State {
         }
     }
 
-    /// Fails the job for a QUIC link on which no datagram comes, if `peer` itself lives.
+    /// Fails the job for a QUIC link to `peer` on which no datagram comes.
     #[cfg(feature = "quic")]
     pub(super) async fn fail_for_lack_of_udp(self: &Arc<Self>, group: u64, peer: usize) {
-        if self.ask::<bool>(peer, Question::Alive).await.is_err() {
-            sign_of_life(&self.watch(peer)).await;
+        if timeout(self.liveness.mul_f64(PROBE_SHARE), self.hears(peer)).await != Ok(true) {
+            return self.fail_without(self.lost_in_silence(peer), peer);
         }
-        self.fail(self.broken(
-            Link { group, end: End::Outlet, peer },
-            "no UDP passes",
-            self.dropper(),
-        ));
+        let link = Link { group, end: End::Outlet, peer };
+        self.fail(self.broken(link, "no UDP passes", self.dropper()));
     }
 
     /// The error for a `peer` that this rank cannot reach at all, though a third rank hears it.

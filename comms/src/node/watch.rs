@@ -50,7 +50,7 @@ impl Signs {
         self.connections > 0 && self.missed <= 2
     }
 
-    fn is_expected(&self) -> bool {
+    pub fn is_expected(&self) -> bool {
         !self.has_left && !self.is_absent
     }
 }
@@ -194,9 +194,10 @@ impl State {
             }
         };
         tokio::select! { () = counting => {}, () = inquiring => {} }
-        if is_witnessed {
-            return self.parted_from(peer);
-        }
+        if is_witnessed { self.parted_from(peer) } else { self.lost_in_silence(peer) }
+    }
+
+    pub(super) fn lost_in_silence(&self, peer: usize) -> Error {
         let (rank, address) = (self.rank, self.roster.addresses[peer].ip());
         let reason = format!(
             "it is frozen or cut off: rank {rank} heard nothing from it, at {address}, within the \

@@ -6,7 +6,7 @@ use std::thread::{sleep, spawn};
 use std::time::Duration;
 
 use gradmesh_comms::device_watch::{DeviceWatch, limit_waits};
-use gradmesh_comms::{Cluster, Collective, Ring};
+use gradmesh_comms::{Cluster, Collective, Result, Ring};
 use tempfile::tempdir;
 
 use crate::buffer::{barrier, split, zeros};
@@ -25,8 +25,12 @@ pub fn start_deadline() {
     });
 }
 
+fn run(body: impl FnOnce(&Ring) -> Result<()>) -> (u8, String) {
+    run_with(&[LIMIT], body)
+}
+
 /// Runs `body` on three ranks, and gives their status and all that they wrote, failures included.
-fn run(body: impl FnOnce(&Ring) -> gradmesh_comms::Result<()>) -> (u8, String) {
+fn run_with(variables: &[(&str, &str)], body: impl FnOnce(&Ring) -> Result<()>) -> (u8, String) {
     if let Some(world) = join() {
         start_deadline();
         let rank = world.rank();
@@ -39,7 +43,9 @@ fn run(body: impl FnOnce(&Ring) -> gradmesh_comms::Result<()>) -> (u8, String) {
     let log = folder.path().join("log");
     let command = || {
         let mut command = this_test(&folder);
-        command.envs([LIMIT]).stderr(File::options().create(true).append(true).open(&log).unwrap());
+        command
+            .envs(variables.iter().copied())
+            .stderr(File::options().create(true).append(true).open(&log).unwrap());
         command
     };
     (launch(3, command).unwrap(), fs::read_to_string(&log).unwrap())
@@ -99,6 +105,23 @@ fn a_wait_for_a_rank_that_computes_explains_itself_and_goes_on() {
         log.lines().any(|line| line.starts_with("note: after") && line.contains(note)),
         "{log}"
     );
+}
+
+/// Its sender's bytes stand still for longer than the liveness limit, but it is not reading.
+#[test]
+fn a_receiver_that_computes_with_a_full_window_has_no_dead_link() {
+    let (status, log) = run_with(&[("GRADMESH_LIVENESS_SECONDS", "1.5")], |world| {
+        barrier(world)?;
+        match world.rank() {
+            0 => world.send(vec![zeros(4 << 20)], 1)?.wait(),
+            1 => {
+                sleep(Duration::from_millis(1500));
+                world.receive(vec![zeros(4 << 20)], 0)?.wait()
+            }
+            _ => Ok(()),
+        }
+    });
+    assert_eq!(status, 0, "{log}");
 }
 
 #[test]

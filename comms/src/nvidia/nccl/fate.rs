@@ -145,7 +145,8 @@ impl Fate {
         gone.into_iter().find(|rank| !notes.farewells.contains(rank))
     }
 
-    /// Sends each of `ranks` a note, and gives those that are gone. A slow one is not.
+    /// Sends each of `ranks` a note, and gives those that are gone. A slow or unreachable one
+    /// is not, and is left to the heartbeats.
     fn send(&self, ranks: &[usize], words: &[u64]) -> Vec<usize> {
         let Self::Shared { node, address, .. } = self else { return Vec::new() };
         let (node, address, ranks, words) =
@@ -156,7 +157,8 @@ impl Fate {
                 let (node, words) = (node.clone(), words.clone());
                 notes.spawn(async move {
                     let sent = timeout(NOTE_TIMEOUT, node.send_note(address, rank, words));
-                    matches!(sent.await, Ok(Err(error)) if tcp::is_remote(&error)).then_some(rank)
+                    matches!(sent.await, Ok(Err(error)) if tcp::is_departure(&error))
+                        .then_some(rank)
                 });
             }
             Ok(notes.join_all().await.into_iter().flatten().collect())
