@@ -1,6 +1,8 @@
 //! `--device cuda` and `--comms nccl`. These need several cards, or to break one, so they run on
 //! the stand-ins of `scripts/with-cuda-standin`.
 
+mod hangs;
+
 use std::io::Write;
 use std::path::Path;
 use std::process::Command;

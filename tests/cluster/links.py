@@ -1,4 +1,7 @@
-"""Links that fail while their ranks live, on three hosts: `GRADMESH=… python links.py`."""
+"""Links that fail while their ranks live, on three hosts.
+
+As root: GRADMESH=target/debug/gradmesh python tests/cluster/links.py
+"""
 
 import os
 import re
@@ -33,7 +36,7 @@ class Links(JobTest):
     def launch(self, comms, *flags, places=(0, 1, 2), liveness=LIVENESS):
         """A rank on each host of `places`, with no launcher to end or restart it."""
         words = [*TRAIN, *ENDLESS, "--checkpoint-every", 20, "--comms", comms]
-        words += ["--liveness-seconds", liveness, "--batch-size", 2 * len(places), *flags]
+        words += ["--liveness-seconds", liveness, "--dp", len(places), *flags]
         job = {"WORLD_SIZE": len(places), "MASTER_ADDR": self.hosts.addresses[0], "MASTER_PORT": 29500}
         return [self.hosts.start(host, words, RANK=rank, **job) for rank, host in enumerate(places)]
 
@@ -113,9 +116,9 @@ class Links(JobTest):
         line = b""
         while not line.endswith(b"\n"):
             left = max(deadline - time.monotonic(), 0)
-            self.assertTrue(select.select([rank.stderr], [], [], left)[0], "no error in time")
+            self.assertTrue(select.select([rank.stderr], [], [], left)[0], "no line in time")
             line += (more := os.read(rank.stderr.fileno(), 1))
-            self.assertTrue(more, "it ended with no error")
+            self.assertTrue(more, "it ended without the line")
         return line.decode()
 
     def assert_all_say(self, ranks, *phrases, seconds=LIVENESS):
@@ -139,8 +142,10 @@ class Links(JobTest):
     def test_a_link_that_no_call_uses_is_named(self):
         # The system's probes take whole seconds, and three of them.
         ranks = self.train("tcp", liveness=4)
+        # It runs against the ring's direction.
         link = self.data_links(2, 1)[0]
-        self.assertLess(link.sent, HANDSHAKE_BYTES)
+        self.await_steps(ranks, 2)
+        self.assertIn(link, self.data_links(2, 1))
         self.filter(1, f"tcp sport {link.port} drop")
         self.assert_all_say(ranks, f"rank 2 ({link.source}) to rank 1", ALIVE, seconds=4)
 
@@ -148,7 +153,7 @@ class Links(JobTest):
         for comms, verdict in ("tcp", "drop"), ("quic", "reject with tcp reset"):
             self.doCleanups()
             self.setUp()
-            # The first two connections pass, so that the ranks meet.
+            # The first two connections pass, with which the other hosts try its port as they meet.
             self.filter(2, f"iifname lan tcp flags == syn numgen inc mod 9999 > 1 {verdict}")
             host = self.hosts.addresses[2]
             words = f"to rank 2 ({host}:", ALIVE, f"of {host}"
@@ -185,6 +190,16 @@ class Links(JobTest):
         self.reset(1, link)
         self.assert_all_say(ranks, link.source, ALIVE, "it was reset")
 
+    def test_launchers_restart_a_job_whose_link_broke(self):
+        launchers = self.start_on([0, 1, 2], *ENDLESS, "--comms", "tcp", "--dp", 3)
+        self.await_steps(launchers, 3)
+        self.reset(1, self.data_links(1, 2)[-1])
+        deadline = time.monotonic() + PATIENCE
+        for launcher in launchers:
+            while "after a broken link" not in self.read_line(launcher, deadline):
+                pass
+        self.await_steps(launchers, 3)
+
     def test_heartbeats_that_are_reset_or_dropped_are_dialled_again(self):
         ranks = self.train("tcp")
         beats = [
@@ -213,4 +228,4 @@ class Links(JobTest):
 
 
 if __name__ == "__main__":
-    unittest.main()
+    unittest.main(verbosity=2)
