@@ -37,7 +37,11 @@ class Links(JobTest):
         """A rank on each host of `places`, with no launcher to end or restart it."""
         words = [*TRAIN, *ENDLESS, "--checkpoint-every", 20, "--comms", comms]
         words += ["--liveness-seconds", liveness, "--dp", len(places), *flags]
-        job = {"WORLD_SIZE": len(places), "MASTER_ADDR": self.hosts.addresses[0], "MASTER_PORT": 29500}
+        job = {
+            "WORLD_SIZE": len(places),
+            "MASTER_ADDR": self.hosts.addresses[0],
+            "MASTER_PORT": 29500,
+        }
         return [self.hosts.start(host, words, RANK=rank, **job) for rank, host in enumerate(places)]
 
     def train(self, comms, *flags, **options):

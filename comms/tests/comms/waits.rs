@@ -10,11 +10,15 @@ use gradmesh_comms::{Cluster, Collective, Result, Ring};
 use tempfile::tempdir;
 
 use crate::buffer::{barrier, split, zeros};
-use crate::processes::{join, launch, this_test};
+use crate::processes::{join, this_test};
 
-/// The ranks' collective time-out.
-pub const LIMIT: (&str, &str) = ("GRADMESH_COLLECTIVE_TIMEOUT", "0.5");
 pub const PAST_THE_LIMIT: Duration = Duration::from_millis(1200);
+
+pub fn with_a_short_time_out() -> Cluster {
+    let mut cluster = Cluster::default();
+    cluster.collective_timeout = Some(Duration::from_millis(500));
+    cluster
+}
 
 /// Ends a rank that would otherwise wait for ever.
 pub fn start_deadline() {
@@ -26,11 +30,11 @@ pub fn start_deadline() {
 }
 
 fn run(body: impl FnOnce(&Ring) -> Result<()>) -> (u8, String) {
-    run_with(&[LIMIT], body)
+    run_in(&with_a_short_time_out(), body)
 }
 
 /// Runs `body` on three ranks, and gives their status and all that they wrote, failures included.
-fn run_with(variables: &[(&str, &str)], body: impl FnOnce(&Ring) -> Result<()>) -> (u8, String) {
+fn run_in(cluster: &Cluster, body: impl FnOnce(&Ring) -> Result<()>) -> (u8, String) {
     if let Some(world) = join() {
         start_deadline();
         let rank = world.rank();
@@ -43,12 +47,10 @@ fn run_with(variables: &[(&str, &str)], body: impl FnOnce(&Ring) -> Result<()>) 
     let log = folder.path().join("log");
     let command = || {
         let mut command = this_test(&folder);
-        command
-            .envs(variables.iter().copied())
-            .stderr(File::options().create(true).append(true).open(&log).unwrap());
+        command.stderr(File::options().create(true).append(true).open(&log).unwrap());
         command
     };
-    (launch(3, command).unwrap(), fs::read_to_string(&log).unwrap())
+    (cluster.launch(3, command).unwrap(), fs::read_to_string(&log).unwrap())
 }
 
 #[track_caller]
@@ -110,7 +112,9 @@ fn a_wait_for_a_rank_that_computes_explains_itself_and_goes_on() {
 /// Its sender's bytes stand still for longer than the liveness limit, but it is not reading.
 #[test]
 fn a_receiver_that_computes_with_a_full_window_has_no_dead_link() {
-    let (status, log) = run_with(&[("GRADMESH_LIVENESS_SECONDS", "1.5")], |world| {
+    let mut cluster = Cluster::default();
+    cluster.liveness = Some(Duration::from_millis(1500));
+    let (status, log) = run_in(&cluster, |world| {
         barrier(world)?;
         match world.rank() {
             0 => world.send(vec![zeros(4 << 20)], 1)?.wait(),

@@ -9,7 +9,7 @@ use std::time::Duration;
 use gradmesh_comms::ElementType::F32;
 use gradmesh_comms::ReduceOp::Sum;
 use gradmesh_comms::nvidia::Nccl;
-use gradmesh_comms::{Collective, Error, Result, Ring, Span};
+use gradmesh_comms::{Cluster, Collective, Error, Result, Ring, Span};
 use tempfile::{TempDir, tempdir};
 
 use super::gpu::{Buffer, counted, has_gpus, on_gpu, on_stand_ins};
@@ -17,7 +17,7 @@ use super::{OnNccl, shielded, take_gpus};
 use crate::conformance::results::{a_world_and_its_groups_give_the_right_values, all_reduce};
 use crate::conformance::{read, span};
 use crate::failures::assert_lost;
-use crate::processes::{folder, join, launch, signal, this_test};
+use crate::processes::{folder, join, signal, this_test};
 
 /// Keep the traffic on loopback sockets, whatever network and fabric the machine has.
 const LOOPBACK: [(&str, &str); 3] =
@@ -44,6 +44,10 @@ impl<'a> TwoHosts<'a> {
     }
 
     pub fn run(&self, body: impl FnOnce(Ring)) {
+        self.run_in(&Cluster::default(), body);
+    }
+
+    pub fn run_in(&self, cluster: &Cluster, body: impl FnOnce(Ring)) {
         if let Some(ring) = join() {
             let finished = folder().unwrap().join(ring.rank().to_string());
             body(ring);
@@ -60,7 +64,7 @@ impl<'a> TwoHosts<'a> {
             command.env("NCCL_HOSTID", host).envs(LOOPBACK).envs(self.variables.iter().copied());
             command
         };
-        assert_eq!(launch(2, next_rank).unwrap(), 0);
+        assert_eq!(cluster.launch(2, next_rank).unwrap(), 0);
         let has_finished = |rank: &usize| folder.path().join(rank.to_string()).exists();
         assert_eq!(Vec::from_iter((0..2).filter(has_finished)), self.survivors);
     }

@@ -11,11 +11,11 @@ use gradmesh_comms::{Cluster, Collective, Error, Result};
 use super::gpu::{Buffer, on_gpu};
 use super::one_gpu::TwoHosts;
 use crate::conformance::span;
-use crate::waits::{LIMIT, PAST_THE_LIMIT, start_deadline};
+use crate::waits::{PAST_THE_LIMIT, start_deadline, with_a_short_time_out};
 
 /// `body` also gets a function that sums, and waits for the GPU as a back end does.
 fn run(body: impl FnOnce(&Nccl, &dyn Fn() -> Result<()>)) {
-    TwoHosts::with(&[LIMIT, ("CUDA_STANDIN_SILENT_LOSS", "1")]).run(|ring| {
+    TwoHosts::with(&[("CUDA_STANDIN_SILENT_LOSS", "1")]).run_in(&with_a_short_time_out(), |ring| {
         start_deadline();
         limit_waits(&Cluster::default(), &ring).unwrap();
         let device = DeviceWatch::new(format!("GPU {}", ring.rank())).unwrap();
