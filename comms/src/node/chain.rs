@@ -173,7 +173,7 @@ fn late_rank(survey: &Survey, &Stop { rank, group, call, .. }: &Stop) -> Option<
         std::iter::successors(Some(own.previous), |&member| Some(progress(member)?.previous));
     let (mut is_past_root, mut late) = (named == Some(rank), None);
     for member in ring.take_while(|&member| member != rank).take(survey.len()) {
-        if progress(member).is_none_or(|theirs| theirs.collectives <= call.sequence) {
+        if progress(member).is_none_or(|theirs| theirs.collectives < own.collectives) {
             // Past a broadcast's root, only the first late rank in the other direction holds it up.
             if !is_past_root || member == own.previous {
                 return Some(member);

@@ -33,7 +33,7 @@ pub(super) struct Progress {
     pub previous: usize,
     /// The one that the transfer thread is in.
     pub call: Option<Call>,
-    /// How many have begun.
+    /// How many have begun. Their headers do not tell, as NCCL numbers its own from 0 again.
     pub collectives: u64,
     pub tallies: BTreeMap<usize, Tally>,
     /// Through all its links.
@@ -56,7 +56,7 @@ impl Progress {
             (Kind::Receive { .. }, Some(from)) => {
                 self.tallies.entry(from).or_default().receives += 1;
             }
-            _ => self.collectives = header.sequence + 1,
+            _ => self.collectives += 1,
         }
         self.call = Some(Call { header: header.to_words(), named_rank });
     }

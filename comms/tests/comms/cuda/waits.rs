@@ -49,7 +49,10 @@ fn a_cycle_through_another_groups_barrier_is_named() {
     run(|world, sum| {
         let other = Collective::<Buffer>::split(world, &[vec![0, 1]]).unwrap();
         let outcome = if world.rank() == 0 { sum() } else { Collective::<Buffer>::barrier(&other) };
-        let waits = ["rank 0 waits in NCCL's launch 2 on GPU 0", "rank 1 waits in barrier"];
+        let waits = [
+            "rank 0 waits in NCCL's launch 2 on GPU 0",
+            "rank 1 waits in barrier as the group's collective 1, for rank 0",
+        ];
         assert!(
             matches!(&outcome, Err(Error::Stalled(text)) if waits.iter().all(|wait| text.contains(wait))),
             "{outcome:?}"
