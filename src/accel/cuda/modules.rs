@@ -163,10 +163,8 @@ fn digest(value: impl Hash) -> u64 {
 fn load(context: &Context, cubin: &[u8]) -> std::result::Result<sys::CUmodule, CUresult> {
     let mut module = null_mut();
     // SAFETY: the bytes are all of what NVRTC made.
-    match context
-        .watch
-        .time(|| unsafe { sys::cuModuleLoadData(&mut module, cubin.as_ptr().cast()) })
-    {
+    let load = || unsafe { sys::cuModuleLoadData(&mut module, cubin.as_ptr().cast()) };
+    match context.watch.time(load) {
         CUresult::CUDA_SUCCESS => Ok(module),
         status => Err(status),
     }
