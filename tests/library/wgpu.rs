@@ -5,7 +5,7 @@ mod adapter;
 
 use std::fs;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 pub use adapter::open;
 use gradmesh::accel::WgpuRestrictions;
@@ -225,7 +225,7 @@ fn no_rank_is_sent_the_results_of_a_dropped_pass() {
 /// Runs a test that needs a few pipelines, in several processes at once.
 fn compile_in_processes(count: usize, cache: &Path) {
     let test = "wgpu::running_out_of_memory_gives_the_sizes_and_leaves_the_device_usable";
-    let mut command = Command::new(std::env::current_exe().unwrap());
+    let mut command = crate::child::command(std::env::current_exe().unwrap());
     command.args(["--exact", test]).env("GRADMESH_CACHE_DIR", cache).stdout(Stdio::piped());
     for child in Vec::from_iter((0..count).map(|_| command.spawn().unwrap())) {
         let report = String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap();

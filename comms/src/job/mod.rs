@@ -143,7 +143,11 @@ impl Cluster {
             place = launchers::mpirun(variables)?
                 .map_or_else(|| launchers::srun(variables), |place| Ok(Some(place)))?;
         }
-        let Some(place) = place else { return Ok(None) };
+        let Some(mut place) = place else { return Ok(None) };
+        // No firewall is open for a port that is derived from the job's id.
+        if let (Some(derived), Some(given)) = (&mut place.port, self.first_port(variables)?) {
+            *derived = given;
+        }
         // Our launcher has settled the address and the token already.
         let settled = Self {
             liveness: self.liveness,

@@ -44,6 +44,7 @@ fn each_launchers_variables_are_read_and_the_innermost_wins() {
     let other_rank = parse(&format!("SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_NODEID=2 {SRUN}"));
     assert_eq!((place(&other_rank), other_rank.master_port), ([5, 7, 1, 2], job.master_port));
     assert_ne!(parse(&format!("SLURM_STEP_ID=1 {SRUN}")).master_port, job.master_port);
+    assert_eq!(parse(&format!("GRADMESH_PORT=7000 {SRUN}")).master_port, 7000);
 }
 
 #[test]
