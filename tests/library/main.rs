@@ -7,6 +7,9 @@ mod buffers;
 #[path = "../common/card.rs"]
 mod card;
 mod checkpoints;
+#[cfg(feature = "wgpu")]
+#[path = "../common/child.rs"]
+mod child;
 mod composed;
 mod custom_models;
 mod custom_optimizers;

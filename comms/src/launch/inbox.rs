@@ -70,7 +70,6 @@ pub(crate) fn blame(launcher: SocketAddr, rank: usize) {
 }
 
 /// Tells the launcher that a link broke while both its ends lived, so that a restart may help.
-#[allow(dead_code)]
 pub(crate) fn report_broken_link(launcher: SocketAddr) {
     tell(launcher, BROKEN_LINK);
 }

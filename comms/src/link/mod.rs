@@ -52,7 +52,6 @@ impl Protocol {
 /// Where a rank listens: one port, for TCP and for QUIC.
 pub(crate) struct Sockets {
     pub tcp: TcpListener,
-    #[cfg_attr(not(feature = "quic"), expect(dead_code))]
     pub udp: Option<UdpSocket>,
 }
 

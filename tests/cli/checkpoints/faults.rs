@@ -174,13 +174,24 @@ fn a_read_error_is_not_damage() {
         assert!(stored() == before);
     }
 
+    on_hosts(desk, 1, "1", &flags).succeeds();
+    for file in ["training.json", "model.safetensors"] {
+        Saboteur::hide(
+            on_hosts(desk, 1, "1", &resume),
+            (0, "open"),
+            libc::EIO,
+            &format!("model/{file}"),
+        )
+        .fails(1, &["cannot read host1/model", "os error 5"]);
+    }
+
     // A link to itself cannot be listed, even by root.
     fs::rename(desk.path("host0/checkpoints"), desk.path("aside")).unwrap();
     std::os::unix::fs::symlink("checkpoints", desk.path("host0/checkpoints")).unwrap();
     desk.command("checkpoint verify host0").fails(1, &["cannot list"]);
     on_hosts(desk, 1, "0", &resume).fails(1, &["cannot list"]);
 
-    fs::remove_dir_all(desk.path("host0")).unwrap();
+    ["host0", "host1"].iter().for_each(|host| fs::remove_dir_all(desk.path(host)).unwrap());
     saboteur.run(true, "--stop-after 4").succeeds();
     Saboteur::hide(saboteur.run(true, "--resume"), (1, "read"), libc::EIO, "step-4/shard-00002")
         .fails(0, &["on rank 1, shard-00002.safetensors cannot be read", "another copy is read"]);
