@@ -78,10 +78,12 @@ class JobTest(unittest.TestCase):
         print(f"\n  `{words}` after {max(heard):.2f} s", end=" ", file=sys.stderr)
         self.finish(processes, status=1)
 
-    def start_endless(self, comms, *flags, ranks=(1, 2, 1)):
+    def start_endless(self, comms, *flags, ranks=(1, 2, 1), **variables):
         """On 4 ranks, ranks 1 and 2 are in different pairs of `--tp 2`."""
         flags = [*ENDLESS, "--checkpoint-every", 20, "--liveness-seconds", LIVENESS, *flags]
-        started = self.start_on([0, 1, 2], "--comms", comms, "--tp", 2, *flags, ranks=ranks)
+        started = self.start_on(
+            [0, 1, 2], "--comms", comms, "--tp", 2, *flags, ranks=ranks, **variables
+        )
         self.await_checkpoint("out0" if "outHOST" in flags else "out")
         return started
 

@@ -146,9 +146,12 @@ class Jobs(JobTest):
         self.for_each_transport(case)
 
     def test_a_cut_between_two_hosts_is_noticed(self):
-        started = self.start_endless("tcp", "--tp", 1, "--dp", 2, ranks=(2, 1, 1))
+        # The launchers then wait for the link to come back.
+        started = self.start_endless(
+            "tcp", "--tp", 1, "--dp", 2, ranks=(2, 1, 1), GRADMESH_JOIN_TIMEOUT=5
+        )
         self.hosts.drop(1, f"ip saddr {self.hosts.addresses[2]}")
-        self.assert_named(started, "lost rank", LIVENESS)
+        self.assert_named(started, "failed, though both ranks live", LIVENESS)
 
     def test_a_firewall_against_udp_is_named(self):
         self.hosts.drop(1, "ip protocol udp")
@@ -204,7 +207,7 @@ class Jobs(JobTest):
     def test_losing_only_udp_is_noticed(self):
         started = self.start_endless("quic")
         self.hosts.drop(2, "ip protocol udp")
-        self.assert_named(started, "the link to it failed", LIVENESS + 1)
+        self.assert_named(started, "failed, though both ranks live", LIVENESS + 1)
 
     def lose_last_host(self, *flags):
         started = self.start_endless("tcp", "--tp", 1, *flags, ranks=(1, 1, 1))
