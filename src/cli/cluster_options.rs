@@ -30,7 +30,7 @@ pub(crate) struct ClusterOptions {
     /// The name or address of machine 0, perhaps with a port
     #[arg(long, value_name = "HOST[:PORT]")]
     master_addr: Option<String>,
-    /// The port at which the ranks meet [default: 29500]
+    /// The port at which the others find machine 0 [default: 29500]
     #[arg(long, value_name = "PORT")]
     master_port: Option<NonZeroU16>,
     /// Listen on this port, and on one of the next for each rank here [default: any free ones]

@@ -26,7 +26,7 @@ use crate::Result;
 use crate::cli::console::say;
 use crate::launch::report;
 
-/// Trains neural networks with DDP, FSDP and tensor parallelism, on CPUs and GPUs.
+/// Trains neural networks with DDP, FSDP, tensor and pipeline parallelism, on CPUs and GPUs.
 #[derive(Parser)]
 #[command(name = "gradmesh", version)]
 struct Cli {

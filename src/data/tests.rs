@@ -275,9 +275,11 @@ fn a_bad_record_is_named_by_its_line() {
 #[test]
 fn a_template_that_cannot_work_stops_only_conversations() {
     let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
-    for (template, words) in
-        [("{% if", "cannot be read"), ("none", "leaves the answers out"), (endless, "fuel")]
-    {
+    for (template, words) in [
+        ("{% if", "cannot be read"),
+        ("none", "leaves the answers out"),
+        (endless, "too many steps"),
+    ] {
         let fixture = Fixture::new(None, template);
         assert_refused(fixture.open("a.jsonl", two_turns().to_string(), 99), &[words]);
         assert_eq!(fixture.record(json!({"text": "ab"})), "a[b]");

@@ -36,7 +36,6 @@ pub use choices::{CommsChoice, DeviceChoice};
 use gradmesh_comms::{Cluster, Collective, Job, Protocol, Ring, notice};
 
 use crate::accel::{Accelerator, Cpu, threads_of_a_rank};
-use crate::train::saves_after_failure;
 use crate::{Error, Result};
 
 /// The most ranks that one machine starts. More is surely a typing mistake.
@@ -204,9 +203,13 @@ impl Launch {
         };
         let world = job.map_or(Ok(Ring::single()), |job| Ring::connect_over(protocol, job))?;
         // The rank's own thread may be deep in a long step.
+        #[cfg(feature = "trainer")]
         let own_job = job.cloned();
         world.on_failure(move |error| {
-            own_job.filter(|_| saves_after_failure()).inspect(Job::announce_last_save);
+            #[cfg(feature = "trainer")]
+            own_job
+                .filter(|_| crate::train::saves_after_failure())
+                .inspect(Job::announce_last_save);
             report(&error.clone().into());
         });
         gradmesh_comms::device_watch::limit_waits(&self.cluster, &world)?;

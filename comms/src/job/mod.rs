@@ -24,6 +24,8 @@ pub(crate) const COLLECTIVE_TIMEOUT_VARIABLE: &str = "GRADMESH_COLLECTIVE_TIMEOU
 pub(crate) const PORT_VARIABLE: &str = "GRADMESH_PORT";
 /// Set by our launcher if the job goes on without a machine that is lost.
 pub(crate) const ELASTIC_VARIABLE: &str = "GRADMESH_ELASTIC";
+/// Set by our launcher at each start of the ranks but the first.
+pub(crate) const RESTART_VARIABLE: &str = "GRADMESH_RESTARTED";
 pub(crate) const DEFAULT_COLLECTIVE_TIMEOUT: Duration = Duration::from_secs(600);
 pub(crate) const DEFAULT_LIVENESS: Duration = Duration::from_secs(30);
 /// Below this, a busy machine would pass for a dead one.
@@ -80,6 +82,8 @@ pub struct Job {
     pub launch_id: Option<String>,
     /// Whether its launcher starts it again on the other machines if one is lost.
     pub is_elastic: bool,
+    /// Whether [`Cluster::launch`] has started ranks of this job before, on any machine.
+    pub is_restarted: bool,
     pub(crate) master_host: String,
     pub(crate) master_port: u16,
     /// If given, the local rank `n` listens on this port plus `1 + n`.
@@ -181,6 +185,7 @@ impl Cluster {
             local_rank,
             local_size,
             launch_id: variables.get(LAUNCH_ID_VARIABLE),
+            is_restarted: variables.has(RESTART_VARIABLE),
             is_elastic: variables.has(ELASTIC_VARIABLE),
             master_host,
             master_port,

@@ -8,7 +8,7 @@ use super::inbox::Inbox;
 use super::os::{self, Interrupts, Process};
 use super::ranks::Ranks;
 use super::sequel::{Ending, Outcome, Restarts};
-use crate::job::{AGENT_STORE_VARIABLE, LAUNCH_ID_VARIABLE, LAUNCHER_VARIABLE};
+use crate::job::{AGENT_STORE_VARIABLE, LAUNCH_ID_VARIABLE, LAUNCHER_VARIABLE, RESTART_VARIABLE};
 use crate::token::{TOKEN_VARIABLE, Token};
 use crate::{Cluster, Error, Result, notice};
 
@@ -23,6 +23,8 @@ pub(super) struct Start {
     pub master: (String, u16),
     pub token: Token,
     pub launch_id: String,
+    /// Whether ranks have been started in this launch before, here or on another machine.
+    pub is_restart: bool,
     pub restarts: Restarts,
 }
 
@@ -91,6 +93,7 @@ fn run_ranks(
             .envs(numbers.map(|(name, number)| (name, number.to_string())))
             .envs([("MASTER_ADDR", host), ("MASTER_PORT", &port.to_string())])
             .envs([(TOKEN_VARIABLE, token.reveal()), (LAUNCH_ID_VARIABLE, launch_id)])
+            .env(RESTART_VARIABLE, if start.is_restart { "1" } else { "" })
             .env(LAUNCHER_VARIABLE, inbox.address.to_string())
             .env_remove(AGENT_STORE_VARIABLE);
         Process::spawn(&mut command).map(|process| (rank, process)).map_err(|cause| {

@@ -9,6 +9,7 @@ use crate::Job;
 const LEFT_OUT: u64 = u64::MAX;
 const LAST_SAVE: u64 = u64::MAX - 1;
 const BROKEN_LINK: u64 = u64::MAX - 2;
+const NEEDS_MACHINE: u64 = u64::MAX - 3;
 
 pub(super) struct Inbox {
     socket: UdpSocket,
@@ -18,6 +19,7 @@ pub(super) struct Inbox {
     pub is_left_out: bool,
     pub is_saving: bool,
     pub has_broken_link: bool,
+    pub needs_machine: bool,
 }
 
 impl Inbox {
@@ -31,6 +33,7 @@ impl Inbox {
             is_left_out: false,
             is_saving: false,
             has_broken_link: false,
+            needs_machine: false,
         })
     }
 
@@ -42,6 +45,7 @@ impl Inbox {
                 LEFT_OUT => self.is_left_out = true,
                 LAST_SAVE => self.is_saving = true,
                 BROKEN_LINK => self.has_broken_link = true,
+                NEEDS_MACHINE => self.needs_machine = true,
                 rank => self.blamed = self.blamed.or(rank.try_into().ok()),
             }
         }
@@ -54,6 +58,12 @@ impl Job {
     /// Under any other launcher this does nothing.
     pub fn leave_machine_out(&self) {
         self.launcher.into_iter().for_each(|launcher| tell(launcher, LEFT_OUT));
+    }
+
+    /// Before this rank fails, asks our launcher to wait for a further machine, if the job is elastic.
+    #[doc(hidden)]
+    pub fn ask_for_machine(&self) {
+        self.launcher.into_iter().for_each(|launcher| tell(launcher, NEEDS_MACHINE));
     }
 
     /// After a failure, asks our launcher not to end this rank while it saves its work.

@@ -86,6 +86,7 @@ impl Cluster {
                         master: (Ipv4Addr::LOCALHOST.to_string(), port),
                         token: Token::fresh()?,
                         launch_id: launch_id.clone(),
+                        is_restart: restarts != Restarts::default(),
                         restarts,
                     },
                 };

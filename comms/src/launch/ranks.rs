@@ -98,6 +98,7 @@ impl<'a> Ranks<'a> {
             is_leaving,
             machines_change: self.is_making_room
                 || status != 0 && council.is_some_and(Council::has_doubted_a_machine),
+            needs_machine: self.inbox.needs_machine,
             has_broken_link: self.inbox.has_broken_link,
         }
     }

@@ -21,6 +21,8 @@ pub(crate) struct Ending {
     pub is_leaving: bool,
     /// The machines are changing: one wants to join, or has been silent.
     pub machines_change: bool,
+    /// The ranks cannot go on until a further machine is there.
+    pub needs_machine: bool,
     /// A link broke while both its ends lived.
     pub has_broken_link: bool,
 }
@@ -87,6 +89,8 @@ impl Outcome {
         let restart = |reason: &str| Sequel::Restart(format!("starting the ranks again: {reason}"));
         if may_help && cluster.is_elastic() && has_changed {
             restart("the machines have changed")
+        } else if may_help && cluster.is_elastic() && any(|ending| ending.needs_machine) {
+            Sequel::Restart("the ranks start again when a further machine is there".into())
         } else if !has_failed {
             Sequel::EndJob(0)
         } else if may_help
@@ -121,6 +125,7 @@ mod tests {
         stops_job: false,
         is_leaving: false,
         machines_change: false,
+        needs_machine: false,
         has_broken_link: false,
     };
 

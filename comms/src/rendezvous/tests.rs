@@ -25,6 +25,7 @@ fn job(rank: usize, size: usize, host: &str, master_port: u16) -> Job {
         launcher: None,
         launch_id: None,
         is_elastic: false,
+        is_restarted: false,
         port: None,
         collective_timeout: Duration::from_secs(600),
         liveness: Duration::from_secs(30),

@@ -101,7 +101,9 @@ pub(super) fn sum_squares(cpu: &Cpu, views: &[CpuView], out: CpuView) -> Result<
     let inputs = inputs.collect::<Result<Vec<_>>>()?;
     let pieces = inputs.iter().flat_map(|input| input.floats().chunks(TASK_ELEMENTS));
     let mut sums: Vec<(Floats, f32)> = pieces.map(|piece| (piece, 0.0)).collect();
-    cpu.each_with_scratch(TASK_ELEMENTS, sums.iter_mut(), |room, (piece, sum)| {
+    let is_widened = sums.iter().any(|(piece, _)| matches!(piece, Floats::Bf16(_)));
+    let room_len = if is_widened { TASK_ELEMENTS } else { 0 };
+    cpu.each_with_scratch(room_len, sums.iter_mut(), |room, (piece, sum)| {
         let piece = piece.read(arch, room);
         *sum = simd!(arch, math::sum_of([piece], |[x]| x * x));
     })?;

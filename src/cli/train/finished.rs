@@ -1,12 +1,13 @@
 //! `training.json`, which marks an exported model or adapter as that of a finished run.
 
-use std::error::Error as _;
-use std::io::{self, ErrorKind};
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::checkpoint::fault::is_read_error;
 use crate::durable::write_file;
 use crate::models::Lora;
 use crate::models::hf::weights::WeightFiles;
@@ -42,11 +43,11 @@ impl FinishedRun {
     pub fn read(folder: &Path) -> Result<Option<Self>> {
         const WHAT: &str = "record of a run";
         let path = folder.join(FINISHED_FILE);
-        let adapter = folder.join(Lora::WEIGHTS_FILE);
-        let has_weights = unless_harmed(WeightFiles::open(folder), folder)?.flatten().is_some()
-            || unless_harmed(WeightFiles::open_file(&adapter), &adapter)?.is_some();
-        let json = unless_harmed(read_json::<Value>(&path, WHAT, LIMIT_BYTES), &path)?;
-        let Some(json) = json.filter(|_| has_weights) else { return Ok(None) };
+        let has_weights = matches!(WeightFiles::open(folder), Ok(Some(_)))
+            || WeightFiles::open_file(&folder.join(Lora::WEIGHTS_FILE)).is_ok();
+        // A model that has been harmed can be made again from a checkpoint.
+        let json = read_json::<Value>(&path, WHAT, LIMIT_BYTES).ok().filter(|_| has_weights);
+        let Some(json) = json else { return check_is_readable(folder).map(|()| None) };
         if let Some(version) = json["version"].as_u64().filter(|&version| version > VERSION) {
             let problem = format!("it has version {version}; use a newer gradmesh");
             return Err(bad_file(WHAT, &path, problem));
@@ -60,14 +61,18 @@ impl FinishedRun {
     }
 }
 
-/// A model that is missing or harmed can be made again from a checkpoint. One that the system cannot
-/// read at `path` may well be whole.
-fn unless_harmed<T>(read: Result<T>, path: &Path) -> Result<Option<T>> {
-    let cause = read.as_ref().err().and_then(|error| error.source()?.downcast_ref::<io::Error>());
-    let is_absent =
-        |cause: &io::Error| matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory);
-    match cause.filter(|cause| cause.raw_os_error().is_some() && !is_absent(cause)) {
-        Some(cause) => Err(Error::io("read", path, cause)),
-        None => Ok(read.ok()),
+/// A finished model that the system cannot read may well be whole, and must not be made again.
+fn check_is_readable(folder: &Path) -> Result<()> {
+    let paths = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let is_needed = |path: &Path| {
+        path.ends_with(FINISHED_FILE)
+            || path.extension().is_some_and(|ending| ending == "safetensors")
+    };
+    for path in paths.filter(|path| is_needed(path) && path.is_file()) {
+        let read = File::open(&path).and_then(|mut file| file.read(&mut [0]));
+        if let Some(cause) = read.err().filter(is_read_error) {
+            return Err(Error::io("read", &path, cause));
+        }
     }
+    Ok(())
 }

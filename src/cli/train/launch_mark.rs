@@ -80,8 +80,8 @@ impl Lineage {
         let all = consensus.world.exchange(told.as_bytes())?;
         let first_launch = all.iter().find(|id| !id.is_empty());
         let first_launch = first_launch.map(|id| String::from_utf8_lossy(id).into_owned());
-        // A run that this launch began is on no disk without its mark.
-        let differs = if local.is_some() { local != first_launch } else { !options.resume };
+        // A run that has a mark is on no disk without it.
+        let differs = local != first_launch || local.is_none() && !options.resume;
         Ok(Self { is_restart, first_launch, is_of_another_run: holds_a_run && differs })
     }
 }

@@ -63,6 +63,7 @@ impl Resume<'_> {
                 // Status 1 lets the launcher try again, when those hosts may be back.
                 Error::Damaged(problem) if problem.ends_with(HOSTS_ARE_MISSING) => {
                     if self.folder.must_go_on() {
+                        self.rank.job.inspect(|job| job.ask_for_machine());
                         Error::Io(problem)
                     } else {
                         Error::Damaged(problem)

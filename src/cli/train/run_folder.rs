@@ -66,7 +66,13 @@ impl RunFolder {
             false => folder.check_is_free(options),
         };
         consensus.agree(is_usable)?;
-        if lineage.is_restart && !holds_a_run(&path) {
+        if is_elastic && rank.job.is_some_and(|job| job.is_restarted) && !folder.is_resumed {
+            rank.note(
+                "warning: none of these machines has any of the run's files, so it starts at step 1; \
+                 a machine that comes back with a checkpoint takes it on from there",
+            );
+        }
+        if (lineage.is_restart || folder.first_launch.is_some()) && !holds_a_run(&path) {
             // The resume copies files to this disk, which with no mark would pass for another run's.
             folder.mark_as_started_by(rank.launch_id())?;
         }
@@ -120,7 +126,10 @@ impl RunFolder {
 
     /// Marks each disk, and only once every disk has been [prepared](Self::prepare).
     pub fn mark_as_started_by(&self, launch_id: Option<&str>) -> Result<()> {
-        match launch_id.map(|id| LaunchMark::new(id, self.first_launch.as_deref())) {
+        match launch_id
+            .or(self.first_launch.as_deref())
+            .map(|id| LaunchMark::new(id, self.first_launch.as_deref()))
+        {
             Some(mark) => self.store(move |folder| mark.write(folder)),
             None if self.is_resumed => Ok(()),
             None => self.store(LaunchMark::remove),

@@ -49,15 +49,24 @@ impl LockedFolder {
                 path.display()
             ))
         };
-        let folder = consensus.in_turn(is_rank_0, || {
+        let is_stale = |folder: &Self| {
+            launch.as_ref().is_some_and(|launch| folder.is_held_by_lost_machine(&job_id, launch))
+        };
+        let remove_lock = || drop(fs::remove_file(path.join(LOCK_FILE)));
+        let mut folder = consensus.in_turn(is_rank_0, || {
             let mut folder = lock()?;
-            if launch.as_ref().is_some_and(|launch| folder.is_held_by_lost_machine(&job_id, launch))
-            {
-                fs::remove_file(path.join(LOCK_FILE)).ok();
+            if is_rank_0 && is_stale(&folder) {
+                remove_lock();
                 folder = lock()?;
             }
             if is_rank_0 && !folder.holds_lock() { Err(in_use()) } else { Ok(folder) }
         })?;
+        // On any other disk the ranks keep in step, so that none removes a neighbour's new lock.
+        let is_stale_here = is_stale(&folder);
+        if consensus.any([is_stale_here])? == [true] {
+            consensus.agree(Ok(is_stale_here.then(remove_lock)))?;
+            folder = consensus.agree(if is_stale_here { lock() } else { Ok(folder) })?;
+        }
         consensus.agree(if folder.is_held_by(&job_id) { Ok(folder) } else { Err(in_use()) })
     }
 

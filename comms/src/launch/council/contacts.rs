@@ -58,7 +58,8 @@ pub(super) struct Contacts {
     /// In beats, how long a launcher may be silent, and one that has said that it is suspended.
     silence_limits: [u64; 2],
     entries: BTreeMap<Contact, Entry>,
-    /// The launchers that have hung up, or at whose address another has answered.
+    /// The launchers that have hung up. Another at one's address proves less: the old one may have
+    /// voted again before it exited.
     pub exited: BTreeSet<Id>,
     /// Of those that have hung up, until they are taken.
     pub last_reports: Vec<Arc<Report>>,
@@ -183,9 +184,7 @@ impl Contacts {
         let Some(entry) = self.entries.get_mut(contact) else { return };
         entry.missed_beats = 0;
         let Some(report) = report.map(Arc::new) else { return };
-        let replaced = entry.id.replace(report.id()).filter(|&earlier| earlier != report.id());
-        // A name may have come to stand for another machine.
-        self.exited.extend(replaced.filter(|_| matches!(contact, Contact::At(_))));
+        entry.id = Some(report.id());
         entry.peer = Some(Peer { address, report: report.clone() });
         let known: BTreeSet<Id> = self.entries.values().filter_map(|entry| entry.id).collect();
         for (id, &(mut heard_at)) in &report.hears {

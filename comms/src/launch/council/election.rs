@@ -189,7 +189,11 @@ impl Range {
         let has_origin =
             established.is_some() || candidates.iter().any(|report| report.machine.is_master);
         let mut earlier = established.into_iter().chain(pending);
+        let is_new = |report: &&Report| established.is_none_or(|last| !last.has(report.id()));
+        let lacks_newcomer =
+            candidates.iter().any(|report| report.needs_newcomer) && !candidates.iter().any(is_new);
         candidates.len() >= self.fewest()
+            && !lacks_newcomer
             && has_origin
             && earlier.all(|earlier| self.succeeds(earlier, &present, &own.votes.exited))
     }
@@ -210,29 +214,44 @@ impl Range {
             newcomers: ids.filter(|&id| living.is_some_and(|last| !last.has(id))).collect(),
             lineage: last.map_or_else(fresh_id, |last| last.lineage),
             launch_id: living.map_or_else(fresh_launch_id, |last| last.launch_id.clone()),
+            is_restart: living.is_some(),
             restarts: candidates.iter().map(|report| report.restarts).max().unwrap_or_default(),
         }
     }
 
-    /// Whether those `present` outvote the rest of `earlier`, whose first machine breaks a tie. A
-    /// launcher that has exited has no vote, unless all have: then its machine's next one has it.
+    /// Whether those `present` outvote the rest of `earlier`.
+    ///
+    /// A launcher that has `exited` has no vote, and the first of the others breaks a tie. The next
+    /// launcher on its machine has its vote only if the rest are too few to have gone on by that rule.
     fn succeeds(self, earlier: &Generation, present: &[Machine], exited: &BTreeSet<Id>) -> bool {
-        let living = Vec::from_iter(earlier.ids().filter(|id| !exited.contains(id)));
-        let voters = if living.is_empty() { earlier.ids().collect() } else { living };
-        let is_here = |id: &&Id| {
-            present.iter().any(|machine| machine.id == **id || machine.predecessors.contains(id))
+        let Some(fewest) = self.fewest else { return true };
+        let is_here = |id: &Id| {
+            present.iter().any(|machine| machine.id == *id || machine.predecessors.contains(id))
         };
-        let has_first = voters.first().as_ref().is_some_and(is_here);
-        let here = voters.iter().filter(is_here).count();
-        self.fewest.is_none() || 2 * here + usize::from(has_first) > voters.len()
+        let outvotes_rest = |voters: &[Id]| {
+            let here = voters.iter().filter(|id| is_here(id)).count();
+            2 * here + usize::from(voters.first().is_some_and(is_here)) > voters.len()
+        };
+        let all = Vec::from_iter(earlier.ids());
+        let living = Vec::from_iter(earlier.ids().filter(|id| !exited.contains(id)));
+        let living_here = living.iter().filter(|id| is_here(id)).count();
+        let absent = all.iter().filter(|id| !is_here(id)).count();
+        let by_living =
+            outvotes_rest(&living) && (living_here >= fewest || 2 * living_here >= all.len());
+        let by_successors = 2 * absent < all.len() && absent < fewest;
+        by_living || by_successors || living.is_empty() && outvotes_rest(&all)
     }
 }
 
 /// Takes on the latest generation that anyone knows of. What a launcher remembers of an earlier
-/// job counts only until it hears of one that lives.
+/// job counts only until it hears that that has ended, or of one that lives.
 fn catch_up(own: &mut Report, peers: &[&Report]) {
     let living = own.lineage().or_else(|| peers.iter().find_map(|peer| peer.lineage()));
-    let counts = |known: &Generation| living.is_none_or(|lineage| lineage == known.lineage);
+    let ended =
+        Vec::from_iter(peers.iter().flat_map(|peer| &peer.ended).chain(&own.ended).copied());
+    let counts = |known: &Generation| {
+        living.map_or(!ended.contains(&known.lineage), |lineage| lineage == known.lineage)
+    };
     let of_peers = peers.iter().flat_map(|peer| &peer.votes.established);
     let known = of_peers.chain(&own.votes.established).filter(|known| counts(known));
     let latest = known.max_by_key(|known| known.number).cloned();
@@ -242,6 +261,16 @@ fn catch_up(own: &mut Report, peers: &[&Report]) {
     votes.pending.retain(|pending| counts(pending) && Some(pending.number) > number);
     votes.accepted = votes.accepted().map(|accepted| accepted.number);
     votes.exited.extend(peers.iter().flat_map(|peer| &peer.votes.exited));
+}
+
+/// Takes on what a launcher that has exited had voted for, since its own vote no longer counts.
+pub(super) fn inherit_votes(own: &mut Report, last: &Report) {
+    catch_up(own, &[last]);
+    let is_open = |pending: &&Generation| {
+        ![own.id(), last.id()].contains(&pending.proposer) && !own.votes.pending.contains(pending)
+    };
+    let inherited = Vec::from_iter(last.votes.pending.iter().filter(is_open).cloned());
+    own.votes.pending.extend(inherited);
 }
 
 /// A proposer that is heard shows whether it has withdrawn. One that is not may have established.

@@ -3,8 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
-use super::contacts::Contact;
-use super::election::Election;
+use super::contacts::{Contact, Peer};
+use super::election::{Election, inherit_votes};
 use super::record::Record;
 use super::report::{Generation, Stage};
 use super::wait::Wait;
@@ -29,6 +29,7 @@ impl Council {
     pub fn meet(&mut self, ranks_port: u16, restarts: Restarts) -> Result<Met> {
         (self.own.machine.ranks_port, self.own.restarts) = (ranks_port, restarts);
         self.own.stage = Stage::Waiting;
+        self.own.needs_newcomer = self.own.ending.is_some_and(|ending| ending.needs_machine);
         // Whoever gave up while the ranks ran was no part of the job.
         self.last_reports.retain(|report| !matches!(report.stage, Stage::GaveUp { .. }));
         let met = self.await_generation();
@@ -49,6 +50,11 @@ impl Council {
         let (mut latest, mut since, mut told) = (None, Instant::now(), None);
         loop {
             self.refresh();
+            for last in &self.last_reports {
+                if self.own.is_compatible_with(last) {
+                    inherit_votes(&mut self.own, last);
+                }
+            }
             let peers = self.compatible_peers();
             let peers = Vec::from_iter(peers.iter().map(|report| &**report));
             let generation = election.step(&mut self.own, &peers, Instant::now());
@@ -100,6 +106,7 @@ impl Council {
             // Ranks of an earlier generation, as on a machine that wakes, are strangers to these.
             token: self.token.derived(&format!("generation {number} of {launch_id}")),
             launch_id: launch_id.clone(),
+            is_restart: generation.is_restart,
             restarts: *restarts,
         };
         if self.is_elastic() {
@@ -149,7 +156,11 @@ impl Council {
                 self.name(&own.machine)
             )));
         }
-        for peer in self.peers.values() {
+        // Where every machine is needed, one that works is ending an earlier job.
+        let is_meeting = |peer: &&Peer| self.is_elastic() || peer.report.stage == Stage::Waiting;
+        for peer in
+            self.peers.values().filter(is_meeting).filter(|peer| !own.has_outlived(&peer.report))
+        {
             let (theirs, names) = (
                 &peer.report,
                 [&peer.report.machine, &own.machine].map(|machine| self.name(machine)),
@@ -185,15 +196,25 @@ impl Council {
     fn end_of_others(&self) -> Result<Option<u8>> {
         let lineage = self.own.votes.established.as_ref().map(|last| last.lineage);
         for report in self.reports() {
+            let is_of_this_job = report.lineage().is_some() && report.lineage() == lineage;
             match &report.stage {
-                Stage::JobOver(status)
-                    if report.lineage().is_some() && report.lineage() == lineage =>
-                {
+                Stage::JobOver(status) if is_of_this_job && self.own.started.is_some() => {
                     match status {
                         0 => notice::note("the job has ended on the other machines"),
                         _ => notice::failure("the job has failed on the other machines"),
                     }
                     return Ok(Some(*status));
+                }
+                // This command may have been meant for another job, so it has not succeeded.
+                Stage::JobOver(_) if is_of_this_job && self.is_elastic() => {
+                    notice::failure(
+                        "the job at this port has ended, and this machine took no part in it",
+                    );
+                    return Ok(Some(1));
+                }
+                _ if report.has_outlived(&self.own) => {
+                    notice::failure("the job has ended without this machine");
+                    return Ok(Some(1));
                 }
                 Stage::GaveUp { reason, is_bad_input } if !self.is_elastic() => {
                     match is_bad_input {

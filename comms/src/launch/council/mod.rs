@@ -32,7 +32,7 @@ use crate::gate::Pass;
 use crate::locking::lock;
 use crate::rendezvous::{WIRE_FORMAT, fresh_id};
 use crate::token::Token;
-use crate::{Cluster, Job, Result, notice};
+use crate::{Cluster, Error, Job, Result, notice};
 
 /// Tells a launcher's port from a rank's.
 const TICKET: u64 = 1;
@@ -124,10 +124,8 @@ impl Council {
             return;
         }
         self.addresses.retain(|id, _| known.contains(id) || self.peers.contains_key(id));
-        if let Some(record) = &mut self.record
-            && let Err(error) = record.write(Memory::of(&self.own, self.addresses.clone()))
-        {
-            notice::warning(&error.to_string());
+        if let Some(record) = &mut self.record {
+            record.write(Memory::of(&self.own, self.addresses.clone())).unwrap_or_else(warn);
         }
         self.gossip.publish(self.published.insert(self.own.clone()));
     }
@@ -155,7 +153,9 @@ impl Council {
 
     /// Tells the others that the job has ended with `status`.
     pub fn end_job(&mut self, status: u8) {
-        self.record.take().into_iter().for_each(Record::remove);
+        if let Some(mut record) = self.record.take() {
+            record.write(Memory::of_end(&self.own)).unwrap_or_else(warn);
+        }
         self.part(Stage::JobOver(status));
     }
 
@@ -167,8 +167,6 @@ impl Council {
     fn part(&mut self, stage: Stage) {
         let (start, id) = (Instant::now(), self.own.id());
         self.own.stage = stage;
-        let is_blank = self.own.votes.generations().next().is_none();
-        self.record.take_if(|_| is_blank).into_iter().for_each(Record::remove);
         loop {
             self.refresh();
             let is_heard = self.peers.values().all(|peer| peer.report.hears.contains_key(&id));
@@ -178,6 +176,10 @@ impl Council {
             std::thread::sleep(POLL_INTERVAL);
         }
     }
+}
+
+fn warn(error: Error) {
+    notice::warning(&error.to_string());
 }
 
 fn terms(cluster: &Cluster, job: &Job) -> Vec<String> {

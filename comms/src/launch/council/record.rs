@@ -13,6 +13,7 @@ use crate::{Error, Result, cache_folder};
 
 /// Launchers of one job that share a cache folder take a file each.
 const MOST_FILES: usize = 4096;
+const MOST_ENDS: usize = 64;
 const LIMIT_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -21,26 +22,41 @@ pub(super) struct Memory {
     pub launchers: BTreeSet<Id>,
     pub votes: Votes,
     pub addresses: BTreeMap<Id, SocketAddr>,
+    /// The lineages of the last jobs that have ended, for a machine that missed their end.
+    pub ended: Vec<u64>,
 }
 
 impl Memory {
     pub fn of(own: &Report, addresses: BTreeMap<Id, SocketAddr>) -> Self {
         let is_known = |id: &Id| own.votes.generations().any(|known| known.has(*id));
         let earlier = own.machine.predecessors.iter().copied().filter(is_known);
-        Self { launchers: earlier.chain([own.id()]).collect(), votes: own.votes.clone(), addresses }
+        Self {
+            launchers: earlier.chain([own.id()]).collect(),
+            votes: own.votes.clone(),
+            addresses,
+            ended: own.ended.clone(),
+        }
+    }
+
+    /// Once the job of `own` has ended.
+    pub fn of_end(own: &Report) -> Self {
+        let lineage = own.votes.established.as_ref().map(|last| last.lineage);
+        let ended = lineage.into_iter().chain(own.ended.iter().copied());
+        Self { ended: ended.take(MOST_ENDS).collect(), ..Self::default() }
     }
 
     /// Makes `own` the successor of the launcher that wrote it.
     pub fn pass_on(&self, own: &mut Report) {
         own.votes = Votes { accepted: None, ..self.votes.clone() };
         own.votes.exited.extend(&self.launchers);
+        own.ended.clone_from(&self.ended);
         own.machine.predecessors.clone_from(&self.launchers);
     }
 }
 
 /// It is locked while it lives, so whoever wrote what it holds has exited.
 pub(super) struct Record {
-    path: PathBuf,
+    pub path: PathBuf,
     file: File,
     written: Option<Memory>,
 }
@@ -84,10 +100,6 @@ impl Record {
             self.file.sync_data()
         };
         write().map_err(unusable)
-    }
-
-    pub fn remove(self) {
-        fs::remove_file(&self.path).ok();
     }
 
     /// For a job that needs every machine, and so ends whatever had its name before.

@@ -24,6 +24,10 @@ pub(crate) struct Report {
     /// How those ranks ended.
     pub(super) ending: Option<Ending>,
     pub(super) restarts: Restarts,
+    /// Whether its ranks have found that they cannot go on without a further machine.
+    pub(super) needs_newcomer: bool,
+    /// The lineages of the last jobs that this machine has seen end.
+    pub(super) ended: Vec<u64>,
     /// By Ctrl-Z, so that its silence is no loss.
     pub(super) is_suspended: bool,
 }
@@ -82,6 +86,8 @@ pub(super) struct Generation {
     pub lineage: u64,
     /// The same for as long as any launcher of those lives.
     pub launch_id: String,
+    /// Whether ranks have been started in this launch before.
+    pub is_restart: bool,
     pub restarts: Restarts,
 }
 
@@ -133,9 +139,17 @@ impl Report {
         accepted.filter(|generation| generation.proposer == self.id())
     }
 
+    /// Whether it has seen the end of the job that `other` is still in.
+    pub(super) fn has_outlived(&self, other: &Self) -> bool {
+        other.lineage().is_some_and(|lineage| self.ended.contains(&lineage))
+    }
+
     /// Whether the two may be in one generation.
     pub(super) fn is_compatible_with(&self, other: &Self) -> bool {
         let lineages = self.lineage().zip(other.lineage());
-        self.terms == other.terms && lineages.is_none_or(|(ours, theirs)| ours == theirs)
+        self.terms == other.terms
+            && !self.has_outlived(other)
+            && !other.has_outlived(self)
+            && lineages.is_none_or(|(ours, theirs)| ours == theirs)
     }
 }

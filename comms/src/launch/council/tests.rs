@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use proptest::prelude::RngExt;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
-use super::election::{Election, Range};
+use super::election::{Election, Range, inherit_votes};
 use super::record::Memory;
 use super::report::{Generation, Id, Machine, Report, Stage};
 
@@ -17,6 +17,7 @@ struct Launcher {
     own: Report,
     election: Election,
     running: Option<Generation>,
+    last_reports: Vec<Report>,
     /// By machine, the latest report that has arrived, and those that are under way.
     heard: BTreeMap<usize, Report>,
     under_way: BTreeMap<usize, VecDeque<Report>>,
@@ -53,6 +54,7 @@ impl Network {
             own: Report { machine, ..Report::default() },
             election: Election::new(self.range, self.now),
             running: None,
+            last_reports: Vec::new(),
             heard: BTreeMap::new(),
             under_way: BTreeMap::new(),
         }
@@ -65,7 +67,10 @@ impl Network {
         Memory::of(&old, BTreeMap::new()).pass_on(&mut self.launchers[place].own);
         for launcher in &mut self.launchers {
             launcher.under_way.remove(&place);
-            launcher.own.votes.exited.extend(launcher.heard.remove(&place).map(|_| old.id()));
+            if launcher.heard.remove(&place).is_some() {
+                launcher.own.votes.exited.insert(old.id());
+                launcher.last_reports.push(old.clone());
+            }
         }
     }
 
@@ -123,6 +128,7 @@ impl Launcher {
         let own = &mut self.own;
         let peers = Vec::from_iter(self.heard.values().filter(|peer| own.is_compatible_with(peer)));
         let Some(generation) = &self.running else {
+            self.last_reports.drain(..).for_each(|last| inherit_votes(own, &last));
             self.running = self.election.step(own, &peers, now);
             if let Some(generation) = &self.running {
                 (own.stage, own.started) = (Stage::Working, Some(generation.number));
@@ -175,6 +181,33 @@ fn a_master_that_comes_back_out_of_reach_does_not_start_alone() {
     network.split(&[1, 0, 0]);
     network.restart(0);
     assert_eq!(network.settle(), 2);
+}
+
+#[test]
+fn after_a_power_cut_most_machines_go_on_if_the_rest_are_too_few_to() {
+    for (fewest, going_on) in [(2, 2), (1, 0)] {
+        let mut network = Network::new(fewest, 3, 0);
+        network.settle();
+        network.split(&[0, 1, 2]);
+        network.tick();
+        (0..3).for_each(|place| network.restart(place));
+        network.split(&[0, 1, 1]);
+        assert_eq!(network.settle(), going_on);
+    }
+}
+
+#[test]
+fn a_machine_that_missed_the_end_of_a_job_does_not_block_the_next() {
+    let mut network = Network::new(2, 3, 0);
+    network.settle();
+    network.range.most = 4;
+    network.restart(0);
+    for place in [1, 2] {
+        let end = Memory::of_end(&network.launchers[place].own);
+        network.launchers[place] = network.fresh_launcher(place);
+        end.pass_on(&mut network.launchers[place].own);
+    }
+    assert_eq!(network.settle(), 3);
 }
 
 #[test]

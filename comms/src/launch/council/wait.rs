@@ -1,6 +1,7 @@
 //! Why a launcher is in no generation yet, in words.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use super::Council;
 use super::contacts::{Contact, Unreached};
@@ -115,6 +116,8 @@ impl Council {
             )
         } else if range.allows(own, &candidates) {
             format!("more machines at {}, for a moment", self.place())
+        } else if own.needs_newcomer {
+            "a machine that has the rest of the run's checkpoint".into()
         } else if count <= peers.len() {
             "machines that all reach each other".into()
         } else if missed.is_empty() {
@@ -124,7 +127,11 @@ impl Council {
         } else {
             format!(
                 "{missed}, since the job may be going on there. If it is not, start the rest again with \
-                 --nnodes {count}, a --node-rank each, and --resume"
+                 --nnodes {count}, a --node-rank each, and --resume, or remove {}",
+                self.record
+                    .as_ref()
+                    .map_or(Path::new("its record"), |record| &record.path)
+                    .display()
             )
         }
     }
