@@ -162,8 +162,13 @@ fn a_joining_host_that_holds_another_run_is_refused_and_left_alone() {
     let before = stored();
     in_launch(&desk, "a", 2, "RANK", RUN).fails(2, &["host0 on ", "holds another run"]);
 
-    // With no marks, its checkpoints tell, although the newest of all is the job's own.
+    // A run of one process has no mark, and so is not the run that has one.
     desk.train(&format!("{RUN} --seed 6 --stop-after 1 --out host2")).succeeds();
+    on_hosts(&desk, 2, "RANK + 1", &format!("{RUN} --resume"))
+        .fails(2, &["host2 on ", "holds another run"]);
+
+    // With no marks, its checkpoints tell, although the newest of all is the job's own.
+    fs::remove_file(desk.path("host1/.launch")).unwrap();
     let words = ["host2/checkpoints/step-1 is of another run", "--seed"];
     on_hosts(&desk, 2, "RANK + 1", &format!("{RUN} --resume")).fails(2, &words);
     assert!(stored() == before);
