@@ -3,6 +3,7 @@
 use super::checkpoints::keys;
 use super::consensus::Consensus;
 use super::report::StepReport;
+use super::trend::LossTrend;
 use crate::checkpoint::State;
 use crate::nn::Param;
 use crate::{DType, Result, Tensor};
@@ -11,6 +12,10 @@ use crate::{DType, Result, Tensor};
 const BASELINE_STEPS: u64 = 10;
 /// A loss has exploded once it is above the baseline by the baseline again, and by this at least.
 const LEAST_LOSS_RISE: f64 = 5.0;
+/// It must also be so many times that of an untrained model, since new data may well cost that.
+const UNTRAINED_LOSS_FACTOR: f64 = 2.0;
+/// For a model with no vocabulary.
+const ASSUMED_VOCABULARY_SIZE: usize = 100_000;
 /// Fewer bad steps in a row are a spike.
 const DIVERGING_STEPS: u64 = 3;
 /// Weights have exploded once their RMS has grown by this factor, and past `LEAST_EXPLODED_RMS`.
@@ -29,23 +34,32 @@ pub(super) struct Health {
     sound_weights: Option<(u64, f64)>,
     /// The latest measure of the weights, if they had exploded.
     exploded_rms: Option<f64>,
+    pub trend: LossTrend,
 }
 
 impl Health {
-    pub fn count_step(&mut self, report: &StepReport) {
-        let loss = f64::from(report.loss);
-        let rise = if self.baseline_steps > 0 { loss - self.baseline_loss } else { 0.0 };
-        let limit = LEAST_LOSS_RISE.max(self.baseline_loss.abs());
+    pub fn count_step(&mut self, report: &StepReport, vocabulary_size: Option<usize>) {
+        let (step, loss) = (report.step, f64::from(report.loss));
+        let is_first = self.baseline_steps == 0;
+        let rise = if is_first { 0.0 } else { loss - self.baseline_loss };
+        let rise_limit = LEAST_LOSS_RISE.max(self.baseline_loss.abs());
+        let untrained_loss = (vocabulary_size.unwrap_or(ASSUMED_VOCABULARY_SIZE) as f64).ln();
+        let ceiling = (self.baseline_loss + rise_limit).max(UNTRAINED_LOSS_FACTOR * untrained_loss);
+        let is_void = report.skipped || !loss.is_finite();
         self.skipped_steps += u64::from(report.skipped);
-        if report.skipped || !loss.is_finite() || rise > limit {
-            self.first_bad_step.get_or_insert(report.step);
+        let is_bad = is_void || !is_first && loss > ceiling;
+        self.first_bad_step = is_bad.then(|| self.first_bad_step.unwrap_or(step));
+        if is_void || report.targets == 0 {
             return;
         }
-        self.first_bad_step = None;
         // A loss on its way up must not take the baseline with it.
-        if self.baseline_steps < BASELINE_STEPS && report.targets > 0 && rise < limit / 2.0 {
+        if self.baseline_steps < BASELINE_STEPS && rise < rise_limit / 2.0 {
             self.baseline_steps += 1;
             self.baseline_loss += (loss - self.baseline_loss) / self.baseline_steps as f64;
+            self.trend.start(step, loss, self.baseline_steps, self.baseline_loss);
+        } else {
+            // One huge spike must not leave a doubt for hundreds of steps.
+            self.trend.count(step, loss.min(ceiling));
         }
     }
 
@@ -70,12 +84,17 @@ impl Health {
         self.exploded_rms.is_some_and(|rms| !rms.is_finite())
     }
 
-    /// The latest step whose weights are known to be sound, if later ones are in doubt.
+    /// The latest step whose weights are known to be sound, if later ones show signs of divergence.
     pub fn last_sound_step(&self) -> Option<u64> {
         // A step's loss is that of the weights which the step before it left.
         let by_loss = self.first_bad_step.map(|step| step.saturating_sub(2));
         let by_weights = self.exploded_rms.and(self.sound_weights).map(|(step, _)| step);
         by_loss.into_iter().chain(by_weights).min()
+    }
+
+    /// The steps to which the run may have to go back: from before a divergence, and before a rise.
+    pub fn sound_steps(&self) -> Vec<u64> {
+        self.last_sound_step().into_iter().chain(self.trend.step_before_rise()).collect()
     }
 
     /// The sign, in words, that the run has diverged by `step`.
@@ -112,6 +131,7 @@ impl Health {
             (keys::WEIGHTS_STEP, self.sound_weights.map(|(step, _)| count(step))),
             (keys::WEIGHTS_RMS, self.sound_weights.map(|(_, rms)| rms.into())),
             (keys::EXPLODED_RMS, self.exploded_rms.map(State::Float)),
+            (keys::TREND, Some(self.trend.to_state())),
         ];
         State::map(entries.into_iter().filter_map(|(key, value)| Some((key, value?))))
     }
@@ -128,6 +148,7 @@ impl Health {
             skipped_steps: count(keys::SKIPPED_STEPS).unwrap_or_default(),
             sound_weights: count(keys::WEIGHTS_STEP).zip(float(keys::WEIGHTS_RMS)),
             exploded_rms: float(keys::EXPLODED_RMS),
+            trend: state.get(keys::TREND).ok().and_then(LossTrend::from_state).unwrap_or_default(),
         }
     }
 }

@@ -65,6 +65,7 @@ mod step;
 mod stragglers;
 mod totals;
 mod trainer;
+mod trend;
 
 pub use callback::{Callback, RunStart};
 pub use checkpoints::state::TrainState;

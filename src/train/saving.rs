@@ -77,7 +77,13 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         self.checkpointer.as_ref().is_some_and(|saver| saver.health.has_infinite_weights())
     }
 
-    /// The latest step whose weights are known to be sound, if later ones are in doubt.
+    /// A rise of the loss that lasts, in words, and the latest step from before it.
+    pub(crate) fn doubt(&self) -> Option<(String, u64)> {
+        let trend = &self.checkpointer.as_ref()?.health.trend;
+        trend.rise().zip(trend.step_before_rise())
+    }
+
+    /// The latest step whose weights are known to be sound, if later ones show signs of divergence.
     pub(crate) fn last_sound_step(&self) -> Option<u64> {
         self.checkpointer.as_ref()?.health.last_sound_step()
     }

@@ -172,6 +172,7 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
             reserved_bytes: 0,
             is_exported: false,
             loss_settings: String::new(),
+            vocabulary_size: None,
             rolling: None,
             stops_routinely: false,
             // Any other program would be refused its folder when it is started again.

@@ -72,8 +72,12 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
 
         self.runner.agrees_before_update = fit_loop.rescue.is_some();
         let outcome = self.take_steps(&mut fit_loop);
-        if let (Err(error), Some(rescue)) = (&outcome, fit_loop.rescue) {
-            self.rescue(rescue, error);
+        match (&outcome, fit_loop.rescue, &mut self.checkpointer) {
+            (Err(error), Some(rescue), _) => self.rescue(rescue, error),
+            (Ok(Outcome::Finished), rescue, Some(saver)) if saver.setup.is_exported => {
+                saver.rescue = rescue;
+            }
+            _ => {}
         }
         outcome
     }
@@ -176,7 +180,9 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         self.runner.is_updating = false;
         self.state.step = report.step;
         self.state.samples += self.runner.config.batch_size as u64;
-        self.checkpointer.iter_mut().for_each(|saver| saver.health.count_step(report));
+        if let Some(saver) = &mut self.checkpointer {
+            saver.health.count_step(report, saver.setup.vocabulary_size);
+        }
         if report.skipped {
             self.state.skipped_in_a_row += 1;
             self.consensus

@@ -14,7 +14,7 @@ fn start_endless(desk: &Desk) -> (Running, Vec<i32>) {
     start(desk.train("--fsdp 3 --steps 1000000000"))
 }
 
-fn start(mut command: Command) -> (Running, Vec<i32>) {
+pub fn start(mut command: Command) -> (Running, Vec<i32>) {
     let mut launcher = command.start();
     launcher.wait_for_text("step 1/");
     let parent = format!("PPid:\t{}\n", launcher.id());
@@ -25,7 +25,7 @@ fn start(mut command: Command) -> (Running, Vec<i32>) {
     (launcher, ranks.collect())
 }
 
-fn process_of(rank: usize, ranks: &[i32]) -> i32 {
+pub fn process_of(rank: usize, ranks: &[i32]) -> i32 {
     let is_it = |id: &&i32| {
         let variables = fs::read(format!("/proc/{id}/environ")).unwrap();
         variables

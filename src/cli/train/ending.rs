@@ -22,6 +22,8 @@ pub(super) struct Training {
     step: u64,
     /// The sign of it, in words.
     divergence: Option<String>,
+    /// A rise of the loss that has lasted, in words, and the latest step from before it.
+    doubt: Option<(String, u64)>,
     has_infinite_weights: bool,
     last_sound_step: Option<u64>,
     best_step: Option<u64>,
@@ -29,11 +31,11 @@ pub(super) struct Training {
 }
 
 impl Training {
-    /// Drops the trainer, since the export needs the memory of the optimizer's state.
-    pub fn of(trainer: Trainer) -> Self {
+    pub fn of(trainer: &Trainer) -> Self {
         Self {
             step: trainer.state().step,
             divergence: trainer.divergence(),
+            doubt: trainer.doubt(),
             has_infinite_weights: trainer.has_infinite_weights(),
             last_sound_step: trainer.last_sound_step(),
             best_step: trainer.best_checkpoint_step(),
@@ -51,10 +53,12 @@ pub(super) struct Ending<'a> {
 }
 
 impl Ending<'_> {
+    /// The `rescuer` saves the last step if a rank is lost during the export.
     pub fn conclude(
         mut self,
         outcome: Result<Outcome>,
         training: &Training,
+        rescuer: Option<Trainer>,
         fingerprint: RunFingerprint,
         retry: Retry,
     ) -> Result<()> {
@@ -62,7 +66,10 @@ impl Ending<'_> {
         self.sum_up_evaluations(training.best_step, matches!(outcome, Ok(Outcome::Finished)));
         match (outcome, &training.divergence) {
             (Ok(Outcome::Finished), None) => {
-                self.finish(&FinishedRun::new(steps, fingerprint), retry)
+                let (rise, step_before_rise) = training.doubt.clone().unzip();
+                let finished = FinishedRun::new(steps, fingerprint, step_before_rise);
+                self.finish(&finished, rescuer, retry)?;
+                rise.map_or(Ok(()), |rise| self.warn_of_rise(&rise, step_before_rise))
             }
             (Ok(Outcome::Finished), Some(sign)) => self.fail_as_diverged(sign, training, retry),
             (Err(Error::Diverged { first_step, last_step }), _) => {
@@ -70,12 +77,19 @@ impl Ending<'_> {
                 self.fail_as_diverged(&sign, training, retry)
             }
             (Ok(Outcome::Stopped), sign) => {
-                sign.iter().for_each(|sign| self.rank.note(format!("warning: {sign}")));
+                if let Some(sign) = sign.as_ref().or(training.doubt.as_ref().map(|(rise, _)| rise))
+                {
+                    self.rank.note(format!("warning: {sign}"));
+                }
                 self.write_report("stopped", step, 0)?;
-                self.rank.say(format!(
-                    "stopped after step {step} of {steps}; --resume continues the run in {}",
-                    self.folder.path().display()
-                ));
+                let is_planned = self.inputs.settings.config.stop_after == Some(step);
+                let state = if self.rank.is_elastic() && !is_planned {
+                    format!("saved step {step} of {steps}; if the job does not go on by itself,")
+                } else {
+                    format!("stopped after step {step} of {steps};")
+                };
+                let path = self.folder.path().display();
+                self.rank.say(format!("{state} --resume continues the run in {path}"));
                 Ok(())
             }
             (Err(error), _) => Err(error),
@@ -92,21 +106,27 @@ impl Ending<'_> {
     /// Does what follows the export. The trained weights are not loaded, so no sample is tried.
     pub fn complete_after_export(mut self) -> Result<()> {
         let result = FinishedRun::read(&self.folder.path().join(self.folder.result_name()));
-        let steps =
-            result.ok().flatten().map_or(self.inputs.settings.config.steps, |run| run.steps);
+        let result = result.ok().flatten();
+        let steps = result.as_ref().map_or(self.inputs.settings.config.steps, |run| run.steps);
         self.sum_up_evaluations(None, true);
-        self.remove_superseded()?;
+        // Only one disk may have the result.
+        let known = Vec::from_iter(result.and_then(|run| run.step_before_rise));
+        self.remove_superseded(self.rank.consensus.union(Ok(known))?.pop())?;
         self.write_report("finished", steps, 0).map(drop)
     }
 
-    fn finish(&self, finished: &FinishedRun, retry: Retry) -> Result<()> {
+    fn finish(&self, finished: &FinishedRun, rescuer: Option<Trainer>, retry: Retry) -> Result<()> {
         let Self { rank, inputs, folder, .. } = *self;
         if folder.locked().holds_lock() {
             // That of an earlier stop would pass for this run's last.
             fs::remove_file(folder.path().join(REPORT_FILE)).ok();
         }
-        Exporter { rank, inputs }.export(folder, Some(finished), retry)?;
-        self.remove_superseded()?;
+        let exported = Exporter { rank, inputs }.export(folder, Some(finished), retry);
+        if let (Err(error), Some(mut rescuer)) = (&exported, rescuer) {
+            rescuer.rescue_last_step(error);
+        }
+        exported?;
+        self.remove_superseded(finished.step_before_rise)?;
         let outputs =
             self.write_report("finished", finished.steps, inputs.settings.report_samples)?;
         if let Some(SampleOutput::Text { generated: Some(text), .. }) = outputs.first()
@@ -121,12 +141,47 @@ impl Ending<'_> {
         Ok(())
     }
 
-    /// Removes what the exported model takes the place of.
-    fn remove_superseded(&self) -> Result<()> {
-        let folder = self.folder;
-        let removed =
-            folder.locked().holds_lock().then(|| remove_rolling_checkpoints(folder.path()));
-        self.rank.consensus.agree(removed.unwrap_or(Ok(())).and(folder.remove_replaced_run()))
+    /// Removes what the exported model takes the place of. After a rise of the loss, the earlier run
+    /// and the last good checkpoint may be the better ones.
+    fn remove_superseded(&self, step_before_rise: Option<u64>) -> Result<()> {
+        let Self { rank, folder, .. } = *self;
+        let last_good = self.newest_checkpoint_up_to(step_before_rise)?;
+        // An elastic job goes on without the model, if the machine that has it is lost now.
+        let is_needed = rank.is_elastic() && !is_listed(&folder.path().join(folder.result_name()));
+        let removes = folder.locked().holds_lock() && !is_needed;
+        let rolling = removes.then(|| remove_rolling_checkpoints(folder.path(), last_good));
+        let replaced = step_before_rise.is_none().then(|| folder.remove_replaced_run());
+        rank.consensus.agree([rolling, replaced].into_iter().flatten().collect())
+    }
+
+    /// On any disk.
+    fn newest_checkpoint_up_to(&self, step: Option<u64>) -> Result<Option<u64>> {
+        let Some(step) = step else { return Ok(None) };
+        let saved = self.rank.consensus.union(self.folder.checkpoints().steps())?;
+        Ok(saved.into_iter().rfind(|&saved| saved <= step))
+    }
+
+    fn warn_of_rise(&self, rise: &str, step_before_rise: Option<u64>) -> Result<()> {
+        let way_back = self.newest_checkpoint_up_to(step_before_rise)?.map(|step| {
+            format!(
+                "; to go back to step {step}, move `{}` and the later checkpoints out of {}, and \
+                 --resume",
+                self.folder.result_name(),
+                self.folder.path().display()
+            )
+        });
+        self.rank.note(format!(
+            "warning: {rise}; unless the data explains that, --lr was too high{}{}",
+            way_back.unwrap_or_default(),
+            self.earlier_run_words()
+        ));
+        Ok(())
+    }
+
+    fn earlier_run_words(&self) -> String {
+        let replaced = self.folder.path().join(REPLACED);
+        let words = format!("; the earlier run is kept in {}", replaced.display());
+        if is_listed(&replaced) { words } else { String::new() }
     }
 
     fn fail_as_diverged(&self, sign: &str, training: &Training, retry: Retry) -> Result<()> {
@@ -136,15 +191,13 @@ impl Ending<'_> {
             Exporter { rank, inputs }.export(folder, None, retry)?;
         }
         self.write_report("diverged", training.step, 0)?;
-        let mut problem = format!("{sign}; lower --lr, or check the weights");
-        let saved = rank.consensus.union(folder.checkpoints().steps())?;
-        if let Some(step) = saved.iter().rfind(|&&step| Some(step) <= training.last_sound_step) {
-            problem += &format!("; the checkpoint of step {step} is from before that");
-        }
-        let replaced = folder.path().join(REPLACED);
-        if is_listed(&replaced) {
-            problem += &format!("; the earlier run is kept in {}", replaced.display());
-        }
+        let advice = match self.newest_checkpoint_up_to(training.last_sound_step)? {
+            Some(step) => format!(
+                "the checkpoint of step {step} is from before that, so --resume with a lower --lr"
+            ),
+            None => "start again with --overwrite and a lower --lr".into(),
+        };
+        let problem = format!("{sign}; {advice}, or check the weights{}", self.earlier_run_words());
         rank.consensus.agree(Err(Error::Device(problem)))
     }
 

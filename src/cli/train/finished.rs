@@ -27,11 +27,14 @@ pub(super) struct FinishedRun {
     pub steps: u64,
     #[serde(rename = "record")]
     pub fingerprint: RunFingerprint,
+    /// Present if the loss rose after this step and stayed up.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub step_before_rise: Option<u64>,
 }
 
 impl FinishedRun {
-    pub fn new(steps: u64, fingerprint: RunFingerprint) -> Self {
-        Self { version: VERSION, steps, fingerprint }
+    pub fn new(steps: u64, fingerprint: RunFingerprint, step_before_rise: Option<u64>) -> Self {
+        Self { version: VERSION, steps, fingerprint, step_before_rise }
     }
 
     pub fn write(&self, folder: &Path) -> Result<()> {

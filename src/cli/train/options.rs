@@ -61,7 +61,7 @@ pub(crate) struct Options {
     #[arg(long, help_heading = "Checkpoints", value_name = "X", default_value_t = 30.0)]
     #[arg(value_parser = not_negative)]
     pub retry_minutes: f64,
-    /// Keep only the newest K checkpoints, and the best besides [default: all]
+    /// Keep only the newest K checkpoints, the best, and the last good one if the loss has risen [default: all]
     #[arg(long, help_heading = "Checkpoints", value_name = "K", value_parser = size())]
     pub keep: Option<usize>,
     /// Also keep the checkpoint with the lowest evaluation loss [default: with LoRA or --checkpoint-every]

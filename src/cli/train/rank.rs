@@ -37,6 +37,11 @@ impl Rank<'_> {
         self.job.is_none_or(|job| job.local_rank == 0)
     }
 
+    /// Whether machines may join and leave the job.
+    pub fn is_elastic(&self) -> bool {
+        self.job.is_some_and(|job| job.is_elastic)
+    }
+
     /// It stays the same when our launcher restarts the job.
     pub fn launch_id(&self) -> Option<&str> {
         self.job?.launch_id.as_deref()

@@ -37,7 +37,8 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
         return Ok(());
     };
 
-    let stop_signal = consensus.agree(StopSignal::listen(rank.is_local_rank_0()))?;
+    let is_elastic = rank.is_elastic();
+    let stop_signal = consensus.agree(StopSignal::listen(rank.is_local_rank_0(), is_elastic))?;
     let reserved_bytes = if rank.is_rank_0() { exporter.total_bytes() } else { 0 };
     consensus.agree(run.folder.prepare(reserved_bytes, rank.options.overwrite))?;
     consensus.agree(run.folder.mark_as_started_by(rank.launch_id()))?;
@@ -46,7 +47,6 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
     run.announce(trainer.state().step);
 
     let (folder, fingerprint) = (run.folder.locked(), run.fingerprint.clone());
-    let is_elastic = rank.job.is_some_and(|job| job.is_elastic);
     let rolling = settings.rolling_intervals(is_elastic);
     trainer.save_to(CheckpointSetup {
         folder,
@@ -55,6 +55,7 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
         reserved_bytes,
         is_exported: true,
         loss_settings: settings.objective.loss_settings(),
+        vocabulary_size: inputs.source.config.vocabulary().map(|vocabulary| vocabulary.size),
         rolling,
         stops_routinely: is_elastic && rolling.is_some(),
         rescues: true,
@@ -70,9 +71,11 @@ pub(super) fn run(rank: &Rank, inputs: &Inputs) -> Result<()> {
     let retry = Retry { rank, signal: &stop_signal };
     let outcome =
         trainer.fit(&data.training).or_else(|error| retry_stop(error, &mut trainer, retry));
-    let training = Training::of(trainer);
+    let training = Training::of(&trainer);
+    // An export that gathers shards needs the memory of the optimizer's state.
+    let rescuer = Some(trainer).filter(Trainer::can_rescue_last_step);
     let ending = Ending { rank, inputs, folder: &run.folder, summary: run.summary };
-    ending.conclude(outcome, &training, run.fingerprint, retry)?;
+    ending.conclude(outcome, &training, rescuer, run.fingerprint, retry)?;
     // The disk may have room by now for the lines that were held.
     metrics_log.on_end()?;
     // These were warnings while the model was at stake.

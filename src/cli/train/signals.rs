@@ -25,7 +25,9 @@ pub(super) struct StopSignal {
 
 impl StopSignal {
     /// Catches the signals for the rest of the process's life. A later Ctrl-C ends it at once.
-    pub fn listen(announce: bool) -> Result<Self> {
+    ///
+    /// In an elastic job, the launcher sends one whenever a machine joins or leaves.
+    pub fn listen(announce: bool, is_elastic: bool) -> Result<Self> {
         let (request, impatient) = (Self::default(), Arc::<AtomicBool>::default());
         let Self { asked, asked_again, is_waiting } = request.clone();
         let start = || {
@@ -39,7 +41,8 @@ impl StopSignal {
                     std::thread::sleep(POLL_INTERVAL);
                 }
                 if announce && !is_waiting.load(SeqCst) {
-                    note("\nsaving a checkpoint after this step; Ctrl-C now quits without one");
+                    let hint = if is_elastic { "" } else { "; Ctrl-C now quits without one" };
+                    note(format!("\nsaving a checkpoint after this step{hint}"));
                 }
                 std::thread::sleep(ECHO);
                 impatient.store(true, SeqCst);

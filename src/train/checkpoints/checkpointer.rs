@@ -5,11 +5,13 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use super::best::BestCheckpoint;
-use super::dir::{CheckpointDir, free_bytes};
+use super::dir::CheckpointDir;
 use super::fingerprint::RunFingerprint;
 use super::lock::LockedFolder;
 use super::notes::{SaveNotes, rolling_steps};
+use super::rescue::Rescue;
 use super::rolling::{RollingIntervals, RollingTimer};
+use super::room::{bytes_on_each_disk, check_room};
 use super::rotation::Rotation;
 use super::state::{SavedRun, TrainState};
 use crate::checkpoint::{Saving, State};
@@ -20,7 +22,6 @@ use crate::train::callback::Callbacks;
 use crate::train::consensus::Consensus;
 use crate::train::health::{Health, rms_over_ranks};
 use crate::train::step::StepRunner;
-use crate::units::bytes;
 use crate::{Error, Result};
 
 /// Where a run's checkpoints go, and what they hold besides the trainer's state.
@@ -35,6 +36,8 @@ pub(crate) struct CheckpointSetup {
     pub is_exported: bool,
     /// The objective's settings in words, if they decide the evaluation loss.
     pub loss_settings: String,
+    /// It tells the loss of an untrained model.
+    pub vocabulary_size: Option<usize>,
     /// Present if the run keeps a rolling checkpoint.
     pub rolling: Option<RollingIntervals>,
     /// Whether stops are routine, as when machines join, so that their checkpoints are rolling too.
@@ -84,6 +87,8 @@ pub(in crate::train) struct Checkpointer {
     /// Why the latest save that was asked for failed, unless a later one has succeeded.
     pub failure: Option<Error>,
     pub health: Health,
+    /// Kept after the last step, since a rank may yet be lost during the export.
+    pub rescue: Option<Rescue>,
     rolling_timer: Option<RollingTimer>,
     removal: Option<JoinHandle<()>>,
 }
@@ -109,6 +114,7 @@ impl Checkpointer {
             failure: None,
             rolling_timer: setup.rolling.map(RollingTimer::start),
             removal: None,
+            rescue: None,
             health,
             setup,
             keep,
@@ -181,7 +187,13 @@ impl Checkpointer {
         self.await_removal();
         let passed_over = self.resumed_at.filter(|_| self.setup.folder.holds_lock());
         let freed = passed_over.map_or(Ok(()), |step| self.dir.set_aside_after(step));
-        let has_room = if reason == SaveReason::Stop { Ok(()) } else { self.check_room() };
+        let has_room = if reason != SaveReason::Stop && self.setup.is_exported {
+            let expected =
+                bytes_on_each_disk(checkpoint.as_ref().ok(), &self.setup, &self.consensus)?;
+            check_room(&self.setup, expected.max(self.dir.bytes_of_newest()))
+        } else {
+            Ok(())
+        };
         let checkpoint = self.consensus.agree(freed.and(has_room).and(checkpoint))?;
         self.resumed_at = None;
         let saving = Saving::start_with_copies(self.dir.path(state.step), &checkpoint, &self.mesh);
@@ -291,11 +303,10 @@ impl Checkpointer {
         }
         let holds_lock = self.setup.folder.holds_lock();
         let rolling = if holds_lock { rolling_steps(&self.dir) } else { Ok(Vec::new()) };
-        let (rolling, last_sound_step) =
-            (self.consensus.union(rolling)?, self.health.last_sound_step());
+        let (rolling, sound_steps) = (self.consensus.union(rolling)?, self.health.sound_steps());
         // All disks keep the same steps, also where one has only a part of the history.
         let steps = self.consensus.union(self.dir.steps())?;
-        self.remove(&Rotation { keep, rolling, best, beaten, last_sound_step }.outdated(&steps))
+        self.remove(&Rotation { keep, rolling, best, beaten, sound_steps }.outdated(&steps))
     }
 
     fn remove(&mut self, steps: &[u64]) -> Result<()> {
@@ -306,19 +317,6 @@ impl Checkpointer {
         let remove = move || retired.iter().for_each(|path| drop(remove_folder(path)));
         self.removal = thread::Builder::new().name("gradmesh-remove".into()).spawn(remove).ok();
         Ok(())
-    }
-
-    fn check_room(&self) -> Result<()> {
-        let CheckpointSetup { folder, reserved_bytes, .. } = &self.setup;
-        let needed = reserved_bytes + self.dir.bytes_of_newest();
-        match free_bytes(folder.path()) {
-            Some(free) if *reserved_bytes > 0 && free < needed => Err(Error::Io(format!(
-                "the disk of {} has {} free, so it would leave no room for the model",
-                folder.path().display(),
-                bytes(free)
-            ))),
-            _ => Ok(()),
-        }
     }
 
     fn await_removal(&mut self) {

@@ -32,6 +32,15 @@ pub(crate) const SKIPPED_STEPS: &str = "skipped_steps";
 pub(crate) const WEIGHTS_STEP: &str = "weights_step";
 pub(crate) const WEIGHTS_RMS: &str = "weights_rms";
 pub(crate) const EXPLODED_RMS: &str = "exploded_rms";
+pub(crate) const TREND: &str = "trend";
+
+// Under `TREND`.
+pub(crate) const LATEST_LOSS: &str = "latest_loss";
+pub(crate) const SMOOTHED_LOSS: &str = "smoothed_loss";
+pub(crate) const LOWEST_LOSS: &str = "lowest_loss";
+pub(crate) const JITTER: &str = "jitter";
+pub(crate) const CALM_STEP: &str = "calm_step";
+pub(crate) const HAS_RISEN: &str = "has_risen";
 
 // Under `RUN`. Besides the keys below, the command line stores its flags in both, by their names.
 pub(crate) const FIXED: &str = "fixed";

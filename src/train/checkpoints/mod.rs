@@ -11,5 +11,6 @@ pub(super) mod rescue;
 pub(super) mod resume;
 pub(super) mod rollback;
 pub(super) mod rolling;
+mod room;
 mod rotation;
 pub(super) mod state;

@@ -44,6 +44,10 @@ impl SaveNotes {
         Ok(outline.and_then(Self::from_outline).unwrap_or_default())
     }
 
+    pub(super) fn on_this_disk(path: &Path) -> Option<Self> {
+        stored_at(path).and_then(Self::from_outline)
+    }
+
     fn from_outline(outline: Outline) -> Option<Self> {
         let state = outline.without_tensors();
         Some(Self {
@@ -64,8 +68,7 @@ fn stored_at(path: &Path) -> Option<Outline> {
 pub(super) fn rolling_steps(dir: &CheckpointDir) -> Result<Vec<u64>> {
     let mut steps = dir.steps()?;
     steps.retain(|&step| {
-        let notes = stored_at(&dir.path(step)).and_then(SaveNotes::from_outline);
-        notes.is_some_and(|notes| notes.is_rolling)
+        SaveNotes::on_this_disk(&dir.path(step)).is_some_and(|notes| notes.is_rolling)
     });
     Ok(steps)
 }

@@ -83,6 +83,18 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
         }
     }
 
+    /// Whether this rank could still [save the last step](Self::rescue_last_step) alone.
+    pub(crate) fn can_rescue_last_step(&self) -> bool {
+        self.checkpointer.as_ref().is_some_and(|saver| saver.rescue.is_some())
+    }
+
+    /// For an `error` that comes after `fit` has finished.
+    pub(crate) fn rescue_last_step(&mut self, error: &Error) {
+        if let Some(rescue) = self.checkpointer.as_mut().and_then(|saver| saver.rescue.take()) {
+            self.rescue(rescue, error);
+        }
+    }
+
     fn save_alone(&mut self, report: &StepReport, owner: Option<&[u8]>) -> Result<()> {
         let Some(checkpointer) = &mut self.checkpointer else { return Ok(()) };
         checkpointer.abandon_save();

@@ -48,9 +48,11 @@ impl RollingTimer {
 }
 
 /// For a `run` whose model has been exported. One rank on each disk calls it.
-pub(crate) fn remove_rolling_checkpoints(run: &Path) -> Result<()> {
+pub(crate) fn remove_rolling_checkpoints(run: &Path, spared: Option<u64>) -> Result<()> {
     let dir = CheckpointDir::of_run(run);
-    let retired = dir.retire(&rolling_steps(&dir)?)?;
+    let mut steps = rolling_steps(&dir)?;
+    steps.retain(|&step| Some(step) != spared);
+    let retired = dir.retire(&steps)?;
     retired.iter().try_for_each(|path| remove_folder(path))?;
     // It stays if it holds anything else.
     fs::remove_dir(run.join(CHECKPOINTS)).ok();

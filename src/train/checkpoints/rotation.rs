@@ -9,8 +9,8 @@ pub(super) struct Rotation {
     pub best: Option<BestCheckpoint>,
     /// The best until now, if the new checkpoint has beaten it.
     pub beaten: Option<BestCheckpoint>,
-    /// Present while later weights are in doubt.
-    pub last_sound_step: Option<u64>,
+    /// The steps after which the weights are in doubt.
+    pub sound_steps: Vec<u64>,
 }
 
 impl Rotation {
@@ -23,8 +23,9 @@ impl Rotation {
         old.truncate(self.keep.map_or(0, |keep| old.len().saturating_sub(keep)));
         old.extend(unasked);
 
-        let last_good = steps.iter().rfind(|&&step| Some(step) <= self.last_sound_step);
-        let spared = [steps.last().copied(), last_good.copied(), self.best.map(|best| best.step)];
+        let last_good = |&sound: &u64| steps.iter().copied().rfind(|&step| step <= sound);
+        let mut spared = vec![steps.last().copied(), self.best.map(|best| best.step)];
+        spared.extend(self.sound_steps.iter().map(last_good));
         old.retain(|&step| !spared.contains(&Some(step)));
         old
     }

@@ -16,7 +16,13 @@ fn in_launch(desk: &Desk, id: &str, ranks: usize, host: &str, flags: &str) -> Co
     with_variables(desk, &format!("GRADMESH_LAUNCH_ID={id}"), ranks, host, flags)
 }
 
-fn with_variables(desk: &Desk, variables: &str, ranks: usize, host: &str, flags: &str) -> Command {
+pub fn with_variables(
+    desk: &Desk,
+    variables: &str,
+    ranks: usize,
+    host: &str,
+    flags: &str,
+) -> Command {
     let (inner, script) =
         (desk.train(flags), format!("{variables} exec \"$@\" --out host$(({host}))"));
     let mut command = desk.command(&format!("run --nproc {ranks} -- sh -c"));

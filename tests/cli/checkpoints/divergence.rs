@@ -32,7 +32,8 @@ fn a_last_update_that_ruins_the_weights_fails_and_replaces_nothing() {
     desk.train(&format!("{last_update} --fsdp 2 --lr 3e38"))
         .fails(1, &["the weights are not finite after step 1", "the earlier run is kept in"]);
     assert!(!desk.path("out/model").exists() && !desk.path("out/checkpoints").exists());
-    desk.train(&format!("{last_update} --lr 1e6")).fails(1, &["RMS has grown"]);
+    desk.train(&format!("{last_update} --lr 1e6"))
+        .fails(1, &["RMS has grown", "start again with --overwrite"]);
     assert!(!desk.path("out/model/training.json").exists());
     assert!(desk.weights("out/replaced") == weights);
 }
@@ -48,4 +49,52 @@ fn a_run_that_skips_most_of_its_steps_fails_also_across_a_resume() {
     let run = "--no-shuffle --batch-size 1 --steps 4";
     desk.train(&format!("{run} --stop-after 3")).succeeds();
     desk.train(&format!("{run} --resume")).fails(1, &["finite in 3 of the 4 steps"]);
+}
+
+/// A run that is finished after 30 steps on a text which it learns by heart.
+fn desk_with_low_loss() -> (Desk, &'static str) {
+    let run = "--batch-size 1 --schedule constant --warmup 0 --checkpoint-every 5 --keep 1";
+    let desk = Desk::new();
+    std::fs::write(desk.path("text.txt"), "ab".repeat(200)).unwrap();
+    let errors = desk.train(&format!("{run} --steps 30 --lr 0.1")).fails(0, &[]);
+    assert!(!errors.contains("has been high"), "{errors}");
+    (desk, run)
+}
+
+#[test]
+fn a_loss_that_stays_up_after_a_raised_rate_is_a_warning_and_keeps_what_was_good() {
+    let (desk, run) = desk_with_low_loss();
+    let train = |flags: &str| desk.train(&format!("{run} --resume {flags}"));
+    let checkpoints = || names_in(&desk.path("out/checkpoints"));
+    train("--steps 40 --lr 0.5").fails(0, &["has been high", "go back to step 30"]);
+    assert_eq!(checkpoints(), ["step-30", "step-40"]);
+    assert!(desk.path("out/replaced/model").exists());
+    train("--steps 45 --lr 0.001").fails(0, &["goes back to step 30"]);
+    assert_eq!(checkpoints(), ["step-40.diverged", "step-45"]);
+    assert!(!desk.path("out/replaced").exists());
+}
+
+#[test]
+fn harder_data_is_no_divergence_and_a_lower_rate_does_not_undo_it() {
+    let (desk, run) = desk_with_low_loss();
+    let text = "ab".repeat(60) + &"The quick fox jumps over the lazy dog. ".repeat(4);
+    std::fs::write(desk.path("text.txt"), text).unwrap();
+    let run = format!("{run} --model out/model --out tuned --no-shuffle --steps 25");
+    desk.train(&format!("{run} --lr 1e-4 --stop-after 20")).fails(0, &["has been high"]);
+    let errors = desk.train(&format!("{run} --lr 1e-5 --resume")).fails(0, &["go back to step"]);
+    assert!(!errors.contains("goes back"), "{errors}");
+    assert!(desk.path("tuned/model/training.json").exists());
+}
+
+#[cfg(unix)]
+#[test]
+fn a_disk_that_missed_a_rollback_costs_no_later_checkpoint() {
+    let (desk, run) = (Desk::new(), "--steps 20 --schedule constant --checkpoint-every 2 --keep 1");
+    let on_hosts = |hosts, flags: &str| {
+        super::disks::on_hosts(&desk, hosts, "RANK", &format!("{run} --resume {flags}"))
+    };
+    on_hosts(2, "--lr 0.01 --stop-after 4").succeeds();
+    on_hosts(2, "--lr 1e6 --stop-after 10").succeeds();
+    on_hosts(1, "--lr 0.01 --stop-after 6").fails(0, &["goes back to step 4"]);
+    on_hosts(2, "--lr 0.01 --stop-after 7").fails(0, &["goes back to step 6"]);
 }

@@ -3,23 +3,23 @@
 use std::fs;
 use std::path::PathBuf;
 
-use super::names_in;
+use super::{assert_unbroken, names_in};
 use crate::child::{Running, Watched, command};
 use crate::support::{Desk, Outcome, read_tensors};
-use crate::survival::signal;
+use crate::survival::{process_of, signal, start};
 
-/// A run on two ranks that waits, since it cannot give its model the name.
-fn start_blocked_export(desk: &Desk, flags: &str) -> Running {
+/// A run on two ranks that waits, since it cannot give its model the name, and their ids.
+fn start_blocked_export(desk: &Desk, flags: &str) -> (Running, Vec<i32>) {
     // The run cannot pass its profile until that is read.
     fs::create_dir(desk.path("out")).unwrap();
     command("mkfifo").arg(desk.path("out/profile.json")).succeeds();
-    let mut run = desk.train(&format!("--fsdp 2 --resume --profile {flags}"));
-    let mut run = run.env("TMPDIR", desk.path("")).start();
-    run.wait_for_text("step 1/");
+    let mut run = desk.train(&format!("--resume --profile {flags}"));
+    run.env("TMPDIR", desk.path(""));
+    let (mut run, ranks) = start(run);
     fs::create_dir_all(desk.path("out/model/obstacle")).unwrap();
     command("cat").arg(desk.path("out/profile.json")).finish();
     run.wait_for_text("`model` is not saved yet");
-    run
+    (run, ranks)
 }
 
 fn spare_folder(desk: &Desk) -> Option<PathBuf> {
@@ -30,7 +30,7 @@ fn spare_folder(desk: &Desk) -> Option<PathBuf> {
 #[test]
 fn an_export_that_fails_is_tried_again_and_meanwhile_has_a_spare() {
     let desk = Desk::new();
-    let run = start_blocked_export(&desk, "");
+    let (run, _) = start_blocked_export(&desk, "--fsdp 2");
     let spare = read_tensors(&spare_folder(&desk).unwrap().join("model/model.safetensors"));
     fs::remove_dir(desk.path("out/model/obstacle")).unwrap();
     assert!(run.finish().status.success());
@@ -41,7 +41,7 @@ fn an_export_that_fails_is_tried_again_and_meanwhile_has_a_spare() {
 fn a_signal_or_the_limit_ends_the_wait_and_names_the_spare() {
     for limit in ["30", "0.001"] {
         let desk = Desk::new();
-        let run = start_blocked_export(&desk, &format!("--retry-minutes {limit}"));
+        let (run, _) = start_blocked_export(&desk, &format!("--fsdp 2 --retry-minutes {limit}"));
         if limit == "30" {
             signal(run.id() as i32, libc::SIGTERM);
         }
@@ -66,6 +66,18 @@ fn the_save_of_a_stop_by_signal_is_tried_again() {
     fs::remove_file(desk.path("out/checkpoints")).unwrap();
     assert!(run.finish().status.success());
     assert_eq!(names_in(&desk.path("out/checkpoints")), [name]);
+}
+
+#[test]
+fn the_last_step_outlives_the_loss_of_the_rank_that_exports() {
+    let desk = Desk::new();
+    desk.train("--dp 2 --out whole").succeeds();
+    let (run, ranks) = start_blocked_export(&desk, "--dp 2");
+    signal(process_of(0, &ranks), libc::SIGKILL);
+    assert_eq!(run.finish().status.code(), Some(1));
+    fs::remove_dir_all(desk.path("out/model")).unwrap();
+    assert!(desk.train("--dp 2 --resume").succeeds().contains("step-3\n"));
+    assert_unbroken(&desk, "out");
 }
 
 #[test]

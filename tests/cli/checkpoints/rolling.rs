@@ -28,3 +28,12 @@ fn a_finished_run_leaves_the_same_files_however_long_it_took() {
     assert_eq!(names_in(&desk.path("out")).len(), names_in(&desk.path("short")).len());
     assert!(!desk.path("out/checkpoints").exists());
 }
+
+#[cfg(unix)]
+#[test]
+fn in_an_elastic_job_it_stays_on_the_disks_that_lack_the_model() {
+    let desk = Desk::new();
+    super::disks::with_variables(&desk, "GRADMESH_ELASTIC=1", 2, "RANK", ROLLING).succeeds();
+    assert!(!desk.path("host0/checkpoints").exists());
+    assert!(desk.train("--resume --out host1").succeeds().contains("resume  from"));
+}
