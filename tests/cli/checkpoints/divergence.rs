@@ -51,37 +51,37 @@ fn a_run_that_skips_most_of_its_steps_fails_also_across_a_resume() {
     desk.train(&format!("{run} --resume")).fails(1, &["finite in 3 of the 4 steps"]);
 }
 
-/// A run that is finished after 30 steps on a text which it learns by heart.
-fn desk_with_low_loss() -> (Desk, &'static str) {
+/// With the flags of a run in `tuned`, whose loss is near 0 until it meets new text after step 16.
+fn desk_with_rising_loss() -> (Desk, String) {
     let run = "--batch-size 1 --schedule constant --warmup 0 --checkpoint-every 5 --keep 1";
-    let desk = Desk::new();
-    std::fs::write(desk.path("text.txt"), "ab".repeat(200)).unwrap();
+    let (desk, easy) = (Desk::new(), "ab".repeat(68));
+    std::fs::write(desk.path("text.txt"), &easy).unwrap();
     let errors = desk.train(&format!("{run} --steps 30 --lr 0.1")).fails(0, &[]);
     assert!(!errors.contains("has been high"), "{errors}");
-    (desk, run)
+    let hard = "The quick fox jumps over the lazy dog. ".repeat(4);
+    std::fs::write(desk.path("text.txt"), easy + &hard).unwrap();
+    (desk, format!("{run} --model out/model --out tuned --no-shuffle --resume"))
 }
 
 #[test]
 fn a_loss_that_stays_up_after_a_raised_rate_is_a_warning_and_keeps_what_was_good() {
-    let (desk, run) = desk_with_low_loss();
-    let train = |flags: &str| desk.train(&format!("{run} --resume {flags}"));
-    let checkpoints = || names_in(&desk.path("out/checkpoints"));
-    train("--steps 40 --lr 0.5").fails(0, &["has been high", "go back to step 30"]);
-    assert_eq!(checkpoints(), ["step-30", "step-40"]);
-    assert!(desk.path("out/replaced/model").exists());
-    train("--steps 45 --lr 0.001").fails(0, &["goes back to step 30"]);
-    assert_eq!(checkpoints(), ["step-40.diverged", "step-45"]);
-    assert!(!desk.path("out/replaced").exists());
+    let (desk, run) = desk_with_rising_loss();
+    let train = |flags: &str| desk.train(&format!("{run} {flags}"));
+    let checkpoints = || names_in(&desk.path("tuned/checkpoints"));
+    train("--steps 15 --lr 1e-4").succeeds();
+    train("--steps 25 --lr 2e-4").fails(0, &["has been high", "go back to step 15"]);
+    assert_eq!(checkpoints(), ["step-15", "step-25"]);
+    assert!(desk.path("tuned/replaced/model").exists());
+    train("--steps 30 --lr 1e-4 --stop-after 16").fails(0, &["goes back to step 15"]);
+    assert_eq!(checkpoints(), ["step-16", "step-25.diverged"]);
 }
 
 #[test]
 fn harder_data_is_no_divergence_and_a_lower_rate_does_not_undo_it() {
-    let (desk, run) = desk_with_low_loss();
-    let text = "ab".repeat(60) + &"The quick fox jumps over the lazy dog. ".repeat(4);
-    std::fs::write(desk.path("text.txt"), text).unwrap();
-    let run = format!("{run} --model out/model --out tuned --no-shuffle --steps 25");
-    desk.train(&format!("{run} --lr 1e-4 --stop-after 20")).fails(0, &["has been high"]);
-    let errors = desk.train(&format!("{run} --lr 1e-5 --resume")).fails(0, &["go back to step"]);
+    let (desk, run) = desk_with_rising_loss();
+    let train = |flags: &str| desk.train(&format!("{run} --steps 25 {flags}"));
+    train("--lr 1e-4 --stop-after 23").fails(0, &["has been high"]);
+    let errors = train("--lr 1e-5").fails(0, &["go back to step 15"]);
     assert!(!errors.contains("goes back"), "{errors}");
     assert!(desk.path("tuned/model/training.json").exists());
 }
