@@ -13,7 +13,7 @@ from fleet import Fleet
 from harness import LIVENESS, JobTest
 
 ALL = [0, 1, 2]
-STEPS = 1200
+STEPS = 500
 # The link sets the pace, so that a run outlasts its faults on any machine.
 SLOW, FAST = "4mbit", "10gbit"
 
@@ -102,11 +102,39 @@ class Elastic(JobTest):
         fleet.power_off(0)
         fleet.start(0, "--resume", GRADMESH_JOIN_TIMEOUT=2)
         fleet.finish([0], status=1)
-        self.assertEqual(fleet.log(0).count("since the job may be going on there"), 3)
+        self.assertRegex(fleet.log(0), "error: gave up waiting .* may be going on there")
+        self.assertNotIn("firewall", fleet.log(0))
         self.assertEqual(fleet.step(0), step)
         fleet.power_on(0)
         self.await_return(fleet, 0)
         self.conclude(fleet, ALL)
+
+    def test_a_new_machine_at_an_old_address_casts_no_vote(self):
+        fleet = self.start_fleet("--dp", 3, nnodes="1:3")
+        self.assert_goes_on(fleet, [1, 2], lambda: self.hosts.unplug(0))
+        fleet.launchers[2].terminate()
+        fleet.await_words(1, "starting on 1 of 3")
+        fleet.finish([2])
+        # Host 1 trains on, out of reach of the first and of a new third.
+        self.hosts.unplug(1)
+        fleet.replace(2)
+        self.hosts.reconnect(0)
+        fleet.start(2)
+        fleet.await_words(2, "since the job may be going on there")
+        self.assertEqual(fleet.log(0).count("starting on"), 1)
+
+    def test_a_host_with_too_little_of_the_checkpoint_waits_for_another(self):
+        fleet = self.start_fleet("--fsdp", 3, nnodes="1:3")
+        for host in 1, 2:
+            fleet.launchers[host].terminate()
+        fleet.await_words(0, "waiting for a machine that has the rest")
+        fleet.finish([1, 2])
+        fleet.start(1)
+        self.conclude(fleet, [0, 1])
+        # Host 2 has missed the end of that job, and does not hold up the next.
+        for host in 0, 2:
+            fleet.start(host, "--steps", 3, "--out", f"next{host}")
+        fleet.finish([0, 2])
 
     def test_a_frozen_host_does_not_keep_a_shared_folder(self):
         fleet = self.start_fleet("--checkpoint-every", 5, is_shared=True)

@@ -157,7 +157,7 @@ class Jobs(JobTest):
         self.hosts.drop(1, "ip protocol udp")
         started = self.start_on([0, 1], "--comms", "quic", "--liveness-seconds", 1)
         for output in self.finish(started, status=1):
-            self.assertIn("allow UDP", output)
+            self.assertRegex(output, "can reach UDP port .* of 10.77.0.2")
 
     def test_all_hosts_restart_by_themselves(self):
         started = self.start_endless("quic", "--max-restarts", 1, "--stop-after", 200)

@@ -153,7 +153,10 @@ impl Contacts {
             if entry.missed_beats > limit / 2 {
                 self.last_doubt = Some(Instant::now());
             }
-            entry.peer.take_if(|_| entry.missed_beats > limit);
+            if entry.missed_beats > limit {
+                // Its own call is likely dead too, though the system takes long to find that out.
+                (entry.peer, entry.caller) = (None, Weak::new());
+            }
         }
     }
 

@@ -72,7 +72,7 @@ impl Council {
         };
         let lost = || self.fellows().find(|machine| self.is_lost(machine)).map(loss);
         let superseded = || self.is_superseded().then(|| "the job has gone on without them".into());
-        self.fellows().find_map(failure).or_else(superseded).or_else(lost)
+        superseded().or_else(lost).or_else(|| self.fellows().find_map(failure))
     }
 
     /// Whether a machine has lately been silent for so long that ranks may have given it up.
