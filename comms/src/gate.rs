@@ -28,7 +28,7 @@ pub(crate) const MAGIC: [u8; 8] = *b"gradmsh1";
 const TLS_MARK: &[u8] = b"\x16\x03\x04\xa7\x5e\xc1";
 const HAS_TLS: bool = cfg!(feature = "quic");
 /// How long a connection may take to greet before it is taken for a stray.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(60);
+pub(crate) const GREETING_TIMEOUT: Duration = Duration::from_secs(60);
 /// Strays must not use up the process's files, of which macOS allows 256 by default.
 const MOST_UNPROVEN: usize = 96;
 /// A flood of strays can push a rank's connection out.

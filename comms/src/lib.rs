@@ -8,6 +8,7 @@
 //! # Ok::<(), gradmesh_comms::Error>(())
 //! ```
 
+mod beats;
 mod cache;
 mod collective;
 mod control;

@@ -11,6 +11,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use super::{Inlet, Outlet};
+use crate::beats::SILENT_SHARE;
 
 /// Every rank of a large job may dial at once. The system lowers this to its own limit.
 const BACKLOG: i32 = 4096;
@@ -92,7 +93,7 @@ impl Keepalive {
     pub fn start(connection: &TcpStream, liveness: Duration) -> io::Result<Self> {
         // Whole seconds, and Linux's upper limits.
         let interval = Duration::from_secs((liveness.as_secs() / 15).clamp(1, 32_767));
-        let probes = ((0.7 * liveness.div_duration_f64(interval)) as u32).clamp(2, 127);
+        let probes = ((SILENT_SHARE * liveness.div_duration_f64(interval)) as u32).clamp(2, 127);
         let terms = TcpKeepalive::new().with_time(interval).with_interval(interval);
         let socket = SockRef::from(connection).try_clone()?;
         socket.set_tcp_keepalive(&terms.with_retries(probes)).map(|()| Self(socket))

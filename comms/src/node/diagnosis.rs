@@ -12,8 +12,9 @@ use tokio::time::timeout;
 
 use super::ledger::End;
 use super::questions::Question;
-use super::watch::{Contact, sign_of_life, ticks, until};
+use super::watch::{Contact, sign_of_life, until};
 use super::{Node, State};
+use crate::beats::ticks;
 use crate::link::tcp::{self, Keepalive};
 use crate::{Error, Protocol};
 

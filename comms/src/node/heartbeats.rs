@@ -17,7 +17,8 @@ use tokio::time::sleep;
 use super::State;
 use super::failure::announced;
 use super::ledger::End;
-use super::watch::{Contact, SILENT_SHARE, ticks};
+use super::watch::Contact;
+use crate::beats::{SILENT_SHARE, ticks};
 use crate::control::Control;
 use crate::message::{Message, nonsense};
 

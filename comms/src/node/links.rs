@@ -46,8 +46,7 @@ impl Node {
 
     /// Whether the two could share memory, going by their addresses.
     fn is_beside(&self, rank: usize) -> bool {
-        let address = |rank: usize| self.state.roster.addresses[rank].ip();
-        rank == self.rank() || cfg!(unix) && address(rank) == address(self.rank())
+        rank == self.rank() || cfg!(unix) && self.state.share_a_machine(rank, self.rank())
     }
 
     /// Opens a link to world rank `to`. When this returns, the link is in that rank's mailbox.

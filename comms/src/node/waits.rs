@@ -11,8 +11,8 @@ use tokio::time::timeout;
 
 use super::chain::{Awaited, Chain, Standing, Survey};
 use super::questions::Question;
-use super::watch::ticks;
 use super::{Node, State, lock};
+use crate::beats::ticks;
 use crate::link::tcp;
 use crate::patience::Patience;
 use crate::{Error, device_watch, notice};

@@ -11,18 +11,17 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch::Sender;
 use tokio::task::JoinSet;
-use tokio::time::{Interval, MissedTickBehavior, interval, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::questions::Question;
 use super::{State, lock};
 use crate::Error;
+use crate::beats::{LONGEST_BEAT, SILENT_SHARE, beat_for, ticks};
 use crate::link::tcp;
 use crate::message::Message;
 
-const LONGEST_BEAT: Duration = Duration::from_secs(1);
-/// The share of the liveness limit after which a silent rank is lost. The rest is for telling all.
-pub(super) const SILENT_SHARE: f64 = 0.7;
-/// The same, after which it is dialled again, and other ranks are asked whether they hear it.
+/// The share of the liveness limit after which a silent rank is dialled again, and other ranks are
+/// asked whether they hear it.
 const SUSPECT_SHARE: f64 = 0.3;
 const REDIAL_PAUSE: Duration = Duration::from_millis(20);
 /// Each of two connections may have an echo on its way, so only the third is surely new.
@@ -68,13 +67,6 @@ pub(super) async fn sign_of_life(contact: &Contact) {
     until(contact, |signs| signs.echoes >= earlier + ECHOES_OF_THE_LIVING).await;
 }
 
-/// Whoever counts its ticks, and not time, wakes up unharmed if the job is suspended as a whole.
-pub(super) fn ticks(period: Duration) -> Interval {
-    let mut ticks = interval(period);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    ticks
-}
-
 /// When this process was last seen to run, and when it last came back from a long stop.
 pub(super) struct Pulse {
     last: Instant,
@@ -89,7 +81,7 @@ impl Pulse {
 
 impl State {
     pub(super) fn beat(&self) -> Duration {
-        (self.liveness / 20).min(LONGEST_BEAT)
+        beat_for(self.liveness)
     }
 
     /// The beats in a `share` of the liveness limit.

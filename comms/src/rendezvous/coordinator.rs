@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::task::JoinSet;
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::patience::{Limits, patiently};
 use super::{Applicant, REPLY_TIMEOUT, Roster, message_limit, probe, unless_failure};
+use crate::beats::ticks;
 use crate::control::Control;
 use crate::gate::{Gate, Pass};
 use crate::job::variables::LONGEST_WAIT;
@@ -119,8 +120,7 @@ struct Lobby {
 impl Lobby {
     async fn admit(&mut self, listener: std::net::TcpListener, pass: Pass) -> io::Result<()> {
         let mut gate = Gate::new(listener, pass)?;
-        let mut beats = interval(BEAT);
-        beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut beats = ticks(BEAT);
         while self.addresses.len() < self.size || self.failure.is_some() {
             tokio::select! {
                 admitted = gate.admit() => self.consider(admitted?).await,

@@ -8,11 +8,8 @@ use std::time::{Duration, Instant};
 
 use super::report::{Id, Machine, Report};
 use crate::Job;
+use crate::beats::{SILENT_SHARE, beat_for};
 use crate::gate::is_wrong_token;
-
-const LONGEST_BEAT: Duration = Duration::from_secs(1);
-/// The share of the liveness limit after which a silent launcher is lost, as a rank is.
-const SILENT_SHARE: f64 = 0.7;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Contact {
@@ -71,7 +68,7 @@ pub(super) struct Contacts {
 impl Contacts {
     /// `known` has the launchers that were there when this machine was last in the job.
     pub fn new(own_id: Id, job: &Job, known: &BTreeMap<Id, SocketAddr>) -> Self {
-        let beat = (job.liveness / 20).min(LONGEST_BEAT);
+        let beat = beat_for(job.liveness);
         let limits = [job.liveness.mul_f64(SILENT_SHARE), job.join_timeout.max(job.liveness)];
         // With --port on every machine, the master's port need not be open.
         let ports = std::iter::once(job.master_port).chain(job.port);

@@ -13,13 +13,14 @@ use std::time::Duration;
 use tokio::net::lookup_host;
 use tokio::sync::{oneshot, watch};
 use tokio::task::{JoinHandle, JoinSet};
-use tokio::time::{Interval, MissedTickBehavior, interval, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::contacts::{Contact, Contacts};
 use super::report::{Machine, Report};
 use crate::Result;
+use crate::beats::ticks;
 use crate::control::Control;
-use crate::gate::{Gate, Pass, is_wrong_token};
+use crate::gate::{GREETING_TIMEOUT, Gate, Pass, is_wrong_token};
 use crate::launch::POLL_INTERVAL;
 use crate::locking::lock;
 use crate::message::{Message, nonsense};
@@ -28,7 +29,6 @@ use crate::worker::Worker;
 const REPORT_LIMIT: usize = 16 << 20;
 /// An address that swallows packets is tried afresh after this.
 const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
-const GREETING_TIMEOUT: Duration = Duration::from_secs(60);
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 const LONGEST_RETRY: Duration = Duration::from_millis(500);
 /// How long the last report may take to leave.
@@ -88,13 +88,6 @@ impl Gossip {
 }
 
 impl Exchange {
-    /// Counting beats and not time, a job that is suspended as a whole wakes up unharmed.
-    fn beats(&self) -> Interval {
-        let mut beats = interval(self.beat);
-        beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        beats
-    }
-
     /// Ends once the last report has been sent to all.
     async fn serve(self: Arc<Self>, listener: TcpListener, mut reports: watch::Receiver<String>) {
         let Ok(mut gate) = Gate::new(listener, self.pass.clone()) else { return };
@@ -125,7 +118,7 @@ impl Exchange {
         port: u16,
         mut reports: watch::Receiver<String>,
     ) -> io::Result<()> {
-        let mut beats = self.beats();
+        let mut beats = ticks(self.beat);
         reports.mark_changed();
         Message::Accepted.write(&mut stream).await?;
         let introduction = timeout(GREETING_TIMEOUT, read_text(&mut stream)).await??;
@@ -145,7 +138,8 @@ impl Exchange {
     }
 
     async fn follow_all(self: &Arc<Self>) {
-        let (mut beats, mut followers) = (self.beats(), BTreeMap::<Contact, JoinHandle<()>>::new());
+        let (mut beats, mut followers) =
+            (ticks(self.beat), BTreeMap::<Contact, JoinHandle<()>>::new());
         loop {
             followers.retain(|_, follower| !follower.is_finished());
             let wanted = lock(&self.contacts).wanted();
