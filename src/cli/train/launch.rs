@@ -90,7 +90,7 @@ fn fit_to_launcher(options: &Options, job: &Job) -> Option<Options> {
             "note: the launcher has started {started} here, so --nproc {asked} is ignored"
         ));
     }
-    let (fitted, change) = fit_mesh(options, job.size).filter(|_| job.is_elastic)?;
+    let (fitted, change) = job.is_elastic.then(|| fit_mesh(options, job.size))??;
     tell(format!("note: on {}, the run takes {change}", counted(job.size, "rank")));
     Some(fitted)
 }

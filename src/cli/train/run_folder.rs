@@ -51,7 +51,7 @@ impl RunFolder {
         let locked = LockedFolder::claim(&path, "--out", consensus)?;
         let keeps_records = keeps_records(&locked, consensus)?;
         let lineage = Lineage::find(rank, &path, keeps_records && holds_a_run(&path))?;
-        let is_elastic = rank.job.is_some_and(|job| job.is_elastic);
+        let is_elastic = rank.is_elastic();
         let folder = Self {
             locked,
             is_resumed: options.resume || lineage.is_restart,

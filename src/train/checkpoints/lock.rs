@@ -1,13 +1,13 @@
 //! The lock by which one job alone writes a run's folder, on each of its disks.
 
 use std::fs::{self, File, TryLockError};
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use gradmesh_comms::{Job, notice};
 
+use crate::checkpoint::staging::fresh_id;
 use crate::train::consensus::Consensus;
 use crate::{Error, Result};
 
@@ -37,7 +37,7 @@ fn elastic_launch() -> Option<String> {
 impl LockedFolder {
     /// Creates the folder if need be. Every rank calls it.
     pub fn claim(path: &Path, setting: &str, consensus: &Consensus) -> Result<Self> {
-        let random_id = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
+        let random_id = fresh_id();
         let launch = elastic_launch();
         let job_id =
             consensus.broadcast(&format!("{random_id}{}", launch.as_deref().unwrap_or("")))?;
