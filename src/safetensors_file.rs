@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::{Value, json};
 
-use crate::text_file::{LFS_POINTER_PROBLEM, LFS_POINTER_START};
+use crate::text_file::{LFS_POINTER_PROBLEM, LFS_POINTER_START, Problem};
 
 const _: () = assert!(cfg!(target_endian = "little"), "safetensors files are little-endian");
 
@@ -43,18 +43,17 @@ pub(crate) fn encode_header(metadata: Value, tensors: &[(String, TensorInfo)]) -
     [&(text.len() as u64).to_le_bytes(), text.as_slice()].concat()
 }
 
-/// The header of a file of `length` bytes, and where its values start. The error is a problem for
-/// [`bad_file`](crate::text_file::bad_file), which ends with `mend` if the file is damaged.
+/// The header of a file of `length` bytes, and where its values start. The problem ends with `mend`
+/// if the file is damaged.
 pub(crate) fn read_header(
     mut file: &File,
     length: u64,
     mend: &str,
-) -> Result<(Metadata, u64), String> {
+) -> Result<(Metadata, u64), Problem> {
+    let damaged = |how: String| Problem::from(format!("{how}; {mend}"));
     let truncated =
-        |needed: u64| format!("it is truncated, with {length} bytes of at least {needed}; {mend}");
-    let mut read = |buffer: &mut [u8]| {
-        file.read_exact(buffer).map_err(|cause| format!("{cause}; check the disk that holds it"))
-    };
+        |needed: u64| damaged(format!("it is truncated, with {length} bytes of at least {needed}"));
+    let mut read = |buffer: &mut [u8]| file.read_exact(buffer).map_err(Problem::of_failed_read);
     if length < LENGTH_BYTES {
         return Err(truncated(LENGTH_BYTES));
     }
@@ -65,10 +64,9 @@ pub(crate) fn read_header(
     }
     let header_length = u64::from_le_bytes(start);
     if header_length > HEADER_LIMIT_BYTES {
-        return Err(format!(
-            "it is not safetensors, or its header is past the limit of {HEADER_LIMIT_BYTES} \
-             bytes; {mend}"
-        ));
+        return Err(damaged(format!(
+            "it is not safetensors, or its header is past the limit of {HEADER_LIMIT_BYTES} bytes"
+        )));
     }
     let data_start = LENGTH_BYTES + header_length;
     if length < data_start {
@@ -78,12 +76,12 @@ pub(crate) fn read_header(
     read(&mut json)?;
     // Deserialising also checks that the offsets are contiguous and agree with the shapes.
     let header: Metadata = serde_json::from_slice(&json)
-        .map_err(|cause| format!("its header is corrupt ({cause}); {mend}"))?;
+        .map_err(|cause| damaged(format!("its header is corrupt ({cause})")))?;
     match data_start.saturating_add(header.data_len() as u64) {
         needed if length < needed => Err(truncated(needed)),
-        needed if length > needed => Err(format!(
-            "it is corrupt, with {length} bytes where its header says {needed}; {mend}"
-        )),
+        needed if length > needed => Err(damaged(format!(
+            "it is corrupt, with {length} bytes where its header says {needed}"
+        ))),
         _ => Ok((header, data_start)),
     }
 }

@@ -31,6 +31,10 @@ impl Problem {
         Self { text, cause: Some(cause.into()) }
     }
 
+    pub fn of_failed_read(cause: io::Error) -> Self {
+        Self::caused_by(format!("{cause}; check the disk that holds it"), cause)
+    }
+
     /// The error that `describe` makes of the text, with the cause as its source.
     pub fn into_error(self, describe: impl FnOnce(String) -> Error) -> Error {
         let error = describe(self.text);
@@ -136,9 +140,9 @@ fn read_bytes(path: &Path, limit: u64) -> std::result::Result<Vec<u8>, Problem> 
         bytes
             .try_reserve_exact(length as usize)
             .map_err(|_| format!("its {length} bytes do not fit in memory; use a smaller file"))?;
-        file.take(limit.saturating_add(1)).read_to_end(&mut bytes).map_err(|cause| {
-            Problem::caused_by(format!("{cause}; check the disk that holds it"), cause)
-        })?;
+        file.take(limit.saturating_add(1))
+            .read_to_end(&mut bytes)
+            .map_err(Problem::of_failed_read)?;
     }
     if length.max(bytes.len() as u64) > limit {
         return Err(format!(

@@ -27,8 +27,7 @@ impl Fault {
 
     /// For an `error` of [`text_file`](crate::text_file), if its source is a read error.
     pub(super) fn behind(name: &str, error: &Error) -> Option<Self> {
-        let cause = error.source()?.downcast_ref().filter(|cause| is_read_error(cause))?;
-        Some(Self::of_read(name, cause))
+        read_error_behind(error).map(|cause| Self::of_read(name, cause))
     }
 
     /// Adds whose disk it is on.
@@ -62,4 +61,9 @@ impl fmt::Display for Fault {
 pub(crate) fn is_read_error(cause: &io::Error) -> bool {
     use ErrorKind::{NotADirectory, NotFound, UnexpectedEof};
     !matches!(cause.kind(), NotFound | NotADirectory | UnexpectedEof)
+}
+
+/// The source of `error`, if that is [a read error](is_read_error).
+pub(crate) fn read_error_behind(error: &Error) -> Option<&io::Error> {
+    error.source()?.downcast_ref().filter(|cause| is_read_error(cause))
 }

@@ -13,7 +13,7 @@ use super::folder::open_file;
 use super::manifest::{BoxEntry, FileEntry, MANIFEST_FILE, Manifest, TensorEntry, damaged};
 use super::outline::Outline;
 use crate::Result;
-use crate::safetensors_file::{read_exact_at, read_header};
+use crate::safetensors_file::read_header;
 
 /// In a shard's metadata, the JSON that gives each tensor's [`Origin`].
 pub(super) const SHARDING_KEY: &str = "DCP_SHARDING_INFO";
@@ -33,10 +33,10 @@ pub(super) fn manifest_of(folder: &Path, names: Vec<String>) -> Result<Manifest>
     for name in names {
         let refuse = |problem| damaged(folder, format!("for {name}, {problem}"));
         let (file, bytes) = open_file(folder, &name).map_err(|fault| fault.into_error(folder))?;
-        // A failed read of the header would otherwise pass for a corrupt one.
-        read_exact_at(&file, &mut vec![0; bytes.min(1) as usize], 0)
-            .map_err(|cause| Fault::of_read(&name, &cause).into_error(folder))?;
-        let (header, start) = read_header(&file, bytes, "copy it again").map_err(refuse)?;
+        let (header, start) = read_header(&file, bytes, "copy it again").map_err(|problem| {
+            let error = problem.into_error(refuse);
+            Fault::behind(&name, &error).map_or(error, |fault| fault.into_error(folder))
+        })?;
         if header.metadata().as_ref().is_some_and(|keys| keys.contains_key(ID_KEY)) {
             return Err(damaged(folder, format!("{MANIFEST_FILE} is missing")));
         }

@@ -16,9 +16,6 @@ use crate::text_file::is_listed;
 use crate::{Error, Result};
 
 const MOST_FILES_NAMED: usize = 8;
-/// Ends the error of a resume that finds only [incomplete](Shortfall::Incomplete) checkpoints.
-pub(crate) const HOSTS_ARE_MISSING: &str =
-    "no checkpoint is whole without the other hosts that saved it, so bring one of those back";
 
 /// Why a checkpoint cannot be used, from the mildest reason on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

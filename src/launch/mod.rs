@@ -24,6 +24,7 @@ mod backend;
 mod choices;
 #[cfg(feature = "wgpu")]
 pub(crate) mod integrated;
+pub(crate) mod last_save;
 mod sharing;
 pub(crate) mod speed;
 mod transport;
@@ -203,13 +204,9 @@ impl Launch {
         };
         let world = job.map_or(Ok(Ring::single()), |job| Ring::connect_over(protocol, job))?;
         // The rank's own thread may be deep in a long step.
-        #[cfg(feature = "trainer")]
         let own_job = job.cloned();
         world.on_failure(move |error| {
-            #[cfg(feature = "trainer")]
-            own_job
-                .filter(|_| crate::train::saves_after_failure())
-                .inspect(Job::announce_last_save);
+            own_job.inspect(last_save::announce_if_claimed);
             report(&error.clone().into());
         });
         gradmesh_comms::device_watch::limit_waits(&self.cluster, &world)?;

@@ -85,7 +85,7 @@ pub(crate) use checkpoints::dir::{CHECKPOINTS, CheckpointDir, free_bytes};
 pub(crate) use checkpoints::fingerprint::{FingerprintEntries, RunFingerprint};
 pub(crate) use checkpoints::keys;
 pub(crate) use checkpoints::lock::{LOCK_FILE, LockedFolder, unwritable};
-pub(crate) use checkpoints::rescue::saves_after_failure;
+pub(crate) use checkpoints::resume::AbsentHosts;
 pub(crate) use checkpoints::rolling::{RollingIntervals, remove_rolling_checkpoints};
 pub(crate) use checkpoints::state::SavedRun;
 pub(crate) use config::{ADAM_EPS_RANGE, MAX_BATCH_SIZE, MAX_STEPS};

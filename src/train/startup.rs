@@ -8,7 +8,7 @@ use super::checkpoints::dir::CheckpointDir;
 use super::checkpoints::fingerprint::RunFingerprint;
 use super::checkpoints::lock::LockedFolder;
 use super::checkpoints::notes::SaveNotes;
-use super::checkpoints::resume::{CheckpointLoader, ResumeCheck};
+use super::checkpoints::resume::{AbsentHosts, CheckpointLoader, ResumeCheck};
 use super::checkpoints::rollback::roll_back;
 use super::checkpoints::state::SavedRun;
 use super::config::{TrainConfig, bad_setting};
@@ -195,7 +195,12 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
             };
             Err(bad_file("checkpoint", path, problem))
         };
-        if let Some(saved) = self.resume(dir, &check)? {
+        // Programs match on a bare `Error::Damaged`.
+        let bare = |error: Error| match AbsentHosts::caused(&error) {
+            true => error.without_source().clone(),
+            false => error,
+        };
+        if let Some(saved) = self.resume(dir, &check).map_err(bare)? {
             for change in fingerprint.changes_since(&saved.fingerprint) {
                 self.consensus.warn(change);
             }

@@ -155,6 +155,15 @@ class Elastic(JobTest):
             self.assertIn(words, fleet.log(2))
         self.conclude(fleet, [0, 1])
 
+    def test_a_spare_that_never_takes_part_has_not_succeeded(self):
+        fleet = self.start_fleet(hosts=[0, 1], nnodes="1:2")
+        fleet.start(2)
+        fleet.await_words(2, "spare")
+        fleet.launchers[0].send_signal(signal.SIGUSR1)
+        fleet.finish([0, 1])
+        fleet.finish([2], status=1)
+        self.assertIn("this machine took no part in it", fleet.log(2))
+
     def test_ctrl_z_on_one_host_suspends_all(self):
         fleet = self.start_fleet()
         fleet.launchers[1].send_signal(signal.SIGTSTP)

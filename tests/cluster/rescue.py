@@ -10,7 +10,7 @@ import subprocess
 import time
 import unittest
 
-from harness import ENDLESS, LIVENESS, PATIENCE, TRAIN, JobTest
+from harness import ENDLESS, GRADMESH, LIVENESS, PATIENCE, TRAIN, JobTest
 
 DDP = [*ENDLESS, "--dp", 3, "--dropout", 0.1, "--liveness-seconds", LIVENESS]
 
@@ -69,9 +69,7 @@ class Rescue(JobTest):
         self.assert_goes_on_unbroken(max(steps), "outHOST", "out0")
 
     def test_a_stop_on_a_full_disk_waits_for_room(self):
-        (disk := self.hosts.folder / "disk").mkdir()
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", disk], check=True)
-        self.addCleanup(subprocess.run, ["umount", "--lazy", disk], check=True)
+        disk = self.hosts.mount_disk("disk", "2m")
         flags = [*TRAIN, *ENDLESS, "--fsdp", 2, "--out", "disk/out"]
         launcher = self.hosts.start(0, flags, TMPDIR=self.hosts.folder)
         self.await_step(2, "disk/out")
@@ -83,6 +81,17 @@ class Rescue(JobTest):
         (disk / "filler").unlink()
         self.finish([launcher])
         self.assertEqual(self.saved_steps("disk/out"), [self.count_lines("disk/out")])
+
+    def test_the_first_rolling_checkpoint_leaves_the_models_room(self):
+        run = [GRADMESH, "train", "--device", "cpu", "--nproc", 1, "--steps", 2]
+        self.finish([self.hosts.start(0, [*run, "--out", "roomy"])])
+        model_bytes = (self.hosts.folder / "roomy/model/model.safetensors").stat().st_size
+        # With its two moments, a checkpoint is three times the model.
+        disk = self.hosts.mount_disk("disk", int(3.6 * model_bytes))
+        flags = ["--checkpoint-minutes", 1e-9, "--retry-minutes", 0, "--out", disk / "out"]
+        [output] = self.finish([self.hosts.start(0, [*run, *flags])])
+        self.assertIn("it would leave no room for the model", output)
+        self.assertEqual((disk / "out/model/model.safetensors").stat().st_size, model_bytes)
 
 
 if __name__ == "__main__":

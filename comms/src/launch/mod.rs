@@ -25,7 +25,7 @@ use self::os::Interrupts;
 use self::sequel::{Restarts, Sequel};
 use crate::job::variables::Variables;
 use crate::job::{COLLECTIVE_TIMEOUT_VARIABLE, ELASTIC_VARIABLE, LIVENESS_VARIABLE, PORT_VARIABLE};
-use crate::rendezvous::fresh_id;
+use crate::rendezvous::{fresh_id, ports};
 use crate::token::Token;
 use crate::{Cluster, Error, Result, notice, open_files};
 
@@ -58,11 +58,7 @@ impl Cluster {
         self.check_counts(ranks)?;
         let (settings, first_port) =
             (self.settings_of_ranks()?, self.first_port(Variables::OF_PROCESS)?);
-        if let Some(port) = first_port.filter(|&port| usize::from(u16::MAX - port) < ranks) {
-            return Err(Error::Config(format!(
-                "--port {port} leaves no room for {ranks} more ports below 65536; choose a lower one"
-            )));
-        }
+        ports::check_room(first_port, ranks)?;
         let command = || {
             let mut command = command();
             command.env_remove(ELASTIC_VARIABLE).envs(settings.clone());

@@ -8,7 +8,7 @@ mod coordinator;
 mod join;
 mod master;
 mod patience;
-mod ports;
+pub(crate) mod ports;
 pub(crate) mod probe;
 pub(crate) mod store;
 #[cfg(test)]

@@ -7,8 +7,11 @@ use crate::{Error, Job, Result};
 
 /// Refuses a first port that leaves too few for the machine's ranks.
 pub(super) fn check(job: &Job) -> Result<()> {
-    let ranks = job.local_size.max(job.local_rank.saturating_add(1));
-    match job.port {
+    check_room(job.port, job.local_size.max(job.local_rank.saturating_add(1)))
+}
+
+pub(crate) fn check_room(first_port: Option<u16>, ranks: usize) -> Result<()> {
+    match first_port {
         Some(first) if usize::from(u16::MAX - first) < ranks => Err(Error::Config(format!(
             "--port {first} would put this machine's last rank on port {}, past 65535; choose a \
              lower one",

@@ -1,17 +1,16 @@
 //! `training.json`, which marks an exported model or adapter as that of a finished run.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::checkpoint::fault::is_read_error;
+use crate::checkpoint::fault::read_error_behind;
 use crate::durable::write_file;
 use crate::models::Lora;
 use crate::models::hf::weights::WeightFiles;
-use crate::text_file::{bad_file, read_json};
+use crate::safetensors_file::read_header;
+use crate::text_file::{bad_file, open_regular, read_json};
 use crate::train::RunFingerprint;
 use crate::train::keys::UNSET;
 use crate::{Error, Result};
@@ -48,9 +47,12 @@ impl FinishedRun {
         let path = folder.join(FINISHED_FILE);
         let has_weights = matches!(WeightFiles::open(folder), Ok(Some(_)))
             || WeightFiles::open_file(&folder.join(Lora::WEIGHTS_FILE)).is_ok();
-        // A model that has been harmed can be made again from a checkpoint.
-        let json = read_json::<Value>(&path, WHAT, LIMIT_BYTES).ok().filter(|_| has_weights);
-        let Some(json) = json else { return check_is_readable(folder).map(|()| None) };
+        let Some(json) = unless_harmed(&path, read_json::<Value>(&path, WHAT, LIMIT_BYTES))? else {
+            return Ok(None);
+        };
+        if !has_weights {
+            return check_weights_are_readable(folder).map(|()| None);
+        }
         if let Some(version) = json["version"].as_u64().filter(|&version| version > VERSION) {
             let problem = format!("it has version {version}; use a newer gradmesh");
             return Err(bad_file(WHAT, &path, problem));
@@ -64,18 +66,21 @@ impl FinishedRun {
     }
 }
 
-/// A finished model that the system cannot read may well be whole, and must not be made again.
-fn check_is_readable(folder: &Path) -> Result<()> {
+/// `None` if the file at `path` is missing or damaged, since a checkpoint can make it again. One that
+/// the system cannot read may well be whole, and is an error.
+fn unless_harmed<T>(path: &Path, read: Result<T>) -> Result<Option<T>> {
+    match read.as_ref().err().and_then(read_error_behind) {
+        Some(cause) => Err(Error::io("read", path, cause)),
+        None => Ok(read.ok()),
+    }
+}
+
+fn check_weights_are_readable(folder: &Path) -> Result<()> {
     let paths = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-    let is_needed = |path: &Path| {
-        path.ends_with(FINISHED_FILE)
-            || path.extension().is_some_and(|ending| ending == "safetensors")
-    };
-    for path in paths.filter(|path| is_needed(path) && path.is_file()) {
-        let read = File::open(&path).and_then(|mut file| file.read(&mut [0]));
-        if let Some(cause) = read.err().filter(is_read_error) {
-            return Err(Error::io("read", &path, cause));
-        }
+    for path in paths.filter(|path| path.extension().is_some_and(|end| end == "safetensors")) {
+        let header = open_regular(&path)
+            .and_then(|(file, length)| read_header(&file, length, "export it again"));
+        unless_harmed(&path, header.map_err(|problem| problem.in_file("weight file", &path)))?;
     }
     Ok(())
 }

@@ -11,11 +11,10 @@ use super::rank::Rank;
 use super::run_folder::RunFolder;
 use super::settings::Settings;
 use super::stored_flags::RunFlags;
-use crate::checkpoint::search::HOSTS_ARE_MISSING;
 use crate::cli::console::{note, say};
 use crate::text_file::{bad_file, is_listed};
 use crate::train::keys::UNSET;
-use crate::train::{RunFingerprint, SavedRun, Trainer, keys};
+use crate::train::{AbsentHosts, RunFingerprint, SavedRun, Trainer, keys};
 use crate::{Error, Result};
 
 /// Flags that the first release did not have, with the values that its runs had.
@@ -58,20 +57,8 @@ impl Resume<'_> {
     pub fn load(&self, trainer: &mut Trainer) -> Result<bool> {
         let check = |saved: &SavedRun, path: &Path| self.check_checkpoint(saved, path);
         self.rank.consensus.agree(self.check_disk_is_of_this_run())?;
-        let saved =
-            trainer.resume(self.folder.checkpoints(), &check).map_err(|error| match error {
-                // Status 1 lets the launcher try again, when those hosts may be back.
-                Error::Damaged(problem) if problem.ends_with(HOSTS_ARE_MISSING) => {
-                    if self.folder.must_go_on() {
-                        self.rank.job.inspect(|job| job.ask_for_machine());
-                        Error::Io(problem)
-                    } else {
-                        Error::Damaged(problem)
-                    }
-                }
-                Error::Damaged(problem) => Error::Damaged(problem + " with --overwrite"),
-                other => other,
-            })?;
+        let saved = trainer.resume(self.folder.checkpoints(), &check);
+        let saved = saved.map_err(|error| self.failure_to_load(error))?;
         let Some(SavedRun { state, fingerprint, .. }) = saved else {
             self.rank.consensus.agree(self.check_nothing_is_lost())?;
             let run = if self.rank.options.is_built_in_run() {
@@ -98,6 +85,18 @@ impl Resume<'_> {
             "the run is at step {step}; to continue, drop or raise --stop-after {stop}"
         ));
         Ok(false)
+    }
+
+    fn failure_to_load(&self, error: Error) -> Error {
+        match error {
+            // Status 1 lets the launcher try again, when those hosts may be back.
+            _ if AbsentHosts::caused(&error) && self.folder.must_go_on() => {
+                self.rank.job.inspect(|job| job.ask_for_machine());
+                Error::Io(error.to_string())
+            }
+            Error::Damaged(problem) => Error::Damaged(problem + " with --overwrite"),
+            other => other,
+        }
     }
 
     /// The checkpoint that is loaded may be on other disks only, and this one's would be removed as

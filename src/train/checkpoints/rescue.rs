@@ -6,7 +6,6 @@
 
 use std::fs::{self, File, TryLockError};
 use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use gradmesh_comms::notice;
@@ -14,6 +13,7 @@ use gradmesh_comms::notice;
 use super::dir::CheckpointDir;
 use super::lock::LOCK_FILE;
 use crate::checkpoint::Saving;
+use crate::launch::last_save::LastSaveClaim;
 use crate::nn::{Buffer, Module};
 use crate::text_file::is_listed;
 use crate::train::health::local_rms;
@@ -27,20 +27,13 @@ const TURN_FILE: &str = ".rescue";
 const LONGEST_WAIT_FOR_TURN: Duration = Duration::from_secs(600);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// The count of this process's trainers that would save.
-static READY: AtomicUsize = AtomicUsize::new(0);
-
-/// Whether this process will want time to save if its job fails now.
-pub(crate) fn saves_after_failure() -> bool {
-    READY.load(SeqCst) > 0
-}
-
 pub(in crate::train) struct Rescue {
     buffers: Vec<Buffer>,
     /// The content of the folder's lock, which names the job that may write there.
     owner: Option<Vec<u8>>,
     /// The latest step that this process has completed.
     pub latest: Option<StepReport>,
+    _claim: LastSaveClaim,
 }
 
 impl Rescue {
@@ -51,9 +44,8 @@ impl Rescue {
         if mesh.size() == 1 || axes.replicas() < mesh.size() || mesh.world().has_unlike_devices() {
             return None;
         }
-        READY.fetch_add(1, SeqCst);
         let buffers = model.named_buffers().into_iter().map(|(_, buffer)| buffer).collect();
-        Some(Self { buffers, owner: owner_of(folder), latest: None })
+        Some(Self { buffers, owner: owner_of(folder), latest: None, _claim: LastSaveClaim::new() })
     }
 
     /// Copies nothing, since an assignment replaces a buffer's tensor.
@@ -63,12 +55,6 @@ impl Rescue {
 
     pub fn restore_buffers(&self, values: Vec<Tensor>) {
         self.buffers.iter().zip(values).for_each(|(buffer, value)| buffer.replace(value));
-    }
-}
-
-impl Drop for Rescue {
-    fn drop(&mut self) {
-        READY.fetch_sub(1, SeqCst);
     }
 }
 

@@ -1,5 +1,7 @@
 //! Finds the newest checkpoint that is whole, and loads it.
 
+use std::error::Error as _;
+use std::fmt::Display;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -7,7 +9,7 @@ use gradmesh_comms::notice;
 
 use super::dir::CheckpointDir;
 use super::state::{SavedRun, load_tensors};
-use crate::checkpoint::search::{HOSTS_ARE_MISSING, Shortfall, Unusable, read_any_save};
+use crate::checkpoint::search::{Shortfall, Unusable, read_any_save};
 use crate::checkpoint::source::Source;
 use crate::checkpoint::staging::{INCOMPLETE, PARTIAL};
 use crate::checkpoint::{Ranks, tree_of};
@@ -20,6 +22,17 @@ use crate::{Error, Result};
 
 /// Refuses the checkpoint at a path, before anything is loaded, if this run cannot continue it.
 pub(crate) type ResumeCheck<'a> = &'a dyn Fn(&SavedRun, &Path) -> Result<()>;
+
+/// The source of the error of a resume that finds only [incomplete](Shortfall::Incomplete) checkpoints.
+#[derive(Debug, thiserror::Error)]
+#[error("no checkpoint is whole without the other hosts that saved it, so bring one of those back")]
+pub(crate) struct AbsentHosts;
+
+impl AbsentHosts {
+    pub fn caused(error: &Error) -> bool {
+        error.source().is_some_and(|source| source.is::<Self>())
+    }
+}
 
 pub(in crate::train) struct CheckpointLoader<'a> {
     pub dir: CheckpointDir,
@@ -62,17 +75,18 @@ impl CheckpointLoader<'_> {
         let newest = |shortfall| passed_over.iter().find(|(_, why)| why.shortfall == shortfall);
         let oldest_damaged =
             passed_over.iter().rfind(|(_, why)| why.shortfall == Shortfall::Damaged);
-        let problem = match (newest(Shortfall::Incomplete), oldest_damaged) {
-            (Some((_, why)), _) => format!("{}; {HOSTS_ARE_MISSING}", why.error),
-            (None, Some((_, why))) => {
-                format!(
-                    "{}; there is none before it, so restore its files, or start again",
-                    why.error
-                )
-            }
-            (None, None) => return self.free_names(&passed_over).map(|()| None),
+        let fail = |why: &Unusable, advice: &dyn Display| {
+            self.consensus.agree(Err(Error::Damaged(format!("{}; {advice}", why.error))))
         };
-        self.consensus.agree(Err(Error::Damaged(problem)))
+        match (newest(Shortfall::Incomplete), oldest_damaged) {
+            (Some((_, why)), _) => {
+                fail(why, &AbsentHosts).map_err(|error| error.with_source(AbsentHosts))
+            }
+            (None, Some((_, why))) => {
+                fail(why, &"there is none before it, so restore its files, or start again")
+            }
+            (None, None) => self.free_names(&passed_over).map(|()| None),
+        }
     }
 
     fn tell_of(&self, step: u64, Unusable { shortfall, error }: &Unusable, earlier: Option<&u64>) {

@@ -180,6 +180,34 @@ fn a_joining_host_that_holds_another_run_is_refused_and_left_alone() {
     assert!(stored() == before);
 }
 
+#[test]
+fn a_restart_with_none_of_the_runs_files_says_that_it_starts_over() {
+    let (desk, warning) = (Desk::new(), "none of these machines has any of the run's files");
+    let start = |variable: &str, host: &str| {
+        let variables = format!("GRADMESH_ELASTIC=1 GRADMESH_LAUNCH_ID=a {variable}");
+        with_variables(&desk, &variables, 1, host, "--stop-after 1").fails(0, &[])
+    };
+    assert!(!start("", "0").contains(warning));
+    assert!(!start("GRADMESH_RESTARTED=1", "0").contains(warning));
+    assert!(start("GRADMESH_RESTARTED=1", "1").contains(warning));
+}
+
+#[test]
+fn the_ranks_on_a_disk_take_its_lock_from_a_frozen_machine_of_their_launch_only() {
+    let desk = Desk::new();
+    fs::create_dir(desk.path("host1")).unwrap();
+    fs::write(desk.path("host1/.lock"), "a frozen rank of launch-a").unwrap();
+    let frozen = fs::File::open(desk.path("host1/.lock")).unwrap();
+    frozen.lock().unwrap();
+    let start = |id: &str| {
+        let variables = format!("GRADMESH_ELASTIC=1 GRADMESH_LAUNCH_ID={id}");
+        with_variables(&desk, &variables, 3, "RANK > 0", "--stop-after 1")
+    };
+    start("launch-b").fails(2, &["host1 is being written by another run"]);
+    start("launch-a").succeeds();
+    desk.command("checkpoint verify host1").succeeds();
+}
+
 /// The folder's README says how it was made.
 #[test]
 fn a_checkpoint_of_the_released_commit_resumes_onto_private_disks() {

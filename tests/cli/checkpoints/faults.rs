@@ -175,10 +175,12 @@ fn a_read_error_is_not_damage() {
     }
 
     on_hosts(desk, 1, "1", &flags).succeeds();
-    for file in ["training.json", "model.safetensors"] {
+    for (file, call) in
+        [("training.json", "open"), ("model.safetensors", "open"), ("model.safetensors", "read")]
+    {
         Saboteur::hide(
             on_hosts(desk, 1, "1", &resume),
-            (0, "open"),
+            (0, call),
             libc::EIO,
             &format!("model/{file}"),
         )

@@ -1,6 +1,6 @@
 //! The layout that the flags ask for.
 
-use super::{Layout, comma_separated};
+use super::{Layout, comma_separated, divisors};
 use crate::cli::flag_values::MOST_STAGES;
 use crate::cli::train::options::Options;
 use crate::units::counted;
@@ -34,8 +34,7 @@ impl Layout {
     /// `source` says who chose the count of `ranks`. With `--layout auto` it is any layout that the
     /// flags allow, since any axis may then take the ranks that are left.
     pub fn choose(options: &Options, ranks: usize, source: &str) -> Result<Self> {
-        let sizes =
-            (1..=ranks).filter(|&size| options.layout.is_some() && ranks.is_multiple_of(size));
+        let sizes = divisors(ranks).filter(|_| options.layout.is_some());
         let mut filled_in = sizes.flat_map(|size| {
             let [mut piped, mut replicated, mut split] = [(); 3].map(|()| options.clone());
             piped.pp = options.stage_count().or(Some(size));

@@ -1,7 +1,7 @@
 //! The mesh flags for a job whose machines have changed, and whose ranks the given ones do not fit.
 
-use super::Layout;
 use super::choice::{check_flags, given_axes};
+use super::{Layout, divisors};
 use crate::cli::train::options::Options;
 
 /// `options` with a mesh for so many `ranks`, and the change in words. `None` if they fit already,
@@ -49,10 +49,6 @@ pub(in crate::cli::train) fn fit_mesh(
         Vec::from_iter((before != after).then(|| format!("`{after}` for `{before}`")));
     changes.extend((fitted.shares != options.shares).then(|| "equal shares".into()));
     Some((fitted, changes.join(", and ")))
-}
-
-fn divisors(number: usize) -> impl Iterator<Item = usize> {
-    (1..=number).filter(move |&divisor| number.is_multiple_of(divisor))
 }
 
 #[cfg(test)]

@@ -11,6 +11,11 @@ use crate::models::AnyConfig;
 use crate::train::{Precision, Shares, TrainConfig};
 use crate::units::counted;
 
+/// In ascending order.
+fn divisors(number: usize) -> impl Iterator<Item = usize> {
+    (1..=number).filter(move |&divisor| number.is_multiple_of(divisor))
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Layout {
     pub pp: usize,
@@ -101,9 +106,6 @@ impl Layout {
     /// Every mesh of so many `ranks`, with and without recomputation, and with its stages not yet
     /// cut. Sequence parallelism only ever helps.
     pub fn alternatives(&self, ranks: usize) -> Vec<Self> {
-        let sizes = Vec::from_iter((1..=ranks).filter(|&size| ranks.is_multiple_of(size)));
-        let divisors =
-            |of: usize| sizes.iter().copied().filter(move |&size| of.is_multiple_of(size));
         let mut all = Vec::new();
         for pp in divisors(ranks) {
             for tp in divisors(ranks / pp) {

@@ -11,7 +11,7 @@ use crate::{Result, safetensors_file};
 /// The file's tensors by name, once its length is known to match its header.
 pub(super) fn read_header(path: &Path) -> Result<BTreeMap<String, StoredTensor>> {
     let refuse = |problem| bad_file("weight file", path, problem);
-    let (file, length) = open_regular(path).map_err(|problem| refuse(problem.to_string()))?;
+    let (file, length) = open_regular(path).map_err(refuse)?;
     let (header, data_start) =
         safetensors_file::read_header(&file, length, "download it again").map_err(refuse)?;
     let file = Arc::new(OpenFile {
