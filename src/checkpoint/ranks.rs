@@ -1,6 +1,7 @@
 //! Who takes part in a save or a load.
 
 use std::borrow::Cow;
+use std::slice;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -59,25 +60,43 @@ impl Ranks {
         all.iter().map(|json| serde_json::from_slice(json).map_err(garbled)).collect()
     }
 
-    /// `bytes` travel as a tensor, since NCCL moves only what is on the device.
-    pub(super) fn send_bytes(&self, bytes: &[u8], to: usize) -> Result<()> {
+    /// Bytes travel as a tensor, since NCCL moves only what is on the device.
+    pub(super) fn words_of(&self, bytes: &[u8]) -> Result<Tensor> {
         let mut padded = Cow::from(bytes);
         if !bytes.len().is_multiple_of(WORD_BYTES) {
             padded.to_mut().resize(bytes.len().next_multiple_of(WORD_BYTES), 0);
         }
-        let shape = [padded.len() / WORD_BYTES];
-        let words = Tensor::from_bytes(&self.device, DType::U32, &padded, &shape)?;
+        Tensor::from_bytes(&self.device, DType::U32, &padded, &[padded.len() / WORD_BYTES])
+    }
+
+    /// Room for the [words](Self::words_of) of `len` bytes.
+    pub(super) fn words_for(&self, len: usize) -> Result<Tensor> {
+        Tensor::uninitialized(&self.device, DType::U32, &[len.div_ceil(WORD_BYTES)])
+    }
+
+    pub(super) fn send_bytes(&self, bytes: &[u8], to: usize) -> Result<()> {
+        let words = self.words_of(bytes)?;
         self.world.as_ref().map_or(Ok(()), |world| world.send(&words, to))
     }
 
-    /// A tensor that starts with the `len` bytes that the rank `from` sends.
-    pub(super) fn receive_words(&self, len: usize, from: usize) -> Result<Tensor> {
-        let words = Tensor::uninitialized(&self.device, DType::U32, &[len.div_ceil(WORD_BYTES)])?;
-        self.world.as_ref().map_or(Ok(()), |world| world.receive(&words, from)).map(|()| words)
+    pub(super) fn receive_bytes(&self, len: usize, from: usize) -> Result<Vec<u8>> {
+        let (words, mut bytes) = (self.words_for(len)?, host_bytes(len)?);
+        self.world.as_ref().map_or(Ok(()), |world| world.receive(&words, from))?;
+        words.read_bytes(0, &mut bytes).map(|()| bytes)
     }
 
-    pub(super) fn receive_bytes(&self, len: usize, from: usize) -> Result<Vec<u8>> {
-        let (words, mut bytes) = (self.receive_words(len, from)?, host_bytes(len)?);
-        words.read_bytes(0, &mut bytes).map(|()| bytes)
+    /// Sends and receives at once. Each tensor comes with the rank at its other end.
+    pub(super) fn trade(
+        &self,
+        outgoing: Option<&(usize, Tensor)>,
+        incoming: &[(usize, Tensor)],
+    ) -> Result<()> {
+        let Some(world) = &self.world else { return Ok(()) };
+        // The ring takes in what arrives while it sends, but sends nothing while it receives.
+        let send = outgoing.map(|(to, words)| world.start_send(slice::from_ref(words), *to));
+        let receives =
+            incoming.iter().map(|(from, words)| world.start_receive(slice::from_ref(words), *from));
+        let calls: Vec<_> = send.into_iter().chain(receives).collect::<Result<_>>()?;
+        calls.into_iter().try_for_each(|call| Ok(call.wait()?))
     }
 }

@@ -220,8 +220,9 @@ mod tests {
     use crate::Tensor;
     use crate::accel::Cpu;
     use crate::checkpoint::open;
+    use crate::checkpoint::shard::CHUNK_BYTES;
     use crate::comms::run_local;
-    use crate::parallel::DeviceMesh;
+    use crate::parallel::{DTensor, DeviceMesh, Placement};
 
     #[test]
     fn replicas_that_differ_give_the_same_file_on_both_disks() {
@@ -239,6 +240,29 @@ mod tests {
         });
         for values in read_back.unwrap() {
             assert!(values.unwrap() == vec![1.0; (2 << 20) + 3]);
+        }
+    }
+
+    #[test]
+    fn shards_of_unlike_counts_of_chunks_reach_the_next_disk() {
+        let root = crate::test_files::folder();
+        let path = |rank: usize| root.path().join(format!("disk{rank}/saved"));
+        let saved = run_local(3, |world| -> Result<()> {
+            let mesh = DeviceMesh::new(Cpu::shared_by(3)?, world, [("fsdp", 3)])?;
+            // Two ranks get a row, which is more than a link holds, and the last gets none.
+            let rows = Tensor::full(mesh.device(), 7.0, &[2, (2 << 20) + 1])?;
+            let column = Tensor::full(mesh.device(), 5.0, &[3])?;
+            let shard = |whole| DTensor::distribute(whole, &[(mesh.world(), Placement::Shard(0))]);
+            let state =
+                State::map([("rows", shard(&rows)?.into()), ("column", shard(&column)?.into())]);
+            Saving::start_with_copies(path(mesh.rank()), &state, &mesh)?.finish()
+        });
+        saved.unwrap().into_iter().for_each(Result::unwrap);
+        for owner in 0..3 {
+            let name = format!("shard-{:05}.safetensors", owner + 1);
+            let [own, copy] =
+                [owner, (owner + 1) % 3].map(|disk| std::fs::read(path(disk).join(&name)).unwrap());
+            assert!(own == copy && (own.len() > CHUNK_BYTES) == (owner < 2));
         }
     }
 }

@@ -21,7 +21,7 @@ pub(super) struct Twin {
 }
 
 /// A twin for each of `shards`, which are by their owners, if there are several `disks`. `held` has
-/// each rank's box of each tensor. They are in the order in which their values are to travel.
+/// each rank's box of each tensor.
 pub(super) fn choose_twins(
     shards: &BTreeMap<usize, Shard>,
     held: &[Vec<Area>],
@@ -41,11 +41,6 @@ pub(super) fn choose_twins(
         loads[writer] += shard.value_bytes();
         twins.push(Twin { owner, writer, has_replicas: with_replicas.is_some() });
     }
-    // A rank sends or receives, not both at once. So every other rank sends, and then the rest.
-    twins.sort_by_key(|twin| {
-        let (disk, place) = disks.place_of(twin.owner);
-        (disk + place) % 2
-    });
     twins
 }
 
@@ -75,25 +70,23 @@ impl Writing<'_> {
         });
         // On NCCL an aborted collective leaves garbage, and only the next call, this one, says so.
         let mut writers: BTreeMap<_, _> = self.ranks.agree(started.collect())?;
-        if self.twins.iter().all(|twin| twin.has_replicas) {
+        if self.sent().next().is_none() {
             return Ok(writers);
         }
-        let sent = || self.twins.iter().filter(|twin| !twin.has_replicas);
-        let opened = sent().filter(|twin| twin.writer == rank).map(|twin| self.open(twin.owner));
+        let owners = self.sent().filter(|twin| twin.writer == rank).map(|twin| twin.owner);
+        let opened = owners.map(|owner| Ok((owner, self.open(owner)?)));
         let opened: Vec<_> = self.ranks.agree(opened.collect())?;
-        let (mut opened, mut outcome) = (opened.into_iter(), Ok(()));
-        // All ranks go through all transfers in one order, so none can wait for a later one.
-        for twin in sent() {
-            if twin.owner == rank {
-                self.send(twin.writer)?;
-            } else if twin.writer == rank
-                && let Some((feed, writer)) = opened.next()
-            {
-                outcome = outcome.and(self.receive(twin.owner, feed)?);
-                writers.insert(twin.owner, writer);
-            }
+        let mut feeds = BTreeMap::new();
+        for (owner, (feed, writer)) in opened {
+            feeds.insert(owner, feed);
+            writers.insert(owner, writer);
         }
-        self.ranks.agree(outcome).map(|()| writers)
+        self.transfer(feeds).map(|()| writers)
+    }
+
+    /// The twins whose values must travel.
+    fn sent(&self) -> impl Iterator<Item = &Twin> {
+        self.twins.iter().filter(|twin| !twin.has_replicas)
     }
 
     fn path_of(&self, owner: usize) -> PathBuf {
@@ -106,24 +99,33 @@ impl Writing<'_> {
         ShardWriter::start(self.path_of(owner), self.id, &self.shards[&owner], budget_bytes)
     }
 
-    fn send(&self, to: usize) -> Result<()> {
-        let shard = &self.shards[&self.ranks.rank()];
-        let (mut reader, mut chunk) = (shard.reader(self.values), Vec::new());
-        shard.chunk_lengths().try_for_each(|len| {
-            chunk.resize(len, 0);
-            reader.fill(&mut chunk)?;
-            self.ranks.send_bytes(&chunk, to)
-        })
-    }
-
-    /// The inner error is this rank's alone. All bytes are received all the same, as `owner` waits.
-    fn receive(&self, owner: usize, feed: Feed) -> Result<Result<()>> {
-        let mut outcome = Ok(());
-        for len in self.shards[&owner].chunk_lengths() {
-            let words = self.ranks.receive_words(len, owner)?;
-            let hand_over = |()| feed.hand_over(len, |chunk| words.read_bytes(0, chunk)).map(drop);
-            outcome = outcome.and_then(hand_over);
+    /// Each round moves a chunk of every shard, so that all links are busy in both directions.
+    /// `feeds` are for the shards that this rank receives, by their owners.
+    fn transfer(&self, feeds: BTreeMap<usize, Feed>) -> Result<()> {
+        let Self { ranks, shards, .. } = *self;
+        let own = self.sent().find(|twin| twin.owner == ranks.rank());
+        let mut reader = own.map(|twin| shards[&twin.owner].reader(self.values));
+        let rounds = self.sent().map(|twin| shards[&twin.owner].chunk_lengths().count()).max();
+        let (mut chunk, mut handed_over) = (Vec::new(), Ok(()));
+        for round in 0..rounds.unwrap_or(0) {
+            let len_of = |owner: usize| shards[&owner].chunk_lengths().nth(round);
+            let outgoing = own.zip(reader.as_mut()).and_then(|(twin, reader)| {
+                chunk.resize(len_of(twin.owner)?, 0);
+                let words = reader.fill(&mut chunk).and_then(|()| ranks.words_of(&chunk));
+                Some(words.map(|words| (twin.writer, words)))
+            });
+            let incoming = feeds.keys().filter_map(|&owner| {
+                Some(ranks.words_for(len_of(owner)?).map(|words| (owner, words)))
+            });
+            let prepare = |()| Ok((outgoing.transpose()?, incoming.collect::<Result<Vec<_>>>()?));
+            // No rank waits for one that has failed, or sends faster than its twin can write.
+            let (outgoing, incoming) = ranks.agree(handed_over.and_then(prepare))?;
+            ranks.trade(outgoing.as_ref(), &incoming)?;
+            handed_over = incoming.iter().try_for_each(|(owner, words)| {
+                let len = len_of(*owner).unwrap_or(0);
+                feeds[owner].hand_over(len, |chunk| words.read_bytes(0, chunk)).map(drop)
+            });
         }
-        Ok(outcome)
+        ranks.agree(handed_over)
     }
 }

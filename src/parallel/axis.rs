@@ -149,11 +149,11 @@ impl Axis {
     }
 
     /// Starts to [`send`](Self::send) several tensors as one message.
-    pub(super) fn start_send(&self, tensors: &[Tensor], to: usize) -> Result<Pending> {
+    pub(crate) fn start_send(&self, tensors: &[Tensor], to: usize) -> Result<Pending> {
         Ok(self.group().send(self.spans(tensors)?, to)?)
     }
 
-    pub(super) fn start_receive(&self, tensors: &[Tensor], from: usize) -> Result<Pending> {
+    pub(crate) fn start_receive(&self, tensors: &[Tensor], from: usize) -> Result<Pending> {
         Ok(self.group().receive(self.spans(tensors)?, from)?)
     }
 
