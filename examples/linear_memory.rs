@@ -1,7 +1,8 @@
 //! DDP against FSDP: the memory and the time of a stack of large linear layers.
 //!
 //! ```sh
-//! cargo run --release --example linear_memory -- --nproc 2 -d 4096 -m 5 -p ddp
+//! cargo run --release --example linear_memory -- --nproc 2 -n 16 -d 2048 -m 5 -p ddp
+//! cargo run --release --example linear_memory -- --nproc 2 -n 16 -d 2048 -m 5 -p fsdp
 //! ```
 
 mod common;
