@@ -53,14 +53,12 @@ impl Health {
             return;
         }
         // A loss on its way up must not take the baseline with it.
-        if self.baseline_steps < BASELINE_STEPS && rise < rise_limit / 2.0 {
+        if self.trend.counted() < BASELINE_STEPS && rise < rise_limit / 2.0 {
             self.baseline_steps += 1;
             self.baseline_loss += (loss - self.baseline_loss) / self.baseline_steps as f64;
-            self.trend.start(step, loss, self.baseline_steps, self.baseline_loss);
-        } else {
-            // One huge spike must not leave a doubt for hundreds of steps.
-            self.trend.count(step, loss.min(ceiling));
         }
+        // One huge spike must not leave a doubt for hundreds of steps.
+        self.trend.count(step, if is_first { loss } else { loss.min(ceiling) });
     }
 
     pub fn has_measured_weights(&self) -> bool {

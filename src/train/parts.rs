@@ -99,11 +99,7 @@ impl<'a, M: Module + ?Sized> Trainer<'a, M> {
         if let Some(reference) = &self.parallel_spec.reference {
             self.startup.is_plan_stale = self.startup.is_parallelized;
             // A resume must have the same reference, as it must have the same frozen weights.
-            let mut hasher = crc32fast::Hasher::new_with_initial(self.runner.frozen_hash);
-            for source in reference.parameters().iter().filter_map(Param::recipe_identity) {
-                hasher.update(source.as_bytes());
-            }
-            self.runner.frozen_hash = hasher.finalize();
+            self.runner.frozen_hash = self.runner.frozen_hash.with(&reference.parameters());
         }
         self.runner.objective = Box::new(objective);
         self

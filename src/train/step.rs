@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::time::Instant;
 
 use super::batches::{DataLoader, MicroBatch, MicroBatches, prefetched};
+use super::checkpoints::fingerprint::FrozenHash;
 use super::config::TrainConfig;
 use super::consensus::Consensus;
 use super::layout::{MeshAxes, ParallelSpec, Wrapping};
@@ -29,8 +30,7 @@ pub(super) struct StepRunner<'a, M: ?Sized> {
     pub model: Layer<M>,
     pub trainable: Vec<Param>,
     frozen: Vec<Param>,
-    /// Of the frozen weights' sources. It is taken at once, since a weight forgets its source when it is made.
-    pub frozen_hash: u32,
+    pub frozen_hash: FrozenHash,
     pub objective: Box<dyn Objective<M> + 'a>,
     pub optimizer: Box<dyn AnyOptimizer + 'a>,
     /// The wrapping, if its reductions are to wait for the last micro-batch.
@@ -80,9 +80,8 @@ impl<M: Module + ?Sized> StepRunner<'_, M> {
     pub fn new(config: TrainConfig, mesh: &DeviceMesh, model: Layer<M>) -> Self {
         let (trainable, frozen): (Vec<_>, Vec<_>) =
             model.parameters().into_iter().partition(Param::is_trainable);
-        let frozen_sources: String = frozen.iter().filter_map(Param::recipe_identity).collect();
         Self {
-            frozen_hash: crc32fast::hash(frozen_sources.as_bytes()),
+            frozen_hash: FrozenHash::default().with(&frozen),
             optimizer: Box::new(default_optimizer(&trainable, &config)),
             objective: Box::new(Classification),
             axes: MeshAxes::of(mesh),

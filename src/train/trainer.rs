@@ -169,8 +169,11 @@ impl<M: Module + ?Sized> Trainer<'_, M> {
             Some(SaveReason::Stop)
         } else if config.saves_after(step) {
             Some(SaveReason::Scheduled)
+        } else if step < config.steps {
+            is_rolling_due.then_some(SaveReason::Rolling)
         } else {
-            (is_rolling_due && step < config.steps).then_some(SaveReason::Rolling)
+            let saves = self.checkpointer.as_ref().is_some_and(Checkpointer::saves_last_step);
+            saves.then_some(SaveReason::Rolling)
         };
         self.save_if_due(report, reason, is_writing)?;
         Ok(!stops && !self.has_diverged())

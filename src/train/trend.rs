@@ -10,60 +10,74 @@ const JITTER_SMOOTHING: f64 = 0.02;
 const LEAST_RISE: f64 = 0.5;
 const LEAST_RELATIVE_RISE: f64 = 0.25;
 const LEAST_RISE_IN_JITTERS: f64 = 2.5;
+/// Hard samples make a few steps high, and a run that has gone wrong all of them.
+const LEAST_HIGH_STEPS: u64 = 5;
+/// Until the loss has been calm after so many steps, its lowest value may be mere luck.
+const SETTLING_STEPS: u64 = 10;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct LossTrend {
+    /// The count of losses, in all and up to `calm_step`.
+    counted: u64,
+    counted_when_calm: u64,
     latest: f64,
     smoothed: f64,
     lowest_smoothed: f64,
     /// The mean change of the loss from one step to the next.
     jitter: f64,
+    /// That of `calm_step`, so that the swings of a run that is going wrong do not widen its margin.
+    calm_jitter: f64,
     /// The latest step whose loss was near the lowest.
     calm_step: u64,
     has_risen: bool,
 }
 
+/// Moves `mean` to its `count`th value. It is the plain mean until `weight` is the larger share.
+fn add_to_mean(mean: &mut f64, value: f64, count: u64, weight: f64) {
+    *mean += weight.max((count as f64).recip()) * (value - *mean);
+}
+
 impl LossTrend {
-    /// Counts one of the run's first steps, whose `count` losses have that `mean`.
-    pub fn start(&mut self, step: u64, loss: f64, count: u64, mean: f64) {
-        let jitter = match count {
-            0 | 1 => 0.0,
-            _ => self.jitter + ((loss - self.latest).abs() - self.jitter) / (count - 1) as f64,
-        };
-        let (smoothed, lowest_smoothed) = (mean, mean);
-        *self = Self {
-            latest: loss,
-            smoothed,
-            lowest_smoothed,
-            jitter,
-            calm_step: step,
-            has_risen: false,
-        };
+    pub fn counted(&self) -> u64 {
+        self.counted
     }
 
     pub fn count(&mut self, step: u64, loss: f64) {
+        let is_first = self.counted == 0;
+        if !is_first {
+            let change = (loss - self.latest).abs();
+            add_to_mean(&mut self.jitter, change, self.counted, JITTER_SMOOTHING);
+        }
+        (self.counted, self.latest) = (self.counted + 1, loss);
+        add_to_mean(&mut self.smoothed, loss, self.counted, LOSS_SMOOTHING);
+
         let margin = LEAST_RISE
             .max(LEAST_RELATIVE_RISE * self.lowest_smoothed.abs())
-            .max(LEAST_RISE_IN_JITTERS * self.jitter);
-        self.smoothed += LOSS_SMOOTHING * (loss - self.smoothed);
-        self.lowest_smoothed = self.lowest_smoothed.min(self.smoothed);
-        let rise = self.smoothed - self.lowest_smoothed;
-        if rise <= margin / 2.0 && loss - self.lowest_smoothed <= margin {
-            (self.calm_step, self.has_risen) = (step, false);
+            .max(LEAST_RISE_IN_JITTERS * self.calm_jitter);
+        let [rise, smoothed_rise] = [loss, self.smoothed].map(|value| value - self.lowest_smoothed);
+        let is_settled = self.counted_when_calm >= SETTLING_STEPS;
+        let is_back = smoothed_rise <= margin / 2.0 && rise <= margin;
+        // One easy sample does not undo a rise.
+        let is_low = rise <= margin / 2.0 && !(self.has_risen && is_settled);
+        if is_first || is_back || is_low {
+            self.lowest_smoothed =
+                if is_settled { self.lowest_smoothed.min(self.smoothed) } else { self.smoothed };
+            (self.calm_step, self.counted_when_calm) = (step, self.counted);
+            (self.calm_jitter, self.has_risen) = (self.jitter, false);
         }
-        self.has_risen |= rise > margin;
-        // The swings of a run that is going wrong must not widen its margin.
-        if !self.has_risen {
-            let change = (loss - self.latest).abs().min(margin);
-            self.jitter += JITTER_SMOOTHING * (change - self.jitter);
-        }
-        self.latest = loss;
+        let high_steps = self.counted - self.counted_when_calm;
+        self.has_risen |= smoothed_rise > margin && high_steps >= LEAST_HIGH_STEPS;
     }
 
-    /// The latest step whose weights are from before the rise, while that lasts.
-    pub fn step_before_rise(&self) -> Option<u64> {
+    /// The latest step whose weights are from before the high losses, if the latest loss is one.
+    pub fn step_before_high_losses(&self) -> Option<u64> {
         // A step's loss is that of the weights which the step before it left.
-        self.has_risen.then(|| self.calm_step.saturating_sub(1))
+        (self.counted > self.counted_when_calm).then(|| self.calm_step.saturating_sub(1))
+    }
+
+    /// The same once they amount to a rise.
+    pub fn step_before_rise(&self) -> Option<u64> {
+        self.step_before_high_losses().filter(|_| self.has_risen)
     }
 
     /// The rise in words, while it lasts.
@@ -83,6 +97,9 @@ impl LossTrend {
             (keys::SMOOTHED_LOSS, self.smoothed.into()),
             (keys::LOWEST_LOSS, self.lowest_smoothed.into()),
             (keys::JITTER, self.jitter.into()),
+            (keys::CALM_JITTER, self.calm_jitter.into()),
+            (keys::COUNTED, self.counted.cast_signed().into()),
+            (keys::COUNTED_WHEN_CALM, self.counted_when_calm.cast_signed().into()),
             (keys::CALM_STEP, self.calm_step.cast_signed().into()),
             (keys::HAS_RISEN, self.has_risen.into()),
         ])
@@ -90,14 +107,74 @@ impl LossTrend {
 
     pub fn from_state(state: &State) -> Option<Self> {
         let float = |key| state.get(key).and_then(State::as_float).ok().copied();
-        let calm_step = *state.get(keys::CALM_STEP).and_then(State::as_integer).ok()?;
+        let count = |key| u64::try_from(*state.get(key).and_then(State::as_integer).ok()?).ok();
+        let (calm_step, jitter) = (count(keys::CALM_STEP)?, float(keys::JITTER)?);
+        let has_risen = *state.get(keys::HAS_RISEN).and_then(State::as_bool).ok()?;
+        // Earlier releases stored neither the counts nor the calm jitter.
+        let counted = count(keys::COUNTED).unwrap_or(calm_step + u64::from(has_risen));
         Some(Self {
+            counted,
+            counted_when_calm: count(keys::COUNTED_WHEN_CALM).unwrap_or(calm_step).min(counted),
             latest: float(keys::LATEST_LOSS)?,
             smoothed: float(keys::SMOOTHED_LOSS)?,
             lowest_smoothed: float(keys::LOWEST_LOSS)?,
-            jitter: float(keys::JITTER)?,
-            calm_step: calm_step.try_into().ok()?,
-            has_risen: *state.get(keys::HAS_RISEN).and_then(State::as_bool).ok()?,
+            calm_jitter: float(keys::CALM_JITTER).unwrap_or(jitter),
+            jitter,
+            calm_step,
+            has_risen,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::RngExt;
+    use proptest::test_runner::{RngAlgorithm, TestRng};
+
+    use super::*;
+
+    /// It is stored and read back after each step, as if the run were resumed there.
+    fn after(losses: impl IntoIterator<Item = f64>) -> LossTrend {
+        (1..).zip(losses).fold(LossTrend::default(), |mut trend, (step, loss)| {
+            trend.count(step, loss);
+            LossTrend::from_state(&trend.to_state()).unwrap()
+        })
+    }
+
+    #[test]
+    fn a_blow_up_in_the_first_steps_lasts_until_the_loss_is_back() {
+        let blown_up = [0.2, 11.0, 9.0, 4.0, 6.0, 2.6].into_iter().chain([2.5; 50]);
+        assert_eq!(after(blown_up.clone()).step_before_rise(), Some(0));
+        assert_eq!(after(blown_up.chain([0.3])).rise(), None);
+    }
+
+    #[test]
+    fn a_slow_rise_names_one_step_from_its_first_sign_on() {
+        let up_to = |steps: u32| after((0..steps).map(|step| 0.3 + f64::from(step) / 200.0));
+        let first_sign = (1..300).map(up_to).find(|trend| trend.counted > trend.counted_when_calm);
+        let first_sign = first_sign.unwrap();
+        assert_eq!(first_sign.step_before_rise(), None);
+        assert_eq!(up_to(300).step_before_rise(), first_sign.step_before_high_losses());
+    }
+
+    #[test]
+    fn hard_samples_among_easy_ones_are_no_rise() {
+        let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[7; 32]);
+        for share in [0.02, 0.1, 0.25, 0.6].repeat(10) {
+            let losses = (0..300).map(|_| if random.random_bool(share) { 6.0 } else { 0.02 });
+            assert_eq!(after(losses).rise(), None, "{share}");
+        }
+    }
+
+    #[test]
+    fn a_doubt_that_an_earlier_release_stored_goes_on() {
+        let State::Map(mut stored) = after([[0.2; 20], [3.0; 20]].concat()).to_state() else {
+            panic!("a trend is a map");
+        };
+        for key in [keys::COUNTED, keys::COUNTED_WHEN_CALM, keys::CALM_JITTER] {
+            stored.remove(key).unwrap();
+        }
+        let trend = LossTrend::from_state(&State::Map(stored)).unwrap();
+        assert_eq!(trend.step_before_rise(), Some(19));
     }
 }

@@ -294,16 +294,36 @@ fn only_on_request_does_it_evaluate_at_the_start_and_keep_the_best() {
 fn a_resume_on_other_frozen_weights_is_refused() {
     let out = tempfile::tempdir().unwrap();
     let config = config(|c| (c.output_dir, c.resume) = (Some(out.path().into()), true));
-    let fit = |value: f32| {
+    let fit = |value: f32, is_used_first: bool| {
         alone(|mesh| {
             let weight = Param::new(mesh.device(), &[4, 4], Init::Constant(value));
             weight.set_trainable(false);
+            if is_used_first {
+                weight.value()?;
+            }
             let layers = [Linear::from_params(weight, None), Linear::new(mesh.device(), 4, 3)];
             Ok(Trainer::new(config.clone(), mesh, Sequential::new(layers)).fit(&points(9)))
         })
     };
-    assert_eq!([fit(0.5).unwrap(), fit(0.5).unwrap()], [Outcome::Finished; 2]);
-    assert_fails(fit(0.25), &["the frozen weights' hash was"]);
+    assert_eq!([fit(0.5, true).unwrap(), fit(0.5, false).unwrap()], [Outcome::Finished; 2]);
+    for is_used_first in [false, true] {
+        assert_fails(fit(0.25, is_used_first), &["the frozen weights' source hash was"]);
+    }
+}
+
+#[test]
+fn a_resume_with_another_lora_scale_is_refused() {
+    let out = tempfile::tempdir().unwrap();
+    let config = config(|c| (c.output_dir, c.resume) = (Some(out.path().into()), true));
+    let fit = |alpha: f64| {
+        alone(|mesh| {
+            let model = Sequential::new([Linear::new(mesh.device(), 4, 3)]);
+            gradmesh::models::Lora::new(2).alpha(alpha).targets(["0"]).apply(&model)?;
+            Ok(Trainer::new(config.clone(), mesh, model).fit(&points(9)))
+        })
+    };
+    assert_eq!([fit(4.0).unwrap(), fit(4.0).unwrap()], [Outcome::Finished; 2]);
+    assert_fails(fit(64.0), &["LoRA's scale was 2, and is now 32"]);
 }
 
 #[test]

@@ -37,6 +37,8 @@ struct Inner {
     region: RefCell<Region>,
     staging: RefCell<Option<Staging>>,
     stored: RefCell<Stored>,
+    /// The identity of the recipe that made `stored`, until its values change.
+    made_from: RefCell<Option<String>>,
     /// The form of `stored`, or the one that it will be made in.
     storage: Cell<Storage>,
     /// Whether it becomes f32 at its next use. Unfreezing cannot fail, so it only sets this.
@@ -95,6 +97,7 @@ impl Param {
             region: RefCell::new(Region::whole(shape)),
             staging: RefCell::default(),
             stored: RefCell::new(stored),
+            made_from: RefCell::default(),
             storage: Cell::new(Storage::F32),
             widens: Cell::new(false),
             has_default_storage: Cell::new(true),
@@ -212,12 +215,14 @@ impl Param {
 
     /// Takes the recipe or the value of `other`, which is f32, unsharded and of this shape.
     pub(crate) fn start_as(&self, other: &Self) {
+        self.0.made_from.replace(other.source_identity());
         self.0.store(other.0.stored.borrow().clone());
     }
 
     /// Replaces the stored box with an f32 tensor of its shape.
     pub(crate) fn set_local_value(&self, local: Tensor) {
         self.forget_source();
+        self.0.made_from.take();
         self.0.storage.set(Storage::F32);
         self.0.store(Stored::Made(local));
     }
@@ -259,6 +264,11 @@ impl Param {
         }
     }
 
+    /// The identity of its recipe, for as long as it has that recipe's values.
+    pub(crate) fn source_identity(&self) -> Option<String> {
+        self.recipe_identity().or_else(|| self.0.made_from.borrow().clone())
+    }
+
     /// The [stored value](Self::stored_value), for the caller to change in place before anything
     /// else reads it.
     pub(crate) fn local_value_to_update(&self) -> Result<Tensor> {
@@ -267,6 +277,7 @@ impl Param {
             matches!(&*self.0.stored.borrow(), Stored::Made(local) if !local.is_exclusive());
         let local = self.stored_value()?;
         let local = if shared { local.copied()? } else { local };
+        self.0.made_from.take();
         self.0.store(Stored::Made(local.clone()));
         Ok(local)
     }

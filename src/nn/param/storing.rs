@@ -143,6 +143,7 @@ impl Inner {
         let mut value = match &*stored {
             Stored::Made(value) => value.clone(),
             Stored::Unmade(recipe) => {
+                self.made_from.replace(Some(recipe.identity.clone()));
                 recipe.make(&self.device, &self.stored_region(), self.storage.get())?
             }
         };

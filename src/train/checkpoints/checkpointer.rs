@@ -65,6 +65,7 @@ struct SaveUnderWay {
     step: u64,
     saving: Saving,
     reason: SaveReason,
+    is_of_last_step: bool,
     /// Present if it will be the best checkpoint.
     new_best: Option<BestCheckpoint>,
 }
@@ -142,6 +143,11 @@ impl Checkpointer {
         !self.is_under_way() && self.rolling_timer.as_ref().is_some_and(RollingTimer::is_due)
     }
 
+    /// Whether the last step is saved too, for the machines that go on if the model's is lost.
+    pub fn saves_last_step(&self) -> bool {
+        self.setup.stops_routinely
+    }
+
     /// Training has stood still so long for the latest save.
     pub fn count_pause(&mut self, pause: Duration) {
         self.rolling_timer.iter_mut().for_each(|timer| timer.count_pause(pause));
@@ -201,6 +207,7 @@ impl Checkpointer {
             step: state.step,
             saving: self.consensus.agree(saving)?,
             reason,
+            is_of_last_step: state.step >= runner.config.steps,
             new_best,
         })
     }
@@ -234,7 +241,7 @@ impl Checkpointer {
     }
 
     fn complete(&mut self, save: SaveUnderWay, callbacks: &mut Callbacks) -> Result<()> {
-        let SaveUnderWay { step, saving, new_best, .. } = save;
+        let SaveUnderWay { step, saving, new_best, is_of_last_step, .. } = save;
         callbacks.call(|callback| callback.before_save());
         self.consensus.agree(saving.finish_with(&self.setup.attached_files()))?;
         self.failure = None;
@@ -245,7 +252,7 @@ impl Checkpointer {
         if new_best.is_some() {
             callbacks.call(|callback| callback.on_best_checkpoint(step, &path));
         }
-        if let Err(error) = self.remove_old(beaten) {
+        if let Err(error) = self.remove_old(beaten, is_of_last_step) {
             self.consensus.warn(self.consensus.recover_from(error)?);
         }
         Ok(())
@@ -293,7 +300,7 @@ impl Checkpointer {
         Ok(())
     }
 
-    fn remove_old(&mut self, beaten: Option<BestCheckpoint>) -> Result<()> {
+    fn remove_old(&mut self, beaten: Option<BestCheckpoint>, is_finished: bool) -> Result<()> {
         let Self { keep, best, .. } = *self;
         if keep.is_none()
             && self.setup.rolling.is_none()
@@ -303,7 +310,10 @@ impl Checkpointer {
         }
         let holds_lock = self.setup.folder.holds_lock();
         let rolling = if holds_lock { rolling_steps(&self.dir) } else { Ok(Vec::new()) };
-        let (rolling, sound_steps) = (self.consensus.union(rolling)?, self.health.sound_steps());
+        let (rolling, mut sound_steps) =
+            (self.consensus.union(rolling)?, self.health.sound_steps());
+        // A few high losses may yet turn out to be the start of a rise.
+        sound_steps.extend(self.health.trend.step_before_high_losses().filter(|_| !is_finished));
         // All disks keep the same steps, also where one has only a part of the history.
         let steps = self.consensus.union(self.dir.steps())?;
         self.remove(&Rotation { keep, rolling, best, beaten, sound_steps }.outdated(&steps))

@@ -39,6 +39,9 @@ pub(crate) const LATEST_LOSS: &str = "latest_loss";
 pub(crate) const SMOOTHED_LOSS: &str = "smoothed_loss";
 pub(crate) const LOWEST_LOSS: &str = "lowest_loss";
 pub(crate) const JITTER: &str = "jitter";
+pub(crate) const CALM_JITTER: &str = "calm_jitter";
+pub(crate) const COUNTED: &str = "counted";
+pub(crate) const COUNTED_WHEN_CALM: &str = "counted_when_calm";
 pub(crate) const CALM_STEP: &str = "calm_step";
 pub(crate) const HAS_RISEN: &str = "has_risen";
 
@@ -49,7 +52,10 @@ pub(crate) const ADJUSTABLE: &str = "adjustable";
 // Under `FIXED`.
 pub(crate) const DATA: &str = "the data";
 pub(crate) const SAMPLE_COUNT: &str = "the count of samples";
-pub(crate) const FROZEN_WEIGHTS: &str = "the frozen weights' hash";
+pub(crate) const FROZEN_WEIGHTS: &str = "the frozen weights' source hash";
+/// It stands in for `FROZEN_WEIGHTS` in the runs of earlier releases, and leaves out used weights.
+pub(crate) const UNUSED_FROZEN_WEIGHTS: &str = "the frozen weights' hash";
+pub(crate) const LORA_SCALE: &str = "LoRA's scale";
 pub(crate) const DEVICE_SEED: &str = "the device's seed";
 pub(crate) const SEED: &str = "seed";
 pub(crate) const SHUFFLE: &str = "shuffle";

@@ -77,6 +77,24 @@ fn a_loss_that_stays_up_after_a_raised_rate_is_a_warning_and_keeps_what_was_good
 }
 
 #[test]
+fn the_last_good_checkpoint_is_kept_before_a_rise_is_certain() {
+    let (desk, run) = desk_with_rising_loss();
+    let run = run.replace("--checkpoint-every 5", "--checkpoint-every 1");
+    desk.train(&format!("{run} --steps 25 --lr 1e-4")).fails(0, &["go back to step 15"]);
+    assert_eq!(names_in(&desk.path("tuned/checkpoints")), ["step-15", "step-25"]);
+}
+
+#[test]
+fn a_blow_up_in_the_first_steps_replaces_nothing_though_the_loss_comes_down() {
+    let (desk, _) = desk_with_rising_loss();
+    let tune = "--model out/model --out tuned --batch-size 1 --no-shuffle --overwrite";
+    desk.train(&format!("{tune} --steps 1 --lr 1e-4")).succeeds();
+    let weights = desk.weights("tuned");
+    desk.train(&format!("{tune} --steps 60 --lr 0.3")).fails(0, &["the earlier run is kept"]);
+    assert!(desk.weights("tuned/replaced") == weights);
+}
+
+#[test]
 fn harder_data_is_no_divergence_and_a_lower_rate_does_not_undo_it() {
     let (desk, run) = desk_with_rising_loss();
     let train = |flags: &str| desk.train(&format!("{run} --steps 25 {flags}"));

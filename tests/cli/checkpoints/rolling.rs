@@ -35,5 +35,8 @@ fn in_an_elastic_job_it_stays_on_the_disks_that_lack_the_model() {
     let desk = Desk::new();
     super::disks::with_variables(&desk, "GRADMESH_ELASTIC=1", 2, "RANK", ROLLING).succeeds();
     assert!(!desk.path("host0/checkpoints").exists());
+    let last = format!("step-{}", desk.metrics("host0").len());
+    assert_eq!(names_in(&desk.path("host1/checkpoints")), [last]);
     assert!(desk.train("--resume --out host1").succeeds().contains("resume  from"));
+    assert!(desk.weights("host1") == desk.weights("host0"));
 }
