@@ -109,6 +109,17 @@ class Elastic(JobTest):
         self.await_return(fleet, 0)
         self.conclude(fleet, ALL)
 
+    def test_ctrl_c_on_a_host_that_is_cut_off_ends_nothing_elsewhere(self):
+        fleet = self.start_fleet("--dp", 3, nnodes="1:3")
+        self.hosts.unplug(0)
+        fleet.launchers[0].send_signal(signal.SIGINT)
+        fleet.finish([0], status=1)
+        fleet.await_words(1, "starting on 2 of 3")
+        self.hosts.reconnect(0)
+        fleet.start(0, "--resume")
+        fleet.await_words(1, "starting on 3 of 3", count=2)
+        self.conclude(fleet, ALL)
+
     def test_a_new_machine_at_an_old_address_casts_no_vote(self):
         fleet = self.start_fleet("--dp", 3, nnodes="1:3")
         self.assert_goes_on(fleet, [1, 2], lambda: self.hosts.unplug(0))

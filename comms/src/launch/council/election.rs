@@ -198,6 +198,23 @@ impl Range {
             && earlier.all(|earlier| self.succeeds(earlier, &present, &own.votes.exited))
     }
 
+    /// Whether so many machines have ended the job of `own` that the rest cannot go on with it. One
+    /// that is cut off may be stopped by itself, and must then still take the job for alive.
+    pub fn has_ended(self, own: &Report, peers: &[&Report]) -> bool {
+        let Some(last) = &own.votes.established else { return true };
+        let has_ended = |report: &&Report| {
+            matches!(report.stage, Stage::JobOver(_)) && report.knows_generation(last)
+        };
+        let ended = Vec::from_iter(peers.iter().copied().filter(has_ended).chain([own]));
+        let machines = Vec::from_iter(ended.iter().map(|report| report.machine.clone()));
+        let mut exited = own.votes.exited.clone();
+        exited.retain(|&id| machines.iter().all(|machine| machine.id != id));
+        let known = ended.iter().flat_map(|report| report.votes.generations());
+        let mut open = known.filter(|known| known.number >= last.number);
+        peers.iter().any(|peer| peer.ended.contains(&last.lineage))
+            || open.all(|generation| self.succeeds(generation, &machines, &exited))
+    }
+
     /// Whether the user has started every machine anew, so that nothing that one remembers holds.
     fn is_fresh_start(self, candidates: &[&Report]) -> bool {
         candidates.len() == self.most && candidates.iter().all(|report| report.started.is_none())

@@ -194,9 +194,10 @@ impl Council {
     /// The job's status, if another launcher has seen it end. Where every machine is needed, one
     /// that gives up ends the wait of all, so that each tells the same cause.
     fn end_of_others(&self) -> Result<Option<u8>> {
-        let lineage = self.own.votes.established.as_ref().map(|last| last.lineage);
+        let last = self.own.votes.established.as_ref();
         for report in self.reports() {
-            let is_of_this_job = report.lineage().is_some() && report.lineage() == lineage;
+            let is_of_this_job = report.lineage().is_some()
+                && last.is_some_and(|last| report.knows_generation(last));
             match &report.stage {
                 Stage::JobOver(status) if is_of_this_job && self.own.started.is_some() => {
                     match status {

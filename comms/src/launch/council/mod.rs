@@ -36,7 +36,7 @@ use crate::{Cluster, Error, Job, Result, notice};
 
 /// Tells a launcher's port from a rank's.
 const TICKET: u64 = 1;
-/// How long a launcher that exits waits for those that it hears to have reached it.
+/// How long a launcher that exits waits for those that it hears to have reached it, and to end.
 const LINGER: Duration = Duration::from_secs(1);
 
 /// One launcher's seat among the others.
@@ -153,10 +153,15 @@ impl Council {
 
     /// Tells the others that the job has ended with `status`.
     pub fn end_job(&mut self, status: u8) {
-        if let Some(mut record) = self.record.take() {
+        self.part(Stage::JobOver(status));
+        let has_ended = self.has_job_ended();
+        if let Some(record) = self.record.as_mut().filter(|_| has_ended) {
             record.write(Memory::of_end(&self.own)).unwrap_or_else(warn);
         }
-        self.part(Stage::JobOver(status));
+    }
+
+    fn has_job_ended(&self) -> bool {
+        self.range.has_ended(&self.own, &Vec::from_iter(self.reports()))
     }
 
     /// Tells the others that this machine exits.
@@ -170,7 +175,9 @@ impl Council {
         loop {
             self.refresh();
             let is_heard = self.peers.values().all(|peer| peer.report.hears.contains_key(&id));
-            if is_heard || start.elapsed() > LINGER {
+            let awaits_others =
+                matches!(self.own.stage, Stage::JobOver(_)) && !self.has_job_ended();
+            if is_heard && !awaits_others || start.elapsed() > LINGER {
                 return;
             }
             std::thread::sleep(POLL_INTERVAL);

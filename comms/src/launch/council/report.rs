@@ -139,6 +139,13 @@ impl Report {
         accepted.filter(|generation| generation.proposer == self.id())
     }
 
+    /// Whether it is in the job of `generation`, and has not been left behind before that.
+    pub(super) fn knows_generation(&self, generation: &Generation) -> bool {
+        self.votes.established.as_ref().is_some_and(|latest| {
+            latest.lineage == generation.lineage && latest.number >= generation.number
+        })
+    }
+
     /// Whether it has seen the end of the job that `other` is still in.
     pub(super) fn has_outlived(&self, other: &Self) -> bool {
         other.lineage().is_some_and(|lineage| self.ended.contains(&lineage))

@@ -211,6 +211,24 @@ fn a_machine_that_missed_the_end_of_a_job_does_not_block_the_next() {
 }
 
 #[test]
+fn a_job_has_ended_only_once_most_of_its_machines_say_so() {
+    let mut network = Network::new(1, 3, 0);
+    network.settle();
+    let has_ended_with = |network: &Network, other: usize, stage: Stage| {
+        let other = Report { stage, ..network.launchers[other].own.clone() };
+        network.range.has_ended(&network.launchers[0].own, &[&other])
+    };
+    assert!(!has_ended_with(&network, 1, Stage::Working));
+    assert!(has_ended_with(&network, 1, Stage::JobOver(0)));
+    // The other two go on, so one of them that stops later is not most of the job.
+    network.split(&[0, 1, 1]);
+    assert_eq!(network.settle(), 2);
+    let machines = &network.launchers[1].running.as_ref().unwrap().machines;
+    let second = (1..3).find(|&place| network.launchers[place].own.id() == machines[1].id);
+    assert!(!has_ended_with(&network, second.unwrap(), Stage::JobOver(0)));
+}
+
+#[test]
 fn no_faults_make_two_jobs_of_one_and_all_meet_again_after_them() {
     for seed in 0..40 {
         let count = 2 + usize::from(seed % 4);
