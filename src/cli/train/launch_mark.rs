@@ -5,7 +5,9 @@ use std::path::Path;
 
 use super::rank::Rank;
 use crate::checkpoint::fault::is_read_error;
+use crate::checkpoint::folder::Folder;
 use crate::durable::{replace_file, sync_folder};
+use crate::train::CheckpointDir;
 use crate::{Error, Result};
 
 const MARK_FILE: &str = ".launch";
@@ -54,6 +56,7 @@ pub(super) fn was_started_by(folder: &Path, launch_id: Option<&str>) -> bool {
 }
 
 /// What the marks on all disks say of the run that a job is to write.
+#[derive(Default)]
 pub(super) struct Lineage {
     /// Whether this launch has started it before.
     pub is_restart: bool,
@@ -72,16 +75,37 @@ impl Lineage {
         let is_ours = mark.as_ref().is_some_and(|mark| Some(&*mark.latest) == rank.launch_id());
         let [is_restart] = consensus.any([is_ours])?;
         if !is_restart && !options.resume {
-            return Ok(Self { is_restart, first_launch: None, is_of_another_run: false });
+            return Ok(Self::default());
         }
         let local = mark.and_then(|mark| mark.first);
         let tells = if is_restart { is_ours } else { holds_a_run };
-        let told = local.as_deref().filter(|_| tells).unwrap_or_default();
-        let all = consensus.world.exchange(told.as_bytes())?;
-        let first_launch = all.iter().find(|id| !id.is_empty());
-        let first_launch = first_launch.map(|id| String::from_utf8_lossy(id).into_owned());
-        // A run that has a mark is on no disk without it.
-        let differs = local != first_launch || local.is_none() && !options.resume;
-        Ok(Self { is_restart, first_launch, is_of_another_run: holds_a_run && differs })
+        let told = from_all_ranks(rank, local.iter().filter(|_| tells))?;
+        // Disks that were empty when this launch went on without the run's take it for the first.
+        let first_launch = told.into_iter().min_by_key(|id| Some(&**id) == rank.launch_id());
+        let is_marked_alike =
+            is_ours || local == first_launch && (local.is_some() || options.resume);
+
+        // A copy made with `cp out/*` has no mark, and is known by its saves.
+        let [any_lacks_mark] =
+            consensus.any([holds_a_run && !is_marked_alike && local.is_none()])?;
+        let saves = if any_lacks_mark && holds_a_run { save_ids(folder) } else { Vec::new() };
+        let saves_of_run = from_all_ranks(rank, saves.iter().filter(|_| is_marked_alike))?;
+        let is_copy = local.is_none() && saves.iter().any(|id| saves_of_run.contains(id));
+        let is_of_another_run = holds_a_run && !is_marked_alike && !is_copy;
+        Ok(Self { is_restart, first_launch, is_of_another_run })
     }
+}
+
+/// Every rank's `ids`, in rank order.
+fn from_all_ranks<'a>(rank: &Rank, ids: impl Iterator<Item = &'a String>) -> Result<Vec<String>> {
+    let lines: String = ids.flat_map(|id| [id, "\n"]).collect();
+    let all = rank.consensus.world.exchange(lines.as_bytes())?.concat();
+    Ok(String::from_utf8_lossy(&all).lines().map(String::from).collect())
+}
+
+/// Of the checkpoints in a run's `folder` that can be opened.
+fn save_ids(folder: &Path) -> Vec<String> {
+    let dir = CheckpointDir::of_run(folder);
+    let id_of = |step| Some(Folder::open(&dir.path(step)).ok()?.manifest.id);
+    dir.steps().unwrap_or_default().into_iter().filter_map(id_of).collect()
 }

@@ -50,7 +50,8 @@ impl RunFolder {
         consensus.agree(check_holds_no_foreign_files(&path))?;
         let locked = LockedFolder::claim(&path, "--out", consensus)?;
         let keeps_records = keeps_records(&locked, consensus)?;
-        let lineage = Lineage::find(rank, &path, keeps_records && holds_a_run(&path))?;
+        let speaks_for_a_run = keeps_records && holds_a_run(&path);
+        let lineage = Lineage::find(rank, &path, speaks_for_a_run)?;
         let is_elastic = rank.is_elastic();
         let folder = Self {
             locked,
@@ -66,7 +67,9 @@ impl RunFolder {
             false => folder.check_is_free(options),
         };
         consensus.agree(is_usable)?;
-        if is_elastic && rank.job.is_some_and(|job| job.is_restarted) && !folder.is_resumed {
+        let [has_run] =
+            consensus.any([lineage.is_restart || options.resume && speaks_for_a_run])?;
+        if is_elastic && rank.job.is_some_and(|job| job.is_restarted) && !has_run {
             rank.note(
                 "warning: none of these machines has any of the run's files, so it starts at step 1; \
                  a machine that comes back with a checkpoint takes it on from there",
@@ -156,7 +159,7 @@ impl RunFolder {
         if !options.overwrite {
             return Err(self.refusal(&format!(
                 "on {} holds another run than the one that this job continues; move it away there, \
-                 or leave that machine out",
+                 or leave that machine out, or if it is a copy of this run, copy `.launch` too",
                 host_name()
             )));
         }

@@ -11,6 +11,7 @@ use super::files::{ADAPTER, FLAGS_FILE, MODEL};
 use super::layout::Layout;
 use super::options::Options;
 use super::presets::preset_named;
+use crate::checkpoint::fault::read_error_behind;
 use crate::cli::config_file::clap_problem;
 use crate::cli::console::note;
 use crate::durable::replace_file;
@@ -162,6 +163,9 @@ impl RunFlags {
     fn read(path: &Path) -> Result<Vec<OsString>> {
         const FIX: &str = "give the run's whole command again, with --resume";
         let stored: Self = read_json(path, WHAT, LIMIT_BYTES).map_err(|error| {
+            if let Some(cause) = read_error_behind(&error) {
+                return Error::io("read", path, cause);
+            }
             let problem = error.to_string();
             Error::Input(format!("{}; {FIX}", problem.split(';').next().unwrap_or_default()))
         })?;

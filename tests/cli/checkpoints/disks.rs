@@ -181,6 +181,28 @@ fn a_joining_host_that_holds_another_run_is_refused_and_left_alone() {
 }
 
 #[test]
+fn a_copy_of_a_disk_needs_no_mark() {
+    let desk = desk_with_whole_run("");
+    on_hosts(&desk, 2, "RANK", &format!("{RUN} --stop-after 2")).succeeds();
+    copy_folder(&desk.path("host1/checkpoints"), &desk.path("host2/checkpoints"));
+    on_hosts(&desk, 2, "2 * RANK", &format!("{RUN} --resume")).succeeds();
+    assert_same_losses(&desk, &["host0", "host2"]);
+}
+
+#[test]
+fn the_only_disk_of_a_resumed_run_is_taken_back_after_the_others_started_over() {
+    let (desk, resume) = (Desk::new(), format!("{RUN} --resume"));
+    in_launch(&desk, "a", 1, "1", &format!("{RUN} --stop-after 2")).succeeds();
+    in_launch(&desk, "b", 1, "1", &format!("{resume} --stop-after 4")).succeeds();
+    let restart = "GRADMESH_ELASTIC=1 GRADMESH_RESTARTED=1 GRADMESH_LAUNCH_ID=b";
+    with_variables(&desk, restart, 1, "0", &format!("{resume} --stop-after 1"))
+        .fails(0, &["none of these machines has any of the run's files"]);
+    let printed = with_variables(&desk, restart, 2, "RANK", &resume).succeeds();
+    assert!(printed.contains("resume  from host0/checkpoints/step-4"), "{printed}");
+    assert_eq!(fs::read_to_string(desk.path("host0/.launch")).unwrap(), "b\na\n");
+}
+
+#[test]
 fn a_restart_with_none_of_the_runs_files_says_that_it_starts_over() {
     let (desk, warning) = (Desk::new(), "none of these machines has any of the run's files");
     let start = |variable: &str, host: &str| {

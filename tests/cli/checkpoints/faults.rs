@@ -174,6 +174,11 @@ fn a_read_error_is_not_damage() {
         assert!(stored() == before);
     }
 
+    let mut with_stored_flags = desk.command("train --resume --out host0");
+    with_stored_flags.env("RANK", "0");
+    Saboteur::hide(with_stored_flags, (0, "open"), libc::EIO, "flags.json")
+        .fails(1, &["cannot read host0/flags.json"]);
+
     on_hosts(desk, 1, "1", &flags).succeeds();
     for (file, call) in
         [("training.json", "open"), ("model.safetensors", "open"), ("model.safetensors", "read")]
