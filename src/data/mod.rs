@@ -24,6 +24,7 @@ mod first_release;
 #[cfg(test)]
 mod fixture;
 mod formats;
+pub(crate) mod hub_id;
 mod image;
 mod mixture;
 mod notes;

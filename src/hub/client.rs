@@ -10,9 +10,10 @@ use ureq::{Agent, Body};
 
 use super::checksum::Checksum;
 use super::failure::{Attempt, Failure, header};
-use super::repo::{CONFIG_FILE, Repo, RepoKind, is_commit, is_plain};
+use super::repo::{CONFIG_FILE, Repo, RepoKind, is_commit};
 use super::route::{is_same_origin, proxy_for, redirect, web_address};
 use super::settings::Settings;
+use crate::data::hub_id::is_plain;
 use crate::units::duration;
 use crate::{Error, Result};
 

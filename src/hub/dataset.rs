@@ -12,11 +12,6 @@ use crate::data::visible_files;
 use crate::models::hf::weights::file_names::stays_inside;
 use crate::{Error, Result};
 
-/// Whether the Hub would allow `name` as a data set's `owner/name` or `owner/name@revision`.
-pub(crate) fn is_dataset_id(name: &str) -> bool {
-    Repo::parse_dataset(name).is_some()
-}
-
 pub(crate) struct DatasetRequest<'a> {
     pub id: &'a str,
     /// Chooses the files to fetch, given the names of all.

@@ -27,7 +27,7 @@ mod snapshot;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use dataset::{DatasetRequest, is_dataset_id};
+pub(crate) use dataset::DatasetRequest;
 pub use download::DownloadProgress;
 pub(crate) use resolve::{cached_model, download_all_but_weights, download_config};
 pub use resolve::{download_model, download_model_with_progress};

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::models::hf::weights::file_names::stays_inside;
+use crate::data::hub_id::{is_dataset_id, is_plain, split_revision};
 
 pub(super) const CONFIG_FILE: &str = "config.json";
 
@@ -39,18 +39,12 @@ pub(super) struct Repo {
 impl Repo {
     /// Parses a model's `owner/name@revision`. `None` if the Hub would not allow the name.
     pub(super) fn parse(name: &str) -> Option<Self> {
-        let (id, revision) = name.split_once('@').unwrap_or((name, "main"));
-        let is_valid = id.split('/').count() <= 2 && id.split('/').all(is_name_part);
-        (is_valid && stays_inside(revision)).then(|| Self {
-            kind: RepoKind::Model,
-            id: id.into(),
-            revision: revision.into(),
-        })
+        let (id, revision) = split_revision(name)?;
+        Some(Self { kind: RepoKind::Model, id: id.into(), revision: revision.into() })
     }
 
-    /// A data set always has an owner.
     pub(super) fn parse_dataset(name: &str) -> Option<Self> {
-        let repo = Self::parse(name).filter(|repo| repo.id.contains('/'))?;
+        let repo = Self::parse(name).filter(|_| is_dataset_id(name))?;
         Some(Self { kind: RepoKind::Dataset, ..repo })
     }
 
@@ -81,19 +75,6 @@ impl fmt::Display for Repo {
 
 pub(super) fn is_commit(text: &str) -> bool {
     text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
-}
-
-/// The cache joins the parts with `--`, so they may not hold it.
-fn is_name_part(part: &str) -> bool {
-    (1..=96).contains(&part.len())
-        && part.bytes().all(is_plain)
-        && part.trim_matches(['-', '.']) == part
-        && !part.contains("--")
-        && !part.contains("..")
-}
-
-pub(super) fn is_plain(byte: u8) -> bool {
-    byte.is_ascii_alphanumeric() || b"-_.".contains(&byte)
 }
 
 fn percent_encode(text: &str) -> String {

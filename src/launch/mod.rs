@@ -45,6 +45,9 @@ const MOST_LOCAL_RANKS: usize = 256;
 /// This process's number, once it is known to be one of several ranks.
 static RANK: OnceLock<usize> = OnceLock::new();
 
+/// The first error that this process has reported.
+static TOLD: OnceLock<String> = OnceLock::new();
+
 /// What each rank does, written once for every back end and transport.
 pub trait RankProgram {
     /// Runs this rank. `world` is the group of all ranks.
@@ -154,7 +157,7 @@ impl Launch {
             (self.cluster.job()?, &self.cluster);
         let Some(job) = job else {
             if *nodes == 1 && self.cluster.master_addr.is_some() {
-                notice::warning("without --nnodes, this machine runs the job alone");
+                notice::warning("with no --nnodes above 1, this machine runs the job alone");
             }
             if (self.ranks, *nodes, *node_rank, *max_restarts) == (1, 1, 0, 0) {
                 return self.run_rank(None, program).map(|()| ExitCode::SUCCESS);
@@ -290,9 +293,13 @@ pub(crate) fn rank_among_several() -> Option<usize> {
     RANK.get().copied()
 }
 
+#[cfg(feature = "cli")]
+pub(crate) fn has_reported_error() -> bool {
+    TOLD.get().is_some()
+}
+
 /// Reports `error`, naming this rank if there are several, and gives the exit status for it.
 pub(crate) fn report(error: &Error) -> ExitCode {
-    static TOLD: OnceLock<String> = OnceLock::new();
     let place = rank_among_several().map(|rank| format!(" on rank {rank}")).unwrap_or_default();
     let line = format!("error{place}: {error}");
     // A job's failure is told as it happens, and then comes back from a call.

@@ -7,7 +7,7 @@ use crate::support::{Desk, Outcome};
 
 /// A run with these flags gets a warning and a note from the library.
 const ODD_FLAGS: &str = "--master-addr 127.0.0.1 --tf32";
-const WARNING: &str = "warning: without --nnodes, this machine runs the job alone";
+const WARNING: &str = "warning: with no --nnodes above 1, this machine runs the job alone";
 const NOTE: &str = "note: TF32 is CUDA's alone, so it has no effect here";
 
 /// The lines on standard error, after status 0.

@@ -65,7 +65,7 @@ pub(crate) fn preview(options: &PreviewOptions) -> Result<ExitCode> {
             say(format!("{label:8}{}", change.description));
         }
         if changes.is_empty() && seq_len.is_some() {
-            say("        all of the data is used; no record is cut or dropped");
+            say("        no record is cut or dropped");
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -8,6 +8,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
 use crate::cli::console::note;
+use crate::launch::has_reported_error;
 use crate::train::Callback;
 use crate::{Error, Result};
 
@@ -40,7 +41,8 @@ impl StopSignal {
                 while !asked.load(SeqCst) {
                     std::thread::sleep(POLL_INTERVAL);
                 }
-                if announce && !is_waiting.load(SeqCst) {
+                // After a failure, the signal is the launcher ending this rank.
+                if announce && !is_waiting.load(SeqCst) && !has_reported_error() {
                     let hint = if is_elastic { "" } else { "; Ctrl-C now quits without one" };
                     note(format!("\nsaving a checkpoint after this step{hint}"));
                 }

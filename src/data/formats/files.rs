@@ -39,7 +39,8 @@ impl DataFiles {
         let format = match (first_of(Format::Text), first_of(Format::Records)) {
             (Some(text), Some(records)) => {
                 return Err(Error::Input(format!(
-                    "{} is plain text and {} holds records; name files of one kind",
+                    "{} is plain text and {} holds records; name files of one kind, or mix the two \
+                     by weights",
                     text.display(),
                     records.display()
                 )));

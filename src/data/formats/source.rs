@@ -6,6 +6,7 @@ use super::file_kind::{FileKind, refuse_other_formats};
 use super::files::{COMPRESSED_ENDINGS, visible_files};
 use super::{Purpose, Selection};
 use crate::Result;
+use crate::data::hub_id::is_dataset_id;
 use crate::messages::SettingNames;
 use crate::text_file::{is_listed, read_text};
 
@@ -32,7 +33,7 @@ impl<'a> DataSource<'a> {
     /// `owner/name` or `owner/name@revision`, unless it is a local path or more likely a mistyped one.
     pub fn hub_id(&self) -> Option<&'a str> {
         let id = self.place.to_str().filter(|_| !is_listed(self.place))?;
-        let (owner, name) = id.split_once('/').filter(|_| crate::hub::is_dataset_id(id))?;
+        let (owner, name) = id.split_once('/').filter(|_| is_dataset_id(id))?;
         let is_like_a_file = FileKind::of(self.place) != FileKind::Unknown
             || COMPRESSED_ENDINGS.iter().any(|ending| name.ends_with(ending));
         let is_like_a_path = is_like_a_file || Path::new(owner).is_dir();

@@ -68,7 +68,7 @@ pub(super) fn text(key: &str, value: Value) -> Checked<String> {
         Value::Number(number) if !number.is_f64() || number.as_f64().map(f64::abs) < Some(1e15) => {
             Ok(number.to_string())
         }
-        _ => Err(format!("`{key}` is not a string; put it in quotes")),
+        _ => Err(format!("`{key}` is not a string; store it as text, which in JSON has quotes")),
     }
 }
 

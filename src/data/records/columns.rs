@@ -58,7 +58,11 @@ impl Columns {
                     format!("did you mean {name}={}?", shortened(key))
                 }
                 Some(meant) => format!("did you mean `{meant}`?"),
-                None => format!("the keys are {}, role and content", RECORD_KEYS.join(", ")),
+                None => format!(
+                    "the keys are {}, and in a message {}",
+                    RECORD_KEYS.join(", "),
+                    MESSAGE_KEYS.join(", ")
+                ),
             };
             return Err(format!("`{}` is not a key of a record; {fix}", shortened(key)));
         };

@@ -114,8 +114,9 @@ impl Conversation {
         }
 
         let given_role = keys.get("role").ok_or_else(|| missing_key(keys, "role", fields))?;
-        let given_role =
-            given_role.as_str().ok_or("its `role` is not a string; put it in quotes")?;
+        let given_role = given_role
+            .as_str()
+            .ok_or("its `role` is not a string; store it as text, which in JSON has quotes")?;
         let (role, is_call) = (standard_role(given_role)?, given_role == "function_call");
         let content = if is_call {
             keys.insert("tool_calls".into(), tools::calls_in_text(content.unwrap_or_default())?);

@@ -138,7 +138,7 @@ fn refuse_preferences(fields: &Fields) -> Checked<()> {
 fn read_text(fields: &mut Fields) -> Checked<String> {
     match fields.take("text") {
         Value::String(text) => Ok(text),
-        _ => Err("`text` is not a string; put it in quotes".into()),
+        _ => Err("`text` is not a string; store it as text, which in JSON has quotes".into()),
     }
 }
 

@@ -93,8 +93,11 @@ impl TextDataset {
             return format!("{name}: {tokens} tokens, in {samples}");
         };
         let records = counted(self.corpus.footer.records as usize / group, "record");
-        let targets = quantity(counts.targets as f64);
-        format!("{name}: {records} of {tokens} tokens, in {samples} with {targets} targets")
+        let targets = match counts.targets {
+            1 => "1 target".into(),
+            many => format!("{} targets", quantity(many as f64)),
+        };
+        format!("{name}: {records} of {tokens} tokens, in {samples} with {targets}")
     }
 
     /// The ids of the tokens that the data has, each once and in ascending order.
