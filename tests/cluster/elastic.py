@@ -10,7 +10,7 @@ import time
 import unittest
 
 from fleet import Fleet
-from harness import LIVENESS, JobTest
+from harness import GRADMESH, LIVENESS, PATIENCE, JobTest
 
 ALL = [0, 1, 2]
 STEPS = 500
@@ -174,6 +174,14 @@ class Elastic(JobTest):
         fleet.finish([0, 1])
         fleet.finish([2], status=1)
         self.assertIn("this machine took no part in it", fleet.log(2))
+
+    def test_the_next_job_starts_while_the_last_is_still_ending(self):
+        run = f"{GRADMESH} run --nnodes 2:3 --master-addr {self.hosts.names[0]} --nproc 1 --"
+        refused = f"sh -c '[ $RANK = 0 ] && sleep 1 && exit 2; exec sleep {PATIENCE}'"
+        script = f"{run} {refused}; {run} echo second"
+        started = [self.hosts.start(host, ["sh", "-c", script]) for host in ALL]
+        for output in self.finish(started):
+            self.assertIn("second\n", output)
 
     def test_ctrl_z_on_one_host_suspends_all(self):
         fleet = self.start_fleet()

@@ -123,8 +123,9 @@ impl RankProgram for TrainProgram<'_> {
         let current_advice = advice.clone();
         let add_advice = Rc::new(move |error| current_advice.get().add_to(error));
         let consensus = Consensus { world: mesh.world().clone(), failure_shared, add_advice };
+        let joined = with_jobs_resume(options, job, &consensus)?;
         let rank = Rank {
-            options,
+            options: joined.as_ref().unwrap_or(options),
             job,
             layout,
             layout_record: None,
@@ -136,6 +137,23 @@ impl RankProgram for TrainProgram<'_> {
         };
         work_on_rank(rank, &advice, work).map_err(|error| advice.get().add_to(error))
     }
+}
+
+/// `options` with the same `--resume` on all ranks, if a machine has joined with or without that
+/// flag. The run goes on either way, by its marks.
+fn with_jobs_resume(
+    options: &Options,
+    job: Option<&Job>,
+    consensus: &Consensus,
+) -> Result<Option<Options>> {
+    if !job.is_some_and(|job| job.is_elastic && job.is_restarted) {
+        return Ok(None);
+    }
+    let [some_resume, some_do_not, some_overwrite] =
+        consensus.any([options.resume, !options.resume, options.overwrite])?;
+    let mut alike = options.clone();
+    alike.resume = !some_overwrite;
+    Ok((some_resume && some_do_not).then_some(alike))
 }
 
 /// The layout depends on the model, so the mesh is settled only once that is open.

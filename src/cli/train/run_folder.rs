@@ -159,7 +159,8 @@ impl RunFolder {
         if !options.overwrite {
             return Err(self.refusal(&format!(
                 "on {} holds another run than the one that this job continues; move it away there, \
-                 or leave that machine out, or if it is a copy of this run, copy `.launch` too",
+                 or leave that machine out, or if it is a copy of this run, give it the `.launch` \
+                 of another machine",
                 host_name()
             )));
         }

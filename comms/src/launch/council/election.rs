@@ -203,7 +203,8 @@ impl Range {
     pub fn has_ended(self, own: &Report, peers: &[&Report]) -> bool {
         let Some(last) = &own.votes.established else { return true };
         let has_ended = |report: &&Report| {
-            matches!(report.stage, Stage::JobOver(_)) && report.knows_generation(last)
+            (report.will_end_job || matches!(report.stage, Stage::JobOver(_)))
+                && report.knows_generation(last)
         };
         let ended = Vec::from_iter(peers.iter().copied().filter(has_ended).chain([own]));
         let machines = Vec::from_iter(ended.iter().map(|report| report.machine.clone()));

@@ -23,6 +23,9 @@ pub(crate) struct Report {
     pub(super) started: Option<u64>,
     /// How those ranks ended.
     pub(super) ending: Option<Ending>,
+    /// Whether it has heard of an ending after which it will not start its ranks again.
+    #[serde(default)]
+    pub(super) will_end_job: bool,
     pub(super) restarts: Restarts,
     /// Whether its ranks have found that they cannot go on without a further machine.
     pub(super) needs_newcomer: bool,

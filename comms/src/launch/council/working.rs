@@ -35,6 +35,12 @@ impl Council {
         };
         let endings = Vec::from_iter(self.reports().filter_map(ending_of));
         self.endings.extend(endings);
+        let has_no_sequel = |ending: &Ending| {
+            ending.stops_job || ending.status == BAD_INPUT && self.joined() == Joined::Nobody
+        };
+        // The machine with that ending exits long before the ranks here have ended.
+        self.own.will_end_job |=
+            self.own.stage == Stage::Working && self.endings.values().any(has_no_sequel);
     }
 
     /// Whether a later generation has been established, which needs this one to be over.
