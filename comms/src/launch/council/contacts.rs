@@ -49,6 +49,7 @@ struct Entry {
     obstacle: Option<Obstacle>,
 }
 
+#[cfg_attr(test, derive(Default))]
 pub(super) struct Contacts {
     own_id: Id,
     pub beat: Duration,
@@ -185,7 +186,11 @@ impl Contacts {
         entry.missed_beats = 0;
         let Some(report) = report.map(Arc::new) else { return };
         entry.id = Some(report.id());
-        entry.peer = Some(Peer { address, report: report.clone() });
+        let peer = entry.peer.insert(Peer { address, report }).clone();
+        self.look_for_those_heard_by(&peer);
+    }
+
+    fn look_for_those_heard_by(&mut self, Peer { address, report }: &Peer) {
         let known: BTreeSet<Id> = self.entries.values().filter_map(|entry| entry.id).collect();
         for (id, &(mut heard_at)) in &report.hears {
             if *id == self.own_id || known.contains(id) || self.exited.contains(id) {
@@ -211,12 +216,57 @@ impl Contacts {
         let Some(id) = entry.id else { return };
         self.last_reports.extend(entry.peer.take().map(|peer| peer.report));
         self.exited.insert(id);
+        // After a quick reboot, news of the next launcher at that address may have come first.
         self.entries.retain(|contact, entry| {
-            if entry.id == Some(id) {
-                *entry = Entry::default();
-                return matches!(contact, Contact::Master(..));
+            if entry.id != Some(id) {
+                return true;
             }
-            true
+            let successor = entry.caller.upgrade().filter(|caller| caller.id != id);
+            let caller = successor.as_ref().map(Arc::downgrade).unwrap_or_default();
+            *entry = Entry { caller, ..Entry::default() };
+            successor.is_some() || matches!(contact, Contact::Master(..))
         });
+        self.peers().values().for_each(|peer| self.look_for_those_heard_by(peer));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OLD: Id = 1;
+    const NEW: Id = 2;
+
+    fn address(host: u8) -> SocketAddr {
+        ([10, 0, 0, host], 29500).into()
+    }
+
+    fn machine(id: Id) -> Machine {
+        Machine { id, ..Machine::default() }
+    }
+
+    fn hear(contacts: &mut Contacts, host: u8, report: Report) {
+        contacts.entries.entry(Contact::At(address(host))).or_default();
+        contacts.note_report(&Contact::At(address(host)), address(host), Some(report));
+    }
+
+    /// Whether host 1 is still dialled, if its launcher's hang-up arrives after the `news`.
+    fn is_dialled_after(news: impl FnOnce(&mut Contacts)) -> bool {
+        let mut contacts = Contacts::default();
+        hear(&mut contacts, 1, Report { machine: machine(OLD), ..Report::default() });
+        news(&mut contacts);
+        contacts.note_hangup(&Contact::At(address(1)));
+        contacts.is_wanted(&Contact::At(address(1)))
+    }
+
+    #[test]
+    fn a_late_hang_up_does_not_hide_the_next_launcher_at_that_address() {
+        let caller = Arc::new(machine(NEW));
+        assert!(is_dialled_after(|contacts| contacts.note_caller(address(1), &caller)));
+        for (heard, is_dialled) in [(NEW, true), (OLD, false)] {
+            let hears = [(heard, address(1))].into();
+            let third = Report { machine: machine(3), hears, ..Report::default() };
+            assert_eq!(is_dialled_after(|contacts| hear(contacts, 3, third)), is_dialled);
+        }
     }
 }
