@@ -4,6 +4,7 @@ As root: GRADMESH=target/debug/gradmesh python tests/cluster/elastic.py
 """
 
 import re
+import select
 import signal
 import sys
 import time
@@ -182,6 +183,18 @@ class Elastic(JobTest):
         started = [self.hosts.start(host, ["sh", "-c", script]) for host in ALL]
         for output in self.finish(started):
             self.assertIn("second\n", output)
+
+    def test_a_launcher_that_is_heard_again_in_time_ends_no_rank(self):
+        run = [GRADMESH, "run", "--nnodes", "2:3", "--master-addr", self.hosts.names[0]]
+        run += ["--nproc", 1, "--liveness-seconds", LIVENESS, "--", "sh", "-c"]
+        started = [self.hosts.start(host, [*run, "echo up; sleep 6; echo done"]) for host in ALL]
+        self.assertTrue(select.select([started[2].stdout], [], [], PATIENCE)[0])
+        # Past the limit on silence, and within the grace that ranks then get.
+        started[2].send_signal(signal.SIGSTOP)
+        time.sleep(0.9 * LIVENESS)
+        started[2].send_signal(signal.SIGCONT)
+        for output in self.finish(started):
+            self.assertIn("done\n", output)
 
     def test_ctrl_z_on_one_host_suspends_all(self):
         fleet = self.start_fleet()

@@ -56,14 +56,22 @@ impl<'a> Ranks<'a> {
     pub fn supervise(&mut self) -> io::Result<Ending> {
         let mut first_signal: Option<(i32, Instant)> = None;
         let has_failed = |ranks: &Self| !ranks.failures.is_empty() || ranks.news().is_some();
-        while let Some(signal) = self.wait(has_failed)? {
+        let (mut late_signal, early_news) = loop {
+            let mut signal = self.wait(has_failed)?;
+            if signal.is_none() {
+                signal = self.wait_for(FAILURE_GRACE)?;
+                // A silent machine may be heard again within the grace, and then nothing has failed.
+                if self.running.is_empty() || has_failed(self) {
+                    break (signal, self.news());
+                }
+            }
+            let Some(signal) = signal else { continue };
             let (_, since) = *first_signal.get_or_insert((signal, Instant::now()));
             if signal == os::INTERRUPT && since.elapsed() > ECHO {
                 return Ok(self.ending(128 + signal as u8, Some(signal)));
             }
             self.each(|process| process.signal(signal));
-        }
-        let mut late_signal = self.wait_for(FAILURE_GRACE)?;
+        };
         if self.inbox.is_saving && late_signal.is_none() {
             late_signal = self.wait_for(LONGEST_LAST_SAVE)?;
         }
@@ -75,7 +83,8 @@ impl<'a> Ranks<'a> {
         }
         // Settled first, so that the launcher's own signals are not taken for failures.
         let mut status = self.status();
-        if let Some(news) = self.news().filter(|_| status == 0 && !self.running.is_empty()) {
+        let news = self.news().or(early_news);
+        if let Some(news) = news.filter(|_| status == 0 && !self.running.is_empty()) {
             notice::failure(&format!("ending the ranks here, since {news}"));
             status = 1;
         }
